@@ -1,0 +1,1 @@
+"""The deltafin and deltafind commands: parsing and printing only."""

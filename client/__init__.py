@@ -1,0 +1,1 @@
+"""The store client, and inference in MLX."""

@@ -1,0 +1,1 @@
+"""Store-backed modules that stand in for those of mlx-lm."""

@@ -1,0 +1,1 @@
+"""From a prompt's ids to a stream of pieces."""

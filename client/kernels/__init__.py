@@ -1,0 +1,1 @@
+"""The back ends that multiply activations by leased weights."""

@@ -1,0 +1,1 @@
+"""Text to ids and back: tokenizers, chat formats and reply parsers."""

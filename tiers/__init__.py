@@ -1,0 +1,1 @@
+"""Where bytes live: the catalog, and the memory, drive and remote tiers."""

@@ -1,0 +1,1 @@
+"""What the router's history says about which experts to hold."""
