@@ -1,0 +1,64 @@
+"""What every chat format offers: a request turned into ids, and a reply turned back into parts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """OpenAI-style messages and options. Effort is low, high, max, off, or the family's default."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    effort: str | None = None
+    tool_choice: str | None = None
+    response_format: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one step adds to a reply."""
+
+    text: str = ""
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model asks for, with its arguments as JSON text."""
+
+    name: str
+    arguments: str
+
+
+class ReplyParser(Protocol):
+    """Sorts one reply into reasoning, text and tool calls. No reply makes it raise."""
+
+    tool_calls: list[ToolCall]
+    """Complete after `finish`."""
+
+    @property
+    def thinking(self) -> bool:
+        """Whether the reply is still inside its reasoning."""
+
+    def push(self, token: int) -> Delta:
+        """Takes the next id, which is never the stop id."""
+
+    def finish(self) -> Delta:
+        """Ends the reply and gives whatever was held back."""
+
+    def end_thinking(self) -> list[int]:
+        """The ids to feed, and push like any others, to close the reasoning and start answering."""
+
+
+class ChatFormat(Protocol):
+    """How one family writes conversations."""
+
+    thinks: bool
+
+    def encode(self, request: ChatRequest) -> list[int]:
+        """The prompt, up to where the model starts its reply."""
+
+    def parser(self, request: ChatRequest) -> ReplyParser:
+        """A fresh parser for the reply to this request."""

@@ -1,0 +1,50 @@
+"""Reads and writes the JSON inside prompts and replies."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from deltafin.client.text.utf8 import check_text
+from deltafin.tiers.errors import InputError
+
+# Far beyond any schema, and far below where serializers and templates run out of stack.
+_DEEPEST = 100
+# In bits. Python refuses to print integers only a little wider.
+_WIDEST_INTEGER = 14_000
+
+
+def parse(text: str) -> Any:
+    """The value of strict JSON, without NaN or lone surrogates. Anything else is a ValueError."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from error
+
+
+def spaced(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def canonical(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def checked_copy(value: object, depth: int = 0) -> Any:
+    """A copy of a request's data in JSON's own types, or an InputError if there is none."""
+    if depth > _DEEPEST:
+        raise InputError(f"The request nests more than {_DEEPEST} levels deep; flatten it.")
+    if isinstance(value, str):
+        return check_text(value)
+    if isinstance(value, int) and value.bit_length() > _WIDEST_INTEGER:
+        raise InputError("The request holds a number too long to write; send it as a string.")
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {check_text(key): checked_copy(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+        return [checked_copy(item, depth + 1) for item in value]
+    raise InputError(
+        f"The request holds a value of type {type(value).__name__}; send only JSON values."
+    )

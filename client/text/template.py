@@ -1,0 +1,138 @@
+"""Finds a model's Jinja chat template and renders it in a sandbox, as transformers does."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from deltafin.client.text.tokenizer_files import (
+    CONFIG,
+    is_present,
+    malformed,
+    read_object,
+    read_text,
+)
+from deltafin.tiers.errors import InputError, ModelError
+
+
+class Template:
+    """One compiled template, with the special tokens that it may name."""
+
+    def __init__(self, path: Path, source: str, special_tokens: dict[str, Any]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        environment.filters["tojson"] = _tojson
+        environment.globals.update(strftime_now=_strftime_now, raise_exception=_refuse)
+        try:
+            names = {name.name for name in environment.parse(source).find_all(nodes.Name)}
+            self._compiled = environment.from_string(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            raise malformed(path, f"its chat template does not compile: {error}") from error
+        self._path = path
+        self._special_tokens = special_tokens
+        self.renders_tools = "tools" in names
+        self.renders_calls = "tool_calls" in source
+
+    def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
+        """The conversation followed by the generation prompt."""
+        try:
+            return self._compiled.render(
+                self._special_tokens,
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=True,
+            )
+        except SecurityError as error:
+            raise malformed(self._path, f"its chat template is unsafe: {error}") from error
+        except Exception as error:  # A template is a program, and can fail in any way.
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise InputError(
+                f"The model's chat template rejects this request ({cause}); "
+                "change the messages or tools to suit it."
+            ) from error
+
+
+def load_template(folder: Path, with_tools: bool) -> Template:
+    """The folder's template, preferring one made for tools if the request has any."""
+    config = read_object(folder / CONFIG) if is_present(folder / CONFIG) else {}
+    special_tokens = _special_tokens(config)
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    # Template files replace all that the config holds.
+    files = {name: path for name, path in files.items() if is_present(path)}
+    inline = {} if files else _inline_templates(folder / CONFIG, config.get("chat_template"))
+    for name in ("tool_use", "default") if with_tools else ("default",):
+        if name in files:
+            return Template(files[name], read_text(files[name]), special_tokens)
+        if name in inline:
+            return Template(folder / CONFIG, inline[name], special_tokens)
+    raise ModelError(
+        f"{folder} has no chat template; send a raw prompt, or add a chat_template.jinja to it."
+    )
+
+
+def _inline_templates(path: Path, value: Any) -> dict[str, str]:
+    if not value:
+        return {}
+    if isinstance(value, str):
+        return {"default": value}
+    try:
+        templates = {entry["name"]: entry["template"] for entry in value}
+    except (KeyError, TypeError):
+        templates = {}
+    if not templates or not all(isinstance(source, str) for source in templates.values()):
+        raise malformed(path, "chat_template is neither a string nor a list of named templates")
+    return templates
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    spellings = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in named.items()
+    }
+    return {key: value for key, value in spellings.items() if isinstance(value, str)}
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _tojson(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which no model saw in training.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _strftime_now(layout: str) -> str:
+    return datetime.now().strftime(layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,68 @@
+"""How Granite's tool calls are taken out of its text."""
+
+import json
+
+import pytest
+
+from deltafin.client.text.chat import ToolCall
+from deltafin.client.text.granite_calls import GraniteCalls
+
+ARGUMENTS = {"s": 'é🙂 "]}\\ <tool_call>', "n": [-1.5e-30, 0], "l": [True, False, None]}
+LIST = json.dumps([{"arguments": ARGUMENTS, "name": "f"}, {"name": "g"}], indent=1)
+CALLS = [ToolCall("f", json.dumps(ARGUMENTS, ensure_ascii=False)), ToolCall("g", "{}")]
+
+
+def read(*pieces):
+    reader = GraniteCalls().reader()
+    return "".join(map(reader.feed, pieces)) + reader.finish(), reader.calls
+
+
+@pytest.mark.parametrize(
+    ("reply", "text", "calls"),
+    [
+        (f"<|tool_call|>{LIST}", "", CALLS),
+        (f"a < b<tool_call> {LIST}\n", "a < b", CALLS),
+        (f"<tool_call>{LIST}\n</tool_call>\n<|tool_call|>{LIST} Done.", " Done.", CALLS * 2),
+        (f"<tool_call><tool_call>{LIST}", "<tool_call>", CALLS),
+        ('<tool_call>{"name": "g", "arguments": "{}"}', "", CALLS[1:]),
+    ],
+    ids=["control", "tag", "twice", "false start", "single"],
+)
+def test_calls_are_found_however_the_reply_is_split(reply, text, calls):
+    assert read(*reply) == (text, calls)
+    for place in range(len(reply)):
+        assert read(reply[:place], reply[place:]) == (text, calls)
+
+
+def test_a_call_cut_anywhere_comes_out_as_text():
+    reply = f"So<tool_call>{LIST}"
+    for end in range(len(reply)):
+        assert read(reply[:end]) == (reply[:end], [])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<b",
+        "<tool_call> is",
+        "<tool_call>[1",
+        "<tool_call>[]",
+        "<tool_call>[{'",
+        '<tool_call>[{"name": "f"} and',
+        '<tool_call>[{"name": 1}]',
+        '<tool_call>[{"name": "f", "parameters": {}}]',
+        '<tool_call>[{"name": "f", "arguments": {"x": NaN}}]',
+        '<tool_call>[{"name": "\\ud83d"}]',
+    ],
+)
+def test_text_is_released_as_soon_as_it_cannot_be_a_call(reply):
+    reader = GraniteCalls().reader()
+    assert "".join(map(reader.feed, reply)) == reply
+    assert (reader.finish(), reader.calls) == ("", [])
+
+
+@pytest.mark.parametrize("controls", [[], ["<|tool_call|>"]])
+def test_written_calls_read_back(controls):
+    text = GraniteCalls().write(CALLS, controls)
+    assert text.startswith("<|") == bool(controls)
+    assert read(text) == ("", CALLS)
