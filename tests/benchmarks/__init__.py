@@ -1,0 +1,1 @@
+"""Benchmarks, each run as `PYTHONPATH=tests python -m benchmarks.NAME`."""

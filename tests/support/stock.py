@@ -1,0 +1,77 @@
+"""Runs a checkpoint through stock mlx-lm, with all weights in memory, as the reference."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+# Before MLX is imported: otherwise some GPUs multiply float32 at reduced precision.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+
+def load_stock(folder: Path | str) -> nn.Module:
+    """mlx-lm's own model for `folder`, in float32. MXFP4 experts stay packed."""
+    model, _ = load_model(Path(folder), lazy=True)
+    model.set_dtype(mx.float32)
+    mx.eval(model.parameters())
+    return model
+
+
+def stock_greedy(
+    folder: Path | str, prompt_ids: Sequence[int], max_new: int
+) -> tuple[list[int], np.ndarray]:
+    """The greedy ids, a stop id included, and the logits [steps, vocab] that chose them."""
+    model = load_stock(folder)
+    stop_ids = _stop_ids(Path(folder))
+    cache = make_prompt_cache(model)
+    ids, logits = [], []
+    fed = [int(id_) for id_ in prompt_ids]
+    with _uncompiled():
+        for _ in range(max_new):
+            logits.append(np.array(model(mx.array([fed]), cache=cache)[0, -1]))
+            fed = [int(logits[-1].argmax())]
+            ids += fed
+            if ids[-1] in stop_ids:
+                break
+    return ids, np.array(logits, np.float32)
+
+
+def _stop_ids(folder: Path) -> list[int]:
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        stop = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+        if stop is not None:
+            return stop if isinstance(stop, list) else [stop]
+    return []
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """On the CPU, MLX runs a C++ compiler for each fused graph, which takes seconds."""
+    was_compiling = _is_compiling()
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        if was_compiling:
+            mx.enable_compile()
+
+
+def _is_compiling() -> bool:
+    """MLX has no getter for this, but the body of a compiled function runs only once."""
+    runs = []
+
+    @mx.compile
+    def probe(value: mx.array) -> mx.array:
+        runs.append(None)
+        return value
+
+    probe(mx.array(0))
+    probe(mx.array(0))
+    return len(runs) == 1
