@@ -1,0 +1,77 @@
+"""Threaded CPU kernels with float32 activations and sums.
+
+Within one variant, an output element has the same bits whatever the thread count, the other rows
+or jobs in the call, the cut of a matrix by rows and the alignment of the data.
+
+Arrays are float32 and C-contiguous unless said otherwise; "strided" allows any strides but the
+last. An output must not overlap an input, except that `glu` may write over one of its own. A
+wrong type or dtype raises TypeError; a wrong shape, stride or value raises ValueError.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+# [M, K] uint16 (BF16 bits), float16 or float32, with None; or MXFP4: uint8 [M, K/2], [M, K/32].
+_Weight: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
+_Job: TypeAlias = tuple[_Weight, _Weight, _Weight, NDArray[np.int64]]
+
+def variants() -> list[str]:
+    """The variants that this CPU runs, best first."""
+
+def select(name: str, /) -> None:
+    """Use one of `variants()` from now on. The default is the best."""
+
+def selected() -> str:
+    """The variant in use."""
+
+def set_threads(n: int, /) -> None:
+    """Compute on n threads, counting the caller and at most 256. The default is one a CPU."""
+
+def matmul(x: _Floats, weight: _Weight, out: _Floats, /) -> None:
+    """out [n, M] = x [n, K] @ weight.T, with x and out strided."""
+
+def matmul_heads(x: _Floats, data: NDArray[Any], out: _Floats, /) -> None:
+    """For each head, out [n, H, M] = x [n, H, K] @ data [H, M, K].T, with x and out strided."""
+
+def glu(gate: _Floats, up: _Floats, out: _Floats, beta: float, linear_beta: float, /) -> None:
+    """SwiGLU if beta is 0, else SiTU, which leaves `up` unbounded if linear_beta is 0."""
+
+def experts(
+    x: _Floats, jobs: Sequence[_Job], out: _Floats, beta: float, linear_beta: float, /
+) -> None:
+    """Run each (gate, up, down, positions) on strided x [n, K], into out [n, top_k, D].
+
+    A position is a flat index into n * top_k and occurs at most once. Other rows are untouched.
+    """
+
+def mix(y: _Floats, weights: _Floats, out: _Floats, /) -> None:
+    """out [n, D] = the sum, in order, of weights [n, top_k] * y [n, top_k, D], all strided."""
+
+def attend(q: _Floats, keys: _Floats, values: _Floats, scale: float, out: _Floats, /) -> None:
+    """Causal attention, in which q [n, H, dk] holds the last n of T positions.
+
+    keys are [G, T, dk], values [G, T, dv] and out [n, H, dv], all strided.
+    """
+
+def convolve(x: _Floats, weight: _Floats, state: _Floats, out: _Floats, /) -> None:
+    """Causal convolution of x [n, C] by weight [taps, C], then SiLU. Updates state [taps-1, C]."""
+
+def delta_rule(
+    qkv: _Floats,
+    a: _Floats,
+    b: _Floats,
+    a_log: _Floats,
+    dt_bias: _Floats,
+    lower_bound: float | None,
+    state: _Floats,
+    out: _Floats,
+    /,
+) -> None:
+    """KDA's recurrence over qkv [n, 3, H, d]. Updates state [H, value, key].
+
+    a and out are [n, H, d], b is [n, H], a_log [H] and dt_bias [H, d].
+    """

@@ -1,0 +1,37 @@
+// Borrows and checks Python's arrays. On failure a function sets an exception and returns false.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+// The buffers that one call has borrowed. They keep their memory alive while the GIL is released.
+typedef struct Loan Loan;
+typedef struct {
+    Loan *latest;
+} Loans;
+
+#define FAIL(type, ...) (PyErr_Format(PyExc_##type, __VA_ARGS__), false)
+
+void return_loans(Loans *loans);
+
+enum { CONTIGUOUS = 0, STRIDED = 1, WRITABLE = 2 };
+
+// An axis of size UNKNOWN takes its size from the first array that has it.
+enum { UNKNOWN = -1 };
+#define SHAPE(...) ((ptrdiff_t *const[]){__VA_ARGS__, NULL})
+
+bool borrow_floats(Loans *loans, PyObject *object, const char *name, int flags,
+                   ptrdiff_t *const *shape, Strided *floats);
+// A contiguous array of any shape, which must be that of `*like` unless that is NULL.
+bool borrow_flat(Loans *loans, PyObject *object, const char *name, int flags,
+                 const Py_buffer **like, float **floats);
+bool borrow_weight(Loans *loans, PyObject *pair, const char *name, ptrdiff_t *outputs,
+                   ptrdiff_t *inputs, Weight *weight);
+// One unquantised matrix for each head; `weight` describes the first.
+bool borrow_heads(Loans *loans, PyObject *object, ptrdiff_t *heads, ptrdiff_t *outputs,
+                  ptrdiff_t *inputs, Weight *weight);
+// Copies to `positions` those of `object`, which must be below `limit` and not yet `seen`.
+bool copy_positions(Loans *loans, PyObject *object, ptrdiff_t limit, bool *seen,
+                    int64_t *positions, ptrdiff_t *count);

@@ -1,0 +1,50 @@
+// The variant for x86-64 with AVX-512 F and DQ.
+#include "variant.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512dq,fma")
+#endif
+
+#define VARIANT avx512_variant
+#define VARIANT_NAME "avx512"
+#define LANES 16
+#define REGISTERS 32
+#include "vector.h"
+
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+
+INLINE vec mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE quad sum_each(vec a, vec b, vec c, vec d) {
+    vec ab = _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
+    vec cd = _mm512_shuffle_ps(c, d, 0x44) + _mm512_shuffle_ps(c, d, 0xee);
+    vec all = _mm512_shuffle_ps(ab, cd, 0x88) + _mm512_shuffle_ps(ab, cd, 0xdd);
+    __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+    return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
+INLINE vec decode_f16(const uint8_t *data) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)data));
+}
+
+// The permutation reads only the low four bits of each index, so nothing needs masking.
+INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
+    uvec codes = (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)data));
+    return _mm512_permutexvar_ps((__m512i)(part ? codes >> 4 : codes), load(mxfp4_values[scale]));
+}
+
+INLINE int mxfp4_input(int part, int lane) { return 2 * lane + part; }
+
+#include "instantiate.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

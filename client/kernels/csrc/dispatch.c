@@ -1,0 +1,74 @@
+// Finds the variants that this CPU runs, and fills the tables that they share.
+#include <math.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "pool.h"
+#include "variant.h"
+
+_Alignas(64) float mxfp4_values[256][16];
+_Alignas(64) uint8_t mxfp4_bytes[256][2][16];
+
+static const Variant *usable[4];
+static int usable_count;
+static _Atomic(const Variant *) current;
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static void find_vector_variants(void) {
+    const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
+    const unsigned ymm_state = 0x06, zmm_state = 0xe6;
+    unsigned a, b, c, d, saved;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basics) != basics) return;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return;
+    // The system must also save the wide registers.
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if ((b & bit_AVX512F) && (b & bit_AVX512DQ) && (saved & zmm_state) == zmm_state)
+        usable[usable_count++] = &avx512_variant;
+    if ((saved & ymm_state) == ymm_state) usable[usable_count++] = &avx2_variant;
+}
+#elif defined(__aarch64__)
+static void find_vector_variants(void) { usable[usable_count++] = &neon_variant; }
+#else
+static void find_vector_variants(void) {}
+#endif
+
+static void fill_mxfp4_tables(void) {
+    static const float magnitudes[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    for (int scale = 0; scale < 256; scale++) {
+        for (int code = 0; code < 16; code++) {
+            float value = ldexpf(magnitudes[code & 7], scale - 127) * (code & 8 ? -1.0f : 1.0f);
+            uint32_t bits;
+            memcpy(&bits, &value, sizeof bits);
+            mxfp4_values[scale][code] = value;
+            mxfp4_bytes[scale][0][code] = (uint8_t)(bits >> 16);
+            mxfp4_bytes[scale][1][code] = (uint8_t)(bits >> 24);
+        }
+    }
+}
+
+void kernels_init(void) {
+    if (usable_count) return;
+    fill_mxfp4_tables();
+    find_vector_variants();
+    usable[usable_count++] = &portable_variant;
+    current = usable[0];
+    pool_init();
+}
+
+const char *variant_name(int index) { return index < usable_count ? usable[index]->name : NULL; }
+
+bool select_variant(const char *name) {
+    for (int i = 0; i < usable_count; i++) {
+        if (strcmp(usable[i]->name, name) == 0) {
+            current = usable[i];
+            return true;
+        }
+    }
+    return false;
+}
+
+const Variant *current_variant(void) { return current; }
+
+const char *selected_variant(void) { return current_variant()->name; }

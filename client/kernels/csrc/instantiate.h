@@ -1,0 +1,18 @@
+// Compiles every kernel for the variant that includes this file.
+#pragma once
+
+#include "attention.h"
+#include "delta_rule.h"
+#include "elementwise.h"
+#include "product.h"
+
+const Variant VARIANT = {
+    .name = VARIANT_NAME,
+    .pack = pack,
+    .product = product,
+    .glu = glu,
+    .mix = mix,
+    .attend = attend,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
+};

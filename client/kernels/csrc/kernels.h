@@ -1,0 +1,103 @@
+// The operations, free of Python. Arguments are trusted, and strides count floats.
+//
+// Each output element is summed in one order, fixed by the variant and the length of the sum.
+// Threads and tiles only decide who computes it, so they never change a bit.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// A new format needs a line here, its decoding in formats.h and its dtypes in arguments.c.
+// The second column is the size in bytes of a group of weights.
+#define EACH_FORMAT(X) X(BF16, 64) X(F16, 64) X(F32, 128) X(MXFP4, 16)
+
+enum { GROUP = 32 };
+
+typedef enum {
+#define X(name, bytes) name,
+    EACH_FORMAT(X)
+#undef X
+} Format;
+
+static inline ptrdiff_t group_bytes(Format format) {
+#define X(name, bytes) bytes,
+    static const ptrdiff_t sizes[] = {EACH_FORMAT(X)};
+#undef X
+    return sizes[format];
+}
+
+typedef struct {
+    Format format;
+    const uint8_t *data, *scales;
+    ptrdiff_t outputs, inputs;
+} Weight;
+
+static inline ptrdiff_t row_bytes(const Weight *weight) {
+    return weight->inputs * group_bytes(weight->format) / GROUP;
+}
+
+// Vectors of contiguous floats, indexed by up to two axes.
+typedef struct {
+    float *data;
+    ptrdiff_t outer, inner;
+} Strided;
+
+static inline float *vector_at(Strided array, ptrdiff_t outer, ptrdiff_t inner) {
+    return array.data + outer * array.outer + inner * array.inner;
+}
+
+typedef struct {
+    float beta, linear_beta;
+} Activation;
+
+typedef struct {
+    Weight gate, up, down;
+    const int64_t *positions;
+    ptrdiff_t rows;
+} Job;
+
+typedef struct {
+    Strided y, weights, out;
+    ptrdiff_t rows, top_k, width;
+} Mixture;
+
+typedef struct {
+    Strided q, keys, values, out;
+    ptrdiff_t rows, heads, groups, length, key_width, value_width;
+    float scale;
+} Attention;
+
+typedef struct {
+    const float *x, *weight;
+    float *state, *out;
+    ptrdiff_t rows, channels, taps;
+} Convolution;
+
+typedef struct {
+    const float *qkv, *a, *b, *a_log, *dt_bias;
+    float *state, *out;
+    ptrdiff_t rows, heads, width;
+    bool bounded;
+    float lower_bound;
+} DeltaRule;
+
+// Call once, before anything else.
+void kernels_init(void);
+
+// The variants that this CPU runs, best first; NULL past the last.
+const char *variant_name(int index);
+bool select_variant(const char *name);
+const char *selected_variant(void);
+
+// Any thread may call these. They return false if memory ran out.
+// `weight` is the first head's, and the others follow it in memory.
+bool run_matmul(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, ptrdiff_t heads);
+bool run_experts(Strided x, const Job *jobs, ptrdiff_t count, Strided out, ptrdiff_t top_k,
+                 Activation activation);
+bool run_glu(const float *gate, const float *up, float *out, ptrdiff_t count,
+             Activation activation);
+bool run_mix(const Mixture *mixture);
+bool run_attend(const Attention *attention);
+bool run_convolve(const Convolution *convolution);
+bool run_delta_rule(const DeltaRule *rule);

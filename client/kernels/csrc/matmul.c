@@ -1,0 +1,203 @@
+// Cuts matrix products and experts into tasks.
+//
+// A piece is a block of rows that meet the same weights. Pieces gather in a wave until their
+// packed rows fill the scratch; the whole wave then goes through each stage on all threads.
+#include <string.h>
+
+#include "pool.h"
+#include "variant.h"
+
+enum { WAVE_PIECES = 128, WAVE_FLOATS = 1 << 20 };
+
+// An expert's gate and up, or nothing, and then the weight whose product is the output.
+typedef struct {
+    const Job *expert;
+    Weight last;
+    ptrdiff_t rows;
+    const float *x[BLOCK_ROWS];
+    float *out[BLOCK_ROWS];
+    // Where the packed inputs of each weight start in the scratch.
+    ptrdiff_t gate_input, up_input, last_input;
+} Piece;
+
+typedef struct {
+    const Variant *variant;
+    Activation activation;
+    Piece pieces[WAVE_PIECES];
+    ptrdiff_t count, floats;
+    float *scratch;
+    ptrdiff_t task_ends[WAVE_PIECES];  // of the running stage: where each piece's tasks end
+} Wave;
+
+// Too large for a small stack, and guarded by pool_enter.
+static Wave shared_wave;
+
+// Finds a task's piece, and makes `index` count from that piece's first task.
+static const Piece *piece_of(const Wave *wave, ptrdiff_t *index) {
+    ptrdiff_t low = 0, high = wave->count - 1;
+    while (low < high) {
+        ptrdiff_t middle = (low + high) / 2;
+        if (*index < wave->task_ends[middle]) high = middle;
+        else low = middle + 1;
+    }
+    if (low > 0) *index -= wave->task_ends[low - 1];
+    return &wave->pieces[low];
+}
+
+static const Weight *first_weight(const Piece *piece) {
+    return piece->expert ? &piece->expert->gate : &piece->last;
+}
+
+// Many rows need wide tasks, to reuse the activations while they are cached. Few rows need narrow
+// ones, to keep the threads even. Both are whole groups, which is what `pack` needs.
+static ptrdiff_t task_columns(const Piece *piece) {
+    return piece->rows > DIRECT_ROWS ? BLOCK_COLUMNS : GROUP;
+}
+
+static void pack_row(const Wave *wave, const Weight *weight, const Piece *piece, ptrdiff_t row,
+                     ptrdiff_t input) {
+    float *packed = wave->scratch + input + row * packed_stride(weight->inputs);
+    wave->variant->pack(weight->format, piece->x[row], weight->inputs, packed);
+}
+
+static void pack_task(const void *context, ptrdiff_t row, int thread) {
+    const Wave *wave = context;
+    const Piece *piece = piece_of(wave, &row);
+    if (!piece->expert) {
+        pack_row(wave, &piece->last, piece, row, piece->last_input);
+        return;
+    }
+    pack_row(wave, &piece->expert->gate, piece, row, piece->gate_input);
+    if (piece->up_input != piece->gate_input)
+        pack_row(wave, &piece->expert->up, piece, row, piece->up_input);
+}
+
+static void hidden_task(const void *context, ptrdiff_t index, int thread) {
+    const Wave *wave = context;
+    const Variant *variant = wave->variant;
+    const Piece *piece = piece_of(wave, &index);
+    const Job *expert = piece->expert;
+    ptrdiff_t width = expert->gate.outputs, first = index * task_columns(piece);
+    ptrdiff_t columns = least(task_columns(piece), width - first), rows = piece->rows;
+    _Alignas(64) BlockRow gate[BLOCK_ROWS], up[BLOCK_ROWS];
+    variant->product(&expert->gate, first, columns, wave->scratch + piece->gate_input, rows, gate);
+    variant->product(&expert->up, first, columns, wave->scratch + piece->up_input, rows, up);
+    for (ptrdiff_t row = 0; row < rows; row++) {
+        float *hidden = wave->scratch + piece->last_input + row * packed_stride(width) + first;
+        variant->glu(gate[row], up[row], gate[row], columns, wave->activation);
+        variant->pack(piece->last.format, gate[row], columns, hidden);
+    }
+}
+
+static void output_task(const void *context, ptrdiff_t index, int thread) {
+    const Wave *wave = context;
+    const Piece *piece = piece_of(wave, &index);
+    ptrdiff_t first = index * task_columns(piece);
+    ptrdiff_t columns = least(task_columns(piece), piece->last.outputs - first);
+    _Alignas(64) BlockRow block[BLOCK_ROWS];
+    wave->variant->product(&piece->last, first, columns, wave->scratch + piece->last_input,
+                           piece->rows, block);
+    for (ptrdiff_t row = 0; row < piece->rows; row++)
+        memcpy(piece->out[row] + first, block[row], (size_t)columns * sizeof(float));
+}
+
+typedef enum { PACK, HIDDEN, OUTPUT } Stage;
+
+static void run_stage(Wave *wave, Stage stage) {
+    static Task *const tasks[] = {pack_task, hidden_task, output_task};
+    ptrdiff_t count = 0, work = 0;
+    for (ptrdiff_t i = 0; i < wave->count; i++) {
+        const Piece *piece = &wave->pieces[i];
+        const Weight *weight = stage == OUTPUT ? &piece->last : first_weight(piece);
+        if (stage == PACK) {
+            count += piece->rows;
+            work += piece->rows * weight->inputs;
+        } else if (stage == OUTPUT || piece->expert) {
+            count += ceil_div(weight->outputs, task_columns(piece));
+            work += piece->rows * weight->inputs * weight->outputs;
+        }
+        wave->task_ends[i] = count;
+    }
+    pool_run(tasks[stage], wave, count, work);
+}
+
+static bool flush(Wave *wave) {
+    wave->scratch = pool_scratch(wave->floats);
+    if (!wave->scratch) return false;
+    run_stage(wave, PACK);
+    run_stage(wave, HIDDEN);
+    run_stage(wave, OUTPUT);
+    wave->count = wave->floats = 0;
+    return true;
+}
+
+static ptrdiff_t reserve(Wave *wave, const Weight *weight, ptrdiff_t rows) {
+    ptrdiff_t start = wave->floats;
+    wave->floats += rows * packed_stride(weight->inputs);
+    return start;
+}
+
+// Adds a piece for some of the `left` rows, and leaves its x and out for the caller to fill.
+static Piece *add_piece(Wave *wave, const Job *expert, const Weight *last, ptrdiff_t left) {
+    if ((wave->count == WAVE_PIECES || wave->floats >= WAVE_FLOATS) && !flush(wave)) return NULL;
+    Piece *piece = &wave->pieces[wave->count++];
+    piece->expert = expert;
+    piece->last = *last;
+    // Even pieces: a small last one would read the weights again for little.
+    piece->rows = ceil_div(left, ceil_div(left, BLOCK_ROWS));
+    piece->last_input = reserve(wave, last, piece->rows);
+    if (expert) {
+        piece->gate_input = piece->up_input = reserve(wave, &expert->gate, piece->rows);
+        if (expert->up.format != expert->gate.format)
+            piece->up_input = reserve(wave, &expert->up, piece->rows);
+    }
+    return piece;
+}
+
+static Wave *begin(void) {
+    pool_enter();
+    shared_wave.variant = current_variant();
+    shared_wave.count = shared_wave.floats = 0;
+    return &shared_wave;
+}
+
+static bool end(bool succeeded) {
+    pool_leave();
+    return succeeded;
+}
+
+bool run_matmul(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, ptrdiff_t heads) {
+    Wave *wave = begin();
+    for (ptrdiff_t head = 0; head < heads; head++) {
+        Weight own = *weight;
+        own.data += head * weight->outputs * row_bytes(weight);
+        for (ptrdiff_t row = 0; row < rows;) {
+            Piece *piece = add_piece(wave, NULL, &own, rows - row);
+            if (!piece) return end(false);
+            for (ptrdiff_t i = 0; i < piece->rows; i++, row++) {
+                piece->x[i] = vector_at(x, row, head);
+                piece->out[i] = vector_at(out, row, head);
+            }
+        }
+    }
+    return end(flush(wave));
+}
+
+bool run_experts(Strided x, const Job *jobs, ptrdiff_t count, Strided out, ptrdiff_t top_k,
+                 Activation activation) {
+    Wave *wave = begin();
+    wave->activation = activation;
+    for (ptrdiff_t j = 0; j < count; j++) {
+        const Job *job = &jobs[j];
+        for (ptrdiff_t row = 0; row < job->rows;) {
+            Piece *piece = add_piece(wave, job, &job->down, job->rows - row);
+            if (!piece) return end(false);
+            for (ptrdiff_t i = 0; i < piece->rows; i++, row++) {
+                ptrdiff_t position = (ptrdiff_t)job->positions[row];
+                piece->x[i] = vector_at(x, position / top_k, 0);
+                piece->out[i] = vector_at(out, position / top_k, position % top_k);
+            }
+        }
+    }
+    return end(flush(wave));
+}

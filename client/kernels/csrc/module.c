@@ -1,0 +1,241 @@
+// The Python module. _native.pyi documents its functions.
+#include "arguments.h"
+#include "pool.h"
+
+// Runs a kernel without the GIL, and returns from the enclosing function.
+#define COMPUTE(call)                                  \
+    do {                                               \
+        PyThreadState *thread = PyEval_SaveThread();   \
+        bool computed = (call);                        \
+        PyEval_RestoreThread(thread);                  \
+        if (!computed) PyErr_NoMemory();               \
+        return computed;                               \
+    } while (0)
+
+static bool matmul(Loans *loans, PyObject *args) {
+    PyObject *x_in, *weight_in, *out_in;
+    ptrdiff_t n = UNKNOWN, m = UNKNOWN, k = UNKNOWN;
+    Strided x, out;
+    Weight weight;
+    if (!PyArg_ParseTuple(args, "OOO:matmul", &x_in, &weight_in, &out_in) ||
+        !borrow_weight(loans, weight_in, "weight", &m, &k, &weight) ||
+        !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &k), &x) ||
+        !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &m), &out))
+        return false;
+    COMPUTE(run_matmul(x, &weight, out, n, 1));
+}
+
+static bool matmul_heads(Loans *loans, PyObject *args) {
+    PyObject *x_in, *data_in, *out_in;
+    ptrdiff_t n = UNKNOWN, h = UNKNOWN, m = UNKNOWN, k = UNKNOWN;
+    Strided x, out;
+    Weight weight;
+    if (!PyArg_ParseTuple(args, "OOO:matmul_heads", &x_in, &data_in, &out_in) ||
+        !borrow_heads(loans, data_in, &h, &m, &k, &weight) ||
+        !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &h, &k), &x) ||
+        !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &h, &m), &out))
+        return false;
+    COMPUTE(run_matmul(x, &weight, out, n, h));
+}
+
+static bool glu(Loans *loans, PyObject *args) {
+    PyObject *gate_in, *up_in, *out_in;
+    const Py_buffer *like = NULL;
+    float *gate, *up, *out;
+    Activation f;
+    if (!PyArg_ParseTuple(args, "OOOff:glu", &gate_in, &up_in, &out_in, &f.beta, &f.linear_beta) ||
+        !borrow_flat(loans, gate_in, "gate", CONTIGUOUS, &like, &gate) ||
+        !borrow_flat(loans, up_in, "up", CONTIGUOUS, &like, &up) ||
+        !borrow_flat(loans, out_in, "out", WRITABLE, &like, &out))
+        return false;
+    COMPUTE(run_glu(gate, up, out, like->len / like->itemsize, f));
+}
+
+typedef struct {
+    Strided x, out;
+    ptrdiff_t rows, top_k, inputs, outputs;
+    Activation activation;
+} Routing;
+
+// `positions` and `seen` have room for every row of out.
+static bool run_jobs(Loans *loans, Routing r, PyObject *tuple, Job *jobs, int64_t *positions,
+                     bool *seen) {
+    ptrdiff_t count = PyTuple_GET_SIZE(tuple);
+    for (ptrdiff_t i = 0; i < count; i++) {
+        PyObject *item = PyTuple_GET_ITEM(tuple, i);
+        if (!PyTuple_Check(item) || PyTuple_GET_SIZE(item) != 4)
+            return FAIL(TypeError, "a job must be a tuple (gate, up, down, positions)");
+        PyObject **parts = PySequence_Fast_ITEMS(item);
+        Job *job = &jobs[i];
+        ptrdiff_t hidden = UNKNOWN;
+        if (!borrow_weight(loans, parts[0], "gate", &hidden, &r.inputs, &job->gate) ||
+            !borrow_weight(loans, parts[1], "up", &hidden, &r.inputs, &job->up) ||
+            !borrow_weight(loans, parts[2], "down", &r.outputs, &hidden, &job->down) ||
+            !copy_positions(loans, parts[3], r.rows * r.top_k, seen, positions, &job->rows))
+            return false;
+        job->positions = positions;
+        positions += job->rows;
+    }
+    COMPUTE(run_experts(r.x, jobs, count, r.out, r.top_k, r.activation));
+}
+
+static bool experts(Loans *loans, PyObject *args) {
+    PyObject *x_in, *jobs_in, *out_in;
+    Routing r = {.rows = UNKNOWN, .top_k = UNKNOWN, .inputs = UNKNOWN, .outputs = UNKNOWN};
+    if (!PyArg_ParseTuple(args, "OOOff:experts", &x_in, &jobs_in, &out_in, &r.activation.beta,
+                          &r.activation.linear_beta) ||
+        !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&r.rows, &r.inputs), &r.x) ||
+        !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&r.rows, &r.top_k, &r.outputs), &r.out))
+        return false;
+    PyObject *tuple = PySequence_Tuple(jobs_in);
+    if (!tuple) return false;
+    Job *jobs = PyMem_New(Job, PyTuple_GET_SIZE(tuple));
+    int64_t *positions = PyMem_New(int64_t, r.rows * r.top_k);
+    bool *seen = PyMem_Calloc((size_t)(r.rows * r.top_k), sizeof(bool));
+    bool done = false;
+    if (jobs && positions && seen) done = run_jobs(loans, r, tuple, jobs, positions, seen);
+    else PyErr_NoMemory();
+    PyMem_Free(seen);
+    PyMem_Free(positions);
+    PyMem_Free(jobs);
+    Py_DECREF(tuple);
+    return done;
+}
+
+static bool mix(Loans *loans, PyObject *args) {
+    PyObject *y, *weights, *out;
+    Mixture m = {.rows = UNKNOWN, .top_k = UNKNOWN, .width = UNKNOWN};
+    if (!PyArg_ParseTuple(args, "OOO:mix", &y, &weights, &out) ||
+        !borrow_floats(loans, y, "y", STRIDED, SHAPE(&m.rows, &m.top_k, &m.width), &m.y) ||
+        !borrow_floats(loans, weights, "weights", STRIDED, SHAPE(&m.rows, &m.top_k), &m.weights) ||
+        !borrow_floats(loans, out, "out", STRIDED | WRITABLE, SHAPE(&m.rows, &m.width), &m.out))
+        return false;
+    COMPUTE(run_mix(&m));
+}
+
+static bool attend(Loans *loans, PyObject *args) {
+    PyObject *q, *keys, *values, *out;
+    ptrdiff_t n = UNKNOWN, h = UNKNOWN, g = UNKNOWN, t = UNKNOWN, dk = UNKNOWN, dv = UNKNOWN;
+    Attention a;
+    if (!PyArg_ParseTuple(args, "OOOfO:attend", &q, &keys, &values, &a.scale, &out) ||
+        !borrow_floats(loans, q, "q", STRIDED, SHAPE(&n, &h, &dk), &a.q) ||
+        !borrow_floats(loans, keys, "keys", STRIDED, SHAPE(&g, &t, &dk), &a.keys) ||
+        !borrow_floats(loans, values, "values", STRIDED, SHAPE(&g, &t, &dv), &a.values) ||
+        !borrow_floats(loans, out, "out", STRIDED | WRITABLE, SHAPE(&n, &h, &dv), &a.out))
+        return false;
+    if (g == 0 || h % g != 0)
+        return FAIL(ValueError, "the heads of q must be a multiple of the groups of keys");
+    if (n > t) return FAIL(ValueError, "keys must include a position for each row of q");
+    a.rows = n, a.heads = h, a.groups = g, a.length = t, a.key_width = dk, a.value_width = dv;
+    COMPUTE(run_attend(&a));
+}
+
+static bool convolve(Loans *loans, PyObject *args) {
+    PyObject *x_in, *weight_in, *state_in, *out_in;
+    ptrdiff_t n = UNKNOWN, c = UNKNOWN, taps = UNKNOWN;
+    Strided x, weight, state, out;
+    if (!PyArg_ParseTuple(args, "OOOO:convolve", &x_in, &weight_in, &state_in, &out_in) ||
+        !borrow_floats(loans, x_in, "x", CONTIGUOUS, SHAPE(&n, &c), &x) ||
+        !borrow_floats(loans, weight_in, "weight", CONTIGUOUS, SHAPE(&taps, &c), &weight))
+        return false;
+    if (taps == 0) return FAIL(ValueError, "weight must have at least one tap");
+    ptrdiff_t kept = taps - 1;
+    if (!borrow_floats(loans, state_in, "state", WRITABLE, SHAPE(&kept, &c), &state) ||
+        !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&n, &c), &out))
+        return false;
+    Convolution convolution = {x.data, weight.data, state.data, out.data, n, c, taps};
+    COMPUTE(run_convolve(&convolution));
+}
+
+static bool delta_rule(Loans *loans, PyObject *args) {
+    PyObject *qkv_in, *a_in, *b_in, *a_log_in, *dt_bias_in, *bound, *state_in, *out_in;
+    ptrdiff_t n = UNKNOWN, h = UNKNOWN, d = UNKNOWN, three = 3;
+    Strided qkv, a, b, a_log, dt_bias, state, out;
+    if (!PyArg_ParseTuple(args, "OOOOOOOO:delta_rule", &qkv_in, &a_in, &b_in, &a_log_in,
+                          &dt_bias_in, &bound, &state_in, &out_in) ||
+        !borrow_floats(loans, qkv_in, "qkv", CONTIGUOUS, SHAPE(&n, &three, &h, &d), &qkv) ||
+        !borrow_floats(loans, a_in, "a", CONTIGUOUS, SHAPE(&n, &h, &d), &a) ||
+        !borrow_floats(loans, b_in, "b", CONTIGUOUS, SHAPE(&n, &h), &b) ||
+        !borrow_floats(loans, a_log_in, "a_log", CONTIGUOUS, SHAPE(&h), &a_log) ||
+        !borrow_floats(loans, dt_bias_in, "dt_bias", CONTIGUOUS, SHAPE(&h, &d), &dt_bias) ||
+        !borrow_floats(loans, state_in, "state", WRITABLE, SHAPE(&h, &d, &d), &state) ||
+        !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&n, &h, &d), &out))
+        return false;
+    bool bounded = bound != Py_None;
+    float lower_bound = bounded ? (float)PyFloat_AsDouble(bound) : 0;
+    if (PyErr_Occurred()) return false;
+    DeltaRule rule = {qkv.data, a.data, b.data, a_log.data, dt_bias.data, state.data, out.data,
+                      n, h, d, bounded, lower_bound};
+    COMPUTE(run_delta_rule(&rule));
+}
+
+#define EACH_KERNEL(X) \
+    X(matmul) X(matmul_heads) X(glu) X(experts) X(mix) X(attend) X(convolve) X(delta_rule)
+
+// However a kernel's function ends, what it borrowed is returned.
+#define X(name)                                                  \
+    static PyObject *py_##name(PyObject *self, PyObject *args) { \
+        Loans loans = {NULL};                                    \
+        bool done = name(&loans, args);                          \
+        return_loans(&loans);                                    \
+        return done ? Py_NewRef(Py_None) : NULL;                 \
+    }
+EACH_KERNEL(X)
+#undef X
+
+static PyObject *py_variants(PyObject *self, PyObject *unused) {
+    PyObject *names = PyList_New(0);
+    for (int i = 0; names && variant_name(i); i++) {
+        PyObject *name = PyUnicode_FromString(variant_name(i));
+        if (!name || PyList_Append(names, name) != 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyObject *py_select(PyObject *self, PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s:select", &name)) return NULL;
+    if (!select_variant(name))
+        return PyErr_Format(PyExc_ValueError, "this CPU runs no variant named '%s'", name);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_selected(PyObject *self, PyObject *unused) {
+    return PyUnicode_FromString(selected_variant());
+}
+
+static PyObject *py_set_threads(PyObject *self, PyObject *args) {
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "n:set_threads", &count)) return NULL;
+    if (count < 1) return PyErr_Format(PyExc_ValueError, "threads must be at least 1");
+    // It waits for any running operation.
+    PyThreadState *thread = PyEval_SaveThread();
+    pool_set_threads(count);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"variants", py_variants, METH_NOARGS, NULL},
+    {"select", py_select, METH_VARARGS, NULL},
+    {"selected", py_selected, METH_NOARGS, NULL},
+    {"set_threads", py_set_threads, METH_VARARGS, NULL},
+#define X(name) {#name, py_##name, METH_VARARGS, NULL},
+    EACH_KERNEL(X)
+#undef X
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "deltafin.client.kernels._native",
+    .m_doc = "Threaded CPU kernels with float32 activations and sums.",
+    .m_size = -1,
+    .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    kernels_init();
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,38 @@
+// The variant for any little-endian CPU, in the compiler's own vectors.
+#include "variant.h"
+
+#define VARIANT portable_variant
+#define VARIANT_NAME "portable"
+#define LANES 4
+#define REGISTERS 16
+#include "vector.h"
+
+INLINE vec splat(float x) { return (vec){x, x, x, x}; }
+
+INLINE vec mul_add(vec a, vec b, vec c) { return a * b + c; }
+
+INLINE quad sum_each(vec a, vec b, vec c, vec d) {
+    return ((quad){a[0], b[0], c[0], d[0]} + (quad){a[1], b[1], c[1], d[1]}) +
+           ((quad){a[2], b[2], c[2], d[2]} + (quad){a[3], b[3], c[3], d[3]});
+}
+
+INLINE vec decode_f16(const uint8_t *data) {
+    uint16_t halves[4];
+    memcpy(halves, data, sizeof halves);
+    ivec bits = {halves[0], halves[1], halves[2], halves[3]}, magnitude = bits & 0x7fff;
+    vec normal = (vec)((magnitude << 13) + ((127 - 15) << 23));
+    vec subnormal = __builtin_convertvector(magnitude, vec) * 0x1p-24f;
+    uvec value = (uvec)choose(magnitude < 0x0400, subnormal, normal);
+    uvec not_finite = (uvec)(magnitude >= 0x7c00) & 0x7f800000;
+    return (vec)(value | not_finite | ((uvec)bits & 0x8000) << 16);
+}
+
+INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
+    const float *values = mxfp4_values[scale];
+    uint8_t a = data[2 * part], b = data[2 * part + 1];
+    return (vec){values[a & 15], values[a >> 4], values[b & 15], values[b >> 4]};
+}
+
+INLINE int mxfp4_input(int part, int lane) { return part * LANES + lane; }
+
+#include "instantiate.h"

@@ -1,0 +1,205 @@
+// Multiplies packed activations by rows of a weight.
+//
+// Every element is summed the same way: a vector of partial sums runs along one chunk of the
+// inputs, its lanes are added, and the chunks' sums are added in order. A few rows decode the
+// weights in registers; many rows decode them once, into a panel.
+#pragma once
+
+#include "formats.h"
+
+enum {
+    CHUNK = 1024,  // a panel of four such rows fills half the L1 cache
+    LINE = 64,
+};
+
+// Four weight rows, over the inputs of one chunk.
+typedef struct {
+    const uint8_t *data[4], *scales[4];
+    ptrdiff_t groups, tail_bytes;  // whole groups, and what there is of one more
+} Strip;
+
+// Past the end, the last row is repeated: its sums land in columns that nobody reads.
+INLINE Strip strip_at(Format format, const Weight *weight, ptrdiff_t row, ptrdiff_t start) {
+    ptrdiff_t inputs = least(CHUNK, weight->inputs - start), bytes = group_bytes(format);
+    Strip strip = {.groups = inputs / GROUP, .tail_bytes = inputs % GROUP * bytes / GROUP};
+    UNROLL for (int c = 0; c < 4; c++) {
+        size_t offset = (size_t)(least(row + c, weight->outputs - 1) * weight->inputs + start);
+        strip.data[c] = weight->data + offset * (size_t)bytes / GROUP;
+        if (has_group_scales(format)) strip.scales[c] = weight->scales + offset / GROUP;
+    }
+    return strip;
+}
+
+typedef uint8_t PaddedGroups[4][GROUP * sizeof(float)];
+
+// The incomplete last group, copied so that nothing is read past the end of the weight.
+INLINE Strip tail_of(Format format, Strip strip, PaddedGroups padded) {
+    Strip tail = {.groups = 1};
+    memset(padded, 0, sizeof(PaddedGroups));
+    UNROLL for (int c = 0; c < 4; c++) {
+        memcpy(padded[c], strip.data[c] + strip.groups * group_bytes(format), strip.tail_bytes);
+        tail.data[c] = padded[c];
+    }
+    return tail;
+}
+
+// A format with group scales has only whole groups.
+INLINE bool has_tail(Format format, Strip strip) {
+    return !has_group_scales(format) && strip.tail_bytes > 0;
+}
+
+INLINE void add_quad(float *to, quad sums) { *(unaligned_quad *)to += sums; }
+
+// Adds strip rows [first, first + width) times `rows` packed rows to `sums`.
+INLINE void direct_tile(Format format, int rows, int first, int width, Strip strip, const float *x,
+                        ptrdiff_t stride, const uint8_t *ahead, vec sums[][4]) {
+    ptrdiff_t step = width * group_bytes(format);
+    for (ptrdiff_t group = 0; group < strip.groups; group++, x += GROUP) {
+        UNROLL for (int i = 0; i < step; i += LINE) prefetch(ahead, group * step + i);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            vec w[4];
+            UNROLL for (int c = first; c < first + width; c++)
+                w[c] = decode(format, strip.data[c], strip.scales[c], group, part);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec input = load(x + r * stride + part * LANES);
+                UNROLL for (int c = first; c < first + width; c++)
+                    sums[r][c] = mul_add(w[c], input, sums[r][c]);
+            }
+        }
+    }
+}
+
+INLINE void direct_product(Format format, int rows, const Weight *weight, ptrdiff_t first,
+                           ptrdiff_t columns, const float *packed, BlockRow *block) {
+    // Where four weight rows at once would spill registers, take them in pairs.
+    const int width = rows * (has_group_scales(format) ? 16 : 8) <= REGISTERS ? 4 : 2;
+    ptrdiff_t stride = packed_stride(weight->inputs), bytes = row_bytes(weight);
+    for (ptrdiff_t column = 0; column < columns; column += 4) {
+        // Four short streams defeat the hardware's prefetcher, so fetch the next rows as one.
+        const uint8_t *next = weight->data + least(first + column + 4, weight->outputs) * bytes;
+        for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
+            Strip strip = strip_at(format, weight, first + column, start);
+            const float *x = packed + start;
+            vec sums[DIRECT_ROWS][4];
+            UNROLL for (int i = 0; i < rows * 4; i++) sums[i / 4][i % 4] = splat(0);
+            if (has_group_scales(format)) {
+                ptrdiff_t scales = ((first + column + 4) * weight->inputs + 4 * start) / GROUP;
+                prefetch(weight->scales, scales);
+                prefetch(weight->scales, scales + LINE);
+            }
+            UNROLL for (int c = 0; c < 4; c += width) {
+                ptrdiff_t done = (4 * start / GROUP + c * strip.groups) * group_bytes(format);
+                const uint8_t *ahead = (const uint8_t *)((uintptr_t)next + (uintptr_t)done);
+                direct_tile(format, rows, c, width, strip, x, stride, ahead, sums);
+            }
+            if (has_tail(format, strip)) {
+                PaddedGroups padded;
+                direct_tile(format, rows, 0, 4, tail_of(format, strip, padded),
+                            x + strip.groups * GROUP, stride, next, sums);
+            }
+            UNROLL for (int r = 0; r < rows; r++)
+                add_quad(block[r] + column, sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+        }
+    }
+}
+
+typedef vec PanelGroup[PARTS][4];
+
+INLINE void decode_strip(Format format, Strip strip, PanelGroup *panel) {
+    for (ptrdiff_t group = 0; group < strip.groups; group++) {
+        UNROLL for (int c = 0; c < 4; c++) {
+            vec w[PARTS];  // decoded before any store, which might alias the weights
+            UNROLL for (int part = 0; part < PARTS; part++)
+                w[part] = decode(format, strip.data[c], strip.scales[c], group, part);
+            UNROLL for (int part = 0; part < PARTS; part++) panel[group][part][c] = w[part];
+        }
+    }
+}
+
+// Two rows of the next strip, fetched while this one is multiplied.
+typedef struct {
+    const uint8_t *first, *second;
+    ptrdiff_t step;
+} Lookahead;
+
+INLINE void panel_tile(int rows, PanelGroup *panel, ptrdiff_t groups, const float *x,
+                       ptrdiff_t stride, Lookahead ahead, BlockRow *block, ptrdiff_t column) {
+    vec sums[TILE_ROWS][4];
+    UNROLL for (int i = 0; i < rows * 4; i++) sums[i / 4][i % 4] = splat(0);
+    for (ptrdiff_t group = 0; group < groups; group++, x += GROUP) {
+        prefetch(ahead.first, group * ahead.step);
+        prefetch(ahead.second, group * ahead.step);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            vec inputs[TILE_ROWS];
+            UNROLL for (int r = 0; r < rows; r++) inputs[r] = load(x + r * stride + part * LANES);
+            UNROLL for (int c = 0; c < 4; c++) {
+                vec w = panel[group][part][c];
+                UNROLL for (int r = 0; r < rows; r++) sums[r][c] = mul_add(w, inputs[r], sums[r][c]);
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        add_quad(block[r] + column, sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+}
+
+// Shared by all formats, and kept out of line so that its tiles have every register.
+static __attribute__((noinline)) void
+multiply_panel(PanelGroup *panel, ptrdiff_t groups, const float *x, ptrdiff_t stride, ptrdiff_t rows,
+               const Strip *next, ptrdiff_t step, BlockRow *block, ptrdiff_t column) {
+    // At least two tiles, which between them fetch all of the next strip.
+    ptrdiff_t tiles = most(2, ceil_div(rows, TILE_ROWS));
+    for (ptrdiff_t tile = 0, row = 0; tile < tiles; tile++) {
+        Lookahead ahead = {next->data[tile % 2 * 2], next->data[tile % 2 * 2 + 1], step};
+        ptrdiff_t height = tile == tiles - 2 ? (rows - row + 1) / 2 : least(TILE_ROWS, rows - row);
+        switch (height) {
+#define CASE(n) \
+    case n: panel_tile(n, panel, groups, x + row * stride, stride, ahead, block + row, column); break;
+            EACH_TILE_HEIGHT(CASE)
+#undef CASE
+        }
+        row += height;
+    }
+}
+
+INLINE void panel_product(Format format, const Weight *weight, ptrdiff_t first, ptrdiff_t columns,
+                          const float *packed, ptrdiff_t rows, BlockRow *block) {
+    PanelGroup panel[CHUNK / GROUP];
+    for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
+        for (ptrdiff_t column = 0; column < columns; column += 4) {
+            Strip strip = strip_at(format, weight, first + column, start);
+            decode_strip(format, strip, panel);
+            if (has_tail(format, strip)) {
+                PaddedGroups padded;
+                decode_strip(format, tail_of(format, strip, padded), panel + strip.groups);
+            }
+            bool wraps = column + 4 >= columns, last_chunk = start + CHUNK >= weight->inputs;
+            Strip next = !wraps       ? strip_at(format, weight, first + column + 4, start)
+                         : last_chunk ? strip_at(format, weight, first + columns, 0)
+                                      : strip_at(format, weight, first, start + CHUNK);
+            multiply_panel(panel, strip.groups + has_tail(format, strip), packed + start,
+                           packed_stride(weight->inputs), rows, &next, group_bytes(format), block,
+                           column);
+        }
+    }
+}
+
+INLINE void product_as(Format format, const Weight *weight, ptrdiff_t first, ptrdiff_t columns,
+                       const float *packed, ptrdiff_t rows, BlockRow *block) {
+    switch (rows) {
+    case 1: direct_product(format, 1, weight, first, columns, packed, block); break;
+    case 2: direct_product(format, 2, weight, first, columns, packed, block); break;
+    case 3: direct_product(format, 3, weight, first, columns, packed, block); break;
+    case 4: direct_product(format, 4, weight, first, columns, packed, block); break;
+    default: panel_product(format, weight, first, columns, packed, rows, block);
+    }
+}
+
+static void product(const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *packed,
+                    ptrdiff_t rows, BlockRow *block) {
+    memset(block, 0, (size_t)rows * sizeof(BlockRow));
+    switch (weight->format) {
+#define X(name, bytes) case name: product_as(name, weight, first, columns, packed, rows, block); break;
+        EACH_FORMAT(X)
+#undef X
+    }
+}

@@ -1,0 +1,68 @@
+// What a variant provides: single-threaded kernels, each computing one task of an operation.
+#pragma once
+
+#include "kernels.h"
+
+enum {
+    MAX_LANES = 16,   // also a cache line of floats
+    BLOCK_ROWS = 66,  // a chunk of this many packed rows stays in the L2 cache
+    BLOCK_COLUMNS = 64,
+    DIRECT_ROWS = 4,  // up to here a product is bound by memory, and decodes in registers
+    QUERY_BLOCK = 48,
+    KEY_BLOCK = 128,
+    DELTA_ROWS = 8,
+};
+
+typedef float BlockRow[BLOCK_COLUMNS];
+
+typedef struct {
+    const char *name;
+    // Copies activations into the order in which `format` decodes, with zeros up to a whole group.
+    void (*pack)(Format format, const float *x, ptrdiff_t count, float *packed);
+    // Multiplies packed rows by the weight's rows [first, first + columns).
+    void (*product)(const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *packed,
+                    ptrdiff_t rows, BlockRow *block);
+    void (*glu)(const float *gate, const float *up, float *out, ptrdiff_t count, Activation);
+    void (*mix)(const Mixture *, ptrdiff_t row);
+    // A group's queries are numbered by row, then by head.
+    void (*attend)(const Attention *, ptrdiff_t group, ptrdiff_t first, ptrdiff_t count,
+                   float *scratch);
+    void (*convolve)(const Convolution *, ptrdiff_t first, ptrdiff_t count);
+    void (*delta_rule)(const DeltaRule *, ptrdiff_t head, float *scratch);
+} Variant;
+
+extern const Variant avx512_variant, avx2_variant, neon_variant, portable_variant;
+
+const Variant *current_variant(void);
+
+// The 16 values of MXFP4's codes under each scale: as floats, and as the low and the high bytes
+// of their BF16 form, which is exact.
+extern float mxfp4_values[256][16];
+extern uint8_t mxfp4_bytes[256][2][16];
+
+static inline ptrdiff_t least(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
+static inline ptrdiff_t most(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
+static inline ptrdiff_t ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+static inline ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return ceil_div(a, b) * b; }
+
+// The extra line keeps rows of a power-of-two width out of each other's cache sets.
+static inline ptrdiff_t packed_stride(ptrdiff_t inputs) {
+    return round_up(inputs, GROUP) + MAX_LANES;
+}
+
+// Sizes of one thread's scratch, in floats.
+static inline ptrdiff_t attend_scratch(const Attention *a) {
+    return QUERY_BLOCK * (round_up(a->key_width, MAX_LANES) + round_up(a->value_width, MAX_LANES));
+}
+
+static inline ptrdiff_t delta_scratch(const DeltaRule *rule) {
+    return DELTA_ROWS * 4 * round_up(rule->width, MAX_LANES);
+}
+
+#define INLINE static inline __attribute__((always_inline))
+// Tiles index their accumulators by loop counters: only full unrolling keeps them in registers.
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif

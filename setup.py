@@ -1,0 +1,30 @@
+"""Declares the native kernels; everything else about the package is in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("client/kernels/csrc")
+
+setup(
+    ext_modules=[
+        Extension(
+            "deltafin.client.kernels._native",
+            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-g0",
+                # A compiler that fused on its own could round one tile unlike another.
+                "-ffp-contract=off",
+                "-fvisibility=hidden",
+                "-pthread",
+            ],
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+            # Without a compiler the install still works, on MLX alone.
+            optional=True,
+        )
+    ]
+)
