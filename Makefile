@@ -1,0 +1,58 @@
+# Sets up Deltafin in .venv and runs it: `make chat` asks a question, `make test` runs the tests.
+# Paths stay relative, so that the checkout's own may hold spaces. Needs only GNU make 3.81.
+
+BIN := .venv/bin
+PACKAGES := cli client daemon tiers warmer
+
+# The question travels in the environment, so neither make nor the shell interprets it.
+# Only the command line counts, since zsh users often export a PROMPT of their own.
+ifeq ($(origin PROMPT),command line)
+QUESTION := $(value PROMPT)
+else
+QUESTION := Why is the sky blue? Answer in two sentences.
+endif
+export QUESTION
+unexport PROMPT
+
+.PHONY: chat test lint stress bench clean environment dev-environment
+.NOTPARALLEL:
+
+chat: environment
+	@$(BIN)/deltafin chat -- "$$QUESTION"
+	@printf '%s\n' '' 'To run Deltafin directly:' \
+	    '  $(BIN)/deltafin chat "Your question"   one answer' \
+	    '  $(BIN)/deltafin chat                   a conversation' \
+	    '  $(BIN)/deltafin --help                 everything else' >&2
+
+# Under DELTAFIN_TEST_REQUIRE the tests on the real Granite run too.
+test: dev-environment
+	$(BIN)/pytest $(if $(DELTAFIN_TEST_REQUIRE),-m 'not stress') $(PYTEST_ARGS)
+
+stress: dev-environment
+	$(BIN)/pytest -m stress $(PYTEST_ARGS)
+
+bench: dev-environment
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.granite
+
+lint: dev-environment $(PACKAGES:%=build/typing/deltafin/%)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# mypy cannot follow pyproject.toml's package-dir, so it reads the packages through links.
+build/typing/deltafin/%:
+	@mkdir -p $(@D)
+	@ln -sfn ../../../$* $@
+
+# Keeps the packages in .venv. Without the stamp, the next run compiles the kernels again.
+clean:
+	rm -rf build dist *.egg-info .venv/deltafin-stamp
+	rm -rf .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	find $(PACKAGES) tests \( -name __pycache__ -o -name '*.so' \) -prune -exec rm -rf {} +
+
+environment:
+	@sh scripts/set_up.sh
+
+dev-environment:
+	@sh scripts/set_up.sh dev
