@@ -18,6 +18,9 @@ setup(
                 "-g0",
                 # A compiler that fused on its own could round one tile unlike another.
                 "-ffp-contract=off",
+                # GCC would otherwise queue a tile's dependent sums together. Clang ignores it.
+                "-fno-tree-ter",
+                "-Wno-ignored-optimization-argument",
                 "-fvisibility=hidden",
                 "-pthread",
             ],

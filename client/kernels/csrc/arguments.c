@@ -19,7 +19,8 @@ void return_loans(Loans *loans) {
 
 static const Py_buffer *borrow(Loans *loans, PyObject *object, const char *name) {
     if (!PyObject_CheckBuffer(object)) {
-        PyErr_Format(PyExc_TypeError, "%s must be an array, not %s", name, Py_TYPE(object)->tp_name);
+        PyErr_Format(PyExc_TypeError, "%s must be an array, not %s", name,
+                     Py_TYPE(object)->tp_name);
         return NULL;
     }
     Loan *loan = PyMem_Malloc(sizeof(Loan));

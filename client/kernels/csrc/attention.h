@@ -45,7 +45,8 @@ static __attribute__((noinline)) void score_keys(const Attention *a, ptrdiff_t g
             keys[c] = vector_at(a->keys, group, start + least(column + c, length - 1));
         for (ptrdiff_t row = 0; row < count; row += TILE_ROWS) {
             switch (least(TILE_ROWS, count - row)) {
-#define CASE(n) case n: score_tile(n, q + row * stride, stride, keys, width, scores + row, column); break;
+#define CASE(n) \
+    case n: score_tile(n, q + row * stride, stride, keys, width, scores + row, column); break;
                 EACH_TILE_HEIGHT(CASE)
 #undef CASE
             }
@@ -60,7 +61,8 @@ typedef struct {
 } Softmax;
 
 // Turns the first `visible` scores into weights, and rescales what was summed before.
-INLINE void weigh(Softmax *softmax, float *scores, ptrdiff_t visible, float *sums, ptrdiff_t width) {
+INLINE void weigh(Softmax *softmax, float *scores, ptrdiff_t visible, float *sums,
+                  ptrdiff_t width) {
     for (ptrdiff_t i = visible; i % LANES; i++) scores[i] = -INFINITY;
     vec peaks = splat(softmax->peak);
     for (ptrdiff_t i = 0; i < visible; i += LANES)
@@ -95,17 +97,20 @@ INLINE void value_tile(int rows, int vectors, ptrdiff_t lanes, Channels at, ptrd
     vec sums[TILE_ROWS][4];
     float *home = at.sums + row * at.sum_stride;
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int c = 0; c < vectors; c++) sums[r][c] = load(home + r * at.sum_stride + c * LANES);
+        UNROLL for (int c = 0; c < vectors; c++)
+            sums[r][c] = load(home + r * at.sum_stride + c * LANES);
     for (ptrdiff_t key = from; key < to; key++) {
         vec weight[TILE_ROWS];
         UNROLL for (int r = 0; r < rows; r++) weight[r] = splat(weights[row + r][key]);
         UNROLL for (int c = 0; c < vectors; c++) {
             vec value = load_some(at.values + key * at.value_stride + c * LANES, lanes);
-            UNROLL for (int r = 0; r < rows; r++) sums[r][c] = mul_add(value, weight[r], sums[r][c]);
+            UNROLL for (int r = 0; r < rows; r++)
+                sums[r][c] = mul_add(value, weight[r], sums[r][c]);
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int c = 0; c < vectors; c++) store(home + r * at.sum_stride + c * LANES, sums[r][c]);
+        UNROLL for (int c = 0; c < vectors; c++)
+            store(home + r * at.sum_stride + c * LANES, sums[r][c]);
 }
 
 INLINE void add_channels(int vectors, ptrdiff_t lanes, Channels at, Scores *weights,
@@ -119,7 +124,8 @@ INLINE void add_channels(int vectors, ptrdiff_t lanes, Channels at, Scores *weig
 #undef CASE
         }
         for (ptrdiff_t r = row + 1; r < row + height; r++)
-            if (visible[r] > shared) value_tile(1, vectors, lanes, at, r, weights, shared, visible[r]);
+            if (visible[r] > shared)
+                value_tile(1, vectors, lanes, at, r, weights, shared, visible[r]);
     }
 }
 

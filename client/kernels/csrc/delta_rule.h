@@ -21,7 +21,8 @@ INLINE void normalise(const float *x, ptrdiff_t width, float factor, float *out)
         squares = mul_add(part, part, squares);
     }
     factor /= sqrtf(sum_lanes(squares) + 1e-6f);
-    for (ptrdiff_t i = 0; i < width; i += LANES) store(out + i, load_some(x + i, width - i) * factor);
+    for (ptrdiff_t i = 0; i < width; i += LANES)
+        store(out + i, load_some(x + i, width - i) * factor);
 }
 
 static Token prepare_token(const DeltaRule *rule, ptrdiff_t row, ptrdiff_t head, float *scratch) {

@@ -56,8 +56,11 @@ static ptrdiff_t task_columns(const Piece *piece) {
 
 static void pack_row(const Wave *wave, const Weight *weight, const Piece *piece, ptrdiff_t row,
                      ptrdiff_t input) {
-    float *packed = wave->scratch + input + row * packed_stride(weight->inputs);
-    wave->variant->pack(weight->format, piece->x[row], weight->inputs, packed);
+    for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
+        float *packed = wave->scratch + input + packed_offset(piece->rows, row, start);
+        wave->variant->pack(weight->format, piece->x[row] + start,
+                            least(CHUNK, weight->inputs - start), packed);
+    }
 }
 
 static void pack_task(const void *context, ptrdiff_t row, int thread) {
@@ -83,7 +86,7 @@ static void hidden_task(const void *context, ptrdiff_t index, int thread) {
     variant->product(&expert->gate, first, columns, wave->scratch + piece->gate_input, rows, gate);
     variant->product(&expert->up, first, columns, wave->scratch + piece->up_input, rows, up);
     for (ptrdiff_t row = 0; row < rows; row++) {
-        float *hidden = wave->scratch + piece->last_input + row * packed_stride(width) + first;
+        float *hidden = wave->scratch + piece->last_input + packed_offset(rows, row, first);
         variant->glu(gate[row], up[row], gate[row], columns, wave->activation);
         variant->pack(piece->last.format, gate[row], columns, hidden);
     }
@@ -133,7 +136,7 @@ static bool flush(Wave *wave) {
 
 static ptrdiff_t reserve(Wave *wave, const Weight *weight, ptrdiff_t rows) {
     ptrdiff_t start = wave->floats;
-    wave->floats += rows * packed_stride(weight->inputs);
+    wave->floats += packed_floats(rows, weight->inputs);
     return start;
 }
 

@@ -3,13 +3,13 @@
 #include "pool.h"
 
 // Runs a kernel without the GIL, and returns from the enclosing function.
-#define COMPUTE(call)                                  \
-    do {                                               \
-        PyThreadState *thread = PyEval_SaveThread();   \
-        bool computed = (call);                        \
-        PyEval_RestoreThread(thread);                  \
-        if (!computed) PyErr_NoMemory();               \
-        return computed;                               \
+#define COMPUTE(call)                                \
+    do {                                             \
+        PyThreadState *thread = PyEval_SaveThread(); \
+        bool computed = (call);                      \
+        PyEval_RestoreThread(thread);                \
+        if (!computed) PyErr_NoMemory();             \
+        return computed;                             \
     } while (0)
 
 static bool matmul(Loans *loans, PyObject *args) {
@@ -85,7 +85,8 @@ static bool experts(Loans *loans, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOOff:experts", &x_in, &jobs_in, &out_in, &r.activation.beta,
                           &r.activation.linear_beta) ||
         !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&r.rows, &r.inputs), &r.x) ||
-        !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&r.rows, &r.top_k, &r.outputs), &r.out))
+        !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&r.rows, &r.top_k, &r.outputs),
+                       &r.out))
         return false;
     PyObject *tuple = PySequence_Tuple(jobs_in);
     if (!tuple) return false;

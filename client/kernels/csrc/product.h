@@ -7,10 +7,7 @@
 
 #include "formats.h"
 
-enum {
-    CHUNK = 1024,  // a panel of four such rows fills half the L1 cache
-    LINE = 64,
-};
+enum { LINE = 64 };
 
 // Four weight rows, over the inputs of one chunk.
 typedef struct {
@@ -50,55 +47,71 @@ INLINE bool has_tail(Format format, Strip strip) {
 
 INLINE void add_quad(float *to, quad sums) { *(unaligned_quad *)to += sums; }
 
-// Adds strip rows [first, first + width) times `rows` packed rows to `sums`.
-INLINE void direct_tile(Format format, int rows, int first, int width, Strip strip, const float *x,
-                        ptrdiff_t stride, const uint8_t *ahead, vec sums[][4]) {
-    ptrdiff_t step = width * group_bytes(format);
+// Adds the first `width` rows of the strip, times `rows` packed rows, to `sums`.
+INLINE void direct_tile(Format format, int rows, int width, Strip strip, const float *x,
+                        const uint8_t *ahead, vec sums[][4]) {
+    const int step = width * group_bytes(format);
     for (ptrdiff_t group = 0; group < strip.groups; group++, x += GROUP) {
         UNROLL for (int i = 0; i < step; i += LINE) prefetch(ahead, group * step + i);
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            vec w[4];
-            UNROLL for (int c = first; c < first + width; c++)
-                w[c] = decode(format, strip.data[c], strip.scales[c], group, part);
-            UNROLL for (int r = 0; r < rows; r++) {
-                vec input = load(x + r * stride + part * LANES);
-                UNROLL for (int c = first; c < first + width; c++)
-                    sums[r][c] = mul_add(w[c], input, sums[r][c]);
+        // A compressed row's parts share work, so it is decoded whole. Other formats go part by
+        // part, which loads each activation once for all the rows.
+        const int together = has_group_scales(format) ? 1 : width;
+        UNROLL for (int first = 0; first < width; first += together) {
+            if (first > 0 && rows * PARTS > REGISTERS / 4) x = afresh(x);
+            UNROLL for (int part = 0; part < PARTS; part++) {
+                UNROLL for (int c = first; c < first + together; c++) {
+                    vec w = decode(format, strip.data[c], strip.scales[c], group, part);
+                    UNROLL for (int r = 0; r < rows; r++) {
+                        vec input = load(x + r * CHUNK_STRIDE + part * LANES);
+                        sums[r][c] = mul_add(w, input, sums[r][c]);
+                    }
+                }
             }
         }
+    }
+}
+
+INLINE void direct_chunk(Format format, int rows, int width, Strip strip, const float *x,
+                         const uint8_t *ahead, BlockRow *block, ptrdiff_t column) {
+    vec sums[DIRECT_ROWS][4];
+    UNROLL for (int i = 0; i < DIRECT_ROWS * 4; i++) sums[i / 4][i % 4] = splat(0);
+    direct_tile(format, rows, width, strip, x, ahead, sums);
+    if (has_tail(format, strip)) {
+        PaddedGroups padded;
+        Strip tail = tail_of(format, strip, padded);
+        direct_tile(format, rows, width, tail, x + strip.groups * GROUP, ahead, sums);
+    }
+    if (width == 4) {
+        UNROLL for (int r = 0; r < rows; r++)
+            add_quad(block[r] + column, sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
+        return;
+    }
+    UNROLL for (int r = 0; r < rows; r += 2) {
+        quad four = sum_each(sums[r][0], sums[r][1], sums[r + 1][0], sums[r + 1][1]);
+        UNROLL for (int i = 0; i < 4; i++)
+            if (r + i / 2 < rows) block[r + i / 2][column + i % 2] += four[i];
     }
 }
 
 INLINE void direct_product(Format format, int rows, const Weight *weight, ptrdiff_t first,
                            ptrdiff_t columns, const float *packed, BlockRow *block) {
     // Where four weight rows at once would spill registers, take them in pairs.
-    const int width = rows * (has_group_scales(format) ? 16 : 8) <= REGISTERS ? 4 : 2;
-    ptrdiff_t stride = packed_stride(weight->inputs), bytes = row_bytes(weight);
+    const int width = rows * 8 <= REGISTERS ? 4 : 2;
     for (ptrdiff_t column = 0; column < columns; column += 4) {
         // Four short streams defeat the hardware's prefetcher, so fetch the next rows as one.
-        const uint8_t *next = weight->data + least(first + column + 4, weight->outputs) * bytes;
+        size_t next = (size_t)((first + column + 4) * weight->inputs);
         for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
-            Strip strip = strip_at(format, weight, first + column, start);
-            const float *x = packed + start;
-            vec sums[DIRECT_ROWS][4];
-            UNROLL for (int i = 0; i < rows * 4; i++) sums[i / 4][i % 4] = splat(0);
-            if (has_group_scales(format)) {
-                ptrdiff_t scales = ((first + column + 4) * weight->inputs + 4 * start) / GROUP;
-                prefetch(weight->scales, scales);
-                prefetch(weight->scales, scales + LINE);
+            const float *x = packed + packed_offset(rows, 0, start);
+            for (int c = 0; c < 4; c += width) {
+                Strip strip = strip_at(format, weight, first + column + c, start);
+                if (has_group_scales(format)) {
+                    UNROLL for (int i = 0; i < width * CHUNK / GROUP; i += LINE)
+                        prefetch(weight->scales, next / GROUP + i);
+                }
+                const uint8_t *ahead = displaced(weight->data, next * group_bytes(format) / GROUP);
+                direct_chunk(format, rows, width, strip, x, ahead, block, column + c);
+                next += width * least(CHUNK, weight->inputs - start);
             }
-            UNROLL for (int c = 0; c < 4; c += width) {
-                ptrdiff_t done = (4 * start / GROUP + c * strip.groups) * group_bytes(format);
-                const uint8_t *ahead = (const uint8_t *)((uintptr_t)next + (uintptr_t)done);
-                direct_tile(format, rows, c, width, strip, x, stride, ahead, sums);
-            }
-            if (has_tail(format, strip)) {
-                PaddedGroups padded;
-                direct_tile(format, rows, 0, 4, tail_of(format, strip, padded),
-                            x + strip.groups * GROUP, stride, next, sums);
-            }
-            UNROLL for (int r = 0; r < rows; r++)
-                add_quad(block[r] + column, sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]));
         }
     }
 }
@@ -123,7 +136,7 @@ typedef struct {
 } Lookahead;
 
 INLINE void panel_tile(int rows, PanelGroup *panel, ptrdiff_t groups, const float *x,
-                       ptrdiff_t stride, Lookahead ahead, BlockRow *block, ptrdiff_t column) {
+                       Lookahead ahead, BlockRow *block, ptrdiff_t column) {
     vec sums[TILE_ROWS][4];
     UNROLL for (int i = 0; i < rows * 4; i++) sums[i / 4][i % 4] = splat(0);
     for (ptrdiff_t group = 0; group < groups; group++, x += GROUP) {
@@ -131,10 +144,12 @@ INLINE void panel_tile(int rows, PanelGroup *panel, ptrdiff_t groups, const floa
         prefetch(ahead.second, group * ahead.step);
         UNROLL for (int part = 0; part < PARTS; part++) {
             vec inputs[TILE_ROWS];
-            UNROLL for (int r = 0; r < rows; r++) inputs[r] = load(x + r * stride + part * LANES);
+            UNROLL for (int r = 0; r < rows; r++)
+                inputs[r] = load(x + r * CHUNK_STRIDE + part * LANES);
             UNROLL for (int c = 0; c < 4; c++) {
                 vec w = panel[group][part][c];
-                UNROLL for (int r = 0; r < rows; r++) sums[r][c] = mul_add(w, inputs[r], sums[r][c]);
+                UNROLL for (int r = 0; r < rows; r++)
+                    sums[r][c] = mul_add(w, inputs[r], sums[r][c]);
             }
         }
     }
@@ -144,7 +159,7 @@ INLINE void panel_tile(int rows, PanelGroup *panel, ptrdiff_t groups, const floa
 
 // Shared by all formats, and kept out of line so that its tiles have every register.
 static __attribute__((noinline)) void
-multiply_panel(PanelGroup *panel, ptrdiff_t groups, const float *x, ptrdiff_t stride, ptrdiff_t rows,
+multiply_panel(PanelGroup *panel, ptrdiff_t groups, const float *x, ptrdiff_t rows,
                const Strip *next, ptrdiff_t step, BlockRow *block, ptrdiff_t column) {
     // At least two tiles, which between them fetch all of the next strip.
     ptrdiff_t tiles = most(2, ceil_div(rows, TILE_ROWS));
@@ -153,7 +168,7 @@ multiply_panel(PanelGroup *panel, ptrdiff_t groups, const float *x, ptrdiff_t st
         ptrdiff_t height = tile == tiles - 2 ? (rows - row + 1) / 2 : least(TILE_ROWS, rows - row);
         switch (height) {
 #define CASE(n) \
-    case n: panel_tile(n, panel, groups, x + row * stride, stride, ahead, block + row, column); break;
+    case n: panel_tile(n, panel, groups, x + row * CHUNK_STRIDE, ahead, block + row, column); break;
             EACH_TILE_HEIGHT(CASE)
 #undef CASE
         }
@@ -176,30 +191,38 @@ INLINE void panel_product(Format format, const Weight *weight, ptrdiff_t first, 
             Strip next = !wraps       ? strip_at(format, weight, first + column + 4, start)
                          : last_chunk ? strip_at(format, weight, first + columns, 0)
                                       : strip_at(format, weight, first, start + CHUNK);
-            multiply_panel(panel, strip.groups + has_tail(format, strip), packed + start,
-                           packed_stride(weight->inputs), rows, &next, group_bytes(format), block,
-                           column);
+            multiply_panel(panel, strip.groups + has_tail(format, strip),
+                           packed + packed_offset(rows, 0, start), rows, &next, group_bytes(format),
+                           block, column);
         }
     }
 }
 
-INLINE void product_as(Format format, const Weight *weight, ptrdiff_t first, ptrdiff_t columns,
-                       const float *packed, ptrdiff_t rows, BlockRow *block) {
-    switch (rows) {
-    case 1: direct_product(format, 1, weight, first, columns, packed, block); break;
-    case 2: direct_product(format, 2, weight, first, columns, packed, block); break;
-    case 3: direct_product(format, 3, weight, first, columns, packed, block); break;
-    case 4: direct_product(format, 4, weight, first, columns, packed, block); break;
-    default: panel_product(format, weight, first, columns, packed, rows, block);
-    }
-}
+#define PARAMETERS                                                                 \
+    const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *packed, \
+        ptrdiff_t rows, BlockRow *block
 
-static void product(const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *packed,
-                    ptrdiff_t rows, BlockRow *block) {
-    memset(block, 0, (size_t)rows * sizeof(BlockRow));
-    switch (weight->format) {
-#define X(name, bytes) case name: product_as(name, weight, first, columns, packed, rows, block); break;
+// One function for each format and number of rows: a single large one spills its registers.
+#define DIRECT(format, n)                                                 \
+    static void product_##format##_##n(PARAMETERS) {                      \
+        direct_product(format, n, weight, first, columns, packed, block); \
+    }
+#define X(format, bytes)                                                    \
+    DIRECT(format, 1) DIRECT(format, 2) DIRECT(format, 3) DIRECT(format, 4) \
+    static void product_##format##_many(PARAMETERS) {                       \
+        panel_product(format, weight, first, columns, packed, rows, block); \
+    }
+EACH_FORMAT(X)
+#undef X
+
+static void product(PARAMETERS) {
+    static void (*const products[][DIRECT_ROWS + 1])(PARAMETERS) = {
+#define X(f, bytes) \
+    {product_##f##_1, product_##f##_2, product_##f##_3, product_##f##_4, product_##f##_many},
         EACH_FORMAT(X)
 #undef X
-    }
+    };
+    memset(block, 0, (size_t)rows * sizeof(BlockRow));
+    ptrdiff_t kind = least(rows - 1, DIRECT_ROWS);
+    products[weight->format][kind](weight, first, columns, packed, rows, block);
 }

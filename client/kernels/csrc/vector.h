@@ -65,7 +65,17 @@ INLINE float sum_lanes(vec value) { return sum_each(value, value, value, value)[
 // The even or the odd ones of 2 * LANES BF16 values: one instruction, with no shuffle.
 INLINE vec widen_bf16(uvec pairs, int odd) { return (vec)(odd ? pairs & 0xffff0000 : pairs << 16); }
 
-// A prefetch never faults, so it may point past the end of an array.
+// The same address, but the compiler loads from it again instead of holding what it read before.
+INLINE const float *afresh(const float *address) {
+    __asm__ volatile("" : "+r"(address));
+    return address;
+}
+
+// For prefetching, which never faults: the result may lie past the end of the array.
+INLINE const void *displaced(const void *base, ptrdiff_t bytes) {
+    return (const void *)((uintptr_t)base + (uintptr_t)bytes);
+}
+
 INLINE void prefetch(const void *base, ptrdiff_t bytes) {
-    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes));
+    __builtin_prefetch(displaced(base, bytes));
 }

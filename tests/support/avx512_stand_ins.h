@@ -1,0 +1,38 @@
+// Plain C for the intrinsics in avx512.c, so that its logic can be tested on any CPU.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef float __m128 __attribute__((vector_size(16)));
+typedef float __m256 __attribute__((vector_size(32)));
+typedef float __m512 __attribute__((vector_size(64)));
+typedef uint8_t __m128i __attribute__((vector_size(16), aligned(1)));
+typedef uint16_t __m256i __attribute__((vector_size(32), aligned(1)));
+typedef uint32_t __m512i __attribute__((vector_size(64)));
+
+// Returns the vector whose lane i is `value`.
+#define LANEWISE(type, value)                                            \
+    type result;                                                         \
+    for (int i = 0; i < (int)sizeof(type) / 4; i++) result[i] = (value); \
+    return result
+
+static __m512 _mm512_set1_ps(float x) { LANEWISE(__m512, x); }
+static __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+    LANEWISE(__m512, fmaf(a[i], b[i], c[i]));
+}
+static __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int picks) {
+    LANEWISE(__m512, (i % 4 < 2 ? a : b)[i / 4 * 4 + (picks >> i % 4 * 2 & 3)]);
+}
+static __m512 _mm512_permutexvar_ps(__m512i picks, __m512 a) { LANEWISE(__m512, a[picks[i] % 16]); }
+static __m512i _mm512_cvtepu8_epi32(__m128i a) { LANEWISE(__m512i, a[i]); }
+// Only for normal numbers.
+static __m512 _mm512_cvtph_ps(__m256i a) {
+    LANEWISE(__m512, ldexpf(a[i] >> 15 ? -1 : 1, (a[i] >> 10 & 31) - 25) * (1024 + a[i] % 1024));
+}
+static __m256 _mm512_extractf32x8_ps(__m512 a, int half) { LANEWISE(__m256, a[8 * half + i]); }
+static __m128 _mm256_extractf128_ps(__m256 a, int half) { LANEWISE(__m128, a[4 * half + i]); }
+
+#define _mm512_castps512_ps256(a) _mm512_extractf32x8_ps(a, 0)
+#define _mm256_castps256_ps128(a) _mm256_extractf128_ps(a, 0)
+#define _mm_loadu_si128(address) (*(address))
+#define _mm256_loadu_si256(address) (*(address))
