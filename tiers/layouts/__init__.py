@@ -1,1 +1,30 @@
-"""Each family's tensor names."""
+"""Each family's tensor names, found by the `model_type` in config.json."""
+
+from collections.abc import Callable
+
+from deltafin.tiers.errors import ModelError
+from deltafin.tiers.layouts import granite, kimi_k3
+from deltafin.tiers.layouts.layout import Config, Layout
+
+_LAYOUTS: dict[str, Callable[[Config], Layout]] = {
+    "granitemoe": granite.layout,
+    "kimi_k3": kimi_k3.layout,
+}
+
+
+def layout_for(config: Config, name: str) -> Layout:
+    family = str(config.get("model_type"))
+    supported = " or ".join(_LAYOUTS)
+    if family not in _LAYOUTS:
+        text = config.get("text_config")
+        keys = [*config, *(text if isinstance(text, dict) else ())]
+        kind = "an unsupported" if any("expert" in key for key in keys) else "a dense"
+        raise ModelError(
+            f"{name} is {kind} model ({family}): "
+            f"Deltafin runs mixture-of-experts models of type {supported}."
+        )
+    if config.get("quantization"):
+        raise ModelError(
+            f"{name} was quantized by MLX, which is not supported: use the original checkpoint."
+        )
+    return _LAYOUTS[family](config)

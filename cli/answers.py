@@ -1,0 +1,133 @@
+"""Loads a model for a command, and prints its replies as they come."""
+
+import dataclasses
+import re
+import sys
+from typing import TYPE_CHECKING, Any, Self, TextIO
+
+import typer
+
+from deltafin.cli.shell import INTERRUPTED, exit_on_interrupt, print_json
+from deltafin.cli.terminal import Terminal
+from deltafin.client.decoding.reply import Piece, Reply
+from deltafin.tiers.sizes import format_size
+
+if TYPE_CHECKING:
+    from deltafin.client.model import Model
+
+# A model must not be able to drive the terminal.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Answers:
+    def __init__(self, as_json: bool, **flags: object) -> None:
+        self.terminal = Terminal()
+        self._as_json = as_json
+        with exit_on_interrupt(self._nothing_yet):
+            from deltafin.client.model import load_with
+            from deltafin.daemon.settings import load_settings
+
+            self._settings = load_settings(**flags)
+            try:
+                self.model: Model = load_with(self._settings, self.terminal)
+            finally:
+                self.terminal.end_progress()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.model.close()
+
+    def show_only(self, reply: Reply) -> None:
+        """For a command that gives one reply."""
+        self.show(reply)
+        if reply.finish_reason == "interrupt":
+            raise typer.Exit(INTERRUPTED)
+
+    def show(self, reply: Reply) -> None:
+        """Ctrl-C ends the reply, and keeps what it has."""
+        reasoning = _Lines(sys.stderr, self.terminal, is_dim=True)
+        text = _Lines(sys.stdout, self.terminal)
+        try:
+            for piece in reply:
+                if not self._as_json:
+                    reasoning.write(piece.reasoning)
+                    if piece.text:
+                        reasoning.end(gap=True)
+                    text.write(piece.text)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            reply.close()
+            self.terminal.end_progress()
+            reasoning.end()
+            text.end()
+        result = _result(reply)
+        if not self._as_json:
+            self.terminal.inform(_summary(reply))
+        if self._settings.profile:
+            from deltafin.cli.profile import profile_text
+
+            result |= {"profile": reply.profile, "machine": self.model.description}
+            self.terminal.console.print(profile_text(self.model, reply), soft_wrap=True)
+        if self._as_json:
+            print_json(result)
+
+    def _nothing_yet(self) -> None:
+        if self._as_json:
+            reply = Reply([], lambda _: (piece for piece in list[Piece]()))
+            reply.close()
+            print_json(_result(reply))
+
+
+class _Lines:
+    """A stream of model text, which ends with a line break."""
+
+    def __init__(self, stream: TextIO, terminal: Terminal, is_dim: bool = False) -> None:
+        self._stream = stream
+        self._terminal = terminal
+        self._is_terminal = stream.isatty()
+        self._is_dim = is_dim and terminal.console.color_system is not None
+        self._last = ""
+
+    def write(self, text: str) -> None:
+        if not text:
+            return
+        self._last = text
+        shown = _CONTROLS.sub("\ufffd", text) if self._is_terminal else text
+        self._stream.write(f"\x1b[2m{shown}\x1b[0m" if self._is_dim else shown)
+        self._stream.flush()
+        if self._stream is sys.stderr or (self._is_terminal and sys.stderr.isatty()):
+            self._terminal.is_mid_line = not text.endswith("\n")
+
+    def end(self, gap: bool = False) -> None:
+        if self._last:
+            self.write("\n" * (gap + (not self._last.endswith("\n"))))
+            self._last = ""
+
+
+def _result(reply: Reply) -> dict[str, Any]:
+    return {
+        "prompt_ids": reply.prompt_ids,
+        "output_ids": reply.output_ids,
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "finish_reason": reply.finish_reason,
+        "stats": dataclasses.asdict(reply.stats),
+    }
+
+
+def _summary(reply: Reply) -> str:
+    stats, count = reply.stats, len(reply.output_ids)
+    ending = {"length": ", stopped at the limit", "interrupt": ", interrupted"}
+    parts = [f"{count:,} token{'s' * (count != 1)}{ending.get(reply.finish_reason or '', '')}"]
+    if count:
+        parts.append(f"first after {stats.prefill_s:.1f} s")
+    if count > 1 and stats.decode_s:
+        rate = (count - 1) / stats.decode_s
+        parts.append(f"then {rate:.1f} a second" if rate >= 1 else f"then {1 / rate:.1f} s each")
+    for tier, verb in (("drive", "read"), ("remote", "downloaded")):
+        if stats.bytes[tier]:
+            parts.append(f"{format_size(stats.bytes[tier])} {verb}")
+    return f"[{', '.join(parts)}]"

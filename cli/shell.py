@@ -1,0 +1,96 @@
+"""What both commands owe the shell: sentences for failures, exit codes, and a quiet Ctrl-C."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from deltafin.tiers.errors import DeltafinError
+
+INTERRUPTED = 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Memory = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="The daemon's cache, such as 8GB. By default, what is free."),
+]
+
+
+def new_app(summary: str) -> typer.Typer:
+    app = typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+    @app.callback()
+    def options(
+        version: Annotated[
+            bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+        ] = False,
+    ) -> None:
+        pass
+
+    return app
+
+
+def run(app: typer.Typer, name: str) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="replace")
+    try:
+        app(prog_name=name)
+    except DeltafinError as error:
+        say(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        say(f"error: {where}{error.strerror or error}.")
+        # Else Python tries standard output again as it exits, and complains.
+        os._exit(1)
+
+
+def say(text: str) -> None:
+    """Everything but results goes to standard error."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result), flush=True)
+
+
+@contextlib.contextmanager
+def exit_on_interrupt(last_words: Callable[[], None]) -> Iterator[None]:
+    """While libraries are being imported, a KeyboardInterrupt can be swallowed or garbled.
+
+    Nothing needs cleaning up: the daemon sees the client's lock come free.
+    """
+
+    def leave(*_: object) -> None:
+        with contextlib.suppress(Exception):
+            if os.isatty(2):
+                os.write(2, b"\x1b[?25h\n")  # A progress bar hides the cursor.
+            last_words()
+        os._exit(INTERRUPTED)
+
+    before = signal.signal(signal.SIGINT, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("deltafin"))
+        raise typer.Exit

@@ -1,0 +1,51 @@
+"""Kimi's two kinds of attention, with mlx-lm's modules around the back end's cores.
+
+mlx-lm's own calls will not do. On Metal its KDA compiles a step that captures the weights,
+and with more than one row its MLA expands the whole cache.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+
+from deltafin.client.kernels.backend import Backend, Delta, Latent
+
+
+class DeltaAttention:
+    def __init__(self, stock: Any, backend: Backend) -> None:
+        self._stock = stock
+        self._core = backend.recurrence(
+            Delta(stock.qkv_conv, stock.A_log, stock.dt_bias, stock.lower_bound)
+        )
+        self.make_cache = self._core.make_cache
+
+    def __call__(self, x: mx.array, mask: object, cache: Any) -> mx.array:
+        stock = self._stock
+        out = self._core(
+            stock.qkv_proj(x), stock.f_b_proj(stock.f_a_proj(x)), stock.b_proj(x), cache
+        )
+        gate = stock.g_proj(x) if stock.use_full_rank_gate else stock.g_b_proj(stock.g_a_proj(x))
+        result: mx.array = stock.o_proj(stock.o_norm(out).reshape(gate.shape) * mx.sigmoid(gate))
+        return result
+
+
+class LatentAttention:
+    def __init__(self, stock: Any, backend: Backend) -> None:
+        self._stock = stock
+        self._core = backend.latent_attention(
+            Latent(stock.embed_q.weight, stock.unembed_out.weight, stock.scale)
+        )
+        self.make_cache = self._core.make_cache
+
+    def __call__(self, x: mx.array, mask: object, cache: Any) -> mx.array:
+        stock = self._stock
+        if stock.q_lora_rank is None:
+            queries = stock.q_proj(x)
+        else:
+            queries = stock.q_b_proj(stock.q_a_layernorm(stock.q_a_proj(x)))
+        latent, shared = mx.split(stock.kv_a_proj_with_mqa(x), [stock.kv_lora_rank], axis=-1)
+        out = self._core(queries, mx.concatenate([stock.kv_a_layernorm(latent), shared], -1), cache)
+        if stock.use_gate:
+            out = out * mx.sigmoid(stock.g_proj(x))
+        result: mx.array = stock.o_proj(out)
+        return result

@@ -1,0 +1,22 @@
+"""Puts a block's time on the meter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from deltafin.client.diagnostics.profile import Meter, Phase
+
+Block = Callable[..., mx.array]
+
+
+def metered(block: Block, meter: Meter, phase: Phase) -> Block:
+    """A block ends in a product that is evaluated, so its time is its own."""
+
+    def call(*args: Any, **kwargs: Any) -> mx.array:
+        before = meter.switch(phase)
+        result = block(*args, **kwargs)
+        meter.switch(before)
+        return result
+
+    return call

@@ -1,0 +1,106 @@
+"""Starts, asks and stops the daemon of a home."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from typing import IO
+
+from deltafin.client.link import DaemonLost, Link
+from deltafin.daemon.protocol import Address, Report, Status, find_daemon
+from deltafin.daemon.settings import daemon_environment
+from deltafin.tiers.errors import DaemonError
+from deltafin.tiers.home import Home
+from deltafin.tiers.sizes import format_size
+
+START_S = 60.0
+STOP_S = 5.0
+REPORT_S = 3.0
+IDLE_EXIT_S = 600
+
+
+def start_daemon(home: Home, memory: int | None, on_demand: bool) -> tuple[Address, bool]:
+    """The running daemon, and whether this call started it."""
+    if address := find_daemon(home):
+        return address, False
+    home.prepare()
+    # -P keeps the working folder out of the import path.
+    command = [sys.executable, "-P", "-m", "deltafin.cli.deltafind", "start", "--quiet"]
+    command += ["--memory", str(memory or "auto")]
+    command += ["--exit-after", str(IDLE_EXIT_S)] if on_demand else []
+    for _ in range(2):  # Once more, since it may have lost to a daemon that was stopping.
+        with tempfile.TemporaryFile(dir=home.run) as errors:
+            child = _spawn(command, home, errors)
+            deadline = time.monotonic() + START_S
+            while child.returncode is None and not find_daemon(home):
+                if time.monotonic() > deadline:
+                    child.kill()
+                    raise DaemonError(f"The daemon did not start in time: see {home.log}.")
+                time.sleep(0.01)
+            if address := find_daemon(home):
+                if address.pid != child.pid:
+                    child.kill()  # It lost the race, and must not take over from the winner later.
+                return address, address.pid == child.pid
+            errors.seek(0)
+            lines = errors.read().decode(errors="replace").strip().splitlines()
+    why = lines[-1].removeprefix("error: ") if lines else f"see {home.log}."
+    raise DaemonError(f"The daemon could not start: {why}")
+
+
+def _spawn(command: list[str], home: Home, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+    child = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=errors,
+        cwd="/",
+        env=daemon_environment(home),
+        start_new_session=True,  # Out of reach of this terminal's Ctrl-C.
+    )
+    threading.Thread(target=child.wait, name="deltafin-reaper", daemon=True).start()
+    return child
+
+
+def other_setting(asked: int | None, running: int | None) -> str | None:
+    """What to say when the running daemon has another size than was asked for."""
+    if asked is None or asked == running:
+        return None
+    has = f"--memory {format_size(running)}" if running else "automatic memory"
+    return (
+        f"The running daemon has {has}, which holds in place of {format_size(asked)}: "
+        "run `deltafind stop` first to change it."
+    )
+
+
+def ask_daemon(home: Home) -> Report | None:
+    """None if no daemon runs."""
+    address = find_daemon(home)
+    if address is None:
+        return None
+    with contextlib.suppress(DaemonLost), Link(home, address, holds_leases=False) as link:
+        link.send(Status())
+        report = link.receive(REPORT_S)
+        assert isinstance(report, Report)
+        return report
+    return None
+
+
+def stop_daemon(home: Home) -> int | None:
+    """The pid of the daemon that was stopped. Signals reach one of any version, or a hung one."""
+    address = find_daemon(home)
+    if address is None:
+        return None
+    for numbers in (signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,):
+        with contextlib.suppress(ProcessLookupError):
+            for number in numbers:
+                os.kill(address.pid, number)
+        deadline = time.monotonic() + STOP_S
+        while time.monotonic() < deadline:
+            if find_daemon(home) != address:
+                return address.pid
+            time.sleep(0.01)
+    raise DaemonError(f"The daemon (pid {address.pid}) does not stop: a drive may be hanging.")

@@ -1,0 +1,32 @@
+"""A description of this machine for a bug report, with nothing private in it."""
+
+import contextlib
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from deltafin.tiers.machine import read_memory, usable_cores
+from deltafin.tiers.sizes import format_size
+
+
+def describe_machine() -> dict[str, str]:
+    memory = read_memory()
+    versions = (f"{name} {metadata.version(name)}" for name in ("deltafin", "mlx", "mlx-lm"))
+    return {
+        "system": platform.platform(),
+        "processor": f"{_processor()}, {usable_cores()} cores used",
+        "memory": f"{format_size(memory.total)}, {format_size(memory.available)} free",
+        "software": ", ".join((*versions, f"Python {platform.python_version()}")),
+    }
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if platform.system() == "Darwin":
+            command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(command, text=True, timeout=5).strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

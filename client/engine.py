@@ -1,0 +1,136 @@
+"""A model that is ready to run: builds it from the store, and makes passes over it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin.client.blocks.parts import OnRoutes, Parts
+from deltafin.client.diagnostics.profile import Phase, Profile
+from deltafin.client.families import FAMILIES
+from deltafin.client.kernels.backend import to_mlx
+from deltafin.client.kernels.choice import choose_backend
+from deltafin.client.leases import Array
+from deltafin.client.observer import Observer
+from deltafin.client.planning import Allowance
+from deltafin.client.session import Session
+from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.weights import Weights
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.errors import ModelError
+from deltafin.tiers.models import parse_config
+from deltafin.tiers.sizes import format_size
+
+
+class Engine:
+    def __init__(self, session: Session, observer: Observer) -> None:
+        self.session = session
+        self.observer = observer
+        self.weights = Weights(session)
+        self._passing = threading.Lock()
+        family = FAMILIES[session.model.family]
+        config = _read_config(session.folder / "config.json")
+        self.stop_ids = _stop_ids(session.folder, config)
+        self.tokenizer = load_tokenizer(session.folder)
+        self.chat = family.chat(session.folder, self.tokenizer)
+
+        choice = choose_backend(session.settings.backend, observer)
+        self.backend = backend = choice.backend
+        observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
+        if choice.maps_writable:
+            session.map_writable()
+        self._parts = Parts(self.weights, backend)
+        with mx.stream(backend.device):
+            try:
+                stock = family.stock(config)
+                footprint = family.footprint(stock, backend.name)
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                raise ModelError(
+                    f"The model's config.json is incomplete or unsupported ({error}): "
+                    "use the original checkpoint."
+                ) from error
+            self.allowance = Allowance(session, footprint, choice.working_set, observer)
+            observer.inform(f"Memory: {self.allowance.describe()}.")
+            self._fetch_spine()
+            self.network = family.build(stock, self._resident(), self._parts)
+        mx.clear_cache()
+        self.allowance.loaded()
+
+    def forward(
+        self,
+        ids: Sequence[int],
+        cache: list[Any],
+        profile: Profile,
+        logits: bool = True,
+        on_routes: OnRoutes | None = None,
+    ) -> Array | None:
+        """One pass, and the last row's logits. After an exception, `cache` is not to be used."""
+        meter = self.weights.meter
+        with self._passing, mx.stream(self.backend.device):
+            self._parts.on_routes = on_routes
+            meter.start(profile)
+            try:
+                hidden = self.network.body(mx.array([list(ids)]), cache)
+                meter.switch(Phase.HEAD)
+                scores = np.array(self.network.head(hidden[:, -1:]))[0, 0] if logits else None
+                self.weights.end_pass()
+            except BaseException:
+                self.weights.abandon()
+                raise
+            finally:
+                meter.switch(Phase.OTHER)
+        if scores is not None and np.isnan(scores).any():
+            raise ModelError("The model computed NaN, so its weights are damaged: replace them.")
+        return scores
+
+    def rest(self) -> None:
+        # A reply that the collector closes may end in the middle of another's pass.
+        if self._passing.acquire(blocking=False):
+            try:
+                self.weights.rest()
+            finally:
+                self._passing.release()
+
+    def _fetch_spine(self) -> None:
+        """Every token needs all of it, so it comes first and with progress shown."""
+        session = self.session
+        absent = session.model.absent_spine
+        step = self._counter("Downloading the spine", sum(session.sizes[unit] for unit in absent))
+        for leases in session.arrivals(absent):
+            step(sum(session.sizes[lease.unit] for lease in leases))
+
+    def _resident(self) -> dict[str, mx.array]:
+        step = self._counter("Loading", self.session.catalog.bytes_of(Kind.RESIDENT))
+        resident = {}
+        for tensor, data in self.weights.resident(step):
+            resident[tensor.name] = to_mlx(data)
+        return resident
+
+    def _counter(self, verb: str, total: int) -> Callable[[int], None]:
+        label, done = f"{verb} ({format_size(total)})", 0
+
+        def step(size: int) -> None:
+            nonlocal done
+            done += size
+            self.observer.progress(label, done, total)
+
+        return step
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return parse_config(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path} ({error.strerror}).") from error
+
+
+def _stop_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    for table in (_read_config(path) if path.exists() else {}, config, config.get("text_config")):
+        ids = table.get("eos_token_id") if isinstance(table, dict) else None
+        if ids is not None:
+            return frozenset(ids if isinstance(ids, list) else [ids])
+    return frozenset()

@@ -1,0 +1,68 @@
+"""Gives an mlx-lm model its resident weights, and store-backed modules for the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Linear
+from mlx.utils import tree_flatten
+
+from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
+from deltafin.client.blocks.parts import Parts
+from deltafin.tiers.errors import ModelError
+
+Sources = Callable[[str], list[str]]
+"""The checkpoint's matrices that make up the module at a path, one below the other."""
+
+
+def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: Sources) -> None:
+    """Empties `resident`. Afterwards only each `switch_mlp` is left for the family to replace."""
+    try:
+        weights = model.sanitize(dict(resident))
+    except (KeyError, ValueError) as error:
+        raise _mismatch(str(error)) from error
+    resident.clear()
+    unused = dict(parts.weights.matrices)
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
+        if not isinstance(module, Linear | Embedding):
+            continue
+        names = sources(path)
+        if not all(name in unused for name in names):
+            continue
+        matrices = [unused.pop(name) for name in names]
+        rows, columns = zip(*(matrix.tensor.shape for matrix in matrices), strict=True)
+        if {(sum(rows), width) for width in columns} != {module.weight.shape}:
+            raise _mismatch(f"{names[0]} has the wrong shape")
+        stored: object
+        if isinstance(module, Embedding):
+            stored = StoredEmbedding(parts, matrices[0])
+        else:
+            bias = _pop(weights, f"{path}.bias", module.bias) if "bias" in module else None
+            stored = StoredLinear(parts, matrices, bias)
+        parent, _, name = path.rpartition(".")
+        setattr(modules[parent], name, stored)
+    # Whatever is missed here would keep mlx-lm's random initial values.
+    initial: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
+    names = [name for name in initial if ".switch_mlp." not in name]
+    loaded = [(name, _pop(weights, name, initial[name])) for name in names]
+    if left := [name for name in (*unused, *weights) if not name.endswith("inv_freq")]:
+        raise _mismatch(f"it has no use for {left[0]}")
+    model.load_weights(loaded, strict=False)
+
+
+def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array:
+    if name not in weights:
+        raise _mismatch(f"it lacks {name}")
+    array = weights.pop(name)
+    if array.shape != initial.shape or not mx.issubdtype(array.dtype, mx.floating):
+        raise _mismatch(f"{name} has the wrong shape or type")
+    # A vector would be converted at every use, and is small.
+    array = array.astype(mx.float32) if array.ndim == 1 else array
+    mx.eval(array)
+    return array
+
+
+def _mismatch(why: str) -> ModelError:
+    return ModelError(f"The checkpoint does not match its config.json ({why}): download it again.")

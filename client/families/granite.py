@@ -1,0 +1,99 @@
+"""Granite MoE: softmax over the chosen experts, and rotary grouped-query attention."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import granitemoe
+from mlx_lm.models.cache import KVCache
+
+from deltafin.client.blocks.experts import RoutedExperts, best
+from deltafin.client.blocks.metered import metered
+from deltafin.client.blocks.parts import Parts
+from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.families.assembly import assemble
+from deltafin.client.families.family import Family, Network
+from deltafin.client.kernels.backend import Activation, Expert, Weight
+from deltafin.client.leases import Array
+from deltafin.client.planning import Footprint
+from deltafin.client.text.template_chat import TemplateChat
+
+
+class Mixture:
+    def __init__(self, stock: Any, layer: int, parts: Parts) -> None:
+        self._router = parts.backend.router(stock.router.layer.weight)
+        self._top_k = stock.router.top_k
+        self._experts = RoutedExperts(parts, layer, stock.switch_mlp, _split, Activation())
+
+    def __call__(self, x: mx.array) -> mx.array:
+        logits = self._router(x)
+        ids = best(logits, self._top_k)
+        chosen = logits[np.arange(len(ids))[:, None], ids]
+        weights = np.exp(chosen - chosen[:, :1])
+        return self._experts(x, ids, weights / weights.sum(axis=-1, keepdims=True))
+
+
+def _split(tensors: Mapping[str, Array]) -> Expert:
+    if (both := tensors.get("input_linear.weight")) is not None:
+        matrices = [both[: len(both) // 2], both[len(both) // 2 :], tensors["output_linear.weight"]]
+    else:
+        matrices = [tensors[f"switch_mlp.{name}_proj.weight"] for name in Expert._fields]
+    return Expert(*(Weight(matrix, None) for matrix in matrices))
+
+
+def _stock(config: dict[str, Any]) -> Any:
+    if config.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"the activation {config['hidden_act']} is not supported")
+    # Since version 5, transformers saves the rotary settings in one table.
+    if rope := config.get("rope_parameters"):
+        config = {"rope_theta": rope.get("rope_theta"), "rope_scaling": rope} | config
+    return granitemoe.Model(granitemoe.ModelArgs.from_dict(config))
+
+
+def _footprint(model: Any, backend: str) -> Footprint:
+    args = model.args
+    keys = args.num_key_value_heads * args.hidden_size // args.num_attention_heads
+    experts = 3 * args.num_experts_per_tok * (args.hidden_size + args.intermediate_size)
+    on_host = backend == "native" and not args.rope_scaling
+    return Footprint(
+        state=0,
+        per_position=4 * args.num_hidden_layers * 2 * keys,
+        per_row=4 * (16 * args.hidden_size + experts),
+        per_score=0 if on_host else 4 * 2 * args.num_attention_heads,
+    )
+
+
+def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
+    assemble(model, resident, parts, lambda path: [f"{path}.weight"])
+    args, meter = model.args, parts.weights.meter
+    caches: list[Callable[[], Any]] = []
+    for number, layer in enumerate(model.layers):
+        attention = _attention(layer.self_attn, parts)
+        caches.append(getattr(attention, "make_cache", KVCache))
+        layer.self_attn = metered(attention, meter, Phase.ATTENTION)
+        mixture = Mixture(layer.block_sparse_moe, number, parts)
+        layer.block_sparse_moe = metered(mixture, meter, Phase.EXPERTS)
+    head = model.model.embed_tokens.as_linear if args.tie_word_embeddings else model.lm_head
+    return Network(
+        body=model.model,
+        head=lambda hidden: head(hidden) / args.logits_scaling,
+        make_cache=lambda: [make() for make in caches],
+        layers=args.num_hidden_layers,
+        vocabulary=args.vocab_size,
+        context=args.max_position_embeddings,
+    )
+
+
+def _attention(stock: Any, parts: Parts) -> Any:
+    if parts.backend.name != "native":
+        return stock
+    # Imported here, since the native kernels may be missing.
+    from deltafin.client.blocks.rotary_attention import RotaryAttention
+    from deltafin.client.kernels.native_backend import NativeBackend
+
+    assert isinstance(parts.backend, NativeBackend)
+    return RotaryAttention(stock, parts.backend) if RotaryAttention.can_replace(stock) else stock
+
+
+FAMILY = Family(_stock, _footprint, _build, TemplateChat)

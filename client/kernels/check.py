@@ -1,0 +1,102 @@
+"""Runs every operation of a back end on a small input, to compare it with the reference."""
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.kimi_linear import ShortConv1d
+
+from deltafin.client.kernels.backend import (
+    Activation,
+    Backend,
+    Delta,
+    Expert,
+    Job,
+    Latent,
+    Rows,
+    Weight,
+    to_mlx,
+)
+from deltafin.client.leases import Array, Slot
+from deltafin.tiers.payload import SLOT_MULTIPLE
+
+TOLERANCE = 5e-5
+"""Of the largest value. Float32 is within 1e-6 here, and TF32 is off by over 2e-4."""
+WIDTH, HEADS, HEAD_WIDTH, ROWS = 64, 2, 32, 9
+
+
+def disagreement(backend: Backend, reference: Backend) -> str | None:
+    """The first operation in which the two differ, if any."""
+    try:
+        ours = _results(backend)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return f"it failed with {error}"
+    for name, expected in _results(reference).items():
+        error_share = np.abs(ours[name] - expected).max() / np.abs(expected).max()
+        if not error_share <= TOLERANCE:
+            return f"its {name} is off by {error_share:.1e}"
+    return None
+
+
+class _Inputs:
+    """Seeded values, with the weights in a slot as a daemon's would be."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        size = 8 * SLOT_MULTIPLE
+        room = np.zeros(size + SLOT_MULTIPLE, np.uint8)
+        self.slot = Slot(room[-room.ctypes.data % SLOT_MULTIPLE :][:size])
+        self._used = 8  # Slots promise no better alignment.
+
+    def floats(self, *shape: int) -> Array:
+        return self._random.standard_normal(shape, np.float32) / np.float32(2)
+
+    def weight(self, kind: str) -> Weight:
+        if kind == "MXFP4":
+            codes = self._random.integers(0, 256, (WIDTH, WIDTH // 2), np.uint8)
+            scales = self._random.integers(122, 126, (WIDTH, WIDTH // 32), np.uint8)
+            return Weight(self._placed(codes), self._placed(scales))
+        values = self.floats(WIDTH, WIDTH)
+        return Weight(self._placed(_bf16(values) if kind == "BF16" else values.astype(kind)), None)
+
+    def _placed(self, data: Array) -> Array:
+        start, self._used = self._used, self._used + data.nbytes
+        view = self.slot.bytes[start : self._used].view(data.dtype).reshape(data.shape)
+        view[:] = data
+        return view
+
+
+def _bf16(values: Array) -> Array:
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _results(backend: Backend) -> dict[str, Array]:
+    inputs = _Inputs()
+    weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", "MXFP4")}
+    bf16, packed = weights["BF16"], weights["MXFP4"]
+    results: dict[str, Array] = {}
+    with mx.stream(backend.device):
+        convolution = ShortConv1d(3 * WIDTH, 4)
+        convolution.conv.weight = mx.array(inputs.floats(3 * WIDTH, 4, 1))
+        a_log, dt_bias = mx.array(inputs.floats(HEADS)), mx.array(inputs.floats(WIDTH))
+        recurrence = backend.recurrence(Delta(convolution, a_log, dt_bias, -5.0))
+        embed, unembed = (to_mlx(_bf16(inputs.floats(HEADS, 16, 16))) for _ in range(2))
+        attention = backend.latent_attention(Latent(embed, unembed, 0.2))
+        state, history = recurrence.make_cache(), attention.make_cache()
+        # Many rows and one take different kernels, and the second step reads the first's state.
+        for rows in (ROWS, 1):
+            x, qkv, b, latent = (
+                mx.array(inputs.floats(1, rows, width)) for width in (WIDTH, 3 * WIDTH, HEADS, 32)
+            )
+            jobs = [
+                Job(Expert(packed, packed, packed), np.arange(rows) * 2 + 1, inputs.slot),
+                Job(Expert(bf16, bf16, bf16), np.arange(rows) * 2, inputs.slot),
+            ]
+            step = {
+                f"{kind} product": backend.linear(x, [Rows(0, weight, inputs.slot)], WIDTH)
+                for kind, weight in weights.items()
+            }
+            step["experts"] = backend.experts(x, [jobs], inputs.floats(rows, 2), Activation(4, 25))
+            step["activation"] = backend.glu(x, x, Activation())
+            step["recurrence"] = recurrence(qkv, x, b, state)
+            step["attention"] = attention(x, latent, history)
+            results |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
+    return results

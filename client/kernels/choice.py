@@ -1,0 +1,84 @@
+"""Picks the back end by what the machine can do, checks it, and says why."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from deltafin.client.kernels.adoption import Adoption, adopt, probe_adoption
+from deltafin.client.kernels.backend import Backend
+from deltafin.client.kernels.check import disagreement
+from deltafin.client.kernels.mlx_backend import MlxBackend
+from deltafin.client.observer import Observer
+from deltafin.tiers.machine import usable_cores
+from deltafin.tiers.sizes import MIB
+
+MLX_CACHE = 128 * MIB
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: Backend
+    reason: str
+    maps_writable: bool = False
+    working_set: int | None = None
+    """The most that Metal should wire, where it shares the system's memory."""
+
+
+def choose_backend(asked: str, observer: Observer) -> Choice:
+    # By default MLX keeps freed buffers until memory is full, outside any plan.
+    mx.set_cache_limit(MLX_CACHE)
+    has_gpu = mx.metal.is_available() or mx.cuda.is_available()
+    reference = MlxBackend(mx.Device(mx.cpu), "on the CPU, which is slow")
+    # On the CPU, compiling runs a C++ compiler for seconds, and gains nothing here.
+    mx.disable_compile()
+    order = {"auto": (_gpu, _native), "mlx": (_gpu,), "native": (_native, _gpu)}[asked]
+    has_failed = False
+    for candidate in order:
+        if candidate is _gpu and not has_gpu:
+            continue
+        choice = candidate(observer)
+        if choice and (wrong := disagreement(choice.backend, reference)):
+            name = f"{choice.backend.name} ({choice.backend.description})"
+            observer.warn(f"The back end {name} is not used, because {wrong}: please report it.")
+        elif choice:
+            if choice.backend.device == mx.gpu:
+                mx.enable_compile()
+            reason = "as asked" if asked == choice.backend.name else choice.reason
+            reason = "as a fallback" if has_failed else reason
+            return Choice(choice.backend, reason, choice.maps_writable, choice.working_set)
+        has_failed = True
+    return Choice(reference, "as a fallback" if has_failed else "as asked")
+
+
+def _native(observer: Observer) -> Choice | None:
+    try:
+        from deltafin.client.kernels.native_backend import NativeBackend
+    except ImportError as error:
+        observer.warn(
+            f"The native kernels are missing ({error}), so MLX is used, which is far slower on "
+            "a CPU: install a C compiler and Python's headers, then install Deltafin again."
+        )
+        return None
+    return Choice(NativeBackend(usable_cores()), "since there is no GPU")
+
+
+def _gpu(observer: Observer) -> Choice | None:
+    gpu = mx.Device(mx.gpu)
+    try:
+        device = mx.device_info(gpu)
+    except RuntimeError as error:
+        observer.warn(f"The GPU cannot be used ({error}).")
+        return None
+    name = device.get("device_name", "the GPU")
+    if not mx.metal.is_available():
+        return Choice(MlxBackend(gpu, f"on {name} with CUDA"), "since there is a GPU")
+    adoption = probe_adoption()
+    if adoption is Adoption.NONE:
+        observer.warn("Metal cannot use the daemon's memory in place, so weights are copied.")
+    limit = device.get("max_recommended_working_set_size")
+    return Choice(
+        MlxBackend(gpu, f"on {name} with Metal", None if adoption is Adoption.NONE else adopt),
+        "since there is a GPU",
+        maps_writable=adoption is Adoption.WRITABLE,
+        working_set=int(limit) if limit else None,
+    )

@@ -1,0 +1,121 @@
+"""Attention and KDA's recurrence on the native kernels, with their state in NumPy arrays."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin.client.kernels import _native
+from deltafin.client.kernels.backend import Delta, Latent, row_slices
+from deltafin.client.leases import Array
+
+WORK_PER_CALL = 10_000_000_000
+"""Multiplications. Ctrl-C is heard only between calls."""
+LATENT_ROWS = 64  # An absorbed row is 0.4 MB at K3's width.
+
+
+def on_host(array: mx.array) -> Array:
+    """Evaluates the array, and views it without a copy where it is contiguous."""
+    if array.dtype == mx.bfloat16:
+        array = array.view(mx.uint16)
+    return np.ascontiguousarray(array)
+
+
+class HostCache:
+    """Stands where mlx-lm expects a cache. The kernels are causal without a mask."""
+
+    def make_mask(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+class History(HostCache):
+    """Every position's keys and values so far."""
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self._buffers: list[Array] = []
+
+    def extend(self, *arrays: Array) -> list[Array]:
+        """Takes arrays [rows, groups, width], and gives each one's [groups, positions, width]."""
+        start, end = self.offset, self.offset + len(arrays[0])
+        if not self._buffers or end > self._buffers[0].shape[1]:
+            room = end + max(256, end // 8)
+            grown = [np.empty((new.shape[1], room, new.shape[2]), np.float32) for new in arrays]
+            for larger, old in zip(grown, self._buffers, strict=False):
+                larger[:, :start] = old[:, :start]
+            self._buffers = grown
+        for buffer, new in zip(self._buffers, arrays, strict=True):
+            buffer[:, start:end] = new.swapaxes(0, 1)
+        self.offset = end
+        return [buffer[:, :end] for buffer in self._buffers]
+
+
+def attend(queries: Array, keys: Array, values: Array, scale: float) -> Array:
+    """Causal attention of queries [rows, heads, width], which are the last positions."""
+    rows, heads, width = queries.shape
+    positions = keys.shape[1]
+    out = np.empty((rows, heads, values.shape[2]), np.float32)
+    for part in row_slices(rows, WORK_PER_CALL // (2 * heads * width * positions)):
+        seen = positions - rows + part.stop
+        _native.attend(queries[part], keys[:, :seen], values[:, :seen], scale, out[part])
+    return out
+
+
+class NativeAttention:
+    def __init__(self, latent: Latent) -> None:
+        self._embed = on_host(latent.embed)
+        self._unembed = on_host(latent.unembed)
+        self._scale = latent.scale
+
+    def make_cache(self) -> History:
+        return History()
+
+    def __call__(self, queries: mx.array, latent: mx.array, cache: History) -> mx.array:
+        heads, width, key_width = self._embed.shape
+        rows = queries.shape[1]
+        by_head = on_host(queries).reshape(rows, heads, -1)
+        past = cache.offset
+        (keys,) = cache.extend(on_host(latent).reshape(rows, 1, -1))
+        out = np.empty((rows, heads, self._unembed.shape[1]), np.float32)
+        for part in row_slices(rows, LATENT_ROWS):
+            own, seen = by_head[part], keys[:, : past + part.stop]
+            absorbed = np.empty((len(own), heads, keys.shape[2]), np.float32)
+            _native.matmul_heads(own[..., :key_width], self._embed, absorbed[..., :width])
+            absorbed[..., width:] = own[..., key_width:]
+            mixed = attend(absorbed, seen, seen[..., :width], self._scale)
+            _native.matmul_heads(mixed, self._unembed, out[part])
+        return mx.array(out.reshape(1, rows, -1))
+
+
+class DeltaState(HostCache):
+    def __init__(self, taps: int, heads: int, width: int) -> None:
+        self.inputs = np.zeros((taps - 1, 3 * heads * width), np.float32)
+        self.memory = np.zeros((heads, width, width), np.float32)
+
+
+class NativeRecurrence:
+    def __init__(self, delta: Delta) -> None:
+        self._taps = on_host(delta.convolution.conv.weight[..., 0].T.astype(mx.float32))
+        self._a_log = on_host(delta.a_log.astype(mx.float32))
+        self._dt_bias = on_host(delta.dt_bias.astype(mx.float32)).reshape(len(self._a_log), -1)
+        self._lower_bound = delta.lower_bound
+
+    def make_cache(self) -> DeltaState:
+        return DeltaState(len(self._taps), *self._dt_bias.shape)
+
+    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: DeltaState) -> mx.array:
+        rows, (heads, width) = qkv.shape[1], self._dt_bias.shape
+        convolved = np.empty((rows, qkv.shape[2]), np.float32)
+        _native.convolve(on_host(qkv)[0], self._taps, cache.inputs, convolved)
+        out = np.empty((rows, heads, width), np.float32)
+        _native.delta_rule(
+            convolved.reshape(rows, 3, heads, width),
+            on_host(a).reshape(rows, heads, width),
+            on_host(b)[0],
+            self._a_log,
+            self._dt_bias,
+            self._lower_bound,
+            cache.memory,
+            out,
+        )
+        return mx.array(out[None])

@@ -1,0 +1,184 @@
+"""The client's side of its leases on one daemon: what it holds, wants and has yet to say."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from deltafin.client.link import DaemonLost
+from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
+from deltafin.tiers import memory
+from deltafin.tiers.catalog import Catalog, Tensor
+from deltafin.tiers.errors import BudgetError
+
+Array = npt.NDArray[Any]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype("<u2"),  # NumPy has no such type, so these are its bits.
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    "U8": np.dtype("u1"),
+    "I8": np.dtype("i1"),
+    "I32": np.dtype("<i4"),
+    "U32": np.dtype("<u4"),
+    "I64": np.dtype("<i8"),
+}
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One slot's bytes, the same object for as long as its segment is mapped."""
+
+    bytes: Array
+    wrapped: Any = None
+    """The back end's own handle on the same memory."""
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    unit: int
+    slot: Slot
+    tensors: dict[str, Array]
+    """Read-only views; of a large matrix, only the rows in this unit."""
+    tier: str
+    """Where the bytes came from, until their first use."""
+    keep: bool
+    users: int = 0
+    prepared: Any = None
+    """Whatever its user derives from `tensors`, kept for the next use."""
+
+
+@dataclass
+class _Mapped:
+    mapping: Mapping
+    bytes: Array | None = None
+    slots: dict[int, Slot] = field(default_factory=dict)
+
+
+class Leases:
+    def __init__(self, catalog: Catalog, slot_size: int) -> None:
+        self.held: dict[int, Lease] = {}
+        self.failed: dict[int, str] = {}
+        self.writable = False
+        """Whether to map segments for writing, which Metal may need in order to read them."""
+        self._catalog = catalog
+        self._slot_size = slot_size
+        self._wanted: dict[int, tuple[int, Urgency]] = {}
+        self._recalled: set[int] = set()
+        self._segments: dict[int, _Mapped] = {}
+        self._tickets = itertools.count(1)
+        self._news = Ask()
+
+    def want(self, units: Iterable[int], urgency: Urgency) -> None:
+        new = []
+        for unit in units:
+            if unit in self.held:
+                continue
+            if unit not in self._wanted:
+                new.append(unit)
+            elif urgency is Urgency.NOW and self._wanted[unit][1] is not urgency:
+                self._wanted[unit] = self._wanted[unit][0], urgency
+                self._news.hurry.append(unit)
+        if new:
+            ticket = next(self._tickets)
+            self._wanted.update(dict.fromkeys(new, (ticket, urgency)))
+            self._news.want.append(Want(ticket, urgency, new))
+
+    def use(self, lease: Lease) -> str:
+        """Returns the tier that this use counts under."""
+        lease.users += 1
+        tier, lease.tier = lease.tier, "memory"
+        if lease.keep:
+            self._news.used.append(lease.unit)
+        return tier
+
+    def finish(self, lease: Lease) -> None:
+        lease.users -= 1
+        if self.held.get(lease.unit) is lease:
+            self.drop([lease.unit])
+
+    def drop(self, units: Iterable[int] | None = None) -> None:
+        """Withdraws wants, and ends the leases that are neither in use nor to be kept."""
+        for unit in [*self._wanted, *self.held] if units is None else units:
+            self.failed.pop(unit, None)
+            lease = self.held.get(unit)
+            if lease and not lease.users and (not lease.keep or unit in self._recalled):
+                del self.held[unit]
+                self._recalled.discard(unit)
+                self._news.release.append(unit)
+            elif self._wanted.pop(unit, None):
+                self._news.release.append(unit)
+                # Releases apply first, so a want that is still unsent would outlive this one.
+                for want in self._news.want:
+                    if unit in want.units:
+                        want.units.remove(unit)
+
+    def apply(self, update: Update) -> None:
+        self._segments.update({mapping.segment: _Mapped(mapping) for mapping in update.mappings})
+        for grant in update.grants:
+            if self._answered(grant.unit, grant.ticket) is not None:
+                self.held[grant.unit] = self._lease(grant)
+        for failure in update.failures:
+            # What fails early is asked for again when it is needed.
+            if self._answered(failure.unit, failure.ticket) is Urgency.NOW:
+                self.failed[failure.unit] = failure.message
+        self._recalled.update(unit for unit in update.recall if unit in self.held)
+        for segment in update.unmap:
+            self._segments.pop(segment, None)
+            self._news.unmapped.append(segment)
+
+    def news(self, even_hits: bool = False) -> Ask | None:
+        """What the daemon must be told. Hits alone can wait, since they only guide eviction."""
+        if self._recalled:
+            self.drop(list(self._recalled))
+        news = self._news
+        if not (
+            news.want or news.release or news.hurry or news.unmapped or (even_hits and news.used)
+        ):
+            return None
+        self._news = Ask()
+        return news
+
+    def _answered(self, unit: int, ticket: int) -> Urgency | None:
+        wanted = self._wanted.get(unit)
+        if wanted is None or wanted[0] != ticket:
+            return None
+        return self._wanted.pop(unit)[1]
+
+    def _lease(self, grant: Grant) -> Lease:
+        slot = self._slot(grant.segment, grant.offset)
+        tensors = {
+            piece.tensor.name: _view(
+                slot, grant.starts[piece.extent] + piece.offset, piece.tensor, piece.rows
+            )
+            for piece in self._catalog.pieces_of(grant.unit)
+        }
+        return Lease(grant.unit, slot, tensors, grant.tier, grant.keep)
+
+    def _slot(self, segment: int, offset: int) -> Slot:
+        mapped = self._segments[segment]
+        if mapped.bytes is None:
+            mapping = mapped.mapping
+            try:
+                shared = memory.attach(mapping.address, mapping.name, mapping.size, self.writable)
+            except (FileNotFoundError, ProcessLookupError):
+                raise DaemonLost from None
+            except OSError as error:
+                raise BudgetError(
+                    f"Cannot map the daemon's memory ({error.strerror}): use a smaller --memory."
+                ) from error
+            mapped.bytes = np.frombuffer(shared, np.uint8)
+            mapped.bytes.flags.writeable = False
+        if offset not in mapped.slots:
+            mapped.slots[offset] = Slot(mapped.bytes[offset : offset + self._slot_size])
+        return mapped.slots[offset]
+
+
+def _view(slot: Slot, start: int, tensor: Tensor, rows: int) -> Array:
+    shape = (rows, *tensor.shape[1:]) if tensor.shape else ()
+    dtype = DTYPES[tensor.dtype]
+    return slot.bytes[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

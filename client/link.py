@@ -1,0 +1,97 @@
+"""One connection to one daemon, which notices when that daemon is gone."""
+
+import contextlib
+import os
+import secrets
+import time
+from typing import Self
+
+import zmq
+
+from deltafin.daemon import protocol
+from deltafin.daemon.protocol import Address, Reply, Request
+from deltafin.tiers.errors import DaemonError
+from deltafin.tiers.home import Home
+from deltafin.tiers.locks import try_lock
+
+CHECK_MS = 100
+PATIENCE_S = 10.0
+
+
+class DaemonLost(DaemonError):
+    def __init__(self) -> None:
+        super().__init__("The daemon stopped: try again.")
+
+
+class Link:
+    """Not for two threads at once."""
+
+    def __init__(self, home: Home, address: Address, holds_leases: bool = True) -> None:
+        if address.version != protocol.VERSION:
+            raise protocol.version_mismatch(address.version)
+        self.address = address
+        self._home = home
+        identity = f"{os.getpid()}-{secrets.token_hex(8)}"
+        self._lock_path = home.clients / identity
+        try:
+            self._lock = try_lock(self._lock_path) if holds_leases else None
+        except OSError as error:
+            raise DaemonError(
+                f"Cannot write to {home.clients} ({error.strerror}): free some space."
+            ) from error
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket.setsockopt(zmq.ROUTING_ID, identity.encode())
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._socket.setsockopt(zmq.SNDHWM, 0)  # A send must never block on a stopped daemon.
+        self._socket.connect(f"ipc://{address.socket}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Freeing the lock ends every lease, whether or not `Close` arrives."""
+        if self._lock:
+            with contextlib.suppress(zmq.ZMQError):
+                self.send(protocol.Close())
+            self._lock.close()
+            with contextlib.suppress(OSError):
+                self._lock_path.unlink()
+        self._socket.close()
+
+    def send(self, request: Request) -> None:
+        self._socket.send(protocol.encode(self.address.epoch, request), zmq.NOBLOCK)
+
+    def check(self) -> None:
+        if protocol.find_daemon(self._home) != self.address:
+            raise DaemonLost
+
+    def poll(self) -> Reply | None:
+        """The next reply if there is one. A refusal is raised."""
+        try:
+            epoch, reply = protocol.decode_reply(self._socket.recv(zmq.NOBLOCK))
+        except zmq.Again:
+            return None
+        if epoch != self.address.epoch or isinstance(reply, protocol.Unknown):
+            raise DaemonLost
+        if isinstance(reply, protocol.Refused):
+            raise reply.error()
+        return reply
+
+    def receive(self, patience_s: float | None = None) -> Reply:
+        """Waits while the daemon lives, or at most `patience_s` for what takes it no time."""
+        waited_s = 0.0
+        while (reply := self.poll()) is None:
+            started = time.monotonic()
+            if not self._socket.poll(CHECK_MS):
+                self.check()
+            # Time for which this process was itself stopped says nothing about the daemon.
+            waited_s += min(time.monotonic() - started, CHECK_MS / 1000)
+            if patience_s is not None and waited_s > patience_s:
+                raise DaemonError(
+                    f"The daemon (pid {self.address.pid}) does not answer: "
+                    "run `deltafind stop` and try again."
+                )
+        return reply

@@ -1,0 +1,117 @@
+"""The client's own memory: what it declares to the daemon, and how long a prompt's chunks are."""
+
+from dataclasses import dataclass
+
+from deltafin.client.observer import Observer
+from deltafin.client.session import Session
+from deltafin.client.weights import SLOTS_PER_STEP
+from deltafin.daemon.protocol import Plan
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.sizes import MIB, format_size
+
+RUNTIME = 320 * MIB
+"""Python, MLX and a tokenizer, which are loaded before the plan is made."""
+SCRATCH = 192 * MIB
+"""MLX's buffer cache, and the temporaries of one step."""
+FIRST_POSITIONS = 1024
+FIRST_ROWS = 128
+FEWEST_ROWS = 16
+PROMPT_SHARE = 4
+"""A chunk may take this part of the free memory. Each further chunk reads the spine again."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A family's upper estimate of its activations and caches, in bytes."""
+
+    state: int
+    per_position: int
+    per_row: int
+    per_score: int = 0
+    """For each pair of a row and a position, where attention makes the whole matrix."""
+
+    def working(self, positions: int, rows: int) -> int:
+        caches = self.state + (positions + max(256, positions // 8)) * self.per_position
+        return caches + rows * (self.per_row + positions * self.per_score)
+
+    def rows_within(self, room: int, positions: int) -> int:
+        return (room - self.working(positions, 0)) // (self.per_row + positions * self.per_score)
+
+
+class Allowance:
+    """Grows when a request needs more, and the daemon's cache makes way."""
+
+    def __init__(
+        self, session: Session, footprint: Footprint, device: int | None, observer: Observer
+    ) -> None:
+        self._session = session
+        self._footprint = footprint
+        self._device = device
+        self._observer = observer
+        self._resident = session.catalog.bytes_of(Kind.RESIDENT)
+        self._working = footprint.working(FIRST_POSITIONS, FIRST_ROWS)
+        self.plan = self._declare(self._working, self._resident + self._working)
+
+    @property
+    def size(self) -> int:
+        return RUNTIME + SCRATCH + self._resident + self._working
+
+    def describe(self) -> str:
+        plan, free = self.plan, format_size(self.plan.available)
+        if plan.setting is None:
+            why = f"from {free} free"
+        elif plan.budget < plan.setting:
+            why = f"--memory {format_size(plan.setting)}, but only {free} is free"
+        else:
+            why = f"the daemon's --memory {format_size(plan.setting)}"
+        spine, experts = self._part(plan.pinned, Kind.MATRIX), self._part(plan.experts, Kind.EXPERT)
+        return (
+            f"{format_size(plan.cache)} of cache ({why}) holds {spine} of the spine and "
+            f"{experts} of the experts; the client takes up to {format_size(self.size)}"
+        )
+
+    def loaded(self) -> None:
+        """The resident tensors now show in the machine's own count of free memory."""
+        self.plan = self._declare(self._working, self._working)
+
+    def chunk_rows(self, prompt: int, positions: int, most_rows: int) -> int:
+        """Makes room for a prompt and `positions` of context, or raises before any work is done."""
+        footprint, plan = self._footprint, self.plan
+        free = plan.available - plan.headroom
+        if self._device is not None:
+            free = min(free, self._device - self.size + self._working)
+        room = max(self._working, footprint.working(positions, 0) + free // PROMPT_SHARE)
+        rows = max(FEWEST_ROWS, footprint.rows_within(min(room, free), positions))
+        rows = min(rows, prompt, most_rows)
+        self._grow(footprint.working(positions, rows), f"a prompt of {prompt:,} tokens", in_use=0)
+        return rows
+
+    def extend(self, positions: int) -> None:
+        """Makes room for an answer that goes on."""
+        footprint = self._footprint
+        if footprint.working(positions, 1) > self._working:
+            later = positions + max(FIRST_POSITIONS, positions // 4)
+            in_use = footprint.working(positions, 0)
+            self._grow(footprint.working(later, 1), f"{later:,} tokens of context", in_use)
+
+    def _part(self, size: int, kind: Kind) -> str:
+        whole = self._session.catalog.bytes_of(kind)
+        return "all" if size >= whole else f"{100 * size // whole}%" if size else "none"
+
+    def _grow(self, working: int, what: str, in_use: int) -> None:
+        if working <= self._working:
+            return
+        try:
+            self.plan = self._declare(working, working - in_use)
+        except BudgetError as error:
+            raise BudgetError(f"There is no room for {what}. {error}") from error
+        self._working = working
+        self._observer.inform(
+            f"Memory: {format_size(self.size)} for the client to hold {what}, "
+            f"and {format_size(self.plan.cache)} for the cache."
+        )
+
+    def _declare(self, working: int, growth: int) -> Plan:
+        state = RUNTIME + SCRATCH + self._resident + working
+        return self._session.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)

@@ -1,0 +1,265 @@
+"""One model's units, leased from whichever daemon runs: it outlives a daemon that dies."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from deltafin.client.control import other_setting, start_daemon
+from deltafin.client.leases import Lease, Leases
+from deltafin.client.link import PATIENCE_S, DaemonLost, Link
+from deltafin.client.observer import Observer
+from deltafin.daemon import protocol
+from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update, Urgency
+from deltafin.daemon.settings import Settings, hub_token
+from deltafin.tiers.catalog import CATALOG, Catalog
+from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError, StoreError
+from deltafin.tiers.machine import raise_file_limit
+from deltafin.tiers.names import Origin
+
+MOST_RESTARTS = 5
+"""In a row, without a unit arriving."""
+TEND_S = 0.1
+
+Result = TypeVar("Result")
+Take = Callable[[Collection[int]], list[Lease]]
+
+
+class Session:
+    def __init__(self, settings: Settings, origin: Origin, observer: Observer) -> None:
+        for warning in settings.warnings:
+            observer.warn(warning)
+        self.settings = settings
+        self.origin = origin
+        self.delivered: Counter[str] = Counter()
+        """Payload bytes used so far, by the tier that they came from."""
+        self.joins = 0
+        """Goes up with each daemon joined, which knows nothing of earlier announcements."""
+        self._observer = observer
+        self._request = protocol.Open(
+            origin.name, settings.endpoint, None if origin.is_folder else hub_token()
+        )
+        self._memory = settings.memory
+        self._reserve: Reserve | None = None
+        self._link: Link | None = None
+        self._is_closed = False
+        self._notes: list[str] = []
+        self._lock = threading.RLock()
+        raise_file_limit()
+        try:
+            self.model = self._surviving(self._open, connect=False)
+            self.folder = Path(self.model.folder)
+            self.catalog = Catalog.load(self.folder / CATALOG)
+        except BaseException:
+            self._close_link()
+            raise
+        self.sizes: list[int] = self.catalog.sizes.tolist()
+        self._leases = Leases(self.catalog, self.model.slot_size)
+        stopped = threading.Event()
+        self._stop_tending = weakref.finalize(self, stopped.set)
+        tender = threading.Thread(target=_tend, args=(weakref.ref(self), stopped), daemon=True)
+        tender.name = "deltafin-leases"
+        tender.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._stop_tending()
+            self._disconnect()
+
+    def map_writable(self) -> None:
+        self._leases.writable = True
+
+    def reserve(
+        self, slots: int, state: int = 0, growth: int = 0, device: int | None = None
+    ) -> Plan:
+        """Makes sure that `slots` units can be held at once. See `protocol.Reserve`."""
+        with self._lock:
+            is_first = self._reserve is None
+            request = Reserve(slots, state, growth, device, self._memory)
+            plan = self._surviving(lambda: self._plan(request))
+            self._reserve = request
+            if is_first and (warning := other_setting(self.settings.memory, plan.setting)):
+                self._observer.warn(warning)
+            # A daemon that this client has to start anew gets the size of the one that died.
+            self._memory = self.settings.memory or plan.setting
+            return plan
+
+    def announce(self, units: Iterable[int], urgency: Urgency, at_once: bool = True) -> None:
+        """Has units read before they are needed. Unless `at_once`, it goes with the next `take`."""
+        with self._lock:
+            if self._link:
+                self._leases.want(units, urgency)
+                if at_once:
+                    self._flush()
+
+    def drop(self, units: Iterable[int]) -> None:
+        """Withdraws what was announced and will not be used."""
+        with self._lock:
+            self._leases.drop(units)
+            self._flush()
+
+    def take(self, units: Collection[int]) -> list[Lease]:
+        """Waits for at least one of the units, and gives all that have come. `finish` them."""
+        with self._lock:
+            held = self._leases.held
+            if not all(unit in held for unit in units):
+                self._surviving(lambda: self._wait(units))
+                held = self._leases.held
+            leases = [held[unit] for unit in units if unit in held]
+            for lease in leases:
+                self.delivered[self._leases.use(lease)] += self.sizes[lease.unit]
+            self._flush()
+            notes, self._notes = self._notes, []
+        for note in notes:
+            self._observer.warn(note)
+        return leases
+
+    def finish(self, leases: Iterable[Lease]) -> None:
+        """Call it only when nothing will read these slots any more, not even a lazy graph."""
+        with self._lock:
+            for lease in leases:
+                self._leases.finish(lease)
+            self._flush()
+
+    def arrivals(
+        self, units: Iterable[int], take: Take | None = None
+    ) -> Generator[list[Lease], None, None]:
+        """The units as they come, in any order. Each batch is good until the next is asked for."""
+        waiting = dict.fromkeys(units)
+        try:
+            while waiting:
+                leases = (take or self.take)(waiting)
+                try:
+                    for lease in leases:
+                        del waiting[lease.unit]
+                    yield leases
+                finally:
+                    self.finish(leases)
+        finally:
+            if waiting:
+                self.drop(waiting)
+
+    def reset(self, in_use: bool = False) -> None:
+        """After an exception, which may have struck halfway through a message.
+
+        `in_use` says that some leases must stay good.
+        """
+        with self._lock:
+            if in_use:
+                self._leases.drop()
+                self._flush()
+            else:
+                self._disconnect()
+
+    def tend(self) -> None:
+        """Answers recalls while the session's owner is busy or idle."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if self._link:
+                self._link.check()
+                self._drain(self._link)
+                self._flush(even_hits=True)
+        except DaemonLost:
+            self._disconnect()
+        except DeltafinError as error:
+            self._notes.append(str(error))
+            self._leases.drop()
+        finally:
+            self._lock.release()
+
+    def _surviving(self, action: Callable[[], Result], connect: bool = True) -> Result:
+        if self._is_closed:
+            raise DaemonError("This model is closed: load it again.")
+        for _ in range(MOST_RESTARTS):
+            try:
+                if connect and not self._link:
+                    self._reconnect()
+                return action()
+            except DaemonLost:
+                self._observer.warn("The daemon stopped, so another one takes over.")
+                self._disconnect() if connect else self._close_link()
+        raise DaemonError(f"The daemon keeps stopping: see {self.settings.home.log}.")
+
+    def _open(self) -> Opened:
+        home = self.settings.home
+        address, _ = start_daemon(home, self._memory, on_demand=True)
+        link = self._link = Link(home, address)
+        self.joins += 1
+        link.send(self._request)
+        reply = link.receive(PATIENCE_S)
+        while isinstance(reply, protocol.Opening):
+            if reply.total > 1:
+                self._observer.progress("Reading the headers", reply.done, reply.total + 1)
+            reply = link.receive()
+        self._observer.progress("Reading the headers", 1, 1)
+        assert isinstance(reply, Opened)
+        return reply
+
+    def _reconnect(self) -> None:
+        try:
+            if self._open().id != self.model.id:
+                raise ModelError(f"{self._request.model} changed while in use: load it again.")
+            if self._reserve:
+                self._plan(msgspec.structs.replace(self._reserve, memory=self._memory))
+        except BaseException:
+            self._disconnect()
+            raise
+
+    def _close_link(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.close()
+
+    def _disconnect(self) -> None:
+        # A lease in use stays good after its daemon's death: nobody writes to that memory again.
+        self._close_link()
+        writable = self._leases.writable
+        self._leases = Leases(self.catalog, self.model.slot_size)
+        self._leases.writable = writable
+
+    def _plan(self, request: Reserve) -> Plan:
+        assert self._link
+        self._link.send(request)
+        while not isinstance(reply := self._link.receive(), Plan):
+            self._apply(reply)
+        return reply
+
+    def _wait(self, units: Collection[int]) -> None:
+        link, leases = self._link, self._leases
+        assert link
+        self._drain(link)
+        leases.want(units, Urgency.NOW)
+        while True:
+            if failed := [unit for unit in leases.failed if unit in units]:
+                raise StoreError(leases.failed.pop(failed[0]))
+            if any(unit in leases.held for unit in units):
+                return
+            self._flush()
+            self._apply(link.receive())
+            self._drain(link)
+
+    def _drain(self, link: Link) -> None:
+        while reply := link.poll():
+            self._apply(reply)
+
+    def _apply(self, reply: Reply) -> None:
+        if isinstance(reply, Update):
+            self._leases.apply(reply)
+            self._notes += reply.notes
+
+    def _flush(self, even_hits: bool = False) -> None:
+        if (news := self._leases.news(even_hits)) and self._link:
+            self._link.send(news)
+
+
+def _tend(reference: "weakref.ref[Session]", stopped: threading.Event) -> None:
+    while not stopped.wait(TEND_S):
+        if session := reference():
+            session.tend()
+        del session  # Or this thread would keep a forgotten session alive.

@@ -1,0 +1,151 @@
+"""A model's weights as its layers need them: copied once, looked up, or leased in turn."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from deltafin.client.diagnostics.profile import Meter, Phase
+from deltafin.client.kernels.backend import Rows, Weight, to_float32
+from deltafin.client.leases import DTYPES, Array, Lease
+from deltafin.client.session import Session
+from deltafin.daemon.protocol import Urgency
+from deltafin.tiers.catalog import Kind, Tensor
+
+HORIZON = 96
+"""Spine units announced ahead. The daemon reads as many of them as it has room for."""
+SLOTS_PER_STEP = 2
+"""A spine unit whose last matrix is still to come, and one expert."""
+
+
+@dataclass
+class Matrix:
+    """A large matrix, cut by rows."""
+
+    tensor: Tensor
+    units: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    """The first row in each unit."""
+    ends_last_unit: bool = False
+
+
+class Weights:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.meter = Meter()
+        self.matrices: dict[str, Matrix] = {}
+        catalog = session.catalog
+        for unit in catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
+            pieces = catalog.pieces_of(unit)
+            for piece in pieces:
+                matrix = self.matrices.setdefault(piece.tensor.name, Matrix(piece.tensor))
+                matrix.units.append(unit)
+                matrix.rows.append(piece.row)
+                matrix.ends_last_unit = piece is pieces[-1]
+        self._order: list[int] = catalog.of_kind(Kind.MATRIX).tolist()
+        self._places = {unit: place for place, unit in enumerate(self._order)}
+        self._reach = min(HORIZON, len(self._order) - 1)
+        self._joins = 0
+        self._place: int | None = None
+        self._current: Lease | None = None
+
+    def resident(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Tensor, Array]]:
+        """A copy of each resident tensor, as soon as it is whole."""
+        catalog = self.session.catalog
+        arrays: dict[Tensor, Array] = {}
+        filled: dict[Tensor, int] = defaultdict(int)
+        for leases in self.session.arrivals(catalog.of_kind(Kind.RESIDENT).tolist()):
+            for lease in leases:
+                for tensor, row, rows, _, _ in catalog.pieces_of(lease.unit):
+                    if tensor not in arrays:
+                        arrays[tensor] = np.empty(tensor.shape or 1, DTYPES[tensor.dtype])
+                    arrays[tensor][row : row + rows] = lease.tensors[tensor.name]
+                    filled[tensor] += rows
+                    if filled[tensor] == len(arrays[tensor]):
+                        yield tensor, arrays.pop(tensor).reshape(tensor.shape)
+                on_bytes(self.session.sizes[lease.unit])
+
+    def look_up(self, matrix: Matrix, ids: Array) -> Array:
+        """Some rows as float32. Only the units that hold them are read."""
+        found = np.empty((len(ids), matrix.tensor.shape[1]), np.float32)
+        wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for position, row in enumerate(ids.tolist()):
+            index = bisect.bisect_right(matrix.rows, row) - 1
+            wanted[matrix.units[index]].append((position, row - matrix.rows[index]))
+        for leases in self.arrivals(wanted, Phase.SPINE_WAIT):
+            for lease in leases:
+                positions, rows = map(list, zip(*wanted[lease.unit], strict=True))
+                found[positions] = to_float32(lease.tensors[matrix.tensor.name][rows])
+        return found
+
+    def rows(self, matrices: list[Matrix]) -> Iterator[Rows]:
+        """The rows of matrices laid end to end. Each is good until the next is asked for."""
+        base = 0
+        for matrix in matrices:
+            name = matrix.tensor.name
+            for unit, row in zip(matrix.units, matrix.rows, strict=True):
+                lease = self._current
+                if lease is None or lease.unit != unit:
+                    lease = self._advance(unit)
+                data = lease.tensors[name]
+                self.meter.count(data.nbytes)
+                yield Rows(base + row, Weight(data, None), lease.slot)
+            if matrix.ends_last_unit:
+                self._let_go()
+            base += matrix.tensor.shape[0]
+
+    def arrivals(self, units: Collection[int], waiting: Phase) -> Iterator[list[Lease]]:
+        """As `Session.arrivals`, with the waits and the bytes on the meter."""
+        return self.session.arrivals(units, lambda units: self._take(units, waiting))
+
+    def end_pass(self) -> None:
+        self._let_go()
+
+    def rest(self) -> None:
+        """Stops reading ahead."""
+        self._let_go()
+        if self._place is not None:
+            self.session.drop(self._horizon(self._place))
+            self._place = None
+
+    def abandon(self) -> None:
+        """After an exception in a pass, whose results nobody will see."""
+        self._current = self._place = None
+        self.session.reset()
+
+    def _take(self, units: Collection[int], waiting: Phase) -> list[Lease]:
+        session, delivered = self.session, self.session.delivered
+        working = self.meter.switch(waiting)
+        before = delivered["drive"] + delivered["remote"]
+        leases = session.take(units)
+        self.meter.count(delivered["drive"] + delivered["remote"] - before)
+        self.meter.switch(working)
+        return leases
+
+    def _advance(self, unit: int) -> Lease:
+        self._let_go()
+        before, place, count = self._place, self._places[unit], len(self._order)
+        self._place = place
+        joins = self.session.joins
+        if before is not None and place == (before + 1) % count and joins == self._joins:
+            ahead = self._horizon(place, skip=self._reach - 1)
+        else:
+            ahead = self._horizon(place)
+            if before is not None:
+                self.session.drop(set(self._horizon(before)) - {unit, *ahead})
+            self._joins = joins
+        self.session.announce(ahead, Urgency.AHEAD, at_once=False)
+        (self._current,) = self._take([unit], Phase.SPINE_WAIT)
+        return self._current
+
+    def _horizon(self, place: int, skip: int = 0) -> list[int]:
+        """It wraps around, so the drive works on the next pass while this one ends."""
+        steps = range(max(0, skip) + 1, self._reach + 1)
+        return [self._order[(place + step) % len(self._order)] for step in steps]
+
+    def _let_go(self) -> None:
+        if lease := self._current:
+            self._current = None
+            self.session.finish([lease])

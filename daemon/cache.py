@@ -1,0 +1,110 @@
+"""The one memory budget, divided between the models in use and the clients' own state."""
+
+import logging
+from collections.abc import Callable
+
+from deltafin.daemon.opening import Model
+from deltafin.daemon.planner import Budget, divide, headroom, terms_for
+from deltafin.daemon.protocol import Plan, Reserve
+from deltafin.daemon.share import Plant, Share
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.machine import MemoryReading
+from deltafin.tiers.sizes import format_need, format_size
+
+log = logging.getLogger(__name__)
+
+
+class Cache:
+    def __init__(
+        self, plant: Plant, setting: int | None, read_memory: Callable[[], MemoryReading]
+    ) -> None:
+        self.plant = plant
+        self.budget = Budget(setting, read_memory())
+        self.shares: dict[str, Share] = {}
+        self.is_resting = False
+        """Nobody has asked for anything in a while, so all memory is given back."""
+        self._read_memory = read_memory
+        self._reserves: dict[bytes, Reserve] = {}
+
+    def share_of(self, model: Model) -> Share:
+        if model.manifest.id not in self.shares:
+            self.shares[model.manifest.id] = Share(model, self.plant)
+        return self.shares[model.manifest.id]
+
+    def admit(self, client: bytes, share: Share, more_slots: int, request: Reserve) -> None:
+        """Plans the budget with a client's new reserve, or raises and changes nothing."""
+        reserves = self._reserves | {client: request}
+        reading, used = self._read_memory(), self.plant.segments.used
+        least = self._least() + more_slots * share.model.slot_size
+        setting = self.budget.setting
+        if setting is not None and least > setting:
+            others = any(other != client for other in reserves)
+            raise BudgetError(_too_small(setting, least, others, setting == request.memory))
+        growth = sum(reserve.growth for reserve in reserves.values())
+        free = reading.available + used - headroom(reading.total) // 2
+        if request.growth + least > free:
+            raise BudgetError(
+                f"This needs {format_size(request.growth + least)} more memory, and "
+                f"{format_size(max(0, free))} is free: close other programs, or use a shorter "
+                "prompt or a smaller model."
+            )
+        devices = [r.device - r.state for r in reserves.values() if r.device is not None]
+        if request.device is not None and request.state + least > request.device:
+            raise BudgetError(
+                f"This needs {format_size(request.state + least)}, and the GPU can use "
+                f"{format_size(request.device)}: use a shorter prompt or a smaller model."
+            )
+        self._reserves = reserves
+        self.budget.plan(reading, used, growth, min(devices, default=None))
+
+    def forget(self, client: bytes) -> None:
+        self._reserves.pop(client, None)
+
+    def plan_for(self, share: Share) -> Plan:
+        catalog, size = share.model.catalog, share.model.slot_size
+        spine = catalog.of_kind(Kind.MATRIX)
+        terms = terms_for(share.quota, share.pool.reserved, len(spine))
+        is_streamed = terms.pinned < len(spine)
+        experts = 0 if is_streamed else (share.quota - terms.pinned) * size
+        reading = self._read_memory()
+        return Plan(
+            cache=share.quota * size,
+            pinned=catalog.bytes_of(Kind.MATRIX) * terms.pinned // len(spine),
+            experts=min(experts, catalog.bytes_of(Kind.EXPERT)),
+            setting=self.budget.setting,
+            budget=self.plant.limit,
+            available=reading.available + self.plant.segments.used,
+            headroom=headroom(reading.total),
+        )
+
+    def follow_pressure(self, now: float) -> None:
+        before = self.budget.size
+        growth = sum(reserve.growth for reserve in self._reserves.values())
+        self.budget.follow(self._read_memory(), self.plant.segments.used, growth, now)
+        if self.budget.size < min(before, self.plant.segments.used):
+            note = f"Memory is short, so the cache shrinks to {format_size(self.budget.size)}."
+            log.warning(note)
+            for share in self.shares.values():
+                self.plant.warn(share, note)
+
+    def rebalance(self) -> None:
+        self.plant.limit = max(0 if self.is_resting else self.budget.size, self._least())
+        shares = list(self.shares.values())
+        quotas = divide(self.plant.limit, [share.need() for share in shares])
+        for share, quota in zip(shares, quotas, strict=True):
+            share.set_quota(quota)
+            if share.is_empty:
+                del self.shares[share.model.manifest.id]
+
+    def _least(self) -> int:
+        return sum(s.pool.reserved * s.model.slot_size for s in self.shares.values())
+
+
+def _too_small(setting: int, least: int, with_others: bool, is_own: bool) -> str:
+    what = "one step of each of its clients" if with_others else "one step of this model"
+    stop = "" if is_own and not with_others else "run `deltafind stop`, then "
+    return (
+        f"A memory budget of {format_size(setting)} is too small for {what}: "
+        f"{stop}use --memory {format_need(least).replace(' ', '')} or more."
+    )

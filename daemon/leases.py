@@ -1,0 +1,96 @@
+"""The records of who holds which slot, and on what terms."""
+
+import enum
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from deltafin.daemon.protocol import Failure, Grant, Urgency
+
+
+class Slot(NamedTuple):
+    segment: int
+    offset: int
+
+
+class Hold(enum.IntEnum):
+    """What a lease counts against."""
+
+    RESERVE = 0
+    WINDOW = 1
+    AHEAD = 2
+    KEPT = 3
+    RECALLED = 4
+    """It was kept. Until it is released, it narrows its holder's window."""
+
+
+class Standing(NamedTuple):
+    """How a slot counts in its pool's `Tally`."""
+
+    is_extra: bool = False
+    """Leased outside a reserve."""
+    is_kept: bool = False
+    """Kept, whether or not recalled."""
+    is_settled: bool = False
+    """Kept and not recalled."""
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A unit in a slot, or on its way there."""
+
+    unit: int
+    slot: Slot
+    starts: list[int] | None = None
+    """None while the slot belongs to its read."""
+    leases: dict["Holder", "Lease"] = field(default_factory=dict)
+    standing: Standing = field(default_factory=Standing)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.starts is not None and not self.leases
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """Made when a want is admitted, and granted once its entry is read."""
+
+    entry: Entry
+    ticket: int
+    hold: Hold
+    is_recalled: bool = False
+
+
+@dataclass(eq=False)
+class Holder:
+    """One client's wants and leases, and what it has yet to be told."""
+
+    reserve: int = 0
+    wants: dict[Urgency, dict[int, int]] = field(default_factory=lambda: {u: {} for u in Urgency})
+    """Units that wait for admission, in order, each with its ticket."""
+    leases: dict[int, Lease] = field(default_factory=dict)
+    holds: Counter[Hold] = field(default_factory=Counter)
+    grants: dict[int, Grant] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    recalls: set[int] = field(default_factory=set)
+
+    def knows(self, unit: int) -> bool:
+        return unit in self.leases or any(unit in queue for queue in self.wants.values())
+
+
+@dataclass
+class Tally:
+    """Counts slots, not leases: clients that share a unit use one slot."""
+
+    extra: int = 0
+    kept: int = 0
+    settled: int = 0
+
+    def recount(self, entry: Entry) -> None:
+        holds = {lease.hold for lease in entry.leases.values()}
+        settled, before = Hold.KEPT in holds, entry.standing
+        now = Standing(bool(holds - {Hold.RESERVE}), settled or Hold.RECALLED in holds, settled)
+        self.extra += now.is_extra - before.is_extra
+        self.kept += now.is_kept - before.is_kept
+        self.settled += now.is_settled - before.is_settled
+        entry.standing = now

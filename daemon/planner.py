@@ -1,0 +1,112 @@
+"""Decides how much memory the cache gets, and how a model's share is used. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from deltafin.tiers.machine import MemoryReading
+from deltafin.tiers.sizes import GIB, MIB
+
+LARGEST_WINDOW = 24
+LARGEST_AHEAD = 40
+LARGEST_SPARE = 8
+SLACK = 2 * LARGEST_WINDOW + LARGEST_SPARE
+"""With this many slots beyond its units and reserves, a model's every lease can be kept."""
+
+CALM_S = 20.0
+COMPRESSION_ALARM = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How one model's slots are used."""
+
+    extra: int = 0
+    """Slots that may be leased outside the clients' reserves."""
+    window: int = 0
+    """Of those, how many one client may hold for units that it is about to use."""
+    ahead: int = 0
+    """And how many for the spine that is read ahead."""
+    kept: int = 0
+    """Slots that clients may hold after use."""
+    pinned: int = 0
+    """Spine units that stay in memory."""
+
+
+def terms_for(slots: int, reserved: int, spine: int) -> Terms:
+    free = max(0, slots - reserved)
+    # The spare is never leased, so that a client can join while the others are stopped.
+    extra = max(0, free - min(slots // 8, LARGEST_SPARE))
+    window = min(-(-extra // 4), LARGEST_WINDOW)
+    ahead = min(extra // 3, LARGEST_AHEAD)
+    # The spine comes first, since every token needs all of it.
+    streaming = 0 if spine <= free - window else ahead
+    pinned = min(spine, max(0, free - window - streaming))
+    # One window is for leases whose recall is not yet answered.
+    return Terms(extra, window, ahead, max(0, extra - 2 * window - streaming), pinned)
+
+
+@dataclass(frozen=True)
+class Need:
+    """One model's claim on the budget, in slots."""
+
+    slot_size: int
+    least: int
+    most: int
+    in_use: bool
+
+
+def divide(budget: int, needs: Sequence[Need]) -> list[int]:
+    """Each model's slots: its reserves, then an even share. Models not in use get the rest."""
+    slots = [need.least for need in needs]
+    left = max(0, budget - sum(need.least * need.slot_size for need in needs))
+    for in_use in (True, False):
+        group = [(index, need) for index, need in enumerate(needs) if need.in_use == in_use]
+        group.sort(key=lambda item: (item[1].most - item[1].least) * item[1].slot_size)
+        for served, (index, need) in enumerate(group):
+            more = min(need.most - need.least, left // (len(group) - served) // need.slot_size)
+            slots[index] += more
+            left -= more * need.slot_size
+    return slots
+
+
+def headroom(total: int) -> int:
+    """What is left to the system: a cache that causes paging is far worse than a small one."""
+    return max(total // 10, min(GIB, total // 8))
+
+
+class Budget:
+    """The cache's size in bytes, which follows the machine's free memory.
+
+    `used` is what the cache holds now, and `growth` what clients have yet to allocate.
+    """
+
+    def __init__(self, setting: int | None, reading: MemoryReading) -> None:
+        self.setting = setting
+        self.size = self._ceiling = 0
+        self._compressed = reading.compressed
+        self._calm_from = 0.0
+        self.plan(reading, used=0, growth=0, limit=None)
+
+    def plan(self, reading: MemoryReading, used: int, growth: int, limit: int | None) -> None:
+        """Sets the size that clients are told, which `follow` never exceeds."""
+        room = max(0, _safe(reading, used) - growth)
+        self._ceiling = min(size for size in (self.setting or room, limit) if size is not None)
+        self.size = min(self._ceiling, room)
+        self._compressed = reading.compressed
+
+    def follow(self, reading: MemoryReading, used: int, growth: int, now: float) -> None:
+        safe = _safe(reading, used)
+        margin = headroom(reading.total) // 2  # So that the size does not follow every flicker.
+        squeezed = reading.compressed - self._compressed
+        is_squeezed = squeezed > COMPRESSION_ALARM
+        if is_squeezed or squeezed < 0:
+            self._compressed = reading.compressed
+        if is_squeezed or self.size > safe + margin:
+            self.size = max(0, min(self.size, safe, used - squeezed if is_squeezed else safe))
+            self._calm_from = now + CALM_S
+        elif now >= self._calm_from and safe - growth > min(self.size + margin, self._ceiling):
+            self.size = min(self._ceiling, safe - growth)
+
+
+def _safe(reading: MemoryReading, used: int) -> int:
+    return reading.available + used - headroom(reading.total)

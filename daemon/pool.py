@@ -1,0 +1,246 @@
+"""One model's slots: admits wants, grants and recalls leases, and evicts. No I/O.
+
+A slot is reused only when no lease and no read is on it. Leases outside the reserves are
+capped, so a client always gets its reserve, whatever the others hold and however long.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from deltafin.daemon.eviction import Eviction
+from deltafin.daemon.leases import Entry, Hold, Holder, Lease, Slot, Standing, Tally
+from deltafin.daemon.planner import Terms, terms_for
+from deltafin.daemon.protocol import Failure, Grant, Urgency
+from deltafin.tiers.catalog import Kind
+
+
+class Effects(Protocol):
+    """What a pool asks of the world."""
+
+    def grow(self) -> list[Slot]:
+        """New slots, or none if the model has its share."""
+
+    def read(self, entry: Entry, urgency: Urgency) -> None:
+        """Starts a read, or makes one that waits more urgent. `loaded` or `failed` follows."""
+
+    def cancel(self, entry: Entry) -> bool:
+        """Drops a read if it has not begun."""
+
+
+class Pool:
+    def __init__(self, kinds: Sequence[Kind], layers: Sequence[int], effects: Effects) -> None:
+        self.holders: list[Holder] = []
+        self.terms = Terms()
+        self.tally = Tally()
+        self.entries: dict[int, Entry] = {}
+        self.occupied: Counter[int] = Counter()
+        """Each segment's slots in use, including those of a segment that is being retired."""
+        self.is_starved = False
+        """A want has room in its reserve, and yet no slot."""
+        self._kinds = kinds
+        self._effects = effects
+        self._eviction = Eviction(kinds, layers)
+        self._free: list[Slot] = []
+
+    @property
+    def reserved(self) -> int:
+        return sum(holder.reserve for holder in self.holders)
+
+    def resize(self, slots: int) -> None:
+        """Sets how many slots the pool can count on; due also when a reserve has changed."""
+        before = self.terms
+        self.terms = terms_for(slots, self.reserved, self._eviction.spine_units)
+        if self.terms == before:
+            return
+        self._eviction.pin(self.terms.pinned)
+        is_over = self.tally.extra > self.terms.extra
+        for entry in list(self.entries.values()):
+            standing = entry.standing
+            is_unfit = standing.is_settled and not self._is_keepable(entry.unit)
+            if is_unfit or (is_over and standing.is_extra and not standing.is_settled):
+                self._recall(entry)
+
+    def add_slots(self, slots: list[Slot]) -> None:
+        self._free += reversed(slots)
+
+    def retire(self, segment: int) -> None:
+        """Empties a segment. Leases on it stay good until they are released."""
+        self._free = [slot for slot in self._free if slot.segment != segment]
+        for entry in [e for e in self.entries.values() if e.slot.segment == segment]:
+            self._recall(entry)
+            self._detach(entry)
+            self._settle(entry)
+
+    def leave(self, holder: Holder) -> None:
+        self.release(holder, list(holder.leases))
+        self.holders.remove(holder)
+
+    def want(self, holder: Holder, units: Iterable[int], ticket: int, urgency: Urgency) -> None:
+        new = [unit for unit in units if not holder.knows(unit)]
+        if urgency is not Urgency.AHEAD:
+            # Hits first, or the misses of the same request would evict them.
+            new.sort(key=lambda unit: unit not in self.entries)
+        holder.wants[urgency].update(dict.fromkeys(new, ticket))
+
+    def hurry(self, holder: Holder, units: Iterable[int]) -> None:
+        for unit in units:
+            for queue in holder.wants[Urgency.SOON], holder.wants[Urgency.AHEAD]:
+                if unit in queue:
+                    holder.wants[Urgency.NOW][unit] = queue.pop(unit)
+            if (lease := holder.leases.get(unit)) and lease.entry.starts is None:
+                self._effects.read(lease.entry, Urgency.NOW)
+
+    def used(self, units: Iterable[int]) -> None:
+        for unit in units:
+            if unit in self.entries:
+                self._eviction.touch(unit)
+
+    def release(self, holder: Holder, units: Iterable[int]) -> None:
+        for unit in units:
+            for queue in holder.wants.values():
+                queue.pop(unit, None)
+            holder.grants.pop(unit, None)
+            holder.failures.pop(unit, None)
+            if lease := holder.leases.get(unit):
+                self._end(holder, lease)
+                self._settle(lease.entry)
+
+    def loaded(self, entry: Entry, starts: list[int], tier: str) -> None:
+        entry.starts = starts
+        for holder, lease in entry.leases.items():
+            self._grant(holder, lease, starts, tier)
+        self._settle(entry)
+
+    def failed(self, entry: Entry, message: str) -> None:
+        for holder, lease in list(entry.leases.items()):
+            holder.failures[entry.unit] = Failure(entry.unit, lease.ticket, message)
+            self._end(holder, lease)
+        self._vacate(entry)
+
+    def refuse_waiting(self, message: str) -> None:
+        for holder in self.holders:
+            for unit, ticket in holder.wants[Urgency.NOW].items():
+                holder.failures[unit] = Failure(unit, ticket, message)
+            holder.wants[Urgency.NOW].clear()
+
+    def serve(self) -> None:
+        """Admits every want that has room: the most urgent first, and the clients in turn."""
+        self.is_starved = False
+        for urgency in Urgency:
+            waiting = [holder for holder in self.holders if holder.wants[urgency]]
+            while waiting:
+                waiting = [h for h in waiting if self._admit(h, urgency) and h.wants[urgency]]
+        if len(self.holders) > 1:
+            self.holders.append(self.holders.pop(0))
+        while self.tally.settled > self.terms.kept:
+            unit = self._eviction.coldest(self._is_settled, even_pinned=True)
+            assert unit is not None
+            self._recall(self.entries[unit])
+            self._eviction.condemn(unit)
+
+    def _admit(self, holder: Holder, urgency: Urgency) -> bool:
+        queue = holder.wants[urgency]
+        unit = next(iter(queue))
+        entry = self.entries.get(unit)
+        hold = self._extra_hold(holder, unit, entry, urgency)
+        slot = None if entry or hold is None else self._take_slot(even_pinned=False)
+        if hold is None or not (entry or slot):
+            if urgency is not Urgency.NOW or holder.holds[Hold.RESERVE] >= holder.reserve:
+                return False
+            hold = Hold.RESERVE
+            slot = None if entry else self._take_slot(even_pinned=True)
+        if entry is None:
+            if slot is None:
+                self.is_starved = True
+                return False
+            entry = self.entries[unit] = Entry(unit, slot)
+            self.occupied[slot.segment] += 1
+        lease = entry.leases[holder] = holder.leases[unit] = Lease(entry, queue.pop(unit), hold)
+        holder.holds[hold] += 1
+        self.tally.recount(entry)
+        self._eviction.touch(unit)
+        if entry.starts is None:
+            self._effects.read(entry, urgency)
+        else:
+            self._grant(holder, lease, entry.starts, "memory")
+        return True
+
+    def _extra_hold(
+        self, holder: Holder, unit: int, entry: Entry | None, urgency: Urgency
+    ) -> Hold | None:
+        """The terms of a lease outside the holder's reserve, if there is room for one."""
+        terms, holds = self.terms, holder.holds
+        is_extra, is_kept, _ = entry.standing if entry else Standing()
+        if not is_extra and self.tally.extra >= terms.extra:
+            return None
+        window_is_open = holds[Hold.WINDOW] + holds[Hold.RECALLED] < terms.window
+        may_keep = is_kept or self.tally.kept < terms.kept + terms.window
+        if window_is_open and may_keep and self._is_keepable(unit):
+            return Hold.KEPT
+        if urgency is Urgency.AHEAD:
+            return Hold.AHEAD if holds[Hold.AHEAD] < terms.ahead else None
+        return Hold.WINDOW if window_is_open else None
+
+    def _is_settled(self, unit: int) -> bool:
+        return self.entries[unit].standing.is_settled
+
+    def _is_keepable(self, unit: int) -> bool:
+        if self._kinds[unit] is Kind.EXPERT:
+            return self.terms.kept > self.terms.pinned
+        return self._eviction.is_among_first(unit, min(self.terms.pinned, self.terms.kept))
+
+    def _take_slot(self, even_pinned: bool) -> Slot | None:
+        if not self._free:
+            self.add_slots(self._effects.grow())
+        if not self._free:
+            unit = self._eviction.coldest(lambda u: self.entries[u].is_idle, even_pinned)
+            if unit is None:
+                return None
+            self._vacate(self.entries[unit])
+        return self._free.pop()
+
+    def _grant(self, holder: Holder, lease: Lease, starts: list[int], tier: str) -> None:
+        unit, keep = lease.entry.unit, lease.hold is Hold.KEPT
+        holder.grants[unit] = Grant(unit, lease.ticket, *lease.entry.slot, starts, tier, keep)
+        if lease.is_recalled:
+            holder.recalls.add(unit)
+
+    def _recall(self, entry: Entry) -> None:
+        for holder, lease in entry.leases.items():
+            if lease.hold is Hold.KEPT:
+                lease.hold = Hold.RECALLED
+                holder.holds[Hold.KEPT] -= 1
+                holder.holds[Hold.RECALLED] += 1
+            if not lease.is_recalled and entry.starts is not None:
+                holder.recalls.add(entry.unit)
+            lease.is_recalled = True
+        self.tally.recount(entry)
+
+    def _end(self, holder: Holder, lease: Lease) -> None:
+        entry = lease.entry
+        del holder.leases[entry.unit], entry.leases[holder]
+        holder.holds[lease.hold] -= 1
+        holder.recalls.discard(entry.unit)
+        self.tally.recount(entry)
+
+    def _settle(self, entry: Entry) -> None:
+        """Frees the slot of an entry that nobody holds, unless it is worth caching."""
+        if entry.leases:
+            return
+        if entry.starts is None:
+            if self._effects.cancel(entry):
+                self._vacate(entry)
+        elif self.entries.get(entry.unit) is not entry:
+            self._vacate(entry)
+
+    def _detach(self, entry: Entry) -> None:
+        del self.entries[entry.unit]
+        self._eviction.forget(entry.unit)
+
+    def _vacate(self, entry: Entry) -> None:
+        self.occupied[entry.slot.segment] -= 1
+        # An entry that was detached before lies in a retired segment.
+        if self.entries.get(entry.unit) is entry:
+            self._detach(entry)
+            self._free.append(entry.slot)

@@ -1,0 +1,176 @@
+"""The daemon's loop: the one thread that owns all state."""
+
+import contextlib
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import zmq
+
+from deltafin.daemon import protocol
+from deltafin.daemon.cache import Cache
+from deltafin.daemon.protocol import Address, Refused, Reply, Request
+from deltafin.daemon.readers import Lane
+from deltafin.daemon.segments import Segments
+from deltafin.daemon.sessions import Sessions
+from deltafin.daemon.share import Plant
+from deltafin.tiers import machine
+from deltafin.tiers.errors import DaemonError, DeltafinError
+from deltafin.tiers.home import Home
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.2
+DRIVE_READERS = 4
+REMOTE_READERS = 8
+REQUESTS_PER_TURN = 64  # A client that floods the socket must not starve the rest of the loop.
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: int | None = None
+    exit_after_s: float | None = None
+    """Set for a daemon that a client started: how long it stays without clients."""
+    rest_after_s: float = 300.0
+    """How long without a request before the cache is given back."""
+    read_memory: Callable[[], machine.MemoryReading] = machine.read_memory
+
+
+class Server:
+    def __init__(self, home: Home, address: Address, options: Options) -> None:
+        self._address = address
+        self._options = options
+        self._started = time.monotonic()
+        self._is_stopping = False
+        self._posted: deque[Callable[[], None]] = deque()
+        self._bell, self._clapper = os.pipe()
+        os.set_blocking(self._clapper, False)
+        self._plant = Plant(
+            Segments(home.run / "segments", address.epoch),
+            Lane("drive", DRIVE_READERS),
+            Lane("remote", REMOTE_READERS),
+            self._post,
+            lambda share, note: self._sessions.warn(share, note),
+        )
+        self._cache = Cache(self._plant, options.memory, options.read_memory)
+        self._sessions: Sessions = Sessions(home, self._cache, options.exit_after_s is not None)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        # Without it, a reply past the high-water mark is dropped in silence.
+        self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, protocol.LARGEST_REQUEST)
+        self._socket.setsockopt(zmq.LINGER, 0)
+        try:
+            self._socket.bind(f"ipc://{address.socket}")
+        except zmq.ZMQError as error:
+            raise DaemonError(f"Cannot listen at {address.socket} ({error}).") from error
+
+    def stop(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._is_stopping = True
+        self._post(lambda: None)
+
+    def run(self, owns_home: Callable[[], bool]) -> None:
+        poller = zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._bell, zmq.POLLIN)
+        next_tick = 0.0
+        try:
+            while not self._is_stopping:
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + TICK_S
+                    self._tick(now, owns_home)
+                self._sessions.serve(self._send)
+                ready = dict(poller.poll(max(1, round((next_tick - now) * 1000))))
+                if self._bell in ready:
+                    os.read(self._bell, 4096)
+                while self._posted:
+                    self._posted.popleft()()
+                if self._socket in ready:
+                    self._receive()
+        finally:
+            self._socket.close()
+            self._plant.segments.unlink_all()
+
+    def _post(self, action: Callable[[], None]) -> None:
+        self._posted.append(action)
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._clapper, b"!")
+
+    def _tick(self, now: float, owns_home: Callable[[], bool]) -> None:
+        sessions, cache, options = self._sessions, self._cache, self._options
+        if not owns_home():
+            log.warning("The home folder was removed")
+            self.stop()
+        sessions.bury_dead()
+        if any(share.reads for share in cache.shares.values()):
+            sessions.last_active = now
+        idle = now - sessions.last_active
+        if options.exit_after_s is not None and not sessions.all and idle > options.exit_after_s:
+            self.stop()
+        cache.is_resting = idle > options.rest_after_s
+        cache.follow_pressure(now)
+        cache.rebalance()
+        for share in cache.shares.values():
+            share.relieve(now)
+
+    def _receive(self) -> None:
+        for _ in range(REQUESTS_PER_TURN):
+            try:
+                identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            try:
+                if len(frames) != 1:
+                    raise DaemonError("A message has one frame.")
+                reply = self._handle(identity, *protocol.decode_request(frames[0]))
+            except DeltafinError as error:
+                reply = Refused.of(error)
+            if reply:
+                self._send(identity, reply)
+
+    def _handle(self, identity: bytes, epoch: str, request: Request) -> Reply | None:
+        sessions = self._sessions
+        session = sessions.all.get(identity)
+        # A release that was queued for a dead daemon must not end a lease of this one.
+        if epoch != self._address.epoch:
+            return protocol.Unknown()
+        if isinstance(request, protocol.Status):
+            return self._report()
+        if isinstance(request, protocol.Open):
+            sessions.open(identity, request)
+        elif session is None:
+            return protocol.Unknown()
+        elif isinstance(request, protocol.Ask):
+            sessions.ask(session, request)
+        elif isinstance(request, protocol.Reserve):
+            sessions.reserve(session, request)
+        else:
+            sessions.close(session)
+        return None
+
+    def _send(self, identity: bytes, reply: Reply) -> bool:
+        try:
+            self._socket.send(identity, zmq.NOBLOCK | zmq.SNDMORE)
+            self._socket.send(protocol.encode(self._address.epoch, reply), zmq.NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def _report(self) -> protocol.Report:
+        self._sessions.bury_dead()
+        clients = self._sessions.all.values()
+        return protocol.Report(
+            pid=self._address.pid,
+            uptime_s=round(time.monotonic() - self._started, 1),
+            memory_setting=self._cache.budget.setting,
+            memory_budget=self._cache.budget.size,
+            memory_used=self._plant.segments.used,
+            clients=len(clients),
+            leases=sum(len(session.holder.leases) for session in clients),
+            reads=sum(len(share.reads) for share in self._cache.shares.values()),
+            units_read=dict(self._plant.units_read),
+            bytes_read=dict(self._plant.bytes_read),
+        )

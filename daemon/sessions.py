@@ -1,0 +1,222 @@
+"""What each request of a client does, and what the client is told in return."""
+
+import contextlib
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import BinaryIO
+
+from deltafin.daemon import protocol
+from deltafin.daemon.cache import Cache
+from deltafin.daemon.leases import Holder
+from deltafin.daemon.opening import Model, Opener
+from deltafin.daemon.protocol import Ask, Open, Opened, Refused, Reply, Reserve, Update
+from deltafin.daemon.share import Share
+from deltafin.tiers.errors import DaemonError, DeltafinError, StoreError
+from deltafin.tiers.home import Home
+from deltafin.tiers.locks import is_held
+
+log = logging.getLogger(__name__)
+
+_IDENTITY = re.compile(rb"[0-9a-f-]{8,64}")
+MOST_NOTES = 8
+
+
+@dataclass(eq=False)
+class Session:
+    """One client, from its `open` until it closes or dies."""
+
+    identity: bytes
+    lock: BinaryIO
+    """The file that the client locks. Kept open, so that deleting it does not look like death."""
+    share: Share | None = None
+    holder: Holder = field(default_factory=Holder)
+    outbox: list[Reply] = field(default_factory=list)
+    unmap: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    noted: set[str] = field(default_factory=set)
+
+
+class Sessions:
+    def __init__(self, home: Home, cache: Cache, is_on_demand: bool) -> None:
+        self.all: dict[bytes, Session] = {}
+        self.last_active = time.monotonic()
+        self._home = home
+        self._cache = cache
+        self._opener = Opener(home)
+        self._opening: dict[str, list[tuple[Session, Open]]] = {}
+        # Else the daemon that a too small --memory started would refuse the corrected one too.
+        self._takes_a_setting = is_on_demand
+
+    def open(self, identity: bytes, request: Open) -> None:
+        if identity in self.all:
+            raise DaemonError("A connection serves one model.")
+        session = self.all[identity] = Session(identity, self._lock_of(identity))
+        session.outbox.append(protocol.Opening(0, 0))
+        waiting = self._opening.setdefault(request.model, [])
+        waiting.append((session, request))
+        if len(waiting) == 1:
+            self._start_opening(request)
+
+    def reserve(self, session: Session, request: Reserve) -> None:
+        cache, share = self._cache, _share_of(session)
+        if self._takes_a_setting:
+            cache.budget.setting = request.memory
+        cache.admit(session.identity, share, request.slots - session.holder.reserve, request)
+        self._takes_a_setting = False
+        session.holder.reserve = request.slots
+        self._wake()
+        cache.rebalance()
+        session.outbox.append(cache.plan_for(share))
+
+    def ask(self, session: Session, request: Ask) -> None:
+        share, holder = _share_of(session), session.holder
+        pool, count = share.pool, len(share.model.catalog)
+        if any(unit >= count for want in request.want for unit in want.units):
+            raise DaemonError(f"The model has only {count} units.")
+        if request.want and not holder.reserve:
+            raise DaemonError("A client must reserve slots before it wants units.")
+        if request.used or request.want:
+            self._wake()
+        pool.used(request.used)
+        pool.release(holder, request.release)
+        if request.unmapped:
+            self._cache.plant.segments.unmapped(session.identity, request.unmapped)
+            self._cache.rebalance()
+        for want in request.want:
+            pool.want(holder, want.units, want.ticket, want.urgency)
+        pool.hurry(holder, request.hurry)
+
+    def close(self, session: Session) -> None:
+        del self.all[session.identity]
+        session.lock.close()
+        with contextlib.suppress(OSError):
+            (self._home.clients / session.identity.decode()).unlink()
+        self.last_active = time.monotonic()
+        if session.share:
+            session.share.pool.leave(session.holder)
+        self._cache.plant.segments.unmapped(session.identity)
+        self._cache.forget(session.identity)
+        self._cache.rebalance()
+
+    def bury_dead(self) -> None:
+        """Never on a timer: a stopped client would wake and compute on other weights."""
+        for session in list(self.all.values()):
+            if not is_held(session.lock):
+                log.info("Client %s is gone", session.identity.decode())
+                self.close(session)
+
+    def warn(self, share: Share, note: str) -> None:
+        for session in self.all.values():
+            is_new = note not in session.noted and len(session.noted) < MOST_NOTES
+            if session.share is share and is_new:
+                session.noted.add(note)
+                session.notes.append(note)
+
+    def serve(self, send: Callable[[bytes, Reply], bool]) -> None:
+        """Admits what has room, then tells each client as much as its socket takes."""
+        closed = [number for share in self._cache.shares.values() for number in share.drained()]
+        for number in closed:
+            for identity in self._cache.plant.segments.close(number):
+                self.all[identity].unmap.append(number)
+        if closed:
+            self._cache.rebalance()
+        for share in self._cache.shares.values():
+            share.pool.serve()
+        for session in self.all.values():
+            outbox = session.outbox
+            # News piles up in the holder, where it is bounded, while the client does not read.
+            if not outbox and (update := self._update(session)):
+                outbox.append(update)
+            while outbox and send(session.identity, outbox[0]):
+                del outbox[0]
+                if not outbox and (update := self._update(session)):
+                    outbox.append(update)
+
+    def _update(self, session: Session) -> Update | None:
+        holder = session.holder
+        news = holder.grants, holder.failures, holder.recalls, session.unmap, session.notes
+        if not any(news):
+            return None
+        grants = list(holder.grants.values())
+        segments = self._cache.plant.segments
+        mappings = (segments.introduce(grant.segment, session.identity) for grant in grants)
+        update = Update(
+            [mapping for mapping in mappings if mapping],
+            grants,
+            list(holder.failures.values()),
+            list(holder.recalls),
+            list(session.unmap),
+            list(session.notes),
+        )
+        for told in news:
+            told.clear()
+        return update
+
+    def _wake(self) -> None:
+        self.last_active = time.monotonic()
+        if self._cache.is_resting:
+            self._cache.is_resting = False
+            self._cache.rebalance()
+
+    def _lock_of(self, identity: bytes) -> BinaryIO:
+        if not _IDENTITY.fullmatch(identity):
+            raise DaemonError("A client's identity must be the name of its lock.")
+        try:
+            return (self._home.clients / identity.decode()).open("rb", buffering=0)
+        except OSError as error:
+            raise DaemonError(f"The client's lock cannot be opened ({error}).") from error
+
+    def _start_opening(self, request: Open) -> None:
+        in_use = {key: share.model for key, share in self._cache.shares.items()}
+        threading.Thread(target=self._open, args=(request, in_use), daemon=True).start()
+
+    def _open(self, request: Open, in_use: dict[str, Model]) -> None:
+        """On a thread of its own, since a folder can hang as a network can."""
+        post = self._cache.plant.post
+
+        def on_header(done: int, total: int) -> None:
+            post(partial(self._tell_opening, request.model, protocol.Opening(done, total)))
+
+        result: tuple[Model, Opened] | Refused
+        try:
+            model = self._opener.open(request, in_use, on_header)
+            result = model, model.opened()
+        except DeltafinError as error:
+            log.warning("%s", error)
+            result = Refused.of(error)
+        except Exception as error:
+            log.exception("Opening %s failed", request.model)
+            why = f"Cannot open {request.model} ({error!r}): see {self._home.log}."
+            result = Refused.of(StoreError(why))
+        post(partial(self._opened, request, result))
+
+    def _tell_opening(self, name: str, progress: protocol.Opening) -> None:
+        for session, _ in self._opening.get(name, ()):
+            session.outbox.append(progress)
+
+    def _opened(self, request: Open, result: tuple[Model, Opened] | Refused) -> None:
+        waiting = [w for w in self._opening.pop(request.model) if w[0].identity in self.all]
+        # Those who came with another mirror or token get a try of their own.
+        if others := [(session, own) for session, own in waiting if own != request]:
+            self._opening[request.model] = others
+        for session in (session for session, own in waiting if own == request):
+            if isinstance(result, Refused):
+                session.outbox.append(result)
+                continue
+            log.info("Client %s opened %s", session.identity.decode(), request.model)
+            session.share = self._cache.share_of(result[0])
+            session.share.pool.holders.append(session.holder)
+            session.outbox.append(result[1])
+        if others:
+            self._start_opening(others[0][1])
+
+
+def _share_of(session: Session) -> Share:
+    if session.share is None:
+        raise DaemonError("A client must open a model first.")
+    return session.share

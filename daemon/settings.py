@@ -1,0 +1,170 @@
+"""Settings: a flag, then a variable, then config.toml. No other module reads the environment."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from deltafin.tiers.errors import InputError
+from deltafin.tiers.home import Home
+from deltafin.tiers.sizes import parse_size
+from deltafin.tiers.text_files import decode_text
+
+BACKENDS = ("auto", "mlx", "native")
+EFFORTS = ("low", "high", "max", "off")
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: Home
+    model: str = "granite"
+    memory: int | None = None
+    """The daemon's cache; None lets it follow the free memory."""
+    backend: str = "auto"
+    effort: str | None = None
+    profile: bool = False
+    endpoint: str = "https://huggingface.co"
+    warnings: tuple[str, ...] = ()
+    """About whatever was set and has no effect."""
+
+
+def _one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        word = synonyms.get(text.lower(), text.lower())
+        if word not in choices:
+            raise InputError(f"{text!r} is not one of {', '.join((*choices, *synonyms))}.")
+        return word
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    synonyms = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
+    return _one_of("on", "off", **synonyms)(text) == "on"
+
+
+def _endpoint(text: str) -> str:
+    url = text if "://" in text else f"https://{text}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or " " in url:
+        raise InputError(f"{text!r} is not an address like https://huggingface.co.")
+    return url.rstrip("/")
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "model": str,
+    "memory": lambda text: None if text.lower() == "auto" else parse_size(text),
+    "backend": _one_of(*BACKENDS),
+    "effort": _one_of(*EFFORTS),
+    "profile": _switch,
+    "endpoint": _endpoint,
+}
+
+# Other programs' variables, each with its setting and a translation of its value.
+_ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
+    "K3_RAM_GB": ("memory", "{}GB".format),
+    "K3_DEV": ("backend", _one_of(*BACKENDS, cpu="native", mps="mlx", metal="mlx", cuda="mlx")),
+    "K3_PROFILE": ("profile", str),
+    "K3_REASONING_EFFORT": ("effort", str),
+    "K3_HF_HOST": ("endpoint", str),
+    "HF_ENDPOINT": ("endpoint", str),
+}
+
+
+def find_home(given: object = None) -> Home:
+    root = given or os.environ.get("DELTAFIN_HOME") or platformdirs.user_data_path("deltafin")
+    try:
+        return Home(Path(str(root)).expanduser().resolve())
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{root} cannot be the home folder ({error}).") from error
+
+
+def load_settings(**flags: object) -> Settings:
+    """`flags` are named as the fields of `Settings`; None means not given."""
+    home, environ = find_home(flags.get("home")), os.environ
+    file = _read_config(home.config)
+    values = {}
+    for name, parse in _PARSERS.items():
+        own = f"DELTAFIN_{name.upper()}"
+        aliases = [(key, how) for key, (setting, how) in _ALIASES.items() if setting == name]
+        sources: list[tuple[str, object, Callable[[str], str]]] = [
+            (f"--{name}", _spelled(flags.get(name)), str),
+            *((key, environ.get(key) or None, how) for key, how in [(own, str), *aliases]),
+            (f"{name} in {home.config}", file.get(name), str),
+        ]
+        for where, value, translate in sources:
+            if value is not None:
+                try:
+                    values[name] = parse(translate(str(value).strip()))
+                except InputError as error:
+                    raise InputError(f"{where}: {error}") from None
+                break
+    return Settings(home, warnings=_unknown(environ, file, home), **values)
+
+
+def hub_token() -> str | None:
+    """From HF_TOKEN, or the file that `hf auth login` writes."""
+    from huggingface_hub import get_token  # Slow to import, and folders do not need it.
+
+    return get_token()
+
+
+def daemon_environment(home: Home) -> dict[str, str]:
+    """For a daemon that a client starts: its settings come as flags, or from config.toml."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("DELTAFIN_") and name not in _ALIASES
+    }
+    return inherited | {"DELTAFIN_HOME": str(home.root), "OPENBLAS_NUM_THREADS": "1"}
+
+
+def require_true_float32() -> None:
+    """On CUDA and M5-class GPUs MLX rounds float32 products by default, which changes tokens."""
+    os.environ["MLX_ENABLE_TF32"] = "0"
+
+
+def _spelled(flag: object) -> object:
+    """A `Path` always means a folder, even one with an alias's name."""
+    return flag.expanduser().absolute() if isinstance(flag, Path) else flag
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(decode_text(path.read_bytes(), str(path)))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"Cannot read {path} ({error}): correct or remove it.") from error
+    for name, value in table.items():
+        if name in _PARSERS and not isinstance(value, str | int):
+            raise InputError(f"{name} in {path}: write the value as one string, in quotes.")
+    return table
+
+
+def _unknown(environ: Mapping[str, str], file: Mapping[str, Any], home: Home) -> tuple[str, ...]:
+    def warning(name: str, where: str, known: list[str]) -> str:
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        return f"{name}{where} is not a setting, and has no effect.{hint}"
+
+    variables = ["DELTAFIN_HOME", *(f"DELTAFIN_{name.upper()}" for name in _PARSERS), *_ALIASES]
+    strays = (name for name in environ if name.startswith(("DELTAFIN_", "K3_")))
+    return (
+        *(warning(name, "", variables) for name in sorted(strays) if name not in variables),
+        *(
+            warning(name, f" in {home.config}", [*_PARSERS])
+            for name in file
+            if name not in _PARSERS
+        ),
+    )

@@ -1,0 +1,161 @@
+"""One model's share of the cache: its pool, joined to real segments and real reads."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from deltafin.daemon.leases import Entry, Slot
+from deltafin.daemon.opening import Model
+from deltafin.daemon.planner import SLACK, Need
+from deltafin.daemon.pool import Pool
+from deltafin.daemon.protocol import Urgency
+from deltafin.daemon.readers import Lane, Read
+from deltafin.daemon.segments import Segments
+from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.sizes import GIB, format_size
+from deltafin.tiers.sources import Loaded
+
+log = logging.getLogger(__name__)
+
+SEGMENTS_PER_SHARE = 16  # Memory is taken and given back in steps of about this part.
+STARVATION_S = 1.0
+
+
+@dataclass
+class Plant:
+    """What all shares have in common."""
+
+    segments: Segments
+    drive: Lane
+    remote: Lane
+    post: Callable[[Callable[[], None]], None]
+    """Runs a function on the thread that owns all state."""
+    warn: Callable[["Share", str], None]
+    limit: int = 0
+    """The most that all segments may hold."""
+    units_read: Counter[str] = field(default_factory=Counter)
+    bytes_read: Counter[str] = field(default_factory=Counter)
+
+
+class Share:
+    def __init__(self, model: Model, plant: Plant) -> None:
+        self.model = model
+        self.pool = Pool(model.catalog.kinds, model.catalog.layers, self)
+        self.quota = 0
+        self.reads: dict[Entry, tuple[Lane, Read]] = {}
+        self._plant = plant
+        self._live: dict[int, int] = {}
+        """Each segment's number of slots, the newest last."""
+        self._overdraft: list[int] = []
+        self._retiring: list[int] = []
+        self._starved_since: float | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.pool.holders or self._live or self._overdraft or self._retiring)
+
+    def need(self) -> Need:
+        least = self.pool.reserved
+        most = len(self.model.catalog) + least + SLACK if least else sum(self._live.values())
+        return Need(self.model.slot_size, least, most, in_use=bool(least))
+
+    def set_quota(self, slots: int) -> None:
+        self.quota = slots
+        while sum(self._live.values()) > slots:
+            self._retire(self._live.popitem()[0])
+        capacity = sum(self._live.values()) + self._room()
+        self.pool.resize(capacity)
+        if self._overdraft:
+            busy = sum(not entry.is_idle for entry in self.pool.entries.values())
+            if capacity - busy >= self.pool.reserved:
+                while self._overdraft:
+                    self._retire(self._overdraft.pop())
+
+    def drained(self) -> list[int]:
+        """Takes the retired segments that have become empty."""
+        empty = [number for number in self._retiring if not self.pool.occupied[number]]
+        for number in empty:
+            self._retiring.remove(number)
+            del self.pool.occupied[number]
+        return empty
+
+    def relieve(self, now: float) -> None:
+        """A stopped client or a hung read can sit on memory for ever, and must block nobody.
+
+        A reserve that stays unmet is therefore made up beyond the budget, a slot at a time.
+        """
+        if not self.pool.is_starved:
+            self._starved_since = None
+        elif self._starved_since is None:
+            self._starved_since = now
+        elif now - self._starved_since > STARVATION_S:
+            self._starved_since = None
+            if len(self._overdraft) < self.pool.reserved:
+                self._overdraw()
+
+    def grow(self) -> list[Slot]:
+        size = self.model.slot_size
+        step = max(1, min(self.quota // SEGMENTS_PER_SHARE, GIB // size))
+        count = min(step, self._room())
+        if not count:
+            return []
+        try:
+            number = self._plant.segments.make(count * size)
+        except BudgetError as error:
+            self._plant.warn(self, str(error))
+            return []
+        self._live[number] = count
+        return [Slot(number, index * size) for index in range(count)]
+
+    def read(self, entry: Entry, urgency: Urgency) -> None:
+        if entry not in self.reads:
+            plant, source = self._plant, self.model.source
+            slot = plant.segments.view(*entry.slot, self.model.slot_size)
+            self.reads[entry] = (
+                plant.drive if source.is_local(entry.unit) else plant.remote,
+                Read(
+                    partial(source.load, entry.unit, slot),
+                    lambda result: plant.post(partial(self._finish, entry, result)),
+                ),
+            )
+        lane, read = self.reads[entry]
+        lane.submit(read, urgency)
+
+    def cancel(self, entry: Entry) -> bool:
+        cancelled = self.reads[entry][1].take()
+        if cancelled:
+            del self.reads[entry]
+        return cancelled
+
+    def _finish(self, entry: Entry, result: Loaded | str) -> None:
+        del self.reads[entry]
+        if isinstance(result, str):
+            self.pool.failed(entry, result)
+            return
+        self._plant.units_read[result.tier.value] += 1
+        self._plant.bytes_read[result.tier.value] += int(self.model.catalog.sizes[entry.unit])
+        if result.warning:
+            self._plant.warn(self, result.warning)
+        self.pool.loaded(entry, result.starts, result.tier.value)
+
+    def _room(self) -> int:
+        """How many more slots may be made now."""
+        unused = (self._plant.limit - self._plant.segments.used) // self.model.slot_size
+        return max(0, min(self.quota - sum(self._live.values()), unused))
+
+    def _retire(self, number: int) -> None:
+        self._retiring.append(number)
+        self.pool.retire(number)
+
+    def _overdraw(self) -> None:
+        size = self.model.slot_size
+        try:
+            number = self._plant.segments.make(size)
+        except BudgetError as error:
+            self.pool.refuse_waiting(str(error))
+            return
+        log.warning("Memory is held and not given back: using %s more", format_size(size))
+        self._overdraft.append(number)
+        self.pool.add_slots([Slot(number, 0)])

@@ -1,0 +1,206 @@
+"""Cuts a checkpoint into units, from its headers alone."""
+
+import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from deltafin.tiers.catalog import EXTENT, PIECE, UNIT, Catalog, Kind, Table, Tensor
+from deltafin.tiers.errors import ModelError
+from deltafin.tiers.headers import ITEM_SIZES, Stored
+from deltafin.tiers.layouts.layout import Layout
+from deltafin.tiers.sizes import KIB, MIB
+
+SMALLEST_UNIT = 16 * KIB
+LARGEST_LOOKUP = MIB  # A token needs one row of it.
+MOST_EXTENTS = 4  # Each is a read of its own, and pads every slot by up to two pages.
+FLOATS = ("BF16", "F16", "F32")
+
+
+class _Rows(NamedTuple):
+    """Some rows of a stored tensor."""
+
+    stored: Stored
+    row: int
+    rows: int
+
+
+@dataclass
+class _Sorted:
+    """A checkpoint's tensors by what they are to become. Keys are layers, -1 for none."""
+
+    resident: dict[int, list[Stored]] = field(default_factory=lambda: defaultdict(list))
+    matrices: dict[int, dict[int, Stored]] = field(default_factory=lambda: defaultdict(dict))
+    experts: dict[tuple[int, int], list[Stored]] = field(default_factory=lambda: defaultdict(list))
+    ends: dict[str, Stored] = field(default_factory=dict)
+
+
+def cut(layout: Layout, files: list[str], tensors: Iterable[Stored], name: str) -> Catalog:
+    found = _sort(layout, tensors, name)
+    _check_whole(layout, found, name)
+    # Spine units take the size of an expert, so that one slot size serves both.
+    expert_size = max(sum(part.length for part in parts) for parts in found.experts.values())
+    size = max(expert_size, SMALLEST_UNIT)
+
+    tables = _Tables()
+    for layer, small in sorted(found.resident.items()):
+        tables.add_all(Kind.RESIDENT, layer, _pack(sorted(small, key=_place), size))
+    if layout.head != layout.embedding:
+        lookup = _pack([found.ends[layout.embedding]], min(size, LARGEST_LOOKUP))
+        tables.add_all(Kind.LOOKUP, -1, lookup)
+    for layer, by_use in sorted(found.matrices.items()):
+        tables.add_all(Kind.MATRIX, layer, _pack([by_use[use] for use in sorted(by_use)], size))
+    tables.add_all(Kind.MATRIX, -1, _pack([found.ends[layout.head]], size))
+    for layer in layout.expert_layers:
+        experts = (sorted(found.experts[layer, i], key=_place) for i in range(layout.experts))
+        whole = ([_Rows(part, 0, _row_count(part)) for part in parts] for parts in experts)
+        tables.add_all(Kind.EXPERT, layer, whole)
+    return tables.catalog(files)
+
+
+def _place(tensor: Stored) -> tuple[int, int]:
+    return tensor.file, tensor.offset
+
+
+def _row_count(tensor: Stored) -> int:
+    return tensor.shape[0] if tensor.shape else 1
+
+
+def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
+    found = _Sorted()
+    uses = {matrix: use for use, matrix in enumerate(layout.matrices)}
+    spine: set[str] = set()
+    shared: dict[Tensor, Tensor] = {}
+    for tensor in tensors:
+        match = layout.layer.fullmatch(tensor.name)
+        layer, rest = (int(match[1]), match[2]) if match else (-1, "")
+        if not layout.is_wanted(tensor.name) or layer >= layout.layers or not tensor.length:
+            continue
+        if tensor.dtype not in ITEM_SIZES:
+            raise _unsupported(name, tensor)
+        if expert := layout.expert.fullmatch(rest):
+            stacked = "id" not in layout.expert.groupindex
+            if stacked and tensor.shape[:1] != (layout.experts,):
+                raise _mismatch(name, f"{tensor.name} does not hold {layout.experts} experts")
+            # One object for the name and shape that thousands of experts have in common.
+            form = Tensor(expert["part"], tensor.dtype, tensor.shape[stacked:])
+            form = shared.setdefault(form, form)
+            ids = range(layout.experts) if stacked else [int(expert["id"])]
+            length = tensor.length // len(ids)
+            for step, number in enumerate(ids):
+                part = Stored(*form, tensor.file, tensor.offset + step * length, length)
+                found.experts[layer, number].append(part)
+            continue
+        if tensor.name in spine:
+            raise _mismatch(name, f"it has {tensor.name} twice")
+        spine.add(tensor.name)
+        is_end = tensor.name in (layout.embedding, layout.head)
+        if not is_end and rest not in uses:
+            found.resident[layer].append(tensor)
+        elif tensor.dtype not in FLOATS or len(tensor.shape) != 2:
+            raise _unsupported(name, tensor)
+        elif is_end:
+            found.ends[tensor.name] = tensor
+        else:
+            found.matrices[layer][uses[rest]] = tensor
+    return found
+
+
+def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
+    for end in (layout.embedding, layout.head):
+        if end not in found.ends:
+            raise _mismatch(name, f"it lacks {end}")
+    if not layout.expert_layers:
+        raise ModelError(f"{name} is a dense model: Deltafin runs mixture-of-experts models.")
+    first = None
+    for layer in layout.expert_layers:
+        for number in range(layout.experts):
+            form = sorted(part[:3] for part in found.experts.get((layer, number), ()))
+            first = first or form
+            if not form or form != first:
+                why = f"expert {number} of layer {layer} is missing or unlike the others"
+                raise _mismatch(name, why)
+
+
+def _pack(tensors: list[Stored], size: int) -> Iterator[list[_Rows]]:
+    """Fills units of at most `size` bytes with the tensors' rows, in order."""
+    unit: list[_Rows] = []
+    room, extents, end = size, 0, (-1, -1)
+    for tensor in tensors:
+        total = _row_count(tensor)
+        width = tensor.length // total
+        row = 0
+        while row < total:
+            joins = end == _place(tensor) and (size - room) % 8 == 0
+            # A sliver costs a multiplication of its own, and saves almost nothing.
+            sliver = (total - row) * width > room and room < max(width, size // 16)
+            if unit and (sliver or (extents == MOST_EXTENTS and not joins)):
+                yield unit
+                unit, room, extents, joins = [], size, 0, False
+            rows = min(total - row, max(1, room // width))
+            unit.append(_Rows(tensor, row, rows))
+            row += rows
+            room -= rows * width
+            extents += not joins
+            end = (tensor.file, tensor.offset + row * width)
+    if unit:
+        yield unit
+
+
+class _Tables:
+    """The catalog's tables as they grow, with no Python object for each row."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[str, str, tuple[int, ...]], int] = {}
+        self._units = array.array("q")
+        self._pieces = array.array("q")
+        self._extents = array.array("q")
+
+    def add_all(self, kind: Kind, layer: int, units: Iterable[list[_Rows]]) -> None:
+        for number, unit in enumerate(units):
+            self._open_unit(kind, layer, number)
+            extent, file, start, end = -1, -1, 0, 0
+            for stored, row, rows in unit:
+                width = stored.length // _row_count(stored)
+                offset = stored.offset + row * width
+                # Readers align each extent to 8 bytes, and so each piece in it.
+                if (stored.file, offset) != (file, end) or (offset - start) % 8:
+                    extent, file, start = extent + 1, stored.file, offset
+                    self._extents.extend((file, start, 0))
+                end = offset + rows * width
+                self._extents[-1] = end - start
+                tensor = self._tensors.setdefault(stored[:3], len(self._tensors))
+                self._pieces.extend((tensor, row, rows, extent, offset - start))
+
+    def _open_unit(self, kind: int, layer: int, number: int) -> None:
+        firsts = len(self._pieces) // len(PIECE.descr), len(self._extents) // len(EXTENT.descr)
+        self._units.extend((kind, layer, number, *firsts))
+
+    def catalog(self, files: list[str]) -> Catalog:
+        self._open_unit(0, 0, 0)
+        return Catalog(
+            files,
+            [Tensor(*tensor) for tensor in self._tensors],
+            _table(self._units, UNIT),
+            _table(self._pieces, PIECE),
+            _table(self._extents, EXTENT),
+        )
+
+
+def _table(values: "array.array[int]", dtype: np.dtype[np.void]) -> Table:
+    columns = np.frombuffer(values, np.int64).reshape(-1, len(dtype.descr)).T
+    return np.asarray(np.rec.fromarrays(list(columns), dtype=dtype)).view(dtype)
+
+
+def _mismatch(name: str, why: str) -> ModelError:
+    return ModelError(f"{name} does not match its config.json ({why}): download it again.")
+
+
+def _unsupported(name: str, tensor: Stored) -> ModelError:
+    return ModelError(
+        f"{name} stores {tensor.name} as {tensor.dtype} {list(tensor.shape)}, "
+        "which is not supported: use the original checkpoint."
+    )

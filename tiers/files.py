@@ -1,0 +1,109 @@
+"""Private folders, and files that are either whole or absent after a crash."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from deltafin.tiers.errors import StoreError
+
+PARTIAL = ".partial"
+
+Record = TypeVar("Record", bound=msgspec.Struct)
+
+
+def private_folder(path: Path) -> Path:
+    """Makes `path` a folder that only this user can enter."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = path.stat()
+        if status.st_uid != os.geteuid():
+            raise StoreError(f"{path} belongs to another user: set DELTAFIN_HOME to your own.")
+        if stat.S_IMODE(status.st_mode) & 0o077:
+            path.chmod(0o700)
+    except OSError as error:
+        raise StoreError(
+            f"Cannot use the folder {path} ({error.strerror}): "
+            "set DELTAFIN_HOME to one that you can write to."
+        ) from error
+    return path
+
+
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for files that only this user can read."""
+    return os.open(path, flags, 0o600)
+
+
+def sync(descriptor: int) -> None:
+    # On macOS fsync stops at the drive's cache, and some file systems lack the full form.
+    if (full := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, full)
+            return
+    os.fsync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Makes the renames in a folder durable, where the file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is whole and on the disk."""
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    try:
+        with open(temporary, "xb", opener=open_private) as file:
+            yield file
+            file.flush()
+            sync(file.fileno())
+            if hasattr(os, "posix_fadvise"):
+                # The daemon has its own cache; a second copy would only crowd it.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        temporary.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+    sync_folder(path.parent)
+
+
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    with atomic_file(path) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read_record(path: Path, kind: type[Record], version: int) -> Record:
+    """Reads a JSON record, refusing one that a later release wrote."""
+    data = path.read_bytes()
+    try:
+        check_version(path, msgspec.json.decode(data, type=_Versioned).version, version)
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StoreError(f"{path} is damaged ({error}): move it away and try again.") from error
+
+
+class NewerFormatError(StoreError):
+    """Something stored was written by a later release, and must be left as it is."""
+
+
+def check_version(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise NewerFormatError(
+            f"{path} has format {found}, and this release reads up to {known}: upgrade Deltafin."
+        )

@@ -1,0 +1,121 @@
+"""A checkpoint folder that the user already has, read in place and never written."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from deltafin.tiers import payload
+from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.direct import DirectFile, superset
+from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.headers import LARGEST_SMALL_FILE
+from deltafin.tiers.ledger import Ledger
+from deltafin.tiers.payload import Starts
+
+Stamp = tuple[int, int]
+"""A file's size and its modification time in nanoseconds."""
+
+
+class Folder:
+    """The folder as a `Checkpoint`. It notes the stamp of each file that it is asked about."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+        self.stamps: dict[str, Stamp | None] = {}
+
+    @classmethod
+    def is_unchanged(cls, path: str, stamps: Mapping[str, Stamp | None]) -> bool:
+        folder = cls(Path(path))
+        try:
+            return all(folder.stamp(file) == was for file, was in stamps.items())
+        except ModelError:
+            return False
+
+    def stamp(self, file: str) -> Stamp | None:
+        try:
+            return _stamp((self.path / file).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise self._unreadable(file, error) from error
+
+    def size(self, file: str) -> int | None:
+        stamp = self.stamps[file] = self.stamp(file)
+        return stamp[0] if stamp else None
+
+    def small_file(self, file: str) -> bytes | None:
+        size = self.size(file)
+        if size is None:
+            return None
+        if size > LARGEST_SMALL_FILE:
+            raise ModelError(f"{self.path / file} is absurdly large: download it again.")
+        return self.read(file, 0, size)
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        try:
+            with (self.path / file).open("rb") as handle:
+                handle.seek(offset)
+                return handle.read(length)
+        except OSError as error:
+            raise self._unreadable(file, error) from error
+
+    def _unreadable(self, file: str, error: OSError) -> ModelError:
+        return ModelError(
+            f"Cannot read {self.path / file} ({error.strerror}): check the file and its drive."
+        )
+
+
+class InPlace:
+    """Reads units from the folder's shards into slots."""
+
+    def __init__(
+        self, folder: Path, stamps: Mapping[str, Stamp | None], catalog: Catalog, ledger: Ledger
+    ) -> None:
+        self._paths = [folder / file for file in catalog.files]
+        self._stamps = [stamps[file] for file in catalog.files]
+        self._catalog = catalog
+        self._ledger = ledger
+
+    def read(self, unit: int, slot: memoryview) -> Starts:
+        extents = self._catalog.extents_of(unit)
+        # Twice, since a drive can return wrong bytes once and the right ones after.
+        for _ in range(2):
+            starts, used = [], 0
+            for extent in extents:
+                start, length = superset(extent.offset, extent.length)
+                lead = extent.offset - start
+                target = slot[used : used + length]
+                self._read_range(unit, extent.file, target, start, lead + extent.length)
+                if lead % 8:
+                    aligned = lead - lead % payload.EXTENT_ALIGNMENT
+                    target[aligned : aligned + extent.length] = target[lead : lead + extent.length]
+                    lead = aligned
+                starts.append(used + lead)
+                used += length
+            if self._ledger.agrees(unit, payload.checksum(slot, starts, extents)):
+                return starts
+        raise StoreError(
+            f"Unit {self._catalog.key(unit)} in {self._paths[extents[0].file]} differs from "
+            "when it was first read: check the drive, and download that file again."
+        )
+
+    def _read_range(
+        self, unit: int, file: int, target: memoryview, offset: int, needed: int
+    ) -> None:
+        path = self._paths[file]
+        try:
+            with DirectFile(path) as handle:
+                handle.read_into(target, offset, needed)
+                stamp = _stamp(handle.stat())
+        except OSError as error:
+            raise StoreError(
+                f"Cannot read unit {self._catalog.key(unit)} from {path} ({error.strerror}): "
+                "check the file and its drive."
+            ) from error
+        if stamp != self._stamps[file]:
+            raise StoreError(f"{path} changed while it was in use: load the model again.")
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,63 @@
+"""The paths inside a home folder."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from deltafin.tiers.files import private_folder
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.toml"
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def drive(self) -> Path:
+        # The suffix keeps Spotlight out.
+        return self.root / "store.noindex"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def log(self) -> Path:
+        return self.logs / "deltafind.log"
+
+    @property
+    def run(self) -> Path:
+        return self.root / "run"
+
+    @property
+    def clients(self) -> Path:
+        """Holds the file that each client locks for as long as it lives."""
+        return self.run / "clients"
+
+    @property
+    def lock(self) -> Path:
+        return self.run / "daemon.lock"
+
+    @property
+    def address(self) -> Path:
+        return self.run / "daemon.json"
+
+    def prepare(self) -> None:
+        ours = {self.config, self.models, self.drive, self.logs, self.run}
+        is_shared = False
+        with contextlib.suppress(OSError):
+            is_shared = any(
+                path not in ours and not path.name.startswith(".") for path in self.root.iterdir()
+            )
+        # A folder with other uses keeps its mode. All that we put in it is private by itself.
+        if not is_shared:
+            private_folder(self.root)
+        for folder in (self.run, self.clients, self.logs):
+            private_folder(folder)

@@ -1,0 +1,57 @@
+"""What a user can call a model: an alias, a hub repo or a folder."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from deltafin.tiers.errors import ModelError
+
+ALIASES = {
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "kimi-k3": "moonshotai/Kimi-K3",
+}
+REVISIONS = {"moonshotai/Kimi-K3": "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721"}
+"""Later revisions of K3 changed the chat format."""
+
+_REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A folder's absolute path, or a repo's name."""
+
+    name: str
+
+    @property
+    def is_folder(self) -> bool:
+        return self.name.startswith("/")
+
+
+def find_origin(model: str) -> Origin:
+    """An alias wins over a folder of its name, which `./granite` still reaches."""
+    if model.lower() in ALIASES:
+        return Origin(ALIASES[model.lower()])
+    try:
+        path = Path(model).expanduser()
+        is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"Cannot look for the model {model} ({error}).") from error
+    if is_folder:
+        return Origin(str(path.resolve()))
+    if is_file:
+        raise ModelError(f"{model} is a file: name the folder that holds the checkpoint.")
+    if is_repo(model):
+        return Origin(model)
+    raise ModelError(
+        f"The model {model!r} was not found: name a checkpoint folder, a hub repo "
+        f"(owner/name) or an alias ({', '.join(ALIASES)})."
+    )
+
+
+def is_repo(name: str) -> bool:
+    return bool(_REPO.fullmatch(name))
+
+
+def short_name(name: str) -> str:
+    """The alias of a repo, if it has one."""
+    return next((alias for alias, repo in ALIASES.items() if repo == name), name)

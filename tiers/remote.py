@@ -1,0 +1,234 @@
+"""The remote tier: one revision of a hub repo, read by Range requests."""
+
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import quote
+
+import httpx
+
+from deltafin.tiers import payload
+from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.headers import LARGEST_SMALL_FILE
+from deltafin.tiers.payload import Starts
+
+PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)
+"""Seconds before each new try."""
+TRIES_WHILE_UNREACHED = 2  # With no answer so far there is probably no network: say so soon.
+LONGEST_PAUSE = 300.0
+TIMEOUT = httpx.Timeout(30.0, connect=10.0)
+
+Result = TypeVar("Result")
+
+
+class _Passing(Exception):
+    """A failure that another try may cure."""
+
+    def __init__(self, why: str, pause: float = 0.0) -> None:
+        super().__init__(why)
+        self.pause = pause
+
+
+@dataclass(frozen=True)
+class _Address:
+    url: httpx.URL
+    size: int
+
+
+class Repo:
+    """A hub repo as a `Checkpoint`. Any thread may use it."""
+
+    def __init__(self, name: str, revision: str, endpoint: str, token: str | None) -> None:
+        self.name = name
+        self.revision = revision
+        self._endpoint = httpx.URL(endpoint)
+        self._token = token
+        self._addresses: dict[str, _Address] = {}
+        self._resolving = threading.Lock()
+        self._reached = False
+        try:
+            self._http = httpx.Client(timeout=TIMEOUT, headers={"Accept-Encoding": "identity"})
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            raise StoreError(
+                f"Cannot set up connections to {endpoint} ({error}): "
+                "check the proxy and certificate variables."
+            ) from error
+
+    def commit(self) -> str:
+        """The commit that a branch names now. Fetching at it never mixes two revisions."""
+
+        def ask() -> str:
+            response = self._send("HEAD", self._url("config.json"), stay_on_hub=True)
+            response.close()
+            if self._is_absent(response, "config.json"):
+                raise ModelError(f"{self.name} has no config.json, so it is not a checkpoint.")
+            hops = (*response.history, response)
+            return next(filter(None, (hop.headers.get("X-Repo-Commit") for hop in hops)), "")
+
+        commit = self._retrying(ask)
+        if not re.fullmatch(r"[0-9a-f]{40}", commit):
+            raise StoreError(
+                f"{self._endpoint} did not name the revision of {self.name}: check HF_ENDPOINT."
+            )
+        return commit
+
+    def small_file(self, file: str) -> bytes | None:
+        def fetch() -> bytes | None:
+            with contextlib.closing(self._send("GET", self._url(file))) as response:
+                if self._is_absent(response, file):
+                    return None
+                data = bytearray()
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) > LARGEST_SMALL_FILE:
+                        raise ModelError(f"{file} in {self.name} is absurdly large.")
+                return bytes(data)
+
+        return self._retrying(fetch)
+
+    def size(self, file: str) -> int | None:
+        address = self._retrying(lambda: self._resolve(file))
+        return address.size if address else None
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        data = bytearray(length)
+        self.read_into(memoryview(data), file, offset)
+        return bytes(data)
+
+    def read_into(self, target: memoryview, file: str, offset: int) -> None:
+        def fetch() -> None:
+            done = 0
+            for chunk in self._range(file, offset, len(target)):
+                if done + len(chunk) > len(target):
+                    raise _Passing("it sent more than was asked for")
+                target[done : done + len(chunk)] = chunk
+                done += len(chunk)
+            if done < len(target):
+                raise _Passing("it sent less than was asked for")
+
+        self._retrying(fetch)
+
+    def read_unit(self, catalog: Catalog, unit: int, slot: memoryview) -> Starts:
+        extents = catalog.extents_of(unit)
+        starts, _ = payload.packed(extents)
+        for start, (file, offset, length) in zip(starts, extents, strict=True):
+            self.read_into(slot[start : start + length], catalog.files[file], offset)
+        return starts
+
+    def _range(self, file: str, offset: int, length: int) -> Iterator[bytes]:
+        address = self._resolve(file)
+        if address is None:
+            raise StoreError(f"{self._endpoint} no longer has {file} of {self.name}.")
+        span = f"{offset}-{offset + length - 1}"
+        with contextlib.closing(self._send("GET", address.url, f"bytes={span}")) as response:
+            if response.status_code in (401, 403, 404, 410):
+                if self._addresses.get(file) is address:
+                    self._addresses.pop(file, None)
+                raise _Passing(f"it answered {response.status_code}")
+            # A server that ignores Range would send the whole shard.
+            if response.status_code != 206:
+                raise _Passing(f"it answered a Range request with {response.status_code}")
+            if response.headers.get("Content-Range") != f"bytes {span}/{address.size}":
+                raise _Passing("it sent another range than was asked for")
+            yield from response.iter_raw()
+
+    def _resolve(self, file: str) -> _Address | None:
+        """The hub limits resolving, so a shard's signed address is kept until it expires."""
+        with self._resolving:
+            if address := self._addresses.get(file):
+                return address
+            response = self._send("HEAD", self._url(file), stay_on_hub=True)
+            response.close()
+            if self._is_absent(response, file):
+                return None
+            url, size = response.url, response.headers.get("Content-Length", "")
+            if response.next_request:
+                url, size = response.next_request.url, response.headers.get("X-Linked-Size", "")
+            if not size.isdecimal():
+                with contextlib.closing(self._send("GET", url, "bytes=0-0")) as probe:
+                    size = probe.headers.get("Content-Range", "").rpartition("/")[2]
+            if not size.isdecimal():
+                raise _Passing(f"it did not give the size of {file}")
+            address = self._addresses[file] = _Address(url, int(size))
+            return address
+
+    def _url(self, file: str) -> httpx.URL:
+        base = str(self._endpoint).rstrip("/")
+        return httpx.URL(f"{base}/{self.name}/resolve/{self.revision}/{quote(file)}")
+
+    def _is_hub(self, url: httpx.URL) -> bool:
+        return (url.scheme, url.netloc) == (self._endpoint.scheme, self._endpoint.netloc)
+
+    def _send(
+        self, method: str, url: httpx.URL, span: str | None = None, stay_on_hub: bool = False
+    ) -> httpx.Response:
+        """Follows redirects itself, so that the token goes to the hub and nowhere else."""
+        history: list[httpx.Response] = []
+        for _ in range(10):
+            headers = {"Range": span} if span else {}
+            if self._token and self._is_hub(url):
+                headers["Authorization"] = f"Bearer {self._token}"
+            request = self._http.build_request(method, url, headers=headers)
+            response = self._http.send(request, stream=True)
+            self._reached = True
+            if response.status_code in (408, 429) or response.is_server_error:
+                response.close()
+                raise _Passing(f"it answered {response.status_code}", _asked_pause(response))
+            onward = response.next_request
+            # The hub's own redirect to a signed address is the one that gives the size.
+            is_signed = "X-Linked-Size" in response.headers
+            if not onward or (stay_on_hub and is_signed):
+                response.history = history
+                return response
+            response.close()
+            history.append(response)
+            url = onward.url
+        raise _Passing("it redirects in a loop")
+
+    def _is_absent(self, response: httpx.Response, file: str) -> bool:
+        """Whether the repo is there and lacks the file. Any other refusal raises."""
+        if not response.is_error:
+            return False
+        code = response.headers.get("X-Error-Code")
+        if code == "GatedRepo":
+            raise ModelError(
+                f"{self.name} is gated: accept its terms on the hub, then run `hf auth login`."
+            )
+        if code == "RevisionNotFound":
+            raise ModelError(f"{self._endpoint} lacks revision {self.revision} of {self.name}.")
+        # A mirror sends no code, and a repo is known by its config.json.
+        known = code == "EntryNotFound" or (code is None and file != "config.json")
+        if response.status_code == 404 and known:
+            return True
+        raise ModelError(
+            f"The model {self.name} was not found as a folder or at {self._endpoint} "
+            f"(HTTP {response.status_code}): check the name, or run `hf auth login` if it is "
+            "private."
+        )
+
+    def _retrying(self, attempt: Callable[[], Result]) -> Result:
+        for tries, pause in enumerate((*PAUSES, None), start=1):
+            try:
+                return attempt()
+            except (_Passing, httpx.HTTPError, httpx.InvalidURL) as error:
+                if pause is None or (not self._reached and tries >= TRIES_WHILE_UNREACHED):
+                    raise StoreError(
+                        f"{self.name} cannot be downloaded from {self._endpoint} "
+                        f"({str(error) or type(error).__name__}): "
+                        "check the network connection and try again."
+                    ) from error
+                time.sleep(max(pause, error.pause if isinstance(error, _Passing) else 0))
+        raise AssertionError("The last try returns or raises.")
+
+
+def _asked_pause(response: httpx.Response) -> float:
+    """The seconds that `Retry-After` or `RateLimit` asks for."""
+    asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "")) or re.search(
+        r"\bt=(\d+)", response.headers.get("RateLimit", "")
+    )
+    return min(float(asked[1]), LONGEST_PAUSE) if asked else 0.0
