@@ -24,9 +24,9 @@ chat: environment
 	    '  $(BIN)/deltafin chat                   a conversation' \
 	    '  $(BIN)/deltafin --help                 everything else' >&2
 
-# Under DELTAFIN_TEST_REQUIRE the tests on the real Granite run too.
+# With DELTAFIN_TEST_REQUIRE=1 the real Granite is downloaded, and a skipped test fails.
 test: dev-environment
-	$(BIN)/pytest $(if $(DELTAFIN_TEST_REQUIRE),-m 'not stress') $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
 stress: dev-environment
 	$(BIN)/pytest -m stress $(PYTEST_ARGS)

@@ -97,7 +97,9 @@ class Allowance:
 
     def _part(self, size: int, kind: Kind) -> str:
         whole = self._session.catalog.bytes_of(kind)
-        return "all" if size >= whole else f"{100 * size // whole}%" if size else "none"
+        if size >= whole or not size:
+            return "all" if size else "none"
+        return f"{100 * size // whole}%" if 100 * size >= whole else "under 1%"
 
     def _grow(self, working: int, what: str, in_use: int) -> None:
         if working <= self._working:

@@ -13,6 +13,7 @@ from deltafin.tiers.machine import usable_cores
 from deltafin.tiers.sizes import MIB
 
 MLX_CACHE = 128 * MIB
+GPU = mx.Device(mx.gpu)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def choose_backend(asked: str, observer: Observer) -> Choice:
             name = f"{choice.backend.name} ({choice.backend.description})"
             observer.warn(f"The back end {name} is not used, because {wrong}: please report it.")
         elif choice:
-            if choice.backend.device == mx.gpu:
+            if candidate is _gpu:
                 mx.enable_compile()
             reason = "as asked" if asked == choice.backend.name else choice.reason
             reason = "as a fallback" if has_failed else reason
@@ -63,21 +64,20 @@ def _native(observer: Observer) -> Choice | None:
 
 
 def _gpu(observer: Observer) -> Choice | None:
-    gpu = mx.Device(mx.gpu)
     try:
-        device = mx.device_info(gpu)
+        device = mx.device_info(GPU)
     except RuntimeError as error:
         observer.warn(f"The GPU cannot be used ({error}).")
         return None
     name = device.get("device_name", "the GPU")
     if not mx.metal.is_available():
-        return Choice(MlxBackend(gpu, f"on {name} with CUDA"), "since there is a GPU")
+        return Choice(MlxBackend(GPU, f"on {name} with CUDA"), "since there is a GPU")
     adoption = probe_adoption()
     if adoption is Adoption.NONE:
         observer.warn("Metal cannot use the daemon's memory in place, so weights are copied.")
     limit = device.get("max_recommended_working_set_size")
     return Choice(
-        MlxBackend(gpu, f"on {name} with Metal", None if adoption is Adoption.NONE else adopt),
+        MlxBackend(GPU, f"on {name} with Metal", None if adoption is Adoption.NONE else adopt),
         "since there is a GPU",
         maps_writable=adoption is Adoption.WRITABLE,
         working_set=int(limit) if limit else None,

@@ -1,0 +1,134 @@
+"""The branches that only Metal takes, on the CPU with Metal's availability patched in.
+
+An adopted slot is an MLX array that follows the slot's bytes, and is overwritten with NaN the
+moment its lease ends. This shows that the logic is sound, and nothing about a real Mac.
+"""
+
+import sys
+import types
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models import kimi_k3  # noqa: F401  It builds Metal kernels if imported under the patch.
+
+from deltafin.client import DeltafinError, load
+from deltafin.client.kernels import adoption, choice, mlx_backend
+from deltafin.client.kernels.adoption import Adoption, probe_adoption
+from deltafin.client.leases import Leases
+from support.running import Notes, slots, trace
+from support.stock import stock_greedy
+
+PROMPT = [5, 80, 113, 7, 42, 200, 9]
+
+
+@pytest.fixture
+def metal(home, monkeypatch):
+    """Call it to switch Metal on. It gives the addresses of the slots that were wrapped."""
+    wrapped, grant, finish = [], Leases._lease, Leases.finish
+
+    def asarray(slot, copy):
+        assert copy is False
+        assert slot.ctypes.data % 4096 == len(slot) % 16384 == 0
+        wrapped.append(slot.ctypes.data)
+        return mx.array(slot)
+
+    def granted(self, message):
+        lease = grant(self, message)
+        if lease.slot.wrapped is not None:
+            np.array(lease.slot.wrapped, copy=False)[:] = lease.slot.bytes
+        return lease
+
+    def finished(self, lease):
+        finish(self, lease)
+        if lease.unit not in self.held and lease.slot.wrapped is not None:
+            np.array(lease.slot.wrapped, copy=False)[:] = 0xFF
+
+    def switch_on(mode=Adoption.READ_ONLY, working_set=10**10):
+        device = {"device_name": "a stand-in", "max_recommended_working_set_size": working_set}
+        monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+        monkeypatch.setattr(mx, "device_info", lambda _: device)
+        monkeypatch.setattr(mx, "asarray", asarray)
+        monkeypatch.setattr(choice, "GPU", mx.Device(mx.cpu))
+        monkeypatch.setattr(choice, "probe_adoption", lambda: mode)
+        monkeypatch.setattr(Leases, "_lease", granted)
+        monkeypatch.setattr(Leases, "finish", finished)
+        return wrapped
+
+    yield switch_on
+    mx.disable_compile()
+
+
+@pytest.mark.parametrize(
+    ("fixture", "mode"), [("tiny_k3", Adoption.READ_ONLY), ("tiny_granite", Adoption.WRITABLE)]
+)
+def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture, mode):
+    folder, notes = request.getfixturevalue(fixture), Notes()
+    ids, logits = stock_greedy(folder, PROMPT, 5)
+    wrapped = metal(mode)
+    with load(folder, memory=slots(folder, 5), observer=notes) as model:
+        wrapped.clear()
+        got = trace(model, PROMPT, 5)
+        assert model._engine.session._leases.writable == (mode is Adoption.WRITABLE)
+    assert "with Metal" in notes.informed[1]
+    assert got.ids == ids
+    np.testing.assert_allclose(got.logits, logits, atol=1e-3)
+    assert 1 < len(wrapped) == len(set(wrapped)) <= 5
+
+
+def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, monkeypatch):
+    metal()
+    with load(tiny_k3, memory=slots(tiny_k3, 5)) as model:
+        lazy = types.SimpleNamespace(**vars(mx) | {"eval": lambda *arrays: None})
+        monkeypatch.setattr(mlx_backend, "mx", lazy)
+        with pytest.raises(DeltafinError, match="NaN"):
+            trace(model, PROMPT, 2)
+
+
+def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_granite):
+    ids, _ = stock_greedy(tiny_granite, PROMPT, 3)
+    wrapped, notes = metal(Adoption.NONE), Notes()
+    with load(tiny_granite, observer=notes) as model:
+        assert trace(model, PROMPT, 3).ids == ids
+    assert not wrapped
+    assert "weights are copied" in notes.warned[0]
+
+
+def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
+    metal()
+    with load(tiny_k3) as model:
+        client = model._engine.allowance.size
+    metal(working_set=client + slots(tiny_k3, 10))
+    with load(tiny_k3) as model:
+        assert model._engine.allowance.plan.cache == slots(tiny_k3, 10)
+    metal(working_set=client)
+    with pytest.raises(DeltafinError, match="the GPU can use"):
+        load(tiny_k3)
+
+
+CHILD = f"""
+import os, sys
+import mlx.core as mx
+import {adoption.__name__} as adoption
+
+class Aliasing:
+    def __init__(self, slot): self.slot = slot
+    def __getitem__(self, part): return mx.array(self.slot[part])
+
+adoption.adopt = {{}}
+adoption.compute_when_asked(*sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("adopt", "mode"),
+    [
+        ("Aliasing", Adoption.READ_ONLY),
+        ("Aliasing if sys.argv[3] == 'writable' else lambda _: os._exit(9)", Adoption.WRITABLE),
+        ("mx.array", Adoption.NONE),
+        ("lambda slot: None", Adoption.NONE),
+    ],
+    ids=["works", "dies on read-only memory", "goes stale", "refuses"],
+)
+def test_the_probe_trusts_only_a_wrapping_that_sees_rewrites(adopt, mode):
+    assert probe_adoption([sys.executable, "-c", CHILD.format(adopt)]) is mode

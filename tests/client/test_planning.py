@@ -1,0 +1,108 @@
+"""Memory plans, against a real daemon on a make-believe machine."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from deltafin.client import DeltafinError, load, planning
+from deltafin.client.control import ask_daemon
+from deltafin.daemon.planner import headroom
+from deltafin.daemon.protocol import find_daemon
+from support.checkpoints import make_granite
+from support.running import Notes, slots, started, wait_until
+from support.starved_daemon import TOTAL
+from support.stock import stock_greedy
+
+PROMPT = [5, 80, 113]
+HEADROOM = headroom(TOTAL)
+
+
+@pytest.fixture
+def machine(home, tmp_path):
+    """Call it with the bytes that are free above the headroom. The first call starts the daemon."""
+    file = tmp_path / "free"
+    with contextlib.ExitStack() as stack:
+
+        def set_free(size, rest_after_s=300):
+            file.with_suffix(".new").write_text(str(HEADROOM + size))
+            file.with_suffix(".new").replace(file)
+            if not find_daemon(home):
+                script = [sys.executable, "-m", "support.starved_daemon", file, str(rest_after_s)]
+                path = {"PYTHONPATH": str(Path(__file__).parents[1])}
+                daemon = stack.enter_context(started(script, env=os.environ | path))
+                stack.callback(lambda: (daemon.terminate(), daemon.wait()))
+                wait_until(lambda: find_daemon(home))
+
+        yield set_free
+
+
+def test_pressure_mid_answer_takes_memory_back_and_changes_no_token(home, machine, tiny_k3):
+    machine(4 * 10**9)
+    notes = Notes()
+    with load(tiny_k3, observer=notes) as model:
+        assert "holds all of the spine and all of the experts" in notes.informed[2]
+        reply = model.complete(PROMPT, max_new=12)
+        for _ in range(4):
+            next(reply)
+        assert ask_daemon(home).memory_used > slots(tiny_k3, 50)
+        machine(-HEADROOM)
+        wait_until(lambda: ask_daemon(home).memory_used <= slots(tiny_k3, 2))
+        assert reply.finish().output_ids == stock_greedy(tiny_k3, PROMPT, 12)[0]
+    assert "Memory is short" in notes.warned[0]
+
+
+def test_an_idle_daemon_gives_memory_back_and_takes_it_again(home, machine, tiny_k3):
+    machine(4 * 10**9, rest_after_s=1.5)
+    with load(tiny_k3) as model:
+        first = model.complete(PROMPT, max_new=3).finish()
+        wait_until(lambda: ask_daemon(home).memory_used <= slots(tiny_k3, 2))
+        second = model.complete(PROMPT, max_new=3).finish()
+        assert second.output_ids == first.output_ids
+        assert second.stats.bytes["drive"] > 0 < second.stats.bytes["memory"]
+
+
+def test_a_prompt_that_cannot_fit_is_refused_before_any_read(home, machine, tmp_path):
+    machine(0)
+    folder = make_granite(tmp_path / "long", max_position_embeddings=10**7)
+    with load(folder) as model:
+        before = ask_daemon(home).units_read
+        with pytest.raises(DeltafinError, match="no room for a prompt of 3,000,000 tokens"):
+            model.complete([1] * 3_000_000)
+        assert ask_daemon(home).units_read == before
+        assert len(model.complete(PROMPT, max_new=2).finish().output_ids) == 2
+
+
+def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
+    home, machine, tiny_k3, monkeypatch
+):
+    monkeypatch.setattr(planning, "FIRST_ROWS", 16)
+    prompt, results = [place % 250 for place in range(150)], []
+    for free in (0, 4 * 10**9):
+        machine(free)
+        notes = Notes()
+        with load(tiny_k3, backend="native", observer=notes) as model:
+            passes, forward = [], model._engine.forward
+            model._engine.forward = lambda ids, *rest, f=forward, p=passes: (
+                p.append(len(ids)) or f(ids, *rest)
+            )
+            results.append((passes, model.complete(prompt, max_new=1).finish().output_ids))
+    (short, short_ids), (long, long_ids) = results
+    assert len(short) > 3
+    assert (sum(short), long) == (150, [150])
+    assert short_ids == long_ids == stock_greedy(tiny_k3, prompt, 1)[0]
+    assert "to hold a prompt of 150 tokens" in notes.informed[-1]
+
+
+def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypatch):
+    monkeypatch.setattr(planning, "FIRST_POSITIONS", 4)
+    monkeypatch.setattr(planning, "FIRST_ROWS", 1)
+    notes = Notes()
+    with load(tiny_granite, backend="native", observer=notes) as model:
+        allowance = model._engine.allowance
+        before = allowance.size
+        allowance.extend(5000)
+        assert allowance.size > before
+    assert "6,250 tokens of context" in notes.informed[-1]

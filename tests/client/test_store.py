@@ -1,0 +1,114 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from deltafin.client import DeltafinError, ExpertStore
+from deltafin.client.control import ask_daemon, stop_daemon
+from support.checkpoints import make_k3
+from support.running import slots, wait_until
+from support.tensors import as_bytes, k3_expert, raw_tensors
+
+
+@pytest.fixture(scope="module")
+def tensors(tiny_k3):
+    return raw_tensors(tiny_k3)
+
+
+def test_experts_are_read_only_views_of_the_checkpoints_bytes(home, tiny_k3, tensors):
+    with ExpertStore.connect(tiny_k3) as store:
+        with store.experts(layer=2, ids=[7, 0, 7]) as experts:
+            assert list(experts) == [7, 0]
+            assert as_bytes(experts[7]) == k3_expert(tensors, 2, 7)
+            with pytest.raises(ValueError, match="read-only"):
+                experts[0]["w1.weight_packed"][0, 0] = 1
+        assert not experts
+        for layer, ids, sentence in [(0, [0], "Layer 0 has no"), (1, [-1], "no expert -1")]:
+            with pytest.raises(DeltafinError, match=sentence):
+                store.stream(layer, ids)
+    with pytest.raises(DeltafinError, match="closed"):
+        list(store.stream(1, [3]))
+
+
+def test_the_store_needs_no_mlx(home, tiny_k3):
+    code = (
+        "import sys; from deltafin.client import ExpertStore\n"
+        "with ExpertStore.connect(sys.argv[1]) as store, store.experts(1, [0]): pass\n"
+        "print([name for name in sys.modules if name.startswith('mlx')])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tiny_k3], text=True) == "[]\n"
+
+
+def test_a_request_larger_than_the_cache_streams_through_it(home, tiny_k3, tensors):
+    with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 3)) as store:
+        everyone = range(store.experts_per_layer)
+        with store.experts(1, [0]) as outer:
+            streamed = {number: as_bytes(views) for number, views in store.stream(2, everyone)}
+            with pytest.raises(DeltafinError, match="use `stream`"), store.experts(2, everyone):
+                pass
+            assert as_bytes(outer[0]) == k3_expert(tensors, 1, 0)
+        assert streamed == {number: k3_expert(tensors, 2, number) for number in everyone}
+        assert ask_daemon(home).memory_used <= slots(tiny_k3, 3)
+
+
+def test_an_inner_failure_or_an_abandoned_stream_spares_the_outer_lease(home, tiny_k3, tensors):
+    store = ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 3))
+    with store, store.experts(1, [0]) as outer:
+        with pytest.raises(KeyboardInterrupt), store.experts(2, [1]):
+            raise KeyboardInterrupt
+        next(store.stream(3, range(8)))
+        assert len(list(store.stream(2, range(8)))) == 8
+        assert as_bytes(outer[0]) == k3_expert(tensors, 1, 0)
+
+
+def test_a_lease_outlives_its_daemon_and_its_lock_files_name(home, tiny_k3, tensors):
+    store = ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 3))
+    with store, store.experts(1, [0]) as held:
+        (lock,) = home.clients.iterdir()
+        lock.unlink()
+        assert ask_daemon(home).leases == 1
+        stop_daemon(home)
+        assert len(list(store.stream(2, range(8)))) == 8
+        assert as_bytes(held[0]) == k3_expert(tensors, 1, 0)
+
+
+def test_a_client_is_refused_when_the_reserves_fill_the_cache(home, tiny_k3):
+    with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 1)):
+        with pytest.raises(DeltafinError, match=r"too small .* `deltafind stop`"):
+            ExpertStore.connect(tiny_k3)
+        assert ask_daemon(home).clients == 1
+
+
+def test_an_idle_client_gives_memory_back_to_another_model(home, tiny_k3, tiny_granite):
+    budget = slots(tiny_k3, 30)
+    with ExpertStore.connect(tiny_k3, memory=budget) as idle:
+        for layer in idle.layers:
+            list(idle.stream(layer, range(8)))
+        assert ask_daemon(home).memory_used == budget
+        with ExpertStore.connect(tiny_granite) as other, other.experts(0, range(6)) as experts:
+            assert len(experts) == 6
+            assert ask_daemon(home).memory_used <= budget
+    assert "not given back" not in home.log.read_text()
+    wait_until(lambda: ask_daemon(home).leases == 0)
+
+
+def test_a_folder_that_changes_is_another_model(home, tiny_k3, tensors, tmp_path):
+    folder = shutil.copytree(tiny_k3, tmp_path / "k3")
+    for seed in (0, 1):
+        expected = k3_expert(raw_tensors(make_k3(folder, seed=seed)), 1, 0)
+        with ExpertStore.connect(folder) as store, store.experts(1, [0]) as experts:
+            assert as_bytes(experts[0]) == expected
+    assert expected != k3_expert(tensors, 1, 0)
+    assert len(list(home.models.iterdir())) == 1
+
+
+def test_an_installed_model_keeps_its_revision(hub, home, tiny_k3, tensors, tmp_path):
+    hub.publish("test/k3", tiny_k3)
+    ExpertStore.connect("test/k3").close()
+    hub.publish("test/k3", make_k3(tmp_path / "later", seed=1))
+    stop_daemon(home)
+    # A damaged catalog is rebuilt, at the same revision.
+    next(home.models.glob("*/catalog.npz")).write_bytes(b"rot")
+    with ExpertStore.connect("test/k3") as store, store.experts(1, [0]) as experts:
+        assert as_bytes(experts[0]) == k3_expert(tensors, 1, 0)

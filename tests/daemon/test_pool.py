@@ -1,0 +1,156 @@
+"""The lease and eviction rules, driven at random against a model of the slots' contents."""
+
+import random
+
+import pytest
+
+from deltafin.daemon.eviction import Eviction
+from deltafin.daemon.leases import Holder, Slot
+from deltafin.daemon.pool import Pool
+from deltafin.daemon.protocol import Urgency
+from deltafin.tiers.catalog import Kind
+
+SPINE, LAYERS, EXPERTS = 12, 4, 8
+KINDS = [Kind.MATRIX] * SPINE + [Kind.EXPERT] * (LAYERS * EXPERTS)
+LAYER_OF = [0] * SPINE + [layer for layer in range(LAYERS) for _ in range(EXPERTS)]
+
+
+class World:
+    """Slots and reads without I/O. It fails if a slot is written while a client may read it."""
+
+    def __init__(self, slots, clients=1):
+        self.slots, self.made, self.reads_done = slots, [], 0
+        self.pool = Pool(KINDS, LAYER_OF, self)
+        self.reads, self.begun, self.contents = [], set(), {}
+        self.holders = [Holder(reserve=2) for _ in range(clients)]
+        self.views = {holder: {} for holder in self.holders}
+        self.pool.holders += self.holders
+        self.pool.resize(slots)
+        self.segments = iter(range(10**6))
+
+    def grow(self):
+        if len(self.made) == self.slots:
+            return []
+        self.made.append(Slot(next(self.segments), 0))
+        return self.made[-1:]
+
+    def read(self, entry, urgency):
+        if entry not in self.reads:
+            assert all(entry.slot not in views.values() for views in self.views.values())
+            assert all(entry.slot != other.slot for other in self.reads)
+            self.contents[entry.slot] = None
+            self.reads.append(entry)
+
+    def cancel(self, entry):
+        if entry not in self.begun:
+            self.reads.remove(entry)
+        return entry not in self.begun
+
+    def finish(self, entry, fails=False):
+        self.reads.remove(entry)
+        self.reads_done += 1
+        if fails:
+            self.pool.failed(entry, "It failed.")
+        else:
+            self.contents[entry.slot] = entry.unit
+            self.pool.loaded(entry, [0], "drive")
+
+    def listen(self, holder):
+        for unit, grant in holder.grants.items():
+            self.views[holder][unit] = Slot(grant.segment, grant.offset)
+        granted = dict(holder.grants)
+        holder.grants.clear()
+        assert all(self.contents[slot] == unit for unit, slot in self.views[holder].items())
+        return granted
+
+    def release(self, holder, units):
+        for unit in units:
+            self.views[holder].pop(unit, None)
+        self.pool.release(holder, units)
+
+    def use(self, holder, units):
+        """As a client does, to the end. It fails if the client would wait for ever."""
+        self.pool.used(units)
+        waiting = set(units) - set(self.views[holder])
+        self.pool.want(holder, [unit for unit in units if unit in waiting], 1, Urgency.NOW)
+        while waiting:
+            self.pool.serve()
+            for entry in list(self.reads):
+                self.finish(entry)
+            granted, recalled = self.listen(holder), list(holder.recalls)
+            assert granted or recalled, "A client starves."
+            waiting -= set(granted)
+            self.release(holder, [u for u, grant in granted.items() if not grant.keep] + recalled)
+
+
+def _step(world, rng):
+    pool, holder = world.pool, rng.choice(world.holders)
+    units = rng.sample(range(len(KINDS)), rng.randint(1, 10))
+    match rng.randrange(9):
+        case 0 | 1:
+            pool.want(holder, units, 1, rng.choice(list(Urgency)))
+        case 2:
+            pool.hurry(holder, units)
+        case 3:
+            world.release(holder, units + list(holder.recalls))
+        case 4 | 5 if world.reads:
+            world.finish(rng.choice(world.reads), fails=rng.random() < 0.1)
+        case 6 if world.reads:
+            world.begun.add(rng.choice(world.reads))
+        case 7:
+            world.listen(holder)
+        case 8 if world.made and rng.random() < 0.2:
+            pool.retire(world.made.pop(rng.randrange(len(world.made))).segment)
+    pool.serve()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
+    rng = random.Random(seed)
+    world = World(slots=rng.choice([6, 7, 10, 20, 40, 120]), clients=3)
+    for _ in range(600):
+        _step(world, rng)
+        assert world.pool.tally.extra <= world.pool.terms.extra
+    # The other two now answer nothing, whatever they hold or want.
+    active, *stopped = world.holders
+    world.release(active, range(len(KINDS)))
+    for entry in list(world.reads):
+        world.finish(entry)
+    world.use(active, list(range(len(KINDS))))
+
+    for holder in (active, *stopped):
+        world.listen(holder)
+        world.views[holder].clear()
+        world.pool.leave(holder)
+    assert vars(world.pool.tally) == {"extra": 0, "kept": 0, "settled": 0}
+    assert sum(world.pool.occupied.values()) == len(world.pool.entries)
+
+
+def test_clients_that_want_the_same_unit_share_one_read():
+    world = World(slots=20, clients=2)
+    for holder in world.holders:
+        world.pool.want(holder, [SPINE], 1, Urgency.NOW)
+    world.pool.serve()
+    (entry,) = world.reads
+    world.finish(entry)
+    assert [world.listen(holder)[SPINE].tier for holder in world.holders] == ["drive", "drive"]
+
+
+def test_experts_hit_in_a_cache_smaller_than_one_tokens_worth():
+    world = World(slots=24)
+    for token in range(20):
+        before = world.reads_done
+        for unit in range(SPINE):
+            world.use(world.holders[0], [unit])
+        for layer in range(LAYERS):
+            world.use(world.holders[0], [SPINE + layer * EXPERTS + n for n in range(4)])
+        assert token == 0 or world.reads_done - before < LAYERS * 4
+
+
+def test_the_pinned_part_of_the_spine_is_spread_evenly():
+    eviction = Eviction([Kind.MATRIX] * 1000, [0] * 1000)
+    for count in (10, 333, 900):
+        pinned = [unit for unit in range(1000) if eviction.is_among_first(unit, count)]
+        assert len(pinned) == count
+        per_tenth = [sum(unit // 100 == tenth for unit in pinned) for tenth in range(10)]
+        assert max(per_tenth) - min(per_tenth) <= 3

@@ -1,0 +1,162 @@
+"""The daemon as a real process: starting, stopping, privacy, and requests that make no sense."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import stat
+import subprocess
+
+import msgpack
+import psutil
+import pytest
+import zmq
+
+from deltafin.client import ExpertStore
+from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
+from deltafin.daemon import protocol
+from deltafin.daemon.protocol import find_daemon
+from deltafin.tiers import memory
+from deltafin.tiers.home import Home
+from support.running import command, run, run_json, started, wait_until
+
+
+def _mappings(store):
+    return [mapped.mapping for mapped in store._session._leases._segments.values()]
+
+
+def _exists(mapping):
+    with contextlib.suppress(FileNotFoundError):
+        return bool(memory.attach(mapping.address, mapping.name, mapping.size))
+    return False
+
+
+def test_start_status_and_stop(home):
+    assert run_json("deltafind", "status")["daemon"] is None
+    assert not home.root.exists()
+    assert run("deltafind", "start", "--detach", "--memory", "50MB").returncode == 0
+    daemon = run_json("deltafind", "status")["daemon"]
+    assert daemon["memory_setting"] == 50_000_000
+
+    again = run("deltafind", "start", "--detach", "--memory", "60MB")
+    assert "--memory 50 MB, which holds in place of 60 MB" in again.stderr
+    foreground = run("deltafind", "start")
+    assert foreground.returncode == 1
+    assert f"already running (pid {daemon['pid']})" in foreground.stderr
+
+    assert f"(pid {daemon['pid']}) has stopped" in run("deltafind", "stop").stderr
+    assert "not running" in run("deltafind", "stop").stderr
+    assert home.log.read_text().endswith("Stopped\n")
+
+
+def test_many_starts_at_once_leave_one_daemon(home):
+    starts = [subprocess.Popen(command("deltafind", "start", "--detach")) for _ in range(4)]
+    assert [start.wait(60) for start in starts] == [0] * 4
+    assert ask_daemon(home).pid == find_daemon(home).pid
+    assert home.log.read_text().count("Started") == 1
+    stop_daemon(home)
+    assert find_daemon(home) is None
+
+
+def test_home_socket_and_segments_are_private(home, tiny_k3):
+    home.root.mkdir(mode=0o755)
+    with ExpertStore.connect(tiny_k3) as store, store.experts(1, [0]):
+        paths = [home.root, *home.root.rglob("*")]
+        assert any(path.is_socket() for path in paths)
+        assert [path for path in paths if path.stat().st_mode & 0o077] == []
+        (mapping,) = _mappings(store)
+        descriptor = memory._posixshmem.shm_open(mapping.name, os.O_RDONLY)
+        assert os.fstat(descriptor).st_mode & 0o077 == 0
+        os.close(descriptor)
+
+
+def test_a_folder_with_other_uses_keeps_its_mode(tmp_path):
+    (tmp_path / "holiday.jpg").touch()
+    tmp_path.chmod(0o755)
+    Home(tmp_path).prepare()
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755
+    assert stat.S_IMODE(Home(tmp_path).run.stat().st_mode) == 0o700
+
+
+def test_a_home_too_long_for_a_socket_path_works(home, tiny_k3):
+    deep = Home(home.root / ("dossier très long " * 8))
+    try:
+        with ExpertStore.connect(tiny_k3, home=deep.root) as store, store.experts(1, [0]) as got:
+            assert list(got) == [0]
+    finally:
+        stop_daemon(deep)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_segments_go_at_a_stop_or_else_at_the_next_start(home, tiny_k3, number):
+    with ExpertStore.connect(tiny_k3) as store, store.experts(1, [0]):
+        (mapping,) = _mappings(store)
+    os.kill(find_daemon(home).pid, number)
+    wait_until(lambda: not find_daemon(home))
+    assert _exists(mapping) == (number == signal.SIGKILL)
+    start_daemon(home, None, on_demand=False)
+    assert not _exists(mapping)
+
+
+def test_a_daemon_on_demand_leaves_when_it_has_no_clients(home, tiny_k3):
+    with started(command("deltafind", "start", "--quiet", "--exit-after", 3)) as daemon:
+        wait_until(lambda: find_daemon(home))
+        with ExpertStore.connect(tiny_k3), pytest.raises(subprocess.TimeoutExpired):
+            daemon.wait(4)
+        assert daemon.wait(30) == 0
+
+
+def test_a_daemon_whose_home_is_removed_leaves(home):
+    with started(command("deltafind", "start", "--quiet")) as daemon:
+        wait_until(lambda: find_daemon(home))
+        shutil.rmtree(home.root)
+        assert daemon.wait(30) == 0
+
+
+def test_a_stopped_daemon_is_reported_and_can_be_ended(home):
+    address, _ = start_daemon(home, None, on_demand=False)
+    psutil.Process(address.pid).suspend()
+    status = run("deltafin", "status")
+    assert "does not answer" in status.stderr
+    assert stop_daemon(home) == address.pid
+
+
+@pytest.fixture
+def wire(home):
+    address, _ = start_daemon(home, None, on_demand=False)
+    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.RCVTIMEO, 30_000)
+        socket.connect(f"ipc://{address.socket}")
+
+        def exchange(*frames):
+            socket.send_multipart(frames)
+            return protocol.decode_reply(socket.recv())[1]
+
+        yield exchange, address.epoch
+
+
+def test_another_version_or_epoch_is_told_so(wire):
+    exchange, epoch = wire
+    refusal = exchange(msgpack.packb([99, epoch, {"type": "status"}]))
+    assert "different protocols (99 and 1)" in refusal.message
+    assert exchange(protocol.encode("earlier", protocol.Ask(release=[0]))) == protocol.Unknown()
+
+
+def test_nonsense_on_the_socket_is_refused_and_harms_nothing(wire):
+    exchange, epoch = wire
+    rng = random.Random(0)
+    bodies = [
+        None,
+        {"type": "dance"},
+        {"type": "ask", "want": [[1, 7, [0]]]},
+        {"type": "reserve", "slots": -1},
+        {"type": "open", "model": "a/b", "endpoint": ""},
+    ]
+    for body in bodies:
+        assert isinstance(exchange(msgpack.packb([1, epoch, body])), protocol.Refused)
+    for _ in range(300):
+        frames = [rng.randbytes(rng.randrange(12)) for _ in range(rng.randint(1, 2))]
+        assert isinstance(exchange(*frames), protocol.Refused)
+    assert exchange(protocol.encode(epoch, protocol.Status())).clients == 0

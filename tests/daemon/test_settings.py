@@ -1,0 +1,67 @@
+import pytest
+
+from deltafin.daemon.settings import load_settings
+from deltafin.tiers.errors import InputError
+
+
+@pytest.fixture
+def config(home, monkeypatch):
+    monkeypatch.delenv("HF_ENDPOINT")
+    home.root.mkdir()
+    return home.config
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
+    assert load_settings().memory is None
+    config.write_text('memory = "1GB"')
+    assert load_settings().memory == 10**9
+    monkeypatch.setenv("K3_RAM_GB", "2.5")
+    assert load_settings().memory == 2_500_000_000
+    monkeypatch.setenv("DELTAFIN_MEMORY", "3G")
+    assert load_settings().memory == 3 * 10**9
+    assert load_settings(memory="4 GB").memory == 4 * 10**9
+    assert load_settings(memory="auto").memory is None
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "setting", "value"),
+    [
+        ("K3_DEV", "mps", "backend", "mlx"),
+        ("K3_DEV", "cpu", "backend", "native"),
+        ("K3_PROFILE", "1", "profile", True),
+        ("K3_REASONING_EFFORT", "Low", "effort", "low"),
+        ("K3_HF_HOST", "mirror.example", "endpoint", "https://mirror.example"),
+    ],
+)
+def test_upstreams_variables_are_aliases(config, monkeypatch, variable, text, setting, value):
+    monkeypatch.setenv(variable, text)
+    assert getattr(load_settings(), setting) == value
+
+
+def test_no_setting_is_ignored_in_silence(config, monkeypatch):
+    config.write_text('memroy = "1GB"')
+    monkeypatch.setenv("K3_EXPERT_PIN_GB", "3")
+    variable, key = load_settings().warnings
+    assert variable.startswith("K3_EXPERT_PIN_GB is not a setting")
+    assert key.endswith("Did you mean memory?")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_a_windows_editor_is_read(config, encoding):
+    config.write_bytes('# café\r\nbackend = "mlx"\r\nprofile = true\r\n'.encode(encoding))
+    assert (load_settings().backend, load_settings().profile) == ("mlx", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "sentence"),
+    [
+        ("memory = 8GB", "Cannot read .*config.toml"),
+        ('memory = "lots"', "memory in .*config.toml: 'lots' is not a size"),
+        ('backend = ["mlx"]', "as one string"),
+        ('endpoint = "ftp://x"', "not an address"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_place(config, text, sentence):
+    config.write_text(text)
+    with pytest.raises(InputError, match=sentence):
+        load_settings()

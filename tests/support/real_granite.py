@@ -1,0 +1,29 @@
+"""Finds the real Granite in the hub's cache."""
+
+import os
+from pathlib import Path
+
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+from deltafin.tiers.names import ALIASES
+
+REPO = ALIASES["granite"]
+REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"
+FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+IS_REQUIRED = bool(os.environ.get("DELTAFIN_TEST_REQUIRE"))
+REAL_ENDPOINT = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+
+
+def find_granite(download: bool) -> Path | None:
+    paths = [try_to_load_from_cache(REPO, file, revision=REVISION) for file in FILES]
+    if all(isinstance(path, str) for path in paths):
+        return Path(paths[0]).parent
+    if download:
+        return Path(snapshot_download(REPO, revision=REVISION, allow_patterns=list(FILES)))
+    return None

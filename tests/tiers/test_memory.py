@@ -1,0 +1,71 @@
+import contextlib
+import errno
+import os
+import secrets
+import sys
+
+import pytest
+
+from deltafin.tiers import machine, memory
+from deltafin.tiers.errors import BudgetError
+
+
+@pytest.fixture
+def name():
+    return f"/deltafin-test-{secrets.token_hex(4)}"
+
+
+def test_a_client_sees_the_daemons_writes_and_cannot_write(name):
+    with contextlib.closing(memory.Segment(name, 16384)) as segment:
+        mapped = memory.attach(segment.address, name, 16384)
+        segment.view[:2] = b"hi"
+        assert mapped[:2] == b"hi"
+        with pytest.raises(TypeError):
+            mapped[0] = 0
+    with pytest.raises(FileNotFoundError):
+        memory.attach(segment.address, name, 16384)
+
+
+def test_full_shared_memory_falls_back_on_linux_and_is_a_sentence_elsewhere(name, monkeypatch):
+    def full(name):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(memory, "_create", full)
+    if sys.platform != "linux":
+        with pytest.raises(BudgetError, match="smaller --memory"):
+            memory.Segment(name, 16384)
+        return
+    with contextlib.closing(memory.Segment(name, 16384)) as segment:
+        segment.view[:2] = b"hi"
+        assert memory.attach(segment.address, name, 16384)[:2] == b"hi"
+        assert os.stat(segment.address).st_mode & 0o077 == 0  # noqa: PTH116
+        with pytest.raises(FileNotFoundError):
+            memory.attach(segment.address, "/deltafin-of-another-daemon", 16384)
+
+
+VERSION_2 = {
+    "membership": "0::/outer/inner\n",
+    "outer/memory.max": "1000000000\n",
+    "outer/memory.current": "700000000\n",
+    "outer/memory.stat": "anon 1\ninactive_file 150000000\nactive_file 50000000\n",
+    "outer/inner/memory.max": "max\n",
+    "outer/inner/cpu.max": "50000 100000\n",
+}
+VERSION_1 = {
+    "membership": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
+    "memory/memory.limit_in_bytes": "1000000000\n",
+    "memory/memory.usage_in_bytes": "700000000\n",
+    "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200000000\n",
+    "cpu/cpu.cfs_quota_us": "100000\n",
+    "cpu/cpu.cfs_period_us": "100000\n",
+}
+
+
+@pytest.mark.parametrize("files", [VERSION_2, VERSION_1], ids=["v2", "v1"])
+def test_a_containers_limits_bound_memory_and_cores(tmp_path, files):
+    for path, text in files.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    reading = machine.read_memory(tmp_path, tmp_path / "membership")
+    assert (reading.total, reading.available) == (1_000_000_000, 500_000_000)
+    assert machine.usable_cores(tmp_path, tmp_path / "membership") == 1

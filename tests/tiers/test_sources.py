@@ -1,0 +1,202 @@
+"""Units from the remote, the drive and folders, and what happens when each misbehaves."""
+
+import errno
+import mmap
+import os
+import shutil
+import stat
+
+import httpx
+import pytest
+
+from deltafin.tiers import remote
+from deltafin.tiers.drive import Drive
+from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.folder import Folder
+from deltafin.tiers.models import Manifest, describe
+from deltafin.tiers.payload import slot_size
+from deltafin.tiers.remote import Repo
+from deltafin.tiers.sources import FolderSource, RepoSource
+from support.hub import FAULTS
+from support.running import catalog_of, flip_bit
+
+REPO = "test/granite"
+
+
+class Bench:
+    """A source, and the checkpoint to compare its units with."""
+
+    def __init__(self, folder):
+        self.folder, self.catalog = folder, catalog_of(folder)
+        self.unit = len(self.catalog) - 1
+        self.slot = memoryview(mmap.mmap(-1, slot_size(self.catalog)))
+
+    def load(self, source, unit=None):
+        """The result, once its bytes are seen to be right."""
+        unit = self.unit if unit is None else unit
+        self.slot[:] = bytes(len(self.slot))
+        loaded = source.load(unit, self.slot)
+        for start, (file, offset, length) in zip(
+            loaded.starts, self.catalog.extents_of(unit), strict=True
+        ):
+            expected = (self.folder / self.catalog.files[file]).read_bytes()
+            assert self.slot[start : start + length] == expected[offset : offset + length]
+        return loaded
+
+
+@pytest.fixture
+def bench(hub, tiny_granite, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", (0.0,) * 3)
+    monkeypatch.setattr(remote, "TIMEOUT", httpx.Timeout(2.0))
+    bench = Bench(tiny_granite)
+    bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), hub.url, "secret")
+    bench.drive = Drive(tmp_path / "drive")
+    bench.drive.prepare()
+    bench.shelf = bench.drive.shelf("0123456789abcdef", bench.catalog)
+    bench.source = lambda: RepoSource(bench.catalog, bench.shelf, lambda: bench.repo)
+    return bench
+
+
+def test_what_is_fetched_once_needs_no_network_again(bench, hub):
+    units = range(len(bench.catalog))
+    source = bench.source()
+    assert {bench.load(source, unit).tier for unit in units} == {"remote"}
+    assert sum(request.bytes_sent for request in hub.requests) == bench.catalog.sizes.sum()
+    assert sum(request.method == "HEAD" for request in hub.requests) == 1
+    hub.stop()
+    source = bench.source()
+    assert {bench.load(source, unit).tier for unit in units} == {"drive"}
+    assert stat.S_IMODE(bench.shelf.path(0).stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_passing_fault_of_the_hub_is_retried(bench, hub, fault):
+    hub.fail_next(fault)
+    assert bench.load(bench.source()).tier == "remote"
+    assert bench.load(bench.source()).tier == "drive"
+
+
+@pytest.mark.parametrize("fault", ["ignore-range", "short", "wrong-range", "500"])
+def test_a_lasting_fault_of_the_hub_stores_nothing(bench, hub, fault):
+    hub.fail_next(fault, 100)
+    with pytest.raises(StoreError, match=r"Unit L\d+-E\d+ is not on the drive, and test/granite"):
+        bench.load(bench.source())
+    assert bench.shelf.units() == set()
+
+
+def test_an_expired_address_is_resolved_again(bench, hub):
+    bench.load(bench.source(), 0)
+    hub.expire()
+    assert bench.load(bench.source()).tier == "remote"
+    assert 403 in [request.status for request in hub.requests]
+
+
+def test_the_token_goes_to_the_hub_and_to_no_other_host(bench, hub):
+    hub.token = "secret"
+    bench.load(bench.source())
+    sent = {(request.host in hub.url, request.authorization) for request in hub.requests}
+    assert sent == {(True, "Bearer secret"), (False, None)}
+    with pytest.raises(ModelError, match="is gated"):
+        Repo(REPO, "main", hub.url, None).commit()
+
+
+def _zero_block(path, other):
+    data = path.read_bytes()
+    path.write_bytes(bytes(512) + data[512:])
+
+
+DAMAGE = {
+    "flipped bit": lambda path, other: flip_bit(path, 100),
+    "zeroed block": _zero_block,
+    "truncated": lambda path, other: os.truncate(path, 1000),
+    "swapped": lambda path, other: shutil.copy(other, path),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_unit_is_set_aside_and_fetched_again(bench, hub, damage):
+    source, path = bench.source(), bench.shelf.path(bench.unit)
+    bench.load(source), bench.load(source, bench.unit - 1)
+    damage(path, bench.shelf.path(bench.unit - 1))
+    healed = bench.load(source)
+    assert healed.tier == "remote"
+    assert "was damaged" in healed.warning
+    assert path.with_suffix(".bad").exists()
+    assert bench.load(source).tier == "drive"
+
+    damage(path, bench.shelf.path(bench.unit - 1))
+    hub.stop()
+    with pytest.raises(StoreError, match=f"{path.name} was damaged"):
+        bench.load(source)
+
+
+def test_a_failed_write_leaves_no_file_and_the_unit_is_still_served(bench, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("deltafin.tiers.files.sync", full)
+    assert "No space left" in bench.load(bench.source()).warning
+    assert [path.name for path in bench.drive.root.rglob("*.*")] == ["drive.json"]
+
+
+def test_what_a_crash_left_half_written_is_swept(bench):
+    bench.load(bench.source())
+    litter = bench.shelf.path(bench.unit).with_name("L0-E0.unit.1234.partial")
+    litter.write_bytes(b"half")
+    assert bench.source().is_local(bench.unit)
+    assert not litter.exists()
+
+
+def test_a_drive_of_a_newer_format_is_refused_untouched(bench):
+    marker = bench.drive.root / "drive.json"
+    marker.write_text('{"version": 2}')
+    with pytest.raises(StoreError, match=r"has format 2.*upgrade"):
+        bench.drive.prepare()
+    assert marker.read_text() == '{"version": 2}'
+
+
+@pytest.fixture
+def in_place(tiny_granite, tmp_path):
+    folder = Folder(shutil.copytree(tiny_granite, tmp_path / "model"))
+    catalog = describe(folder, lambda done, total: None).catalog
+    bench = Bench(folder.path)
+    manifest = Manifest(1, folder.name, "granitemoe", stamps=folder.stamps)
+    bench.source = lambda: FolderSource(manifest, catalog, tmp_path)
+    bench.shard = folder.path / "model.safetensors"
+    return bench
+
+
+def test_a_folder_that_rots_after_its_first_read_is_noticed(in_place):
+    in_place.load(in_place.source())
+    flip_bit(in_place.shard, in_place.catalog.extents_of(in_place.unit)[0].offset)
+    with pytest.raises(StoreError, match=r"Unit L\d+-E\d+ .* differs from when it was first read"):
+        in_place.load(in_place.source())
+
+
+def test_a_damaged_ledger_does_not_condemn_good_weights(in_place, tmp_path):
+    in_place.load(in_place.source())
+    ledger = tmp_path / "checksums"
+    flip_bit(ledger, ledger.stat().st_size - 12)
+    assert in_place.load(in_place.source()).tier == "drive"
+
+
+def test_a_shard_that_is_replaced_while_in_use_is_refused(in_place):
+    source = in_place.source()
+    os.utime(in_place.shard, ns=(1, 1))
+    with pytest.raises(StoreError, match="changed while it was in use"):
+        in_place.load(source)
+
+
+@pytest.mark.parametrize("call", ["open", "preadv"])
+def test_a_file_system_that_refuses_direct_reads_is_read_buffered(in_place, monkeypatch, call):
+    source, real, calls = in_place.source(), getattr(os, call), []
+
+    def refusing_once(*args):
+        calls.append(args)
+        if len(calls) == 1 and hasattr(os, "O_DIRECT"):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(*args)
+
+    monkeypatch.setattr(os, call, refusing_once)
+    assert in_place.load(source).tier == "drive"
+    assert len(calls) >= 2
