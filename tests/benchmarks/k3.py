@@ -1,0 +1,210 @@
+"""Kimi K3 at its real width, on generated checkpoints. See docs/performance.md for the method."""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import statistics
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks import k3_shaped
+from benchmarks.measuring import Sampler, fio, fresh_home, run_deltafin, spread
+from deltafin.client import ExpertStore, load
+from deltafin.client.control import ask_daemon, stop_daemon
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.tiers.catalog import CATALOG, Catalog, Kind
+from deltafin.tiers.sizes import format_size
+from support.running import Notes
+
+PROMPT = "The drive"
+HOG_STEP = 200_000_000
+HOG_FLOOR = 700_000_000
+"""The other process waits while less than this is free, so that nothing gets killed."""
+
+
+def _timed(action):
+    started = time.perf_counter()
+    result = action()
+    return time.perf_counter() - started, result
+
+
+def _ids(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def full_size(folder):
+    with fresh_home() as home:
+        seconds, store = _timed(lambda: ExpertStore.connect(folder))
+        store.close()
+        print(f"First opening, with the daemon's start: {seconds:.1f} s")
+        seconds, _ = _timed(lambda: Catalog.load(next(home.models.glob(f"*/{CATALOG}"))))
+        print(f"Catalog afterwards: {seconds:.2f} s")
+    with fresh_home() as home:
+        arguments = "complete", PROMPT, "--model", folder, "--memory", "2GB", "--max-new", 3
+        seconds, run = _timed(lambda: run_deltafin(home, *arguments))
+    stats = run["stats"]
+    print(f"First start of `complete`: {seconds - stats['prefill_s'] - stats['decode_s']:.1f} s")
+    print(f"Tokens {run['output_ids']}, {stats['decode_s'] / stats['passes']:.1f} s each")
+    print(f"Peak memory: {format_size(run['peak'])}. {run['machine']['plan']}")
+
+
+@contextlib.contextmanager
+def _reads(home, model):
+    """Counts the units that the client uses, and the bytes that the daemon reads."""
+    session, tally = model._engine.session, {"units": Counter()}
+    take = session.take
+
+    def counting(units):
+        leases = take(units)
+        tally["units"].update(lease.unit for lease in leases)
+        return leases
+
+    def read():
+        return ask_daemon(home).bytes_read["drive"], session.delivered["drive"]
+
+    session.take, before = counting, read()
+    yield tally
+    session.take = take
+    tally["read"], tally["used"] = np.subtract(read(), before)
+
+
+def drive_share(folder):
+    shards = sorted(folder.glob("*.safetensors"))
+    shards = [shard for shard in shards if shard.stat().st_size > 10**9]
+    limits, rates = [fio(shards)], []
+    with fresh_home() as home, load(folder, memory="2GB") as model:
+        reply = model.complete(PROMPT, max_new=100)
+        next(reply), next(reply)
+        for _ in range(3):
+            with _reads(home, model) as tally:
+                seconds, _ = _timed(lambda: [next(reply) for _ in range(6)])
+            rates.append(tally["used"] / seconds)
+            limits.append(fio(shards))
+        print(f"Decoding uses {spread([rate / 1e9 for rate in rates])} GB/s from the drive")
+        print(f"fio before, between and after: {spread([limit / 1e9 for limit in limits])} GB/s")
+        print(f"Share of fio: {statistics.median(rates) / statistics.median(limits):.0%}")
+        # Between passes the read-ahead is full, at the start as at the end.
+        time.sleep(2)
+        with _reads(home, model) as tally:
+            next(reply)
+            time.sleep(2)
+        _print_reads("One decoding pass", tally)
+        reply.close()
+        with _reads(home, model) as tally:
+            seconds, _ = _timed(lambda: model.complete(_ids(64), max_new=1).finish())
+        _print_reads(f"A 64-token prompt, in {seconds:.1f} s", tally)
+        spine = model._engine.session.catalog.of_kind(Kind.MATRIX).tolist()
+        print(f"  uses of each spine unit: {sorted({tally['units'][unit] for unit in spine})}")
+
+
+def _print_reads(what, tally):
+    print(
+        f"{what}: each unit used at most {max(tally['units'].values())} time(s); "
+        f"{format_size(tally['used'])} used from the drive, {format_size(tally['read'])} read"
+    )
+
+
+def rows(folder):
+    with fresh_home(), load(folder, memory="2GB") as model:
+        engine = model._engine
+        model.complete(_ids(1000), max_new=1)  # Makes room.
+        cache = engine.network.make_cache()
+        seconds, _ = _timed(lambda: engine.forward(_ids(1000), cache, Profile()))
+        print(f"A 1,000-token prompt: {seconds:.0f} s")
+        costs = {1: [], 4: []}
+        for seed, count in enumerate((1, 4, 4, 1) * 4):
+            ids = _ids(count, seed + 1)
+            costs[count].append(_timed(lambda: engine.forward(ids, cache, Profile()))[0])  # noqa: B023
+    one, four = (statistics.median(costs[count]) for count in (1, 4))
+    print(f"One row {spread(costs[1])} s, four rows {spread(costs[4])} s: {four / one:.2f}x")
+
+
+def budgets(folder):
+    answers = set()
+    with fresh_home() as home:
+        for memory in ("36MB", "500MB", "2GB", "6GB", "auto"):
+            arguments = "complete", PROMPT, "--model", folder, "--max-new", 6, "--memory", memory
+            run = run_deltafin(home, *arguments)
+            stop_daemon(home)
+            answers.add(tuple(run["output_ids"]))
+            print(
+                f"{memory}: {run['stats']['decode_s'] / run['stats']['passes']:.2f} s a token, "
+                f"peak {format_size(run['peak'])}. {run['machine']['plan']}"
+            )
+    if len(answers) != 1:
+        raise SystemExit(f"The budgets gave different ids: {answers}")
+    print("The ids are equal at every budget.")
+
+
+def _hog(size, taken, done):
+    held = []
+    while taken.value < size and not done.is_set():
+        if psutil.virtual_memory().available > HOG_FLOOR + HOG_STEP:
+            held.append(np.ones(HOG_STEP, np.uint8))
+            taken.value += HOG_STEP
+        time.sleep(0.1)
+    done.wait()
+
+
+def pressure(folder):
+    """Another process takes all but 6 GB of what was free, in the middle of an answer."""
+    spawn, notes = multiprocessing.get_context("spawn"), Notes()
+    size = psutil.virtual_memory().available - 6_000_000_000
+    taken, done = spawn.Value("q", 0), spawn.Event()
+    hog = spawn.Process(target=_hog, args=(size, taken, done), daemon=True)
+    with fresh_home() as home, Sampler(home, os.getpid()) as sampler:
+        with load(folder, observer=notes) as model:
+            allowance = model._engine.allowance
+            calm = model.complete(PROMPT, max_new=24).finish().output_ids
+            reply = model.complete(PROMPT, max_new=24)
+            next(reply), next(reply)
+            hog.start()
+            try:
+                reply.finish()
+                after = sampler.samples[-1]
+            finally:
+                done.set()
+                hog.join()
+        planned = allowance.plan.cache + allowance.size
+    print(f"Planned {format_size(planned)}, peak {format_size(max(sampler.samples))}")
+    print(f"After another process took {format_size(taken.value)}: {format_size(after)}")
+    print("Said:", *notes.warned)
+    if reply.output_ids != calm:
+        raise SystemExit("Pressure changed the ids.")
+
+
+CASES = {
+    "full-size": ("sparse", full_size),
+    "drive": ("filled", drive_share),
+    "rows": ("filled", rows),
+    "budgets": ("filled", budgets),
+    "pressure": ("filled", pressure),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    for kind in ("sparse", "filled"):
+        parser.add_argument(f"--{kind}", type=Path, help="a checkpoint that k3_shaped made")
+    parser.add_argument("--scratch", type=Path, help="where to make those that are not given")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {unknown.pop()}")
+    folders = {"sparse": options.sparse, "filled": options.filled}
+    with contextlib.ExitStack() as stack:
+        for name in options.cases or CASES:
+            kind, case = CASES[name]
+            if not folders[kind]:
+                folders[kind] = stack.enter_context(k3_shaped.temporary(kind, options.scratch))
+            print(f"## {name}", flush=True)
+            case(folders[kind])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""What the benchmarks share: throwaway homes, memory sampling, fio and reporting."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from deltafin.client.control import stop_daemon
+from deltafin.daemon.protocol import find_daemon
+from deltafin.tiers.home import Home
+from support.running import command
+
+SAMPLE_S = 0.5
+
+
+@contextlib.contextmanager
+def fresh_home() -> Iterator[Home]:
+    """The home of this process and its children, for the block."""
+    with tempfile.TemporaryDirectory(prefix="deltafin-bench-") as folder:
+        os.environ["DELTAFIN_HOME"] = folder
+        home = Home(Path(folder))
+        try:
+            yield home
+        finally:
+            stop_daemon(home)
+
+
+def memory_of(pid: int) -> int:
+    """PSS, which counts shared pages once. Where there is none, RSS counts them twice."""
+    try:
+        info = psutil.Process(pid).memory_full_info()
+    except psutil.Error:
+        return 0
+    return getattr(info, "pss", info.rss)
+
+
+class Sampler(threading.Thread):
+    """The memory of a client and its daemon together, twice a second."""
+
+    def __init__(self, home: Home, pid: int):
+        super().__init__(daemon=True)
+        self.samples = [0]
+        self._home, self._pid, self._done = home, pid, threading.Event()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self.join()
+
+    def run(self):
+        while not self._done.wait(SAMPLE_S):
+            daemon = find_daemon(self._home)
+            self.samples.append(memory_of(self._pid) + (memory_of(daemon.pid) if daemon else 0))
+
+
+def run_deltafin(home: Home, *arguments) -> dict:
+    """The command's JSON, with `peak`, the most memory that it and the daemon held together."""
+    line = command("deltafin", *arguments, "--json", "--profile")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(line, text=True, **pipes) as child, Sampler(home, child.pid) as sampler:
+        output, errors = child.communicate()
+    if child.returncode:
+        raise SystemExit(errors)
+    return json.loads(output) | {"peak": max(sampler.samples), "said": errors}
+
+
+def fio(files: list[Path], seconds: int = 15) -> float:
+    """Bytes a second of random 16 MiB direct reads, four at a time."""
+    names = ":".join(str(file).replace(":", "\\:") for file in files)
+    options = "--readonly --rw=randread --bs=16M --direct=1 --numjobs=4 --time_based"
+    line = ["fio", "--name=drive", *options.split(), f"--runtime={seconds}", "--group_reporting"]
+    line += [f"--filename={names}", "--output-format=json"]
+    return json.loads(subprocess.check_output(line))["jobs"][0]["read"]["bw_bytes"]
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    """The median, then the range."""
+    middle, low, high = statistics.median(values), min(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
