@@ -3,11 +3,13 @@
 import dataclasses
 import re
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import typer
 
-from deltafin.cli.shell import INTERRUPTED, exit_on_interrupt, print_json
+from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
+from deltafin.cli.shell import print_json
 from deltafin.cli.terminal import Terminal
 from deltafin.client.decoding.reply import Piece, Reply
 from deltafin.tiers.sizes import format_size
@@ -23,7 +25,8 @@ class Answers:
     def __init__(self, as_json: bool, **flags: object) -> None:
         self.terminal = Terminal()
         self._as_json = as_json
-        with exit_on_interrupt(self._nothing_yet):
+        self._reply = Reply([], lambda _: (piece for piece in list[Piece]()))
+        with exit_on_interrupt(self._last_words, at_once=True):
             from deltafin.client.model import load_with
             from deltafin.daemon.settings import load_settings
 
@@ -39,10 +42,13 @@ class Answers:
     def __exit__(self, *_: object) -> None:
         self.model.close()
 
-    def show_only(self, reply: Reply) -> None:
+    def show_only(self, ask: Callable[[], Reply]) -> None:
         """For a command that gives one reply."""
-        self.show(reply)
-        if reply.finish_reason == "interrupt":
+        with exit_on_interrupt(self._last_words, at_once=True):
+            self._reply = ask()
+        with exit_on_interrupt(self._last_words, at_once=False):
+            self.show(self._reply)
+        if self._reply.finish_reason == "interrupt":
             raise typer.Exit(INTERRUPTED)
 
     def show(self, reply: Reply) -> None:
@@ -74,11 +80,9 @@ class Answers:
         if self._as_json:
             print_json(result)
 
-    def _nothing_yet(self) -> None:
+    def _last_words(self) -> None:
         if self._as_json:
-            reply = Reply([], lambda _: (piece for piece in list[Piece]()))
-            reply.close()
-            print_json(_result(reply))
+            print_json(_result(self._reply) | {"finish_reason": "interrupt"})
 
 
 class _Lines:

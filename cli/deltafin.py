@@ -58,7 +58,7 @@ def chat(
 
             converse(answers, ask)
         else:
-            answers.show_only(ask([{"role": "user", "content": text}]))
+            answers.show_only(lambda: ask([{"role": "user", "content": text}]))
 
 
 @app.command()
@@ -77,7 +77,7 @@ def complete(
     text = _prompt(prompt, may_be_blank=True)
     flags = {"model": model, "memory": memory, "backend": backend}
     with Answers(json, profile=profile or None, **flags) as answers:
-        answers.show_only(answers.model.complete(text, max_new=max_new))
+        answers.show_only(lambda: answers.model.complete(text, max_new=max_new))
 
 
 @app.command()

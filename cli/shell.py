@@ -1,18 +1,13 @@
-"""What both commands owe the shell: sentences for failures, exit codes, and a quiet Ctrl-C."""
+"""What both commands owe the shell: results apart from notes, and sentences for failures."""
 
-import contextlib
 import json
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 
 from deltafin.tiers.errors import DeltafinError
-
-INTERRUPTED = 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Memory = Annotated[
@@ -65,27 +60,6 @@ def say(text: str) -> None:
 
 def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result), flush=True)
-
-
-@contextlib.contextmanager
-def exit_on_interrupt(last_words: Callable[[], None]) -> Iterator[None]:
-    """While libraries are being imported, a KeyboardInterrupt can be swallowed or garbled.
-
-    Nothing needs cleaning up: the daemon sees the client's lock come free.
-    """
-
-    def leave(*_: object) -> None:
-        with contextlib.suppress(Exception):
-            if os.isatty(2):
-                os.write(2, b"\x1b[?25h\n")  # A progress bar hides the cursor.
-            last_words()
-        os._exit(INTERRUPTED)
-
-    before = signal.signal(signal.SIGINT, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
 
 
 def _print_version(asked: bool) -> None:

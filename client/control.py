@@ -1,7 +1,6 @@
 """Starts, asks and stops the daemon of a home."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.sizes import format_size
 
 START_S = 60.0
-STOP_S = 5.0
+STOP_S = 10.0
 REPORT_S = 3.0
 IDLE_EXIT_S = 600
 
@@ -91,16 +90,26 @@ def ask_daemon(home: Home) -> Report | None:
 
 def stop_daemon(home: Home) -> int | None:
     """The pid of the daemon that was stopped. Signals reach one of any version, or a hung one."""
+    import psutil  # Slow to import, and `status` does not need it.
+
     address = find_daemon(home)
     if address is None:
         return None
-    for numbers in (signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,):
-        with contextlib.suppress(ProcessLookupError):
+    try:
+        process = psutil.Process(address.pid)
+        for numbers in (signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,):
             for number in numbers:
-                os.kill(address.pid, number)
-        deadline = time.monotonic() + STOP_S
-        while time.monotonic() < deadline:
-            if find_daemon(home) != address:
-                return address.pid
-            time.sleep(0.01)
+                process.send_signal(number)
+            deadline = time.monotonic() + STOP_S
+            while time.monotonic() < deadline:
+                # Not just its lock: the next daemon's plan counts on its memory being free.
+                if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
+                    return address.pid
+                time.sleep(0.01)
+    except psutil.NoSuchProcess:
+        if find_daemon(home) != address:
+            return address.pid
+        raise DaemonError("The daemon runs in another container: stop it there.") from None
+    except psutil.AccessDenied:
+        raise DaemonError(f"The daemon (pid {address.pid}) is not yours to stop.") from None
     raise DaemonError(f"The daemon (pid {address.pid}) does not stop: a drive may be hanging.")

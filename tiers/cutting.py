@@ -1,10 +1,11 @@
 """Cuts a checkpoint into units, from its headers alone."""
 
 import array
+import operator
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,11 @@ LARGEST_LOOKUP = MIB  # A token needs one row of it.
 MOST_EXTENTS = 4  # Each is a read of its own, and pads every slot by up to two pages.
 FLOATS = ("BF16", "F16", "F32")
 
+_place = operator.attrgetter("file", "offset")
+_form = operator.attrgetter("name", "dtype", "shape")
 
-class _Rows(NamedTuple):
-    """Some rows of a stored tensor."""
-
-    stored: Stored
-    row: int
-    rows: int
+_Rows = tuple[Stored, int, int]
+"""A stored tensor, the first of some of its rows, and their number."""
 
 
 @dataclass
@@ -56,13 +55,9 @@ def cut(layout: Layout, files: list[str], tensors: Iterable[Stored], name: str) 
     tables.add_all(Kind.MATRIX, -1, _pack([found.ends[layout.head]], size))
     for layer in layout.expert_layers:
         experts = (sorted(found.experts[layer, i], key=_place) for i in range(layout.experts))
-        whole = ([_Rows(part, 0, _row_count(part)) for part in parts] for parts in experts)
+        whole = ([(part, 0, _row_count(part)) for part in parts] for parts in experts)
         tables.add_all(Kind.EXPERT, layer, whole)
     return tables.catalog(files)
-
-
-def _place(tensor: Stored) -> tuple[int, int]:
-    return tensor.file, tensor.offset
 
 
 def _row_count(tensor: Stored) -> int:
@@ -73,7 +68,8 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
     found = _Sorted()
     uses = {matrix: use for use, matrix in enumerate(layout.matrices)}
     spine: set[str] = set()
-    shared: dict[Tensor, Tensor] = {}
+    stacked = "id" not in layout.expert.groupindex
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
     for tensor in tensors:
         match = layout.layer.fullmatch(tensor.name)
         layer, rest = (int(match[1]), match[2]) if match else (-1, "")
@@ -82,17 +78,14 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
         if tensor.dtype not in ITEM_SIZES:
             raise _unsupported(name, tensor)
         if expert := layout.expert.fullmatch(rest):
-            stacked = "id" not in layout.expert.groupindex
-            if stacked and tensor.shape[:1] != (layout.experts,):
-                raise _mismatch(name, f"{tensor.name} does not hold {layout.experts} experts")
-            # One object for the name and shape that thousands of experts have in common.
-            form = Tensor(expert["part"], tensor.dtype, tensor.shape[stacked:])
-            form = shared.setdefault(form, form)
-            ids = range(layout.experts) if stacked else [int(expert["id"])]
-            length = tensor.length // len(ids)
-            for step, number in enumerate(ids):
-                part = Stored(*form, tensor.file, tensor.offset + step * length, length)
-                found.experts[layer, number].append(part)
+            if stacked:
+                for number, part in enumerate(_unstack(tensor, expert["part"], layout, name)):
+                    found.experts[layer, number].append(part)
+            else:
+                # One object for each name and shape that thousands of experts have in common.
+                tensor.name, tensor.dtype = sys.intern(expert["part"]), sys.intern(tensor.dtype)
+                tensor.shape = shapes.setdefault(tensor.shape, tensor.shape)
+                found.experts[layer, int(expert["id"])].append(tensor)
             continue
         if tensor.name in spine:
             raise _mismatch(name, f"it has {tensor.name} twice")
@@ -109,6 +102,14 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
     return found
 
 
+def _unstack(tensor: Stored, part: str, layout: Layout, name: str) -> Iterator[Stored]:
+    if tensor.shape[:1] != (layout.experts,):
+        raise _mismatch(name, f"{tensor.name} does not hold {layout.experts} experts")
+    length = tensor.length // layout.experts
+    for offset in range(tensor.offset, tensor.offset + tensor.length, length):
+        yield Stored(part, tensor.dtype, tensor.shape[1:], tensor.file, offset, length)
+
+
 def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
     for end in (layout.embedding, layout.head):
         if end not in found.ends:
@@ -118,7 +119,7 @@ def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
     first = None
     for layer in layout.expert_layers:
         for number in range(layout.experts):
-            form = sorted(part[:3] for part in found.experts.get((layer, number), ()))
+            form = sorted(map(_form, found.experts.get((layer, number), ())))
             first = first or form
             if not form or form != first:
                 why = f"expert {number} of layer {layer} is missing or unlike the others"
@@ -141,7 +142,7 @@ def _pack(tensors: list[Stored], size: int) -> Iterator[list[_Rows]]:
                 yield unit
                 unit, room, extents, joins = [], size, 0, False
             rows = min(total - row, max(1, room // width))
-            unit.append(_Rows(tensor, row, rows))
+            unit.append((tensor, row, rows))
             row += rows
             room -= rows * width
             extents += not joins
@@ -172,7 +173,7 @@ class _Tables:
                     self._extents.extend((file, start, 0))
                 end = offset + rows * width
                 self._extents[-1] = end - start
-                tensor = self._tensors.setdefault(stored[:3], len(self._tensors))
+                tensor = self._tensors.setdefault(_form(stored), len(self._tensors))
                 self._pieces.extend((tensor, row, rows, extent, offset - start))
 
     def _open_unit(self, kind: int, layer: int, number: int) -> None:

@@ -1,9 +1,10 @@
 """Reads and checks the safetensors headers of a checkpoint, wherever it lies."""
 
 import math
+import operator
 from collections.abc import Callable
 from pathlib import PurePosixPath
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, Protocol
 
 import msgspec
 
@@ -34,8 +35,8 @@ class Checkpoint(Protocol):
         """A shard's length, or None if there is none of that name."""
 
 
-class Stored(NamedTuple):
-    """A tensor and its place in a shard."""
+class Stored(msgspec.Struct, gc=False):
+    """A tensor and its place in a shard. K3 has half a million, which the collector must skip."""
 
     name: str
     dtype: str
@@ -45,7 +46,7 @@ class Stored(NamedTuple):
     length: int
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[_Count, ...]
     data_offsets: tuple[_Count, _Count]
@@ -103,7 +104,7 @@ def read_header(checkpoint: Checkpoint, shard: str, number: int) -> list[Stored]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _malformed(checkpoint, shard, str(error)) from error
 
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.length))
+    tensors.sort(key=operator.attrgetter("offset", "length"))
     end = base
     for tensor in tensors:
         if tensor.offset < end or tensor.length < 0:

@@ -71,6 +71,7 @@ def _gpu(observer: Observer) -> Choice | None:
         return None
     name = device.get("device_name", "the GPU")
     if not mx.metal.is_available():
+        observer.inform("On its first use here, CUDA compiles kernels for a minute or two.")
         return Choice(MlxBackend(GPU, f"on {name} with CUDA"), "since there is a GPU")
     adoption = probe_adoption()
     if adoption is Adoption.NONE:

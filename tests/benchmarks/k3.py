@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -87,7 +88,7 @@ def drive_share(folder):
             limits.append(fio(shards))
         print(f"Decoding uses {spread([rate / 1e9 for rate in rates])} GB/s from the drive")
         print(f"fio before, between and after: {spread([limit / 1e9 for limit in limits])} GB/s")
-        print(f"Share of fio: {statistics.median(rates) / statistics.median(limits):.0%}")
+        print(f"Share of fio's best: {statistics.median(rates) / max(limits):.0%}")
         # Between passes the read-ahead is full, at the start as at the end.
         time.sleep(2)
         with _reads(home, model) as tally:
@@ -160,20 +161,22 @@ def pressure(folder):
     with fresh_home() as home, Sampler(home, os.getpid()) as sampler:
         with load(folder, observer=notes) as model:
             allowance = model._engine.allowance
-            calm = model.complete(PROMPT, max_new=24).finish().output_ids
-            reply = model.complete(PROMPT, max_new=24)
-            next(reply), next(reply)
+            reply = model.complete(PROMPT, max_new=200)
+            list(itertools.islice(reply, 12))
             hog.start()
             try:
-                reply.finish()
+                list(itertools.takewhile(lambda _: taken.value < size, reply))
+                list(itertools.islice(reply, 3))
                 after = sampler.samples[-1]
             finally:
                 done.set()
                 hog.join()
+            reply.close()
+            calm = model.complete(PROMPT, max_new=len(reply.output_ids)).finish().output_ids
         planned = allowance.plan.cache + allowance.size
     print(f"Planned {format_size(planned)}, peak {format_size(max(sampler.samples))}")
     print(f"After another process took {format_size(taken.value)}: {format_size(after)}")
-    print("Said:", *notes.warned)
+    print(f"{len(calm)} tokens. Said:", *notes.warned)
     if reply.output_ids != calm:
         raise SystemExit("Pressure changed the ids.")
 

@@ -57,7 +57,7 @@ def test_both_back_ends_give_stock_mlx_lms_ids_and_logits(home, tmp_path, make, 
             assert model.complete(PROMPT, max_new=8).finish().output_ids == ids
             for chunk in (None, 5):
                 np.testing.assert_allclose(trace(model, PROMPT, 8, chunk).logits, logits, atol=ATOL)
-        assert f"Back end: {backend}" in notes.informed[1]
+        assert notes.said("Back end").startswith(backend)
         assert notes.warned == []
 
 

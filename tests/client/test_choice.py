@@ -17,8 +17,8 @@ def _falls_back(folder, sentence):
         ids = model.complete(PROMPT, max_new=3).finish().output_ids
     assert ids == stock_greedy(folder, PROMPT, 3)[0]
     assert sentence in notes.warned[0]
-    assert notes.informed[1].startswith("Back end: mlx")
-    assert notes.informed[1].endswith("(as a fallback).")
+    assert notes.said("Back end").startswith("mlx")
+    assert notes.said("Back end").endswith("(as a fallback).")
 
 
 def test_missing_kernels_are_announced_and_mlx_takes_over(home, tiny_granite, monkeypatch):

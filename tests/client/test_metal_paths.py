@@ -70,7 +70,7 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
         wrapped.clear()
         got = trace(model, PROMPT, 5)
         assert model._engine.session._leases.writable == (mode is Adoption.WRITABLE)
-    assert "with Metal" in notes.informed[1]
+    assert "with Metal" in notes.said("Back end")
     assert got.ids == ids
     np.testing.assert_allclose(got.logits, logits, atol=1e-3)
     assert 1 < len(wrapped) == len(set(wrapped)) <= 5

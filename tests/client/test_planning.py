@@ -43,7 +43,7 @@ def test_pressure_mid_answer_takes_memory_back_and_changes_no_token(home, machin
     machine(4 * 10**9)
     notes = Notes()
     with load(tiny_k3, observer=notes) as model:
-        assert "holds all of the spine and all of the experts" in notes.informed[2]
+        assert "holds all of the spine and all of the experts" in notes.said("Memory")
         reply = model.complete(PROMPT, max_new=12)
         for _ in range(4):
             next(reply)

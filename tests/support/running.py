@@ -58,6 +58,9 @@ class Notes(Observer):
     def inform(self, text):
         self.informed.append(text)
 
+    def said(self, topic):
+        return next(text for text in self.informed if text.startswith(topic)).partition(": ")[2]
+
     def warn(self, text):
         self.warned.append(text)
 
