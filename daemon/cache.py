@@ -83,8 +83,8 @@ class Cache:
         growth = sum(reserve.growth for reserve in self._reserves.values())
         self.budget.follow(self._read_memory(), self.plant.segments.used, growth, now)
         if self.budget.size < min(before, self.plant.segments.used):
-            note = f"Memory is short, so the cache shrinks to {format_size(self.budget.size)}."
-            log.warning(note)
+            log.warning("Memory is short: the cache shrinks to %s", format_size(self.budget.size))
+            note = "Memory is short, so the cache shrinks and answers may be slower for a while."
             for share in self.shares.values():
                 self.plant.warn(share, note)
 

@@ -1,7 +1,9 @@
 """The real Granite against the outputs of transformers in float32."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,3 +79,13 @@ def test_the_main_job_runs_from_remote_then_drive_then_memory(
         assert model["bytes_missing"] == (768 - model["experts_local"]) * 3_145_728
     finally:
         shutil.rmtree(home.drive, ignore_errors=True)
+
+
+def test_the_librarys_examples_run(home, granite_files, capsys):
+    page = (Path(__file__).parents[2] / "docs/library.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for example in examples:
+        exec(example.replace('"granite"', repr(str(granite_files))), {})
+    printed = capsys.readouterr().out
+    assert "'input_linear.weight': (1024, 1024)" in printed
+    assert "31 3145728" in printed
