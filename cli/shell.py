@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from deltafin.cli.interrupts import INTERRUPTED
 from deltafin.tiers.errors import DeltafinError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -43,6 +44,8 @@ def run(app: typer.Typer, name: str) -> None:
             reconfigure(errors="replace")
     try:
         app(prog_name=name)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
     except DeltafinError as error:
         say(f"error: {error}")
         sys.exit(1)

@@ -17,6 +17,7 @@ SCRATCH = 192 * MIB
 FIRST_POSITIONS = 1024
 FIRST_ROWS = 128
 FEWEST_ROWS = 16
+LEAST_WORKING = 64 * MIB  # So that a small model's plan is not announced anew for every prompt.
 PROMPT_SHARE = 4
 """A chunk may take this part of the free memory. Each further chunk reads the spine again."""
 
@@ -50,7 +51,7 @@ class Allowance:
         self._device = device
         self._observer = observer
         self._resident = session.catalog.bytes_of(Kind.RESIDENT)
-        self._working = footprint.working(FIRST_POSITIONS, FIRST_ROWS)
+        self._working = max(LEAST_WORKING, footprint.working(FIRST_POSITIONS, FIRST_ROWS))
         self.plan = self._declare(self._working, self._resident + self._working)
 
     @property

@@ -9,7 +9,7 @@ from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import Delta, Latent, row_slices
 from deltafin.client.leases import Array
 
-WORK_PER_CALL = 10_000_000_000
+WORK_PER_CALL = 4_000_000_000
 """Multiplications. Ctrl-C is heard only between calls."""
 LATENT_ROWS = 64  # An absorbed row is 0.4 MB at K3's width.
 

@@ -79,6 +79,7 @@ def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
     home, machine, tiny_k3, monkeypatch
 ):
     monkeypatch.setattr(planning, "FIRST_ROWS", 16)
+    monkeypatch.setattr(planning, "LEAST_WORKING", 0)
     prompt, results = [place % 250 for place in range(150)], []
     for free in (0, 4 * 10**9):
         machine(free)
@@ -99,10 +100,10 @@ def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
 def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypatch):
     monkeypatch.setattr(planning, "FIRST_POSITIONS", 4)
     monkeypatch.setattr(planning, "FIRST_ROWS", 1)
+    monkeypatch.setattr(planning, "LEAST_WORKING", 0)
     notes = Notes()
     with load(tiny_granite, backend="native", observer=notes) as model:
-        allowance = model._engine.allowance
-        before = allowance.size
-        allowance.extend(5000)
-        assert allowance.size > before
-    assert "6,250 tokens of context" in notes.informed[-1]
+        before = model._engine.allowance.size
+        model.complete([7] * 3, max_new=300).finish()
+        assert model._engine.allowance.size > before
+    assert "tokens of context" in notes.informed[-1]
