@@ -23,7 +23,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 class Answers:
     def __init__(self, as_json: bool, **flags: object) -> None:
-        self.terminal = Terminal()
+        self.terminal = Terminal(estimates=True)
         self._as_json = as_json
         self._reply = Reply([], lambda _: (piece for piece in list[Piece]()))
         with exit_on_interrupt(self._last_words, at_once=True):
@@ -31,10 +31,8 @@ class Answers:
             from deltafin.daemon.settings import load_settings
 
             self._settings = load_settings(**flags)
-            try:
+            with self.terminal:
                 self.model: Model = load_with(self._settings, self.terminal)
-            finally:
-                self.terminal.end_progress()
 
     def __enter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -14,12 +15,20 @@ LINE_EVERY_S = 5.0
 
 
 class Terminal(Observer):
-    def __init__(self) -> None:
+    def __init__(self, estimates: bool = False) -> None:
+        """`estimates` adds the time left, for labels that do not have it."""
+        self._estimates = estimates
         self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self.is_mid_line = False
         """Whether an answer's last line on this same terminal is still open."""
         self._bar: Progress | None = None
         self._due: float | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end_progress()
 
     def inform(self, text: str) -> None:
         self._line(text, "dim")
@@ -40,7 +49,7 @@ class Terminal(Observer):
                 TextColumn("{task.description}", markup=False),
                 BarColumn(),
                 TaskProgressColumn(),
-                TimeRemainingColumn(),
+                *([TimeRemainingColumn()] if self._estimates else []),
                 console=self.console,
                 transient=True,
                 redirect_stdout=False,

@@ -15,7 +15,7 @@ from deltafin.client.text.chat import ChatRequest
 from deltafin.daemon.settings import Settings, load_settings, require_true_float32
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.names import find_origin, short_name
+from deltafin.tiers.names import short_name
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def load(
 
 
 def load_with(settings: Settings, observer: Observer) -> Model:
-    session = Session(settings, find_origin(settings.model), observer)
+    session = Session(settings, settings.origin(), observer)
     try:
         observer.inform(_describe(session))
         require_true_float32()

@@ -10,12 +10,13 @@ from typing import TypeVar
 import msgspec
 
 from deltafin.client.control import other_setting, start_daemon
+from deltafin.client.jobs import open_request, show_opening
 from deltafin.client.leases import Lease, Leases
 from deltafin.client.link import PATIENCE_S, DaemonLost, Link
 from deltafin.client.observer import Observer
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update, Urgency
-from deltafin.daemon.settings import Settings, hub_token
+from deltafin.daemon.settings import Settings
 from deltafin.tiers.catalog import CATALOG, Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError, StoreError
 from deltafin.tiers.machine import raise_file_limit
@@ -40,9 +41,7 @@ class Session:
         self.joins = 0
         """Goes up with each daemon joined, which knows nothing of earlier announcements."""
         self._observer = observer
-        self._request = protocol.Open(
-            origin.name, settings.endpoint, None if origin.is_folder else hub_token()
-        )
+        self._request = open_request(settings, origin)
         self._memory = settings.memory
         self._reserve: Reserve | None = None
         self._link: Link | None = None
@@ -194,10 +193,9 @@ class Session:
         link.send(self._request)
         reply = link.receive(PATIENCE_S)
         while isinstance(reply, protocol.Opening):
-            if reply.total > 1:
-                self._observer.progress("Reading the headers", reply.done, reply.total + 1)
+            show_opening(self._observer, reply)
             reply = link.receive()
-        self._observer.progress("Reading the headers", 1, 1)
+        show_opening(self._observer, None)
         assert isinstance(reply, Opened)
         return reply
 

@@ -11,7 +11,6 @@ from deltafin.client.observer import Observer
 from deltafin.client.session import Session
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import BudgetError, InputError
-from deltafin.tiers.names import find_origin
 
 Tensors = dict[str, Array]
 """By their names within the expert. BF16 comes as uint16, since NumPy has no such type."""
@@ -35,7 +34,7 @@ class ExpertStore:
     ) -> Self:
         """Opens an alias, a hub repo or a folder, and starts a daemon if none runs."""
         settings = load_settings(model=model, memory=memory, home=home)
-        store = cls(Session(settings, find_origin(settings.model), Observer()))
+        store = cls(Session(settings, settings.origin(), Observer()))
         try:
             store._reserve(1)
         except BaseException:

@@ -58,6 +58,12 @@ class Cache:
         self._reserves = reserves
         self.budget.plan(reading, used, growth, min(devices, default=None))
 
+    def drop(self, model: Model) -> None:
+        """Takes a model's units out of memory. Clients that use it read them anew."""
+        if share := self.shares.get(model.manifest.id):
+            share.set_quota(0)
+            self.rebalance()
+
     def forget(self, client: bytes) -> None:
         self._reserves.pop(client, None)
 

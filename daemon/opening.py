@@ -2,8 +2,11 @@
 
 import functools
 import logging
+import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from deltafin.daemon.protocol import Open, Opened
 from deltafin.tiers.catalog import Catalog, Kind
@@ -12,8 +15,8 @@ from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.files import NewerFormatError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.models import VERSION, Manifest, Models, OnHeader, describe
-from deltafin.tiers.names import REVISIONS, Origin, is_repo
+from deltafin.tiers.models import VERSION, Description, Manifest, Models, OnHeader, describe
+from deltafin.tiers.names import REVISIONS, Origin, is_repo, short_name
 from deltafin.tiers.payload import slot_size
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.sizes import format_size
@@ -23,8 +26,11 @@ log = logging.getLogger(__name__)
 
 LARGEST_UNASKED_DOWNLOAD = 10_000_000_000
 
+Purpose = Literal["use", "look", "known"]
+"""To run it, installing it if it is small; to plan, writing nothing; or only if it is installed."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Model:
     manifest: Manifest
     folder: Path
@@ -46,69 +52,110 @@ class Model:
 
 
 class Opener:
-    """Runs on worker threads, one at a time for each name."""
+    """Runs on worker threads. All who use a model at one time get the same `Model`."""
 
     def __init__(self, home: Home) -> None:
         self._models = Models(home.models)
         self._drive = Drive(home.drive)
         self._requests: dict[str, Open] = {}
+        self._locks: dict[str, threading.RLock] = {}
+        self._in_use: WeakValueDictionary[str, Model] = WeakValueDictionary()
+        self._unstored: WeakKeyDictionary[Model, Description] = WeakKeyDictionary()
         self._models.sweep()
 
-    def open(self, request: Open, in_use: dict[str, Model], on_header: OnHeader) -> Model:
+    def open(self, request: Open, on_header: OnHeader, purpose: Purpose) -> Model:
         name = request.model
         if not Origin(name).is_folder and not is_repo(name):
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
-        # The newest client's mirror and token hold, not those of whoever started the daemon.
-        self._requests[name] = request
-        manifest = self._models.find(name)
-        if manifest and manifest.id in in_use:
-            return in_use[manifest.id]
-        catalog = self._stored_catalog(manifest) if manifest else None
-        if manifest is None or catalog is None:
-            manifest, catalog = self._describe(request, manifest, on_header)
-        folder = self._models.folder(manifest)
+        with self._lock(name):
+            # The newest client's mirror and token hold, not those of whoever started the daemon.
+            self._requests[name] = request
+            known = self._models.find(name)
+            if known is None and purpose == "known":
+                raise ModelError(
+                    f"{name} is not installed, or its folder has changed: see `deltafin status`."
+                )
+            if known and (catalog := self._stored_catalog(known)):
+                return self._model(known, catalog)
+            manifest, description = self._describe(request, known, on_header)
+            model = self._model(manifest, description.catalog)
+            self._unstored[model] = description
+            size = int(description.catalog.sizes.sum())
+            is_large = manifest.revision and size > LARGEST_UNASKED_DOWNLOAD
+            if purpose == "use" and not known and is_large:
+                raise ModelError(
+                    f"{short_name(name)} is {format_size(size)}, too much to fetch unasked: "
+                    f"run `deltafin setup {short_name(name)}`, with --dry-run to see the cost."
+                )
+            if known or purpose != "look":
+                self.install(model)
+            return model
+
+    def install(self, model: Model) -> None:
+        """Stores the description of a model that was only looked at."""
+        with self._lock(model.manifest.name):
+            if description := self._unstored.get(model):
+                if model.manifest.revision:
+                    self._drive.prepare()
+                self._models.add(model.manifest, description)
+                del self._unstored[model]
+                log.info("Described %s as %s", model.manifest.name, model.manifest.id)
+
+    def remove(self, name: str) -> list[Model]:
+        """Deletes what was downloaded, and the description. Returns what memory may still hold."""
+        with self._lock(name):
+            manifests = [m for m in self._models.manifests() if m.name == name]
+            for manifest in manifests:
+                # The units first, so that an interrupted removal can be asked for again.
+                self._drive.remove(manifest.id)
+                self._models.remove(manifest)
+            models = [model for m in manifests if (model := self._in_use.get(m.id))]
+            for model in models:
+                model.source.forget()
+            return models
+
+    def _lock(self, name: str) -> "threading.RLock":
+        return self._locks.setdefault(name, threading.RLock())
+
+    def _model(self, manifest: Manifest, catalog: Catalog) -> Model:
+        if model := self._in_use.get(manifest.id):
+            return model
+        folder, name = self._models.folder(manifest), manifest.name
         source: Source
         if revision := manifest.revision:
-            self._drive.prepare()
             shelf = self._drive.shelf(manifest.id, catalog)
             source = RepoSource(catalog, shelf, lambda: self._repo(name, revision))
         else:
             source = FolderSource(manifest, catalog, folder)
-        return Model(manifest, folder, catalog, source, slot_size(catalog))
+        model = Model(manifest, folder, catalog, source, slot_size(catalog))
+        self._in_use[manifest.id] = model
+        return model
 
     def _stored_catalog(self, manifest: Manifest) -> Catalog | None:
         try:
-            return self._models.catalog(manifest)
+            catalog = self._models.catalog(manifest)
         except NewerFormatError:
             raise
         except StoreError as error:
             log.warning("%s It is built again.", error)
             return None
+        if manifest.revision:
+            self._drive.prepare()
+        return catalog
 
     def _describe(
         self, request: Open, known: Manifest | None, on_header: OnHeader
-    ) -> tuple[Manifest, Catalog]:
+    ) -> tuple[Manifest, Description]:
         name = request.model
         if Origin(name).is_folder:
             folder = Folder(Path(name))
             description = describe(folder, on_header)
-            manifest = Manifest(VERSION, name, description.family, stamps=folder.stamps)
-        else:
-            revision = (known and known.revision) or REVISIONS.get(name)
-            if not revision:
-                revision = Repo(name, "main", request.endpoint, request.token).commit()
-            description = describe(self._repo(name, revision), on_header)
-            size = int(description.catalog.sizes.sum())
-            if not known and size > LARGEST_UNASKED_DOWNLOAD:
-                raise ModelError(
-                    f"{name} is {format_size(size)}, too much to fetch unasked: download it with "
-                    f"`hf download {name} --revision {revision} --local-dir FOLDER`, "
-                    "then pass --model FOLDER."
-                )
-            manifest = Manifest(VERSION, name, description.family, revision)
-        self._models.add(manifest, description)
-        log.info("Described %s as %s: %d units", name, manifest.id, len(description.catalog))
-        return manifest, description.catalog
+            return Manifest(VERSION, name, description.family, stamps=folder.stamps), description
+        revision = (known and known.revision) or REVISIONS.get(name)
+        if not revision:
+            revision = Repo(name, "main", request.endpoint, request.token).commit()
+        description = describe(self._repo(name, revision), on_header)
+        return Manifest(VERSION, name, description.family, revision), description
 
     def _repo(self, name: str, revision: str) -> Repo:
         request = self._requests[name]

@@ -1,7 +1,7 @@
 """The messages between clients and the daemon, and how a client finds it."""
 
 import enum
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgpack
 import msgspec
@@ -101,7 +101,27 @@ class Status(Message, frozen=True):
     pass
 
 
-Request = Open | Reserve | Ask | Close | Status
+class Setup(Message, frozen=True):
+    open: Open
+    mode: Literal["full", "stream"] | None = None
+    """None picks full if that fits."""
+    layers: tuple[Count, Count] | None = None
+    """The first and last layer whose experts a full install fetches."""
+    rate_limit: Count | None = None
+    dry_run: bool = False
+
+
+class Verify(Message, frozen=True):
+    open: Open
+    repair: bool = False
+
+
+class Remove(Message, frozen=True):
+    open: Open
+
+
+JobRequest = Setup | Verify | Remove
+Request = Open | Reserve | Ask | Close | Status | JobRequest
 
 
 class Opening(Message, frozen=True):
@@ -185,6 +205,30 @@ class Report(Message, frozen=True):
     bytes_read: dict[str, int]
 
 
+class SetupPlan(Message, frozen=True):
+    mode: str
+    bytes_to_fetch: int
+    bytes_to_free: int
+    """For a full install."""
+    bytes_left_remote: int
+    lacking: int
+    """To be freed for the chosen mode."""
+    free: int
+
+
+class Progress(Message, frozen=True):
+    """Of a job's present step, in bytes."""
+
+    label: str
+    done: int
+    total: int
+
+
+class Done(Message, frozen=True):
+    lines: list[str] = []
+    problems: list[str] = []
+
+
 class Refused(Message, frozen=True):
     kind: str
     """The name of a class in `deltafin.tiers.errors`."""
@@ -204,7 +248,7 @@ class Unknown(Message, frozen=True):
     """The request was meant for another daemon, or names a client that this one does not know."""
 
 
-Reply = Opening | Opened | Plan | Update | Report | Refused | Unknown
+Reply = Opening | Opened | Plan | Update | Report | SetupPlan | Progress | Done | Refused | Unknown
 
 
 def encode(epoch: str, message: Message) -> bytes:

@@ -141,6 +141,8 @@ class Server:
             return self._report()
         if isinstance(request, protocol.Open):
             sessions.open(identity, request)
+        elif isinstance(request, protocol.JobRequest):
+            sessions.start_job(identity, request)
         elif session is None:
             return protocol.Unknown()
         elif isinstance(request, protocol.Ask):

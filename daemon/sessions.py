@@ -12,9 +12,22 @@ from typing import BinaryIO
 
 from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
+from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.running import Jobs
 from deltafin.daemon.leases import Holder
 from deltafin.daemon.opening import Model, Opener
-from deltafin.daemon.protocol import Ask, Open, Opened, Refused, Reply, Reserve, Update
+from deltafin.daemon.protocol import (
+    Ask,
+    JobRequest,
+    Open,
+    Opened,
+    Progress,
+    Refused,
+    Remove,
+    Reply,
+    Reserve,
+    Update,
+)
 from deltafin.daemon.share import Share
 from deltafin.tiers.errors import DaemonError, DeltafinError, StoreError
 from deltafin.tiers.home import Home
@@ -33,12 +46,20 @@ class Session:
     identity: bytes
     lock: BinaryIO
     """The file that the client locks. Kept open, so that deleting it does not look like death."""
+    name: str
+    job: Job | None = None
     share: Share | None = None
     holder: Holder = field(default_factory=Holder)
     outbox: list[Reply] = field(default_factory=list)
     unmap: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     noted: set[str] = field(default_factory=set)
+
+    def tell(self, reply: Reply) -> None:
+        # A client that does not read needs only the latest progress.
+        if isinstance(reply, Progress) and self.outbox and isinstance(self.outbox[-1], Progress):
+            self.outbox.pop()
+        self.outbox.append(reply)
 
 
 class Sessions:
@@ -48,19 +69,30 @@ class Sessions:
         self._home = home
         self._cache = cache
         self._opener = Opener(home)
+        self._jobs = Jobs()
         self._opening: dict[str, list[tuple[Session, Open]]] = {}
         # Else the daemon that a too small --memory started would refuse the corrected one too.
         self._takes_a_setting = is_on_demand
 
     def open(self, identity: bytes, request: Open) -> None:
-        if identity in self.all:
-            raise DaemonError("A connection serves one model.")
-        session = self.all[identity] = Session(identity, self._lock_of(identity))
-        session.outbox.append(protocol.Opening(0, 0))
+        session = self._join(identity, request.model)
         waiting = self._opening.setdefault(request.model, [])
         waiting.append((session, request))
         if len(waiting) == 1:
             self._start_opening(request)
+
+    def start_job(self, identity: bytes, request: JobRequest) -> None:
+        name, post = request.open.model, self._cache.plant.post
+        if isinstance(request, Remove) and any(s.name == name for s in self.all.values()):
+            raise StoreError(f"{name} is in use: end the commands that use it first.")
+        session = self._join(identity, name)
+        session.job = Job(
+            self._home,
+            self._opener,
+            lambda reply: post(partial(session.tell, reply)),
+            lambda model: post(partial(self._cache.drop, model)),
+        )
+        self._jobs.start(session.job, request)
 
     def reserve(self, session: Session, request: Reserve) -> None:
         cache, share = self._cache, _share_of(session)
@@ -93,6 +125,8 @@ class Sessions:
 
     def close(self, session: Session) -> None:
         del self.all[session.identity]
+        if session.job:
+            session.job.cancelled.set()
         session.lock.close()
         with contextlib.suppress(OSError):
             (self._home.clients / session.identity.decode()).unlink()
@@ -163,6 +197,13 @@ class Sessions:
             self._cache.is_resting = False
             self._cache.rebalance()
 
+    def _join(self, identity: bytes, name: str) -> Session:
+        if identity in self.all:
+            raise DaemonError("A connection serves one model, or one job.")
+        session = self.all[identity] = Session(identity, self._lock_of(identity), name)
+        session.tell(protocol.Opening(0, 0))
+        return session
+
     def _lock_of(self, identity: bytes) -> BinaryIO:
         if not _IDENTITY.fullmatch(identity):
             raise DaemonError("A client's identity must be the name of its lock.")
@@ -172,10 +213,9 @@ class Sessions:
             raise DaemonError(f"The client's lock cannot be opened ({error}).") from error
 
     def _start_opening(self, request: Open) -> None:
-        in_use = {key: share.model for key, share in self._cache.shares.items()}
-        threading.Thread(target=self._open, args=(request, in_use), daemon=True).start()
+        threading.Thread(target=self._open, args=(request,), daemon=True).start()
 
-    def _open(self, request: Open, in_use: dict[str, Model]) -> None:
+    def _open(self, request: Open) -> None:
         """On a thread of its own, since a folder can hang as a network can."""
         post = self._cache.plant.post
 
@@ -184,7 +224,7 @@ class Sessions:
 
         result: tuple[Model, Opened] | Refused
         try:
-            model = self._opener.open(request, in_use, on_header)
+            model = self._opener.open(request, on_header, "use")
             result = model, model.opened()
         except DeltafinError as error:
             log.warning("%s", error)

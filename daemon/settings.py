@@ -11,8 +11,10 @@ from urllib.parse import urlsplit
 
 import platformdirs
 
+from deltafin.tiers.default import default_name
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.home import Home
+from deltafin.tiers.names import Origin, find_origin
 from deltafin.tiers.sizes import parse_size
 from deltafin.tiers.text_files import decode_text
 
@@ -23,7 +25,7 @@ EFFORTS = ("low", "high", "max", "off")
 @dataclass(frozen=True)
 class Settings:
     home: Home
-    model: str = "granite"
+    model: str | None = None
     memory: int | None = None
     """The daemon's cache; None lets it follow the free memory."""
     backend: str = "auto"
@@ -32,6 +34,13 @@ class Settings:
     endpoint: str = "https://huggingface.co"
     warnings: tuple[str, ...] = ()
     """About whatever was set and has no effect."""
+
+    def origin(self) -> Origin:
+        """The model that was named, else the one last set up, else Granite."""
+        if self.model is not None:
+            return find_origin(self.model)
+        name = default_name(self.home.models)
+        return Origin(name) if name else find_origin("granite")
 
 
 def _one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:

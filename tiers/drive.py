@@ -3,14 +3,16 @@
 import contextlib
 import os
 import secrets
+import shutil
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import xxhash
 
 from deltafin.tiers import payload
-from deltafin.tiers.catalog import Catalog, Extent
+from deltafin.tiers.catalog import Catalog, Extent, Indices
 from deltafin.tiers.direct import ALIGNMENT, DirectFile
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.files import PARTIAL, atomic_file, private_folder, read_record, write_record
@@ -21,6 +23,7 @@ VERSION = 1
 MARKER = "drive.json"
 SUFFIX = ".unit"
 SET_ASIDE = ".bad"
+LARGEST_FLOOR = 10_000_000_000
 
 # Model, key, digest of the extents, payload length, checksum, version, magic.
 _TRAILER = struct.Struct("<32s32sQQQI8s")
@@ -38,6 +41,28 @@ class BadCopyError(StoreError):
     """A stored unit is not what was written."""
 
 
+@dataclass(frozen=True)
+class Space:
+    free: int
+    floor: int
+    """What is left free for the system and its user."""
+    block: int
+
+    @property
+    def room(self) -> int:
+        return self.free - self.floor
+
+    def needed(self, sizes: Indices) -> int:
+        """For units of these sizes: each file has a trailer, and takes whole blocks."""
+        return int((-(-(sizes + payload.TRAILER_ROOM) // self.block)).sum()) * self.block
+
+
+def _space(path: Path) -> Space:
+    status = os.statvfs(next(folder for folder in (path, *path.parents) if folder.exists()))
+    block = status.f_frsize
+    return Space(status.f_bavail * block, min(LARGEST_FLOOR, status.f_blocks * block // 50), block)
+
+
 class Drive:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -49,6 +74,13 @@ class Drive:
             read_record(self.root / MARKER, Marker, VERSION)
         except FileNotFoundError:
             write_record(self.root / MARKER, Marker(VERSION, secrets.token_hex(8)))
+
+    def space(self) -> Space:
+        return _space(self.root)
+
+    def remove(self, model: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.root / model)
 
     def shelf(self, model: str, catalog: Catalog) -> "Shelf":
         return Shelf(self.root / model, model, catalog)
@@ -76,6 +108,9 @@ class Shelf:
         if not keys:
             return set()
         return {unit for unit in range(len(self._catalog)) if self._catalog.key(unit) in keys}
+
+    def has_room(self, unit: int) -> bool:
+        return _space(self._folder).room >= int(self._catalog.sizes[unit])
 
     def sweep(self) -> None:
         """Deletes the half-written files that a crash left."""
@@ -106,6 +141,7 @@ class Shelf:
                 file.write(slot[start : start + extent.length])
                 file.write(bytes(-extent.length % payload.EXTENT_ALIGNMENT))
             file.write(self._trailer(unit, slot, starts, extents))
+        path.with_suffix(SET_ASIDE).unlink(missing_ok=True)
 
     def set_aside(self, unit: int) -> None:
         path = self.path(unit)

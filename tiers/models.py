@@ -17,6 +17,7 @@ import xxhash
 from deltafin.tiers import headers
 from deltafin.tiers.catalog import CATALOG, Catalog
 from deltafin.tiers.cutting import cut
+from deltafin.tiers.default import default_name, set_default
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.files import (
     PARTIAL,
@@ -166,6 +167,11 @@ class Models:
             # What described the folder before it changed; it holds no weights.
             if other.stamps and other.name == manifest.name and other.id != manifest.id:
                 shutil.rmtree(self.folder(other), ignore_errors=True)
+
+    def remove(self, manifest: Manifest) -> None:
+        if default_name(self._root) == manifest.name:
+            set_default(self._root, None)
+        shutil.rmtree(self.folder(manifest))
 
     def sweep(self) -> None:
         """Deletes the half-written folders that a crash left."""

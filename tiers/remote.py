@@ -38,6 +38,7 @@ class _Passing(Exception):
 class _Address:
     url: httpx.URL
     size: int
+    sha256: str | None
 
 
 class Repo:
@@ -95,12 +96,23 @@ class Repo:
         address = self._retrying(lambda: self._resolve(file))
         return address.size if address else None
 
+    def sha256(self, file: str) -> str | None:
+        """The hub's hash of a whole shard, if it gives one."""
+        address = self._retrying(lambda: self._resolve(file))
+        return address.sha256 if address else None
+
     def read(self, file: str, offset: int, length: int) -> bytes:
         data = bytearray(length)
         self.read_into(memoryview(data), file, offset)
         return bytes(data)
 
-    def read_into(self, target: memoryview, file: str, offset: int) -> None:
+    def read_into(
+        self,
+        target: memoryview,
+        file: str,
+        offset: int,
+        on_chunk: Callable[[int], None] | None = None,
+    ) -> None:
         def fetch() -> None:
             done = 0
             for chunk in self._range(file, offset, len(target)):
@@ -108,6 +120,8 @@ class Repo:
                     raise _Passing("it sent more than was asked for")
                 target[done : done + len(chunk)] = chunk
                 done += len(chunk)
+                if on_chunk:
+                    on_chunk(len(chunk))
             if done < len(target):
                 raise _Passing("it sent less than was asked for")
 
@@ -154,7 +168,7 @@ class Repo:
                     size = probe.headers.get("Content-Range", "").rpartition("/")[2]
             if not size.isdecimal():
                 raise _Passing(f"it did not give the size of {file}")
-            address = self._addresses[file] = _Address(url, int(size))
+            address = self._addresses[file] = _Address(url, int(size), _sha256(response))
             return address
 
     def _url(self, file: str) -> httpx.URL:
@@ -224,6 +238,15 @@ class Repo:
                     ) from error
                 time.sleep(max(pause, error.pause if isinstance(error, _Passing) else 0))
         raise AssertionError("The last try returns or raises.")
+
+
+def _sha256(response: httpx.Response) -> str | None:
+    """Past a redirect, an ETag is the storage service's own, and may be another kind of hash."""
+    tag = response.headers.get("X-Linked-Etag")
+    if tag is None and not response.history:
+        tag = response.headers.get("ETag")
+    match = re.fullmatch(r'(?:W/)?"?([0-9a-f]{64})"?', tag or "")
+    return match[1] if match else None
 
 
 def _asked_pause(response: httpx.Response) -> float:

@@ -1,12 +1,15 @@
 """Where one model's units come from: the nearest good copy, then the remote."""
 
 import enum
+import errno
+import functools
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog import Catalog, Kind
 from deltafin.tiers.drive import BadCopyError, Shelf
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folder import InPlace
@@ -16,6 +19,8 @@ from deltafin.tiers.payload import Starts
 from deltafin.tiers.remote import Repo
 
 log = logging.getLogger(__name__)
+
+DEMAND_LINGERS_S = 1.0
 
 
 class Tier(enum.StrEnum):
@@ -38,31 +43,71 @@ class Source(Protocol):
 
     def load(self, unit: int, slot: memoryview) -> Loaded: ...
 
+    def check(self, unit: int, slot: memoryview) -> None:
+        """Reads the local copy and raises if it is bad, without changing or fetching anything."""
+
+    def forget(self) -> None:
+        """What was stored of the model has been deleted."""
+
 
 class FolderSource:
     def __init__(self, manifest: Manifest, catalog: Catalog, model_folder: Path) -> None:
-        ledger = Ledger(model_folder / LEDGER)
-        self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, ledger)
+        # Opened at the first read: a model that is only looked at has no folder for a ledger.
+        self._reader = functools.cache(
+            lambda: InPlace(
+                Path(manifest.name), manifest.stamps, catalog, Ledger(model_folder / LEDGER)
+            )
+        )
 
     def is_local(self, unit: int) -> bool:
         return True
 
     def load(self, unit: int, slot: memoryview) -> Loaded:
-        return Loaded(self._reader.read(unit, slot), Tier.DRIVE)
+        return Loaded(self._reader().read(unit, slot), Tier.DRIVE)
+
+    def check(self, unit: int, slot: memoryview) -> None:
+        self.load(unit, slot)
+
+    def forget(self) -> None:
+        self._reader.cache_clear()
 
 
 class RepoSource:
     """Whatever is fetched is on the drive before anyone is told of it."""
 
     def __init__(self, catalog: Catalog, shelf: Shelf, repo: Callable[[], Repo]) -> None:
-        self._catalog = catalog
+        self.catalog = catalog
         self._shelf = shelf
-        self._repo = repo
+        self.repo = repo
+        self._fetching: set[object] = set()
+        self._quiet_from = 0.0
         shelf.sweep()
         self._local = shelf.units()
 
     def is_local(self, unit: int) -> bool:
         return unit in self._local
+
+    def is_in_demand(self) -> bool:
+        """Whether a client waits for the remote, or did so just now and will again."""
+        return bool(self._fetching) or time.monotonic() < self._quiet_from
+
+    def keep(self, unit: int, buffer: memoryview, starts: Starts) -> None:
+        """Raises OSError if it cannot. The spine is kept even below the free-space floor."""
+        is_new_expert = self.catalog.kinds[unit] is Kind.EXPERT and unit not in self._local
+        if is_new_expert and not self._shelf.has_room(unit):
+            raise OSError(errno.ENOSPC, "it is nearly full")
+        self._shelf.write(unit, buffer, starts)
+        self._local.add(unit)
+
+    def check(self, unit: int, slot: memoryview) -> None:
+        try:
+            self._shelf.read(unit, slot)
+        except (BadCopyError, OSError) as error:
+            why = error.strerror if isinstance(error, OSError) else error
+            raise StoreError(f"{self._shelf.path(unit)} is damaged ({why}).") from error
+
+    def forget(self) -> None:
+        self._local.clear()
 
     def load(self, unit: int, slot: memoryview) -> Loaded:
         warning = None
@@ -77,14 +122,17 @@ class RepoSource:
                 # The file stays known: the fault may pass, and then needs no network.
                 warning = f"{self._shelf.path(unit)} could not be read ({error.strerror})."
             log.warning(warning)
+        self._fetching.add(fetch := object())
         try:
-            starts = self._repo().read_unit(self._catalog, unit, slot)
+            starts = self.repo().read_unit(self.catalog, unit, slot)
         except StoreError as error:
-            why = warning or f"Unit {self._catalog.key(unit)} is not on the drive."
+            why = warning or f"Unit {self.catalog.key(unit)} is not on the drive."
             raise StoreError(f"{why.removesuffix('.')}, and {error}") from error
+        finally:
+            self._quiet_from = time.monotonic() + DEMAND_LINGERS_S
+            self._fetching.discard(fetch)
         try:
-            self._shelf.write(unit, slot, starts)
-            self._local.add(unit)
+            self.keep(unit, slot, starts)
         except OSError as error:
             warning = (
                 f"Downloads cannot be kept on the drive ({error.strerror}), "

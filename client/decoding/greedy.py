@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from deltafin.client.awake import awake
 from deltafin.client.decoding.reply import Piece, Reply
 from deltafin.client.leases import Array
 from deltafin.client.text.chat import Delta, ReplyParser
@@ -63,7 +64,8 @@ class _Run:
     def pieces(self) -> Generator[Piece, None, None]:
         reply = self._reply
         try:
-            yield from self._tokens()
+            with awake():
+                yield from self._tokens()
             rest = self._parser.finish()
             reply.tool_calls = self._parser.tool_calls
             if rest.text or rest.reasoning:

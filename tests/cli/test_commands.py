@@ -102,8 +102,10 @@ def test_a_budget_too_small_names_one_that_works_at_once(home, tiny_granite):
 def test_a_large_model_is_not_fetched_unasked(home, hub, tiny_k3, monkeypatch):
     monkeypatch.setattr(opening, "LARGEST_UNASKED_DOWNLOAD", 1000)
     hub.publish("test/k3", tiny_k3)
-    with pytest.raises(ModelError, match=r"test/k3 is [\d.]+ MB, too much to fetch unasked"):
-        opening.Opener(home).open(Open("test/k3", hub.url), {}, lambda done, total: None)
+    with pytest.raises(
+        ModelError, match=r"test/k3 is [\d.]+ MB, too much .* `deltafin setup test/k3`"
+    ):
+        opening.Opener(home).open(Open("test/k3", hub.url), lambda done, total: None, "use")
     assert not home.models.exists()
 
 

@@ -121,13 +121,13 @@ def test_a_damaged_unit_is_set_aside_and_fetched_again(bench, hub, damage):
     healed = bench.load(source)
     assert healed.tier == "remote"
     assert "was damaged" in healed.warning
-    assert path.with_suffix(".bad").exists()
     assert bench.load(source).tier == "drive"
 
     damage(path, bench.shelf.path(bench.unit - 1))
     hub.stop()
     with pytest.raises(StoreError, match=f"{path.name} was damaged"):
         bench.load(source)
+    assert (path.exists(), path.with_suffix(".bad").exists()) == (False, True)
 
 
 def test_a_failed_write_leaves_no_file_and_the_unit_is_still_served(bench, monkeypatch):

@@ -1,0 +1,1 @@
+"""Long work on the store, which only the daemon may write."""
