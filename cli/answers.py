@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Self, TextIO
 import typer
 
 from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
-from deltafin.cli.shell import print_json
+from deltafin.cli.shell import has_unread_input, print_json
 from deltafin.cli.terminal import Terminal
 from deltafin.client.decoding.reply import Piece, Reply
+from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class Answers:
 
     def show_only(self, ask: Callable[[], Reply]) -> None:
         """For a command that gives one reply."""
+        if has_unread_input():
+            self.terminal.warn("Standard input is not read when a prompt is given: pipe all of it.")
         with exit_on_interrupt(self._last_words, at_once=True):
             self._reply = ask()
         with exit_on_interrupt(self._last_words, at_once=False):
@@ -62,6 +65,11 @@ class Answers:
                     text.write(piece.text)
         except KeyboardInterrupt:
             pass
+        except DeltafinError as error:
+            # Tokens that took minutes are worth keeping.
+            if self._as_json and reply.output_ids:
+                print_json(_result(reply) | {"finish_reason": "interrupt", "error": str(error)})
+            raise
         finally:
             reply.close()
             self.terminal.end_progress()

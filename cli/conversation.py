@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.output import create_output
+from prompt_toolkit.output import Output, create_output
 
 from deltafin.cli.answers import Answers
 from deltafin.cli.shell import say
@@ -18,7 +18,7 @@ Messages = list[dict[str, str]]
 
 def converse(answers: Answers, ask: Callable[[Messages], Reply]) -> None:
     # The lines are remembered only in memory, since they may be private.
-    editor: PromptSession[str] = PromptSession(output=create_output(sys.stderr))
+    editor: PromptSession[str] = PromptSession(output=_screen())
     messages: Messages = []
     answers.terminal.inform(HELP)
     while True:
@@ -39,6 +39,11 @@ def converse(answers: Answers, ask: Callable[[Messages], Reply]) -> None:
             answers.terminal.inform(HELP)
         elif line:
             messages = _turn(answers, ask, messages, line)
+
+
+def _screen() -> Output | None:
+    """Standard output where it is the terminal, since only there are dumb terminals known."""
+    return None if sys.stdout.isatty() else create_output(always_prefer_tty=True)
 
 
 def _turn(

@@ -1,5 +1,6 @@
 """The `deltafind` command."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -27,7 +28,8 @@ def start(
         from deltafin.daemon.server import Options
 
         run_daemon(settings.home, Options(settings.memory, exit_after), echo=not quiet)
-        return
+        # A normal exit would wait for downloads that hang. What they write is atomic.
+        os._exit(0)
 
     from deltafin.client.control import ask_daemon, other_setting, start_daemon
 

@@ -1,8 +1,11 @@
 """What both commands owe the shell: results apart from notes, and sentences for failures."""
 
+import fcntl
+import io
 import json
 import os
 import sys
+import termios
 from typing import Annotated, Any
 
 import typer
@@ -39,6 +42,8 @@ def new_app(summary: str) -> typer.Typer:
 
 
 def run(app: typer.Typer, name: str) -> None:
+    # Python gives None for a stream that the shell has closed.
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="replace")
@@ -59,6 +64,15 @@ def run(app: typer.Typer, name: str) -> None:
 def say(text: str) -> None:
     """Everything but results goes to standard error."""
     print(text, file=sys.stderr, flush=True)
+
+
+def has_unread_input() -> bool:
+    """Whether a pipe or a file on standard input holds data now."""
+    try:
+        waiting = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
+    except OSError:
+        return False
+    return any(waiting) and not os.isatty(0)
 
 
 def print_json(result: dict[str, Any]) -> None:

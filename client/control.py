@@ -10,10 +10,11 @@ import time
 from typing import IO
 
 from deltafin.client.link import DaemonLost, Link
-from deltafin.daemon.protocol import Address, Report, Status, find_daemon
+from deltafin.daemon.protocol import Address, Report, Status, find_daemon, read_address
 from deltafin.daemon.settings import daemon_environment
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
+from deltafin.tiers.locks import is_locked
 from deltafin.tiers.sizes import format_size
 
 START_S = 60.0
@@ -33,14 +34,16 @@ def start_daemon(home: Home, memory: int | None, on_demand: bool) -> tuple[Addre
     command += ["--exit-after", str(IDLE_EXIT_S)] if on_demand else []
     for _ in range(2):  # Once more, since it may have lost to a daemon that was stopping.
         with tempfile.TemporaryFile(dir=home.run) as errors:
+            # A killed daemon's address looks good again once the new one has the lock.
+            stale = None if is_locked(home.lock) else read_address(home)
             child = _spawn(command, home, errors)
             deadline = time.monotonic() + START_S
-            while child.returncode is None and not find_daemon(home):
+            while child.returncode is None and find_daemon(home) in (None, stale):
                 if time.monotonic() > deadline:
                     child.kill()
                     raise DaemonError(f"The daemon did not start in time: see {home.log}.")
                 time.sleep(0.01)
-            if address := find_daemon(home):
+            if (address := find_daemon(home)) and address != stale:
                 if address.pid != child.pid:
                     child.kill()  # It lost the race, and must not take over from the winner later.
                 return address, address.pid == child.pid
@@ -80,7 +83,7 @@ def ask_daemon(home: Home) -> Report | None:
     address = find_daemon(home)
     if address is None:
         return None
-    with contextlib.suppress(DaemonLost), Link(home, address, holds_leases=False) as link:
+    with contextlib.suppress(DaemonLost), Link(home, address) as link:
         link.send(Status())
         report = link.receive(REPORT_S)
         assert isinstance(report, Report)

@@ -57,7 +57,7 @@ class Engine:
             self._fetch_spine()
             self.network = family.build(stock, self._resident(), self._parts)
         mx.clear_cache()
-        self.allowance.loaded()
+        self.allowance.settle()
 
     def forward(
         self,
@@ -91,6 +91,9 @@ class Engine:
         if self._passing.acquire(blocking=False):
             try:
                 self.weights.rest()
+            except BaseException:
+                self.weights.abandon()
+                raise
             finally:
                 self._passing.release()
 
@@ -132,5 +135,8 @@ def _stop_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
     for table in (_read_config(path) if path.exists() else {}, config, config.get("text_config")):
         ids = table.get("eos_token_id") if isinstance(table, dict) else None
         if ids is not None:
-            return frozenset(ids if isinstance(ids, list) else [ids])
+            ids = ids if isinstance(ids, list) else [ids]
+            if not all(type(token) is int for token in ids):
+                raise ModelError(f"The model's eos_token_id is {ids}: download it again.")
+            return frozenset(ids)
     return frozenset()

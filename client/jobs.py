@@ -38,7 +38,11 @@ def run_job(
 ) -> Done:
     """The job ends with this call, however that ends. Asking again resumes it."""
     address, _ = start_daemon(settings.home, settings.memory, on_demand=True)
-    with awake(), Link(settings.home, address) as link, contextlib.suppress(DaemonLost):
+    with (
+        awake(),
+        Link(settings.home, address, observer.warn) as link,
+        contextlib.suppress(DaemonLost),
+    ):
         link.send(request)
         reply, is_opening, rate = link.receive(PATIENCE_S), True, _Rate()
         while not isinstance(reply, Done):
@@ -76,7 +80,8 @@ class _Rate:
         if now - since < 1 or progress.done == done_then:
             return text
         rate = (progress.done - done_then) / (now - since)
-        return f"{text}, {format_size(rate)}/s, {_duration((progress.total - progress.done) / rate)} left"
+        left = _duration((progress.total - progress.done) / rate)
+        return f"{text}, {format_size(rate)}/s, {left} left"
 
 
 def _duration(seconds: float) -> str:

@@ -73,6 +73,9 @@ class Leases:
         self._tickets = itertools.count(1)
         self._news = Ask()
 
+    def holds_all(self, units: Iterable[int]) -> bool:
+        return all(unit in self.held for unit in units)
+
     def want(self, units: Iterable[int], urgency: Urgency) -> None:
         new = []
         for unit in units:
@@ -160,7 +163,9 @@ class Leases:
         return Lease(grant.unit, slot, tensors, grant.tier, grant.keep)
 
     def _slot(self, segment: int, offset: int) -> Slot:
-        mapped = self._segments[segment]
+        mapped = self._segments.get(segment)
+        if mapped is None:
+            raise DaemonLost  # An interrupt took the message that told of it.
         if mapped.bytes is None:
             mapping = mapped.mapping
             try:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import time
+from collections.abc import Callable
 from typing import Self
 
 import zmq
@@ -16,6 +17,7 @@ from deltafin.tiers.locks import try_lock
 
 CHECK_MS = 100
 PATIENCE_S = 10.0
+LONG_WAIT_S = 45.0
 
 
 class DaemonLost(DaemonError):
@@ -26,7 +28,11 @@ class DaemonLost(DaemonError):
 class Link:
     """Not for two threads at once."""
 
-    def __init__(self, home: Home, address: Address, holds_leases: bool = True) -> None:
+    def __init__(
+        self, home: Home, address: Address, warn: Callable[[str], None] | None = None
+    ) -> None:
+        """Without `warn`, for long waits, it takes no lock and can only ask for the status."""
+        self._warn = warn
         if address.version != protocol.VERSION:
             raise protocol.version_mismatch(address.version)
         self.address = address
@@ -34,7 +40,7 @@ class Link:
         identity = f"{os.getpid()}-{secrets.token_hex(8)}"
         self._lock_path = home.clients / identity
         try:
-            self._lock = try_lock(self._lock_path) if holds_leases else None
+            self._lock = try_lock(self._lock_path) if warn else None
         except OSError as error:
             raise DaemonError(
                 f"Cannot write to {home.clients} ({error.strerror}): free some space."
@@ -82,13 +88,16 @@ class Link:
 
     def receive(self, patience_s: float | None = None) -> Reply:
         """Waits while the daemon lives, or at most `patience_s` for what takes it no time."""
-        waited_s = 0.0
+        waited_s, warn_at_s = 0.0, LONG_WAIT_S
         while (reply := self.poll()) is None:
             started = time.monotonic()
             if not self._socket.poll(CHECK_MS):
                 self.check()
             # Time for which this process was itself stopped says nothing about the daemon.
             waited_s += min(time.monotonic() - started, CHECK_MS / 1000)
+            if self._warn and waited_s > warn_at_s:
+                warn_at_s *= 10
+                self._warn(f"Still waiting for the daemon, whose log may say why: {self._home.log}")
             if patience_s is not None and waited_s > patience_s:
                 raise DaemonError(
                     f"The daemon (pid {self.address.pid}) does not answer: "

@@ -1,11 +1,11 @@
 """`load`, and the `Model` that it gives."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from deltafin.client.decoding.greedy import Limits, decode
+from deltafin.client.decoding.greedy import Limits, decode, refuse_if_far_too_long
 from deltafin.client.decoding.raw import RawParser
 from deltafin.client.decoding.reply import Reply
 from deltafin.client.diagnostics.machine import describe_machine
@@ -61,10 +61,11 @@ class Model:
     ) -> Reply:
         """Answers OpenAI-style messages, until the model stops or `max_new` tokens are made."""
         engine = self._engine
-        if not engine.chat.thinks and think_budget is not None:
-            engine.observer.warn("This model does not think, so the thinking budget has no effect.")
         if effort is None and engine.chat.thinks:
             effort = engine.session.settings.effort
+        if think_budget is not None and (effort == "off" or not engine.chat.thinks):
+            engine.observer.warn("There is no thinking, so the thinking budget has no effect.")
+        refuse_if_far_too_long(engine, _texts(messages))
         request = ChatRequest(messages, tools, effort, tool_choice, response_format)
         prompt = engine.chat.encode(request)
         return decode(engine, prompt, engine.chat.parser(request), Limits(max_new, think_budget))
@@ -73,8 +74,11 @@ class Model:
         """Continues text or token ids, with no chat format."""
         engine = self._engine
         if isinstance(prompt, str):
+            refuse_if_far_too_long(engine, [prompt])
             prompt = engine.tokenizer.encode(prompt)
         try:
+            if isinstance(prompt, bytes | bytearray):
+                raise TypeError
             ids = [operator.index(token) for token in prompt]
         except TypeError as error:
             raise InputError("The prompt must be text or a list of token ids.") from error
@@ -109,6 +113,13 @@ def load_with(settings: Settings, observer: Observer) -> Model:
     if settings.effort not in (None, "off") and not engine.chat.thinks:
         observer.warn("This model does not think, so the effort setting has no effect.")
     return Model(engine)
+
+
+def _texts(messages: object) -> Iterator[str]:
+    """The messages' plain contents. The chat format refuses what is malformed."""
+    for message in messages if isinstance(messages, Sequence) else ():
+        if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
+            yield content
 
 
 def _describe(session: Session) -> str:

@@ -17,6 +17,7 @@ SCRATCH = 192 * MIB
 FIRST_POSITIONS = 1024
 FIRST_ROWS = 128
 FEWEST_ROWS = 16
+QUIET_CHANGE = 0.02  # Free memory flickers, and the cache with it.
 LEAST_WORKING = 64 * MIB  # So that a small model's plan is not announced anew for every prompt.
 PROMPT_SHARE = 4
 """A chunk may take this part of the free memory. Each further chunk reads the spine again."""
@@ -51,8 +52,12 @@ class Allowance:
         self._device = device
         self._observer = observer
         self._resident = session.catalog.bytes_of(Kind.RESIDENT)
-        self._working = max(LEAST_WORKING, footprint.working(FIRST_POSITIONS, FIRST_ROWS))
+        self._growth = 0
+        self._least = self._working = max(
+            LEAST_WORKING, footprint.working(FIRST_POSITIONS, FIRST_ROWS)
+        )
         self.plan = self._declare(self._working, self._resident + self._working)
+        self._announced = self.plan.cache
 
     @property
     def size(self) -> int:
@@ -72,19 +77,30 @@ class Allowance:
             f"{experts} of the experts; the client takes up to {format_size(self.size)}"
         )
 
-    def loaded(self) -> None:
-        """The resident tensors now show in the machine's own count of free memory."""
-        self.plan = self._declare(self._working, self._working)
+    def settle(self, positions: int = 0) -> None:
+        """After loading or a prompt: what is allocated now shows in the machine's free memory,
+        and a chunk's room goes back to the cache."""
+        footprint = self._footprint
+        working = max(self._least, footprint.working(positions + FIRST_POSITIONS, 1))
+        working = min(working, self._working)
+        if not positions or working < self._working:
+            in_use = min(working, footprint.working(positions, 0)) if positions else 0
+            self.plan, self._working = self._declare(working, working - in_use), working
+        if self.plan.cache > self._announced * (1 + QUIET_CHANGE):
+            self._announced = self.plan.cache
+            self._observer.inform(f"Memory: {self.describe()}.")
 
     def chunk_rows(self, prompt: int, positions: int, most_rows: int) -> int:
         """Makes room for a prompt and `positions` of context, or raises before any work is done."""
-        footprint, plan = self._footprint, self.plan
+        footprint, rows = self._footprint, min(prompt, most_rows)
+        if footprint.working(positions, rows) <= self._working:
+            return rows
+        plan = self.plan = self._declare(self._working, self._growth)  # For a fresh reading.
         free = plan.available - plan.headroom
         if self._device is not None:
             free = min(free, self._device - self.size + self._working)
-        room = max(self._working, footprint.working(positions, 0) + free // PROMPT_SHARE)
-        rows = max(FEWEST_ROWS, footprint.rows_within(min(room, free), positions))
-        rows = min(rows, prompt, most_rows)
+        room = max(self._working, min(free, footprint.working(positions, 0) + free // PROMPT_SHARE))
+        rows = min(rows, max(FEWEST_ROWS, footprint.rows_within(room, positions)))
         self._grow(footprint.working(positions, rows), f"a prompt of {prompt:,} tokens", in_use=0)
         return rows
 
@@ -117,4 +133,6 @@ class Allowance:
 
     def _declare(self, working: int, growth: int) -> Plan:
         state = RUNTIME + SCRATCH + self._resident + working
-        return self._session.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
+        plan = self._session.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
+        self._growth = growth
+        return plan

@@ -45,6 +45,7 @@ class Session:
         self._memory = settings.memory
         self._reserve: Reserve | None = None
         self._link: Link | None = None
+        self._parked: list[tuple[Link, list[Lease]]] = []
         self._is_closed = False
         self._notes: list[str] = []
         self._lock = threading.RLock()
@@ -105,10 +106,9 @@ class Session:
     def take(self, units: Collection[int]) -> list[Lease]:
         """Waits for at least one of the units, and gives all that have come. `finish` them."""
         with self._lock:
-            held = self._leases.held
-            if not all(unit in held for unit in units):
+            if not self._leases.holds_all(units):
                 self._surviving(lambda: self._wait(units))
-                held = self._leases.held
+            held = self._leases.held
             leases = [held[unit] for unit in units if unit in held]
             for lease in leases:
                 self.delivered[self._leases.use(lease)] += self.sizes[lease.unit]
@@ -117,6 +117,13 @@ class Session:
         for note in notes:
             self._observer.warn(note)
         return leases
+
+    def take_one(self, units: Collection[int]) -> list[Lease]:
+        """As `take`, but only the unit that it gives can come out of the reserve."""
+        with self._lock:
+            self.announce(units, Urgency.SOON)
+            ready = (unit for unit in units if unit in self._leases.held)
+            return self.take([next(ready, next(iter(units)))])
 
     def finish(self, leases: Iterable[Lease]) -> None:
         """Call it only when nothing will read these slots any more, not even a lazy graph."""
@@ -129,10 +136,11 @@ class Session:
         self, units: Iterable[int], take: Take | None = None
     ) -> Generator[list[Lease], None, None]:
         """The units as they come, in any order. Each batch is good until the next is asked for."""
-        waiting = dict.fromkeys(units)
+        waiting, joins = dict.fromkeys(units), self.joins
         try:
             while waiting:
                 leases = (take or self.take)(waiting)
+                joins = self.joins
                 try:
                     for lease in leases:
                         del waiting[lease.unit]
@@ -140,7 +148,8 @@ class Session:
                 finally:
                     self.finish(leases)
         finally:
-            if waiting:
+            # The collector may close this long after a reset, when the wants are another's.
+            if waiting and joins == self.joins:
                 self.drop(waiting)
 
     def reset(self, in_use: bool = False) -> None:
@@ -160,12 +169,13 @@ class Session:
         if not self._lock.acquire(blocking=False):
             return
         try:
+            self._close_parked()
             if self._link:
                 self._link.check()
                 self._drain(self._link)
                 self._flush(even_hits=True)
         except DaemonLost:
-            self._disconnect()
+            self._disconnect(park=True)
         except DeltafinError as error:
             self._notes.append(str(error))
             self._leases.drop()
@@ -175,20 +185,24 @@ class Session:
     def _surviving(self, action: Callable[[], Result], connect: bool = True) -> Result:
         if self._is_closed:
             raise DaemonError("This model is closed: load it again.")
-        for _ in range(MOST_RESTARTS):
+        for tries in range(MOST_RESTARTS):
             try:
                 if connect and not self._link:
                     self._reconnect()
                 return action()
             except DaemonLost:
-                self._observer.warn("The daemon stopped, so another one takes over.")
-                self._disconnect() if connect else self._close_link()
-        raise DaemonError(f"The daemon keeps stopping: see {self.settings.home.log}.")
+                if not tries:
+                    self._observer.warn("The daemon stopped, so another one takes over.")
+                self._disconnect(park=True) if connect else self._close_link()
+        raise DaemonError(
+            "The daemon keeps stopping, or has lost its shared memory: run `deltafind stop` and "
+            f"try again, or see {self.settings.home.log}."
+        )
 
     def _open(self) -> Opened:
         home = self.settings.home
         address, _ = start_daemon(home, self._memory, on_demand=True)
-        link = self._link = Link(home, address)
+        link = self._link = Link(home, address, self._observer.warn)
         self.joins += 1
         link.send(self._request)
         reply = link.receive(PATIENCE_S)
@@ -204,9 +218,10 @@ class Session:
             if self._open().id != self.model.id:
                 raise ModelError(f"{self._request.model} changed while in use: load it again.")
             if self._reserve:
-                self._plan(msgspec.structs.replace(self._reserve, memory=self._memory))
+                # What this client has grown by now shows in the machine's free memory.
+                self._plan(msgspec.structs.replace(self._reserve, memory=self._memory, growth=0))
         except BaseException:
-            self._disconnect()
+            self._disconnect(park=True)
             raise
 
     def _close_link(self) -> None:
@@ -214,12 +229,23 @@ class Session:
         if link:
             link.close()
 
-    def _disconnect(self) -> None:
-        # A lease in use stays good after its daemon's death: nobody writes to that memory again.
-        self._close_link()
-        writable = self._leases.writable
-        self._leases = Leases(self.catalog, self.model.slot_size)
-        self._leases.writable = writable
+    def _disconnect(self, park: bool = False) -> None:
+        """With `park`, leases in use stay good, even if the daemon only seemed to be gone."""
+        fresh, link = Leases(self.catalog, self.model.slot_size), self._link
+        fresh.writable = self._leases.writable
+        if link:
+            self._parked.append(
+                (link, [lease for lease in self._leases.held.values() if lease.users])
+            )
+        # In one step, so that no interrupt leaves leases that nothing protects.
+        self._link, self._leases = None, fresh
+        self._close_parked(even_in_use=not park)
+
+    def _close_parked(self, even_in_use: bool = False) -> None:
+        for link, leases in list(self._parked):
+            if even_in_use or not any(lease.users for lease in leases):
+                self._parked.remove((link, leases))
+                link.close()
 
     def _plan(self, request: Reserve) -> Plan:
         assert self._link

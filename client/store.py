@@ -23,6 +23,7 @@ class ExpertStore:
         self._session = session
         self._units = session.catalog.expert_ranges
         self._reserved = self._in_use = 0
+        self._is_greedy = False
 
     @classmethod
     def connect(
@@ -81,10 +82,10 @@ class ExpertStore:
         return self._stream(self._numbers(layer, ids))
 
     def _stream(self, numbers: dict[int, int]) -> Iterator[tuple[int, Tensors]]:
-        with self._room_for(1), contextlib.closing(self._session.arrivals(numbers)) as arrivals:
-            for leases in arrivals:
-                for lease in leases:
-                    yield numbers[lease.unit], dict(lease.tensors)
+        arrivals = self._session.arrivals(numbers, self._session.take_one)
+        with self._room_for(1), contextlib.closing(arrivals):
+            for (lease,) in arrivals:
+                yield numbers[lease.unit], dict(lease.tensors)
 
     def _numbers(self, layer: int, ids: Iterable[int]) -> dict[int, int]:
         """Each expert's id, by its unit."""
@@ -117,8 +118,15 @@ class ExpertStore:
             raise
         finally:
             self._in_use -= count
+        # A small reserve is kept, since changing it costs a round trip.
+        if not self._in_use and self._is_greedy:
+            self._set_reserve(1)
 
     def _reserve(self, slots: int) -> None:
         if slots > self._reserved:
-            self._session.reserve(slots)
-            self._reserved = slots
+            self._set_reserve(slots)
+
+    def _set_reserve(self, slots: int) -> None:
+        plan = self._session.reserve(slots)
+        self._reserved = slots
+        self._is_greedy = slots > max(1, plan.cache // self._session.model.slot_size // 4)

@@ -43,11 +43,13 @@ class Cache:
             raise BudgetError(_too_small(setting, least, others, setting == request.memory))
         growth = sum(reserve.growth for reserve in reserves.values())
         free = reading.available + used - headroom(reading.total) // 2
-        if request.growth + least > free:
+        # The others' growth counts too, except against one that asks for no more than it had.
+        before = self._reserves.get(client, Reserve(0))
+        if request.growth > before.growth and growth + least > free:
             raise BudgetError(
                 f"This needs {format_size(request.growth + least)} more memory, and "
-                f"{format_size(max(0, free))} is free: close other programs, or use a shorter "
-                "prompt or a smaller model."
+                f"{format_size(max(0, free - growth + request.growth))} is free: close other "
+                "programs, or use a shorter prompt or a smaller model."
             )
         devices = [r.device - r.state for r in reserves.values() if r.device is not None]
         if request.device is not None and request.state + least > request.device:
@@ -101,7 +103,7 @@ class Cache:
         for share, quota in zip(shares, quotas, strict=True):
             share.set_quota(quota)
             if share.is_empty:
-                del self.shares[share.model.manifest.id]
+                self.shares.pop(share.model.manifest.id).close()
 
     def _least(self) -> int:
         return sum(s.pool.reserved * s.model.slot_size for s in self.shares.values())

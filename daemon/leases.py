@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from deltafin.daemon.protocol import Failure, Grant, Urgency
+from deltafin.tiers.names import Hub
 
 
 class Slot(NamedTuple):
@@ -66,6 +67,8 @@ class Holder:
     """One client's wants and leases, and what it has yet to be told."""
 
     reserve: int = 0
+    hub: Hub = field(default_factory=Hub)
+    """Its own mirror and token, for the reads that it causes."""
     wants: dict[Urgency, dict[int, int]] = field(default_factory=lambda: {u: {} for u in Urgency})
     """Units that wait for admission, in order, each with its ticket."""
     leases: dict[int, Lease] = field(default_factory=dict)
@@ -73,9 +76,6 @@ class Holder:
     grants: dict[int, Grant] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     recalls: set[int] = field(default_factory=set)
-
-    def knows(self, unit: int) -> bool:
-        return unit in self.leases or any(unit in queue for queue in self.wants.values())
 
 
 @dataclass

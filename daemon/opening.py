@@ -57,7 +57,6 @@ class Opener:
     def __init__(self, home: Home) -> None:
         self._models = Models(home.models)
         self._drive = Drive(home.drive)
-        self._requests: dict[str, Open] = {}
         self._locks: dict[str, threading.RLock] = {}
         self._in_use: WeakValueDictionary[str, Model] = WeakValueDictionary()
         self._unstored: WeakKeyDictionary[Model, Description] = WeakKeyDictionary()
@@ -68,8 +67,6 @@ class Opener:
         if not Origin(name).is_folder and not is_repo(name):
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
         with self._lock(name):
-            # The newest client's mirror and token hold, not those of whoever started the daemon.
-            self._requests[name] = request
             known = self._models.find(name)
             if known is None and purpose == "known":
                 raise ModelError(
@@ -124,7 +121,7 @@ class Opener:
         source: Source
         if revision := manifest.revision:
             shelf = self._drive.shelf(manifest.id, catalog)
-            source = RepoSource(catalog, shelf, lambda: self._repo(name, revision))
+            source = RepoSource(catalog, shelf, functools.partial(_connect, name, revision))
         else:
             source = FolderSource(manifest, catalog, folder)
         model = Model(manifest, folder, catalog, source, slot_size(catalog))
@@ -153,13 +150,9 @@ class Opener:
             return Manifest(VERSION, name, description.family, stamps=folder.stamps), description
         revision = (known and known.revision) or REVISIONS.get(name)
         if not revision:
-            revision = Repo(name, "main", request.endpoint, request.token).commit()
-        description = describe(self._repo(name, revision), on_header)
+            revision = Repo(name, "main", request.hub).commit()
+        description = describe(_connect(name, revision, request.hub), on_header)
         return Manifest(VERSION, name, description.family, revision), description
-
-    def _repo(self, name: str, revision: str) -> Repo:
-        request = self._requests[name]
-        return _connect(name, revision, request.endpoint, request.token)
 
 
 _connect = functools.lru_cache(maxsize=8)(Repo)

@@ -92,7 +92,6 @@ class Budget:
         room = max(0, _safe(reading, used) - growth)
         self._ceiling = min(size for size in (self.setting or room, limit) if size is not None)
         self.size = min(self._ceiling, room)
-        self._compressed = reading.compressed
 
     def follow(self, reading: MemoryReading, used: int, growth: int, now: float) -> None:
         safe = _safe(reading, used)

@@ -77,7 +77,17 @@ class Pool:
         self.holders.remove(holder)
 
     def want(self, holder: Holder, units: Iterable[int], ticket: int, urgency: Urgency) -> None:
-        new = [unit for unit in units if not holder.knows(unit)]
+        new = []
+        for unit in units:
+            for queue in holder.wants.values():
+                queue.pop(unit, None)
+            if (lease := holder.leases.get(unit)) is None:
+                new.append(unit)
+                continue
+            # The client has lost track of it, as after an interrupt: it is told again.
+            lease.ticket = ticket
+            if lease.entry.starts is not None:
+                self._grant(holder, lease, lease.entry.starts, "memory")
         if urgency is not Urgency.AHEAD:
             # Hits first, or the misses of the same request would evict them.
             new.sort(key=lambda unit: unit not in self.entries)

@@ -9,6 +9,7 @@ import msgspec
 from deltafin.tiers import errors
 from deltafin.tiers.home import Home
 from deltafin.tiers.locks import is_locked
+from deltafin.tiers.names import Hub
 
 VERSION = 1
 LARGEST_REQUEST = 4_000_000
@@ -28,9 +29,13 @@ class Address(msgspec.Struct, frozen=True):
 
 def find_daemon(home: Home) -> Address | None:
     """The daemon that holds the home's lock, once it listens."""
+    address = read_address(home)
+    return address if address and is_locked(home.lock) else None
+
+
+def read_address(home: Home) -> Address | None:
     try:
-        address = msgspec.json.decode(home.address.read_bytes(), type=Address)
-        return address if is_locked(home.lock) else None
+        return msgspec.json.decode(home.address.read_bytes(), type=Address)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         return None
     except OSError as error:
@@ -59,6 +64,10 @@ class Open(Message, frozen=True):
     """A repo, or a folder's absolute path."""
     endpoint: str
     token: str | None = None
+
+    @property
+    def hub(self) -> Hub:
+        return Hub(self.endpoint, self.token)
 
 
 class Reserve(Message, frozen=True):
@@ -252,7 +261,9 @@ Reply = Opening | Opened | Plan | Update | Report | SetupPlan | Progress | Done 
 
 
 def encode(epoch: str, message: Message) -> bytes:
-    return bytes(msgpack.packb([VERSION, epoch, msgspec.to_builtins(message)]))
+    body = msgspec.to_builtins(message)
+    # A sentence can quote a file's invalid text.
+    return bytes(msgpack.packb([VERSION, epoch, body], unicode_errors="replace"))
 
 
 def decode_request(data: bytes) -> tuple[str, Request]:

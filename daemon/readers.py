@@ -28,11 +28,12 @@ class Read:
 
 
 class Lane:
-    """The drive and the remote each have one, so that a slow fetch never delays a local read."""
+    """Each model has one for its drive and one for its remote, so none waits for a slow other."""
 
     def __init__(self, name: str, workers: int) -> None:
-        self._queue: queue.PriorityQueue[tuple[Urgency, int, Read]] = queue.PriorityQueue()
+        self._queue: queue.PriorityQueue[tuple[int, int, Read | None]] = queue.PriorityQueue()
         self._order = itertools.count()
+        self._workers = workers
         for number in range(workers):
             # A read can hang for ever, and must not keep the daemon from stopping.
             threading.Thread(target=self._work, name=f"{name}-{number}", daemon=True).start()
@@ -43,9 +44,14 @@ class Lane:
             read.urgency = urgency
             self._queue.put((urgency, next(self._order), read))
 
+    def close(self) -> None:
+        for _ in range(self._workers):
+            self._queue.put((len(Urgency), next(self._order), None))
+
     def _work(self) -> None:
-        while True:
-            self._run(self._queue.get()[2])
+        while read := self._queue.get()[2]:
+            self._run(read)
+            del read  # It holds a view, which would keep a retired segment mapped.
 
     def _run(self, read: Read) -> None:
         if not read.take():

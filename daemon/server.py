@@ -13,7 +13,6 @@ import zmq
 from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
-from deltafin.daemon.readers import Lane
 from deltafin.daemon.segments import Segments
 from deltafin.daemon.sessions import Sessions
 from deltafin.daemon.share import Plant
@@ -24,8 +23,6 @@ from deltafin.tiers.home import Home
 log = logging.getLogger(__name__)
 
 TICK_S = 0.2
-DRIVE_READERS = 4
-REMOTE_READERS = 8
 REQUESTS_PER_TURN = 64  # A client that floods the socket must not starve the rest of the loop.
 
 
@@ -50,8 +47,6 @@ class Server:
         os.set_blocking(self._clapper, False)
         self._plant = Plant(
             Segments(home.run / "segments", address.epoch),
-            Lane("drive", DRIVE_READERS),
-            Lane("remote", REMOTE_READERS),
             self._post,
             lambda share, note: self._sessions.warn(share, note),
         )
@@ -128,6 +123,9 @@ class Server:
                 reply = self._handle(identity, *protocol.decode_request(frames[0]))
             except DeltafinError as error:
                 reply = Refused.of(error)
+            except Exception as error:
+                log.exception("A request failed")
+                reply = Refused.of(DaemonError(f"The daemon failed ({error!r}): see its log."))
             if reply:
                 self._send(identity, reply)
 

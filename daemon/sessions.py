@@ -76,6 +76,7 @@ class Sessions:
 
     def open(self, identity: bytes, request: Open) -> None:
         session = self._join(identity, request.model)
+        session.holder.hub = request.hub
         waiting = self._opening.setdefault(request.model, [])
         waiting.append((session, request))
         if len(waiting) == 1:
@@ -89,6 +90,7 @@ class Sessions:
         session.job = Job(
             self._home,
             self._opener,
+            request.open.hub,
             lambda reply: post(partial(session.tell, reply)),
             lambda model: post(partial(self._cache.drop, model)),
         )

@@ -14,7 +14,7 @@ import platformdirs
 from deltafin.tiers.default import default_name
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.home import Home
-from deltafin.tiers.names import Origin, find_origin
+from deltafin.tiers.names import Hub, Origin, find_origin
 from deltafin.tiers.sizes import parse_size
 from deltafin.tiers.text_files import decode_text
 
@@ -31,7 +31,7 @@ class Settings:
     backend: str = "auto"
     effort: str | None = None
     profile: bool = False
-    endpoint: str = "https://huggingface.co"
+    endpoint: str = Hub.endpoint
     warnings: tuple[str, ...] = ()
     """About whatever was set and has no effect."""
 

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 SEGMENTS_PER_SHARE = 16  # Memory is taken and given back in steps of about this part.
 STARVATION_S = 1.0
+DRIVE_READERS = 4
+REMOTE_READERS = 8
 
 
 @dataclass
@@ -28,8 +30,6 @@ class Plant:
     """What all shares have in common."""
 
     segments: Segments
-    drive: Lane
-    remote: Lane
     post: Callable[[Callable[[], None]], None]
     """Runs a function on the thread that owns all state."""
     warn: Callable[["Share", str], None]
@@ -46,6 +46,8 @@ class Share:
         self.quota = 0
         self.reads: dict[Entry, tuple[Lane, Read]] = {}
         self._plant = plant
+        self._drive = Lane("drive", DRIVE_READERS)
+        self._remote = Lane("remote", REMOTE_READERS if model.manifest.revision else 0)
         self._live: dict[int, int] = {}
         """Each segment's number of slots, the newest last."""
         self._overdraft: list[int] = []
@@ -55,6 +57,10 @@ class Share:
     @property
     def is_empty(self) -> bool:
         return not (self.pool.holders or self._live or self._overdraft or self._retiring)
+
+    def close(self) -> None:
+        self._drive.close()
+        self._remote.close()
 
     def need(self) -> Need:
         least = self.pool.reserved
@@ -114,9 +120,9 @@ class Share:
             plant, source = self._plant, self.model.source
             slot = plant.segments.view(*entry.slot, self.model.slot_size)
             self.reads[entry] = (
-                plant.drive if source.is_local(entry.unit) else plant.remote,
+                self._drive if source.is_local(entry.unit) else self._remote,
                 Read(
-                    partial(source.load, entry.unit, slot),
+                    partial(source.load, entry.unit, slot, next(iter(entry.leases)).hub),
                     lambda result: plant.post(partial(self._finish, entry, result)),
                 ),
             )

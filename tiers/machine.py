@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import mmap
 import os
 import resource
 import sys
@@ -27,6 +28,10 @@ class MemoryReading:
 def read_memory(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> MemoryReading:
     system = psutil.virtual_memory()
     total, available = system.total, system.available
+    if files := _sysctl("vm.page_pageable_external_count"):
+        # On macOS psutil counts all inactive pages as free, the daemon's own cold cache included.
+        pages = files + _sysctl("vm.page_free_count") + _sysctl("vm.page_purgeable_count")
+        available = min(available, pages * mmap.PAGESIZE)
     for group in _groups(root, membership, "memory"):
         limit = min(
             _number(group / name) or total

@@ -15,6 +15,7 @@ class Segment:
 
     def __init__(self, name: str, size: int) -> None:
         self.address = name
+        self._descriptor = -1
         try:
             try:
                 self._descriptor = _reserve(_create(name), size)
@@ -29,6 +30,8 @@ class Segment:
             self.view = memoryview(mmap.mmap(self._descriptor, size))
         except OSError as error:
             unlink(name)
+            if self._descriptor >= 0:
+                os.close(self._descriptor)
             raise BudgetError(
                 f"The system refused shared memory ({error.strerror}): use a smaller --memory."
             ) from error

@@ -1,7 +1,7 @@
 """What a user can call a model: an alias, a hub repo or a folder."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from deltafin.tiers.errors import ModelError
@@ -27,6 +27,14 @@ class Origin:
         return self.name.startswith("/")
 
 
+@dataclass(frozen=True)
+class Hub:
+    """Where a user's repos come from."""
+
+    endpoint: str = "https://huggingface.co"
+    token: str | None = field(default=None, repr=False)
+
+
 def find_origin(model: str) -> Origin:
     """An alias wins over a folder of its name, which `./granite` still reaches."""
     if model.lower() in ALIASES:
@@ -37,7 +45,10 @@ def find_origin(model: str) -> Origin:
     except (OSError, RuntimeError) as error:
         raise ModelError(f"Cannot look for the model {model} ({error}).") from error
     if is_folder:
-        return Origin(str(path.resolve()))
+        name = str(path.resolve())
+        if name != name.encode(errors="replace").decode():
+            raise ModelError(f"The path {name!r} is not valid UTF-8: rename the folder.")
+        return Origin(name)
     if is_file:
         raise ModelError(f"{model} is a file: name the folder that holds the checkpoint.")
     if is_repo(model):

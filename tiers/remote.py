@@ -1,6 +1,7 @@
 """The remote tier: one revision of a hub repo, read by Range requests."""
 
 import contextlib
+import logging
 import re
 import threading
 import time
@@ -15,7 +16,10 @@ from deltafin.tiers import payload
 from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.headers import LARGEST_SMALL_FILE
+from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import Starts
+
+log = logging.getLogger(__name__)
 
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)
 """Seconds before each new try."""
@@ -44,11 +48,11 @@ class _Address:
 class Repo:
     """A hub repo as a `Checkpoint`. Any thread may use it."""
 
-    def __init__(self, name: str, revision: str, endpoint: str, token: str | None) -> None:
+    def __init__(self, name: str, revision: str, hub: Hub) -> None:
+        endpoint, self._token = hub.endpoint, hub.token
         self.name = name
         self.revision = revision
         self._endpoint = httpx.URL(endpoint)
-        self._token = token
         self._addresses: dict[str, _Address] = {}
         self._resolving = threading.Lock()
         self._reached = False
@@ -153,7 +157,7 @@ class Repo:
 
     def _resolve(self, file: str) -> _Address | None:
         """The hub limits resolving, so a shard's signed address is kept until it expires."""
-        with self._resolving:
+        with _briefly(self._resolving):
             if address := self._addresses.get(file):
                 return address
             response = self._send("HEAD", self._url(file), stay_on_hub=True)
@@ -236,8 +240,21 @@ class Repo:
                         f"({str(error) or type(error).__name__}): "
                         "check the network connection and try again."
                     ) from error
-                time.sleep(max(pause, error.pause if isinstance(error, _Passing) else 0))
+                wait = max(pause, error.pause if isinstance(error, _Passing) else 0)
+                log.info("Trying %s again in %g s: %s", self.name, wait, str(error) or repr(error))
+                time.sleep(wait)
         raise AssertionError("The last try returns or raises.")
+
+
+@contextlib.contextmanager
+def _briefly(lock: threading.Lock) -> Iterator[None]:
+    """Goes on without the lock if its holder hangs, or all would time out one after another."""
+    is_held = lock.acquire(timeout=2.0)
+    try:
+        yield
+    finally:
+        if is_held:
+            lock.release()
 
 
 def _sha256(response: httpx.Response) -> str | None:

@@ -15,6 +15,7 @@ from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folder import InPlace
 from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.models import LEDGER, Manifest
+from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import Starts
 from deltafin.tiers.remote import Repo
 
@@ -41,7 +42,7 @@ class Source(Protocol):
 
     def is_local(self, unit: int) -> bool: ...
 
-    def load(self, unit: int, slot: memoryview) -> Loaded: ...
+    def load(self, unit: int, slot: memoryview, hub: Hub) -> Loaded: ...
 
     def check(self, unit: int, slot: memoryview) -> None:
         """Reads the local copy and raises if it is bad, without changing or fetching anything."""
@@ -62,11 +63,11 @@ class FolderSource:
     def is_local(self, unit: int) -> bool:
         return True
 
-    def load(self, unit: int, slot: memoryview) -> Loaded:
+    def load(self, unit: int, slot: memoryview, hub: Hub) -> Loaded:
         return Loaded(self._reader().read(unit, slot), Tier.DRIVE)
 
     def check(self, unit: int, slot: memoryview) -> None:
-        self.load(unit, slot)
+        self._reader().read(unit, slot)
 
     def forget(self) -> None:
         self._reader.cache_clear()
@@ -75,7 +76,7 @@ class FolderSource:
 class RepoSource:
     """Whatever is fetched is on the drive before anyone is told of it."""
 
-    def __init__(self, catalog: Catalog, shelf: Shelf, repo: Callable[[], Repo]) -> None:
+    def __init__(self, catalog: Catalog, shelf: Shelf, repo: Callable[[Hub], Repo]) -> None:
         self.catalog = catalog
         self._shelf = shelf
         self.repo = repo
@@ -109,7 +110,7 @@ class RepoSource:
     def forget(self) -> None:
         self._local.clear()
 
-    def load(self, unit: int, slot: memoryview) -> Loaded:
+    def load(self, unit: int, slot: memoryview, hub: Hub) -> Loaded:
         warning = None
         if unit in self._local:
             try:
@@ -124,7 +125,7 @@ class RepoSource:
             log.warning(warning)
         self._fetching.add(fetch := object())
         try:
-            starts = self.repo().read_unit(self.catalog, unit, slot)
+            starts = self.repo(hub).read_unit(self.catalog, unit, slot)
         except StoreError as error:
             why = warning or f"Unit {self.catalog.key(unit)} is not on the drive."
             raise StoreError(f"{why.removesuffix('.')}, and {error}") from error

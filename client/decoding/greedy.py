@@ -1,8 +1,9 @@
 """Greedy decoding: the prompt in chunks, then a pass for each token."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from deltafin.client.awake import awake
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from deltafin.client.engine import Engine
 
 PLANNED_ANSWER = 256
+TEXT_BLOCK = 100_000
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,24 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and (type(value) is not int or value < 0):
+            if value is not None and (not isinstance(value, Integral) or value < 0):
                 raise InputError(f"{name} must be a whole number from 0 up, not {value!r}.")
+
+
+def refuse_if_far_too_long(engine: "Engine", texts: Iterable[str]) -> None:
+    """Tokenizing takes a hundred times a text's size in memory, so a huge one goes in blocks."""
+    texts, context, tokens = list(texts), engine.network.context, 0
+    if sum(map(len, texts)) <= max(context, TEXT_BLOCK):
+        return
+    for text in texts:
+        for start in range(0, len(text), TEXT_BLOCK):
+            tokens += len(engine.tokenizer.encode(text[start : start + TEXT_BLOCK]))
+            # The margin is for the tokens that the cuts add.
+            if tokens > context + context // 100:
+                raise InputError(
+                    f"The prompt is longer than the model's context of {context:,} tokens: "
+                    "shorten it."
+                )
 
 
 def decode(engine: "Engine", prompt: list[int], parser: ReplyParser, limits: Limits) -> Reply:
@@ -147,6 +165,7 @@ class _Run:
                 logits = self._pass("prefill", chunk, first + rows >= len(ids), on_routes)
         finally:
             engine.observer.progress(label, len(ids), len(ids))
+        engine.allowance.settle(len(ids))
         assert logits is not None
         return logits
 

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.text.chat import ToolCall
+from deltafin.tiers.errors import DeltafinError
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,21 @@ class Reply:
         self.finish_reason: Literal["stop", "length", "interrupt"] | None = None
         self.stats = Stats()
         self._profiles = {"prefill": Profile(), "decode": Profile()}
+        self._error: DeltafinError | None = None
         self._pieces = generate(self)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Piece:
-        return next(self._pieces)
+        # Else a reply that failed would pass for a finished one.
+        if self._error:
+            raise self._error
+        try:
+            return next(self._pieces)
+        except DeltafinError as error:
+            self._error = error
+            raise
 
     def finish(self) -> Self:
         """Computes the rest."""

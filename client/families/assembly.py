@@ -50,6 +50,12 @@ def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: S
     if left := [name for name in (*unused, *weights) if not name.endswith("inv_freq")]:
         raise _mismatch(f"it has no use for {left[0]}")
     model.load_weights(loaded, strict=False)
+    model.eval()
+
+
+def check_top_k(top_k: int, experts: int) -> None:
+    if not 1 <= top_k <= experts:
+        raise ValueError(f"it picks {top_k} of {experts} experts")
 
 
 def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array:

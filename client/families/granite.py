@@ -12,12 +12,13 @@ from deltafin.client.blocks.experts import RoutedExperts, best
 from deltafin.client.blocks.metered import metered
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase
-from deltafin.client.families.assembly import assemble
+from deltafin.client.families.assembly import assemble, check_top_k
 from deltafin.client.families.family import Family, Network
 from deltafin.client.kernels.backend import Activation, Expert, Weight
 from deltafin.client.leases import Array
 from deltafin.client.planning import Footprint
 from deltafin.client.text.template_chat import TemplateChat
+from deltafin.tiers.layouts.layout import count
 
 
 class Mixture:
@@ -47,8 +48,13 @@ def _stock(config: dict[str, Any]) -> Any:
         raise ValueError(f"the activation {config['hidden_act']} is not supported")
     # Since version 5, transformers saves the rotary settings in one table.
     if rope := config.get("rope_parameters"):
-        config = {"rope_theta": rope.get("rope_theta"), "rope_scaling": rope} | config
-    return granitemoe.Model(granitemoe.ModelArgs.from_dict(config))
+        scaling = None if rope.get("rope_type", "default") == "default" else rope
+        config = {"rope_theta": rope.get("rope_theta"), "rope_scaling": scaling} | config
+    args = granitemoe.ModelArgs.from_dict(config)
+    check_top_k(args.num_experts_per_tok, args.num_local_experts)
+    if args.num_attention_heads % args.num_key_value_heads:
+        raise ValueError("its heads do not divide into groups")
+    return granitemoe.Model(args)
 
 
 def _footprint(model: Any, backend: str) -> Footprint:
@@ -81,7 +87,7 @@ def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
         vocabulary=args.vocab_size,
-        context=args.max_position_embeddings,
+        context=count(vars(args), "max_position_embeddings", most=1 << 31),
     )
 
 

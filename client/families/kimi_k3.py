@@ -13,12 +13,13 @@ from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttentio
 from deltafin.client.blocks.metered import Block, metered
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase
-from deltafin.client.families.assembly import assemble
+from deltafin.client.families.assembly import assemble, check_top_k
 from deltafin.client.families.family import Family, Network
 from deltafin.client.kernels.backend import Activation, Expert, Weight
 from deltafin.client.leases import Array
 from deltafin.client.planning import Footprint
 from deltafin.client.text.k3_chat import K3Chat
+from deltafin.tiers.layouts.layout import count
 
 
 class Mixture:
@@ -125,12 +126,14 @@ def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
         vocabulary=args.vocab_size,
-        context=args.max_position_embeddings,
+        context=count(vars(args), "max_position_embeddings", most=1 << 31),
     )
 
 
 def _stock(config: dict[str, Any]) -> Any:
-    return kimi_k3.Model(kimi_k3.ModelArgs.from_dict(config))
+    args = kimi_k3.ModelArgs.from_dict(config)
+    check_top_k(args.text_config.num_experts_per_token, args.text_config.num_experts)
+    return kimi_k3.Model(args)
 
 
 FAMILY = Family(_stock, _footprint, _build, K3Chat)

@@ -20,16 +20,16 @@ from deltafin.tiers.payload import SLOT_MULTIPLE
 
 TOLERANCE = 5e-5
 """Of the largest value. Float32 is within 1e-6 here, and TF32 is off by over 2e-4."""
-WIDTH, HEADS, HEAD_WIDTH, ROWS = 64, 2, 32, 9
+WIDTH, WIDE, HEADS, ROWS = 64, 512, 2, 9
 
 
-def disagreement(backend: Backend, reference: Backend) -> str | None:
-    """The first operation in which the two differ, if any."""
+def disagreement(backend: Backend, reference: dict[str, Array]) -> str | None:
+    """The first operation that differs from the reference's `results`, if any."""
     try:
-        ours = _results(backend)
+        ours = results(backend)
     except (RuntimeError, TypeError, ValueError) as error:
         return f"it failed with {error}"
-    for name, expected in _results(reference).items():
+    for name, expected in reference.items():
         error_share = np.abs(ours[name] - expected).max() / np.abs(expected).max()
         if not error_share <= TOLERANCE:
             return f"its {name} is off by {error_share:.1e}"
@@ -49,12 +49,12 @@ class _Inputs:
     def floats(self, *shape: int) -> Array:
         return self._random.standard_normal(shape, np.float32) / np.float32(2)
 
-    def weight(self, kind: str) -> Weight:
+    def weight(self, kind: str, columns: int = WIDTH) -> Weight:
         if kind == "MXFP4":
-            codes = self._random.integers(0, 256, (WIDTH, WIDTH // 2), np.uint8)
-            scales = self._random.integers(122, 126, (WIDTH, WIDTH // 32), np.uint8)
+            codes = self._random.integers(0, 256, (WIDTH, columns // 2), np.uint8)
+            scales = self._random.integers(122, 126, (WIDTH, columns // 32), np.uint8)
             return Weight(self._placed(codes), self._placed(scales))
-        values = self.floats(WIDTH, WIDTH)
+        values = self.floats(WIDTH, columns)
         return Weight(self._placed(_bf16(values) if kind == "BF16" else values.astype(kind)), None)
 
     def _placed(self, data: Array) -> Array:
@@ -68,11 +68,12 @@ def _bf16(values: Array) -> Array:
     return (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
-def _results(backend: Backend) -> dict[str, Array]:
+def results(backend: Backend) -> dict[str, Array]:
     inputs = _Inputs()
     weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", "MXFP4")}
+    wide = Rows(0, inputs.weight("MXFP4", WIDE), inputs.slot)
     bf16, packed = weights["BF16"], weights["MXFP4"]
-    results: dict[str, Array] = {}
+    found: dict[str, Array] = {}
     with mx.stream(backend.device):
         convolution = ShortConv1d(3 * WIDTH, 4)
         convolution.conv.weight = mx.array(inputs.floats(3 * WIDTH, 4, 1))
@@ -81,7 +82,7 @@ def _results(backend: Backend) -> dict[str, Array]:
         embed, unembed = (to_mlx(_bf16(inputs.floats(HEADS, 16, 16))) for _ in range(2))
         attention = backend.latent_attention(Latent(embed, unembed, 0.2))
         state, history = recurrence.make_cache(), attention.make_cache()
-        # Many rows and one take different kernels, and the second step reads the first's state.
+        # The second step reads the first's state.
         for rows in (ROWS, 1):
             x, qkv, b, latent = (
                 mx.array(inputs.floats(1, rows, width)) for width in (WIDTH, 3 * WIDTH, HEADS, 32)
@@ -98,5 +99,9 @@ def _results(backend: Backend) -> dict[str, Array]:
             step["activation"] = backend.glu(x, x, Activation())
             step["recurrence"] = recurrence(qkv, x, b, state)
             step["attention"] = attention(x, latent, history)
-            results |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
-    return results
+            found |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
+        # Metal picks its MXFP4 kernel by width and by rows, and these reach those that K3 does.
+        for rows in (1, 4, 40):
+            out = backend.linear(mx.array(inputs.floats(1, rows, WIDE)), [wide], WIDTH)
+            found[f"wide MXFP4 product of {rows} rows"] = np.array(out)
+    return found

@@ -1,12 +1,12 @@
 """Picks the back end by what the machine can do, checks it, and says why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from deltafin.client.kernels.adoption import Adoption, adopt, probe_adoption
 from deltafin.client.kernels.backend import Backend
-from deltafin.client.kernels.check import disagreement
+from deltafin.client.kernels.check import disagreement, results
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.observer import Observer
 from deltafin.tiers.machine import usable_cores
@@ -32,23 +32,20 @@ def choose_backend(asked: str, observer: Observer) -> Choice:
     reference = MlxBackend(mx.Device(mx.cpu), "on the CPU, which is slow")
     # On the CPU, compiling runs a C++ compiler for seconds, and gains nothing here.
     mx.disable_compile()
+    expected = results(reference)
     order = {"auto": (_gpu, _native), "mlx": (_gpu,), "native": (_native, _gpu)}[asked]
-    has_failed = False
-    for candidate in order:
-        if candidate is _gpu and not has_gpu:
-            continue
-        choice = candidate(observer)
-        if choice and (wrong := disagreement(choice.backend, reference)):
-            name = f"{choice.backend.name} ({choice.backend.description})"
-            observer.warn(f"The back end {name} is not used, because {wrong}: please report it.")
-        elif choice:
+    candidates = [candidate for candidate in order if has_gpu or candidate is not _gpu]
+    for failures, candidate in enumerate(candidates):
+        if choice := candidate(observer):
             if candidate is _gpu:
                 mx.enable_compile()
-            reason = "as asked" if asked == choice.backend.name else choice.reason
-            reason = "as a fallback" if has_failed else reason
-            return Choice(choice.backend, reason, choice.maps_writable, choice.working_set)
-        has_failed = True
-    return Choice(reference, "as a fallback" if has_failed else "as asked")
+            if not (wrong := disagreement(choice.backend, expected)):
+                reason = "as asked" if asked == choice.backend.name else choice.reason
+                return replace(choice, reason="as a fallback" if failures else reason)
+            mx.disable_compile()
+            name = f"{choice.backend.name} ({choice.backend.description})"
+            observer.warn(f"The back end {name} is not used, because {wrong}: please report it.")
+    return Choice(reference, "as a fallback" if candidates else "as asked")
 
 
 def _native(observer: Observer) -> Choice | None:

@@ -19,6 +19,10 @@ from deltafin.client.kernels.backend import (
 )
 from deltafin.client.kernels.mlx_cores import MlxAttention, MlxRecurrence
 from deltafin.client.leases import Array, Slot
+from deltafin.tiers.sizes import MIB
+
+BYTES_PER_SYNC = 24 * MIB
+"""Of experts: few syncs for small ones, and a bound on their copies and conversions."""
 
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32}
@@ -53,15 +57,18 @@ class MlxBackend:
     ) -> mx.array:
         rows, top_k = weights.shape
         flat = x.reshape(rows, -1)
-        outputs, positions = [], []
+        outputs, positions, evaluated = [], [], 0
         for jobs in batches:
+            unevaluated = 0
             for (gate, up, down), where, slot in jobs:
                 own = flat if rows == 1 else flat[mx.array((where // top_k).astype(np.uint32))]
                 gated, raised = self._multiply(own, gate, slot), self._multiply(own, up, slot)
                 outputs.append(self._multiply(self.glu(gated, raised, activation), down, slot))
                 positions.append(where)
-                # One by one, so that only one expert's copies and conversions exist at a time.
-                mx.eval(outputs[-1])
+                unevaluated += 3 * gate.data.nbytes
+                if unevaluated > BYTES_PER_SYNC or where is jobs[-1].positions:
+                    mx.eval(outputs[evaluated:])
+                    evaluated, unevaluated = len(outputs), 0
         order = mx.array(np.argsort(np.concatenate(positions)).astype(np.uint32))
         y = mx.concatenate(outputs)[order].reshape(rows, top_k, -1)
         mixed = (y * mx.array(weights)[..., None]).sum(axis=1).reshape(*x.shape[:-1], -1)

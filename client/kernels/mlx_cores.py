@@ -28,6 +28,7 @@ class MlxRecurrence:
         q, k = normalize_qk(q, k, inv_scale=q.shape[-1] ** -0.5, eps=1e-6)
         inputs = q, k, v, a.reshape(1, rows, heads, -1), b
         has_kernel = mx.metal.is_available() and mx.default_device() == mx.gpu
+        has_kernel = has_kernel and q.shape[-1] % 32 == 0
         outputs = []
         for part in row_slices(rows, rows if has_kernel else RECURRENCE_ROWS):
             output, cache[1] = gated_delta_update(

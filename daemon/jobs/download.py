@@ -31,7 +31,9 @@ def download(
             return
         buffer, used = memoryview(bytearray(batch.size)), 0
         for file, offset, length in batch.ranges:
-            source.repo().read_into(buffer[used : used + length], catalog.files[file], offset, pace)
+            source.repo(job.hub).read_into(
+                buffer[used : used + length], catalog.files[file], offset, pace
+            )
             used += length
         for unit, starts in batch.starts.items():
             try:

@@ -47,28 +47,34 @@ def compare(
     """Whether each shard has the hub's hash; None where that cannot be told."""
     count = job.counter("Comparing with the hub's hashes", sum(shard.stored for shard in shards))
     slot = memoryview(mmap.mmap(-1, slot_size(source.catalog)))
+    repo = source.repo(job.hub)
     for shard in shards:
-        size, expected = source.repo().size(shard.name), source.repo().sha256(shard.name)
+        size, expected = repo.size(shard.name), repo.sha256(shard.name)
         if not size or not expected or size - shard.stored > LARGEST_GAPS:
             count(shard.stored)
             yield shard, None
         else:
-            yield shard, _digest(source, shard, size, slot, count) == expected
+            yield shard, _digest(job, source, shard, size, slot, count) == expected
 
 
 def _digest(
-    source: RepoSource, shard: Shard, size: int, slot: memoryview, count: Callable[[int], None]
+    job: Job,
+    source: RepoSource,
+    shard: Shard,
+    size: int,
+    slot: memoryview,
+    count: Callable[[int], None],
 ) -> str:
-    digest, end = hashlib.sha256(), 0
+    repo, digest, end = source.repo(job.hub), hashlib.sha256(), 0
     in_slot, starts = None, []
     for extent, unit, number in shard.extents:
         if extent.offset > end:
-            digest.update(source.repo().read(shard.name, end, extent.offset - end))
+            digest.update(repo.read(shard.name, end, extent.offset - end))
         if unit != in_slot:
-            in_slot, starts = unit, source.load(unit, slot).starts
+            in_slot, starts = unit, source.load(unit, slot, job.hub).starts
         digest.update(slot[starts[number] : starts[number] + extent.length])
         end = extent.offset + extent.length
         count(extent.length)
     if size > end:
-        digest.update(source.repo().read(shard.name, end, size - end))
+        digest.update(repo.read(shard.name, end, size - end))
     return digest.hexdigest()

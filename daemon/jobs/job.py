@@ -9,6 +9,7 @@ from deltafin.daemon.opening import Model, Opener
 from deltafin.daemon.protocol import Opening, Progress, Reply
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
+from deltafin.tiers.names import Hub
 
 REPORT_EVERY_S = 0.2
 
@@ -21,6 +22,7 @@ class Cancelled(DaemonError):
 class Job:
     home: Home
     opener: Opener
+    hub: Hub
     tell: Callable[[Reply], None]
     drop_cached: Callable[[Model], None]
     """Takes a model's units out of memory."""

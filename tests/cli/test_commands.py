@@ -22,7 +22,9 @@ def test_chat_fetches_only_what_it_uses_and_then_needs_no_network(home, hub, tin
     hub.publish(ALIASES["granite"], tiny_granite)
     question = "chat", "--system", "Be brief.", "--max-new", 5
     first = run("deltafin", *question, "--json", "Why?")
-    assert [line.split(":")[0] for line in first.stderr.splitlines()[:3]] == [
+    assert [line.split(":")[0] for line in first.stderr.splitlines() if "warning" not in line][
+        :3
+    ] == [
         "Model",
         "Back end",
         "Memory",
@@ -46,7 +48,7 @@ def test_chat_fetches_only_what_it_uses_and_then_needs_no_network(home, hub, tin
 
     piped = run("deltafin", *question, input="\ufeffWhy?\r\n".encode(), text=False)
     assert piped.stdout.decode() == answer["text"].removesuffix("\n") + "\n"
-    assert "1 client" not in run("deltafin", "status").stdout
+    assert "0 clients" in run("deltafin", "status").stdout
 
 
 def test_reasoning_stays_apart_from_the_answer_and_the_profile_is_a_table(home, tiny_k3):
@@ -55,11 +57,12 @@ def test_reasoning_stays_apart_from_the_answer_and_the_profile_is_a_table(home, 
     answer = run_json("deltafin", *arguments)
     assert answer["reasoning"] and answer["text"]
     assert set(answer["profile"]) == {"prefill", "decode"}
-    shown = run("deltafin", *arguments, "--memory", "1GB", input=b"", text=False)
+    shown = run("deltafin", *arguments, "--memory", "1GB", input=b"A text", text=False)
     errors = shown.stderr.decode()
     assert shown.stdout.decode() == answer["text"].removesuffix("\n") + "\n"
     assert answer["reasoning"] in errors
     assert "| waiting for spine " in errors
+    assert "Standard input is not read" in errors
     assert "- processor: " in errors
     assert "automatic memory, which holds in place of 1 GB" in errors
 

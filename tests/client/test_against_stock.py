@@ -1,5 +1,6 @@
 """Tiny checkpoints of many shapes, against stock mlx-lm with all weights in memory."""
 
+import json
 import shutil
 
 import mlx.core as mx
@@ -82,6 +83,17 @@ def test_a_checkpoint_that_mlx_lm_saved_runs(home, tiny_granite, tmp_path):
         assert trace(model, PROMPT, 6).ids == stock_greedy(tiny_granite, PROMPT, 6)[0]
 
 
+def test_a_config_as_transformers_5_saves_it_runs_the_same(home, tiny_granite, tmp_path):
+    folder = shutil.copytree(tiny_granite, tmp_path / "saved")
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("rope_scaling", None)
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    (folder / "config.json").write_text(json.dumps(config))
+    with load(folder, backend="native") as model:
+        assert trace(model, PROMPT, 6).ids == stock_greedy(tiny_granite, PROMPT, 6)[0]
+        assert model._engine.allowance._footprint.per_score == 0
+
+
 def _without(name):
     return lambda folder: edit_header(folder / "model.safetensors", lambda header: header.pop(name))
 
@@ -97,6 +109,8 @@ MISMATCHES = [
     (_config(vocab_size=99), "has the wrong shape"),
     (_config(intermediate_size=8), "do not match config.json"),
     (_config(hidden_act="gelu"), "gelu is not supported"),
+    (_config(num_experts_per_tok=0), "picks 0 of"),
+    (_config(max_position_embeddings=None), "no usable max_position_embeddings"),
     (_config(num_attention_heads=0), "incomplete or unsupported"),
     (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
 ]

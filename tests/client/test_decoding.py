@@ -34,6 +34,8 @@ def test_bad_requests_are_refused_before_any_work(home, tmp_path):
             ("", {}, "is empty"),
             ([1, 10**6], {}, "an id outside"),
             ([1.5], {}, "text or a list of token ids"),
+            (b"Hi", {}, "text or a list of token ids"),
+            ("long " * 10**7, {}, "longer than the model's context"),
             ([1] * 20, {}, "context is 20"),
             ("x", {"max_new": -1}, "whole number"),
         ]:

@@ -114,8 +114,10 @@ def test_a_lost_network_is_a_sentence_and_the_model_goes_on_after(home, hub, tin
     hub.publish("test/k3", tiny_k3)
     with load("test/k3") as model:
         hub.fail_next("500", 10_000)
-        with pytest.raises(DeltafinError, match="not on the drive, and test/k3 cannot be down"):
-            model.complete(PROMPT, max_new=5).finish()
+        reply = model.complete(PROMPT, max_new=5)
+        for _ in range(2):
+            with pytest.raises(DeltafinError, match="not on the drive, and test/k3 cannot be down"):
+                reply.finish()
         hub._faults.clear()
         assert model.complete(list(PROMPT.encode()), max_new=5).finish().output_ids == expected[:5]
 

@@ -1,11 +1,14 @@
+import os
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore
 from deltafin.client.control import ask_daemon, stop_daemon
+from deltafin.daemon.protocol import Urgency
 from support.checkpoints import make_k3
 from support.running import slots, wait_until
 from support.tensors import as_bytes, k3_expert, raw_tensors
@@ -112,3 +115,81 @@ def test_an_installed_model_keeps_its_revision(hub, home, tiny_k3, tensors, tmp_
     next(home.models.glob("*/catalog.npz")).write_bytes(b"rot")
     with ExpertStore.connect("test/k3") as store, store.experts(1, [0]) as experts:
         assert as_bytes(experts[0]) == k3_expert(tensors, 1, 0)
+
+
+@pytest.mark.parametrize("count", [2, 4, 16])
+def test_the_store_can_be_used_inside_its_own_stream(home, tiny_k3, tensors, count):
+    with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, count)) as store:
+        for number, views in store.stream(1, range(8)):
+            with store.experts(2, [number]) as inner:
+                assert as_bytes(inner[number]) == k3_expert(tensors, 2, number)
+            assert as_bytes(views) == k3_expert(tensors, 1, number)
+        pairs = zip(store.stream(1, range(8)), store.stream(3, range(8)), strict=True)
+        assert len(list(pairs)) == 8
+
+
+def test_a_large_reserve_is_given_up_after_its_block(home, tiny_k3):
+    with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 8)) as store:
+        with store.experts(1, range(8)):
+            pass
+        with ExpertStore.connect(tiny_k3) as other, other.experts(1, range(7)) as experts:
+            assert len(experts) == 7
+
+
+def test_a_lease_in_use_survives_a_daemon_that_only_seems_gone(home, tiny_k3, tensors):
+    store = ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 2))
+    with store, store.experts(1, [0]) as held:
+        address = home.address.read_bytes()
+        home.address.unlink()
+        try:
+            wait_until(lambda: store._session._link is None)
+        finally:
+            home.address.write_bytes(address)
+        with ExpertStore.connect(tiny_k3) as other:
+            assert len(list(other.stream(2, range(8)))) == 8
+        assert as_bytes(held[0]) == k3_expert(tensors, 1, 0)
+
+
+def test_a_dead_daemons_memory_is_unmapped_before_the_next_one_plans(home, tiny_k3, monkeypatch):
+    with ExpertStore.connect(tiny_k3) as store:
+        list(store.stream(1, range(8)))
+        session, mapped_then = store._session, []
+        mapped = weakref.ref(next(iter(session._leases._segments.values())).bytes)
+        reconnect = session._reconnect
+        monkeypatch.setattr(
+            session, "_reconnect", lambda: (mapped_then.append(mapped()), reconnect())
+        )
+        with session._lock:
+            stop_daemon(home)
+            with store.experts(2, [0]):
+                assert mapped_then == [None]
+
+
+def test_each_client_downloads_from_its_own_mirror(home, hub, empty_hub, tiny_k3, monkeypatch):
+    hub.publish("test/k3", tiny_k3)
+    with ExpertStore.connect("test/k3") as first:
+        monkeypatch.setenv("HF_ENDPOINT", empty_hub.url)
+        with ExpertStore.connect("test/k3") as second:
+            assert len(list(first.stream(1, [0]))) == 1
+            with pytest.raises(DeltafinError, match=empty_hub.url):
+                list(second.stream(1, [1]))
+
+
+def test_a_model_whose_drive_hangs_does_not_hold_up_another(home, tiny_k3, tiny_granite, tmp_path):
+    folder = shutil.copytree(tiny_granite, tmp_path / "hanging")
+    with ExpertStore.connect(folder) as stuck:
+        (folder / "model.safetensors").unlink()
+        os.mkfifo(folder / "model.safetensors")
+        stuck._session.announce(stuck._units[0], Urgency.SOON)
+        wait_until(lambda: ask_daemon(home).reads == 8)
+        with ExpertStore.connect(tiny_k3) as other:
+            assert len(list(other.stream(1, range(8)))) == 8
+
+
+def test_invalid_text_in_a_refusal_does_not_kill_the_daemon(home, tiny_k3, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "x\\ud800"}')
+    with ExpertStore.connect(tiny_k3):
+        pid = ask_daemon(home).pid
+        with pytest.raises(DeltafinError, match="a dense model"):
+            ExpertStore.connect(tmp_path)
+        assert ask_daemon(home).pid == pid

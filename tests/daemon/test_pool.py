@@ -136,6 +136,18 @@ def test_clients_that_want_the_same_unit_share_one_read():
     assert [world.listen(holder)[SPINE].tier for holder in world.holders] == ["drive", "drive"]
 
 
+def test_a_client_that_lost_a_grant_is_told_again():
+    world = World(slots=20)
+    (holder,) = world.holders
+    for ticket in (1, 2):
+        world.pool.want(holder, [SPINE], ticket, Urgency.NOW)
+        world.pool.serve()
+        for entry in list(world.reads):
+            world.finish(entry)
+        assert world.listen(holder)[SPINE].ticket == ticket
+    assert world.reads_done == 1
+
+
 def test_experts_hit_in_a_cache_smaller_than_one_tokens_worth():
     world = World(slots=24)
     for token in range(20):

@@ -1,10 +1,12 @@
 """Stands in for the model hub on loopback, with its redirects, errors and faults."""
 
+import contextlib
 import json
 import re
 import secrets
 import threading
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
@@ -61,6 +63,18 @@ class LocalHub:
         if kind not in FAULTS:
             raise ValueError(f"The fault {kind!r} is not one of {', '.join(FAULTS)}.")
         self._faults.extend([kind] * count)
+
+    @contextlib.contextmanager
+    def spoiling(self, name: str, offset: int) -> Iterator[None]:
+        """For the block, one bit of the small file `name` is served wrong, under the right hash."""
+        files = [self._revisions[repo][main][name] for repo, main in self._main.items()]
+        for file in files:
+            file.flip(offset)
+        try:
+            yield
+        finally:
+            for file in files:
+                file.flip(offset)
 
     def stop(self) -> None:
         """Refuses new connections and cuts the open ones, as a lost network does."""

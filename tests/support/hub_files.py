@@ -31,6 +31,11 @@ class PublishedFile:
             digest.update(chunk)
         return digest.hexdigest()
 
+    def flip(self, offset: int) -> None:
+        assert self.etag  # Fixed from now on.
+        data = self._copy
+        self._copy = data[:offset] + bytes([data[offset] ^ 1]) + data[offset + 1 :]
+
     def read(self, start: int, stop: int) -> Iterator[bytes]:
         if self._copy is not None:
             yield self._copy[start:stop]

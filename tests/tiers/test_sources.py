@@ -14,6 +14,7 @@ from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.models import Manifest, describe
+from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import slot_size
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.sources import FolderSource, RepoSource
@@ -35,7 +36,7 @@ class Bench:
         """The result, once its bytes are seen to be right."""
         unit = self.unit if unit is None else unit
         self.slot[:] = bytes(len(self.slot))
-        loaded = source.load(unit, self.slot)
+        loaded = source.load(unit, self.slot, Hub())
         for start, (file, offset, length) in zip(
             loaded.starts, self.catalog.extents_of(unit), strict=True
         ):
@@ -49,11 +50,11 @@ def bench(hub, tiny_granite, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "PAUSES", (0.0,) * 3)
     monkeypatch.setattr(remote, "TIMEOUT", httpx.Timeout(2.0))
     bench = Bench(tiny_granite)
-    bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), hub.url, "secret")
+    bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), Hub(hub.url, "secret"))
     bench.drive = Drive(tmp_path / "drive")
     bench.drive.prepare()
     bench.shelf = bench.drive.shelf("0123456789abcdef", bench.catalog)
-    bench.source = lambda: RepoSource(bench.catalog, bench.shelf, lambda: bench.repo)
+    bench.source = lambda: RepoSource(bench.catalog, bench.shelf, lambda _: bench.repo)
     return bench
 
 
@@ -97,7 +98,7 @@ def test_the_token_goes_to_the_hub_and_to_no_other_host(bench, hub):
     sent = {(request.host in hub.url, request.authorization) for request in hub.requests}
     assert sent == {(True, "Bearer secret"), (False, None)}
     with pytest.raises(ModelError, match="is gated"):
-        Repo(REPO, "main", hub.url, None).commit()
+        Repo(REPO, "main", Hub(hub.url)).commit()
 
 
 def _zero_block(path, other):
@@ -190,6 +191,7 @@ def test_a_shard_that_is_replaced_while_in_use_is_refused(in_place):
 @pytest.mark.parametrize("call", ["open", "preadv"])
 def test_a_file_system_that_refuses_direct_reads_is_read_buffered(in_place, monkeypatch, call):
     source, real, calls = in_place.source(), getattr(os, call), []
+    in_place.load(source)
 
     def refusing_once(*args):
         calls.append(args)

@@ -34,9 +34,11 @@ class Layout:
         return not name.startswith(self.skipped)
 
 
-def count(config: Config, key: str, default: int | None = None, least: int = 1) -> int:
+def count(
+    config: Config, key: str, default: int | None = None, least: int = 1, most: int = 1_000_000
+) -> int:
     """A whole number from config.json."""
     value = config.get(key, default)
-    if type(value) is not int or not least <= value <= 1_000_000:
+    if type(value) is not int or not least <= value <= most:
         raise ModelError(f"config.json has no usable {key}: download the checkpoint again.")
     return value
