@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import psutil
+
 from deltafin.client.observer import Observer
 from deltafin.client.session import Session
 from deltafin.client.weights import SLOTS_PER_STEP
@@ -10,8 +12,8 @@ from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.sizes import MIB, format_size
 
-RUNTIME = 320 * MIB
-"""Python, MLX and a tokenizer, which are loaded before the plan is made."""
+DAEMON = 128 * MIB
+"""Its own Python and catalog, which are told as part of the client's memory."""
 SCRATCH = 192 * MIB
 """MLX's buffer cache, and the temporaries of one step."""
 FIRST_POSITIONS = 1024
@@ -52,6 +54,8 @@ class Allowance:
         self._device = device
         self._observer = observer
         self._resident = session.catalog.bytes_of(Kind.RESIDENT)
+        # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
+        self._runtime = psutil.Process().memory_info().rss + DAEMON
         self._growth = 0
         self._least = self._working = max(
             LEAST_WORKING, footprint.working(FIRST_POSITIONS, FIRST_ROWS)
@@ -61,7 +65,8 @@ class Allowance:
 
     @property
     def size(self) -> int:
-        return RUNTIME + SCRATCH + self._resident + self._working
+        """Everything but the cache."""
+        return self._runtime + self._state(self._working)
 
     def describe(self) -> str:
         plan, free = self.plan, format_size(self.plan.available)
@@ -98,7 +103,7 @@ class Allowance:
         plan = self.plan = self._declare(self._working, self._growth)  # For a fresh reading.
         free = plan.available - plan.headroom
         if self._device is not None:
-            free = min(free, self._device - self.size + self._working)
+            free = min(free, self._device - self._state(0))
         room = max(self._working, min(free, footprint.working(positions, 0) + free // PROMPT_SHARE))
         rows = min(rows, max(FEWEST_ROWS, footprint.rows_within(room, positions)))
         self._grow(footprint.working(positions, rows), f"a prompt of {prompt:,} tokens", in_use=0)
@@ -131,8 +136,12 @@ class Allowance:
             f"and {format_size(self.plan.cache)} for the cache."
         )
 
+    def _state(self, working: int) -> int:
+        return SCRATCH + self._resident + working
+
     def _declare(self, working: int, growth: int) -> Plan:
-        state = RUNTIME + SCRATCH + self._resident + working
-        plan = self._session.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
+        plan = self._session.reserve(
+            SLOTS_PER_STEP, self._state(working), SCRATCH + growth, self._device
+        )
         self._growth = growth
         return plan

@@ -99,7 +99,7 @@ def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_gr
 def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
     metal()
     with load(tiny_k3) as model:
-        client = model._engine.allowance.size
+        client = model._engine.session._reserve.state
     metal(working_set=client + slots(tiny_k3, 10))
     with load(tiny_k3) as model:
         assert model._engine.allowance.plan.cache == slots(tiny_k3, 10)
