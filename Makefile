@@ -14,7 +14,7 @@ endif
 export QUESTION
 unexport PROMPT
 
-.PHONY: chat test lint stress bench clean environment dev-environment
+.PHONY: chat test lint stress bench bench-k3 clean environment dev-environment
 .NOTPARALLEL:
 
 chat: environment
@@ -29,10 +29,13 @@ test: dev-environment
 	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
 stress: dev-environment
-	$(BIN)/pytest -m stress $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m stress $(PYTEST_ARGS)
 
 bench: dev-environment
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.granite
+
+bench-k3: dev-environment
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.k3
 
 lint: dev-environment $(PACKAGES:%=build/typing/deltafin/%)
 	$(BIN)/ruff check
