@@ -69,7 +69,7 @@ def test_killing_the_daemon_at_any_moment_changes_no_token(home, tiny_k3, expect
 @pytest.mark.parametrize("stops", [3, pytest.param(40, marks=pytest.mark.stress)])
 def test_a_stopped_client_blocks_nobody_and_resumes_right(home, tiny_k3, stops, count, tmp_path):
     rng, other_model = random.Random(stops), make_k3(tmp_path / "other", seed=5)
-    max_new = 40 * stops
+    max_new = 90 + 10 * stops
     with load(tiny_k3, memory=slots(tiny_k3, count)) as model:
         text = model.complete(PROMPT, max_new=max_new).finish().text
     arguments = command("deltafin", "complete", PROMPT, "--model", tiny_k3, "--max-new", max_new)
