@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.shell import Json, Memory, new_app, run, say
+from deltafin.cli.shell import Json, Memory, announced_settings, new_app, run, say
 
 app = new_app("Holds the weights of Deltafin's models, and serves them to its clients.")
 
@@ -18,11 +18,7 @@ def start(
     exit_after: Annotated[float | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Start the daemon, in the foreground unless detached."""
-    from deltafin.daemon.settings import load_settings
-
-    settings = load_settings(memory=memory)
-    for note in settings.warnings:
-        say(f"warning: {note}")
+    settings = announced_settings(memory=memory)
     if not detach:
         from deltafin.daemon.process import run_daemon
         from deltafin.daemon.server import Options

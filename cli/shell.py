@@ -6,12 +6,15 @@ import json
 import os
 import sys
 import termios
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from deltafin.cli.interrupts import INTERRUPTED
 from deltafin.tiers.errors import DeltafinError
+
+if TYPE_CHECKING:
+    from deltafin.daemon.settings import Settings
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Memory = Annotated[
@@ -64,6 +67,16 @@ def run(app: typer.Typer, name: str) -> None:
 def say(text: str) -> None:
     """Everything but results goes to standard error."""
     print(text, file=sys.stderr, flush=True)
+
+
+def announced_settings(**flags: object) -> "Settings":
+    """The settings, with a warning for each that has no effect."""
+    from deltafin.daemon.settings import load_settings  # `--help` does not need it.
+
+    settings = load_settings(**flags)
+    for warning in settings.warnings:
+        say(f"warning: {warning}")
+    return settings
 
 
 def has_unread_input() -> bool:

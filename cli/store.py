@@ -6,11 +6,10 @@ from typing import Literal
 
 import typer
 
-from deltafin.cli.shell import print_json, say
+from deltafin.cli.shell import announced_settings, print_json, say
 from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Remove, Setup, SetupPlan, Verify
-from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.census import census
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names import Origin, find_origin, short_name
@@ -33,7 +32,7 @@ def set_up(
     mode: Literal["full", "stream"] | None = "stream" if stream else None
     mode = "full" if full or layers else mode
     limit = None if rate_limit is None else parse_size(rate_limit.removesuffix("/s"))
-    settings, origin, plans = _settings(), find_origin(model), []
+    settings, origin, plans = announced_settings(), find_origin(model), []
     request = Setup(open_request(settings, origin), mode, _layers(layers), limit, dry_run)
     with Terminal() as terminal:
 
@@ -75,7 +74,7 @@ def _layers(text: str | None) -> tuple[int, int] | None:
 
 
 def verify(model: str | None, repair: bool) -> None:
-    settings = _settings()
+    settings = announced_settings()
     if model is None:
         origins = [Origin(holding.source) for holding in census(settings.home)]
     else:
@@ -102,7 +101,7 @@ def verify(model: str | None, repair: bool) -> None:
 
 
 def remove(model: str, yes: bool) -> None:
-    settings = _settings()
+    settings = announced_settings()
     holdings = census(settings.home)
     # By the name that `status` shows first, since a folder may be gone by now.
     known = [holding for holding in holdings if model in (holding.name, holding.source)]
@@ -121,10 +120,3 @@ def remove(model: str, yes: bool) -> None:
     with Terminal() as terminal:
         run_job(settings, Remove(open_request(settings, origin)), terminal)
     say(f"{model} is removed.")
-
-
-def _settings() -> Settings:
-    settings = load_settings()
-    for warning in settings.warnings:
-        say(f"warning: {warning}")
-    return settings

@@ -43,7 +43,7 @@ class Model:
         engine = self._engine
         session, backend, allowance = engine.session, engine.backend, engine.allowance
         return describe_machine() | {
-            "model": f"{session.model.family}, {format_size(int(session.catalog.sizes.sum()))}",
+            "model": f"{session.model.family}, {format_size(session.catalog.total_bytes)}",
             "back end": f"{backend.name}, {backend.description}",
             "plan": allowance.describe(),
         }
@@ -125,7 +125,7 @@ def _texts(messages: object) -> Iterator[str]:
 def _describe(session: Session) -> str:
     catalog, model = session.catalog, session.model
     experts = catalog.of_kind(Kind.EXPERT)
-    size = format_size(int(catalog.sizes.sum()))
+    size = format_size(catalog.total_bytes)
     spine = sum(session.sizes[unit] for unit in model.absent_spine)
     later = format_size(model.absent_experts * session.sizes[experts[0]])
     if session.origin.is_folder:

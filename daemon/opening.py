@@ -77,7 +77,7 @@ class Opener:
             manifest, description = self._describe(request, known, on_header)
             model = self._model(manifest, description.catalog)
             self._unstored[model] = description
-            size = int(description.catalog.sizes.sum())
+            size = description.catalog.total_bytes
             is_large = manifest.revision and size > LARGEST_UNASKED_DOWNLOAD
             if purpose == "use" and not known and is_large:
                 raise ModelError(

@@ -164,14 +164,14 @@ class Sessions:
         for share in self._cache.shares.values():
             share.pool.serve()
         for session in self.all.values():
-            outbox = session.outbox
-            # News piles up in the holder, where it is bounded, while the client does not read.
-            if not outbox and (update := self._update(session)):
-                outbox.append(update)
-            while outbox and send(session.identity, outbox[0]):
-                del outbox[0]
-                if not outbox and (update := self._update(session)):
-                    outbox.append(update)
+            while (reply := self._next_reply(session)) and send(session.identity, reply):
+                del session.outbox[0]
+
+    def _next_reply(self, session: Session) -> Reply | None:
+        # News piles up in the holder, where it is bounded, while the client does not read.
+        if not session.outbox and (update := self._update(session)):
+            session.outbox.append(update)
+        return session.outbox[0] if session.outbox else None
 
     def _update(self, session: Session) -> Update | None:
         holder = session.holder

@@ -99,6 +99,10 @@ class Catalog:
         """Each unit's payload bytes."""
         return self.per_unit(self.extents["length"])
 
+    @property
+    def total_bytes(self) -> int:
+        return int(self.sizes.sum())
+
     @cached_property
     def expert_ranges(self) -> dict[int, range]:
         """For each layer with experts, their units in the order of their ids."""

@@ -43,6 +43,6 @@ def _count(home: Home, models: Models, manifest: Manifest) -> Holding:
     else:
         local, problem = set(), "The folder is absent, or has changed since it was last used."
     experts = catalog.of_kind(Kind.EXPERT).tolist()
-    total = int(catalog.sizes.sum())
+    total = catalog.total_bytes
     missing = total - int(catalog.sizes[list(local)].sum())
     return Holding(*names, len(experts), len(local.intersection(experts)), total, missing, problem)
