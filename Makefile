@@ -14,7 +14,7 @@ endif
 export QUESTION
 unexport PROMPT
 
-.PHONY: chat test lint stress bench bench-k3 clean environment dev-environment
+.PHONY: chat test test-slow lint stress bench bench-k3 clean environment dev-environment
 .NOTPARALLEL:
 
 chat: environment
@@ -27,6 +27,9 @@ chat: environment
 # With DELTAFIN_TEST_REQUIRE=1 the real Granite is downloaded, and a skipped test fails.
 test: dev-environment
 	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+
+test-slow: dev-environment
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not stress" $(PYTEST_ARGS)
 
 stress: dev-environment
 	$(BIN)/pytest -n 2 --dist worksteal -m stress $(PYTEST_ARGS)

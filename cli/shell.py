@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from deltafin.daemon.settings import Settings
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+ModelName = Annotated[
+    str | None,
+    typer.Option("--model", metavar="M", help="An alias (granite, kimi-k3), hub repo or folder."),
+]
 Memory = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="The daemon's cache, such as 8GB. By default, what is free."),

@@ -21,6 +21,7 @@ from deltafin.tiers.payload import slot_size
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import FolderSource, RepoSource, Source
+from deltafin.warmer.heat import Heat
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Model:
     catalog: Catalog
     source: Source
     slot_size: int
+    heat: Heat
 
     def opened(self) -> Opened:
         absent = [unit for unit in range(len(self.catalog)) if not self.source.is_local(unit)]
@@ -124,7 +126,7 @@ class Opener:
             source = RepoSource(catalog, shelf, functools.partial(_connect, name, revision))
         else:
             source = FolderSource(manifest, catalog, folder)
-        model = Model(manifest, folder, catalog, source, slot_size(catalog))
+        model = Model(manifest, folder, catalog, source, slot_size(catalog), Heat(catalog, folder))
         self._in_use[manifest.id] = model
         return model
 

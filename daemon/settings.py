@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from deltafin.tiers.text_files import decode_text
 
 BACKENDS = ("auto", "mlx", "native")
 EFFORTS = ("low", "high", "max", "off")
+_DIGITS = {"0": "off", "1": "buffered"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,17 @@ class Settings:
     effort: str | None = None
     profile: bool = False
     endpoint: str = Hub.endpoint
+    mirror_path: str | None = None
+    """Where the endpoint has K3's files, if not where the hub has them."""
+    spine: str = "auto"
+    """`auto` takes the int8 spine once it is built."""
+    prefetch: bool = True
+    trace: str = "off"
+    trace_path: str | None = None
+    draft: str = "auto"
+    """`auto`, `off`, `ngram` or a model."""
+    saved_state: int | None = None
+    """The most that saved conversations take on the disk. None picks a size; 0 saves none."""
     warnings: tuple[str, ...] = ()
     """About whatever was set and has no effect."""
 
@@ -70,6 +83,23 @@ def _endpoint(text: str) -> str:
     return url.rstrip("/")
 
 
+def _mirror_path(text: str) -> str:
+    if "://" in text or re.search(r"[\s?#]", text):
+        raise InputError(f"{text!r} is not a path like /moonshotai/Kimi-K3/resolve/main/.")
+    return text.strip("/")
+
+
+def _draft(text: str) -> str:
+    if not text:
+        raise InputError("name a model, or one of auto, off, ngram.")
+    return text.lower() if text.lower() in ("auto", "off", "ngram") else text
+
+
+def _saved_state(text: str) -> int | None:
+    words: dict[str, int | None] = {"auto": None, "off": 0, "false": 0, "no": 0, "0": 0}
+    return words[text.lower()] if text.lower() in words else parse_size(text)
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "model": str,
     "memory": lambda text: None if text.lower() == "auto" else parse_size(text),
@@ -77,6 +107,15 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "effort": _one_of(*EFFORTS),
     "profile": _switch,
     "endpoint": _endpoint,
+    "mirror_path": _mirror_path,
+    "spine": _one_of("auto", "int8", "original", bf16="original"),
+    "prefetch": _switch,
+    "trace": _one_of(
+        "off", "buffered", "sync", on="buffered", true="buffered", false="off", **_DIGITS
+    ),
+    "trace_path": lambda text: os.path.abspath(os.path.expanduser(text)),  # noqa: PTH100, PTH111
+    "draft": _draft,
+    "saved_state": _saved_state,
 }
 
 # Other programs' variables, each with its setting and a translation of its value.
@@ -86,6 +125,12 @@ _ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
     "K3_PROFILE": ("profile", str),
     "K3_REASONING_EFFORT": ("effort", str),
     "K3_HF_HOST": ("endpoint", str),
+    "K3_HF_PATH": ("mirror_path", str),
+    "K3_SPINE": ("spine", str),
+    "K3_PREFETCH": ("prefetch", str),
+    "K3_TRACE": ("trace", str),
+    "K3_TRACE_PATH": ("trace_path", str),
+    "K3_SPEC": ("draft", lambda text: "auto" if _switch(text) else "off"),
     "HF_ENDPOINT": ("endpoint", str),
 }
 
@@ -107,7 +152,7 @@ def load_settings(**flags: object) -> Settings:
         own = f"DELTAFIN_{name.upper()}"
         aliases = [(key, how) for key, (setting, how) in _ALIASES.items() if setting == name]
         sources: list[tuple[str, object, Callable[[str], str]]] = [
-            (f"--{name}", _spelled(flags.get(name)), str),
+            (f"--{name.replace('_', '-')}", _spelled(flags.get(name)), str),
             *((key, environ.get(key) or None, how) for key, how in [(own, str), *aliases]),
             (f"{name} in {home.config}", file.get(name), str),
         ]
@@ -119,6 +164,11 @@ def load_settings(**flags: object) -> Settings:
                     raise InputError(f"{where}: {error}") from None
                 break
     return Settings(home, warnings=_unknown(environ, file, home), **values)
+
+
+def upstream_root() -> str | None:
+    """The folder that `import` takes if it is given none."""
+    return os.environ.get("DELTAFIN_ROOT") or None
 
 
 def hub_token() -> str | None:
@@ -167,7 +217,8 @@ def _unknown(environ: Mapping[str, str], file: Mapping[str, Any], home: Home) ->
         hint = f" Did you mean {close[0]}?" if close else ""
         return f"{name}{where} is not a setting, and has no effect.{hint}"
 
-    variables = ["DELTAFIN_HOME", *(f"DELTAFIN_{name.upper()}" for name in _PARSERS), *_ALIASES]
+    own = (f"DELTAFIN_{name.upper()}" for name in ("home", "root", *_PARSERS))
+    variables = [*own, *_ALIASES]
     strays = (name for name in environ if name.startswith(("DELTAFIN_", "K3_")))
     return (
         *(warning(name, "", variables) for name in sorted(strays) if name not in variables),

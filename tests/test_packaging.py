@@ -9,12 +9,15 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from support.stock import stock_greedy
 
 ROOT = Path(__file__).parents[1]
 LITTER = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_source_package_runs_the_main_job(home, hub, tiny_k3, tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=LITTER)
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source]

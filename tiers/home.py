@@ -25,6 +25,24 @@ class Home:
         return self.root / "store.noindex"
 
     @property
+    def drives(self) -> Path:
+        """Lists the drives that were added."""
+        return self.root / "drives.json"
+
+    @property
+    def traces(self) -> Path:
+        return self.root / "traces"
+
+    @property
+    def states(self) -> Path:
+        """Holds saved conversations. Clients write it, not the daemon."""
+        return self.root / "states.noindex"
+
+    @property
+    def idle_warming(self) -> Path:
+        return self.root / "warm.json"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 
@@ -51,6 +69,7 @@ class Home:
 
     def prepare(self) -> None:
         ours = {self.config, self.models, self.drive, self.logs, self.run}
+        ours |= {self.drives, self.traces, self.states, self.idle_warming}
         is_shared = False
         with contextlib.suppress(OSError):
             is_shared = any(

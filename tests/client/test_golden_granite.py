@@ -13,7 +13,7 @@ from deltafin.client.control import stop_daemon
 from support.real_granite import IS_REQUIRED, REAL_ENDPOINT, REPO, REVISION
 from support.running import run_json, slots, trace
 
-pytestmark = [pytest.mark.shared, pytest.mark.granite, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.shared, pytest.mark.granite, pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,8 @@ SOURCES = [
 ]
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-pthread", "-Wall", f"-I{CSRC}"]
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command):
     # The leak checker needs ptrace, which containers often forbid.

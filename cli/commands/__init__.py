@@ -1,0 +1,1 @@
+"""The flags of each `deltafin` command. Each imports what it needs, so the others stay quick."""

@@ -1,0 +1,108 @@
+"""The messages of a client that uses a model: its reserve, its wants and its leases."""
+
+import enum
+
+import msgspec
+
+from deltafin.daemon.protocol.base import Count, Message
+
+
+class Urgency(enum.IntEnum):
+    """The order of service."""
+
+    NOW = 0
+    """The client waits for it. Only these may use its reserve."""
+    SOON = 1
+    """The client has other work first."""
+    AHEAD = 2
+    """The spine, ahead of the computation."""
+
+
+class Reserve(Message, frozen=True):
+    slots: Count
+    """How many units the client must be able to hold at once."""
+    state: Count = 0
+    """The bytes that the client plans to use for itself."""
+    growth: Count = 0
+    """How many of those it has yet to allocate."""
+    device: Count | None = None
+    """The most that its GPU can address, its state and the cache together."""
+    memory: Count | None = None
+    """The client's `--memory`."""
+
+
+class Want(msgspec.Struct, frozen=True, array_like=True):
+    ticket: Count
+    """Comes back with each grant, which tells it from one for a want that was withdrawn."""
+    urgency: Urgency
+    units: list[Count]
+
+
+class Ask(Message, frozen=True):
+    """Everything about leases, applied in the order of the fields."""
+
+    used: list[Count] = []
+    release: list[Count] = []
+    """Ends leases, and withdraws wants."""
+    unmapped: list[Count] = []
+    want: list[Want] = []
+    hurry: list[Count] = []
+    """Raises earlier wants to NOW."""
+
+
+class Close(Message, frozen=True):
+    pass
+
+
+class Plan(Message, frozen=True):
+    """How the cache is divided for one model, in bytes."""
+
+    cache: int
+    pinned: int
+    experts: int
+    """For keeping experts between tokens. The rest of `cache` is for reads under way."""
+    setting: int | None
+    """The daemon's `--memory`."""
+    budget: int
+    """For all models: below `setting` where less is free."""
+    available: int
+    headroom: int
+
+
+class Mapping(msgspec.Struct, frozen=True, array_like=True):
+    segment: int
+    address: str
+    name: str
+    size: int
+
+
+class Grant(msgspec.Struct, frozen=True, array_like=True):
+    unit: int
+    ticket: int
+    segment: int
+    offset: int
+    starts: list[int]
+    tier: str
+    keep: bool
+    """Whether the client may hold it after use, until it is recalled."""
+
+
+class Failure(msgspec.Struct, frozen=True, array_like=True):
+    unit: int
+    ticket: int
+    message: str
+
+
+class Update(Message, frozen=True):
+    """Everything about leases, applied in the order of the fields."""
+
+    mappings: list[Mapping] = []
+    grants: list[Grant] = []
+    failures: list[Failure] = []
+    recall: list[int] = []
+    unmap: list[int] = []
+    notes: list[str] = []
+
+
+LeaseRequest = Reserve | Ask | Close
+LeaseReply = Plan | Update

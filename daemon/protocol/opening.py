@@ -1,0 +1,32 @@
+"""The messages that open a model."""
+
+from deltafin.daemon.protocol.base import Message
+from deltafin.tiers.names import Hub
+
+
+class Open(Message, frozen=True):
+    model: str
+    """A repo, or a folder's absolute path."""
+    endpoint: str
+    token: str | None = None
+
+    @property
+    def hub(self) -> Hub:
+        return Hub(self.endpoint, self.token)
+
+
+class Opening(Message, frozen=True):
+    """How many of the shards' headers are read."""
+
+    done: int
+    total: int
+
+
+class Opened(Message, frozen=True):
+    id: str
+    family: str
+    folder: str
+    """Holds the catalog, config and tokenizer."""
+    slot_size: int
+    absent_spine: list[int]
+    absent_experts: int

@@ -1,0 +1,51 @@
+"""Messages as bytes."""
+
+from typing import TypeVar
+
+import msgpack
+import msgspec
+
+from deltafin.daemon.protocol.base import Message, Refused, Unknown
+from deltafin.daemon.protocol.jobs import JobReply, JobRequest
+from deltafin.daemon.protocol.leases import LeaseReply, LeaseRequest
+from deltafin.daemon.protocol.opening import Open, Opened, Opening
+from deltafin.daemon.protocol.status import Report, Status
+from deltafin.tiers import errors
+
+VERSION = 1
+LARGEST_REQUEST = 4_000_000
+
+Body = TypeVar("Body")
+Request = Open | LeaseRequest | Status | JobRequest
+Reply = Opening | Opened | LeaseReply | Report | JobReply | Refused | Unknown
+
+
+def encode(epoch: str, message: Message) -> bytes:
+    body = msgspec.to_builtins(message)
+    # A sentence can quote a file's invalid text.
+    return bytes(msgpack.packb([VERSION, epoch, body], unicode_errors="replace"))
+
+
+def decode_request(data: bytes) -> tuple[str, Request]:
+    return _decode(data, Request)  # type: ignore[arg-type]
+
+
+def decode_reply(data: bytes) -> tuple[str, Reply]:
+    return _decode(data, Reply)  # type: ignore[arg-type]
+
+
+def version_mismatch(theirs: object) -> errors.DaemonError:
+    return errors.DaemonError(
+        f"The daemon and the client speak different protocols ({theirs} and {VERSION}): "
+        "run `deltafind stop`, then use one release for both."
+    )
+
+
+def _decode(data: bytes, kind: type[Body]) -> tuple[str, Body]:
+    try:
+        version, epoch, body = msgpack.unpackb(data)
+        if version == VERSION:
+            return str(epoch), msgspec.convert(body, kind)
+    except (TypeError, ValueError, msgpack.UnpackException, msgspec.ValidationError) as error:
+        raise errors.DaemonError(f"A message is malformed ({error}).") from error
+    raise version_mismatch(version)
