@@ -1,5 +1,10 @@
 """The failures that a user can act on. Each message is a sentence with the cause and the remedy."""
 
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 
 class DeltafinError(Exception):
     """An expected failure."""
@@ -15,6 +20,15 @@ class ModelError(DeltafinError):
 
 class StoreError(DeltafinError):
     """Bytes could not be read, fetched or kept."""
+
+
+class SlotHeld(StoreError):
+    """A drive hangs in a read, and may yet write to the slot. Try again with another slot."""
+
+    def __init__(self, message: str, read: "Future[Any]") -> None:
+        super().__init__(message)
+        self.read = read
+        """The slot is free when this is done."""
 
 
 class BudgetError(DeltafinError):

@@ -40,9 +40,16 @@ class Loaded(NamedTuple):
 class Source(Protocol):
     """Fills slots, on any thread. `load` raises StoreError if no copy is good."""
 
+    @property
+    def readers(self) -> int:
+        """How many local reads are worth running at once."""
+
     def is_local(self, unit: int) -> bool: ...
 
-    def load(self, unit: int, slot: memoryview, hub: Hub) -> Loaded: ...
+    def would_keep(self, unit: int) -> bool:
+        """Whether a drive would take the unit if it were fetched."""
+
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded: ...
 
     def check(self, unit: int, slot: memoryview) -> None:
         """Reads the local copy and raises if it is bad, without changing or fetching anything."""
@@ -52,6 +59,8 @@ class Source(Protocol):
 
 
 class FolderSource:
+    readers = 4
+
     def __init__(self, manifest: Manifest, catalog: Catalog, model_folder: Path) -> None:
         # Opened at the first read: a model that is only looked at has no folder for a ledger.
         self._reader = functools.cache(
@@ -63,7 +72,10 @@ class FolderSource:
     def is_local(self, unit: int) -> bool:
         return True
 
-    def load(self, unit: int, slot: memoryview, hub: Hub) -> Loaded:
+    def would_keep(self, unit: int) -> bool:
+        return False
+
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         return Loaded(self._reader().read(unit, slot), Tier.DRIVE)
 
     def check(self, unit: int, slot: memoryview) -> None:
@@ -75,6 +87,8 @@ class FolderSource:
 
 class RepoSource:
     """Whatever is fetched is on the drive before anyone is told of it."""
+
+    readers = 4
 
     def __init__(self, catalog: Catalog, shelf: Shelf, repo: Callable[[Hub], Repo]) -> None:
         self.catalog = catalog
@@ -110,7 +124,10 @@ class RepoSource:
     def forget(self) -> None:
         self._local.clear()
 
-    def load(self, unit: int, slot: memoryview, hub: Hub) -> Loaded:
+    def would_keep(self, unit: int) -> bool:
+        return self._shelf.has_room(unit)
+
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         warning = None
         if unit in self._local:
             try:

@@ -20,7 +20,7 @@ class Refused(Message, frozen=True):
 
     @classmethod
     def of(cls, error: errors.DeltafinError) -> "Refused":
-        kind = next(c for c in type(error).__mro__ if c.__module__ == errors.__name__)
+        kind = next(c for c in type(error).__mro__ if errors.DeltafinError in (c, *c.__bases__))
         return cls(kind.__name__, str(error))
 
     def error(self) -> errors.DeltafinError:
