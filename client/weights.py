@@ -13,6 +13,7 @@ from deltafin.client.leases import DTYPES, Array, Lease
 from deltafin.client.session import Session
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog import Kind, Tensor
+from deltafin.tiers.int8 import SCALES
 
 HORIZON = 96
 """Spine units announced ahead. The daemon reads as many of them as it has room for."""
@@ -38,7 +39,7 @@ class Weights:
         self.matrices: dict[str, Matrix] = {}
         catalog = session.catalog
         for unit in catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
-            pieces = catalog.pieces_of(unit)
+            pieces = [p for p in catalog.pieces_of(unit) if not p.tensor.name.endswith(SCALES)]
             for piece in pieces:
                 matrix = self.matrices.setdefault(piece.tensor.name, Matrix(piece.tensor))
                 matrix.units.append(unit)
@@ -77,21 +78,23 @@ class Weights:
         for leases in self.arrivals(wanted, Phase.SPINE_WAIT):
             for lease in leases:
                 positions, rows = map(list, zip(*wanted[lease.unit], strict=True))
-                found[positions] = to_float32(lease.tensors[matrix.tensor.name][rows])
+                data, scales = _weight(lease, matrix)
+                found[positions] = to_float32(data[rows])
+                if scales is not None:
+                    found[positions] *= scales[rows, None]
         return found
 
     def rows(self, matrices: list[Matrix]) -> Iterator[Rows]:
         """The rows of matrices laid end to end. Each is good until the next is asked for."""
         base = 0
         for matrix in matrices:
-            name = matrix.tensor.name
             for unit, row in zip(matrix.units, matrix.rows, strict=True):
                 lease = self._current
                 if lease is None or lease.unit != unit:
                     lease = self._advance(unit)
-                data = lease.tensors[name]
-                self.meter.count(data.nbytes)
-                yield Rows(base + row, Weight(data, None), lease.slot)
+                weight = _weight(lease, matrix)
+                self.meter.count(weight.data.nbytes)
+                yield Rows(base + row, weight, lease.slot)
             if matrix.ends_last_unit:
                 self._let_go()
             base += matrix.tensor.shape[0]
@@ -149,3 +152,8 @@ class Weights:
         if lease := self._current:
             self._current = None
             self.session.finish([lease])
+
+
+def _weight(lease: Lease, matrix: Matrix) -> Weight:
+    name = matrix.tensor.name
+    return Weight(lease.tensors[name], lease.tensors.get(name + SCALES))

@@ -23,7 +23,7 @@ FLOATS = ("BF16", "F16", "F32")
 _place = operator.attrgetter("file", "offset")
 _form = operator.attrgetter("name", "dtype", "shape")
 
-_Rows = tuple[Stored, int, int]
+Rows = tuple[Stored, int, int]
 """A stored tensor, the first of some of its rows, and their number."""
 
 
@@ -44,15 +44,15 @@ def cut(layout: Layout, files: list[str], tensors: Iterable[Stored], name: str) 
     expert_size = max(sum(part.length for part in parts) for parts in found.experts.values())
     size = max(expert_size, SMALLEST_UNIT)
 
-    tables = _Tables()
+    tables = Tables()
     for layer, small in sorted(found.resident.items()):
-        tables.add_all(Kind.RESIDENT, layer, _pack(sorted(small, key=_place), size))
+        tables.add_all(Kind.RESIDENT, layer, pack(sorted(small, key=_place), size))
     if layout.head != layout.embedding:
-        lookup = _pack([found.ends[layout.embedding]], min(size, LARGEST_LOOKUP))
+        lookup = pack([found.ends[layout.embedding]], min(size, LARGEST_LOOKUP))
         tables.add_all(Kind.LOOKUP, -1, lookup)
     for layer, by_use in sorted(found.matrices.items()):
-        tables.add_all(Kind.MATRIX, layer, _pack([by_use[use] for use in sorted(by_use)], size))
-    tables.add_all(Kind.MATRIX, -1, _pack([found.ends[layout.head]], size))
+        tables.add_all(Kind.MATRIX, layer, pack([by_use[use] for use in sorted(by_use)], size))
+    tables.add_all(Kind.MATRIX, -1, pack([found.ends[layout.head]], size))
     for layer in layout.expert_layers:
         experts = (sorted(found.experts[layer, i], key=_place) for i in range(layout.experts))
         whole = ([(part, 0, _row_count(part)) for part in parts] for parts in experts)
@@ -126,9 +126,9 @@ def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
                 raise _mismatch(name, why)
 
 
-def _pack(tensors: list[Stored], size: int) -> Iterator[list[_Rows]]:
+def pack(tensors: list[Stored], size: int) -> Iterator[list[Rows]]:
     """Fills units of at most `size` bytes with the tensors' rows, in order."""
-    unit: list[_Rows] = []
+    unit: list[Rows] = []
     room, extents, end = size, 0, (-1, -1)
     for tensor in tensors:
         total = _row_count(tensor)
@@ -151,7 +151,7 @@ def _pack(tensors: list[Stored], size: int) -> Iterator[list[_Rows]]:
         yield unit
 
 
-class _Tables:
+class Tables:
     """The catalog's tables as they grow, with no Python object for each row."""
 
     def __init__(self) -> None:
@@ -160,7 +160,7 @@ class _Tables:
         self._pieces = array.array("q")
         self._extents = array.array("q")
 
-    def add_all(self, kind: Kind, layer: int, units: Iterable[list[_Rows]]) -> None:
+    def add_all(self, kind: Kind, layer: int, units: Iterable[list[Rows]]) -> None:
         for number, unit in enumerate(units):
             self._open_unit(kind, layer, number)
             extent, file, start, end = -1, -1, 0, 0

@@ -11,7 +11,7 @@ from deltafin.client.leases import Array, Slot
 
 
 class Weight(NamedTuple):
-    """A matrix [out, in] of floats (uint16 is BF16), or MXFP4 bytes with their scales."""
+    """A matrix [out, in] of floats (uint16 is BF16), or with scales: MXFP4 bytes, or int8."""
 
     data: Array
     scales: Array | None
@@ -19,7 +19,7 @@ class Weight(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         rows, columns = self.data.shape
-        return rows, columns if self.scales is None else 2 * columns
+        return rows, 2 * columns if self.data.dtype == np.uint8 else columns
 
 
 class Rows(NamedTuple):

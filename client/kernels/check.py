@@ -1,5 +1,7 @@
 """Runs every operation of a back end on a small input, to compare it with the reference."""
 
+import itertools
+
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models.kimi_linear import ShortConv1d
@@ -21,6 +23,7 @@ from deltafin.tiers.payload import SLOT_MULTIPLE
 TOLERANCE = 5e-5
 """Of the largest value. Float32 is within 1e-6 here, and TF32 is off by over 2e-4."""
 WIDTH, WIDE, HEADS, ROWS = 64, 512, 2, 9
+QUANTIZED = ("MXFP4", "int8")
 
 
 def disagreement(backend: Backend, reference: dict[str, Array]) -> str | None:
@@ -41,7 +44,7 @@ class _Inputs:
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
-        size = 8 * SLOT_MULTIPLE
+        size = 10 * SLOT_MULTIPLE
         room = np.zeros(size + SLOT_MULTIPLE, np.uint8)
         self.slot = Slot(room[-room.ctypes.data % SLOT_MULTIPLE :][:size])
         self._used = 8  # Slots promise no better alignment.
@@ -54,6 +57,10 @@ class _Inputs:
             codes = self._random.integers(0, 256, (WIDTH, columns // 2), np.uint8)
             scales = self._random.integers(122, 126, (WIDTH, columns // 32), np.uint8)
             return Weight(self._placed(codes), self._placed(scales))
+        if kind == "int8":
+            levels = self._random.integers(-127, 128, (WIDTH, columns), np.int8)
+            steps = self._random.uniform(0.002, 0.01, WIDTH).astype(np.float16)
+            return Weight(self._placed(levels), self._placed(steps))
         values = self.floats(WIDTH, columns)
         return Weight(self._placed(_bf16(values) if kind == "BF16" else values.astype(kind)), None)
 
@@ -70,8 +77,8 @@ def _bf16(values: Array) -> Array:
 
 def results(backend: Backend) -> dict[str, Array]:
     inputs = _Inputs()
-    weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", "MXFP4")}
-    wide = Rows(0, inputs.weight("MXFP4", WIDE), inputs.slot)
+    weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", *QUANTIZED)}
+    wide = {kind: Rows(0, inputs.weight(kind, WIDE), inputs.slot) for kind in QUANTIZED}
     bf16, packed = weights["BF16"], weights["MXFP4"]
     found: dict[str, Array] = {}
     with mx.stream(backend.device):
@@ -100,8 +107,8 @@ def results(backend: Backend) -> dict[str, Array]:
             step["recurrence"] = recurrence(qkv, x, b, state)
             step["attention"] = attention(x, latent, history)
             found |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
-        # Metal picks its MXFP4 kernel by width and by rows, and these reach those that K3 does.
-        for rows in (1, 4, 40):
-            out = backend.linear(mx.array(inputs.floats(1, rows, WIDE)), [wide], WIDTH)
-            found[f"wide MXFP4 product of {rows} rows"] = np.array(out)
+        # Metal picks a quantized kernel by width and by rows, and these reach those that K3 does.
+        for kind, rows in itertools.product(QUANTIZED, (1, 4, 40)):
+            out = backend.linear(mx.array(inputs.floats(1, rows, WIDE)), [wide[kind]], WIDTH)
+            found[f"wide {kind} product of {rows} rows"] = np.array(out)
     return found

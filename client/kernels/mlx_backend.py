@@ -25,7 +25,7 @@ BYTES_PER_SYNC = 24 * MIB
 """Of experts: few syncs for small ones, and a bound on their copies and conversions."""
 
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
-_DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32}
+_DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
 
 
 class MlxBackend:
@@ -96,6 +96,8 @@ class MlxBackend:
         if weight.scales is None:
             # MLX converts the matrix to float32 first, a temporary of one unit.
             return x @ self._array(weight.data, slot).T
+        if weight.data.dtype == np.int8:
+            return self._multiply_int8(x, weight.data, weight.scales, slot)
         return mx.quantized_matmul(
             x,
             self._array(weight.data.view(np.uint32), slot),
@@ -104,6 +106,20 @@ class MlxBackend:
             group_size=32,
             bits=4,
             mode="mxfp4",
+        )
+
+    def _multiply_int8(self, x: mx.array, data: Array, scales: Array, slot: Slot) -> mx.array:
+        rows, columns = data.shape
+        scale = self._array(scales, slot).astype(mx.float32)
+        group = next((size for size in (128, 64, 32) if columns % size == 0), None)
+        if group is None:
+            # MLX has no kernel for such a width, so the unit is converted, as one of floats is.
+            return (x @ self._array(data, slot).T) * scale
+        # MLX's 8-bit codes are unsigned. Flipping a sign bit adds 128, which the bias takes back.
+        unsigned = self._array(data.view(np.uint32), slot) ^ mx.array(0x80808080, mx.uint32)
+        scale = mx.contiguous(mx.broadcast_to(scale[:, None], (rows, columns // group)))
+        return mx.quantized_matmul(
+            x, unsigned, scale, -128 * scale, transpose=True, group_size=group, bits=8
         )
 
     def _array(self, view: Array, slot: Slot) -> mx.array:

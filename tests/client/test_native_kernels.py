@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from deltafin.client.kernels import _native as native
 
 PLAIN_FORMATS = ["bf16", "f16", "f32"]
-FORMATS = [*PLAIN_FORMATS, "mxfp4"]
+FORMATS = [*PLAIN_FORMATS, "mxfp4", "int8"]
 CODES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -51,6 +51,10 @@ def make_weight(rng, kind, m, k):
         scales = rng.integers(119, 124, (m, k // 32), np.uint8)
         codes = np.stack([data & 15, data >> 4], axis=-1).reshape(m, k)
         return (data, scales), CODES[codes] * np.repeat(2.0 ** (scales - 127.0), 32, axis=1)
+    if kind == "int8":
+        data = rng.integers(-128, 128, (m, k), np.int8)
+        scales = rng.uniform(1e-4, 3e-3, m).astype(np.float16)
+        return (data, scales), data * scales.astype(float)[:, None]
     values = normal(rng, m, k) / np.float32(max(k, 1) ** 0.5)
     if kind == "bf16":
         data = (values.view(np.uint32) >> 16).astype(np.uint16)
@@ -134,6 +138,14 @@ def test_every_mxfp4_code_decodes_exactly_under_every_finite_scale(variant):
     data = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
     decoded = matmul(np.eye(32, dtype=np.float32), (data, scales))
     assert_array_equal(decoded.T, CODES[codes] * 2.0 ** (scales - 127.0))
+
+
+def test_every_int8_code_decodes_exactly_and_so_does_every_finite_scale(variant):
+    codes = np.arange(-128, 128, dtype=np.int8)[None]
+    assert_array_equal(matmul(np.eye(256, dtype="f"), (codes, np.float16([1]))).T, codes)
+    scales = np.arange(0x7C00, dtype=np.uint16).view(np.float16)
+    column = np.full((len(scales), 1), -127, np.int8)
+    assert_array_equal(matmul(np.ones((1, 1), "f"), (column, scales))[0], scales.astype("f") * -127)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -395,6 +407,12 @@ def test_a_wrong_dtype_shape_or_stride_in_any_array_is_refused(name):
         ((zeros(4, 17, dtype=np.uint8), zeros(4, 1, dtype=np.uint8)), ValueError),
         ((zeros(4, 32, dtype=np.uint8), zeros(4, 2, dtype=np.uint8)), ValueError),
         ((zeros(4, 40)[:, :32], None), ValueError),
+        ((zeros(4, 32, dtype=np.int8), None), TypeError),
+        ((zeros(4, 32, dtype=np.int8), zeros(4)), TypeError),
+        ((zeros(4, 32, dtype=np.int8), zeros(3, dtype=np.float16)), ValueError),
+        ((zeros(4, 32, dtype=np.int8), zeros(4, 1, dtype=np.float16)), ValueError),
+        ((zeros(4, 32, dtype=np.int8), zeros(8, dtype=np.float16)[::2]), ValueError),
+        ((zeros(4, 31, dtype=np.int8), zeros(4, dtype=np.float16)), ValueError),
     ],
 )
 def test_a_malformed_weight_is_refused(weight, error):

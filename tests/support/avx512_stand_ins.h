@@ -25,6 +25,7 @@ static __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int picks) {
 }
 static __m512 _mm512_permutexvar_ps(__m512i picks, __m512 a) { LANEWISE(__m512, a[picks[i] % 16]); }
 static __m512i _mm512_cvtepu8_epi32(__m128i a) { LANEWISE(__m512i, a[i]); }
+static __m512i _mm512_cvtepi8_epi32(__m128i a) { LANEWISE(__m512i, (int8_t)a[i]); }
 // Only for normal numbers.
 static __m512 _mm512_cvtph_ps(__m256i a) {
     LANEWISE(__m512, ldexpf(a[i] >> 15 ? -1 : 1, (a[i] >> 10 & 31) - 25) * (1024 + a[i] % 1024));

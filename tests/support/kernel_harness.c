@@ -65,7 +65,23 @@ typedef struct {
     float *values;
 } Matrix;
 
+static Matrix make_int8_matrix(ptrdiff_t m, ptrdiff_t k) {
+    int8_t *data = allocate(m * k);
+    uint16_t *scales = allocate(m * sizeof(uint16_t));
+    float *values = floats(m * k);
+    EACH(row, m) {
+        int exponent = -10 - (int)(random_bits() % 4), fraction = random_bits() % 1024;
+        scales[row] = (exponent + 15) << 10 | fraction;
+        EACH(i, k) {
+            int code = data[row * k + i] = (int)(random_bits() % 256) - 128;
+            values[row * k + i] = code * ldexpf(1 + fraction / 1024.0f, exponent);
+        }
+    }
+    return (Matrix){{INT8, (uint8_t *)data, (uint8_t *)scales, m, k}, values};
+}
+
 static Matrix make_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
+    if (format == INT8) return make_int8_matrix(m, k);
     static const float magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     uint8_t *data = allocate(m * k * group_bytes(format) / GROUP);
     uint8_t *scales = format == MXFP4 ? allocate(m * k / GROUP) : NULL;
@@ -240,11 +256,11 @@ static void check_delta_rule(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d, bool bounded
 
 static void check_variant(void) {
     const Activation swiglu = {0, 0}, situ = {4, 25};
-    for (Format format = BF16; format <= MXFP4; format++) {
+    for (Format format = BF16; format <= INT8; format++) {
         EACH(n, 14) check_matmul(format, n, 1, 1 + 5 * n % 9, 1 + 11 * n);
         EACH(n, 5) check_matmul(format, n + 1, 1, 67, 1061);
         check_matmul(format, 70, 1, 9, 1024);
-        if (format != MXFP4) check_matmul(format, 2, 131, 5, 19);
+        if (format <= F32) check_matmul(format, 2, 131, 5, 19);
         check_experts(format, format == MXFP4 ? situ : swiglu);
     }
     check_glu(5003, swiglu);

@@ -126,7 +126,7 @@ static bool find_plain_format(const Py_buffer *view, const char *name, Format *f
 static bool check_mxfp4(const Py_buffer *data, const Py_buffer *scales, const char *name,
                         ptrdiff_t *outputs, ptrdiff_t *inputs) {
     if (!holds(data, "B", 1) || !holds(scales, "B", 1))
-        return FAIL(TypeError, "%s with scales is MXFP4, so both its arrays must be uint8", name);
+        return FAIL(TypeError, "%s with scales must be int8, or MXFP4 in two uint8 arrays", name);
     ptrdiff_t bytes = UNKNOWN;
     if (!check_shape(data, name, SHAPE(outputs, &bytes))) return false;
     if (bytes % group_bytes(MXFP4) != 0 || bytes > PTRDIFF_MAX / 2)
@@ -138,6 +138,15 @@ static bool check_mxfp4(const Py_buffer *data, const Py_buffer *scales, const ch
     }
     ptrdiff_t groups = *inputs / GROUP;
     return check_shape(scales, "scales", SHAPE(outputs, &groups)) &&
+           check_layout(scales, "scales", CONTIGUOUS);
+}
+
+static bool check_int8(const Py_buffer *data, const Py_buffer *scales, const char *name,
+                       ptrdiff_t *outputs, ptrdiff_t *inputs) {
+    if (!holds(scales, "e", 2))
+        return FAIL(TypeError, "%s is int8, so its scales must be float16", name);
+    return check_shape(data, name, SHAPE(outputs, inputs)) &&
+           check_shape(scales, "scales", SHAPE(outputs)) &&
            check_layout(scales, "scales", CONTIGUOUS);
 }
 
@@ -153,8 +162,11 @@ bool borrow_weight(Loans *loans, PyObject *pair, const char *name, ptrdiff_t *ou
         if (!check_shape(data, name, SHAPE(outputs, inputs))) return false;
     } else {
         const Py_buffer *scales = borrow(loans, PyTuple_GET_ITEM(pair, 1), "scales");
-        if (!scales || !check_mxfp4(data, scales, name, outputs, inputs)) return false;
-        weight->format = MXFP4;
+        weight->format = holds(data, "b", 1) ? INT8 : MXFP4;
+        if (!scales) return false;
+        bool fits = weight->format == INT8 ? check_int8(data, scales, name, outputs, inputs)
+                                           : check_mxfp4(data, scales, name, outputs, inputs);
+        if (!fits) return false;
         weight->scales = scales->buf;
     }
     weight->outputs = *outputs;

@@ -33,6 +33,11 @@ INLINE vec decode_f16(const uint8_t *data) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)data));
 }
 
+INLINE vec decode_int8(const uint8_t *data, int part) {
+    __m128i bytes = _mm_loadl_epi64((const __m128i *)(data + part * LANES));
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+}
+
 INLINE __m256i load_twice(const uint8_t *bytes) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)bytes));
 }

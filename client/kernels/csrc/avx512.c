@@ -34,6 +34,11 @@ INLINE vec decode_f16(const uint8_t *data) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)data));
 }
 
+INLINE vec decode_int8(const uint8_t *data, int part) {
+    __m128i bytes = _mm_loadu_si128((const __m128i *)(data + part * LANES));
+    return __builtin_convertvector((ivec)_mm512_cvtepi8_epi32(bytes), vec);
+}
+
 // The permutation reads only the low four bits of each index, so nothing needs masking.
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
     uvec codes = (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)data));

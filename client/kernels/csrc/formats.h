@@ -15,6 +15,7 @@ INLINE vec decode(Format format, const uint8_t *data, const uint8_t *scales, ptr
     case F16: return decode_f16(data + part * sizeof(vec) / 2);
     case F32: return load(data + part * sizeof(vec));
     case MXFP4: return decode_mxfp4(data, scales[group], part);
+    case INT8: return decode_int8(data, part);
     }
     __builtin_unreachable();
 }

@@ -10,7 +10,7 @@
 
 // A new format needs a line here, its decoding in formats.h and its dtypes in arguments.c.
 // The second column is the size in bytes of a group of weights.
-#define EACH_FORMAT(X) X(BF16, 64) X(F16, 64) X(F32, 128) X(MXFP4, 16)
+#define EACH_FORMAT(X) X(BF16, 64) X(F16, 64) X(F32, 128) X(MXFP4, 16) X(INT8, 32)
 
 enum { GROUP = 32 };
 
@@ -29,7 +29,7 @@ static inline ptrdiff_t group_bytes(Format format) {
 
 typedef struct {
     Format format;
-    const uint8_t *data, *scales;
+    const uint8_t *data, *scales;  // MXFP4 has a byte for each group, INT8 an F16 for each row
     ptrdiff_t outputs, inputs;
 } Weight;
 

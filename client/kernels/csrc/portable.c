@@ -27,6 +27,11 @@ INLINE vec decode_f16(const uint8_t *data) {
     return (vec)(value | not_finite | ((uvec)bits & 0x8000) << 16);
 }
 
+INLINE vec decode_int8(const uint8_t *data, int part) {
+    const int8_t *four = (const int8_t *)data + part * LANES;
+    return __builtin_convertvector((ivec){four[0], four[1], four[2], four[3]}, vec);
+}
+
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
     const float *values = mxfp4_values[scale];
     uint8_t a = data[2 * part], b = data[2 * part + 1];

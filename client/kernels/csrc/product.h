@@ -198,6 +198,18 @@ INLINE void panel_product(Format format, const Weight *weight, ptrdiff_t first, 
     }
 }
 
+// A row's scale multiplies its finished sum: one rounding, the same for any number of rows.
+static void scale_columns(const uint8_t *scales, ptrdiff_t columns, ptrdiff_t rows,
+                          BlockRow *block) {
+    uint8_t padded[BLOCK_COLUMNS * sizeof(uint16_t)] = {0};
+    memcpy(padded, scales, (size_t)columns * sizeof(uint16_t));
+    for (ptrdiff_t column = 0; column < columns; column += LANES) {
+        vec scale = decode_f16(padded + column * sizeof(uint16_t));
+        for (ptrdiff_t row = 0; row < rows; row++)
+            store(block[row] + column, load(block[row] + column) * scale);
+    }
+}
+
 #define PARAMETERS                                                                 \
     const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *packed, \
         ptrdiff_t rows, BlockRow *block
@@ -225,4 +237,6 @@ static void product(PARAMETERS) {
     memset(block, 0, (size_t)rows * sizeof(BlockRow));
     ptrdiff_t kind = least(rows - 1, DIRECT_ROWS);
     products[weight->format][kind](weight, first, columns, packed, rows, block);
+    if (weight->format == INT8)
+        scale_columns(weight->scales + first * sizeof(uint16_t), columns, rows, block);
 }
