@@ -1,9 +1,10 @@
 """One model's units, leased from whichever daemon runs: it outlives a daemon that dies."""
 
+import contextlib
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +15,10 @@ from deltafin.client.jobs import open_request, show_opening
 from deltafin.client.leases import Lease, Leases
 from deltafin.client.link import PATIENCE_S, DaemonLost, Link
 from deltafin.client.observer import Observer
+from deltafin.client.routes import Outbox, Routes
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update, Urgency
+from deltafin.daemon.protocol.routes import Flush, Flushed
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.catalog import CATALOG, Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError, StoreError
@@ -25,6 +28,7 @@ from deltafin.tiers.names import Origin
 MOST_RESTARTS = 5
 """In a row, without a unit arriving."""
 TEND_S = 0.1
+FLUSH_S = 2.0
 
 Result = TypeVar("Result")
 Take = Callable[[Collection[int]], list[Lease]]
@@ -48,6 +52,7 @@ class Session:
         self._parked: list[tuple[Link, list[Lease]]] = []
         self._is_closed = False
         self._notes: list[str] = []
+        self._outbox = Outbox(settings)
         self._lock = threading.RLock()
         raise_file_limit()
         try:
@@ -69,7 +74,10 @@ class Session:
         with self._lock:
             self._is_closed = True
             self._stop_tending()
-            self._disconnect()
+            try:
+                self._flush_routes()
+            finally:
+                self._disconnect()
 
     def map_writable(self) -> None:
         self._leases.writable = True
@@ -152,6 +160,22 @@ class Session:
             if waiting and joins == self.joins:
                 self.drop(waiting)
 
+    def report(
+        self,
+        routes: Routes,
+        requests: Sequence[int] = (),
+        positions: Sequence[int] = (),
+        kept: Sequence[bool] | None = None,
+    ) -> None:
+        """Tells the daemon of a pass, without waiting. The sequences have an entry for each row.
+
+        `kept` is False for a rejected draft. Rows without `requests` count only as heat.
+        """
+        with self._lock:
+            self._outbox.add(routes, requests, positions, kept)
+            if self._link:
+                self._outbox.send(self._link.send, only_if_due=True)
+
     def reset(self, in_use: bool = False) -> None:
         """After an exception, which may have struck halfway through a message.
 
@@ -174,6 +198,7 @@ class Session:
                 self._link.check()
                 self._drain(self._link)
                 self._flush(even_hits=True)
+                self._outbox.send(self._link.send, only_if_due=True)
         except DaemonLost:
             self._disconnect(park=True)
         except DeltafinError as error:
@@ -267,6 +292,18 @@ class Session:
             self._flush()
             self._apply(link.receive())
             self._drain(link)
+
+    def _flush_routes(self) -> None:
+        """A closing socket drops what it has not sent, so the last routes need an answer."""
+        if not (self._link and self._outbox.is_used):
+            return
+        with contextlib.suppress(DeltafinError):
+            self._outbox.send(self._link.send)
+            self._link.send(Flush())
+            while not isinstance(reply := self._link.receive(FLUSH_S), Flushed):
+                pass
+            if reply.problem:
+                self._observer.warn(reply.problem)
 
     def _drain(self, link: Link) -> None:
         while reply := link.poll():

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from deltafin.client.leases import Array, Lease
 from deltafin.client.observer import Observer
+from deltafin.client.routes import Routes
 from deltafin.client.session import Session
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import BudgetError, InputError
@@ -64,7 +67,7 @@ class ExpertStore:
     @contextlib.contextmanager
     def experts(self, layer: int, ids: Iterable[int]) -> Iterator[dict[int, Tensors]]:
         """Leases the experts all at once, until the block ends."""
-        numbers = self._numbers(layer, ids)
+        numbers = self._asked(layer, ids)
         leases: dict[int, Lease] = {}
         experts: dict[int, Tensors] = {}
         with self._room_for(len(numbers)):
@@ -79,7 +82,7 @@ class ExpertStore:
 
     def stream(self, layer: int, ids: Iterable[int]) -> Iterator[tuple[int, Tensors]]:
         """Any number of experts, in the order in which they arrive, each good until the next."""
-        return self._stream(self._numbers(layer, ids))
+        return self._stream(self._asked(layer, ids))
 
     def _stream(self, numbers: dict[int, int]) -> Iterator[tuple[int, Tensors]]:
         arrivals = self._session.arrivals(numbers, self._session.take_one)
@@ -87,8 +90,8 @@ class ExpertStore:
             for (lease,) in arrivals:
                 yield numbers[lease.unit], dict(lease.tensors)
 
-    def _numbers(self, layer: int, ids: Iterable[int]) -> dict[int, int]:
-        """Each expert's id, by its unit."""
+    def _asked(self, layer: int, ids: Iterable[int]) -> dict[int, int]:
+        """Each expert's id, by its unit. Asking for an expert adds to its heat."""
         if layer not in self._units:
             first, last = self.layers[0], self.layers[-1]
             raise InputError(f"Layer {layer} has no experts: they are in {first} to {last}.")
@@ -97,7 +100,11 @@ class ExpertStore:
         for number in numbers:
             if not 0 <= number < len(units):
                 raise InputError(f"There is no expert {number}: ids go up to {len(units) - 1}.")
-        return {units[number]: number for number in numbers}
+        asked = {units[number]: number for number in numbers}
+        if asked:
+            chosen = np.array([[[*asked.values()]]], np.uint16)
+            self._session.report(Routes([int(layer)], chosen, np.ones(chosen.shape, np.float32)))
+        return asked
 
     @contextlib.contextmanager
     def _room_for(self, count: int) -> Iterator[None]:

@@ -59,6 +59,7 @@ class Lease:
     entry: Entry
     ticket: int
     hold: Hold
+    urgency: Urgency
     is_recalled: bool = False
 
 

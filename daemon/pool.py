@@ -36,6 +36,8 @@ class Pool:
         self.entries: dict[int, Entry] = {}
         self.occupied: Counter[int] = Counter()
         """Each segment's slots in use, including those of a segment that is being retired."""
+        self.held: dict[Slot, bool] = {}
+        """The slots of hung reads, and whether each can be used again afterwards."""
         self.is_starved = False
         """A want has room in its reserve, and yet no slot."""
         self._kinds = kinds
@@ -67,6 +69,7 @@ class Pool:
     def retire(self, segment: int) -> None:
         """Empties a segment. Leases on it stay good until they are released."""
         self._free = [slot for slot in self._free if slot.segment != segment]
+        self.held.update({slot: False for slot in self.held if slot.segment == segment})
         for entry in [e for e in self.entries.values() if e.slot.segment == segment]:
             self._recall(entry)
             self._detach(entry)
@@ -85,7 +88,7 @@ class Pool:
                 new.append(unit)
                 continue
             # The client has lost track of it, as after an interrupt: it is told again.
-            lease.ticket = ticket
+            lease.ticket, lease.urgency = ticket, min(urgency, lease.urgency)
             if lease.entry.starts is not None:
                 self._grant(holder, lease, lease.entry.starts, "memory")
         if urgency is not Urgency.AHEAD:
@@ -99,6 +102,7 @@ class Pool:
                 if unit in queue:
                     holder.wants[Urgency.NOW][unit] = queue.pop(unit)
             if (lease := holder.leases.get(unit)) and lease.entry.starts is None:
+                lease.urgency = Urgency.NOW
                 self._effects.read(lease.entry, Urgency.NOW)
 
     def used(self, units: Iterable[int]) -> None:
@@ -127,6 +131,21 @@ class Pool:
             holder.failures[entry.unit] = Failure(entry.unit, lease.ticket, message)
             self._end(holder, lease)
         self._vacate(entry)
+
+    def hung(self, entry: Entry) -> None:
+        """Its read may yet write to the slot. Those who wait are served first, through another."""
+        for holder, lease in list(entry.leases.items()):
+            self._end(holder, lease)
+            holder.wants[lease.urgency] = {entry.unit: lease.ticket} | holder.wants[lease.urgency]
+        self.held[entry.slot] = self.entries.get(entry.unit) is entry
+        if self.held[entry.slot]:
+            self._detach(entry)
+
+    def returned(self, slot: Slot) -> None:
+        """A hung read has ended."""
+        self.occupied[slot.segment] -= 1
+        if self.held.pop(slot):
+            self._free.append(slot)
 
     def refuse_waiting(self, message: str) -> None:
         for holder in self.holders:
@@ -166,7 +185,8 @@ class Pool:
                 return False
             entry = self.entries[unit] = Entry(unit, slot)
             self.occupied[slot.segment] += 1
-        lease = entry.leases[holder] = holder.leases[unit] = Lease(entry, queue.pop(unit), hold)
+        lease = Lease(entry, queue.pop(unit), hold, urgency)
+        entry.leases[holder] = holder.leases[unit] = lease
         holder.holds[hold] += 1
         self.tally.recount(entry)
         self._eviction.touch(unit)

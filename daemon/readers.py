@@ -5,20 +5,25 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from deltafin.daemon.protocol import Urgency
-from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.errors import DeltafinError, SlotHeld
 from deltafin.tiers.sources import Loaded
 
 log = logging.getLogger(__name__)
+
+Outcome = Loaded | str | Future[Any]
+"""What was read, a failure's sentence, or a hung read that holds the slot until it is done."""
 
 
 @dataclass(eq=False)
 class Read:
     load: Callable[[], Loaded]
-    done: Callable[[Loaded | str], None]
-    """Called on the worker's thread, with the result or the failure's sentence."""
+    done: Callable[[Outcome], None]
+    """Called on the worker's thread."""
     urgency: Urgency | None = None
     _claim: threading.Lock = field(default_factory=threading.Lock)
 
@@ -33,10 +38,17 @@ class Lane:
     def __init__(self, name: str, workers: int) -> None:
         self._queue: queue.PriorityQueue[tuple[int, int, Read | None]] = queue.PriorityQueue()
         self._order = itertools.count()
-        self._workers = workers
-        for number in range(workers):
+        self._name = name
+        self.workers = 0
+        self.resize(workers)
+
+    def resize(self, workers: int) -> None:
+        for _ in range(self.workers, workers):
             # A read can hang for ever, and must not keep the daemon from stopping.
-            threading.Thread(target=self._work, name=f"{name}-{number}", daemon=True).start()
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        for _ in range(workers, self.workers):
+            self._queue.put((-1, next(self._order), None))
+        self.workers = workers
 
     def submit(self, read: Read, urgency: Urgency) -> None:
         """Queues a read, or queues it again further forward."""
@@ -45,8 +57,7 @@ class Lane:
             self._queue.put((urgency, next(self._order), read))
 
     def close(self) -> None:
-        for _ in range(self._workers):
-            self._queue.put((len(Urgency), next(self._order), None))
+        self.resize(0)
 
     def _work(self) -> None:
         while read := self._queue.get()[2]:
@@ -56,9 +67,12 @@ class Lane:
     def _run(self, read: Read) -> None:
         if not read.take():
             return
-        result: Loaded | str
+        result: Outcome
         try:
             result = read.load()
+        except SlotHeld as error:
+            log.warning("%s", error)
+            result = error.read
         except DeltafinError as error:
             log.warning("%s", error)
             result = str(error)

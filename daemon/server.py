@@ -13,6 +13,7 @@ import zmq
 from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
+from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.segments import Segments
 from deltafin.daemon.sessions import Sessions
 from deltafin.daemon.share import Plant
@@ -88,6 +89,7 @@ class Server:
         finally:
             self._socket.close()
             self._plant.segments.unlink_all()
+            self._sessions.recorder.close()
 
     def _post(self, action: Callable[[], None]) -> None:
         self._posted.append(action)
@@ -110,6 +112,7 @@ class Server:
         cache.rebalance()
         for share in cache.shares.values():
             share.relieve(now)
+            share.follow_drives()
 
     def _receive(self) -> None:
         for _ in range(REQUESTS_PER_TURN):
@@ -145,6 +148,10 @@ class Server:
             return protocol.Unknown()
         elif isinstance(request, protocol.Ask):
             sessions.ask(session, request)
+        elif isinstance(request, Record):
+            sessions.record(session, request)
+        elif isinstance(request, Flush):
+            sessions.flush(session)
         elif isinstance(request, protocol.Reserve):
             sessions.reserve(session, request)
         else:

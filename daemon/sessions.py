@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import re
 import threading
 import time
@@ -28,6 +29,8 @@ from deltafin.daemon.protocol import (
     Reserve,
     Update,
 )
+from deltafin.daemon.protocol.routes import Flushed, Record
+from deltafin.daemon.recorder import Recorder, checked
 from deltafin.daemon.share import Share
 from deltafin.tiers.errors import DaemonError, DeltafinError, StoreError
 from deltafin.tiers.home import Home
@@ -66,6 +69,9 @@ class Sessions:
     def __init__(self, home: Home, cache: Cache, is_on_demand: bool) -> None:
         self.all: dict[bytes, Session] = {}
         self.last_active = time.monotonic()
+        self.last_asked = -math.inf
+        """When a client last wanted or used a unit. Any thread may read it."""
+        self.recorder = Recorder()
         self._home = home
         self._cache = cache
         self._opener = Opener(home)
@@ -116,6 +122,7 @@ class Sessions:
             raise DaemonError("A client must reserve slots before it wants units.")
         if request.used or request.want:
             self._wake()
+            self.last_asked = self.last_active
         pool.used(request.used)
         pool.release(holder, request.release)
         if request.unmapped:
@@ -124,6 +131,13 @@ class Sessions:
         for want in request.want:
             pool.want(holder, want.units, want.ticket, want.urgency)
         pool.hurry(holder, request.hurry)
+
+    def record(self, session: Session, request: Record) -> None:
+        model = _share_of(session).model
+        self.recorder.add(model, [checked(routed, model.catalog) for routed in request.passes])
+
+    def flush(self, session: Session) -> None:
+        self.recorder.then(lambda: self._cache.plant.post(partial(session.tell, Flushed())))
 
     def close(self, session: Session) -> None:
         del self.all[session.identity]
@@ -135,6 +149,8 @@ class Sessions:
         self.last_active = time.monotonic()
         if session.share:
             session.share.pool.leave(session.holder)
+            if not session.share.pool.holders:
+                self.recorder.save(session.share.model)
         self._cache.plant.segments.unmapped(session.identity)
         self._cache.forget(session.identity)
         self._cache.rebalance()

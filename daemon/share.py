@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,17 +12,15 @@ from deltafin.daemon.opening import Model
 from deltafin.daemon.planner import SLACK, Need
 from deltafin.daemon.pool import Pool
 from deltafin.daemon.protocol import Urgency
-from deltafin.daemon.readers import Lane, Read
+from deltafin.daemon.readers import Lane, Outcome, Read
 from deltafin.daemon.segments import Segments
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.sizes import GIB, format_size
-from deltafin.tiers.sources import Loaded
 
 log = logging.getLogger(__name__)
 
 SEGMENTS_PER_SHARE = 16  # Memory is taken and given back in steps of about this part.
 STARVATION_S = 1.0
-DRIVE_READERS = 4
 REMOTE_READERS = 8
 
 
@@ -46,7 +45,7 @@ class Share:
         self.quota = 0
         self.reads: dict[Entry, tuple[Lane, Read]] = {}
         self._plant = plant
-        self._drive = Lane("drive", DRIVE_READERS)
+        self._drive = Lane("drive", model.source.readers)
         self._remote = Lane("remote", REMOTE_READERS if model.manifest.revision else 0)
         self._live: dict[int, int] = {}
         """Each segment's number of slots, the newest last."""
@@ -71,7 +70,8 @@ class Share:
         self.quota = slots
         while sum(self._live.values()) > slots:
             self._retire(self._live.popitem()[0])
-        capacity = sum(self._live.values()) + self._room()
+        held = sum(slot.segment in self._live for slot in self.pool.held)
+        capacity = sum(self._live.values()) + self._room() - held
         self.pool.resize(capacity)
         if self._overdraft:
             busy = sum(not entry.is_idle for entry in self.pool.entries.values())
@@ -98,8 +98,11 @@ class Share:
             self._starved_since = now
         elif now - self._starved_since > STARVATION_S:
             self._starved_since = None
-            if len(self._overdraft) < self.pool.reserved:
+            if len(self._overdraft) < self.pool.reserved + len(self.pool.held):
                 self._overdraw()
+
+    def follow_drives(self) -> None:
+        self._drive.resize(self.model.source.readers)
 
     def grow(self) -> list[Slot]:
         size = self.model.slot_size
@@ -135,8 +138,13 @@ class Share:
             del self.reads[entry]
         return cancelled
 
-    def _finish(self, entry: Entry, result: Loaded | str) -> None:
+    def _finish(self, entry: Entry, result: Outcome) -> None:
         del self.reads[entry]
+        if isinstance(result, Future):
+            self.pool.hung(entry)
+            self.set_quota(self.quota)
+            result.add_done_callback(lambda _: self._plant.post(partial(self._returned, entry)))
+            return
         if isinstance(result, str):
             self.pool.failed(entry, result)
             return
@@ -145,6 +153,10 @@ class Share:
         if result.warning:
             self._plant.warn(self, result.warning)
         self.pool.loaded(entry, result.starts, result.tier.value)
+
+    def _returned(self, entry: Entry) -> None:
+        self.pool.returned(entry.slot)
+        self.set_quota(self.quota)
 
     def _room(self) -> int:
         """How many more slots may be made now."""

@@ -40,6 +40,7 @@ class RoutedExperts:
         self._parts.weights.session.announce(units, Urgency.SOON)
 
     def __call__(self, x: mx.array, ids: Array, weights: Array) -> mx.array:
+        self._parts.routing.note(self._layer, ids, weights)
         if self._parts.on_routes:
             self._parts.on_routes(self._layer, ids)
         return self._parts.backend.experts(x, self._batches(ids), weights, self._activation)

@@ -1,8 +1,9 @@
 """What every store-backed module of one model shares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from deltafin.client.blocks.routing import Routing
 from deltafin.client.kernels.backend import Backend
 from deltafin.client.leases import Array
 from deltafin.client.weights import Weights
@@ -16,3 +17,7 @@ class Parts:
     weights: Weights
     backend: Backend
     on_routes: OnRoutes | None = None
+    routing: Routing = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.routing = Routing(self.weights.session)

@@ -5,6 +5,7 @@ import enum
 import msgspec
 
 from deltafin.daemon.protocol.base import Count, Message
+from deltafin.daemon.protocol.routes import Flush, Flushed, Record
 
 
 class Urgency(enum.IntEnum):
@@ -104,5 +105,5 @@ class Update(Message, frozen=True):
     notes: list[str] = []
 
 
-LeaseRequest = Reserve | Ask | Close
-LeaseReply = Plan | Update
+LeaseRequest = Reserve | Ask | Record | Flush | Close
+LeaseReply = Plan | Update | Flushed
