@@ -54,6 +54,10 @@ class Eviction:
             is_pinned = self.is_among_first(unit, self._pinned_count)
             self._move(unit, self._pinned if is_pinned else self._streamed)
 
+    def guess(self, unit: int, is_wrong: bool) -> None:
+        """Notes an expert that was never used: a guess that went stale, or a refill from heat."""
+        self._move(unit, self._condemned if is_wrong else self._experts[self._layers[unit]])
+
     def condemn(self, unit: int) -> None:
         """Takes an expert out of its layer's count, to leave soon unless it is used again."""
         if self._kinds[unit] is Kind.EXPERT:

@@ -1,0 +1,49 @@
+"""Which experts a model's router can choose: what a trace must fit to be that model's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import xxhash
+
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.layouts import layout_for
+from deltafin.tiers.layouts.layout import count
+from deltafin.tiers.models import parse_config
+from deltafin.tiers.names import ALIASES, is_repo, short_name
+
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token")
+
+
+@dataclass(frozen=True)
+class Routing:
+    name: str
+    config: str
+    """A hash of config.json, by which a folder is known as a copy of a repo."""
+    layers: tuple[int, ...]
+    """Those with experts."""
+    experts: int
+    top_k: int
+
+    @classmethod
+    def of(cls, name: str, model_folder: Path) -> Self:
+        path = model_folder / "config.json"
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise StoreError(
+                f"Cannot read {path} ({error.strerror}): run `deltafin setup {short_name(name)}`."
+            ) from error
+        config = parse_config(data, str(path))
+        layout = layout_for(config, name)
+        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        top_k = count(text, next((key for key in _TOP_K if key in text), _TOP_K[0]))
+        digest = xxhash.xxh32_hexdigest(data)
+        return cls(name, digest, layout.expert_layers, layout.experts, top_k)
+
+    def answers_to(self, name: str, config: str | None) -> bool:
+        """Two repos may share a config.json and route differently. A folder's name says nothing."""
+        name = ALIASES.get(name, name)
+        if name == self.name:
+            return True
+        return config == self.config and not (is_repo(name) and is_repo(self.name))
