@@ -1,20 +1,23 @@
 """A model that is ready to run: builds it from the store, and makes passes over it."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.blocks.parts import OnRoutes, Parts
+from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase, Profile
 from deltafin.client.families import FAMILIES
 from deltafin.client.kernels.backend import to_mlx
+from deltafin.client.kernels.caches import Cache
 from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.leases import Array
 from deltafin.client.observer import Observer
+from deltafin.client.passes import Stays, Step, sweep
 from deltafin.client.planning import Allowance
 from deltafin.client.session import Session
 from deltafin.client.text.tokenizer import load_tokenizer
@@ -43,6 +46,7 @@ class Engine:
         if choice.maps_writable:
             session.map_writable()
         self._parts = Parts(self.weights, backend)
+        self._parts.routing._is_collected = True
         with mx.stream(backend.device):
             try:
                 stock = family.stock(config)
@@ -59,32 +63,44 @@ class Engine:
         mx.clear_cache()
         self.allowance.settle()
 
+    def run(self, steps: Sequence[Step], profile: Profile, stays: Stays = lambda _: True) -> None:
+        """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
+        with self.reading(profile):
+            sweep(self.network, self._parts, steps, stays)
+
     def forward(
         self,
         ids: Sequence[int],
-        cache: list[Any],
+        state: list[Cache],
         profile: Profile,
         logits: bool = True,
-        on_routes: OnRoutes | None = None,
+        on_routes: Callable[[int, Array], None] | None = None,
     ) -> Array | None:
-        """One pass, and the last row's logits. After an exception, `cache` is not to be used."""
+        """A pass for one sequence, which advances `state` and gives the last row's logits."""
+        step = Step(ids, state, scored=int(logits))
+        self.run([step], profile)
+        state[:] = step.state_after(len(ids))
+        routes = step.routes()
+        self.session.report(routes)
+        for index, layer in enumerate(routes.layers):
+            if on_routes:
+                on_routes(layer, routes.ids[:, index])
+        return checked_logits(step)[0] if logits else None
+
+    @contextlib.contextmanager
+    def reading(self, profile: Profile) -> Iterator[None]:
+        """The block in which `network` may be used. What it gives is evaluated, and outlives it."""
         meter = self.weights.meter
         with self._passing, mx.stream(self.backend.device):
-            self._parts.on_routes = on_routes
             meter.start(profile)
             try:
-                hidden = self.network.body(mx.array([list(ids)]), cache)
-                meter.switch(Phase.HEAD)
-                scores = np.array(self.network.head(hidden[:, -1:]))[0, 0] if logits else None
+                yield
                 self.weights.end_pass()
             except BaseException:
                 self.weights.abandon()
                 raise
             finally:
                 meter.switch(Phase.OTHER)
-        if scores is not None and np.isnan(scores).any():
-            raise ModelError("The model computed NaN, so its weights are damaged: replace them.")
-        return scores
 
     def rest(self) -> None:
         # A reply that the collector closes may end in the middle of another's pass.
@@ -121,6 +137,13 @@ class Engine:
             self.observer.progress(label, done, total)
 
         return step
+
+
+def checked_logits(step: Step) -> Array:
+    assert step.logits is not None
+    if np.isnan(step.logits).any():
+        raise ModelError("The model computed NaN, so its weights are damaged: replace them.")
+    return step.logits
 
 
 def _read_config(path: Path) -> dict[str, Any]:

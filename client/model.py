@@ -90,11 +90,24 @@ def load(
     *,
     memory: int | str | None = None,
     backend: str | None = None,
+    spine: str | None = None,
+    prefetch: bool | None = None,
+    trace: str | bool | None = None,
+    trace_path: str | Path | None = None,
     home: str | Path | None = None,
     observer: Observer | None = None,
 ) -> Model:
     """Opens an alias, a hub repo or a folder, and starts a daemon if none runs."""
-    settings = load_settings(model=model, memory=memory, backend=backend, home=home)
+    settings = load_settings(
+        model=model,
+        memory=memory,
+        backend=backend,
+        spine=spine,
+        prefetch=prefetch,
+        trace=trace,
+        trace_path=trace_path,
+        home=home,
+    )
     return load_with(settings, observer or Observer())
 
 

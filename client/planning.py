@@ -34,6 +34,8 @@ class Footprint:
     per_row: int
     per_score: int = 0
     """For each pair of a row and a position, where attention makes the whole matrix."""
+    per_draft: int = 0
+    """Beyond `per_row`: a drafted row's logits, and what it takes to undo the row."""
 
     def working(self, positions: int, rows: int) -> int:
         caches = self.state + (positions + max(256, positions // 8)) * self.per_position

@@ -15,6 +15,14 @@ app = typer.Typer()
 
 MaxNew = Annotated[int | None, typer.Option(metavar="N", min=1, help="The most tokens to make.")]
 Backend = Annotated[str | None, typer.Option(metavar="auto|mlx|native", help="What computes.")]
+Spine = Annotated[
+    str | None,
+    typer.Option(
+        metavar="auto|int8|original", help="The lossy int8 spine, or the unchanged weights."
+    ),
+]
+Trace = Annotated[bool, typer.Option("--trace", help="Write the routers' choices to a file.")]
+TracePath = Annotated[str | None, typer.Option(metavar="FILE", help="Where that trace goes.")]
 Profile = Annotated[bool, typer.Option("--profile", help="Show where the time and bytes went.")]
 Prompt = Annotated[str | None, typer.Argument(help="Read from standard input if that is piped.")]
 
@@ -33,6 +41,9 @@ def chat(
     ] = None,
     memory: Memory = None,
     backend: Backend = None,
+    spine: Spine = None,
+    trace: Trace = False,
+    trace_path: TracePath = None,
     profile: Profile = False,
     json: Json = False,
 ) -> None:
@@ -41,6 +52,7 @@ def chat(
 
     text = None if prompt is None and sys.stdin and sys.stdin.isatty() else _prompt(prompt)
     flags = {"model": model, "memory": memory, "backend": backend, "effort": effort}
+    flags |= {"spine": spine, "trace": "buffered" if trace else None, "trace_path": trace_path}
     opening = [] if system is None else [{"role": "system", "content": system}]
     with Answers(json, profile=profile or None, **flags) as answers:
 
@@ -64,6 +76,9 @@ def complete(
     max_new: MaxNew = 256,
     memory: Memory = None,
     backend: Backend = None,
+    spine: Spine = None,
+    trace: Trace = False,
+    trace_path: TracePath = None,
     profile: Profile = False,
     json: Json = False,
 ) -> None:
@@ -72,6 +87,7 @@ def complete(
 
     text = _prompt(prompt, may_be_blank=True)
     flags = {"model": model, "memory": memory, "backend": backend}
+    flags |= {"spine": spine, "trace": "buffered" if trace else None, "trace_path": trace_path}
     with Answers(json, profile=profile or None, **flags) as answers:
         answers.show_only(lambda: answers.model.complete(text, max_new=max_new))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from deltafin.client.blocks.spans import Span, history_of, joined, own, recur
 from deltafin.client.kernels.backend import Backend, Delta, Latent
 
 
@@ -19,11 +20,10 @@ class DeltaAttention:
         )
         self.make_cache = self._core.make_cache
 
-    def __call__(self, x: mx.array, mask: object, cache: Any) -> mx.array:
+    def __call__(self, x: mx.array, mask: None, spans: list[Span]) -> mx.array:
         stock = self._stock
-        out = self._core(
-            stock.qkv_proj(x), stock.f_b_proj(stock.f_a_proj(x)), stock.b_proj(x), cache
-        )
+        projections = stock.qkv_proj(x), stock.f_b_proj(stock.f_a_proj(x)), stock.b_proj(x)
+        out = joined([recur(self._core, span, *projections) for span in spans])
         gate = stock.g_proj(x) if stock.use_full_rank_gate else stock.g_b_proj(stock.g_a_proj(x))
         result: mx.array = stock.o_proj(stock.o_norm(out).reshape(gate.shape) * mx.sigmoid(gate))
         return result
@@ -37,14 +37,15 @@ class LatentAttention:
         )
         self.make_cache = self._core.make_cache
 
-    def __call__(self, x: mx.array, mask: object, cache: Any) -> mx.array:
+    def __call__(self, x: mx.array, mask: None, spans: list[Span]) -> mx.array:
         stock = self._stock
         if stock.q_lora_rank is None:
             queries = stock.q_proj(x)
         else:
             queries = stock.q_b_proj(stock.q_a_layernorm(stock.q_a_proj(x)))
         latent, shared = mx.split(stock.kv_a_proj_with_mqa(x), [stock.kv_lora_rank], axis=-1)
-        out = self._core(queries, mx.concatenate([stock.kv_a_layernorm(latent), shared], -1), cache)
+        latent = mx.concatenate([stock.kv_a_layernorm(latent), shared], -1)
+        out = joined([self._core(own(queries, s), own(latent, s), history_of(s)) for s in spans])
         if stock.use_gate:
             out = out * mx.sigmoid(stock.g_proj(x))
         result: mx.array = stock.o_proj(out)

@@ -14,7 +14,6 @@ from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
-    from deltafin.client.blocks.parts import OnRoutes
     from deltafin.client.engine import Engine
 
 PLANNED_ANSWER = 256
@@ -170,7 +169,7 @@ class _Run:
         return logits
 
     def _pass(
-        self, stage: str, ids: Sequence[int], is_last: bool, on_routes: "OnRoutes | None" = None
+        self, stage: str, ids: Sequence[int], is_last: bool, on_routes: Any = None
     ) -> Array | None:
         profile = self._reply._profiles[stage]
         profile.tokens += len(ids)

@@ -8,18 +8,30 @@ from typing import Any
 import mlx.core as mx
 
 from deltafin.client.blocks.parts import Parts
+from deltafin.client.blocks.spans import Span
+from deltafin.client.kernels.caches import Cache
 from deltafin.client.planning import Footprint
 from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.tokenizer import Tokenizer
 
+Stream = list[mx.array]
+"""What goes from layer to layer, each [..., rows, width]. The first is the residual stream."""
+
 
 @dataclass(frozen=True)
 class Network:
-    """An mlx-lm model on store-backed modules. The head is apart: most rows need no logits."""
+    """An mlx-lm model on store-backed modules, taken apart so that a pass can halt at any layer."""
 
-    body: Callable[[mx.array, list[Any]], mx.array]
+    stock: Any
+    embed: Callable[[mx.array], mx.array]
+    """The embedding's rows as they are stored."""
+    enter: Callable[[mx.array], Stream]
+    """From ids [1, rows]."""
+    layer: Callable[[int, Stream, list[Span]], Stream]
+    leave: Callable[[Stream], mx.array]
+    """To the head's input."""
     head: Callable[[mx.array], mx.array]
-    make_cache: Callable[[], list[Any]]
+    make_cache: Callable[[], list[Cache]]
     layers: int
     vocabulary: int
     context: int

@@ -1,14 +1,14 @@
 """Granite MoE: softmax over the chosen experts, and rotary grouped-query attention."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models import granitemoe
-from mlx_lm.models.cache import KVCache
 
 from deltafin.client.blocks.experts import RoutedExperts, best
+from deltafin.client.blocks.grouped_attention import GroupedAttention
 from deltafin.client.blocks.metered import metered
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase
@@ -22,17 +22,21 @@ from deltafin.tiers.layouts.layout import count
 
 
 class Mixture:
-    def __init__(self, stock: Any, layer: int, parts: Parts) -> None:
+    def __init__(self, stock: Any, layer: int, parts: Parts, norm: mx.array) -> None:
         self._router = parts.backend.router(stock.router.layer.weight)
         self._top_k = stock.router.top_k
         self._experts = RoutedExperts(parts, layer, stock.switch_mlp, _split, Activation())
+        self._route = parts.routing.add(layer, self.choose, norm)
 
     def __call__(self, x: mx.array) -> mx.array:
+        return self._experts(x, *self._route(x))
+
+    def choose(self, x: mx.array) -> tuple[Array, Array]:
         logits = self._router(x)
         ids = best(logits, self._top_k)
         chosen = logits[np.arange(len(ids))[:, None], ids]
         weights = np.exp(chosen - chosen[:, :1])
-        return self._experts(x, ids, weights / weights.sum(axis=-1, keepdims=True))
+        return ids, weights / weights.sum(axis=-1, keepdims=True)
 
 
 def _split(tensors: Mapping[str, Array]) -> Expert:
@@ -66,6 +70,7 @@ def _footprint(model: Any, backend: str) -> Footprint:
         state=0,
         per_position=4 * args.num_hidden_layers * 2 * keys,
         per_row=4 * (16 * args.hidden_size + experts),
+        per_draft=8 * args.vocab_size,
         per_score=0 if on_host else 4 * 2 * args.num_attention_heads,
     )
 
@@ -73,16 +78,23 @@ def _footprint(model: Any, backend: str) -> Footprint:
 def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
     assemble(model, resident, parts, lambda path: [f"{path}.weight"])
     args, meter = model.args, parts.weights.meter
-    caches: list[Callable[[], Any]] = []
+    caches = []
     for number, layer in enumerate(model.layers):
         attention = _attention(layer.self_attn, parts)
-        caches.append(getattr(attention, "make_cache", KVCache))
+        caches.append(attention.make_cache)
         layer.self_attn = metered(attention, meter, Phase.ATTENTION)
-        mixture = Mixture(layer.block_sparse_moe, number, parts)
+        mixture = Mixture(
+            layer.block_sparse_moe, number, parts, layer.post_attention_layernorm.weight
+        )
         layer.block_sparse_moe = metered(mixture, meter, Phase.EXPERTS)
-    head = model.model.embed_tokens.as_linear if args.tie_word_embeddings else model.lm_head
+    body = model.model
+    head = body.embed_tokens.as_linear if args.tie_word_embeddings else model.lm_head
     return Network(
-        body=model.model,
+        stock=model,
+        embed=body.embed_tokens,
+        enter=lambda ids: [body.embed_tokens(ids) * body.embedding_multiplier],
+        layer=lambda number, stream, spans: [body.layers[number](stream[0], None, spans)],
+        leave=lambda stream: body.norm(stream[0]),
         head=lambda hidden: head(hidden) / args.logits_scaling,
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
@@ -93,13 +105,15 @@ def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
 
 def _attention(stock: Any, parts: Parts) -> Any:
     if parts.backend.name != "native":
-        return stock
+        return GroupedAttention(stock)
     # Imported here, since the native kernels may be missing.
     from deltafin.client.blocks.rotary_attention import RotaryAttention
     from deltafin.client.kernels.native_backend import NativeBackend
 
     assert isinstance(parts.backend, NativeBackend)
-    return RotaryAttention(stock, parts.backend) if RotaryAttention.can_replace(stock) else stock
+    if RotaryAttention.can_replace(stock):
+        return RotaryAttention(stock, parts.backend)
+    return GroupedAttention(stock)
 
 
 FAMILY = Family(_stock, _footprint, _build, TemplateChat)

@@ -12,9 +12,10 @@ from deltafin.client.blocks.experts import RoutedExperts, best
 from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttention
 from deltafin.client.blocks.metered import Block, metered
 from deltafin.client.blocks.parts import Parts
+from deltafin.client.blocks.spans import Span
 from deltafin.client.diagnostics.profile import Phase
 from deltafin.client.families.assembly import assemble, check_top_k
-from deltafin.client.families.family import Family, Network
+from deltafin.client.families.family import Family, Network, Stream
 from deltafin.client.kernels.backend import Activation, Expert, Weight
 from deltafin.client.leases import Array
 from deltafin.client.planning import Footprint
@@ -23,7 +24,9 @@ from deltafin.tiers.layouts.layout import count
 
 
 class Mixture:
-    def __init__(self, stock: Any, layer: int, parts: Parts, activation: Activation) -> None:
+    def __init__(
+        self, stock: Any, layer: int, parts: Parts, activation: Activation, norm: mx.array
+    ) -> None:
         self._args = stock.args
         self._router = parts.backend.router(stock.gate.weight)
         self._bias = np.array(stock.e_score_correction_bias)
@@ -34,10 +37,10 @@ class Mixture:
         )
         has_shared = stock.shared_experts is not None
         self._shared = _dense(stock.shared_experts, parts, activation) if has_shared else None
+        self._route = parts.routing.add(layer, self.choose, norm)
 
     def __call__(self, x: mx.array) -> mx.array:
-        ids, weights = self._route(self._router(x))
-        self._experts.announce(ids)
+        ids, weights = self._route(x)
         # The spine's part goes first, while the experts are being read.
         latent = x if self._down is None else self._down(x)
         shared = self._shared(x) if self._shared else None
@@ -46,8 +49,8 @@ class Mixture:
             y = y if step is None else step(y)
         return y if shared is None else y + shared
 
-    def _route(self, logits: Array) -> tuple[Array, Array]:
-        args = self._args
+    def choose(self, x: mx.array) -> tuple[Array, Array]:
+        args, logits = self._args, self._router(x)
         with np.errstate(over="ignore"):
             scores = 1 / (1 + np.exp(-logits))
         biased = scores + self._bias
@@ -98,6 +101,7 @@ def _footprint(model: Any, backend: str) -> Footprint:
         state=4 * recurrent * width * (kda["head_dim"] + 3 * kda["short_conv_kernel_size"]),
         per_position=4 * (args.num_hidden_layers - recurrent) * latent,
         per_row=4 * (3 * residuals * hidden + max(20 * width, 6 * args.intermediate_size, experts)),
+        per_draft=4 * recurrent * (4 * width + kda["num_heads"]) + 8 * args.vocab_size,
     )
 
 
@@ -115,19 +119,49 @@ def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
         layer.self_attn = metered(attention, meter, Phase.ATTENTION)
         mlp: Block
         if isinstance(layer.mlp, kimi_k3.KimiK3SparseMoE):
-            mlp = Mixture(layer.mlp, number, parts, activation)
+            mlp = Mixture(
+                layer.mlp, number, parts, activation, layer.post_attention_layernorm.weight
+            )
         else:
             mlp = _dense(layer.mlp, parts, activation)
         layer.mlp = metered(mlp, meter, Phase.EXPERTS)
     text = model.language_model
     return Network(
-        body=text.model,
+        stock=model,
+        embed=text.model.embed_tokens,
+        enter=lambda ids: [text.model.embed_tokens(ids)],
+        layer=functools.partial(_layer, text.model),
+        leave=functools.partial(_leave, text.model),
         head=text.model.embed_tokens.as_linear if text.lm_head is None else text.lm_head,
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
         vocabulary=args.vocab_size,
         context=count(vars(args), "max_position_embeddings", most=1 << 31),
     )
+
+
+def _layer(body: Any, number: int, stream: Stream, spans: list[Span]) -> Stream:
+    hidden, blocks = body.layers[number](stream[0], None, spans, _blocks(body, stream))
+    return [hidden] if blocks is None else [hidden, blocks.raw, blocks.inv_rms[..., None]]
+
+
+def _leave(body: Any, stream: Stream) -> mx.array:
+    hidden = stream[0]
+    if blocks := _blocks(body, stream):
+        scorer = body.output_attn_res_norm.weight * body.output_attn_res_proj.weight.reshape(-1)
+        hidden = kimi_k3._attn_res_mix(blocks, hidden, scorer, blocks.eps)
+    result: mx.array = body.norm(hidden)
+    return result
+
+
+def _blocks(body: Any, stream: Stream) -> Any:
+    """The earlier residuals that AttnRes mixes, as mlx-lm's layers take them."""
+    if not body.use_attn_res:
+        return None
+    blocks = kimi_k3.ResidualBlocks(body.args.rms_norm_eps)
+    if len(stream) > 1:
+        blocks.raw, blocks.inv_rms = stream[1], stream[2][..., 0]
+    return blocks
 
 
 def _stock(config: dict[str, Any]) -> Any:

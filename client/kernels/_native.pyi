@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
 # [M, K] uint16 (BF16 bits), float16 or float32, with None; or MXFP4: uint8 [M, K/2], [M, K/32].
+# Or int8 [M, K], with a float16 scale [M] for each row.
 _Weight: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
 _Job: TypeAlias = tuple[_Weight, _Weight, _Weight, NDArray[np.int64]]
 

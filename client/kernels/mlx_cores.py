@@ -1,13 +1,11 @@
 """KDA's recurrence and MLA's attention in MLX, a bounded number of rows at a time."""
 
-from typing import Any
-
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
-from mlx_lm.models.cache import ArraysCache, KVCache
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from deltafin.client.kernels.backend import Delta, Latent, row_slices
+from deltafin.client.kernels.caches import History, Recurrent
 
 RECURRENCE_ROWS = 8  # Without Metal's kernel, each unevaluated row holds a state of its own.
 SCORES_PER_STEP = 1 << 23
@@ -17,13 +15,16 @@ class MlxRecurrence:
     def __init__(self, delta: Delta) -> None:
         self._delta = delta
 
-    def make_cache(self) -> Any:
-        return ArraysCache(size=2)
+    def make_cache(self) -> Recurrent:
+        return Recurrent()
 
-    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: Any) -> mx.array:
+    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: Recurrent) -> mx.array:
         delta = self._delta
         _, rows, heads = b.shape
-        qkv, cache[0] = delta.convolution(qkv, cache[0], None, None)
+        # A saved state comes as NumPy arrays.
+        held = [each if isinstance(each, mx.array) else mx.array(each) for each in cache.arrays]
+        last, memory = held or (None, None)
+        qkv, last = delta.convolution(qkv, last, None, None)
         q, k, v = (part.reshape(1, rows, heads, -1) for part in mx.split(qkv, 3, axis=-1))
         q, k = normalize_qk(q, k, inv_scale=q.shape[-1] ** -0.5, eps=1e-6)
         inputs = q, k, v, a.reshape(1, rows, heads, -1), b
@@ -31,16 +32,17 @@ class MlxRecurrence:
         has_kernel = has_kernel and q.shape[-1] % 32 == 0
         outputs = []
         for part in row_slices(rows, rows if has_kernel else RECURRENCE_ROWS):
-            output, cache[1] = gated_delta_update(
+            output, memory = gated_delta_update(
                 *(array[:, part] for array in inputs),
                 delta.a_log.reshape(heads, 1),
                 delta.dt_bias.reshape(heads, -1),
-                state=cache[1],
+                state=memory,
                 lower_bound=delta.lower_bound,
             )
             # The convolution's state too, or its graph would keep every layer's input alive.
-            mx.eval(output, cache[0], cache[1])
+            mx.eval(output, last, memory)
             outputs.append(output)
+        cache.arrays = last, memory
         return mx.concatenate(outputs, axis=1)
 
 
@@ -48,16 +50,16 @@ class MlxAttention:
     def __init__(self, latent: Latent) -> None:
         self._latent = latent
 
-    def make_cache(self) -> Any:
-        return KVCache()
+    def make_cache(self) -> History:
+        return History(mx.zeros)
 
-    def __call__(self, queries: mx.array, latent: mx.array, cache: Any) -> mx.array:
+    def __call__(self, queries: mx.array, latent: mx.array, cache: History) -> mx.array:
         embed = self._latent.embed.astype(mx.float32).swapaxes(1, 2)
         unembed = self._latent.unembed.astype(mx.float32).swapaxes(1, 2)
         heads, key_width, width = embed.shape
         rows, past = queries.shape[1], cache.offset
-        fetched = cache.update_and_fetch(latent[:, None, :, :width], latent[:, None, :, width:])
-        latents, shared = (array[0, 0] for array in fetched)
+        fetched = cache.extend(latent[0, :, None, :width], latent[0, :, None, width:])
+        latents, shared = (array[0] for array in fetched)
         by_head = queries.reshape(rows, heads, -1).swapaxes(0, 1) * self._latent.scale
         outputs = []
         for part in row_slices(rows, SCORES_PER_STEP // (heads * max(past + rows, width))):

@@ -1,12 +1,11 @@
 """Attention and KDA's recurrence on the native kernels, with their state in NumPy arrays."""
 
-from typing import Any
-
 import mlx.core as mx
 import numpy as np
 
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import Delta, Latent, row_slices
+from deltafin.client.kernels.caches import History, Recurrent
 from deltafin.client.leases import Array
 
 WORK_PER_CALL = 4_000_000_000
@@ -19,35 +18,6 @@ def on_host(array: mx.array) -> Array:
     if array.dtype == mx.bfloat16:
         array = array.view(mx.uint16)
     return np.ascontiguousarray(array)
-
-
-class HostCache:
-    """Stands where mlx-lm expects a cache. The kernels are causal without a mask."""
-
-    def make_mask(self, *_: Any, **__: Any) -> None:
-        return None
-
-
-class History(HostCache):
-    """Every position's keys and values so far."""
-
-    def __init__(self) -> None:
-        self.offset = 0
-        self._buffers: list[Array] = []
-
-    def extend(self, *arrays: Array) -> list[Array]:
-        """Takes arrays [rows, groups, width], and gives each one's [groups, positions, width]."""
-        start, end = self.offset, self.offset + len(arrays[0])
-        if not self._buffers or end > self._buffers[0].shape[1]:
-            room = end + max(256, end // 8)
-            grown = [np.empty((new.shape[1], room, new.shape[2]), np.float32) for new in arrays]
-            for larger, old in zip(grown, self._buffers, strict=False):
-                larger[:, :start] = old[:, :start]
-            self._buffers = grown
-        for buffer, new in zip(self._buffers, arrays, strict=True):
-            buffer[:, start:end] = new.swapaxes(0, 1)
-        self.offset = end
-        return [buffer[:, :end] for buffer in self._buffers]
 
 
 def attend(queries: Array, keys: Array, values: Array, scale: float) -> Array:
@@ -87,12 +57,6 @@ class NativeAttention:
         return mx.array(out.reshape(1, rows, -1))
 
 
-class DeltaState(HostCache):
-    def __init__(self, taps: int, heads: int, width: int) -> None:
-        self.inputs = np.zeros((taps - 1, 3 * heads * width), np.float32)
-        self.memory = np.zeros((heads, width, width), np.float32)
-
-
 class NativeRecurrence:
     def __init__(self, delta: Delta) -> None:
         self._taps = on_host(delta.convolution.conv.weight[..., 0].T.astype(mx.float32))
@@ -100,13 +64,18 @@ class NativeRecurrence:
         self._dt_bias = on_host(delta.dt_bias.astype(mx.float32)).reshape(len(self._a_log), -1)
         self._lower_bound = delta.lower_bound
 
-    def make_cache(self) -> DeltaState:
-        return DeltaState(len(self._taps), *self._dt_bias.shape)
+    def make_cache(self) -> Recurrent:
+        return Recurrent()
 
-    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: DeltaState) -> mx.array:
+    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: Recurrent) -> mx.array:
         rows, (heads, width) = qkv.shape[1], self._dt_bias.shape
+        shapes = (len(self._taps) - 1, qkv.shape[2]), (heads, width, width)
+        # The kernels write in place, and others may hold these.
+        inputs, memory = [array.copy() for array in cache.arrays] or [
+            np.zeros(shape, np.float32) for shape in shapes
+        ]
         convolved = np.empty((rows, qkv.shape[2]), np.float32)
-        _native.convolve(on_host(qkv)[0], self._taps, cache.inputs, convolved)
+        _native.convolve(on_host(qkv)[0], self._taps, inputs, convolved)
         out = np.empty((rows, heads, width), np.float32)
         _native.delta_rule(
             convolved.reshape(rows, 3, heads, width),
@@ -115,7 +84,8 @@ class NativeRecurrence:
             self._a_log,
             self._dt_bias,
             self._lower_bound,
-            cache.memory,
+            memory,
             out,
         )
+        cache.arrays = inputs, memory
         return mx.array(out[None])

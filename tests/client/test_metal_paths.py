@@ -70,7 +70,7 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
         wrapped.clear()
         got = trace(model, PROMPT, 5)
         # mlx-lm's cached products were in use, and so must not have come from a slot.
-        assert not model._engine.network.body.training
+        assert not model._engine.network.stock.training
         assert model._engine.session._leases.writable == (mode is Adoption.WRITABLE)
     assert "with Metal" in notes.said("Back end")
     assert got.ids == ids

@@ -1,0 +1,107 @@
+"""Shared passes, rollback and halting, on the engine itself."""
+
+import numpy as np
+import pytest
+
+from deltafin.client import load
+from deltafin.client.control import stop_daemon
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.kernels.caches import History
+from deltafin.client.passes import Step
+from deltafin.tiers.home import Home
+from support.stock import stock_greedy
+
+PROMPTS = [5, 80, 113, 7, 42, 200, 9], [11], [3, 3, 90, 14]
+
+
+@pytest.fixture(scope="module")
+def own_home(tmp_path_factory):
+    home = Home(tmp_path_factory.mktemp("home"))
+    yield home.root
+    stop_daemon(home)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(f, b) for f in ("tiny_k3", "tiny_granite") for b in ("native", "mlx")],
+    ids="-".join,
+)
+def engine(request, own_home):
+    fixture, backend = request.param
+    with load(request.getfixturevalue(fixture), backend=backend, home=own_home) as model:
+        yield model._engine
+
+
+def through(engine, ids, state=None, **options):
+    step = Step(ids, state or engine.network.make_cache(), **options)
+    engine.run([step], Profile())
+    return step
+
+
+def bits(state):
+    return [
+        np.array(array).tobytes()
+        for cache in state
+        for array in (cache.export(0, cache.offset) if isinstance(cache, History) else cache.arrays)
+    ]
+
+
+def test_sequences_in_one_pass_get_the_logits_and_routes_that_they_get_alone(engine):
+    states = [through(engine, ids).state_after(len(ids)) for ids in PROMPTS[:2]]
+    cases = [*zip([[8], [1, 2, 3], PROMPTS[2]], [*states, None], [1, 3, 0], strict=True)]
+    alone = [through(engine, ids, state, scored=scored) for ids, state, scored in cases]
+    shared = [Step(step.ids, step.state, step.scored) for step in alone]
+    engine.run(shared, Profile())
+    for one, other in zip(alone, shared, strict=True):
+        assert len(other.logits) == other.scored
+        np.testing.assert_array_equal(other.logits, one.logits)
+        np.testing.assert_equal(vars(other.routes()), vars(one.routes()))
+
+
+def test_each_scored_row_has_the_logits_of_stock_decoding(engine):
+    ids, logits = stock_greedy(engine.session.origin.name, PROMPTS[0], 4)
+    step = through(engine, PROMPTS[0] + ids[:-1], scored=4)
+    np.testing.assert_allclose(step.logits, logits, atol=1e-3)
+
+
+@pytest.mark.parametrize("accepted", [1, 2, 4])
+def test_a_rejection_leaves_the_bits_of_a_pass_over_the_accepted_rows(engine, accepted):
+    state, rows = through(engine, PROMPTS[0]).state_after(7), [4, 60, 61, 62, 63]
+    before = bits(state)
+    expected = bits(through(engine, rows[:accepted], state).state_after(accepted))
+    step = through(engine, rows, state, scored=5)
+    delivered = engine.session.delivered.copy()
+    assert bits(step.state_after(accepted)) == expected
+    assert engine.session.delivered == delivered
+    assert bits(state) == before
+
+
+def test_a_mark_gives_the_state_in_the_middle_of_a_pass(engine):
+    marked = through(engine, PROMPTS[0], marks=[2, 6])
+    for rows in (2, 6, 7):
+        alone = through(engine, PROMPTS[0][:rows])
+        assert bits(marked.state_after(rows)) == bits(alone.state_after(rows))
+
+
+def test_rows_that_leave_at_any_layer_rejoin_a_later_pass_there(engine):
+    first, second = (through(engine, ids).logits for ids in PROMPTS[::2])
+    for layer in range(engine.network.layers + 1):
+        leaver, stayer, joiner = (
+            Step(PROMPTS[index], engine.network.make_cache()) for index in (0, 2, 2)
+        )
+        engine.run([leaver, stayer], Profile(), lambda s: s is stayer or s.layer < layer)  # noqa: B023
+        assert (leaver.layer, leaver.logits) == (layer, None)
+        engine.run([joiner, leaver], Profile())
+        np.testing.assert_array_equal(leaver.logits, first)
+        np.testing.assert_array_equal([stayer.logits, joiner.logits], [second, second])
+
+
+def test_a_pass_that_fails_inside_a_layer_can_be_taken_up_again(engine, monkeypatch):
+    state = through(engine, PROMPTS[0]).state_after(7)
+    expected, step = through(engine, [4, 5], state).logits, Step([4, 5], state)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.backend, "experts", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.run([step], Profile())
+    engine.run([step], Profile())
+    np.testing.assert_array_equal(step.logits, expected)
