@@ -11,7 +11,8 @@ import typer
 from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
 from deltafin.cli.shell import has_unread_input, print_json
 from deltafin.cli.terminal import Terminal
-from deltafin.client.decoding.reply import Piece, Reply
+from deltafin.client.decoding.answer import Answer
+from deltafin.client.decoding.reply import Reply
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
 
@@ -26,7 +27,7 @@ class Answers:
     def __init__(self, as_json: bool, **flags: object) -> None:
         self.terminal = Terminal(estimates=True)
         self._as_json = as_json
-        self._reply = Reply([], lambda _: (piece for piece in list[Piece]()))
+        self._reply: Reply | Answer = Answer()
         with exit_on_interrupt(self._last_words, at_once=True):
             from deltafin.client.model import load_with
             from deltafin.daemon.settings import load_settings
@@ -46,10 +47,10 @@ class Answers:
         if has_unread_input():
             self.terminal.warn("Standard input is not read when a prompt is given: pipe all of it.")
         with exit_on_interrupt(self._last_words, at_once=True):
-            self._reply = ask()
+            self._reply = reply = ask()
         with exit_on_interrupt(self._last_words, at_once=False):
-            self.show(self._reply)
-        if self._reply.finish_reason == "interrupt":
+            self.show(reply)
+        if reply.finish_reason == "interrupt":
             raise typer.Exit(INTERRUPTED)
 
     def show(self, reply: Reply) -> None:
@@ -117,7 +118,7 @@ class _Lines:
             self._last = ""
 
 
-def _result(reply: Reply) -> dict[str, Any]:
+def _result(reply: Reply | Answer) -> dict[str, Any]:
     return {
         "prompt_ids": reply.prompt_ids,
         "output_ids": reply.output_ids,

@@ -36,6 +36,7 @@ class Engine:
         self._passing = threading.Lock()
         family = FAMILIES[session.model.family]
         config = _read_config(session.folder / "config.json")
+        self.config_text = repr(config)
         self.stop_ids = _stop_ids(session.folder, config)
         self.tokenizer = load_tokenizer(session.folder)
         self.chat = family.chat(session.folder, self.tokenizer)
@@ -87,11 +88,14 @@ class Engine:
                 on_routes(layer, routes.ids[:, index])
         return checked_logits(step)[0] if logits else None
 
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        return mx.stream(self.backend.device)
+
     @contextlib.contextmanager
     def reading(self, profile: Profile) -> Iterator[None]:
         """The block in which `network` may be used. What it gives is evaluated, and outlives it."""
         meter = self.weights.meter
-        with self._passing, mx.stream(self.backend.device):
+        with self._passing, self.on_device():
             meter.start(profile)
             try:
                 yield

@@ -1,32 +1,43 @@
 """`load`, and the `Model` that it gives."""
 
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-from deltafin.client.decoding.greedy import Limits, decode, refuse_if_far_too_long
-from deltafin.client.decoding.raw import RawParser
 from deltafin.client.decoding.reply import Reply
+from deltafin.client.decoding.request import Options, chat_request, text_request
 from deltafin.client.diagnostics.machine import describe_machine
 from deltafin.client.observer import Observer
 from deltafin.client.session import Session
 from deltafin.client.text.chat import ChatRequest
 from deltafin.daemon.settings import Settings, load_settings, require_true_float32
 from deltafin.tiers.catalog import Kind
-from deltafin.tiers.errors import InputError
 from deltafin.tiers.names import short_name
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
+    from deltafin.client.decoding.scheduler import Scheduler
     from deltafin.client.engine import Engine
+
+
+class Decoding(TypedDict, total=False):
+    """The options that `chat` and `complete` share. Without any, decoding is greedy."""
+
+    temperature: float
+    top_p: float
+    seed: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    routes: bool
+    resume: Sequence[int]
 
 
 class Model:
     """Made by `load`. Use it on the thread that loaded it, since MLX's streams are per thread."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", scheduler: "Scheduler") -> None:
         self._engine = engine
+        self._scheduler = scheduler
 
     def __enter__(self) -> Self:
         return self
@@ -35,7 +46,10 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        self._engine.session.close()
+        try:
+            self._scheduler.close()
+        finally:
+            self._engine.session.close()
 
     @property
     def description(self) -> dict[str, str]:
@@ -58,31 +72,23 @@ class Model:
         response_format: Mapping[str, Any] | None = None,
         effort: str | None = None,
         think_budget: int | None = None,
+        **decoding: Unpack[Decoding],
     ) -> Reply:
         """Answers OpenAI-style messages, until the model stops or `max_new` tokens are made."""
-        engine = self._engine
-        if effort is None and engine.chat.thinks:
-            effort = engine.session.settings.effort
-        if think_budget is not None and (effort == "off" or not engine.chat.thinks):
-            engine.observer.warn("There is no thinking, so the thinking budget has no effect.")
-        refuse_if_far_too_long(engine, _texts(messages))
-        request = ChatRequest(messages, tools, effort, tool_choice, response_format)
-        prompt = engine.chat.encode(request)
-        return decode(engine, prompt, engine.chat.parser(request), Limits(max_new, think_budget))
+        chat = ChatRequest(messages, tools, effort, tool_choice, response_format)
+        options = Options(max_new, think_budget, **decoding)
+        return Reply(self._scheduler, chat_request(self._engine, chat, options))
 
-    def complete(self, prompt: str | Sequence[int], *, max_new: int | None = 256) -> Reply:
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_new: int | None = 256,
+        **decoding: Unpack[Decoding],
+    ) -> Reply:
         """Continues text or token ids, with no chat format."""
-        engine = self._engine
-        if isinstance(prompt, str):
-            refuse_if_far_too_long(engine, [prompt])
-            prompt = engine.tokenizer.encode(prompt)
-        try:
-            if isinstance(prompt, bytes | bytearray):
-                raise TypeError
-            ids = [operator.index(token) for token in prompt]
-        except TypeError as error:
-            raise InputError("The prompt must be text or a list of token ids.") from error
-        return decode(engine, ids, RawParser(engine.tokenizer), Limits(max_new))
+        options = Options(max_new, **decoding)
+        return Reply(self._scheduler, text_request(self._engine, prompt, options))
 
 
 def load(
@@ -91,6 +97,8 @@ def load(
     memory: int | str | None = None,
     backend: str | None = None,
     spine: str | None = None,
+    draft: str | Path | None = None,
+    saved_state: int | str | None = None,
     prefetch: bool | None = None,
     trace: str | bool | None = None,
     trace_path: str | Path | None = None,
@@ -103,6 +111,8 @@ def load(
         memory=memory,
         backend=backend,
         spine=spine,
+        draft=draft,
+        saved_state=saved_state,
         prefetch=prefetch,
         trace=trace,
         trace_path=trace_path,
@@ -117,22 +127,17 @@ def load_with(settings: Settings, observer: Observer) -> Model:
         observer.inform(_describe(session))
         require_true_float32()
         # Only now, since MLX takes a second to import and a wrong name should not wait for it.
+        from deltafin.client.decoding.scheduler import Scheduler
         from deltafin.client.engine import Engine
 
         engine = Engine(session, observer)
+        scheduler = Scheduler(engine)
     except BaseException:
         session.close()
         raise
     if settings.effort not in (None, "off") and not engine.chat.thinks:
         observer.warn("This model does not think, so the effort setting has no effect.")
-    return Model(engine)
-
-
-def _texts(messages: object) -> Iterator[str]:
-    """The messages' plain contents. The chat format refuses what is malformed."""
-    for message in messages if isinstance(messages, Sequence) else ():
-        if isinstance(message, Mapping) and isinstance(content := message.get("content"), str):
-            yield content
+    return Model(engine, scheduler)
 
 
 def _describe(session: Session) -> str:

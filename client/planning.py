@@ -38,11 +38,27 @@ class Footprint:
     """Beyond `per_row`: a drafted row's logits, and what it takes to undo the row."""
 
     def working(self, positions: int, rows: int) -> int:
-        caches = self.state + (positions + max(256, positions // 8)) * self.per_position
+        # A pass keeps the state before it, beside the one that it makes.
+        caches = 2 * self.state + (positions + max(256, positions // 8)) * self.per_position
         return caches + rows * (self.per_row + positions * self.per_score)
 
     def rows_within(self, room: int, positions: int) -> int:
         return (room - self.working(positions, 0)) // (self.per_row + positions * self.per_score)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Bytes beside those of the sequence that is being planned for."""
+
+    size: int = 0
+    in_use: int = 0
+    """The part that is allocated by now."""
+
+    def __add__(self, other: "Claim") -> "Claim":
+        return Claim(self.size + other.size, self.in_use + other.in_use)
+
+
+ALONE = Claim()
 
 
 class Allowance:
@@ -52,13 +68,13 @@ class Allowance:
         self, session: Session, footprint: Footprint, device: int | None, observer: Observer
     ) -> None:
         self._session = session
-        self._footprint = footprint
+        self.footprint = footprint
         self._device = device
         self._observer = observer
         self._resident = session.catalog.bytes_of(Kind.RESIDENT)
         # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
         self._runtime = psutil.Process().memory_info().rss + DAEMON
-        self._growth = 0
+        self._growth = self._most_announced = 0
         self._least = self._working = max(
             LEAST_WORKING, footprint.working(FIRST_POSITIONS, FIRST_ROWS)
         )
@@ -84,40 +100,45 @@ class Allowance:
             f"{experts} of the experts; the client takes up to {format_size(self.size)}"
         )
 
-    def settle(self, positions: int = 0) -> None:
+    def settle(self, positions: int = 0, beside: Claim = ALONE) -> None:
         """After loading or a prompt: what is allocated now shows in the machine's free memory,
         and a chunk's room goes back to the cache."""
-        footprint = self._footprint
-        working = max(self._least, footprint.working(positions + FIRST_POSITIONS, 1))
+        footprint = self.footprint
+        working = max(self._least, footprint.working(positions + FIRST_POSITIONS, 1) + beside.size)
         working = min(working, self._working)
         if not positions or working < self._working:
-            in_use = min(working, footprint.working(positions, 0)) if positions else 0
+            in_use = (
+                min(working, footprint.working(positions, 0) + beside.in_use) if positions else 0
+            )
             self.plan, self._working = self._declare(working, working - in_use), working
         if self.plan.cache > self._announced * (1 + QUIET_CHANGE):
             self._announced = self.plan.cache
             self._observer.inform(f"Memory: {self.describe()}.")
 
-    def chunk_rows(self, prompt: int, positions: int, most_rows: int) -> int:
+    def chunk_rows(self, prompt: int, positions: int, most_rows: int, beside: Claim = ALONE) -> int:
         """Makes room for a prompt and `positions` of context, or raises before any work is done."""
-        footprint, rows = self._footprint, min(prompt, most_rows)
-        if footprint.working(positions, rows) <= self._working:
+        footprint, rows = self.footprint, min(prompt, most_rows)
+        if footprint.working(positions, rows) + beside.size <= self._working:
             return rows
         plan = self.plan = self._declare(self._working, self._growth)  # For a fresh reading.
-        free = plan.available - plan.headroom
+        free = plan.available - plan.headroom + beside.in_use - beside.size
         if self._device is not None:
-            free = min(free, self._device - self._state(0))
-        room = max(self._working, min(free, footprint.working(positions, 0) + free // PROMPT_SHARE))
+            free = min(free, self._device - self._state(beside.size))
+        room = min(free, footprint.working(positions, 0) + free // PROMPT_SHARE)
+        room = max(room, self._working - beside.size)
         rows = min(rows, max(FEWEST_ROWS, footprint.rows_within(room, positions)))
-        self._grow(footprint.working(positions, rows), f"a prompt of {prompt:,} tokens", in_use=0)
+        working = footprint.working(positions, rows) + beside.size
+        self._grow(working, f"a prompt of {prompt:,} tokens", beside.in_use)
         return rows
 
-    def extend(self, positions: int) -> None:
+    def extend(self, positions: int, beside: Claim = ALONE) -> None:
         """Makes room for an answer that goes on."""
-        footprint = self._footprint
-        if footprint.working(positions, 1) > self._working:
+        footprint = self.footprint
+        if footprint.working(positions, 1) + beside.size > self._working:
             later = positions + max(FIRST_POSITIONS, positions // 4)
-            in_use = footprint.working(positions, 0)
-            self._grow(footprint.working(later, 1), f"{later:,} tokens of context", in_use)
+            in_use = footprint.working(positions, 0) + beside.in_use
+            working = footprint.working(later, 1) + beside.size
+            self._grow(working, f"{later:,} tokens of context", in_use)
 
     def _part(self, size: int, kind: Kind) -> str:
         whole = self._session.catalog.bytes_of(kind)
@@ -133,10 +154,13 @@ class Allowance:
         except BudgetError as error:
             raise BudgetError(f"There is no room for {what}. {error}") from error
         self._working = working
-        self._observer.inform(
-            f"Memory: {format_size(self.size)} for the client to hold {what}, "
-            f"and {format_size(self.plan.cache)} for the cache."
-        )
+        # Many requests come and go, and only a new height is news.
+        if working > self._most_announced * (1 + QUIET_CHANGE):
+            self._most_announced = working
+            self._observer.inform(
+                f"Memory: {format_size(self.size)} for the client to hold {what}, "
+                f"and {format_size(self.plan.cache)} for the cache."
+            )
 
     def _state(self, working: int) -> int:
         return SCRATCH + self._resident + working

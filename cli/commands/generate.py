@@ -21,6 +21,12 @@ Spine = Annotated[
         metavar="auto|int8|original", help="The lossy int8 spine, or the unchanged weights."
     ),
 ]
+Draft = Annotated[
+    str | None,
+    typer.Option(
+        metavar="auto|off|ngram|MODEL", help="What guesses tokens. It changes only speed."
+    ),
+]
 Trace = Annotated[bool, typer.Option("--trace", help="Write the routers' choices to a file.")]
 TracePath = Annotated[str | None, typer.Option(metavar="FILE", help="Where that trace goes.")]
 Profile = Annotated[bool, typer.Option("--profile", help="Show where the time and bytes went.")]
@@ -42,6 +48,7 @@ def chat(
     memory: Memory = None,
     backend: Backend = None,
     spine: Spine = None,
+    draft: Draft = None,
     trace: Trace = False,
     trace_path: TracePath = None,
     profile: Profile = False,
@@ -51,7 +58,7 @@ def chat(
     from deltafin.cli.answers import Answers
 
     text = None if prompt is None and sys.stdin and sys.stdin.isatty() else _prompt(prompt)
-    flags = {"model": model, "memory": memory, "backend": backend, "effort": effort}
+    flags = {"model": model, "memory": memory, "backend": backend, "effort": effort, "draft": draft}
     flags |= {"spine": spine, "trace": "buffered" if trace else None, "trace_path": trace_path}
     opening = [] if system is None else [{"role": "system", "content": system}]
     with Answers(json, profile=profile or None, **flags) as answers:
@@ -77,6 +84,7 @@ def complete(
     memory: Memory = None,
     backend: Backend = None,
     spine: Spine = None,
+    draft: Draft = None,
     trace: Trace = False,
     trace_path: TracePath = None,
     profile: Profile = False,
@@ -86,7 +94,7 @@ def complete(
     from deltafin.cli.answers import Answers
 
     text = _prompt(prompt, may_be_blank=True)
-    flags = {"model": model, "memory": memory, "backend": backend}
+    flags = {"model": model, "memory": memory, "backend": backend, "draft": draft}
     flags |= {"spine": spine, "trace": "buffered" if trace else None, "trace_path": trace_path}
     with Answers(json, profile=profile or None, **flags) as answers:
         answers.show_only(lambda: answers.model.complete(text, max_new=max_new))

@@ -1,64 +1,56 @@
 """A reply: its pieces as they come, and afterwards the whole with its figures."""
 
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
-from typing import Literal, Self
+import weakref
+from typing import TYPE_CHECKING, Self
 
-from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.decoding.answer import FinishReason, Logprob, Piece, Stats
+from deltafin.client.decoding.request import Request
+from deltafin.client.routes import Routes
 from deltafin.client.text.chat import ToolCall
-from deltafin.tiers.errors import DeltafinError
 
+if TYPE_CHECKING:
+    from deltafin.client.decoding.scheduler import Scheduler
 
-@dataclass(frozen=True)
-class Piece:
-    """What one token adds. Both are empty while a character is incomplete."""
-
-    text: str = ""
-    reasoning: str = ""
-
-
-@dataclass
-class Stats:
-    prefill_s: float = 0.0
-    """Until the first new token."""
-    decode_s: float = 0.0
-    passes: int = 0
-    """Those in `decode_s`."""
-    cached_tokens: int = 0
-    bytes: dict[str, int] = field(default_factory=lambda: {"memory": 0, "drive": 0, "remote": 0})
-    """Delivered to this reply, each unit under the slowest tier that it came from."""
+__all__ = ["Piece", "Reply"]
 
 
 class Reply:
-    """An iterator that computes as it is read. The attributes hold what has come so far."""
+    """An iterator that computes as it is read, and takes the model's other open replies along.
 
-    def __init__(
-        self, prompt_ids: list[int], generate: Callable[["Reply"], Generator[Piece, None, None]]
-    ) -> None:
-        self.prompt_ids = prompt_ids
-        self.output_ids: list[int] = []
-        """With the stop id, if it was reached."""
-        self.text = ""
-        self.reasoning = ""
-        self.tool_calls: list[ToolCall] = []
-        self.finish_reason: Literal["stop", "length", "interrupt"] | None = None
-        self.stats = Stats()
-        self._profiles = {"prefill": Profile(), "decode": Profile()}
-        self._error: DeltafinError | None = None
-        self._pieces = generate(self)
+    The attributes hold what has been computed so far.
+    """
+
+    def __init__(self, scheduler: "Scheduler", request: Request) -> None:
+        """Makes room now, or raises. The work starts when a reply is read."""
+        self._scheduler = scheduler
+        self._job = scheduler.submit(request)
+        self._answer = self._job.answer
+        self._read = 0
+        # A reply that nobody holds must not go on in the passes of others.
+        self._finalizer = weakref.finalize(self, scheduler.cancel, self._job)
+        self._finalizer.atexit = False
+        scheduler.admit()
+        if self._answer.error:
+            self._finalizer.detach()
+            raise self._answer.error
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Piece:
-        # Else a reply that failed would pass for a finished one.
-        if self._error:
-            raise self._error
+        answer = self._answer
         try:
-            return next(self._pieces)
-        except DeltafinError as error:
-            self._error = error
+            while self._read == len(answer.pieces) and not self._job.is_over:
+                self._scheduler.step()
+        except BaseException:
+            self.close()
             raise
+        if self._read < len(answer.pieces):
+            self._read += 1
+            return answer.pieces[self._read - 1]
+        self._finalizer.detach()  # An error leads back to this reply, and would keep it for ever.
+        # Every time, or a reply that failed would pass for a finished one.
+        raise answer.error or StopIteration
 
     def finish(self) -> Self:
         """Computes the rest."""
@@ -68,10 +60,51 @@ class Reply:
 
     def close(self) -> None:
         """Stops early."""
-        self._pieces.close()
-        self.finish_reason = self.finish_reason or "interrupt"
+        self._scheduler.cancel(self._job)
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self._answer.prompt_ids
+
+    @property
+    def output_ids(self) -> list[int]:
+        """With the stop id, if it was reached."""
+        return self._answer.output_ids
+
+    @property
+    def text(self) -> str:
+        return self._answer.text
+
+    @property
+    def reasoning(self) -> str:
+        return self._answer.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._answer.tool_calls
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._answer.finish_reason
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return self._answer.logprobs
+
+    @property
+    def seed(self) -> int | None:
+        return self._answer.seed
+
+    @property
+    def stats(self) -> Stats:
+        return self._answer.stats
+
+    @property
+    def routes(self) -> Routes:
+        """With `routes=True`, those of every token that went through the model, in order."""
+        return Routes.join(self._answer.routes)
 
     @property
     def profile(self) -> dict[str, dict[str, dict[str, float]]]:
         """For `prefill` and `decode`, each phase's `seconds` and `bytes` per token."""
-        return {name: p.per_token() for name, p in self._profiles.items() if p.tokens}
+        return {name: p.per_token() for name, p in self._answer.profiles.items() if p.tokens}

@@ -24,6 +24,11 @@ class Profile:
     seconds: dict[Phase, float] = field(default_factory=lambda: defaultdict(float))
     bytes: Counter[Phase] = field(default_factory=Counter)
 
+    def add(self, other: "Profile") -> None:
+        self.bytes.update(other.bytes)
+        for phase, seconds in other.seconds.items():
+            self.seconds[phase] += seconds
+
     def per_token(self) -> dict[str, dict[str, float]]:
         tokens = max(1, self.tokens)
         return {

@@ -21,9 +21,11 @@ HEADROOM = headroom(TOTAL)
 
 
 @pytest.fixture
-def machine(home, tmp_path):
+def machine(home, tmp_path, monkeypatch):
     """Call it with the bytes that are free above the headroom. The first call starts the daemon."""
     file = tmp_path / "free"
+    monkeypatch.setenv("DELTAFIN_DRAFT", "off")
+    monkeypatch.setenv("DELTAFIN_SAVED_STATE", "off")
     with contextlib.ExitStack() as stack:
 
         def set_free(size, rest_after_s=300):
@@ -85,9 +87,9 @@ def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
         machine(free)
         notes = Notes()
         with load(tiny_k3, backend="native", observer=notes) as model:
-            passes, forward = [], model._engine.forward
-            model._engine.forward = lambda ids, *rest, f=forward, p=passes: (
-                p.append(len(ids)) or f(ids, *rest)
+            passes, run = [], model._engine.run
+            model._engine.run = lambda steps, *rest, f=run, p=passes: (
+                p.append(len(steps[0].ids)) or f(steps, *rest)
             )
             results.append((passes, model.complete(prompt, max_new=1).finish().output_ids))
     (short, short_ids), (long, long_ids) = results
@@ -101,7 +103,7 @@ def test_a_chunks_memory_follows_what_is_free_now_and_is_given_back(home, machin
     machine(8 * 10**9)
     with load(tiny_k3, backend="native") as model:
         allowance = model._engine.allowance
-        allowance._footprint = planning.Footprint(state=0, per_position=0, per_row=10**7)
+        allowance.footprint = planning.Footprint(state=0, per_position=0, per_row=10**7)
         before = ask_daemon(home).memory_budget
         reply = model.complete([1] * 150, max_new=1)
         assert ask_daemon(home).memory_budget < before - 10**9

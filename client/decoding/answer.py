@@ -1,0 +1,70 @@
+"""What has come of a request so far: plain values, which only the generating thread writes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.routes import Routes
+from deltafin.client.text.chat import ToolCall
+
+FinishReason = Literal["stop", "length", "interrupt"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's natural log-probability under the model, before temperature and top-p."""
+
+    id: int
+    text: str
+    logprob: float | None
+    """None for a token that was not chosen now: a resumed one, or one that ends the thinking."""
+    top: tuple["Logprob", ...] = ()
+    """The likeliest tokens in its place, best first."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one token adds. Both texts are empty while a character is incomplete."""
+
+    text: str = ""
+    reasoning: str = ""
+    logprob: Logprob | None = None
+
+
+@dataclass
+class Stats:
+    """A shared pass counts in full for each reply in it."""
+
+    prefill_s: float = 0.0
+    """Until the first new token."""
+    decode_s: float = 0.0
+    passes: int = 0
+    """Those in `decode_s`."""
+    cached_tokens: int = 0
+    """Of the prompt, those that saved state spared."""
+    drafted: int = 0
+    accepted: int = 0
+    bytes: dict[str, int] = field(default_factory=lambda: {"memory": 0, "drive": 0, "remote": 0})
+    """Delivered to this reply, each unit under the slowest tier that it came from."""
+
+
+@dataclass
+class Answer:
+    prompt_ids: list[int] = field(default_factory=list)
+    output_ids: list[int] = field(default_factory=list)
+    """With the stop id, if it was reached."""
+    pieces: list[Piece] = field(default_factory=list)
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    """One for each output id, if they were asked for."""
+    seed: int | None = None
+    """The one in use, when sampling."""
+    routes: list[Routes] = field(default_factory=list)
+    stats: Stats = field(default_factory=Stats)
+    profiles: dict[str, Profile] = field(
+        default_factory=lambda: {"prefill": Profile(), "decode": Profile()}
+    )
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None

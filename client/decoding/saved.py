@@ -1,0 +1,162 @@
+"""Saved state: what the model has computed of recent sequences, in memory and on the disk."""
+
+import shutil
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from deltafin.client.decoding.drafter import Drafter
+from deltafin.client.decoding.saved_files import StateFiles, state_files
+from deltafin.client.decoding.saved_pieces import Contents, Found, SavedPiece, find, piece_of
+from deltafin.client.kernels.caches import Cache, History, Recurrent
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.sizes import GIB
+
+if TYPE_CHECKING:
+    from deltafin.client.engine import Engine
+
+PIECE_POSITIONS = 512
+MOST_IN_MEMORY = GIB
+"""Small, since a byte of pinned spine is saved on every token, and the disk has the rest."""
+MOST_PIECES = 1024
+DISK_BASE, DISK_STATES = 2 * GIB, 32
+
+
+class SavedStates:
+    """Only the generating thread uses it. A thread of its own does the writing."""
+
+    def __init__(self, files: StateFiles, memory: int, warn: Callable[[str], None]) -> None:
+        self.size = 0
+        """In memory."""
+        self._files = files
+        self._cap = memory
+        self._warn = warn
+        self._held: OrderedDict[SavedPiece, Contents] = OrderedDict()
+        self._writer = ThreadPoolExecutor(1, "deltafin-states")
+        self._writes: dict[SavedPiece, Future[None]] = {}
+        self._failure: str | None = None
+        self._has_warned = False
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._report()
+
+    def known(self, ids: Sequence[int], caches: Sequence[Cache]) -> int:
+        """How many of the ids `restore` would probably spare."""
+        return self._find(ids, caches).length
+
+    def restore(self, ids: Sequence[int], caches: Sequence[Cache]) -> int:
+        """Fills empty caches with the longest known beginning of the ids, and gives its length."""
+        histories, recurrents = _by_kind(caches)
+        while not self._fill(found := self._find(ids, caches), histories, recurrents, len(ids)):
+            for history in histories:
+                history.offset = 0
+        if found.length:
+            self._keep(found.pieces)
+        return found.length
+
+    def save(self, ids: Sequence[int], caches: Sequence[Cache]) -> None:
+        """`caches` are those after all the ids. Only what is not yet known is copied."""
+        histories, recurrents = _by_kind(caches)
+        found = self._find(ids, histories)
+        chain = found.pieces
+        for start in range(found.length, len(ids), PIECE_POSITIONS):
+            end = min(len(ids), start + PIECE_POSITIONS)
+            chain.append(piece_of(ids, start, end))
+            self._hold(chain[-1], [history.export(start, end) for history in histories])
+            self._keep(chain)
+        if recurrents:
+            chain.append(piece_of(ids, len(ids), len(ids)))
+            arrays = [[np.ascontiguousarray(a) for a in cache.arrays] for cache in recurrents]
+            self._hold(chain[-1], arrays)
+        if chain:
+            self._keep(chain)
+
+    def _find(self, ids: Sequence[int], caches: Sequence[Cache]) -> Found:
+        histories, recurrents = _by_kind(caches)
+        return find([*self._held, *self._files.pieces()], ids, bool(histories), bool(recurrents))
+
+    def _fill(
+        self, found: Found, histories: list[History], recurrents: list[Recurrent], room: int
+    ) -> bool:
+        for piece, start, end in found.chain:
+            if not (contents := self._contents(piece)):
+                return False
+            part = slice(start - piece.start, end - piece.start)
+            for history, arrays in zip(histories, contents, strict=True):
+                history.restore([array[:, part] for array in arrays], room)
+        if found.recurrent:
+            if not (contents := self._contents(found.recurrent)):
+                return False
+            for cache, arrays in zip(recurrents, contents, strict=True):
+                cache.arrays = tuple(arrays)
+        return True
+
+    def _contents(self, piece: SavedPiece) -> Contents | None:
+        return self._held.get(piece) or self._files.read(piece)
+
+    def _hold(self, piece: SavedPiece, contents: Contents) -> None:
+        if piece not in self._held:
+            self._held[piece] = contents
+            self.size += _size(contents)
+
+    def _keep(self, chain: list[SavedPiece]) -> None:
+        """Makes these the most recently used, and the first of them the last to go."""
+        self._report()
+        write = self._writer.submit(self._write, [(p, self._held.get(p)) for p in chain])
+        for piece in reversed(chain):
+            if piece in self._held:
+                self._held.move_to_end(piece)
+                self._writes[piece] = write
+        while self.size > self._cap or len(self._held) > MOST_PIECES:
+            piece, contents = self._held.popitem(last=False)
+            self.size -= _size(contents)
+            # Until then its memory is not free, and it could be found in neither place.
+            self._writes.pop(piece, write).result()
+
+    def _write(self, chain: list[tuple[SavedPiece, Contents | None]]) -> None:
+        try:
+            self._files.keep(chain)
+        except OSError as error:
+            self._failure = error.strerror
+        except StoreError as error:
+            self._failure = str(error).rstrip(".")
+        finally:
+            chain.clear()
+
+    def _report(self) -> None:
+        if self._failure and not self._has_warned:
+            self._has_warned = True
+            self._warn(f"State cannot be saved to the disk ({self._failure}), so less is reused.")
+
+
+def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
+    session, backend = engine.session, engine.backend
+    home, cap = session.settings.home, session.settings.saved_state
+    if cap == 0:
+        return None
+    if cap is None:
+        used = sum(status.st_size for _, status in state_files(home.states))
+        wanted = DISK_BASE + DISK_STATES * engine.allowance.footprint.state
+        cap = min(wanted, (shutil.disk_usage(home.root).free + used) // 10)
+    shapers = [session.model.id, engine.config_text, backend.name, backend.description]
+    shapers += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
+    shapers += [drafter.name] if drafter and drafter.start().histories else []
+    key = xxhash.xxh3_64_hexdigest("\n".join(shapers).encode())
+    memory = min(MOST_IN_MEMORY, engine.allowance.plan.available // 32)
+    warn = engine.observer.warn
+    return SavedStates(StateFiles(home.states, key, cap, warn), memory, warn)
+
+
+def _by_kind(caches: Sequence[Cache]) -> tuple[list[History], list[Recurrent]]:
+    histories = [cache for cache in caches if isinstance(cache, History)]
+    return histories, [cache for cache in caches if isinstance(cache, Recurrent)]
+
+
+def _size(contents: Contents) -> int:
+    return sum(array.nbytes for cache in contents for array in cache)
