@@ -1,39 +1,56 @@
 """The commands that change or check the store."""
 
 import re
+import shlex
 import sys
-from typing import Literal
+from dataclasses import dataclass
 
 import typer
 
+from deltafin.cli.drives import absolute
 from deltafin.cli.shell import announced_settings, print_json, say
 from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Remove, Setup, SetupPlan, Verify
+from deltafin.daemon.protocol.jobs import Import
+from deltafin.daemon.settings import upstream_root
 from deltafin.tiers.census import census
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names import Origin, find_origin, short_name
-from deltafin.tiers.sizes import format_need, format_size, parse_size
+from deltafin.tiers.recognition import recognise
+from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
 
 
-def set_up(
-    model: str,
-    full: bool,
-    stream: bool,
-    layers: str | None,
-    rate_limit: str | None,
-    dry_run: bool,
-    as_json: bool,
-) -> None:
-    if stream and (full or layers):
+@dataclass(frozen=True)
+class SetupOptions:
+    full: bool
+    stream: bool
+    drives: list[str]
+    cap: str | None
+    layers: str | None
+    rate_limit: str | None
+    dry_run: bool
+
+
+def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
+    is_full, dry_run = options.full or options.layers is not None, options.dry_run
+    is_stream = options.stream or options.cap is not None
+    if is_stream and is_full:
         raise InputError(
-            "--stream fetches no experts, so it goes with neither --full nor --layers."
+            "A streaming install fetches no experts, so --stream or --cap goes with neither "
+            "--full nor --layers."
         )
-    mode: Literal["full", "stream"] | None = "stream" if stream else None
-    mode = "full" if full or layers else mode
-    limit = None if rate_limit is None else parse_size(rate_limit.removesuffix("/s"))
     settings, origin, plans = announced_settings(), find_origin(model), []
-    request = Setup(open_request(settings, origin), mode, _layers(layers), limit, dry_run)
+    request = Setup(
+        open_request(settings, origin),
+        "full" if is_full else "stream" if is_stream else None,
+        _layers(options.layers),
+        None if options.rate_limit is None else parse_size(options.rate_limit.removesuffix("/s")),
+        dry_run,
+        [absolute(path) for path in options.drives],
+        None if options.cap is None else parse_size(options.cap),
+        settings.memory,
+    )
     with Terminal() as terminal:
 
         def on_plan(plan: SetupPlan) -> None:
@@ -47,21 +64,61 @@ def set_up(
     if not dry_run:
         say(f"{short_name(origin.name)} is ready, and is now the default model.")
     if as_json:
-        keys = "mode", "bytes_to_fetch", "bytes_to_free", "bytes_left_remote"
+        keys = (
+            "mode",
+            "bytes_to_fetch",
+            "bytes_to_free",
+            "bytes_left_remote",
+            "cap",
+            "seconds_per_token",
+        )
         print_json({key: getattr(plans[0], key) for key in keys})
 
 
 def _describe(plan: SetupPlan, name: str) -> list[str]:
     what = "the spine of " if plan.mode == "stream" else ""
+    size = plan.bytes_to_fetch
+    fetch = format_download(size, plan.rate) if plan.rate and size else format_size(size)
     lines = [
-        f"Mode {plan.mode}: {format_size(plan.bytes_to_fetch)} to fetch for {what}{name}, "
-        f"with {format_size(plan.free)} free."
+        f"Mode {plan.mode}, with {format_size(plan.free)} free. To fetch for {what}{name}: {fetch}."
     ]
+    for drive, (spine, experts) in plan.placed.items():
+        lines.append(
+            f"{drive} gets {format_size(spine)} of spine and {format_size(experts)} of experts."
+        )
     if plan.bytes_left_remote:
-        lines.append(f"Experts of {format_size(plan.bytes_left_remote)} come when they are needed.")
+        cap = f", and the install grows up to {format_size(plan.cap)} (--cap)" if plan.cap else ""
+        lines.append(
+            f"Experts of {format_size(plan.bytes_left_remote)} come when they are needed{cap}."
+        )
     if plan.bytes_to_free:
         lines.append(f"For --full, free {format_need(plan.bytes_to_free)}.")
+    for volume, room in plan.volumes.items():
+        lines.append(
+            f"Or add --drive {shlex.quote(volume)}, which has room for {format_size(room)}."
+        )
+    if plan.seconds_per_token:
+        lines.append(
+            f"Projected from its reads alone, a token takes {plan.seconds_per_token:.3g} s."
+        )
+    elif plan.seconds_per_token == 0:
+        lines.append("It fits in memory, so reads will not set its speed.")
     return lines
+
+
+def import_folder(path: str | None, model: str | None, convert: bool) -> None:
+    settings, path = announced_settings(), upstream_root() if path is None else path
+    if not path:
+        raise InputError("Name the folder to import, or set DELTAFIN_ROOT.")
+    found = recognise(path, model)
+    folder = str(found.folder)
+    target = open_request(settings, Origin(found.repo or folder))
+    request = Import(target, folder, found.kind, found.revision, found.is_guess, convert)
+    with Terminal() as terminal:
+        done = run_job(settings, request, terminal)
+    for line in done.lines:
+        say(line)
+    say(f"{short_name(done.model or folder)} is ready, and is now the default model.")
 
 
 def _layers(text: str | None) -> tuple[int, int] | None:
@@ -73,7 +130,7 @@ def _layers(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2] or match[1])
 
 
-def verify(model: str | None, repair: bool) -> None:
+def verify(model: str | None, repair: bool, refetch: bool) -> None:
     settings = announced_settings()
     if model is None:
         origins = [Origin(holding.source) for holding in census(settings.home)]
@@ -86,7 +143,9 @@ def verify(model: str | None, repair: bool) -> None:
         name = short_name(origin.name)
         try:
             with Terminal() as terminal:
-                done = run_job(settings, Verify(open_request(settings, origin), repair), terminal)
+                done = run_job(
+                    settings, Verify(open_request(settings, origin), repair, refetch), terminal
+                )
             lines, problems = done.lines, done.problems
         except ModelError as error:
             if model is not None:
@@ -109,8 +168,10 @@ def remove(model: str, yes: bool) -> None:
     known = [holding for holding in holdings if holding.source == origin.name]
     if not known:
         raise ModelError(f"{model} is not installed: `deltafin status` lists what is.")
-    size = format_size(sum(holding.bytes_total - holding.bytes_missing for holding in known))
+    size = format_size(sum(sum(holding.bytes_on_drives.values()) for holding in known))
     question = f"Delete the {size} that was downloaded of {model}?"
+    if any(holding.bytes_in_place for holding in known):
+        question += " What was imported stays as it is."
     if origin.is_folder:
         question = f"Forget {origin.name}? The folder itself stays as it is."
     if not yes and not (sys.stdin and sys.stdin.isatty()):

@@ -12,14 +12,16 @@ from deltafin.client.observer import Observer
 from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, SetupPlan
 from deltafin.daemon.settings import Settings, hub_token
 from deltafin.tiers.errors import DaemonError
-from deltafin.tiers.names import Origin
-from deltafin.tiers.sizes import format_size
+from deltafin.tiers.names import ALIASES, Origin
+from deltafin.tiers.sizes import format_duration, format_size
 
 RATE_WINDOW_S = 30.0
 
 
 def open_request(settings: Settings, origin: Origin) -> Open:
-    return Open(origin.name, settings.endpoint, None if origin.is_folder else hub_token())
+    token = None if origin.is_folder else hub_token()
+    path = settings.mirror_path if origin.name == ALIASES["kimi-k3"] else None
+    return Open(origin.name, settings.endpoint, token, path)
 
 
 def show_opening(observer: Observer, opening: Opening | None) -> None:
@@ -80,12 +82,5 @@ class _Rate:
         if now - since < 1 or progress.done == done_then:
             return text
         rate = (progress.done - done_then) / (now - since)
-        left = _duration((progress.total - progress.done) / rate)
+        left = format_duration((progress.total - progress.done) / rate)
         return f"{text}, {format_size(rate)}/s, {left} left"
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} s"

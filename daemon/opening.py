@@ -3,20 +3,36 @@
 import functools
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
+
 from deltafin.daemon.protocol import Open, Opened
-from deltafin.tiers.catalog import Catalog, Kind
-from deltafin.tiers.drive import Drive
+from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.copies import Copies
+from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.files import NewerFormatError
 from deltafin.tiers.folder import Folder
+from deltafin.tiers.headers import Checkpoint
 from deltafin.tiers.home import Home
-from deltafin.tiers.models import VERSION, Description, Manifest, Models, OnHeader, describe
-from deltafin.tiers.names import REVISIONS, Origin, is_repo, short_name
+from deltafin.tiers.install import Install
+from deltafin.tiers.layouts import layout_for
+from deltafin.tiers.ledger import LEDGER, Ledger
+from deltafin.tiers.models import (
+    VERSION,
+    Description,
+    Manifest,
+    Models,
+    OnHeader,
+    describe,
+    parse_config,
+)
+from deltafin.tiers.names import REVISIONS, Hub, Origin, is_repo, short_name
 from deltafin.tiers.payload import slot_size
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.sizes import format_size
@@ -26,6 +42,7 @@ from deltafin.warmer.heat import Heat
 log = logging.getLogger(__name__)
 
 LARGEST_UNASKED_DOWNLOAD = 10_000_000_000
+CONFIG = "config.json"
 
 Purpose = Literal["use", "look", "known"]
 """To run it, installing it if it is small; to plan, writing nothing; or only if it is installed."""
@@ -41,15 +58,17 @@ class Model:
     heat: Heat
 
     def opened(self) -> Opened:
-        absent = [unit for unit in range(len(self.catalog)) if not self.source.is_local(unit)]
-        spine = [unit for unit in absent if self.catalog.kinds[unit] is not Kind.EXPERT]
+        absent, first_expert = ~self.source.local(), len(self.catalog) - self.heat.values.size
+        repo = self.source if isinstance(self.source, RepoSource) else None
         return Opened(
             self.manifest.id,
             self.manifest.family,
             str(self.folder),
             self.slot_size,
-            spine,
-            len(absent) - len(spine),
+            np.flatnonzero(absent[:first_expert]).tolist(),
+            int(absent[first_expert:].sum()),
+            repo.install.terms.rate if repo else None,
+            repo.problems if repo else [],
         )
 
 
@@ -58,16 +77,26 @@ class Opener:
 
     def __init__(self, home: Home) -> None:
         self._models = Models(home.models)
-        self._drive = Drive(home.drive)
+        self.drives = Drives(home)
+        self.drives.watch()
         self._locks: dict[str, threading.RLock] = {}
         self._in_use: WeakValueDictionary[str, Model] = WeakValueDictionary()
         self._unstored: WeakKeyDictionary[Model, Description] = WeakKeyDictionary()
         self._models.sweep()
 
-    def open(self, request: Open, on_header: OnHeader, purpose: Purpose) -> Model:
+    def open(
+        self,
+        request: Open,
+        on_header: OnHeader,
+        purpose: Purpose,
+        revision: str | None = None,
+        local: Callable[[], Checkpoint] | None = None,
+    ) -> Model:
+        """An import gives the `revision` that it has, and a `local` stand-in for the hub."""
         name = request.model
         if not Origin(name).is_folder and not is_repo(name):
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
+        self.drives.look()
         with self._lock(name):
             known = self._models.find(name)
             if known is None and purpose == "known":
@@ -75,8 +104,12 @@ class Opener:
                     f"{name} is not installed, or its folder has changed: see `deltafin status`."
                 )
             if known and (catalog := self._stored_catalog(known)):
-                return self._model(known, catalog)
-            manifest, description = self._describe(request, known, on_header)
+                model = self._model(known, catalog)
+                if purpose == "use":
+                    _check_usable(model)
+                return model
+            revision = (known and known.revision) or REVISIONS.get(name) or revision
+            manifest, description = _describe(request, revision, on_header, local)
             model = self._model(manifest, description.catalog)
             self._unstored[model] = description
             size = description.catalog.total_bytes
@@ -95,18 +128,32 @@ class Opener:
         with self._lock(model.manifest.name):
             if description := self._unstored.get(model):
                 if model.manifest.revision:
-                    self._drive.prepare()
+                    self.drives.prepare()
                 self._models.add(model.manifest, description)
                 del self._unstored[model]
                 log.info("Described %s as %s", model.manifest.name, model.manifest.id)
+
+    def installed(self) -> list[Model]:
+        """Every model that has units on the drives."""
+        names = {manifest.name for manifest in self._models.manifests() if manifest.revision}
+        return [
+            self.open(Open(name, Hub.endpoint), lambda *_: None, "known") for name in sorted(names)
+        ]
+
+    def top_k(self, model: Model) -> int:
+        description = self._unstored.get(model)
+        data = description.files[CONFIG] if description else (model.folder / CONFIG).read_bytes()
+        return layout_for(parse_config(data, CONFIG), model.manifest.name).top_k
 
     def remove(self, name: str) -> list[Model]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
             manifests = [m for m in self._models.manifests() if m.name == name]
+            if any(manifest.revision for manifest in manifests):
+                self.drives.require_all()
             for manifest in manifests:
                 # The units first, so that an interrupted removal can be asked for again.
-                self._drive.remove(manifest.id)
+                self.drives.remove_model(manifest.id)
                 self._models.remove(manifest)
             models = [model for m in manifests if (model := self._in_use.get(m.id))]
             for model in models:
@@ -118,15 +165,19 @@ class Opener:
 
     def _model(self, manifest: Manifest, catalog: Catalog) -> Model:
         if model := self._in_use.get(manifest.id):
+            if isinstance(model.source, RepoSource) and model.source.problems:
+                model.source.scan_imports()
             return model
         folder, name = self._models.folder(manifest), manifest.name
+        heat = Heat(catalog, folder)
         source: Source
         if revision := manifest.revision:
-            shelf = self._drive.shelf(manifest.id, catalog)
-            source = RepoSource(catalog, shelf, functools.partial(_connect, name, revision))
+            copies = Copies(self.drives, manifest.id, catalog, Ledger(folder / LEDGER))
+            connect = functools.partial(_connect, name, revision)
+            source = RepoSource(copies, Install(folder), heat.values.ravel(), connect)
         else:
             source = FolderSource(manifest, catalog, folder)
-        model = Model(manifest, folder, catalog, source, slot_size(catalog), Heat(catalog, folder))
+        model = Model(manifest, folder, catalog, source, slot_size(catalog), heat)
         self._in_use[manifest.id] = model
         return model
 
@@ -139,22 +190,49 @@ class Opener:
             log.warning("%s It is built again.", error)
             return None
         if manifest.revision:
-            self._drive.prepare()
+            self.drives.prepare()
         return catalog
 
-    def _describe(
-        self, request: Open, known: Manifest | None, on_header: OnHeader
-    ) -> tuple[Manifest, Description]:
-        name = request.model
-        if Origin(name).is_folder:
-            folder = Folder(Path(name))
-            description = describe(folder, on_header)
-            return Manifest(VERSION, name, description.family, stamps=folder.stamps), description
-        revision = (known and known.revision) or REVISIONS.get(name)
-        if not revision:
-            revision = Repo(name, "main", request.hub).commit()
+
+def _describe(
+    request: Open, revision: str | None, on_header: OnHeader, local: Callable[[], Checkpoint] | None
+) -> tuple[Manifest, Description]:
+    name = request.model
+    if Origin(name).is_folder:
+        folder = Folder(Path(name))
+        description = describe(folder, on_header)
+        return Manifest(VERSION, name, description.family, stamps=folder.stamps), description
+    try:
+        revision = revision or Repo(name, "main", request.hub).commit()
         description = describe(_connect(name, revision, request.hub), on_header)
-        return Manifest(VERSION, name, description.family, revision), description
+    except (StoreError, ModelError) as error:
+        if not (local and revision):
+            raise
+        try:
+            description = describe(local(), on_header)
+        except ModelError as lack:
+            raise type(error)(f"{error} The folder cannot stand in for it: {lack}") from lack
+        # It would be stored without one for good.
+        if not {"tokenizer.json", "tiktoken.model"} & set(description.files):
+            raise
+    return Manifest(VERSION, name, description.family, revision), description
+
+
+def _check_usable(model: Model) -> None:
+    source, name = model.source, short_name(model.manifest.name)
+    if not isinstance(source, RepoSource):
+        return
+    if wrong := source.install.terms.wrong:
+        raise StoreError(
+            f"{wrong[0]} of {name} differs from the hub's, and could change tokens: "
+            f"run `deltafin verify {name} --repair`."
+        )
+    spine = int(model.catalog.sizes[model.opened().absent_spine].sum())
+    if spine > LARGEST_UNASKED_DOWNLOAD and source.problems:
+        raise StoreError(
+            f"{source.problems[0]} Without it, {format_size(spine)} of the spine would have to be "
+            "fetched again."
+        )
 
 
 _connect = functools.lru_cache(maxsize=8)(Repo)

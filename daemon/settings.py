@@ -145,7 +145,21 @@ def find_home(given: object = None) -> Home:
 
 def load_settings(**flags: object) -> Settings:
     """`flags` are named as the fields of `Settings`; None means not given."""
-    home, environ = find_home(flags.get("home")), os.environ
+    return _settings(find_home(flags.get("home")), os.environ, flags)
+
+
+def config_settings(home: Home) -> Settings:
+    """What config.toml alone says."""
+    return _settings(home, {}, {})
+
+
+def setting_variables() -> list[str]:
+    """The variables that give a setting here. A service does not see them."""
+    names = (*(f"DELTAFIN_{name.upper()}" for name in _PARSERS), *_ALIASES)
+    return [name for name in names if os.environ.get(name)]
+
+
+def _settings(home: Home, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
     file = _read_config(home.config)
     values = {}
     for name, parse in _PARSERS.items():

@@ -1,14 +1,26 @@
-"""Counts what a home holds of each model, with or without a daemon."""
+"""Counts what a home holds of each model, with or without a daemon. It writes nothing."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NoReturn
 
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.drive import Drive
+import numpy as np
+
+from deltafin.tiers.catalog import Catalog, Kind
+from deltafin.tiers.copies import Copies
+from deltafin.tiers.drive import Health
+from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.home import Home
+from deltafin.tiers.install import Install
+from deltafin.tiers.ledger import LEDGER, Ledger
 from deltafin.tiers.models import Manifest, Models
-from deltafin.tiers.names import short_name
+from deltafin.tiers.names import Hub, short_name
+from deltafin.tiers.payload import Mask
+from deltafin.tiers.sources import RepoSource
+from deltafin.tiers.volumes import glance
 
 
 @dataclass(frozen=True)
@@ -17,32 +29,101 @@ class Holding:
     source: str
     revision: str | None
     family: str
+    id: str
     experts_total: int = 0
     experts_local: int = 0
     bytes_total: int = 0
     bytes_missing: int = 0
+    bytes_in_place: int = 0
+    bytes_on_drives: dict[str, int] = field(default_factory=dict)
+    """By the drive's path, replicas included."""
+    mode: str = "in place"
+    """Or `full`, or `stream`."""
+    cap: int | None = None
+    rate: float | None = None
+    """Bytes a second of the latest downloads."""
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class Survey:
+    drives: list[Health]
+    holdings: list[Holding]
+    units: dict[str, tuple[Catalog, Mask]]
+    """By a model's id: its catalog, and which units are local."""
+
+
 def census(home: Home) -> list[Holding]:
-    models = Models(home.models)
-    return [_count(home, models, manifest) for manifest in models.manifests()]
+    return survey(home).holdings
 
 
-def _count(home: Home, models: Models, manifest: Manifest) -> Holding:
-    names = short_name(manifest.name), manifest.name, manifest.revision, manifest.family
+def survey(home: Home, avoid: Collection[str] = ()) -> Survey:
+    """Waits a second at most for a drive, and not at all for those whose paths are in `avoid`."""
+    models, drives = Models(home.models), Drives(home, is_writer=False)
+    drives.look(avoid)
+    units: dict[str, tuple[Catalog, Mask]] = {}
+    holdings = [_count(models, manifest, drives, units) for manifest in models.manifests()]
+    return Survey(drives.health(), holdings, units)
+
+
+def _count(
+    models: Models, manifest: Manifest, drives: Drives, units: dict[str, tuple[Catalog, Mask]]
+) -> Holding:
+    name, folder = manifest.name, models.folder(manifest)
+    names = short_name(name), name, manifest.revision, manifest.family, manifest.id
     try:
         catalog = models.catalog(manifest)
     except StoreError as error:
         return Holding(*names, problem=f"{error} The model's next use rebuilds it.")
-    problem = None
+    sizes, experts, holding = catalog.sizes, catalog.of_kind(Kind.EXPERT), Holding(*names)
     if manifest.revision:
-        local = Drive(home.drive).shelf(manifest.id, catalog).units()
-    elif Folder.is_unchanged(manifest.name, manifest.stamps):
-        local = set(range(len(catalog)))
+        copies = Copies(drives, manifest.id, catalog, Ledger(folder / LEDGER))
+        try:
+            source = RepoSource(copies, Install(folder), np.zeros(0, np.float32), _no_remote)
+        except StoreError as error:
+            return replace(holding, problem=str(error))
+        local, holding = source.local(), _with_terms(holding, source)
+    elif _is_unchanged(manifest):
+        local = np.ones(len(catalog), bool)
+        holding = replace(holding, bytes_in_place=catalog.total_bytes)
     else:
-        local, problem = set(), "The folder is absent, or has changed since it was last used."
-    experts = catalog.of_kind(Kind.EXPERT).tolist()
-    total = catalog.total_bytes
-    missing = total - int(catalog.sizes[list(local)].sum())
-    return Holding(*names, len(experts), len(local.intersection(experts)), total, missing, problem)
+        local = np.zeros(len(catalog), bool)
+        problem = "The folder is absent, or has changed since it was last used."
+        holding = replace(holding, problem=problem)
+    units[manifest.id] = catalog, local
+    return replace(
+        holding,
+        experts_total=len(experts),
+        experts_local=int(local[experts].sum()),
+        bytes_total=catalog.total_bytes,
+        bytes_missing=int(sizes @ ~local),
+    )
+
+
+def _with_terms(holding: Holding, source: RepoSource) -> Holding:
+    copies, sizes, terms = source.copies, source.catalog.sizes, source.install.terms
+    problem = next(filter(None, (each.problem for each in source.imports)), None)
+    if terms.wrong:
+        problem = f"{terms.wrong[0]} differs from the hub's: run `deltafin verify --repair`."
+    up = [drive for drive in copies.drives.all if drive.is_up]
+    return replace(
+        holding,
+        bytes_in_place=int(sizes @ (source.imported() & ~copies.mask())),
+        bytes_on_drives={drive.name: int(sizes @ copies.held(drive)) for drive in up},
+        mode=terms.mode,
+        cap=terms.cap,
+        rate=terms.rate,
+        problem=problem,
+    )
+
+
+def _is_unchanged(manifest: Manifest) -> bool:
+    folder = Folder(Path(manifest.name))
+    try:
+        return glance(folder.path).call(lambda: folder.is_unchanged(folder.name, manifest.stamps))
+    except StoreError:
+        return False
+
+
+def _no_remote(hub: Hub) -> NoReturn:
+    raise StoreError("A count fetches nothing.")

@@ -1,6 +1,5 @@
 """Reads that go from the drive straight into a slot, past the system's page cache."""
 
-import contextlib
 import errno
 import fcntl
 import mmap
@@ -8,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Self
 
+from deltafin.tiers.files import bypass_cache
 from deltafin.tiers.sizes import round_up
 
 ALIGNMENT = max(4096, mmap.PAGESIZE)
@@ -32,9 +32,12 @@ class DirectFile:
                 raise
             self._direct = False
             self._descriptor = os.open(path, os.O_RDONLY)
-        if (no_cache := getattr(fcntl, "F_NOCACHE", None)) is not None:
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(self._descriptor, no_cache, 1)
+        self._is_uncached = bypass_cache(self._descriptor)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether reads bypass the page cache, as far as they have shown."""
+        return self._direct or self._is_uncached
 
     def __enter__(self) -> Self:
         return self

@@ -1,33 +1,41 @@
-"""The drive tier: a folder with one checked file for each unit."""
+"""One drive: a folder that is known by its marker, and how it is doing."""
 
 import contextlib
-import os
+import errno
 import secrets
-import shutil
-import struct
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
-import xxhash
 
-from deltafin.tiers import payload
-from deltafin.tiers.catalog import Catalog, Extent, Indices
-from deltafin.tiers.direct import ALIGNMENT, DirectFile
-from deltafin.tiers.errors import StoreError
-from deltafin.tiers.files import PARTIAL, atomic_file, private_folder, read_record, write_record
-from deltafin.tiers.payload import Starts
-from deltafin.tiers.sizes import round_up
+from deltafin.tiers import volumes
+from deltafin.tiers.errors import SlotHeld, StoreError
+from deltafin.tiers.files import NewerFormatError, read_record, write_record
+from deltafin.tiers.guard import Guard
+from deltafin.tiers.pace import Pace
 
 VERSION = 1
 MARKER = "drive.json"
-SUFFIX = ".unit"
-SET_ASIDE = ".bad"
-LARGEST_FLOOR = 10_000_000_000
+FOLDER = "deltafin.noindex"  # The suffix keeps Spotlight out.
+ASSUMED_SPEED = 1e9
+REST_S = 30.0
+"""How long a drive that refused a write is left alone."""
 
-# Model, key, digest of the extents, payload length, checksum, version, magic.
-_TRAILER = struct.Struct("<32s32sQQQI8s")
-_MAGIC = b"DELTAFIN"
+Result = TypeVar("Result")
+
+_REMEDIES = {
+    "absent": "is absent: plug it in",
+    "hung": "does not answer: check its cable and power",
+    "denied": "is denied to Deltafin: check its permissions, on macOS under Privacy & Security",
+    "failing": "gives errors: check its cable, and its file system",
+    "newer": "was written by a later release: upgrade Deltafin",
+    "read-only": "is read-only: mount it for writing, or check its permissions",
+    "full": "is full: free some space",
+    "draining": "is being emptied: finish with `deltafin drives remove`",
+}
 
 
 class Marker(msgspec.Struct):
@@ -37,126 +45,162 @@ class Marker(msgspec.Struct):
     id: str
 
 
-class BadCopyError(StoreError):
-    """A stored unit is not what was written."""
+class Entry(msgspec.Struct):
+    """What the home remembers of a drive. Its own has neither id nor path."""
+
+    id: str = ""
+    path: str = ""
+    speed: float | None = None
+    is_draining: bool = False
 
 
 @dataclass(frozen=True)
-class Space:
+class Health:
+    path: str
+    state: str
+    """`ok`, or `absent`, `hung`, `denied`, `failing`, `newer`, `read-only`, `full`, `draining`."""
+    problem: str | None
+    """A sentence with the cause and the remedy."""
+    speed: float | None
+    """Bytes a second, when it was added."""
     free: int
-    floor: int
-    """What is left free for the system and its user."""
-    block: int
-
-    @property
-    def room(self) -> int:
-        return self.free - self.floor
-
-    def needed(self, sizes: Indices) -> int:
-        """For units of these sizes: each file has a trailer, and takes whole blocks."""
-        return int((-(-(sizes + payload.TRAILER_ROOM) // self.block)).sum()) * self.block
+    is_home: bool
 
 
-def _space(path: Path) -> Space:
-    status = os.statvfs(next(folder for folder in (path, *path.parents) if folder.exists()))
-    block = status.f_frsize
-    return Space(status.f_bavail * block, min(LARGEST_FLOOR, status.f_blocks * block // 50), block)
+def read_marker(root: Path) -> str:
+    return read_record(root / MARKER, Marker, VERSION).id
+
+
+def mark(root: Path) -> str:
+    """Makes `root` a drive if it is not one yet, and gives its id."""
+    root.mkdir(mode=0o700, exist_ok=True)
+    try:
+        return read_marker(root)
+    except NewerFormatError:
+        raise
+    except (FileNotFoundError, StoreError):
+        marker = Marker(VERSION, secrets.token_hex(8))
+    write_record(root / MARKER, marker)
+    volumes.keep_out_of_backups(root)
+    return marker.id
 
 
 class Drive:
-    def __init__(self, root: Path) -> None:
+    """Only `run`, `change` and `look` touch it, so the rest is safe on the daemon's own thread."""
+
+    def __init__(self, entry: Entry, root: Path, patience_s: float | None = None) -> None:
+        self.entry = entry
+        self.pace = Pace(self.speed)
+        self.space = volumes.Space()
+        self.fault: str | None = "absent"
+        """Why it cannot be read."""
+        self._refusal = "", 0.0
+        self._patience_s = patience_s
+        self.move_to(root)
+
+    def move_to(self, root: Path) -> None:
         self.root = root
+        self.guard = Guard(f"The drive {self.name}", self._patience_s)
 
-    def prepare(self) -> None:
-        """Makes the drive if it is new. Only the daemon calls it, as the store's one writer."""
-        private_folder(self.root)
+    @property
+    def is_home(self) -> bool:
+        return not self.entry.id
+
+    @property
+    def name(self) -> str:
+        return str(self.root.parent if self.is_home or self.root.name == FOLDER else self.root)
+
+    @property
+    def speed(self) -> float:
+        return self.entry.speed or ASSUMED_SPEED
+
+    @property
+    def is_up(self) -> bool:
+        return self.fault is None and not self.guard.is_hung
+
+    @property
+    def state(self) -> str:
+        refusal, until = self._refusal
+        if not self.is_up:
+            return self.fault if self.fault and not self.guard.is_hung else "hung"
+        if self.entry.is_draining:
+            return "draining"
+        if self.space.is_read_only:
+            return "read-only"
+        if time.monotonic() < until:
+            return refusal
+        return "full" if self.space.room <= 0 else "ok"
+
+    @property
+    def problem(self) -> str | None:
+        state = self.state
+        return None if state == "ok" else f"The drive {self.name} {_REMEDIES[state]}."
+
+    def takes(self, size: int, below_floor: bool = False) -> bool:
+        room = self.space.free if below_floor else self.space.room
+        return self.state in ("ok", "full") and room >= size
+
+    def health(self) -> Health:
+        free = self.space.free if self.is_up else 0
+        return Health(self.name, self.state, self.problem, self.entry.speed, free, self.is_home)
+
+    def run(self, action: Callable[[], Result]) -> Result:
+        """If the home hangs, so does the daemon, and a thread would only cost time."""
+        return action() if self.is_home else self.guard.call(action)
+
+    def change(self, action: Callable[[], None]) -> None:
+        """Writes or deletes, unless the path is now an empty mount point or another drive."""
+
+        def checked() -> None:
+            if fault := self._find_fault():
+                self.fault = fault
+                raise OSError(errno.ENODEV, f"it is {fault}")
+            try:
+                action()
+            finally:
+                with contextlib.suppress(OSError):
+                    self.space = volumes.read_space(self.root)
+
         try:
-            read_record(self.root / MARKER, Marker, VERSION)
-        except FileNotFoundError:
-            write_record(self.root / MARKER, Marker(VERSION, secrets.token_hex(8)))
+            self.run(checked)
+        except SlotHeld:
+            raise OSError(errno.ETIMEDOUT, "it does not answer") from None
+        except OSError as error:
+            if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+                self._refusal = "read-only", time.monotonic() + REST_S
+            elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.space = replace(self.space, free=0)
+            raise
 
-    def space(self) -> Space:
-        return _space(self.root)
+    def forgive(self) -> None:
+        """Lets the next write try again."""
+        self._refusal = "", 0.0
 
-    def remove(self, model: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.root / model)
+    def look(self) -> str | None:
+        """Reads the marker and the free space. Returns why the drive cannot be read."""
+        try:
+            return self.run(self._find_fault)
+        except SlotHeld:
+            return "hung"
 
-    def shelf(self, model: str, catalog: Catalog) -> "Shelf":
-        return Shelf(self.root / model, model, catalog)
-
-
-class Shelf:
-    """One model's units on one drive."""
-
-    def __init__(self, folder: Path, model: str, catalog: Catalog) -> None:
-        self._folder = folder
-        self._model = model
-        self._catalog = catalog
-
-    def path(self, unit: int) -> Path:
-        key = self._catalog.key(unit)
-        # A folder a layer, since exFAT searches a folder from its start for every name.
-        layer, dash, _ = key.partition("-")
-        return self._folder / (layer if dash else "ends") / f"{key}{SUFFIX}"
-
-    def units(self) -> set[int]:
-        """Those that have a file."""
-        keys = {
-            name.removesuffix(SUFFIX) for _, _, names in os.walk(self._folder) for name in names
-        }
-        if not keys:
-            return set()
-        return {unit for unit in range(len(self._catalog)) if self._catalog.key(unit) in keys}
-
-    def has_room(self, unit: int) -> bool:
-        return _space(self._folder).room >= int(self._catalog.sizes[unit])
-
-    def sweep(self) -> None:
-        """Deletes the half-written files that a crash left."""
-        for path in self._folder.glob(f"*/*{PARTIAL}"):
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-    def read(self, unit: int, slot: memoryview) -> Starts:
-        extents = self._catalog.extents_of(unit)
-        starts, end = payload.packed(extents)
-        size = end + _TRAILER.size
-        with DirectFile(self.path(unit)) as file:
-            if (found := file.stat().st_size) != size:
-                raise BadCopyError(f"it has {found:,} bytes in place of {size:,}")
-            file.read_into(slot[: round_up(size, ALIGNMENT)], 0, size)
-        if slot[end:size] != self._trailer(unit, slot, starts, extents):
-            raise BadCopyError("its bytes do not match its trailer")
-        return starts
-
-    def write(self, unit: int, slot: memoryview, starts: Starts) -> None:
-        extents = self._catalog.extents_of(unit)
-        path = self.path(unit)
-        # Not `parents=True`: a drive that is gone must not be made anew.
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with atomic_file(path) as file:
-            for start, extent in zip(starts, extents, strict=True):
-                file.write(slot[start : start + extent.length])
-                file.write(bytes(-extent.length % payload.EXTENT_ALIGNMENT))
-            file.write(self._trailer(unit, slot, starts, extents))
-        path.with_suffix(SET_ASIDE).unlink(missing_ok=True)
-
-    def set_aside(self, unit: int) -> None:
-        path = self.path(unit)
-        with contextlib.suppress(OSError):
-            path.replace(path.with_suffix(SET_ASIDE))
-
-    def _trailer(self, unit: int, slot: memoryview, starts: Starts, extents: list[Extent]) -> bytes:
-        # The digest tells a unit from one of the same key in a catalog that was cut otherwise.
-        origin = xxhash.xxh3_64_intdigest(b"".join(struct.pack("<QQQ", *e) for e in extents))
-        return _TRAILER.pack(
-            self._model.encode(),
-            self._catalog.key(unit).encode(),
-            origin,
-            sum(extent.length for extent in extents),
-            payload.checksum(slot, starts, extents),
-            VERSION,
-            _MAGIC,
-        )
+    def _find_fault(self) -> str | None:
+        try:
+            # The home's own is made at the first download, and is never elsewhere.
+            folder = volumes.existing(self.root) if self.is_home else self.root
+            try:
+                if read_marker(self.root) != self.entry.id and not self.is_home:
+                    return "absent"
+            except (FileNotFoundError, NotADirectoryError):
+                if not self.is_home:
+                    return "absent"
+            except NewerFormatError:
+                return "newer"
+            except StoreError:
+                if not self.is_home:
+                    return "failing"
+            self.space = volumes.read_space(folder)
+        except PermissionError:
+            return "denied"
+        except OSError:
+            return "failing"
+        return None

@@ -49,6 +49,15 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def bypass_cache(descriptor: int) -> bool:
+    """On macOS, keeps what passes through a file out of the system's cache. Says if it did."""
+    if (no_cache := getattr(fcntl, "F_NOCACHE", None)) is not None:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, no_cache, 1)
+            return True
+    return False
+
+
 def sync_folder(path: Path) -> None:
     """Makes the renames in a folder durable, where the file system can."""
     with contextlib.suppress(OSError):
@@ -65,6 +74,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         with open(temporary, "xb", opener=open_private) as file:
+            bypass_cache(file.fileno())
             yield file
             file.flush()
             sync(file.fileno())

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from deltafin.tiers import payload
 from deltafin.tiers.catalog import Catalog
-from deltafin.tiers.direct import DirectFile, superset
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.headers import LARGEST_SMALL_FILE
 from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.payload import Starts
+from deltafin.tiers.spans import Span, read_spans
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
@@ -73,47 +73,31 @@ class InPlace:
         self, folder: Path, stamps: Mapping[str, Stamp | None], catalog: Catalog, ledger: Ledger
     ) -> None:
         self._paths = [folder / file for file in catalog.files]
-        self._stamps = [stamps[file] for file in catalog.files]
+        self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
         self._ledger = ledger
 
     def read(self, unit: int, slot: memoryview) -> Starts:
-        extents = self._catalog.extents_of(unit)
+        extents, key = self._catalog.extents_of(unit), self._catalog.key
+        spans = [[Span(self._paths[file], offset, length)] for file, offset, length in extents]
         # Twice, since a drive can return wrong bytes once and the right ones after.
         for _ in range(2):
-            starts, used = [], 0
-            for extent in extents:
-                start, length = superset(extent.offset, extent.length)
-                lead = extent.offset - start
-                target = slot[used : used + length]
-                self._read_range(unit, extent.file, target, start, lead + extent.length)
-                if lead % 8:
-                    aligned = lead - lead % payload.EXTENT_ALIGNMENT
-                    target[aligned : aligned + extent.length] = target[lead : lead + extent.length]
-                    lead = aligned
-                starts.append(used + lead)
-                used += length
+            try:
+                starts = read_spans(spans, slot, self._check_stamp)
+            except OSError as error:
+                raise StoreError(
+                    f"Cannot read unit {key(unit)} from {error.filename} ({error.strerror}): "
+                    "check the file and its drive."
+                ) from error
             if self._ledger.agrees(unit, payload.checksum(slot, starts, extents)):
                 return starts
         raise StoreError(
-            f"Unit {self._catalog.key(unit)} in {self._paths[extents[0].file]} differs from "
+            f"Unit {key(unit)} in {self._paths[extents[0].file]} differs from "
             "when it was first read: check the drive, and download that file again."
         )
 
-    def _read_range(
-        self, unit: int, file: int, target: memoryview, offset: int, needed: int
-    ) -> None:
-        path = self._paths[file]
-        try:
-            with DirectFile(path) as handle:
-                handle.read_into(target, offset, needed)
-                stamp = _stamp(handle.stat())
-        except OSError as error:
-            raise StoreError(
-                f"Cannot read unit {self._catalog.key(unit)} from {path} ({error.strerror}): "
-                "check the file and its drive."
-            ) from error
-        if stamp != self._stamps[file]:
+    def _check_stamp(self, path: Path, status: os.stat_result) -> None:
+        if _stamp(status) != self._stamps[path]:
             raise StoreError(f"{path} changed while it was in use: load the model again.")
 
 

@@ -1,8 +1,9 @@
-"""The checksums of weights that are read in place, recorded at each unit's first read."""
+"""Each unit's checksum as it was fetched, or as it was first read in place."""
 
 import contextlib
 import os
 import struct
+import threading
 import weakref
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import xxhash
 from deltafin.tiers.files import check_version, open_private
 
 VERSION = 1
+LEDGER = "checksums"
 _ENTRY = struct.Struct("<QQ")
 _HEADER = struct.Struct("<8sQ")
 _MAGIC = b"DFLEDGER"
@@ -23,30 +25,53 @@ class Ledger:
     """
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = open_private(str(path), os.O_RDWR | os.O_CREAT)
-        weakref.finalize(self, os.close, self._descriptor)
-        magic, version = _HEADER.unpack(self._read(0))
-        if magic == _MAGIC:
-            check_version(path, version, VERSION)
-        else:
-            self._write(0, _HEADER.pack(_MAGIC, VERSION))
+        self._path = path
+        self._descriptor: int | None = None
+        self._lock = threading.Lock()
 
     def agrees(self, unit: int, checksum: int) -> bool:
         """Whether `checksum` is that of the unit's first read, which this may be."""
-        offset = _HEADER.size + unit * _ENTRY.size
-        recorded, seal = _ENTRY.unpack(self._read(offset))
-        if seal == _seal(unit, recorded):
-            return bool(recorded == checksum)
-        self._write(offset, _ENTRY.pack(checksum, _seal(unit, checksum)))
-        return True
+        recorded = self.recorded(unit)
+        if recorded is None:
+            self.record(unit, checksum)
+        return recorded in (None, checksum)
+
+    def recorded(self, unit: int) -> int | None:
+        checksum, seal = _ENTRY.unpack(self._read(_HEADER.size + unit * _ENTRY.size))
+        return int(checksum) if seal == _seal(unit, checksum) else None
+
+    def record(self, unit: int, checksum: int) -> None:
+        self._write(_HEADER.size + unit * _ENTRY.size, _ENTRY.pack(checksum, _seal(unit, checksum)))
+
+    def forget(self) -> None:
+        """Its file has been deleted."""
+        self._descriptor = None
+
+    def _open(self) -> int:
+        """At the first use: a model that is only looked at has no folder for it."""
+        with self._lock:
+            if self._descriptor is None:
+                descriptor = open_private(str(self._path), os.O_RDWR | os.O_CREAT)
+                weakref.finalize(self, os.close, descriptor)
+                header = os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+                magic, version = _HEADER.unpack(header)
+                if magic == _MAGIC:
+                    check_version(self._path, version, VERSION)
+                else:
+                    os.pwrite(descriptor, _HEADER.pack(_MAGIC, VERSION), 0)
+                self._descriptor = descriptor
+            return self._descriptor
 
     def _read(self, offset: int) -> bytes:
-        return os.pread(self._descriptor, _ENTRY.size, offset).ljust(_ENTRY.size, b"\0")
+        data = b""
+        with contextlib.suppress(OSError):
+            data = os.pread(self._open(), _ENTRY.size, offset)
+        return data.ljust(_ENTRY.size, b"\0")
 
     def _write(self, offset: int, data: bytes) -> None:
         # On a full disk the answer goes on, and a later read records the entry.
         with contextlib.suppress(OSError):
-            os.pwrite(self._descriptor, data, offset)
+            os.pwrite(self._open(), data, offset)
 
 
 def _seal(unit: int, checksum: int) -> int:

@@ -33,7 +33,6 @@ from deltafin.tiers.layouts import layout_for
 
 VERSION = 1
 MANIFEST = "model.json"
-LEDGER = "checksums"
 SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",

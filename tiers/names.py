@@ -33,6 +33,8 @@ class Hub:
 
     endpoint: str = "https://huggingface.co"
     token: str | None = field(default=None, repr=False)
+    path: str | None = None
+    """Where a mirror has the repo's files, if not where the hub has them."""
 
 
 def find_origin(model: str) -> Origin:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
 import xxhash
 
 from deltafin.tiers.catalog import Catalog, Extent
@@ -11,6 +13,9 @@ from deltafin.tiers.sizes import KIB, round_up
 EXTENT_ALIGNMENT = 64
 TRAILER_ROOM = 256
 SLOT_MULTIPLE = max(16 * KIB, ALIGNMENT)  # Metal adopts only whole 16 KiB pages.
+
+Mask = npt.NDArray[np.bool_]
+"""A truth for each unit."""
 
 Starts = list[int]
 """For each extent of a unit, its offset in the slot."""

@@ -27,6 +27,8 @@ TRIES_WHILE_UNREACHED = 2  # With no answer so far there is probably no network:
 LONGEST_PAUSE = 300.0
 TIMEOUT = httpx.Timeout(30.0, connect=10.0)
 
+_COMMIT = "[0-9a-f]{40}"
+
 Result = TypeVar("Result")
 
 
@@ -53,6 +55,9 @@ class Repo:
         self.name = name
         self.revision = revision
         self._endpoint = httpx.URL(endpoint)
+        # A mirror's `resolve/main` would follow the hub to a later revision.
+        path = re.sub(r"resolve/[^/]+$", f"resolve/{revision}", hub.path or "")
+        self._path = path or f"{name}/resolve/{revision}"
         self._addresses: dict[str, _Address] = {}
         self._resolving = threading.Lock()
         self._reached = False
@@ -76,7 +81,7 @@ class Repo:
             return next(filter(None, (hop.headers.get("X-Repo-Commit") for hop in hops)), "")
 
         commit = self._retrying(ask)
-        if not re.fullmatch(r"[0-9a-f]{40}", commit):
+        if not re.fullmatch(_COMMIT, commit):
             raise StoreError(
                 f"{self._endpoint} did not name the revision of {self.name}: check HF_ENDPOINT."
             )
@@ -177,7 +182,7 @@ class Repo:
 
     def _url(self, file: str) -> httpx.URL:
         base = str(self._endpoint).rstrip("/")
-        return httpx.URL(f"{base}/{self.name}/resolve/{self.revision}/{quote(file)}")
+        return httpx.URL(f"{base}/{self._path}/{quote(file)}")
 
     def _is_hub(self, url: httpx.URL) -> bool:
         return (url.scheme, url.netloc) == (self._endpoint.scheme, self._endpoint.netloc)
@@ -197,6 +202,13 @@ class Repo:
             if response.status_code in (408, 429) or response.is_server_error:
                 response.close()
                 raise _Passing(f"it answered {response.status_code}", _asked_pause(response))
+            commit = response.headers.get("X-Repo-Commit", self.revision)
+            if commit != self.revision and re.fullmatch(_COMMIT, self.revision):
+                response.close()
+                raise StoreError(
+                    f"{self._endpoint} serves revision {commit[:40]} of {self.name} in place of "
+                    f"{self.revision}: use another mirror."
+                )
             onward = response.next_request
             # The hub's own redirect to a signed address is the one that gives the size.
             is_signed = "X-Linked-Size" in response.headers

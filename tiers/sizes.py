@@ -38,5 +38,19 @@ def format_need(size: int) -> str:
     return format_size(round_up(size, 10 ** max(0, len(str(size)) - 3)))
 
 
+def format_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def format_download(size: int, rate: float | None) -> str:
+    """With its time at a measured rate, or else at that of a 100 Mbit/s line."""
+    time = format_duration(max(1, size / (rate or 12.5e6)))
+    at = f"{format_size(rate)}/s" if rate else "an assumed 100 Mbit/s"
+    return f"{format_size(size)}, about {time} at {at}"
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -1,27 +1,39 @@
 """Where one model's units come from: the nearest good copy, then the remote."""
 
+import contextlib
 import enum
-import errno
-import functools
 import logging
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
+
+from deltafin.tiers import admission, payload
 from deltafin.tiers.catalog import Catalog, Kind
-from deltafin.tiers.drive import BadCopyError, Shelf
+from deltafin.tiers.copies import Copies
+from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folder import InPlace
-from deltafin.tiers.ledger import Ledger
-from deltafin.tiers.models import LEDGER, Manifest
+from deltafin.tiers.imports import Import
+from deltafin.tiers.install import Install, Terms
+from deltafin.tiers.ledger import LEDGER, Ledger
+from deltafin.tiers.models import Manifest
 from deltafin.tiers.names import Hub
-from deltafin.tiers.payload import Starts
-from deltafin.tiers.remote import Repo
+from deltafin.tiers.pace import Pace
+from deltafin.tiers.payload import Mask, Starts
+from deltafin.tiers.volumes import GLANCE_S, READERS
+
+if TYPE_CHECKING:
+    from deltafin.tiers.remote import Repo
 
 log = logging.getLogger(__name__)
 
 DEMAND_LINGERS_S = 1.0
+SAVE_RATE_EVERY_S = 30.0
 
 
 class Tier(enum.StrEnum):
@@ -38,123 +50,237 @@ class Loaded(NamedTuple):
 
 
 class Source(Protocol):
-    """Fills slots, on any thread. `load` raises StoreError if no copy is good."""
+    """Fills slots, on any thread. Only `load` and `check` touch a drive, and raise SlotHeld."""
 
     @property
     def readers(self) -> int:
         """How many local reads are worth running at once."""
 
+    @property
+    def copies(self) -> Copies | None:
+        """What it stores on the drives."""
+
     def is_local(self, unit: int) -> bool: ...
+
+    def local(self) -> Mask: ...
 
     def would_keep(self, unit: int) -> bool:
         """Whether a drive would take the unit if it were fetched."""
 
-    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded: ...
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
+        """Raises StoreError if no copy is good. A download yields to all but a guess."""
 
-    def check(self, unit: int, slot: memoryview) -> None:
-        """Reads the local copy and raises if it is bad, without changing or fetching anything."""
+    def check(self, unit: int, slot: memoryview) -> list[str]:
+        """Reads each local copy and says what is bad, without changing or fetching anything."""
 
     def forget(self) -> None:
         """What was stored of the model has been deleted."""
 
 
 class FolderSource:
-    readers = 4
+    readers = READERS
+    copies = None
 
     def __init__(self, manifest: Manifest, catalog: Catalog, model_folder: Path) -> None:
-        # Opened at the first read: a model that is only looked at has no folder for a ledger.
-        self._reader = functools.cache(
-            lambda: InPlace(
-                Path(manifest.name), manifest.stamps, catalog, Ledger(model_folder / LEDGER)
-            )
-        )
+        self._ledger = Ledger(model_folder / LEDGER)
+        self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, self._ledger)
+        self._count = len(catalog)
 
     def is_local(self, unit: int) -> bool:
         return True
+
+    def local(self) -> Mask:
+        return np.ones(self._count, bool)
 
     def would_keep(self, unit: int) -> bool:
         return False
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
-        return Loaded(self._reader().read(unit, slot), Tier.DRIVE)
+        return Loaded(self._reader.read(unit, slot), Tier.DRIVE)
 
-    def check(self, unit: int, slot: memoryview) -> None:
-        self._reader().read(unit, slot)
+    def check(self, unit: int, slot: memoryview) -> list[str]:
+        try:
+            self._reader.read(unit, slot)
+        except StoreError as error:
+            return [str(error)]
+        return []
 
     def forget(self) -> None:
-        self._reader.cache_clear()
+        self._ledger.forget()
 
 
 class RepoSource:
-    """Whatever is fetched is on the drive before anyone is told of it."""
+    """Whatever is fetched and admitted is on a drive before anyone is told of it."""
 
-    readers = 4
-
-    def __init__(self, catalog: Catalog, shelf: Shelf, repo: Callable[[Hub], Repo]) -> None:
-        self.catalog = catalog
-        self._shelf = shelf
+    def __init__(
+        self,
+        copies: Copies,
+        install: Install,
+        heat: npt.NDArray[np.float32],
+        repo: Callable[[Hub], "Repo"],
+    ) -> None:
+        """`heat` is a live view with a value for each expert."""
+        self.copies = copies
+        self.catalog = copies.catalog
+        self.install = install
         self.repo = repo
+        self.link = Pace(install.terms.rate or 0.0)
+        self.imports: list[Import] = []
+        self._heat = heat
+        self._first_expert = len(self.catalog) - len(heat)
         self._fetching: set[object] = set()
-        self._quiet_from = 0.0
-        shelf.sweep()
-        self._local = shelf.units()
+        self._admitted: set[int] = set()
+        self._admitting = threading.Lock()
+        self._quiet_from = self._rate_due = 0.0
+        self.scan_imports()
+
+    def scan_imports(self) -> None:
+        patience = None if self.copies.drives.is_writer else GLANCE_S
+        hung = {str(each.folder): each for each in self.imports if each.guard.is_hung}
+        self.imports = [
+            hung.get(record.path) or Import.of(record, self.catalog, self.copies.ledger, patience)
+            for record in self.install.terms.imports
+        ]
+
+    @property
+    def readers(self) -> int:
+        return self.copies.readers
+
+    @property
+    def problems(self) -> list[str]:
+        """About the drives and imports that cannot be read now."""
+        problems = [each.problem for each in self.imports]
+        return list(filter(None, [*(d.problem for d in self.copies.drives.away), *problems]))
 
     def is_local(self, unit: int) -> bool:
-        return unit in self._local
+        return self.copies.has(unit) or any(each.has(unit) for each in self.imports)
+
+    def local(self) -> Mask:
+        return self.copies.mask() | self.imported()
+
+    def imported(self) -> Mask:
+        mask = np.zeros(len(self.catalog), bool)
+        for each in self.imports:
+            mask |= each.mask()
+        return mask
 
     def is_in_demand(self) -> bool:
         """Whether a client waits for the remote, or did so just now and will again."""
         return bool(self._fetching) or time.monotonic() < self._quiet_from
 
-    def keep(self, unit: int, buffer: memoryview, starts: Starts) -> None:
-        """Raises OSError if it cannot. The spine is kept even below the free-space floor."""
-        is_new_expert = self.catalog.kinds[unit] is Kind.EXPERT and unit not in self._local
-        if is_new_expert and not self._shelf.has_room(unit):
-            raise OSError(errno.ENOSPC, "it is nearly full")
-        self._shelf.write(unit, buffer, starts)
-        self._local.add(unit)
-
-    def check(self, unit: int, slot: memoryview) -> None:
-        try:
-            self._shelf.read(unit, slot)
-        except (BadCopyError, OSError) as error:
-            why = error.strerror if isinstance(error, OSError) else error
-            raise StoreError(f"{self._shelf.path(unit)} is damaged ({why}).") from error
-
-    def forget(self) -> None:
-        self._local.clear()
-
     def would_keep(self, unit: int) -> bool:
-        return self._shelf.has_room(unit)
+        return self._has_room(unit) or self._victim(unit) is not None
+
+    def keep(
+        self, unit: int, data: memoryview, starts: Starts, drives: Sequence[Drive] = ()
+    ) -> bool:
+        """Stores what was fetched, unless that is local already. Raises OSError if it cannot."""
+        checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
+        if self.copies.ledger.recorded(unit) == checksum and self.is_local(unit):
+            return False
+        self.copies.write(unit, data, starts, self.copies.holders(unit) or drives, checksum)
+        return True
+
+    def admit(self, unit: int, data: memoryview, starts: Starts) -> bool:
+        """As `keep`, within the cap and the floor. False if the unit is too cold for them."""
+        freed: list[Drive] = []
+        with self._admitting:
+            if not self._has_room(unit):
+                if (victim := self._victim(unit)) is not None:
+                    for drive in (freed := self.copies.holders(victim)):
+                        self.copies.delete(drive, victim)
+                elif self.copies.choose(unit):
+                    return False
+            self._admitted.add(unit)
+        try:
+            self.keep(unit, data, starts, freed[:1])
+        finally:
+            self._admitted.discard(unit)
+        return True
+
+    def read_local(self, unit: int, slot: memoryview, notes: list[str]) -> Starts | None:
+        # A stored copy comes first, since it may be the repair of an imported one.
+        starts = self.copies.read(unit, slot, notes)
+        for each in self.imports:
+            starts = starts or each.read(unit, slot, notes)
+        return starts
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
-        warning = None
-        if unit in self._local:
-            try:
-                return Loaded(self._shelf.read(unit, slot), Tier.DRIVE)
-            except BadCopyError as error:
-                self._shelf.set_aside(unit)
-                self._local.discard(unit)
-                warning = f"{self._shelf.path(unit)} was damaged ({error}) and is set aside."
-            except OSError as error:
-                # The file stays known: the fault may pass, and then needs no network.
-                warning = f"{self._shelf.path(unit)} could not be read ({error.strerror})."
-            log.warning(warning)
-        self._fetching.add(fetch := object())
+        notes: list[str] = []
+        if starts := self.read_local(unit, slot, notes):
+            return Loaded(starts, Tier.DRIVE, " ".join(notes) or None)
+        is_unreadable = self.copies.holders(unit)
         try:
-            starts = self.repo(hub).read_unit(self.catalog, unit, slot)
+            starts = self._fetch(unit, slot, hub, is_guess)
         except StoreError as error:
-            why = warning or f"Unit {self.catalog.key(unit)} is not on the drive."
-            raise StoreError(f"{why.removesuffix('.')}, and {error}") from error
-        finally:
-            self._quiet_from = time.monotonic() + DEMAND_LINGERS_S
-            self._fetching.discard(fetch)
+            why = " ".join(notes or self.problems)
+            lack = f"Unit {self.catalog.key(unit)} is not on the drive, and {error}"
+            raise StoreError(f"{why} {lack}".strip()) from error
         try:
-            self.keep(unit, slot, starts)
+            if is_unreadable:
+                self.copies.write(unit, slot, starts, is_unreadable)
+            else:
+                self.admit(unit, slot, starts)
         except OSError as error:
-            warning = (
-                f"Downloads cannot be kept on the drive ({error.strerror}), "
-                "so they will be fetched again: free some space."
+            notes.append(
+                f"Downloads cannot be kept on {error.filename or 'the drive'} ({error.strerror}), "
+                "so they will be fetched again: free some space, or add a drive."
             )
-            log.warning(warning)
-        return Loaded(starts, Tier.REMOTE, warning)
+        return Loaded(starts, Tier.REMOTE, " ".join(notes) or None)
+
+    def check(self, unit: int, slot: memoryview, set_aside: bool = False) -> list[str]:
+        notes: list[str] = []
+        holders = self.copies.holders(unit)
+        for drive in holders:
+            self.copies.is_good(drive, unit, slot, notes, set_aside)
+        for each in [] if holders else self.imports:
+            if each.read(unit, slot, notes, set_aside):
+                break
+        return notes
+
+    def forget(self) -> None:
+        self.copies.forget()
+        self.copies.ledger.forget()
+        self.install.terms, self.imports = Terms(), []
+        self._heat[:] = 0
+
+    def save_rate(self) -> None:
+        self._rate_due = time.monotonic() + SAVE_RATE_EVERY_S
+        with contextlib.suppress(StoreError):
+            self.install.change(rate=round(self.link.speed) or None)
+
+    def _fetch(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool) -> Starts:
+        fetch = object()
+        if not is_guess:
+            self._fetching.add(fetch)
+        try:
+            with self.link.reading(int(self.catalog.sizes[unit])):
+                starts = self.repo(hub).read_unit(self.catalog, unit, slot)
+        finally:
+            if not is_guess:
+                self._quiet_from = time.monotonic() + DEMAND_LINGERS_S
+                self._fetching.discard(fetch)
+        if self.link.speed and time.monotonic() > self._rate_due:
+            self.save_rate()
+        return starts
+
+    def _has_room(self, unit: int) -> bool:
+        cap = self.install.terms.cap
+        if cap is not None and self.catalog.kinds[unit] is Kind.EXPERT:
+            stored = self.copies.mask()
+            stored[[unit, *list(self._admitted)]] = True
+            if self.catalog.sizes @ stored > cap:
+                return False
+        return self.copies.choose(unit) is not None
+
+    def _victim(self, unit: int) -> int | None:
+        first, drives = self._first_expert, self.copies.drives
+        # With a drive away, the others fill up with what it holds: that is no reason to evict.
+        if self.install.terms.mode != "stream" or unit < first or drives.away:
+            return None
+        stored = self.copies.mask()
+        for drive in drives.all:
+            if not drive.takes(0, below_floor=True):
+                stored &= ~self.copies.held(drive)
+        victim = admission.victim(unit - first, self._heat, stored[first:])
+        return None if victim is None else first + victim

@@ -7,6 +7,10 @@ import typer
 from deltafin.cli.shell import Json
 
 app = typer.Typer()
+drives = typer.Typer(help="Spread the models over several drives.", no_args_is_help=True)
+app.add_typer(drives, name="drives")
+
+DrivePath = Annotated[str, typer.Argument(help="A volume, or a folder on it.")]
 
 
 @app.command()
@@ -16,6 +20,12 @@ def setup(
     stream: Annotated[
         bool, typer.Option("--stream", help="Fetch the spine, and experts when they are needed.")
     ] = False,
+    drive: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Also use this drive. May be repeated.")
+    ] = None,
+    cap: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most that a streaming install stores.")
+    ] = None,
     layers: Annotated[
         str | None, typer.Option(metavar="A-B", help="Fetch only these layers' experts.")
     ] = None,
@@ -28,18 +38,44 @@ def setup(
     """Install a model, whole if it fits, and make it the default. Run it again to resume."""
     from deltafin.cli import store
 
-    store.set_up(model, full, stream, layers, rate_limit, dry_run, json)
+    options = store.SetupOptions(full, stream, drive or [], cap, layers, rate_limit, dry_run)
+    store.set_up(model, options, json)
+
+
+@app.command("import")
+def import_(
+    path: Annotated[
+        str | None,
+        typer.Argument(
+            help="A checkpoint, a snapshot in the hub's cache, or upstream Deltafin's folder. "
+            "By default, DELTAFIN_ROOT."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="M", help="The alias or repo that it is a copy of.")
+    ] = None,
+    convert: Annotated[
+        bool, typer.Option("--convert", help="Replace legacy .npz experts with raw files.")
+    ] = False,
+) -> None:
+    """Use weights that you already have, in place, and make them the default model."""
+    from deltafin.cli import store
+
+    store.import_folder(path, model, convert)
 
 
 @app.command()
 def verify(
     model: Annotated[str | None, typer.Argument(help="By default, every model.")] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Fetch what is damaged.")] = False,
+    refetch: Annotated[
+        bool, typer.Option("--refetch", help="Also download what no hash covers, to compare it.")
+    ] = False,
 ) -> None:
     """Read and check all that is stored."""
     from deltafin.cli import store
 
-    store.verify(model, repair)
+    store.verify(model, repair or refetch, refetch)
 
 
 @app.command()
@@ -51,3 +87,40 @@ def remove(
     from deltafin.cli import store
 
     store.remove(model, yes)
+
+
+@drives.command("list")
+def list_drives(json: Json = False) -> None:
+    """Show each drive's state, speed and contents."""
+    from deltafin.cli.drives import show
+
+    show(json)
+
+
+@drives.command("add")
+def add_drive(path: DrivePath) -> None:
+    """Measure a drive, and move its share of every model to it. Run it again to resume."""
+    from deltafin.cli.drives import change
+
+    change("add", path)
+
+
+@drives.command("remove")
+def remove_drive(
+    path: DrivePath,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Move nothing, as for a drive that is lost.")
+    ] = False,
+) -> None:
+    """Move all that a drive holds to the others, and stop using it. Run it again to resume."""
+    from deltafin.cli.drives import change
+
+    change("forget" if forget else "remove", path)
+
+
+@drives.command()
+def rebalance() -> None:
+    """Place the units anew by the drives' speed and room, and by today's heat."""
+    from deltafin.cli.drives import change
+
+    change("rebalance", None)

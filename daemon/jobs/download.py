@@ -1,65 +1,82 @@
-"""Fetches many units to the drive: in parallel, within a rate limit, and behind any chat."""
+"""Fetches many units to the drives: in parallel, within a rate limit, and behind any chat."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Sequence
 
 from deltafin.daemon.jobs.batches import BATCH_BYTES, Batch, batches
 from deltafin.daemon.jobs.job import Job
+from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import StoreError
+from deltafin.tiers.payload import Starts
 from deltafin.tiers.sources import RepoSource
 
 WORKERS = 6
 YIELD_S = 0.1
 
+Store = Callable[[int, memoryview, Starts], bool]
+"""Given a fetched unit, says whether it stored it. Raises OSError."""
+
 
 def download(
-    job: Job, source: RepoSource, units: Collection[int], label: str, rate_limit: int | None = None
-) -> int:
-    """Returns the bytes fetched. Each unit is kept as it arrives, whatever fails later."""
-    catalog = source.catalog
-    total = int(catalog.sizes[list(units)].sum())
-    count, pace, failed = job.counter(label, total), _pacer(job, rate_limit), threading.Event()
+    job: Job,
+    source: RepoSource,
+    units: Collection[int],
+    label: str,
+    rate_limit: int | None = None,
+    store: Store | None = None,
+) -> list[int]:
+    """Returns the units that were stored. Each is kept as it arrives, whatever fails later."""
+    catalog, stored = source.catalog, []
+    count = job.counter(label, int(catalog.sizes[list(units)].sum()))
+    pace = _pacer(job, source, rate_limit)
     # Under a low limit, a full batch would take minutes to give a chat its turn.
     limit = min(BATCH_BYTES, rate_limit or BATCH_BYTES)
 
     def fetch(batch: Batch) -> None:
         while source.is_in_demand():
             job.pause(YIELD_S)
-        if failed.is_set():
-            return
-        buffer, used = memoryview(bytearray(batch.size)), 0
+        buffer, used = job.buffer(batch.size), 0
         for file, offset, length in batch.ranges:
-            source.repo(job.hub).read_into(
-                buffer[used : used + length], catalog.files[file], offset, pace
-            )
+            target = buffer[used : used + length]
+            with contextlib.nullcontext() if rate_limit else source.link.reading(length):
+                source.repo(job.hub).read_into(target, catalog.files[file], offset, pace)
             used += length
         for unit, starts in batch.starts.items():
             try:
-                source.keep(unit, buffer, starts)
+                if (store or source.keep)(unit, buffer, starts):
+                    stored.append(unit)
             except OSError as error:
                 raise StoreError(
-                    f"Cannot write to {job.home.drive} ({error.strerror}): free some space and "
-                    "run the command again. What was fetched is kept."
+                    f"Cannot write to {error.filename or 'any drive'} ({error.strerror}): mend "
+                    "that or add a drive, and run the command again. What was fetched is kept."
                 ) from error
         count(batch.size)
 
-    with ThreadPoolExecutor(WORKERS) as workers:
-        futures = [workers.submit(fetch, batch) for batch in batches(catalog, units, limit)]
-        wait(futures, return_when=FIRST_EXCEPTION)
-        failed.set()
-    for future in futures:
-        future.result()
-    return total
+    job.each(batches(catalog, units, limit), fetch, WORKERS)
+    if stored:
+        source.save_rate()
+    return stored
 
 
-def _pacer(job: Job, rate_limit: int | None) -> Callable[[int], None]:
+def onto(source: RepoSource, drives_of: Callable[[int], Sequence[Drive]]) -> Store:
+    def store(unit: int, data: memoryview, starts: Starts) -> bool:
+        size = source.copies.shelf.file_size(unit)
+        return source.keep(unit, data, starts, [d for d in drives_of(unit) if d.takes(size)])
+
+    return store
+
+
+def _pacer(job: Job, source: RepoSource, rate_limit: int | None) -> Callable[[int], None]:
+    """Called between chunks, so that a chat gets the link at once."""
     lock, free_at = threading.Lock(), 0.0
 
     def pace(size: int) -> None:
         nonlocal free_at
         job.check()
+        while source.is_in_demand():
+            job.pause(YIELD_S)
         if rate_limit:
             with lock:
                 now = time.monotonic()

@@ -1,17 +1,20 @@
-"""Compares stored units with the SHA-256 that the hub has for each whole shard."""
+"""Compares local units with the SHA-256 that the hub has for each whole shard."""
 
 import hashlib
-import mmap
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
-from deltafin.tiers.catalog import Extent
-from deltafin.tiers.payload import slot_size
+from deltafin.daemon.opening import Model
+from deltafin.tiers.catalog import Catalog, Extent
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.payload import Mask, Starts
 from deltafin.tiers.sizes import MIB
 from deltafin.tiers.sources import RepoSource
 
+LABEL = "Comparing with the hub's hashes"
 LARGEST_GAPS = 128 * MIB
 """The header and unused tensors are not stored, so they are fetched to complete the hash."""
 
@@ -23,58 +26,88 @@ class Shard:
     """In order, each with its unit and its number there."""
 
     @property
-    def units(self) -> set[int]:
-        return {unit for _, unit, _ in self.extents}
+    def units(self) -> list[int]:
+        return list({unit for _, unit, _ in self.extents})
 
     @property
     def stored(self) -> int:
         return sum(extent.length for extent, _, _ in self.extents)
 
 
-def whole_shards(source: RepoSource) -> list[Shard]:
-    """Those whose every unit is on the drive."""
-    catalog, by_file = source.catalog, defaultdict(list)
+def whole_shards(catalog: Catalog, local: Mask) -> list[Shard]:
+    """Those whose every unit is local."""
+    by_file = defaultdict(list)
     for unit in range(len(catalog)):
         for number, extent in enumerate(catalog.extents_of(unit)):
             by_file[extent.file].append((extent, unit, number))
     shards = [Shard(catalog.files[file], sorted(by_file[file])) for file in sorted(by_file)]
-    return [shard for shard in shards if all(map(source.is_local, shard.units))]
+    return [shard for shard in shards if local[shard.units].all()]
 
 
 def compare(
-    job: Job, source: RepoSource, shards: list[Shard]
-) -> Iterator[tuple[Shard, bool | None]]:
-    """Whether each shard has the hub's hash; None where that cannot be told."""
-    count = job.counter("Comparing with the hub's hashes", sum(shard.stored for shard in shards))
-    slot = memoryview(mmap.mmap(-1, slot_size(source.catalog)))
-    repo = source.repo(job.hub)
-    for shard in shards:
-        size, expected = repo.size(shard.name), repo.sha256(shard.name)
-        if not size or not expected or size - shard.stored > LARGEST_GAPS:
-            count(shard.stored)
-            yield shard, None
-        else:
-            yield shard, _digest(job, source, shard, size, slot, count) == expected
-
-
-def _digest(
     job: Job,
+    model: Model,
     source: RepoSource,
     shard: Shard,
-    size: int,
-    slot: memoryview,
     count: Callable[[int], None],
-) -> str:
-    repo, digest, end = source.repo(job.hub), hashlib.sha256(), 0
-    in_slot, starts = None, []
+    wait_for: Callable[[int], None] = lambda unit: None,
+) -> bool | None:
+    """Whether the shard has the hub's hash, which is recorded. None where that cannot be told."""
+    repo, name = source.repo(job.hub), shard.name
+    size, expected = repo.size(name), repo.sha256(name)
+    if not size or not expected or size - shard.stored > LARGEST_GAPS:
+        count(shard.stored)
+        return None
+    slot, digest, end = job.buffer(model.slot_size), hashlib.sha256(), 0
+    in_slot, starts = None, Starts()
     for extent, unit, number in shard.extents:
         if extent.offset > end:
-            digest.update(repo.read(shard.name, end, extent.offset - end))
+            digest.update(repo.read(name, end, extent.offset - end))
         if unit != in_slot:
-            in_slot, starts = unit, source.load(unit, slot, job.hub).starts
+            wait_for(unit)
+            in_slot, starts = unit, source.load(unit, slot, job.hub, is_guess=True).starts
         digest.update(slot[starts[number] : starts[number] + extent.length])
         end = extent.offset + extent.length
         count(extent.length)
     if size > end:
-        digest.update(repo.read(shard.name, end, size - end))
-    return digest.hexdigest()
+        digest.update(repo.read(name, end, size - end))
+    agrees, terms = digest.hexdigest() == expected, source.install.terms
+    checked, wrong = set(terms.checked) - {name}, set(terms.wrong) - {name}
+    (checked if agrees else wrong).add(name)
+    source.install.change(checked=tuple(sorted(checked)), wrong=tuple(sorted(wrong)))
+    return agrees
+
+
+def replace_differing(
+    job: Job,
+    model: Model,
+    source: RepoSource,
+    units: Collection[int],
+    label: str,
+    rate_limit: int | None = None,
+) -> list[int]:
+    """Fetches units that were read before, and stores only those that differ: an imported
+    shard has no room for a second copy."""
+    try:
+        return download(job, source, units, label, rate_limit)
+    finally:
+        job.drop_cached(model)
+
+
+def repair(
+    job: Job, model: Model, source: RepoSource, shard: Shard, rate_limit: int | None = None
+) -> str:
+    """A hash does not say which unit is wrong, so all are fetched. Says what was done."""
+    label = f"Downloading {shard.name} again"
+    replaced = replace_differing(job, model, source, shard.units, label, rate_limit)
+    if not compare(job, model, source, shard, job.counter(LABEL, shard.stored)):
+        raise StoreError(
+            f"{shard.name} differs from its SHA-256 even when fetched again, so the model is not "
+            "to be trusted: check the mirror or proxy, then run `deltafin verify --repair`."
+        )
+    return f"{shard.name} was damaged: {name_units(model.catalog, replaced)} fetched again."
+
+
+def name_units(catalog: Catalog, units: list[int]) -> str:
+    names = ", ".join(map(catalog.key, sorted(units)[:5])) + ", ..." * (len(units) > 5)
+    return f"unit {names} was" if len(units) == 1 else f"{len(units):,} units ({names}) were"

@@ -1,9 +1,12 @@
 """What a job sees of the daemon, from its own thread."""
 
+import itertools
+import mmap
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from deltafin.daemon.opening import Model, Opener
 from deltafin.daemon.protocol import Opening, Progress, Reply
@@ -12,6 +15,8 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.names import Hub
 
 REPORT_EVERY_S = 0.2
+
+Item = TypeVar("Item")
 
 
 class Cancelled(DaemonError):
@@ -27,6 +32,10 @@ class Job:
     drop_cached: Callable[[Model], None]
     """Takes a model's units out of memory."""
     cancelled: threading.Event = field(default_factory=threading.Event)
+    is_background: bool = False
+    """Nobody asked for it, so any command that needs its model cancels it."""
+    progress: tuple[str, int, int] = "", 0, 0
+    _buffers: threading.local = field(default_factory=threading.local)
 
     def check(self) -> None:
         if self.cancelled.is_set():
@@ -40,7 +49,39 @@ class Job:
         self.check()
         self.tell(Opening(done, total))
 
-    def counter(self, label: str, total: int) -> Callable[[int], None]:
+    def buffer(self, size: int) -> memoryview:
+        """This thread's own, page-aligned, and good until its next call."""
+        if len(getattr(self._buffers, "view", b"")) < size:
+            self._buffers.view = memoryview(mmap.mmap(-1, size))
+        return memoryview(self._buffers.view)
+
+    def each(self, items: Iterable[Item], action: Callable[[Item], None], workers: int) -> None:
+        """In parallel. The first failure stops what has not begun, and is raised."""
+        remaining, lock, errors = iter(items), threading.Lock(), list[BaseException]()
+
+        def work() -> None:
+            try:
+                while not errors:
+                    self.check()
+                    with lock:
+                        taken = list(itertools.islice(remaining, 1))
+                    if not taken:
+                        return
+                    action(taken[0])
+            except BaseException as error:
+                errors.append(error)
+
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(workers)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if errors:
+            raise errors[0]
+
+    def counter(
+        self, label: str, total: int, is_shown: threading.Event | None = None
+    ) -> Callable[[int], None]:
         """A function that adds bytes to a progress report, from any thread."""
         lock, done, due = threading.Lock(), 0, 0.0
 
@@ -49,6 +90,9 @@ class Job:
             self.check()
             with lock:
                 done += size
+                if is_shown and not is_shown.is_set():
+                    return
+                self.progress = label, done, total
                 if done >= total or time.monotonic() >= due:
                     due = time.monotonic() + REPORT_EVERY_S
                     self.tell(Progress(label, done, total))

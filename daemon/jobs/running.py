@@ -2,45 +2,83 @@
 
 import logging
 import threading
+from dataclasses import dataclass
 
+from deltafin.daemon.jobs.drives import change_drives
+from deltafin.daemon.jobs.importing import import_folder
 from deltafin.daemon.jobs.job import Cancelled, Job
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.verify import verify
-from deltafin.daemon.protocol import Done, JobRequest, Refused, Remove, Reply, Setup, Verify
+from deltafin.daemon.protocol import Refused, Reply
+from deltafin.daemon.protocol.jobs import (
+    EVERY_MODEL,
+    ChangeDrives,
+    Done,
+    Import,
+    JobRequest,
+    JobState,
+    Remove,
+    Setup,
+    Verify,
+)
 from deltafin.tiers.errors import DeltafinError, StoreError
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Run:
+    job: Job
+    kind: str
+    name: str
+    thread: threading.Thread
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.thread.is_alive() and not self.job.cancelled.is_set()
 
 
 class Jobs:
     """One at a time for each model. A rerun waits for the job that its Ctrl-C cancelled."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, tuple[Job, threading.Thread]] = {}
+        self._runs: list[_Run] = []
 
     def is_at_work_on(self, name: str) -> bool:
-        job, thread = self._latest.get(name, (None, None))
-        return bool(job and thread and thread.is_alive() and not job.cancelled.is_set())
+        return any(run.is_at_work for run in self._rivals(name))
+
+    def describe(self) -> list[JobState]:
+        return [JobState(r.kind, r.name, *r.job.progress) for r in self._runs if r.is_at_work]
 
     def start(self, job: Job, request: JobRequest) -> None:
         name = request.open.model
+        kind = "drives" if isinstance(request, ChangeDrives) else type(request).__name__.lower()
+        what = "change of drives" if name == EVERY_MODEL else f"{kind} of {name}"
         if isinstance(request, Setup) and request.dry_run:
-            threading.Thread(target=_run, args=(job, request, None), daemon=True).start()
+            threading.Thread(target=_run, args=(job, request, what, []), daemon=True).start()
             return
-        if self.is_at_work_on(name):
-            raise StoreError(f"Another command is at work on {name}: wait for it, or stop it.")
-        _, before = self._latest.get(name, (None, None))
-        thread = threading.Thread(target=_run, args=(job, request, before), daemon=True)
-        self._latest[name] = job, thread
+        self._runs = [run for run in self._runs if run.thread.is_alive()]
+        rivals = self._rivals(name)
+        for run in rivals:
+            if run.is_at_work and (job.is_background or not run.job.is_background):
+                on = "the drives" if run.name == EVERY_MODEL else run.name
+                raise StoreError(f"Another command is at work on {on}: wait for it, or stop it.")
+        for run in rivals:
+            run.job.cancelled.set()
+        before = [run.thread for run in rivals]
+        thread = threading.Thread(target=_run, args=(job, request, what, before), daemon=True)
+        self._runs.append(_Run(job, kind, name, thread))
         thread.start()
 
+    def _rivals(self, name: str) -> list[_Run]:
+        return [run for run in self._runs if run.name == name or EVERY_MODEL in (run.name, name)]
 
-def _run(job: Job, request: JobRequest, before: threading.Thread | None) -> None:
-    what = f"{type(request).__name__.lower()} of {request.open.model}"
+
+def _run(job: Job, request: JobRequest, what: str, before: list[threading.Thread]) -> None:
     result: Reply
     try:
-        if before:
-            before.join()
+        for thread in before:
+            thread.join()
         job.check()
         log.info("Began the %s", what)
         result = _dispatch(job, request)
@@ -53,7 +91,8 @@ def _run(job: Job, request: JobRequest, before: threading.Thread | None) -> None
         result = Refused.of(error)
     except Exception as error:
         log.exception("The %s failed", what)
-        result = Refused.of(StoreError(f"The {what} failed ({error!r}): see {job.home.log}."))
+        why = error.strerror if isinstance(error, OSError) else repr(error)
+        result = Refused.of(StoreError(f"The {what} failed ({why}): see {job.home.log}."))
     job.cancelled.set()  # It is over, and the client's next command need not be refused.
     job.tell(result)
 
@@ -64,6 +103,10 @@ def _dispatch(job: Job, request: JobRequest) -> Done:
             return set_up(job, request)
         case Verify():
             return verify(job, request)
+        case Import():
+            return import_folder(job, request)
+        case ChangeDrives():
+            return change_drives(job, request)
         case Remove():
             for model in job.opener.remove(request.open.model):
                 job.drop_cached(model)

@@ -1,14 +1,14 @@
-"""Reads all that is stored of a model, and reports or repairs what is damaged."""
+"""Reads all that is local of a model, and reports or repairs what is damaged."""
 
-import mmap
+import numpy as np
 
 from deltafin.daemon.jobs import hashes
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.jobs.setup import refetch
 from deltafin.daemon.opening import Model
-from deltafin.daemon.protocol import Done, Verify
-from deltafin.tiers.errors import DeltafinError, StoreError
+from deltafin.daemon.protocol.jobs import Done, Verify
+from deltafin.tiers.errors import DeltafinError, SlotHeld
+from deltafin.tiers.payload import Starts
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import RepoSource
 
@@ -18,45 +18,87 @@ MOST_NAMED = 20
 def verify(job: Job, request: Verify) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
     source, sizes = model.source, model.catalog.sizes
-    local = [unit for unit in range(len(model.catalog)) if source.is_local(unit)]
+    local = np.flatnonzero(source.local()).tolist()
     total = int(sizes[local].sum())
-    count, slot = job.counter("Checking", total), memoryview(mmap.mmap(-1, model.slot_size))
-    damaged = {}
-    for unit in local:
-        try:
-            source.check(unit, slot)
-        except StoreError as error:
-            damaged[unit] = str(error)
+    count, damaged = job.counter("Checking", total), {}
+
+    def check(unit: int) -> None:
+        if notes := source.check(unit, job.buffer(model.slot_size)):
+            damaged[unit] = notes
         count(int(sizes[unit]))
+
+    job.each(local, check, source.readers)
     lines = [f"Checked {len(local):,} units ({format_size(total)}), {len(damaged):,} damaged."]
-    problems = list(damaged.values())[:MOST_NAMED]
+    problems = list(dict.fromkeys(note for unit in sorted(damaged) for note in damaged[unit]))
+    problems = problems[:MOST_NAMED]
     if not isinstance(source, RepoSource):
-        lines.append("A folder is compared with its own first reading, and is never repaired.")
+        lines.append(
+            "A folder is compared with its own first reading, and is never repaired. "
+            "`deltafin import --model REPO` joins it to the hub's hashes."
+        )
         return Done(lines, problems)
-    if damaged and not request.repair:
-        return Done(lines, problems)
+    # What lies on a drive that is away was not checked, and must not be fetched again.
+    if source.problems or (damaged and not request.repair):
+        return Done(lines, list(dict.fromkeys([*source.problems, *problems])))
     if damaged:
-        download(job, source, damaged, "Downloading what was damaged")
-        lines += [*problems, "They were fetched again."]
-    return _compare(job, model, source, request.repair, lines)
+        lines += [*problems, _heal(job, model, source, list(damaged))]
+    return _compare(job, model, source, request, lines)
 
 
-def _compare(job: Job, model: Model, source: RepoSource, repair: bool, lines: list[str]) -> Done:
-    """A unit's own checksum proves only that it is as it was fetched."""
-    agreeing, wrong = 0, []
+def _heal(job: Job, model: Model, source: RepoSource, units: list[int]) -> str:
+    slot, copies, lost = job.buffer(model.slot_size), source.copies, []
+    for unit in units:
+        job.check()
+        holders = copies.holders(unit)
+        bad = [drive for drive in holders if not copies.is_good(drive, unit, slot, [], True)]
+        if starts := source.read_local(unit, slot, []):
+            if bad:
+                copies.write(unit, slot, starts, bad)
+        else:
+            lost.append(unit)
+
+    def store(unit: int, data: memoryview, starts: Starts) -> bool:
+        copies.write(unit, data, starts, copies.holders(unit))
+        return True
+
+    download(job, source, lost, "Downloading what was damaged", store=store)
+    job.drop_cached(model)
+    return (
+        f"{len(units) - len(lost):,} came from another copy, and {len(lost):,} were fetched again."
+    )
+
+
+def _compare(job: Job, model: Model, source: RepoSource, request: Verify, lines: list[str]) -> Done:
+    """A unit's own checksum proves only that it is as it was fetched, or first read."""
+    catalog, unproven = model.catalog, source.local()
+    shards, wrong, agreeing = hashes.whole_shards(catalog, unproven), [], 0
+    count = job.counter(hashes.LABEL, sum(shard.stored for shard in shards))
     try:
-        for shard, agrees in hashes.compare(job, source, hashes.whole_shards(source)):
+        for shard in shards:
+            agrees = hashes.compare(job, model, source, shard, count)
+            unproven[shard.units] = agrees is None
             agreeing += bool(agrees)
             wrong += [shard] * (agrees is False)
     except DeltafinError as error:
         job.check()
+        if isinstance(error, SlotHeld):
+            raise
         lines.append(f"The hub's hashes were not all compared: {error}")
-    if repair:
-        for shard in wrong:
-            refetch(job, model, source, shard)
-            lines.append(f"{shard.name} differed from the hub's SHA-256, and was fetched again.")
-        agreeing, wrong = agreeing + len(wrong), []
-    lines.append(
-        f"{agreeing} of {len(model.catalog.files)} shards are whole with the hub's SHA-256."
-    )
-    return Done(lines, [f"{shard.name} differs from the hub's SHA-256." for shard in wrong])
+    if request.repair:
+        lines += [hashes.repair(job, model, source, shard) for shard in wrong]
+        agreeing += len(wrong)
+    lines.append(f"{agreeing} of {len(catalog.files)} shards are whole with the hub's SHA-256.")
+    if request.refetch:
+        units = np.flatnonzero(unproven).tolist()
+        replaced = hashes.replace_differing(job, model, source, units, "Comparing with the hub")
+        found = f"{hashes.name_units(catalog, replaced)} replaced" if replaced else "none differed"
+        lines.append(f"{len(units):,} other units were compared byte for byte: {found}.")
+        compared = {shard.name for shard in wrong if not request.repair}
+        source.install.change(wrong=tuple(sorted(compared)))
+    elif imported := int(catalog.sizes @ (unproven & ~source.copies.mask())):
+        lines.append(
+            f"{format_size(imported)} of imported weights are unverified, since a hash needs a "
+            "whole shard: `--refetch` downloads them to compare."
+        )
+    differing = source.install.terms.wrong
+    return Done(lines, [f"{name} differs from the hub's SHA-256." for name in differing])

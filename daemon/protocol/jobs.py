@@ -2,8 +2,12 @@
 
 from typing import Literal
 
+import msgspec
+
 from deltafin.daemon.protocol.base import Count, Message
 from deltafin.daemon.protocol.opening import Open
+
+EVERY_MODEL = "*"
 
 
 class Setup(Message, frozen=True):
@@ -14,15 +18,42 @@ class Setup(Message, frozen=True):
     """The first and last layer whose experts a full install fetches."""
     rate_limit: Count | None = None
     dry_run: bool = False
+    drives: list[str] = []
+    """Absolute paths, to be added first."""
+    cap: Count | None = None
+    """The most that a streaming install stores."""
+    memory: Count | None = None
+    """The client's setting, for the projection."""
 
 
 class Verify(Message, frozen=True):
     open: Open
     repair: bool = False
+    refetch: bool = False
+    """Fetches what no hash covers, to compare it."""
 
 
 class Remove(Message, frozen=True):
     open: Open
+
+
+class Import(Message, frozen=True):
+    open: Open
+    """The repo that the folder is taken for, or the folder itself."""
+    path: str
+    kind: Literal["shards", "upstream"]
+    revision: str | None = None
+    is_guess: bool = False
+    convert: bool = False
+
+
+class ChangeDrives(Message, frozen=True):
+    action: Literal["add", "remove", "forget", "rebalance"]
+    path: str = ""
+
+    @property
+    def open(self) -> Open:
+        return Open(EVERY_MODEL, "")
 
 
 class SetupPlan(Message, frozen=True):
@@ -34,6 +65,15 @@ class SetupPlan(Message, frozen=True):
     lacking: int
     """To be freed for the chosen mode."""
     free: int
+    cap: int | None = None
+    placed: dict[str, tuple[int, int]] = {}
+    """With several drives, the bytes of spine and of experts that each is to hold."""
+    volumes: dict[str, int] = {}
+    """Where a full install does not fit, the room of each volume that would make it."""
+    rate: float | None = None
+    """Bytes a second from the remote, where that is known."""
+    seconds_per_token: float | None = None
+    """A dry run's projection, from the reads alone."""
 
 
 class Progress(Message, frozen=True):
@@ -47,7 +87,19 @@ class Progress(Message, frozen=True):
 class Done(Message, frozen=True):
     lines: list[str] = []
     problems: list[str] = []
+    model: str | None = None
+    """What an import has installed."""
 
 
-JobRequest = Setup | Verify | Remove
+class JobState(msgspec.Struct, frozen=True):
+    """A job at work, for `status`."""
+
+    kind: str
+    model: str
+    label: str = ""
+    done: int = 0
+    total: int = 0
+
+
+JobRequest = Setup | Verify | Remove | Import | ChangeDrives
 JobReply = SetupPlan | Progress | Done

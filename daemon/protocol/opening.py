@@ -9,10 +9,12 @@ class Open(Message, frozen=True):
     """A repo, or a folder's absolute path."""
     endpoint: str
     token: str | None = None
+    path: str | None = None
+    """Where the endpoint has the files, if not where the hub has them."""
 
     @property
     def hub(self) -> Hub:
-        return Hub(self.endpoint, self.token)
+        return Hub(self.endpoint, self.token, self.path)
 
 
 class Opening(Message, frozen=True):
@@ -30,3 +32,7 @@ class Opened(Message, frozen=True):
     slot_size: int
     absent_spine: list[int]
     absent_experts: int
+    rate: float | None = None
+    """Bytes a second of the latest downloads."""
+    notes: list[str] = []
+    """Warnings for the user."""

@@ -7,21 +7,29 @@ import shutil
 import stat
 
 import httpx
+import numpy as np
 import pytest
 
 from deltafin.tiers import remote
-from deltafin.tiers.drive import Drive
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.copies import Copies
+from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folder import Folder
+from deltafin.tiers.home import Home
+from deltafin.tiers.install import Install
+from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.models import Manifest, describe
 from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import slot_size
 from deltafin.tiers.remote import Repo
+from deltafin.tiers.shelf import Shelf
 from deltafin.tiers.sources import FolderSource, RepoSource
 from support.hub import FAULTS
 from support.running import catalog_of, flip_bit
 
 REPO = "test/granite"
+MODEL = "0123456789abcdef"
 
 
 class Bench:
@@ -51,10 +59,18 @@ def bench(hub, tiny_granite, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "TIMEOUT", httpx.Timeout(2.0))
     bench = Bench(tiny_granite)
     bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), Hub(hub.url, "secret"))
-    bench.drive = Drive(tmp_path / "drive")
-    bench.drive.prepare()
-    bench.shelf = bench.drive.shelf("0123456789abcdef", bench.catalog)
-    bench.source = lambda: RepoSource(bench.catalog, bench.shelf, lambda _: bench.repo)
+    bench.drives = Drives(Home(tmp_path))
+    bench.drives.prepare()
+    bench.drives.look()
+    bench.root = bench.drives.own.root
+
+    def source():
+        copies = Copies(bench.drives, MODEL, bench.catalog, Ledger(tmp_path / "checksums"))
+        heat = np.zeros(len(bench.catalog.of_kind(Kind.EXPERT)), np.float32)
+        return RepoSource(copies, Install(tmp_path), heat, lambda _: bench.repo)
+
+    bench.source = source
+    bench.path = lambda unit: Shelf(MODEL, bench.catalog).path(bench.root, unit)
     return bench
 
 
@@ -67,7 +83,7 @@ def test_what_is_fetched_once_needs_no_network_again(bench, hub):
     hub.stop()
     source = bench.source()
     assert {bench.load(source, unit).tier for unit in units} == {"drive"}
-    assert stat.S_IMODE(bench.shelf.path(0).stat().st_mode) == 0o600
+    assert stat.S_IMODE(bench.path(0).stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -82,7 +98,7 @@ def test_a_lasting_fault_of_the_hub_stores_nothing(bench, hub, fault):
     hub.fail_next(fault, 100)
     with pytest.raises(StoreError, match=r"Unit L\d+-E\d+ is not on the drive, and test/granite"):
         bench.load(bench.source())
-    assert bench.shelf.units() == set()
+    assert not bench.source().local().any()
 
 
 def test_an_expired_address_is_resolved_again(bench, hub):
@@ -116,15 +132,15 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_unit_is_set_aside_and_fetched_again(bench, hub, damage):
-    source, path = bench.source(), bench.shelf.path(bench.unit)
+    source, path = bench.source(), bench.path(bench.unit)
     bench.load(source), bench.load(source, bench.unit - 1)
-    damage(path, bench.shelf.path(bench.unit - 1))
+    damage(path, bench.path(bench.unit - 1))
     healed = bench.load(source)
     assert healed.tier == "remote"
     assert "was damaged" in healed.warning
     assert bench.load(source).tier == "drive"
 
-    damage(path, bench.shelf.path(bench.unit - 1))
+    damage(path, bench.path(bench.unit - 1))
     hub.stop()
     with pytest.raises(StoreError, match=f"{path.name} was damaged"):
         bench.load(source)
@@ -137,22 +153,22 @@ def test_a_failed_write_leaves_no_file_and_the_unit_is_still_served(bench, monke
 
     monkeypatch.setattr("deltafin.tiers.files.sync", full)
     assert "No space left" in bench.load(bench.source()).warning
-    assert [path.name for path in bench.drive.root.rglob("*.*")] == ["drive.json"]
+    assert [path.name for path in bench.root.rglob("*.*")] == ["drive.json"]
 
 
 def test_what_a_crash_left_half_written_is_swept(bench):
     bench.load(bench.source())
-    litter = bench.shelf.path(bench.unit).with_name("L0-E0.unit.1234.partial")
+    litter = bench.path(bench.unit).with_name("L0-E0.unit.1234.partial")
     litter.write_bytes(b"half")
     assert bench.source().is_local(bench.unit)
     assert not litter.exists()
 
 
 def test_a_drive_of_a_newer_format_is_refused_untouched(bench):
-    marker = bench.drive.root / "drive.json"
+    marker = bench.root / "drive.json"
     marker.write_text('{"version": 2}')
     with pytest.raises(StoreError, match=r"has format 2.*upgrade"):
-        bench.drive.prepare()
+        bench.drives.prepare()
     assert marker.read_text() == '{"version": 2}'
 
 

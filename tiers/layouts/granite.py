@@ -13,6 +13,7 @@ def layout(config: Config) -> Layout:
         layers=layers,
         expert_layers=tuple(range(layers)),
         experts=count(config, "num_local_experts"),
+        top_k=count(config, "num_experts_per_tok", default=2),
         layer=re.compile(r"model\.layers\.(\d+)\.(.+)"),
         # The `switch_mlp` names are those of a checkpoint that mlx-lm saved.
         expert=re.compile(

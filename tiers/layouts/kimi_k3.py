@@ -28,6 +28,7 @@ def layout(config: Config) -> Layout:
         layers=layers,
         expert_layers=tuple(layer for layer in range(dense, layers) if layer % every == 0),
         experts=count(text, "num_experts"),
+        top_k=count(text, "num_experts_per_token", default=1),
         layer=re.compile(r"language_model\.model\.layers\.(\d+)\.(.+)"),
         expert=re.compile(r"block_sparse_moe\.experts\.(?P<id>\d+)\.(?P<part>.+)"),
         matrices=tuple(f"{name}.weight" for name in _MATRICES),

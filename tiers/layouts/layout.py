@@ -17,6 +17,8 @@ class Layout:
     layers: int
     expert_layers: tuple[int, ...]
     experts: int
+    top_k: int
+    """How many of a layer's experts a token uses."""
     layer: re.Pattern[str]
     """Matches a layer's tensor; the groups are its layer and the rest of its name."""
     expert: re.Pattern[str]

@@ -18,7 +18,7 @@ from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.opening import Opener
 from deltafin.daemon.protocol import Setup, SetupPlan, Verify, find_daemon
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers import drive
+from deltafin.tiers import volumes
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.census import census
 from deltafin.tiers.names import Origin
@@ -106,15 +106,15 @@ def test_without_room_for_all_it_streams_and_says_how_much_to_free(home, catalog
     work = Job(home, Opener(home), request.hub, told.append, lambda model: None)
 
     def set_up(room, mode=None):
-        monkeypatch.setattr(drive, "_space", lambda _: drive.Space(room + 500, 500, 4096))
+        monkeypatch.setattr(volumes, "read_space", lambda _: volumes.Space(room + 500, 500, 4096))
         told.clear()
         setup_job.set_up(work, Setup(request, mode))
         return next(plan for plan in told if isinstance(plan, SetupPlan))
 
-    whole = drive.Space(0, 0, 4096).needed(catalog.sizes)
+    whole = volumes.Space(0, 0, 4096).taken(catalog.sizes).sum()
     with pytest.raises(DeltafinError, match="no room for even the spine"):
         set_up(1000)
-    with pytest.raises(DeltafinError, match=r"no room for the whole model .* free 7 B"):
+    with pytest.raises(DeltafinError, match=r"no room for the whole model: free 7 B"):
         set_up(whole - 7, "full")
     assert census(home) == []
     plan = set_up(whole - 7)
@@ -169,7 +169,7 @@ def test_bytes_that_were_spoiled_on_the_way_are_found_by_the_hash(home, hub, cat
     with ExpertStore.connect(REPO) as store:
         with hub.spoiling(catalog.files[file], offset), store.experts(1, [0]) as experts:
             spoiled = as_bytes(experts[0])
-        assert any("arrived damaged" in line for line in job(Setup).lines)
+        assert any("was damaged: unit L1-E0 was fetched again" in line for line in job(Setup).lines)
         expected = k3_expert(raw_tensors(tiny_k3), 1, 0)
         assert spoiled != expected
         wait_until(lambda: [as_bytes(views) for _, views in store.stream(1, [0])] == [expected])

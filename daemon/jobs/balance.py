@@ -1,0 +1,132 @@
+"""Moves a model's units to the drives that should hold them, never dropping the last copy."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.opening import Model
+from deltafin.tiers.copies import Copies
+from deltafin.tiers.drive import Drive
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.payload import Mask
+from deltafin.tiers.placement import Site, place
+from deltafin.tiers.volumes import READERS
+
+
+class Layout:
+    """Where the stored and the `coming` units of a model are to lie."""
+
+    def __init__(
+        self,
+        model: Model,
+        copies: Copies,
+        drives: Sequence[Drive],
+        coming: Mask | None = None,
+        spare: int = 0,
+    ) -> None:
+        self._model, self._copies = model, copies
+        units = copies.mask() if coming is None else copies.mask() | coming
+        for drive in drives:
+            if drive.state == "read-only":
+                units &= ~copies.held(drive)  # They stay where they are.
+        sharers = Counter(drive.space.device for drive in drives if drive.takes(0, True))
+        sites = [_site(copies, drive, sharers[drive.space.device]) for drive in drives]
+        masks = place(units, model.heat.values.ravel(), sites, spare)
+        self.targets = dict(zip(drives, masks, strict=True))
+        self.room = sum(max(0, site.room) for site in sites)
+        """For this model, with what it takes now."""
+        self.lacking = 0
+        """The bytes to free so that all fits."""
+        if (homeless := units & ~np.any(masks, axis=0)).any():
+            needed = sum(int(site.sizes @ mask) for site, mask in zip(sites, masks, strict=True))
+            sizes = max(sites, key=lambda site: site.room).sizes
+            # Below the floor, freeing starts with what is missing of the floor.
+            debt = max(0, -max(drive.space.room for drive in drives))
+            scattered = int(sizes @ homeless) * (len(drives) > 1)
+            self.lacking = max(1, needed + int(sizes @ homeless) - self.room + debt, scattered)
+
+    def drives_of(self, unit: int) -> list[Drive]:
+        return [drive for drive, mask in self.targets.items() if mask[unit]]
+
+    def apply(self, job: Job) -> list[str]:
+        """Moves what is stored. Returns what went wrong with single units."""
+        sizes, notes = self._copies.catalog.sizes, list[str]()
+        left = self._misplaced()
+        count = job.counter("Moving units between drives", int(sizes[left].sum()))
+
+        def move(unit: int, below_floor: bool = False) -> None:
+            if self._move(unit, job.buffer(self._model.slot_size), notes, below_floor):
+                count(int(sizes[unit]))
+
+        # One drive's room may come only with the moves from it, so this goes in rounds.
+        while left:
+            job.each(left, move, READERS)
+            before, left = left, self._misplaced()
+            if left == before:
+                move(left[0], below_floor=True)  # Two full drives can only swap through the floor.
+                if (left := self._misplaced()) == before:
+                    break
+        return list(dict.fromkeys(notes))
+
+    def _misplaced(self) -> list[int]:
+        copies = self._copies
+        differs = [
+            copies.held(drive) != mask
+            for drive, mask in self.targets.items()
+            if drive.is_up and drive.state != "read-only"
+        ]
+        has_place = np.any(list(self.targets.values()), axis=0)
+        return list(np.flatnonzero(np.any(differs, axis=0) & has_place & copies.mask()).tolist())
+
+    def _move(self, unit: int, slot: memoryview, notes: list[str], below_floor: bool) -> bool:
+        copies, targets = self._copies, self.drives_of(unit)
+        size = copies.shelf.file_size(unit)
+        lacking = [drive for drive in targets if not copies.held(drive)[unit]]
+        takers = [drive for drive in lacking if drive.takes(size, below_floor)]
+        try:
+            if takers and (starts := copies.read(unit, slot, notes)):
+                for drive in takers:
+                    copies.copy_to(drive, unit, slot, starts)
+            holders = copies.holders(unit)
+            surplus = [drive for drive in holders if drive not in targets]
+            keepers = (drive for drive in holders if drive in targets)
+            # Read back first: a copy that was only written may be the bad one.
+            if surplus and any(copies.is_good(d, unit, slot, notes, True) for d in keepers):
+                for drive in surplus:
+                    _delete(copies, drive, unit)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot write to {error.filename or 'a drive'} ({error.strerror}): mend that, and "
+                "run the command again. Nothing is lost."
+            ) from error
+        return set(copies.holders(unit)) == set(targets)
+
+
+def _delete(copies: Copies, drive: Drive, unit: int) -> None:
+    try:
+        copies.delete(drive, unit)
+    except OSError:
+        if not (drive.is_up and (drive.entry.is_draining or drive.state == "read-only")):
+            raise
+        # A drive that turned read-only, as failing ones do, can still be left behind.
+        copies.held(drive)[unit] = False
+
+
+def _site(copies: Copies, drive: Drive, sharers: int) -> Site:
+    """Folders on one file system share its room."""
+    sizes, held = drive.space.taken(copies.catalog.sizes), copies.held(drive).copy()
+    room = int(sizes @ held) + max(0, drive.space.room) // sharers if drive.takes(0, True) else 0
+    return Site(drive.speed, room, sizes, held)
+
+
+def spare_experts(model: Model, cap: int | None, coming: Mask | None = None) -> int:
+    """How many experts may yet be fetched on demand."""
+    copies, sizes = model.source.copies, model.catalog.sizes
+    local = model.source.local() if coming is None else model.source.local() | coming
+    absent = int((~local[-model.heat.values.size :]).sum())
+    if cap is None or copies is None:
+        return absent
+    stored = copies.mask() if coming is None else copies.mask() | coming
+    return min(absent, max(0, cap - int(sizes @ stored)) // int(sizes[-1]))

@@ -1,0 +1,72 @@
+"""Replaces upstream's legacy `.npz` experts with raw files: the one change made to an import."""
+
+import contextlib
+import stat
+from functools import partial
+
+from deltafin.daemon.jobs.job import Job
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.files import PARTIAL, atomic_file
+from deltafin.tiers.imports import Import
+from deltafin.tiers.sources import RepoSource
+from deltafin.tiers.spans import Span, read_spans
+from deltafin.tiers.upstream import EXPERTS, Upstream
+
+WORKERS = 2
+
+
+def convert_legacy(job: Job, source: RepoSource) -> list[str]:
+    """Of every imported folder. It needs room for one expert at a time, and can be resumed."""
+    lines = []
+    for each in source.imports:
+        if isinstance(each.files, Upstream):
+            lines += _convert_folder(job, source, each, each.files)
+    return lines
+
+
+def _convert_folder(job: Job, source: RepoSource, found: Import, files: Upstream) -> list[str]:
+    sizes, units, left = source.catalog.sizes, sorted(files.legacy), []
+    count = job.counter("Converting legacy experts", int(sizes[units].sum()))
+    for path in found.guard.each((found.folder / EXPERTS).glob(f"L*-E*.bin.*{PARTIAL}")):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+    def convert(unit: int) -> None:
+        slot = job.buffer(2 * int(sizes[unit]) + 65536)
+        try:
+            if why := found.guard.call(partial(_convert, files, unit, slot)):
+                left.append(why)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot convert in {found.folder} ({error.strerror}): it must be writable, with "
+                "room for an expert. Nothing is lost."
+            ) from error
+        count(int(sizes[unit]))
+
+    job.each(units, convert, WORKERS)
+    return [f"Converted {len(units) - len(left):,} legacy experts.", *sorted(left)[:20]]
+
+
+def _convert(files: Upstream, unit: int, slot: memoryview) -> str | None:
+    """Says why the legacy file stays, if it does."""
+    legacy, raw = files.path(unit, ".npz"), files.path(unit, ".bin")
+    try:
+        data = files.unpack(unit)
+    except OSError as error:
+        return f"{legacy} stays, since {error.strerror}."
+    if not files.has_raw(unit):
+        with atomic_file(raw) as file:
+            file.write(data)
+        with contextlib.suppress(OSError):  # exFAT has no modes.
+            raw.chmod(stat.S_IMODE(legacy.stat().st_mode))
+        is_new = True
+    else:
+        is_new = False
+    (start,) = read_spans([[Span(raw, 0, len(data))]], slot)
+    if bytes(slot[start : start + len(data)]) != data:
+        if is_new:
+            raw.unlink()  # It would win over the good one.
+        return f"{legacy} stays, since {raw.name} does not read the same."
+    legacy.unlink()
+    files.legacy.discard(unit)
+    return None

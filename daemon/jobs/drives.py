@@ -1,0 +1,98 @@
+"""Adds and removes drives, and spreads every model over them."""
+
+import contextlib
+from pathlib import Path
+
+from deltafin.daemon.jobs.balance import Layout, spare_experts
+from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.opening import Model
+from deltafin.daemon.protocol.jobs import ChangeDrives, Done
+from deltafin.tiers.drive import MARKER, Drive
+from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.sizes import format_need, format_size
+from deltafin.tiers.sources import RepoSource
+
+
+def change_drives(job: Job, request: ChangeDrives) -> Done:
+    drives, path = job.opener.drives, Path(request.path)
+    if request.action in ("add", "rebalance"):
+        lines = add(job, path) if request.action == "add" else []
+        drives.require_all()
+        notes = [note for m in job.opener.installed() for note in _layout(job, m).apply(job)]
+        return Done([*lines, *notes])
+    drives.look()
+    drive = drives.find(path)
+    if drive is None:
+        raise InputError(f"{path} is not one of the drives: `deltafin drives list` shows them.")
+    if all(other.entry.is_draining for other in drives.all if other is not drive):
+        raise StoreError(f"{drive.name} is the only drive: add another first.")
+    if request.action == "remove":
+        return _drain(job, drive)
+    if drive.is_home:
+        raise InputError("The home's own drive can be emptied, but not forgotten.")
+    drives.drop(drive)
+    return Done([f"{drive.name} is forgotten. Its files stay, and count again if it is added."])
+
+
+def add(job: Job, path: Path) -> list[str]:
+    drives = job.opener.drives
+    drives.look()
+    drive = drives.add(path)
+    speed, free = format_size(drive.speed), format_size(drive.space.free)
+    lines = [f"{drive.name} reads {speed}/s, with {free} free."]
+    others = (d for d in drives.all if d is not drive and d.is_up and not d.entry.is_draining)
+    if twin := next((d for d in others if d.space.device == drive.space.device), None):
+        lines.append(f"It is on the same volume as {twin.name}, so it adds neither room nor speed.")
+    return lines
+
+
+def _layout(job: Job, model: Model) -> Layout:
+    source = model.source
+    assert source.copies
+    spare = spare_experts(model, source.install.terms.cap) if isinstance(source, RepoSource) else 0
+    return Layout(model, source.copies, job.opener.drives.all, spare=spare)
+
+
+def _drain(job: Job, drive: Drive) -> Done:
+    drives = job.opener.drives
+    drives.require_all()
+    models, notes = job.opener.installed(), []
+    was_draining, drive.entry.is_draining = drive.entry.is_draining, True
+    if lacking := sum(_layout(job, model).lacking for model in models):
+        drive.entry.is_draining = was_draining
+        raise StoreError(
+            f"The other drives have no room for what {drive.name} holds: "
+            f"free {format_need(lacking)}, add a drive, or remove a model."
+        )
+    drives.save()
+    for model in models:
+        notes += _layout(job, model).apply(job)
+    drives.require_all()
+    for model in models:
+        assert model.source.copies
+        if left := int(model.source.copies.held(drive).sum()):
+            raise StoreError(
+                f"{left:,} units of {model.manifest.name} could not be moved off {drive.name}"
+                f"{f' ({notes[0]})' if notes else ''}: make room on the other drives, or run "
+                "`deltafin verify --repair`, and try again."
+            )
+    _tidy(drive)
+    drives.drop(drive)
+    return Done([*notes, f"{drive.name} is no longer used."])
+
+
+def _tidy(drive: Drive) -> None:
+    """Only what is empty or was set aside: another home may have units there."""
+
+    def tidy() -> None:
+        for path in drive.root.glob("*/*/*.bad"):
+            path.unlink()
+        for folder in (*drive.root.glob("*/*/"), *drive.root.glob("*/")):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        if not drive.is_home and [path.name for path in drive.root.iterdir()] == [MARKER]:
+            (drive.root / MARKER).unlink()
+            drive.root.rmdir()
+
+    with contextlib.suppress(OSError):
+        drive.change(tidy)

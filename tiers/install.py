@@ -1,0 +1,60 @@
+"""What is settled about one installed model, beside its description."""
+
+import contextlib
+import threading
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.files import read_record, write_record
+
+VERSION = 1
+INSTALL = "install.json"
+
+
+class Imported(msgspec.Struct, frozen=True):
+    """A folder whose weights are read in place."""
+
+    path: str
+    kind: Literal["shards", "upstream"]
+    sizes: dict[str, int] = {}
+    """The shards that were accepted."""
+
+
+class Terms(msgspec.Struct, frozen=True):
+    version: int = VERSION
+    mode: Literal["full", "stream"] = "stream"
+    """Only a streaming install ever evicts."""
+    cap: int | None = None
+    rate: float | None = None
+    """Bytes a second of the latest downloads."""
+    imports: tuple[Imported, ...] = ()
+    checked: tuple[str, ...] = ()
+    """Shards that were found to have the hub's SHA-256."""
+    wrong: tuple[str, ...] = ()
+    """And those that were found not to. The model is not run until they are repaired."""
+
+
+class Install:
+    def __init__(self, model_folder: Path) -> None:
+        self._path = model_folder / INSTALL
+        self._lock = threading.Lock()
+        self.terms = Terms()
+        with contextlib.suppress(FileNotFoundError):
+            self.terms = read_record(self._path, Terms, VERSION)
+
+    def change(self, **fields: Any) -> None:
+        with self._lock:
+            terms = msgspec.structs.replace(self.terms, **fields)
+            if terms == self.terms:
+                return
+            # Also if it cannot be saved: a wrong shard must be refused on a full disk too.
+            self.terms = terms
+            try:
+                write_record(self._path, terms)
+            except OSError as error:
+                raise StoreError(
+                    f"Cannot write {self._path} ({error.strerror}): free some space."
+                ) from error
