@@ -1,6 +1,8 @@
 """The `deltafind` command."""
 
+import enum
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,14 +12,29 @@ from deltafin.cli.shell import Json, Memory, announced_settings, new_app, run, s
 app = new_app("Holds the weights of Deltafin's models, and serves them to its clients.")
 
 
+class Manager(enum.StrEnum):
+    LAUNCHD = "launchd"
+    SYSTEMD = "systemd"
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
 @app.command()
 def start(
     memory: Memory = None,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
     exit_after: Annotated[float | None, typer.Option(hidden=True)] = None,
+    service_log: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Start the daemon, in the foreground unless detached."""
+    if service_log:
+        from deltafin.daemon.process import run_service
+
+        os._exit(run_service(service_log))
+
     settings = announced_settings(memory=memory)
     if not detach:
         from deltafin.daemon.process import run_daemon
@@ -29,14 +46,16 @@ def start(
 
     from deltafin.client.control import ask_daemon, other_setting, start_daemon
 
-    address, is_new = start_daemon(settings.home, settings.memory, on_demand=False)
+    address, is_new = start_daemon(settings.home, settings.memory, on_demand=False, warn=warn)
     if is_new:
-        say(f"deltafind is running (pid {address.pid}), and logs to {settings.home.log}.")
-        return
-    say(f"deltafind is already running (pid {address.pid}).")
+        how = " as a service" * address.is_service
+        say(f"deltafind is running{how} (pid {address.pid}), and logs to {settings.home.log}.")
+    else:
+        say(f"deltafind is already running (pid {address.pid}).")
     report = ask_daemon(settings.home)
     if report and (warning := other_setting(settings.memory, report.memory_setting)):
-        say(f"warning: {warning}")
+        lasting = f" The service takes its size from {settings.home.config}."
+        warn(warning + lasting * address.is_service)
 
 
 @app.command()
@@ -55,6 +74,26 @@ def status(json: Json = False) -> None:
     from deltafin.cli.status import show_status
 
     show_status(json, with_models=False)
+
+
+@app.command()
+def install(
+    show: Annotated[
+        Manager | None, typer.Option("--print", help="Only print the file, on any system.")
+    ] = None,
+) -> None:
+    """Run the daemon as a service, which starts at login and again after a crash."""
+    from deltafin.cli import service
+
+    service.print_file(show) if show else service.install()
+
+
+@app.command()
+def uninstall() -> None:
+    """Stop and remove the service. Models and settings stay."""
+    from deltafin.cli import service
+
+    service.uninstall()
 
 
 def main() -> None:

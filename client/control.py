@@ -1,15 +1,18 @@
 """Starts, asks and stops the daemon of a home."""
 
 import contextlib
+import logging
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from typing import IO
 
 from deltafin.client.link import DaemonLost, Link
+from deltafin.client.service import Service, installed_service
 from deltafin.daemon.protocol import Address, Report, Status, find_daemon, read_address
 from deltafin.daemon.settings import daemon_environment
 from deltafin.tiers.errors import DaemonError
@@ -17,25 +20,70 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.locks import is_locked
 from deltafin.tiers.sizes import format_size
 
+log = logging.getLogger("deltafin")
+
+# -P keeps the working folder out of the import path.
+DELTAFIND = (sys.executable, "-P", "-m", "deltafin.cli.deltafind")
 START_S = 60.0
+SERVICE_START_S = 30.0
 STOP_S = 10.0
 REPORT_S = 3.0
 IDLE_EXIT_S = 600
 
 
-def start_daemon(home: Home, memory: int | None, on_demand: bool) -> tuple[Address, bool]:
-    """The running daemon, and whether this call started it."""
+def start_daemon(
+    home: Home, memory: int | None, on_demand: bool, warn: Callable[[str], None] = log.warning
+) -> tuple[Address, bool]:
+    """The running daemon, and whether this call started it: through the service, if installed."""
     if address := find_daemon(home):
         return address, False
     home.prepare()
-    # -P keeps the working folder out of the import path.
-    command = [sys.executable, "-P", "-m", "deltafin.cli.deltafind", "start", "--quiet"]
-    command += ["--memory", str(memory or "auto")]
+    if service := installed_service(home):
+        try:
+            return start_service(service), True
+        except DaemonError as error:
+            warn(f"{error} Meanwhile a daemon runs without the service.")
+    return _start_directly(home, memory, on_demand)
+
+
+def start_service(service: Service) -> Address:
+    home = service.home
+    for _ in range(2):  # Once more, since the manager may have found one that was stopping.
+        stale, logged = _stale_address(home), service.log_size()
+        pid = service.start()
+        deadline = time.monotonic() + SERVICE_START_S
+        while True:
+            is_over = not _may_live(pid) or time.monotonic() > deadline
+            if (address := find_daemon(home)) and address != stale:
+                return address
+            if is_over:
+                break
+            time.sleep(0.01)
+        if why := service.last_error(after=logged):
+            raise DaemonError(f"The service could not start: {why}")
+        if _may_live(pid):
+            break
+    raise DaemonError(f"The service did not start: see {service.log}, or run `deltafin doctor`.")
+
+
+def _may_live(pid: int | None) -> bool:
+    """None is a process whose id is not known."""
+    import psutil
+
+    return pid is None or (pid > 0 and psutil.pid_exists(pid))
+
+
+def _stale_address(home: Home) -> Address | None:
+    """A killed daemon's address looks good again once the new one has the lock."""
+    return None if is_locked(home.lock) else read_address(home)
+
+
+def _start_directly(home: Home, memory: int | None, on_demand: bool) -> tuple[Address, bool]:
+    command = [*DELTAFIND, "start", "--quiet", "--memory", str(memory or "auto")]
     command += ["--exit-after", str(IDLE_EXIT_S)] if on_demand else []
     for _ in range(2):  # Once more, since it may have lost to a daemon that was stopping.
         with tempfile.TemporaryFile(dir=home.run) as errors:
-            # A killed daemon's address looks good again once the new one has the lock.
-            stale = None if is_locked(home.lock) else read_address(home)
+            stale = _stale_address(home)
             child = _spawn(command, home, errors)
             deadline = time.monotonic() + START_S
             while child.returncode is None and find_daemon(home) in (None, stale):
@@ -78,14 +126,14 @@ def other_setting(asked: int | None, running: int | None) -> str | None:
     )
 
 
-def ask_daemon(home: Home) -> Report | None:
+def ask_daemon(home: Home, patience_s: float = REPORT_S) -> Report | None:
     """None if no daemon runs."""
     address = find_daemon(home)
     if address is None:
         return None
     with contextlib.suppress(DaemonLost), Link(home, address) as link:
         link.send(Status())
-        report = link.receive(REPORT_S)
+        report = link.receive(patience_s)
         assert isinstance(report, Report)
         return report
     return None
@@ -93,26 +141,35 @@ def ask_daemon(home: Home) -> Report | None:
 
 def stop_daemon(home: Home) -> int | None:
     """The pid of the daemon that was stopped. Signals reach one of any version, or a hung one."""
+    address = find_daemon(home)
+    has_ended = address is None or _ends(home, address, signal.SIGTERM, signal.SIGCONT)
+    # Only a clean exit takes its address along. After any other, the service would start again.
+    is_clean = address is not None and has_ended and read_address(home) != address
+    if not is_clean and (service := installed_service(home)):
+        with contextlib.suppress(DaemonError):  # A manager that is not there restarts nothing.
+            service.halt()
+    if address and not has_ended and not _ends(home, address, signal.SIGKILL):
+        raise DaemonError(f"The daemon (pid {address.pid}) does not stop: a drive may be hanging.")
+    return address.pid if address else None
+
+
+def _ends(home: Home, address: Address, *signals: int) -> bool:
     import psutil  # Slow to import, and `status` does not need it.
 
-    address = find_daemon(home)
-    if address is None:
-        return None
     try:
         process = psutil.Process(address.pid)
-        for numbers in (signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,):
-            for number in numbers:
-                process.send_signal(number)
-            deadline = time.monotonic() + STOP_S
-            while time.monotonic() < deadline:
-                # Not just its lock: the next daemon's plan counts on its memory being free.
-                if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
-                    return address.pid
-                time.sleep(0.01)
+        for number in signals:
+            process.send_signal(number)
+        deadline = time.monotonic() + STOP_S
+        while time.monotonic() < deadline:
+            # Not just its lock: the next daemon's plan counts on its memory being free.
+            if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
+                return True
+            time.sleep(0.01)
     except psutil.NoSuchProcess:
         if find_daemon(home) != address:
-            return address.pid
+            return True
         raise DaemonError("The daemon runs in another container: stop it there.") from None
     except psutil.AccessDenied:
         raise DaemonError(f"The daemon (pid {address.pid}) is not yours to stop.") from None
-    raise DaemonError(f"The daemon (pid {address.pid}) does not stop: a drive may be hanging.")
+    return False

@@ -39,7 +39,7 @@ def run_job(
     on_plan: Callable[[SetupPlan], None] = lambda plan: None,
 ) -> Done:
     """The job ends with this call, however that ends. Asking again resumes it."""
-    address, _ = start_daemon(settings.home, settings.memory, on_demand=True)
+    address, _ = start_daemon(settings.home, settings.memory, on_demand=True, warn=observer.warn)
     with (
         awake(),
         Link(settings.home, address, observer.warn) as link,

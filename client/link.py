@@ -11,6 +11,7 @@ import zmq
 
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Address, Reply, Request
+from deltafin.daemon.protocol.address import check_release
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 from deltafin.tiers.locks import try_lock
@@ -33,8 +34,7 @@ class Link:
     ) -> None:
         """Without `warn`, for long waits, it takes no lock and can only ask for the status."""
         self._warn = warn
-        if address.version != protocol.VERSION:
-            raise protocol.version_mismatch(address.version)
+        check_release(address, protocol.VERSION)
         self.address = address
         self._home = home
         identity = f"{os.getpid()}-{secrets.token_hex(8)}"

@@ -1,23 +1,25 @@
-"""The daemon as a process: its lock, its address, its log and its signals."""
+"""The daemon as a process: its lock, its address and its signals."""
 
 import contextlib
 import logging
-import logging.handlers
+import math
 import os
 import secrets
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
 
 from deltafin.daemon import protocol
+from deltafin.daemon.logs import StandardErrorLog, logging_to, rotating
+from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.server import Options, Server
-from deltafin.tiers.errors import DaemonError
+from deltafin.daemon.settings import load_settings
+from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.files import private_folder, write_record
 from deltafin.tiers.home import Home
 from deltafin.tiers.locks import is_locked, try_lock
@@ -26,18 +28,22 @@ from deltafin.tiers.machine import raise_file_limit
 log = logging.getLogger(__name__)
 
 LONGEST_SOCKET_PATH = 100  # macOS allows 104 bytes.
-LOG_BYTES = 5_000_000
 LOCK_WAIT_S = 5.0
 
 
-def run_daemon(home: Home, options: Options, echo: bool = False) -> None:
+class Crashed(DaemonError):
+    """The daemon failed while it served, so a new one may well work."""
+
+
+def run_daemon(home: Home, options: Options, echo: bool = False, is_service: bool = False) -> None:
     """Serves until it is told to stop. `echo` copies the log to standard error."""
     os.umask(0o077)
     raise_file_limit()
     home.prepare()
     try:
-        with _sole_lock(home) as lock, _logging(home, echo):
-            _serve(home, options, lock)
+        echoes = [logging.StreamHandler(sys.stderr)] if echo else []
+        with _sole_lock(home) as lock, logging_to(rotating(home.log), *echoes):
+            _serve(home, options, lock, is_service)
     except OSError as error:
         raise DaemonError(
             f"The daemon cannot use {error.filename or home.root} ({error.strerror}): "
@@ -45,7 +51,36 @@ def run_daemon(home: Home, options: Options, echo: bool = False) -> None:
         ) from error
 
 
-def _serve(home: Home, options: Options, lock: BinaryIO) -> None:
+def run_service(log_path: Path) -> int:
+    """The exit code. It is 0 unless another try may help, since launchd never gives up."""
+    os.umask(0o077)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The home's log remains.
+            log_path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(logging_to(StandardErrorLog(log_path)))
+        try:
+            settings = load_settings()
+            if not settings.home.root.is_dir():
+                # Making it would fill the mount point of a drive that is unplugged.
+                raise DaemonError(
+                    f"The home folder {settings.home.root} is absent: plug in its drive, "
+                    "or run `deltafind uninstall`."
+                )
+            for warning in settings.warnings:
+                log.warning(warning)
+            # As if on demand, so that the first client's --memory holds, but it never leaves.
+            run_daemon(settings.home, Options(settings.memory, math.inf), is_service=True)
+        except Crashed:
+            return 1
+        except DeltafinError as error:
+            log.error("%s", error)
+        except Exception:
+            log.exception("Crashed")
+            return 1
+    return 0
+
+
+def _serve(home: Home, options: Options, lock: BinaryIO, is_service: bool) -> None:
     def owns_home() -> bool:
         try:
             return os.path.samestat(os.fstat(lock.fileno()), home.lock.stat())
@@ -55,18 +90,29 @@ def _serve(home: Home, options: Options, lock: BinaryIO) -> None:
     home.address.unlink(missing_ok=True)
     _sweep_clients(home)
     socket = _socket_path(home)
-    address = protocol.Address(protocol.VERSION, os.getpid(), secrets.token_hex(6), str(socket))
+    epoch = secrets.token_hex(6)
+    address = protocol.Address(
+        protocol.VERSION, os.getpid(), epoch, str(socket), RELEASE, is_service
+    )
     server = Server(home, address, options)
+    is_told_to_stop = False
+
+    def stop(*_: object) -> None:
+        nonlocal is_told_to_stop
+        is_told_to_stop = True
+        server.stop()
+
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: server.stop())
+            signal.signal(number, stop)
     write_record(home.address, address)
-    log.info("Started with pid %d, listening at %s", address.pid, socket)
+    log.info("Started release %s with pid %d, listening at %s", RELEASE, address.pid, socket)
     try:
         server.run(owns_home)
-    except Exception:
+    except Exception as error:
         log.exception("Crashed")
-        raise
+        if not is_told_to_stop:  # Else the service manager would undo the stop.
+            raise Crashed(f"The daemon crashed ({error!r}): see {home.log}.") from error
     finally:
         # In a home that was made anew, these belong to another daemon.
         if owns_home():
@@ -104,25 +150,3 @@ def _socket_path(home: Home) -> Path:
     if folder.is_symlink():
         raise DaemonError(f"{folder} is a link, which another user may have made: remove it.")
     return private_folder(folder) / f"{xxhash.xxh3_64_hexdigest(os.fsencode(home.root))}.sock"
-
-
-@contextlib.contextmanager
-def _logging(home: Home, echo: bool) -> Iterator[None]:
-    handlers: list[logging.Handler] = [
-        logging.handlers.RotatingFileHandler(
-            home.log, maxBytes=LOG_BYTES, backupCount=2, encoding="utf-8"
-        ),
-        *([logging.StreamHandler(sys.stderr)] if echo else []),
-    ]
-    logger = logging.getLogger("deltafin")
-    logger.setLevel(logging.INFO)
-    for handler in handlers:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            logger.removeHandler(handler)
-            with contextlib.suppress(OSError):
-                handler.close()

@@ -1,0 +1,49 @@
+"""The daemon's logs, which rotate."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+from collections.abc import Iterator
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+LOG_BYTES = 5_000_000
+OLDER_LOGS = 2
+
+
+def rotating(path: Path) -> logging.Handler:
+    return RotatingFileHandler(path, maxBytes=LOG_BYTES, backupCount=OLDER_LOGS, encoding="utf-8")
+
+
+class StandardErrorLog(RotatingFileHandler):
+    """A log that is also standard error, so that it shows a crash that Python cannot catch."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, maxBytes=LOG_BYTES, backupCount=OLDER_LOGS, encoding="utf-8")
+        self._take_standard_error()
+        faulthandler.enable(2)
+
+    def doRollover(self) -> None:
+        super().doRollover()
+        self._take_standard_error()
+
+    def _take_standard_error(self) -> None:
+        assert self.stream
+        os.dup2(self.stream.fileno(), 2)
+
+
+@contextlib.contextmanager
+def logging_to(*handlers: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("deltafin")
+    logger.setLevel(logging.INFO)
+    for handler in handlers:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            logger.removeHandler(handler)
+            with contextlib.suppress(OSError):
+                handler.close()
