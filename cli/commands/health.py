@@ -1,5 +1,7 @@
 """The commands that show how things stand."""
 
+from typing import Annotated
+
 import typer
 
 from deltafin.cli.shell import Json
@@ -8,8 +10,23 @@ app = typer.Typer()
 
 
 @app.command()
-def status(json: Json = False) -> None:
-    """Show the daemon, and what is held of each model."""
+def status(
+    json: Json = False,
+) -> None:
+    """Show the daemon, the drives, and what is where of each model."""
     from deltafin.cli.status import show_status
 
     show_status(json, with_models=True)
+
+
+@app.command()
+def doctor(
+    checks: Annotated[
+        list[str] | None, typer.Argument(metavar="[CHECK]...", help="By default, all.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Check that this machine can run Deltafin, and say how to mend what fails."""
+    from deltafin.cli.doctor import run_doctor
+
+    run_doctor(checks or [], json)

@@ -9,16 +9,25 @@ from pathlib import Path
 from deltafin.tiers.machine import read_memory, usable_cores
 from deltafin.tiers.sizes import format_size
 
+PACKAGES = ("deltafin", "mlx", "mlx-lm", "numpy", "pyzmq")
+
 
 def describe_machine() -> dict[str, str]:
     memory = read_memory()
-    versions = (f"{name} {metadata.version(name)}" for name in ("deltafin", "mlx", "mlx-lm"))
+    versions = (f"{name} {_version(name)}" for name in PACKAGES)
     return {
         "system": platform.platform(),
         "processor": f"{_processor()}, {usable_cores()} cores used",
         "memory": f"{format_size(memory.total)}, {format_size(memory.available)} free",
         "software": ", ".join((*versions, f"Python {platform.python_version()}")),
     }
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "missing"
 
 
 def _processor() -> str:

@@ -1,0 +1,97 @@
+"""The doctor's checks of where weights come from: the drives and the hub."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from deltafin.client.diagnostics.finding import Finding, from_sentence
+from deltafin.client.jobs import open_request
+from deltafin.client.service_files import PROXIES
+from deltafin.daemon.settings import Settings, daemon_environment
+from deltafin.tiers import volumes
+from deltafin.tiers.census import survey
+from deltafin.tiers.direct import ALIGNMENT, DirectFile
+from deltafin.tiers.drives import Drives
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.files import PARTIAL
+from deltafin.tiers.models import Models
+from deltafin.tiers.names import ALIASES, REVISIONS, Origin, short_name
+from deltafin.tiers.remote import Repo
+from deltafin.tiers.sizes import format_size
+
+
+def check_direct_io(settings: Settings, scratch: Path) -> Iterator[Finding]:
+    drives = Drives(settings.home, is_writer=False)
+    drives.look()
+    usable = [drive for drive in drives.all if drive.state == "ok"]
+    if not usable:
+        yield Finding("warning", "No drive takes a sample file.", "See the check of the drives.")
+    for drive in usable:
+        try:
+            yield _try_direct(drive.name, volumes.existing(drive.root))
+        except OSError as error:
+            detail = f"{drive.name} cannot write and read a sample ({error.strerror})."
+            yield Finding("failed", detail, "Check its permissions, its room and its cable.")
+
+
+def _try_direct(name: str, folder: Path) -> Finding:
+    sample, slot = os.urandom(16 * ALIGNMENT), memoryview(mmap.mmap(-1, 16 * ALIGNMENT))
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=PARTIAL) as file:
+        file.write(sample)
+        file.flush()
+        with DirectFile(Path(file.name)) as reader:
+            reader.read_into(slot, 0, len(sample))
+    if slot != sample:
+        remedy = "Do not keep weights on it: check its cable and its file system."
+        return Finding("failed", f"{name} gave back other bytes than were written.", remedy)
+    if not reader.is_direct:
+        detail = f"{name} refuses direct reads, so the system caches every weight a second time."
+        return Finding("warning", detail, "Use a local drive with ext4, XFS, APFS or exFAT.")
+    return Finding("ok", f"{name} reads directly, at {format_size(volumes.measure(folder))}/s.")
+
+
+def check_drives(settings: Settings, scratch: Path) -> Iterator[Finding]:
+    found = survey(settings.home)
+    for drive in found.drives:
+        if drive.problem:
+            is_readable = drive.state in ("read-only", "full", "draining")
+            yield from_sentence("warning" if is_readable else "failed", drive.problem)
+        else:
+            yield Finding("ok", f"{drive.path} has {format_size(drive.free)} free.")
+    for model in found.holdings:
+        if model.problem:
+            remedy = "Mend that, or forget the model with `deltafin remove`."
+            yield Finding("warning", f"{model.name}: {model.problem}", remedy)
+        else:
+            local = f"{model.experts_local:,} of {model.experts_total:,} experts"
+            yield Finding("ok", f"{model.name} has {local} here ({model.mode}).")
+
+
+def check_hub(settings: Settings, scratch: Path) -> Iterator[Finding]:
+    """Asks for a few bytes of the default model, or of Granite if that is a folder."""
+    origin = settings.origin()
+    origin = Origin(ALIASES["granite"]) if origin.is_folder else origin
+    hub, revision = open_request(settings, origin).hub, REVISIONS.get(origin.name)
+    files = ["model.safetensors", "model.safetensors.index.json"]
+    models = Models(settings.home.models)
+    with contextlib.suppress(StoreError):  # The check of the drives reports it.
+        if manifest := models.find(origin.name):
+            revision, files = manifest.revision, models.catalog(manifest).files[:1]
+    started = time.monotonic()
+    repo = Repo(origin.name, revision or Repo(origin.name, "main", hub).commit(), hub)
+    # Weights come from another host than small files do, which a firewall may block alone.
+    file = next((file for file in files if repo.size(file)), None)
+    name = short_name(origin.name)
+    if file is None:
+        yield Finding("failed", f"{hub.endpoint} lacks {name}'s weights.", "Use another endpoint.")
+        return
+    repo.read(file, 0, 8)
+    took = f"{time.monotonic() - started:.1f} s"
+    how = "with a token" if hub.token else "without a token"
+    if proxies := [name for name in daemon_environment(settings.home) if name.lower() in PROXIES]:
+        how += f", and with {', '.join(sorted(proxies))} set"
+    yield Finding("ok", f"{hub.endpoint} served a range of {name} in {took}, {how}.")
