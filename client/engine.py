@@ -47,7 +47,6 @@ class Engine:
         if choice.maps_writable:
             session.map_writable()
         self._parts = Parts(self.weights, backend)
-        self._parts.routing._is_collected = True
         with mx.stream(backend.device):
             try:
                 stock = family.stock(config)

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from deltafin.client.link import DaemonLost
 from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
+from deltafin.daemon.protocol.leases import Step
 from deltafin.tiers import memory
 from deltafin.tiers.catalog import Catalog, Tensor
 from deltafin.tiers.errors import BudgetError
@@ -48,6 +49,7 @@ class Lease:
     """Where the bytes came from, until their first use."""
     keep: bool
     users: int = 0
+    is_new: bool = True
     prepared: Any = None
     """Whatever its user derives from `tensors`, kept for the next use."""
 
@@ -95,9 +97,13 @@ class Leases:
         """Returns the tier that this use counts under."""
         lease.users += 1
         tier, lease.tier = lease.tier, "memory"
-        if lease.keep:
+        if lease.keep and not lease.is_new:  # The daemon counts the grant as the first use.
             self._news.used.append(lease.unit)
+        lease.is_new = False
         return tier
+
+    def step(self, step: Step) -> None:
+        self._news.steps.append(step)
 
     def finish(self, lease: Lease) -> None:
         lease.users -= 1
@@ -139,9 +145,8 @@ class Leases:
         if self._recalled:
             self.drop(list(self._recalled))
         news = self._news
-        if not (
-            news.want or news.release or news.hurry or news.unmapped or (even_hits and news.used)
-        ):
+        is_due = news.want or news.release or news.hurry or news.unmapped or news.steps
+        if not (is_due or (even_hits and news.used)):
             return None
         self._news = Ask()
         return news

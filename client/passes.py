@@ -86,7 +86,7 @@ def _compute(network: Network, parts: Parts, layer: int, steps: list[Step]) -> N
         for step, rows in zip(steps, _slices(len(step.ids) for step in steps), strict=True)
     ]
     stream = network.layer(layer, _gather([step._place for step in steps]), spans)
-    chosen = parts.routing._chosen.get(layer)
+    chosen = parts.routing.chosen(layer)
     for step, span in zip(steps, spans, strict=True):
         step._after[layer] = span.after
         if chosen:

@@ -18,6 +18,7 @@ from deltafin.client.observer import Observer
 from deltafin.client.routes import Outbox, Routes
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update, Urgency
+from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import Flush, Flushed
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.catalog import CATALOG, Catalog
@@ -88,7 +89,7 @@ class Session:
         """Makes sure that `slots` units can be held at once. See `protocol.Reserve`."""
         with self._lock:
             is_first = self._reserve is None
-            request = Reserve(slots, state, growth, device, self._memory)
+            request = Reserve(slots, state, growth, device, self._memory, self.settings.prefetch)
             plan = self._surviving(lambda: self._plan(request))
             self._reserve = request
             if is_first and (warning := other_setting(self.settings.memory, plan.setting)):
@@ -104,6 +105,14 @@ class Session:
                 self._leases.want(units, urgency)
                 if at_once:
                     self._flush()
+
+    def holds_all(self, units: Iterable[int]) -> bool:
+        return self._leases.holds_all(units)
+
+    def step(self, step: Step) -> None:
+        """Has the daemon guess the next layer's experts. It goes with the next `take`."""
+        with self._lock:
+            self._leases.step(step)
 
     def drop(self, units: Iterable[int]) -> None:
         """Withdraws what was announced and will not be used."""

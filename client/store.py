@@ -12,6 +12,7 @@ from deltafin.client.leases import Array, Lease
 from deltafin.client.observer import Observer
 from deltafin.client.routes import Routes
 from deltafin.client.session import Session
+from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import BudgetError, InputError
 
@@ -104,6 +105,8 @@ class ExpertStore:
         if asked:
             chosen = np.array([[[*asked.values()]]], np.uint16)
             self._session.report(Routes([int(layer)], chosen, np.ones(chosen.shape, np.float32)))
+            if self._session.settings.prefetch:
+                self._session.step(Step(int(layer), chosen[0].tolist()))
         return asked
 
     @contextlib.contextmanager

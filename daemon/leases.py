@@ -25,11 +25,19 @@ class Hold(enum.IntEnum):
     """It was kept. Until it is released, it narrows its holder's window."""
 
 
+class Cause(enum.Enum):
+    """Why a unit is read."""
+
+    WANT = enum.auto()
+    GUESS = enum.auto()
+    REFILL = enum.auto()
+
+
 class Standing(NamedTuple):
     """How a slot counts in its pool's `Tally`."""
 
     is_extra: bool = False
-    """Leased outside a reserve."""
+    """Leased outside a reserve, or being read unasked."""
     is_kept: bool = False
     """Kept, whether or not recalled."""
     is_settled: bool = False
@@ -46,6 +54,9 @@ class Entry:
     """None while the slot belongs to its read."""
     leases: dict["Holder", "Lease"] = field(default_factory=dict)
     standing: Standing = field(default_factory=Standing)
+    cause: Cause = Cause.WANT
+    tier: str = "memory"
+    """What its next use counts under: a guess remembers where it was read."""
 
     @property
     def is_idle(self) -> bool:
@@ -77,6 +88,19 @@ class Holder:
     grants: dict[int, Grant] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     recalls: set[int] = field(default_factory=set)
+    awaited: set[int] = field(default_factory=set)
+    """The guesses for its next layer, which only a reserve may evict."""
+
+
+@dataclass
+class Usage:
+    """By the tier that they came from, the experts and the bytes that clients were given."""
+
+    experts: Counter[str] = field(default_factory=Counter)
+    bytes: Counter[str] = field(default_factory=Counter)
+    guesses_read: int = 0
+    guesses_used: int = 0
+    refilled: int = 0
 
 
 @dataclass
@@ -90,7 +114,9 @@ class Tally:
     def recount(self, entry: Entry) -> None:
         holds = {lease.hold for lease in entry.leases.values()}
         settled, before = Hold.KEPT in holds, entry.standing
-        now = Standing(bool(holds - {Hold.RESERVE}), settled or Hold.RECALLED in holds, settled)
+        is_unasked = entry.cause is not Cause.WANT and entry.starts is None
+        is_extra = is_unasked or bool(holds - {Hold.RESERVE})
+        now = Standing(is_extra, settled or Hold.RECALLED in holds, settled)
         self.extra += now.is_extra - before.is_extra
         self.kept += now.is_kept - before.is_kept
         self.settled += now.is_settled - before.is_settled

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from deltafin.daemon.eviction import Eviction
-from deltafin.daemon.leases import Entry, Hold, Holder, Lease, Slot, Standing, Tally
+from deltafin.daemon.leases import Cause, Entry, Hold, Holder, Lease, Slot, Standing, Tally
 from deltafin.daemon.planner import Terms, terms_for
 from deltafin.daemon.protocol import Failure, Grant, Urgency
 from deltafin.tiers.catalog import Kind
@@ -24,8 +24,14 @@ class Effects(Protocol):
     def read(self, entry: Entry, urgency: Urgency) -> None:
         """Starts a read, or makes one that waits more urgent. `loaded` or `failed` follows."""
 
+    def guess(self, entry: Entry, holder: Holder) -> None:
+        """As `read`, after all that is wanted."""
+
     def cancel(self, entry: Entry) -> bool:
         """Drops a read if it has not begun."""
+
+    def count(self, entry: Entry, tier: str) -> None:
+        """Notes a use."""
 
 
 class Pool:
@@ -44,6 +50,7 @@ class Pool:
         self._effects = effects
         self._eviction = Eviction(kinds, layers)
         self._free: list[Slot] = []
+        self._experts = 0
 
     @property
     def reserved(self) -> int:
@@ -107,8 +114,26 @@ class Pool:
 
     def used(self, units: Iterable[int]) -> None:
         for unit in units:
-            if unit in self.entries:
+            if entry := self.entries.get(unit):
                 self._eviction.touch(unit)
+                self._effects.count(entry, "memory")
+
+    def guess(self, holder: Holder, unit: int) -> None:
+        """Reads an expert that the holder may want next, if that leaves room for what it does."""
+        if unit in self.entries or len(holder.awaited) >= self.terms.window // 2:
+            return
+        if self.tally.extra < self.terms.extra and (slot := self._take_slot(for_reserve=False)):
+            holder.awaited.add(unit)
+            self._read_unasked(holder, Entry(unit, slot, cause=Cause.GUESS))
+
+    def refill(self, holder: Holder, unit: int) -> bool:
+        """Reads an absent expert into a slot that neither the spine nor another unit needs."""
+        terms = self.terms
+        is_full = self._experts >= terms.extra - terms.pinned - terms.window - terms.ahead
+        if is_full or self.tally.extra >= terms.extra or not self._has_unused_slot():
+            return False
+        self._read_unasked(holder, Entry(unit, self._free.pop(), cause=Cause.REFILL))
+        return True
 
     def release(self, holder: Holder, units: Iterable[int]) -> None:
         for unit in units:
@@ -122,11 +147,16 @@ class Pool:
 
     def loaded(self, entry: Entry, starts: list[int], tier: str) -> None:
         entry.starts = starts
+        if entry.cause is Cause.GUESS:
+            entry.tier = tier
+        self.tally.recount(entry)
         for holder, lease in entry.leases.items():
             self._grant(holder, lease, starts, tier)
         self._settle(entry)
 
     def failed(self, entry: Entry, message: str) -> None:
+        if entry.cause is not Cause.WANT:
+            self._want_again(entry)  # The guess may have gone through another's mirror.
         for holder, lease in list(entry.leases.items()):
             holder.failures[entry.unit] = Failure(entry.unit, lease.ticket, message)
             self._end(holder, lease)
@@ -134,9 +164,7 @@ class Pool:
 
     def hung(self, entry: Entry) -> None:
         """Its read may yet write to the slot. Those who wait are served first, through another."""
-        for holder, lease in list(entry.leases.items()):
-            self._end(holder, lease)
-            holder.wants[lease.urgency] = {entry.unit: lease.ticket} | holder.wants[lease.urgency]
+        self._want_again(entry)
         self.held[entry.slot] = self.entries.get(entry.unit) is entry
         if self.held[entry.slot]:
             self._detach(entry)
@@ -173,18 +201,17 @@ class Pool:
         unit = next(iter(queue))
         entry = self.entries.get(unit)
         hold = self._extra_hold(holder, unit, entry, urgency)
-        slot = None if entry or hold is None else self._take_slot(even_pinned=False)
+        slot = None if entry or hold is None else self._take_slot(for_reserve=False)
         if hold is None or not (entry or slot):
             if urgency is not Urgency.NOW or holder.holds[Hold.RESERVE] >= holder.reserve:
                 return False
             hold = Hold.RESERVE
-            slot = None if entry else self._take_slot(even_pinned=True)
+            slot = None if entry else self._take_slot(for_reserve=True)
         if entry is None:
             if slot is None:
                 self.is_starved = True
                 return False
-            entry = self.entries[unit] = Entry(unit, slot)
-            self.occupied[slot.segment] += 1
+            self._enter(entry := Entry(unit, slot))
         lease = Lease(entry, queue.pop(unit), hold, urgency)
         entry.leases[holder] = holder.leases[unit] = lease
         holder.holds[hold] += 1
@@ -193,8 +220,27 @@ class Pool:
         if entry.starts is None:
             self._effects.read(entry, urgency)
         else:
-            self._grant(holder, lease, entry.starts, "memory")
+            self._grant(holder, lease, entry.starts, entry.tier)
         return True
+
+    def _enter(self, entry: Entry) -> None:
+        self.entries[entry.unit] = entry
+        self.occupied[entry.slot.segment] += 1
+        self._experts += self._kinds[entry.unit] is Kind.EXPERT
+
+    def _read_unasked(self, holder: Holder, entry: Entry) -> None:
+        self._enter(entry)
+        self.tally.recount(entry)
+        # A guess is the first to go once it is no longer awaited, unless it was used.
+        self._eviction.guess(entry.unit, is_wrong=entry.cause is Cause.GUESS)
+        self._effects.guess(entry, holder)
+
+    def _want_again(self, entry: Entry) -> None:
+        entry.cause = Cause.WANT
+        self.tally.recount(entry)
+        for holder, lease in list(entry.leases.items()):
+            self._end(holder, lease)
+            holder.wants[lease.urgency] = {entry.unit: lease.ticket} | holder.wants[lease.urgency]
 
     def _extra_hold(
         self, holder: Holder, unit: int, entry: Entry | None, urgency: Urgency
@@ -220,17 +266,26 @@ class Pool:
             return self.terms.kept > self.terms.pinned
         return self._eviction.is_among_first(unit, min(self.terms.pinned, self.terms.kept))
 
-    def _take_slot(self, even_pinned: bool) -> Slot | None:
+    def _has_unused_slot(self) -> bool:
         if not self._free:
             self.add_slots(self._effects.grow())
-        if not self._free:
-            unit = self._eviction.coldest(lambda u: self.entries[u].is_idle, even_pinned)
+        return bool(self._free)
+
+    def _take_slot(self, for_reserve: bool) -> Slot | None:
+        if not self._has_unused_slot():
+            entries, coldest = self.entries, self._eviction.coldest
+            awaited = {unit for holder in self.holders for unit in holder.awaited}
+            unit = coldest(lambda u: entries[u].is_idle and u not in awaited, even_pinned=False)
+            if unit is None and for_reserve:
+                unit = coldest(lambda u: entries[u].is_idle, even_pinned=True)
             if unit is None:
                 return None
-            self._vacate(self.entries[unit])
+            self._vacate(entries[unit])
         return self._free.pop()
 
     def _grant(self, holder: Holder, lease: Lease, starts: list[int], tier: str) -> None:
+        self._effects.count(lease.entry, tier)
+        lease.entry.cause, lease.entry.tier = Cause.WANT, "memory"
         unit, keep = lease.entry.unit, lease.hold is Hold.KEPT
         holder.grants[unit] = Grant(unit, lease.ticket, *lease.entry.slot, starts, tier, keep)
         if lease.is_recalled:
@@ -260,12 +315,14 @@ class Pool:
             return
         if entry.starts is None:
             if self._effects.cancel(entry):
+                self._want_again(entry)
                 self._vacate(entry)
         elif self.entries.get(entry.unit) is not entry:
             self._vacate(entry)
 
     def _detach(self, entry: Entry) -> None:
         del self.entries[entry.unit]
+        self._experts -= self._kinds[entry.unit] is Kind.EXPERT
         self._eviction.forget(entry.unit)
 
     def _vacate(self, entry: Entry) -> None:

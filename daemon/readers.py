@@ -15,16 +15,20 @@ from deltafin.tiers.sources import Loaded
 
 log = logging.getLogger(__name__)
 
+GUESS = len(Urgency)
+"""The urgency of a read that nobody has asked for."""
+
 Outcome = Loaded | str | Future[Any]
 """What was read, a failure's sentence, or a hung read that holds the slot until it is done."""
 
 
 @dataclass(eq=False)
 class Read:
-    load: Callable[[], Loaded]
+    load: Callable[[bool], Loaded]
+    """Told whether it is still a guess."""
     done: Callable[[Outcome], None]
     """Called on the worker's thread."""
-    urgency: Urgency | None = None
+    urgency: int | None = None
     _claim: threading.Lock = field(default_factory=threading.Lock)
 
     def take(self) -> bool:
@@ -35,22 +39,21 @@ class Read:
 class Lane:
     """Each model has one for its drive and one for its remote, so none waits for a slow other."""
 
-    def __init__(self, name: str, workers: int) -> None:
+    def __init__(self, name: str) -> None:
         self._queue: queue.PriorityQueue[tuple[int, int, Read | None]] = queue.PriorityQueue()
         self._order = itertools.count()
         self._name = name
-        self.workers = 0
-        self.resize(workers)
+        self._workers = 0
 
     def resize(self, workers: int) -> None:
-        for _ in range(self.workers, workers):
+        for _ in range(self._workers, workers):
             # A read can hang for ever, and must not keep the daemon from stopping.
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
-        for _ in range(workers, self.workers):
+        for _ in range(workers, self._workers):
             self._queue.put((-1, next(self._order), None))
-        self.workers = workers
+        self._workers = workers
 
-    def submit(self, read: Read, urgency: Urgency) -> None:
+    def submit(self, read: Read, urgency: int) -> None:
         """Queues a read, or queues it again further forward."""
         if read.urgency is None or urgency < read.urgency:
             read.urgency = urgency
@@ -69,7 +72,7 @@ class Lane:
             return
         result: Outcome
         try:
-            result = read.load()
+            result = read.load(read.urgency == GUESS)
         except SlotHeld as error:
             log.warning("%s", error)
             result = error.read

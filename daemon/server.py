@@ -1,6 +1,7 @@
 """The daemon's loop: the one thread that owns all state."""
 
 import contextlib
+import importlib.metadata
 import logging
 import os
 import time
@@ -14,6 +15,7 @@ from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
 from deltafin.daemon.protocol.routes import Flush, Record
+from deltafin.daemon.reports import report_client, report_model
 from deltafin.daemon.segments import Segments
 from deltafin.daemon.sessions import Sessions
 from deltafin.daemon.share import Plant
@@ -42,6 +44,7 @@ class Server:
         self._address = address
         self._options = options
         self._started = time.monotonic()
+        self._release = importlib.metadata.version("deltafin")
         self._is_stopping = False
         self._posted: deque[Callable[[], None]] = deque()
         self._bell, self._clapper = os.pipe()
@@ -89,7 +92,7 @@ class Server:
         finally:
             self._socket.close()
             self._plant.segments.unlink_all()
-            self._sessions.recorder.close()
+            self._sessions.stop()
 
     def _post(self, action: Callable[[], None]) -> None:
         self._posted.append(action)
@@ -112,7 +115,6 @@ class Server:
         cache.rebalance()
         for share in cache.shares.values():
             share.relieve(now)
-            share.follow_drives()
 
     def _receive(self) -> None:
         for _ in range(REQUESTS_PER_TURN):
@@ -180,4 +182,10 @@ class Server:
             reads=sum(len(share.reads) for share in self._cache.shares.values()),
             units_read=dict(self._plant.units_read),
             bytes_read=dict(self._plant.bytes_read),
+            release=self._release,
+            models=[
+                report_model(history, self._cache.shares.get(history.id))
+                for history in self._plant.histories.values()
+            ],
+            connected=[report_client(session) for session in clients],
         )

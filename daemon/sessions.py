@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 from deltafin.daemon import protocol
@@ -17,6 +18,7 @@ from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.jobs.running import Jobs
 from deltafin.daemon.leases import Holder
 from deltafin.daemon.opening import Model, Opener
+from deltafin.daemon.passes import TRACE, Tracing, checked
 from deltafin.daemon.protocol import (
     Ask,
     JobRequest,
@@ -30,7 +32,7 @@ from deltafin.daemon.protocol import (
     Update,
 )
 from deltafin.daemon.protocol.routes import Flushed, Record
-from deltafin.daemon.recorder import Recorder, checked
+from deltafin.daemon.recorder import Recorder
 from deltafin.daemon.share import Share
 from deltafin.tiers.errors import DaemonError, DeltafinError, StoreError
 from deltafin.tiers.home import Home
@@ -52,6 +54,7 @@ class Session:
     name: str
     job: Job | None = None
     share: Share | None = None
+    tracing: Tracing | None = None
     holder: Holder = field(default_factory=Holder)
     outbox: list[Reply] = field(default_factory=list)
     unmap: list[int] = field(default_factory=list)
@@ -71,7 +74,7 @@ class Sessions:
         self.last_active = time.monotonic()
         self.last_asked = -math.inf
         """When a client last wanted or used a unit. Any thread may read it."""
-        self.recorder = Recorder()
+        self._recorder = Recorder()
         self._home = home
         self._cache = cache
         self._opener = Opener(home)
@@ -111,6 +114,8 @@ class Sessions:
         session.holder.reserve = request.slots
         self._wake()
         cache.rebalance()
+        if request.prefetch:
+            share.prefetch.join(session.holder)
         session.outbox.append(cache.plan_for(share))
 
     def ask(self, session: Session, request: Ask) -> None:
@@ -120,6 +125,8 @@ class Sessions:
             raise DaemonError(f"The model has only {count} units.")
         if request.want and not holder.reserve:
             raise DaemonError("A client must reserve slots before it wants units.")
+        for step in request.steps:
+            share.prefetch.check(step)
         if request.used or request.want:
             self._wake()
             self.last_asked = self.last_active
@@ -131,26 +138,45 @@ class Sessions:
         for want in request.want:
             pool.want(holder, want.units, want.ticket, want.urgency)
         pool.hurry(holder, request.hurry)
+        for step in request.steps:
+            share.prefetch.step(holder, step)
 
     def record(self, session: Session, request: Record) -> None:
         model = _share_of(session).model
-        self.recorder.add(model, [checked(routed, model.catalog) for routed in request.passes])
+        passes = [checked(routed, model.catalog) for routed in request.passes]
+        if request.trace != "off" and session.tracing is None:
+            path = Path(request.trace_path or self._home.traces / TRACE)
+            session.tracing = Tracing(session.identity.decode(), path, request.trace == "sync")
+        self._recorder.add(model, passes, session.tracing)
 
     def flush(self, session: Session) -> None:
-        self.recorder.then(lambda: self._cache.plant.post(partial(session.tell, Flushed())))
+        def finish() -> None:
+            problem = session.tracing.close() if session.tracing else None
+            self._cache.plant.post(partial(session.tell, Flushed(problem)))
+
+        self._recorder.then(finish)
+
+    def stop(self) -> None:
+        for session in list(self.all.values()):
+            if session.tracing:
+                self._recorder.then(session.tracing.close)
+        self._recorder.close()
 
     def close(self, session: Session) -> None:
         del self.all[session.identity]
         if session.job:
             session.job.cancelled.set()
+        if session.tracing:
+            self._recorder.then(session.tracing.close)
         session.lock.close()
         with contextlib.suppress(OSError):
             (self._home.clients / session.identity.decode()).unlink()
         self.last_active = time.monotonic()
         if session.share:
+            session.share.prefetch.leave(session.holder)
             session.share.pool.leave(session.holder)
             if not session.share.pool.holders:
-                self.recorder.save(session.share.model)
+                self._recorder.save(session.share.model)
         self._cache.plant.segments.unmapped(session.identity)
         self._cache.forget(session.identity)
         self._cache.rebalance()
@@ -182,6 +208,8 @@ class Sessions:
         for session in self.all.values():
             while (reply := self._next_reply(session)) and send(session.identity, reply):
                 del session.outbox[0]
+        for share in self._cache.shares.values():
+            share.prefetch.advance(time.monotonic())
 
     def _next_reply(self, session: Session) -> Reply | None:
         # News piles up in the holder, where it is bounded, while the client does not read.
@@ -214,6 +242,8 @@ class Sessions:
         if self._cache.is_resting:
             self._cache.is_resting = False
             self._cache.rebalance()
+            for share in self._cache.shares.values():
+                share.prefetch.refill()
 
     def _join(self, identity: bytes, name: str) -> Session:
         if identity in self.all:

@@ -1,27 +1,43 @@
 """One model's share of the cache: its pool, joined to real segments and real reads."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from deltafin.daemon.leases import Entry, Slot
+from deltafin.daemon.guessing import Pace, Precision
+from deltafin.daemon.leases import Cause, Entry, Holder, Slot, Usage
 from deltafin.daemon.opening import Model
 from deltafin.daemon.planner import SLACK, Need
 from deltafin.daemon.pool import Pool
+from deltafin.daemon.prefetch import Prefetch
 from deltafin.daemon.protocol import Urgency
-from deltafin.daemon.readers import Lane, Outcome, Read
+from deltafin.daemon.readers import GUESS, Lane, Outcome, Read
 from deltafin.daemon.segments import Segments
+from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.names import Hub
 from deltafin.tiers.sizes import GIB, format_size
+from deltafin.tiers.sources import Loaded, Tier
 
 log = logging.getLogger(__name__)
 
 SEGMENTS_PER_SHARE = 16  # Memory is taken and given back in steps of about this part.
 STARVATION_S = 1.0
 REMOTE_READERS = 8
+
+
+@dataclass
+class History:
+    """What was measured of a model. It outlasts the model's share."""
+
+    id: str
+    name: str
+    usage: Usage = field(default_factory=Usage)
+    precision: Precision = field(default_factory=Precision)
 
 
 @dataclass
@@ -36,6 +52,7 @@ class Plant:
     """The most that all segments may hold."""
     units_read: Counter[str] = field(default_factory=Counter)
     bytes_read: Counter[str] = field(default_factory=Counter)
+    histories: dict[str, History] = field(default_factory=dict)
 
 
 class Share:
@@ -43,10 +60,15 @@ class Share:
         self.model = model
         self.pool = Pool(model.catalog.kinds, model.catalog.layers, self)
         self.quota = 0
-        self.reads: dict[Entry, tuple[Lane, Read]] = {}
+        self.reads: dict[Entry, tuple[Tier, Read]] = {}
         self._plant = plant
-        self._drive = Lane("drive", model.source.readers)
-        self._remote = Lane("remote", REMOTE_READERS if model.manifest.revision else 0)
+        self._lanes = {tier: Lane(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
+        self._paces = {tier: Pace() for tier in self._lanes}
+        manifest = model.manifest
+        history = plant.histories.setdefault(manifest.id, History(manifest.id, manifest.name))
+        self._usage = history.usage
+        self._sizes: list[int] = model.catalog.sizes.tolist()
+        self.prefetch = Prefetch(model, self.pool, history.precision, self._paces, self._readers)
         self._live: dict[int, int] = {}
         """Each segment's number of slots, the newest last."""
         self._overdraft: list[int] = []
@@ -58,8 +80,8 @@ class Share:
         return not (self.pool.holders or self._live or self._overdraft or self._retiring)
 
     def close(self) -> None:
-        self._drive.close()
-        self._remote.close()
+        for lane in self._lanes.values():
+            lane.close()
 
     def need(self) -> Need:
         least = self.pool.reserved
@@ -101,9 +123,6 @@ class Share:
             if len(self._overdraft) < self.pool.reserved + len(self.pool.held):
                 self._overdraw()
 
-    def follow_drives(self) -> None:
-        self._drive.resize(self.model.source.readers)
-
     def grow(self) -> list[Slot]:
         size = self.model.slot_size
         step = max(1, min(self.quota // SEGMENTS_PER_SHARE, GIB // size))
@@ -119,27 +138,47 @@ class Share:
         return [Slot(number, index * size) for index in range(count)]
 
     def read(self, entry: Entry, urgency: Urgency) -> None:
-        if entry not in self.reads:
-            plant, source = self._plant, self.model.source
-            slot = plant.segments.view(*entry.slot, self.model.slot_size)
-            self.reads[entry] = (
-                self._drive if source.is_local(entry.unit) else self._remote,
-                Read(
-                    partial(source.load, entry.unit, slot, next(iter(entry.leases)).hub),
-                    lambda result: plant.post(partial(self._finish, entry, result)),
-                ),
-            )
-        lane, read = self.reads[entry]
-        lane.submit(read, urgency)
+        self._submit(entry, next(iter(entry.leases)).hub, urgency)
+
+    def guess(self, entry: Entry, holder: Holder) -> None:
+        self._usage.guesses_read += entry.cause is Cause.GUESS
+        self._usage.refilled += entry.cause is Cause.REFILL
+        self._submit(entry, holder.hub, GUESS)
 
     def cancel(self, entry: Entry) -> bool:
         cancelled = self.reads[entry][1].take()
         if cancelled:
-            del self.reads[entry]
+            self._paces[self.reads.pop(entry)[0]].end(entry, time.monotonic(), has_run=False)
         return cancelled
 
+    def count(self, entry: Entry, tier: str) -> None:
+        self._usage.bytes[tier] += self._sizes[entry.unit]
+        if self.model.catalog.kinds[entry.unit] is Kind.EXPERT:
+            self._usage.experts[tier] += 1
+            self._usage.guesses_used += entry.cause is Cause.GUESS
+
+    def _readers(self, tier: Tier) -> int:
+        return self.model.source.readers if tier is Tier.DRIVE else REMOTE_READERS
+
+    def _submit(self, entry: Entry, hub: Hub, urgency: int) -> None:
+        if entry not in self.reads:
+            plant, source = self._plant, self.model.source
+            slot = plant.segments.view(*entry.slot, self.model.slot_size)
+            self.reads[entry] = (
+                Tier.DRIVE if source.is_local(entry.unit) else Tier.REMOTE,
+                Read(
+                    partial(source.load, entry.unit, slot, hub),
+                    lambda result: plant.post(partial(self._finish, entry, result)),
+                ),
+            )
+        tier, read = self.reads[entry]
+        self._paces[tier].begin(entry, urgency != GUESS, time.monotonic())
+        self._lanes[tier].resize(self._readers(tier))
+        self._lanes[tier].submit(read, urgency)
+
     def _finish(self, entry: Entry, result: Outcome) -> None:
-        del self.reads[entry]
+        tier, _ = self.reads.pop(entry)
+        self._paces[tier].end(entry, time.monotonic(), has_run=isinstance(result, Loaded))
         if isinstance(result, Future):
             self.pool.hung(entry)
             self.set_quota(self.quota)
@@ -149,7 +188,7 @@ class Share:
             self.pool.failed(entry, result)
             return
         self._plant.units_read[result.tier.value] += 1
-        self._plant.bytes_read[result.tier.value] += int(self.model.catalog.sizes[entry.unit])
+        self._plant.bytes_read[result.tier.value] += self._sizes[entry.unit]
         if result.warning:
             self._plant.warn(self, result.warning)
         self.pool.loaded(entry, result.starts, result.tier.value)

@@ -10,7 +10,6 @@ from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase
 from deltafin.client.kernels.backend import Activation, Expert, Job
 from deltafin.client.leases import DTYPES, Array
-from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.errors import ModelError
 
 Split = Callable[[Mapping[str, Array]], Expert]
@@ -34,15 +33,7 @@ class RoutedExperts:
         self._units = parts.weights.session.catalog.expert_ranges[layer]
         self._check(stock)
 
-    def announce(self, ids: Array) -> None:
-        """Starts the reads, while the layer has other work to do."""
-        units = [self._units[number] for number in dict.fromkeys(ids.ravel().tolist())]
-        self._parts.weights.session.announce(units, Urgency.SOON)
-
     def __call__(self, x: mx.array, ids: Array, weights: Array) -> mx.array:
-        self._parts.routing.note(self._layer, ids, weights)
-        if self._parts.on_routes:
-            self._parts.on_routes(self._layer, ids)
         return self._parts.backend.experts(x, self._batches(ids), weights, self._activation)
 
     def _batches(self, ids: Array) -> Iterator[list[Job]]:

@@ -1,11 +1,16 @@
 """The messages of a client that uses a model: its reserve, its wants and its leases."""
 
 import enum
+from typing import Annotated
 
 import msgspec
 
 from deltafin.daemon.protocol.base import Count, Message
 from deltafin.daemon.protocol.routes import Flush, Flushed, Record
+
+STEP_ROWS = 16
+"""Of a longer pass, a `Step` has the last rows."""
+Rows = Annotated[list[list[Count]], msgspec.Meta(max_length=STEP_ROWS)]
 
 
 class Urgency(enum.IntEnum):
@@ -30,6 +35,19 @@ class Reserve(Message, frozen=True):
     """The most that its GPU can address, its state and the cache together."""
     memory: Count | None = None
     """The client's `--memory`."""
+    prefetch: bool = True
+    """Whether the daemon may guess for it."""
+
+
+class Step(msgspec.Struct, frozen=True, array_like=True):
+    """A layer has been routed. Each row is one token's experts, best first."""
+
+    layer: Count
+    chosen: Rows
+    ahead: Rows = []
+    """What the next layer's router makes of this layer's input."""
+    is_final: bool = False
+    """The next layer needs no guesses."""
 
 
 class Want(msgspec.Struct, frozen=True, array_like=True):
@@ -49,6 +67,7 @@ class Ask(Message, frozen=True):
     want: list[Want] = []
     hurry: list[Count] = []
     """Raises earlier wants to NOW."""
+    steps: list[Step] = []
 
 
 class Close(Message, frozen=True):

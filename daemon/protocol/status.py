@@ -1,10 +1,50 @@
 """The daemon's report on itself."""
 
+import msgspec
+
 from deltafin.daemon.protocol.base import Message
 
 
 class Status(Message, frozen=True):
     pass
+
+
+class Rank(msgspec.Struct, frozen=True):
+    """The guesses of one rank, whether or not they were read."""
+
+    right: int
+    judged: int
+
+
+class ModelReport(msgspec.Struct, frozen=True):
+    """Of a model that was used since the daemon started. The counts run from then."""
+
+    id: str
+    name: str
+    clients: int
+    memory_bytes: int
+    """Of its units in memory."""
+    expert_bytes: int
+    """The part of those that is not spine."""
+    experts_in_memory: list[int]
+    """Their units."""
+    expert_uses: dict[str, int]
+    """By the tier that each came from. One that was guessed counts where it was read."""
+    bytes_used: dict[str, int]
+    """Likewise, of experts and spine together."""
+    guesses_read: int
+    guesses_used: int
+    refilled: int
+    """Experts that were read into unused memory for their heat."""
+    precision: dict[str, list[Rank]]
+    """For `lookahead` and for `traces`, the best rank first."""
+
+
+class ClientReport(msgspec.Struct, frozen=True):
+    pid: int | None
+    model: str
+    leases: int
+    is_job: bool
 
 
 class Report(Message, frozen=True):
@@ -19,3 +59,6 @@ class Report(Message, frozen=True):
     """Those under way."""
     units_read: dict[str, int]
     bytes_read: dict[str, int]
+    release: str = ""
+    models: list[ModelReport] = []
+    connected: list[ClientReport] = []

@@ -21,7 +21,7 @@ class World:
     def __init__(self, slots, clients=1):
         self.slots, self.made, self.reads_done = slots, [], 0
         self.pool = Pool(KINDS, LAYER_OF, self)
-        self.reads, self.begun, self.contents = [], set(), {}
+        self.reads, self.begun, self.contents, self.held = [], set(), {}, []
         self.holders = [Holder(reserve=2) for _ in range(clients)]
         self.views = {holder: {} for holder in self.holders}
         self.pool.holders += self.holders
@@ -38,8 +38,30 @@ class World:
         if entry not in self.reads:
             assert all(entry.slot not in views.values() for views in self.views.values())
             assert all(entry.slot != other.slot for other in self.reads)
+            assert entry.slot not in self.held
             self.contents[entry.slot] = None
             self.reads.append(entry)
+
+    guess = read
+
+    def count(self, entry, tier):
+        pass
+
+    def hang(self, entry):
+        """The pool is told of one slot fewer, and the world can make another."""
+        self.reads.remove(entry)
+        self.held.append(entry.slot)
+        self.pool.hung(entry)
+        if entry.slot in self.made:
+            self.made.remove(entry.slot)
+
+    def come_back(self, slot):
+        self.held.remove(slot)
+        if len(self.made) == self.slots:
+            self.pool.retire(slot.segment)
+        elif self.pool.held[slot]:
+            self.made.append(slot)
+        self.pool.returned(slot)
 
     def cancel(self, entry):
         if entry not in self.begun:
@@ -86,7 +108,7 @@ class World:
 def _step(world, rng):
     pool, holder = world.pool, rng.choice(world.holders)
     units = rng.sample(range(len(KINDS)), rng.randint(1, 10))
-    match rng.randrange(9):
+    match rng.randrange(12):
         case 0 | 1:
             pool.want(holder, units, 1, rng.choice(list(Urgency)))
         case 2:
@@ -101,6 +123,19 @@ def _step(world, rng):
             world.listen(holder)
         case 8 if world.made and rng.random() < 0.2:
             pool.retire(world.made.pop(rng.randrange(len(world.made))).segment)
+        case 9:
+            holder.awaited.clear()
+            for unit in (unit for unit in units if unit >= SPINE):
+                if rng.random() < 0.8:
+                    pool.guess(holder, unit)
+                elif unit not in pool.entries:
+                    before = set(pool.entries)
+                    pool.refill(holder, unit)
+                    assert before <= set(pool.entries), "A refill evicts nothing."
+        case 10 if world.reads and rng.random() < 0.3:
+            world.hang(rng.choice(world.reads))
+        case 11 if world.held and rng.random() < 0.2:
+            world.come_back(rng.choice(world.held))
     pool.serve()
 
 
@@ -117,6 +152,8 @@ def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
     for entry in list(world.reads):
         world.finish(entry)
     world.use(active, list(range(len(KINDS))))
+    for slot in list(world.held):
+        world.come_back(slot)
 
     for holder in (active, *stopped):
         world.listen(holder)
@@ -134,6 +171,61 @@ def test_clients_that_want_the_same_unit_share_one_read():
     (entry,) = world.reads
     world.finish(entry)
     assert [world.listen(holder)[SPINE].tier for holder in world.holders] == ["drive", "drive"]
+
+
+def test_guesses_that_never_end_leave_the_reserve_alone():
+    world = World(slots=20)
+    (holder,) = world.holders
+    for unit in range(SPINE + 2, len(KINDS)):
+        holder.awaited.clear()
+        world.pool.guess(holder, unit)
+    assert len(world.reads) == world.pool.terms.extra
+    world.pool.want(holder, [SPINE, SPINE + 1], 1, Urgency.NOW)
+    world.pool.serve()
+    assert list(holder.leases) == [SPINE, SPINE + 1]
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_guess_that_is_wanted_is_read_once_and_counts_where_it_was_read(is_early):
+    world = World(slots=40)
+    (holder,) = world.holders
+    world.pool.guess(holder, SPINE)
+    if is_early:
+        world.finish(*world.reads)
+    for tier in ("drive", "memory"):
+        world.pool.want(holder, [SPINE], 1, Urgency.NOW)
+        world.pool.serve()
+        for entry in list(world.reads):
+            world.finish(entry)
+        assert world.listen(holder)[SPINE].tier == tier
+        world.release(holder, [SPINE])
+    assert world.reads_done == 1
+
+
+@pytest.mark.parametrize("fault", ["hung read", "failed guess"])
+def test_a_client_does_not_hear_of_a(fault):
+    world = World(slots=40)
+    (holder,) = world.holders
+    if fault == "failed guess":
+        world.pool.guess(holder, SPINE)
+    world.pool.want(holder, [SPINE], 7, Urgency.NOW)
+    world.pool.serve()
+    world.hang(*world.reads) if fault == "hung read" else world.finish(*world.reads, fails=True)
+    world.pool.serve()
+    world.finish(*world.reads)
+    assert (world.listen(holder)[SPINE].ticket, holder.failures) == (7, {})
+
+
+def test_a_guess_stays_while_it_is_awaited_and_is_the_first_to_go_after():
+    world = World(slots=20)
+    (holder,) = world.holders
+    world.pool.guess(holder, SPINE)
+    for unit in range(SPINE + 1, len(KINDS)):
+        world.use(holder, [unit])
+    assert SPINE in world.pool.entries
+    holder.awaited.clear()
+    world.use(holder, [next(u for u in range(SPINE, len(KINDS)) if u not in world.pool.entries)])
+    assert SPINE not in world.pool.entries
 
 
 def test_a_client_that_lost_a_grant_is_told_again():

@@ -1,0 +1,170 @@
+"""Decides which guesses are worth a read, from their precision and the idle time. No I/O."""
+
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from deltafin.tiers.sources import Tier
+
+MEMORY = 200
+"""About how many of its latest guesses a precision stands for, and how many reads a pace."""
+LEAST_PRECISION = 0.25
+"""Below it, the expert that a guess evicts is as likely to be needed."""
+MOST_SPARE = 32.0
+
+
+class Basis(enum.StrEnum):
+    LOOKAHEAD = "lookahead"
+    TRACES = "traces"
+
+
+class Guess(NamedTuple):
+    unit: int
+    basis: Basis
+    rank: int
+    tier: Tier
+    """Where the unit was when it was guessed."""
+
+
+@dataclass
+class Score:
+    right: float = 0
+    judged: float = 0
+
+
+class Precision:
+    """Every guess is judged, whether or not it was read, so measuring costs no drive time."""
+
+    def __init__(self) -> None:
+        self.totals: dict[Basis, dict[int, Score]] = {basis: defaultdict(Score) for basis in Basis}
+        # By tier too: an expert that has never been fetched is seldom the right one.
+        self._recent: dict[tuple[Basis, int, Tier], Score] = defaultdict(Score)
+
+    def judge(self, guesses: Iterable[Guess], needed: Collection[int]) -> None:
+        for unit, basis, rank, tier in guesses:
+            for score, kept in (
+                (self.totals[basis][rank], 1),
+                (self._recent[basis, rank, tier], 1 - 1 / MEMORY),
+            ):
+                score.right = score.right * kept + (unit in needed)
+                score.judged = score.judged * kept + 1
+
+    def of(self, guess: Guess) -> float:
+        """Zero until a guess of its kind has been right."""
+        score = self._recent[guess[1:]]
+        return score.right / (score.judged + 1)
+
+
+class Pace:
+    """How long one tier's reads take, and for how long it could have run more than were needed."""
+
+    def __init__(self) -> None:
+        self.needed: dict[object, float] = {}
+        self.guessed: dict[object, float] = {}
+        """The reads under way, and when each began."""
+        self._idle_s = self._since = 0.0
+        self._reads = self._active_s = self._busy_s = 0.0
+        self._shortest_s = math.inf
+
+    @property
+    def width(self) -> float:
+        """How many reads run at once for the price of one.
+
+        It is 1 where bandwidth is the limit, and grows where the time goes in latency.
+        """
+        return max(1.0, self._shortest_s * self._reads / self._active_s) if self._reads else 1.0
+
+    def begin(self, read: object, is_needed: bool, now: float) -> None:
+        """Also for a guess that has become needed."""
+        self._advance(now)
+        began = self.guessed.pop(read, now)
+        (self.needed if is_needed else self.guessed).setdefault(read, began)
+
+    def end(self, read: object, now: float, has_run: bool) -> None:
+        self._advance(now)
+        took = now - (self.needed if read in self.needed else self.guessed).pop(read)
+        if has_run and took > 0:
+            self._shortest_s = min(took, self._shortest_s * (1 + 4 / MEMORY))
+            self._reads = self._reads * (1 - 1 / MEMORY) + 1
+            self._active_s *= 1 - 1 / MEMORY
+            self._busy_s *= 1 - 1 / MEMORY
+
+    def idle_s(self, now: float) -> float:
+        """In all, so far."""
+        self._advance(now)
+        return self._idle_s
+
+    def reads_in(self, idle_s: float) -> float:
+        return idle_s * self._reads / self._busy_s if self._reads else 0.0
+
+    def _advance(self, now: float) -> None:
+        passed, self._since, width = now - self._since, now, self.width
+        running = len(self.needed) + len(self.guessed)
+        self._idle_s += passed * max(0, width - len(self.needed))
+        self._active_s += passed * min(1, running)
+        self._busy_s += passed * min(width, running)
+
+
+def depth(precisions: Sequence[float], spare: float) -> int:
+    """How many of a tier's guesses to read, best first, if `spare` reads fit in its idle time.
+
+    Of a read, the part that falls in idle time is gained if the guess is right, and the rest is
+    lost if it is wrong. Idle times vary, and are taken to be distributed exponentially.
+    """
+    for place, precision in enumerate(precisions):
+        hidden = spare and spare * (math.exp(-place / spare) - math.exp(-(place + 1) / spare))
+        if precision < LEAST_PRECISION or precision * hidden <= (1 - precision) * (1 - hidden):
+            return place
+    return len(precisions)
+
+
+@dataclass
+class Guesser:
+    """One client's guesses, each of which is for the layer that it comes to next."""
+
+    precision: Precision
+    paces: dict[Tier, Pace]
+    _target: int | None = None
+    _guesses: list[Guess] = field(default_factory=list)
+    _idle_s: dict[Tier, float] = field(default_factory=dict)
+    _spare: dict[tuple[int, Tier], float] = field(default_factory=dict)
+    """By layer: the head lies before the first, and some have no attention to speak of."""
+
+    def arrive(self, layer: int, needed: Collection[int], now: float) -> None:
+        """The client has routed `layer`, which shows what the guesses were worth."""
+        is_expected = layer == self._target
+        if is_expected:
+            self.precision.judge(self._guesses, needed)
+        for tier, pace in self.paces.items():
+            idle_s = pace.idle_s(now)
+            if is_expected:
+                spare = min(pace.reads_in(idle_s - self._idle_s[tier]), MOST_SPARE)
+                self._spare[layer, tier] = (3 * self._spare.get((layer, tier), spare) + spare) / 4
+            self._idle_s[tier] = idle_s
+        self._target, self._guesses = None, []
+
+    def choose(
+        self, layer: int, ahead: list[Guess], traced: Callable[[], list[Guess]]
+    ) -> list[Guess]:
+        """What to read for `layer`, best first. Traces fill the time that lookahead leaves."""
+        self._target, self._guesses = layer, ahead
+        if not ahead or self._has_time_left(layer, ahead):
+            known = {guess.unit for guess in ahead}
+            self._guesses = ahead + [guess for guess in traced() if guess.unit not in known]
+        chosen = []
+        for tier in self.paces:
+            ranked = [guess for guess in self._guesses if guess.tier is tier]
+            ranked.sort(key=self.precision.of, reverse=True)
+            precisions = [self.precision.of(guess) for guess in ranked]
+            chosen += ranked[: depth(precisions, self._spare_before(layer, tier))]
+        return chosen
+
+    def _spare_before(self, layer: int, tier: Tier) -> float:
+        return self._spare.get((layer, tier), 0.0)
+
+    def _has_time_left(self, layer: int, guesses: list[Guess]) -> bool:
+        absent = sum(guess.tier is not Tier.MEMORY for guess in guesses)
+        return any(self._spare_before(layer, tier) > absent + 1 for tier in self.paces)

@@ -1,0 +1,47 @@
+"""What the daemon says of its models and clients. It reads only what is in memory."""
+
+from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
+from deltafin.daemon.sessions import Session
+from deltafin.daemon.share import History, Share
+from deltafin.tiers.catalog import Kind
+
+
+def report_model(history: History, share: Share | None) -> ModelReport:
+    size, expert_size, experts = 0, 0, []
+    if share:
+        catalog = share.model.catalog
+        units = [unit for unit, entry in share.pool.entries.items() if entry.starts is not None]
+        size = int(catalog.sizes[units].sum())
+        experts = sorted(unit for unit in units if catalog.kinds[unit] is Kind.EXPERT)
+        expert_size = int(catalog.sizes[experts].sum())
+    usage = history.usage
+    return ModelReport(
+        id=history.id,
+        name=history.name,
+        clients=len(share.pool.holders) if share else 0,
+        memory_bytes=size,
+        expert_bytes=expert_size,
+        experts_in_memory=experts,
+        expert_uses=dict(usage.experts),
+        bytes_used=dict(usage.bytes),
+        guesses_read=usage.guesses_read,
+        guesses_used=usage.guesses_used,
+        refilled=usage.refilled,
+        precision={
+            basis.value: [
+                Rank(int(scores[rank].right), int(scores[rank].judged))
+                for rank in range(max(scores, default=-1) + 1)
+            ]
+            for basis, scores in history.precision.totals.items()
+        },
+    )
+
+
+def report_client(session: Session) -> ClientReport:
+    pid = session.identity.partition(b"-")[0]
+    return ClientReport(
+        pid=int(pid) if pid.isdigit() and len(pid) < 10 else None,
+        model=session.name,
+        leases=len(session.holder.leases),
+        is_job=session.job is not None,
+    )

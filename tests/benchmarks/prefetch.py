@@ -1,0 +1,118 @@
+"""What prefetch gains on real Granite, in paired ABBA runs: `python -m benchmarks.prefetch`.
+
+Each side has a daemon of its own, so neither inherits the other's cache.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.measuring import fresh_home, spread
+from deltafin.client import load
+from deltafin.client.control import ask_daemon
+from deltafin.client.diagnostics.profile import Phase
+from support.real_granite import find_granite
+from support.running import wait_until
+
+TURN = 8
+PROMPTS = [
+    "The history of the printing press begins",
+    "def merge_sort(items):\n",
+    "To bake a loaf of sourdough bread, first",
+    "Die Hauptstadt von Deutschland ist",
+    "The derivative of a product of two functions",
+    "Dear Ms. Alvarez, thank you for your letter about",
+]
+
+
+@contextlib.contextmanager
+def saturated(file: Path):
+    """Another program reads the drive as fast as it can."""
+    options = "--readonly --rw=randread --bs=16M --direct=1 --numjobs=4 --time_based --runtime=900"
+    line = ["fio", "--name=load", "--thread", *options.split(), f"--filename={file}"]
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL) as fio:
+        try:
+            yield
+        finally:
+            fio.kill()
+
+
+def counts(home) -> dict:
+    (model,) = ask_daemon(home).models
+    found = {"read": model.guesses_read, "used": model.guesses_used}
+    for basis, ranks in model.precision.items():
+        found |= {(basis, "right", n): rank.right for n, rank in enumerate(ranks)}
+        found |= {(basis, "judged", n): rank.judged for n, rank in enumerate(ranks)}
+    return found
+
+
+def compare(sides: dict, home, rounds: int, tokens: int) -> None:
+    """The sides answer one prompt together, and take turns every few tokens: off, on, on, off."""
+    ratios, seconds, waits, guesses = [], defaultdict(list), defaultdict(list), defaultdict(int)
+    for number in range(rounds):
+        prompt = PROMPTS[number % len(PROMPTS)]
+        replies = {
+            side: model.complete(prompt, max_new=tokens + 1) for side, model in sides.items()
+        }
+        for reply in replies.values():
+            next(reply)
+        before = counts(home)
+        for turn in range(2 * tokens // TURN):
+            for _ in range(TURN):
+                next(replies["on" if (turn + number) % 4 in (1, 2) else "off"], None)
+            wait_until(lambda: not ask_daemon(home).reads)  # Or the other side would pay for them.
+        for key, count in counts(home).items():
+            guesses[key] += count - before.get(key, 0)
+        for side, reply in replies.items():
+            stats = reply.finish().stats
+            seconds[side].append(1000 * stats.decode_s / stats.passes)
+            waited = reply._profiles["decode"].seconds[Phase.EXPERT_WAIT]
+            waits[side].append(1000 * waited / stats.passes)
+        assert replies["on"].output_ids == replies["off"].output_ids, "Prefetch changed a token."
+        ratios.append(seconds["off"][-1] / seconds["on"][-1])
+    for side in sides:
+        print(f"  {side}: {spread(seconds[side], 0)} ms a token, waiting {spread(waits[side], 0)}")
+    print(f"  Speed with prefetch over speed without: {spread(ratios, 3)}, the same ids")
+    print(f"  Guesses: {guesses['read']} read, {guesses['used']} of them used")
+    for basis in ("lookahead", "traces"):
+        ranks = [key[2] for key in list(guesses) if key[:2] == (basis, "judged") and guesses[key]]
+        shares = [guesses[basis, "right", n] / guesses[basis, "judged", n] for n in ranks]
+        if shares:
+            print(f"  Precision of {basis} by rank:", *(f"{share:.0%}" for share in shares))
+        if shares and basis == "lookahead":
+            print(f"  Recall of lookahead: {statistics.mean(shares):.0%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--memory", default="600MB")
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--drive", choices=["idle", "saturated"], action="append")
+    arguments = parser.parse_args()
+    folder = arguments.model or find_granite(download=True)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            mock.patch.dict(os.environ, DELTAFIN_DRAFT="off", DELTAFIN_SAVED_STATE="off")
+        )
+        sides = {}
+        for side in ("off", "on"):
+            home = stack.enter_context(fresh_home())
+            model = load(folder, memory=arguments.memory, prefetch=side == "on")
+            sides[side] = stack.enter_context(model)
+            model.complete("Once upon a time", max_new=8).finish()
+        for drive in arguments.drive or ["idle", "saturated"]:
+            print(f"Granite with --memory {arguments.memory}, the drive otherwise {drive}:")
+            file = folder / "model.safetensors"
+            with saturated(file) if drive == "saturated" else contextlib.nullcontext():
+                compare(sides, home, arguments.rounds, arguments.tokens)
+
+
+if __name__ == "__main__":
+    main()
