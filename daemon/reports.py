@@ -1,5 +1,7 @@
 """What the daemon says of its models and clients. It reads only what is in memory."""
 
+import numpy as np
+
 from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
 from deltafin.daemon.sessions import Session
 from deltafin.daemon.share import History, Share
@@ -12,8 +14,9 @@ def report_model(history: History, share: Share | None) -> ModelReport:
         catalog = share.model.catalog
         units = [unit for unit, entry in share.pool.entries.items() if entry.starts is not None]
         size = int(catalog.sizes[units].sum())
-        experts = sorted(unit for unit in units if catalog.kinds[unit] is Kind.EXPERT)
-        expert_size = int(catalog.sizes[experts].sum())
+        every = catalog.of_kind(Kind.EXPERT)
+        places = np.flatnonzero(np.isin(every, units))
+        experts, expert_size = places.tolist(), int(catalog.sizes[every[places]].sum())
     usage = history.usage
     return ModelReport(
         id=history.id,

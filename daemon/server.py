@@ -1,7 +1,6 @@
 """The daemon's loop: the one thread that owns all state."""
 
 import contextlib
-import importlib.metadata
 import logging
 import os
 import time
@@ -44,7 +43,6 @@ class Server:
         self._address = address
         self._options = options
         self._started = time.monotonic()
-        self._release = importlib.metadata.version("deltafin")
         self._is_stopping = False
         self._posted: deque[Callable[[], None]] = deque()
         self._bell, self._clapper = os.pipe()
@@ -182,7 +180,6 @@ class Server:
             reads=sum(len(share.reads) for share in self._cache.shares.values()),
             units_read=dict(self._plant.units_read),
             bytes_read=dict(self._plant.bytes_read),
-            release=self._release,
             models=[
                 report_model(history, self._cache.shares.get(history.id))
                 for history in self._plant.histories.values()

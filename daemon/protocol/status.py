@@ -27,7 +27,7 @@ class ModelReport(msgspec.Struct, frozen=True):
     expert_bytes: int
     """The part of those that is not spine."""
     experts_in_memory: list[int]
-    """Their units."""
+    """Their places among the model's experts, counted layer by layer."""
     expert_uses: dict[str, int]
     """By the tier that each came from. One that was guessed counts where it was read."""
     bytes_used: dict[str, int]
@@ -59,6 +59,5 @@ class Report(Message, frozen=True):
     """Those under way."""
     units_read: dict[str, int]
     bytes_read: dict[str, int]
-    release: str = ""
     models: list[ModelReport] = []
     connected: list[ClientReport] = []
