@@ -54,7 +54,6 @@ class Outbox:
     def __init__(self, settings: Settings) -> None:
         self.is_used = False
         self._trace = settings.trace, settings.trace_path
-        self._has_weights = settings.trace != "off"
         self._interval = 0.0 if settings.trace == "sync" else BATCH_S
         self._waiting: deque[Routed] = deque(maxlen=MOST_WAITING)
         self._steps = 0
@@ -76,7 +75,7 @@ class Outbox:
                 routes.layers,
                 top_k,
                 routes.ids[part].astype(ID).tobytes(),
-                routes.weights[part].astype(WEIGHT).tobytes() if self._has_weights else b"",
+                routes.weights[part].astype(WEIGHT).tobytes() if len(requests) else b"",
                 self._steps,
                 [int(request) for request in requests[part]],
                 [int(position) for position in positions[part]],

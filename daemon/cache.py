@@ -51,14 +51,19 @@ class Cache:
                 f"{format_size(max(0, free - growth + request.growth))} is free: close other "
                 "programs, or use a shorter prompt or a smaller model."
             )
-        devices = [r.device - r.state for r in reserves.values() if r.device is not None]
         if request.device is not None and request.state + least > request.device:
             raise BudgetError(
                 f"This needs {format_size(request.state + least)}, and the GPU can use "
                 f"{format_size(request.device)}: use a shorter prompt or a smaller model."
             )
         self._reserves = reserves
-        self.budget.plan(reading, used, growth, min(devices, default=None))
+        self._plan(reading)
+
+    def change_setting(self, setting: int | None) -> None:
+        """The reserves stay, even if they exceed it."""
+        self.budget.setting = setting
+        self._plan(self._read_memory())
+        self.rebalance()
 
     def drop(self, model: Model) -> None:
         """Takes a model's units out of memory. Clients that use it read them anew."""
@@ -104,6 +109,12 @@ class Cache:
             share.set_quota(quota)
             if share.is_empty:
                 self.shares.pop(share.model.manifest.id).close()
+
+    def _plan(self, reading: MemoryReading) -> None:
+        reserves = self._reserves.values()
+        devices = [r.device - r.state for r in reserves if r.device is not None]
+        growth = sum(reserve.growth for reserve in reserves)
+        self.budget.plan(reading, self.plant.segments.used, growth, min(devices, default=None))
 
     def _least(self) -> int:
         return sum(s.pool.reserved * s.model.slot_size for s in self.shares.values())

@@ -6,21 +6,28 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import zmq
 
 from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
+from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
 from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.reports import report_client, report_model
 from deltafin.daemon.segments import Segments
-from deltafin.daemon.sessions import Sessions
+from deltafin.daemon.sessions import Sessions, Wishes
+from deltafin.daemon.settings import Settings
 from deltafin.daemon.share import Plant
+from deltafin.daemon.watching import Watcher, mount_folders
 from deltafin.tiers import machine
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
+from deltafin.tiers.names import Hub
+from deltafin.tiers.sizes import format_size
+from deltafin.warmer.intake import Intake
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +43,12 @@ class Options:
     rest_after_s: float = 300.0
     """How long without a request before the cache is given back."""
     read_memory: Callable[[], machine.MemoryReading] = machine.read_memory
+    wishes: Wishes = field(default_factory=Wishes)
 
 
 class Server:
     def __init__(self, home: Home, address: Address, options: Options) -> None:
+        self._home = home
         self._address = address
         self._options = options
         self._started = time.monotonic()
@@ -53,7 +62,9 @@ class Server:
             lambda share, note: self._sessions.warn(share, note),
         )
         self._cache = Cache(self._plant, options.memory, options.read_memory)
-        self._sessions: Sessions = Sessions(home, self._cache, options.exit_after_s is not None)
+        self._sessions: Sessions = Sessions(
+            home, self._cache, options.exit_after_s is not None, options.wishes
+        )
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         # Without it, a reply past the high-water mark is dropped in silence.
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
@@ -74,6 +85,14 @@ class Server:
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._bell, zmq.POLLIN)
         next_tick = 0.0
+        watcher = Watcher(
+            self._home,
+            lambda before, now: self._post(partial(self._follow_settings, before, now)),
+            self._sessions.opener.drives.look_soon,
+            mount_folders(),
+        )
+        intake = Intake(self._home, self._open_installed)
+        intake.start()
         try:
             while not self._is_stopping:
                 if (now := time.monotonic()) >= next_tick:
@@ -91,6 +110,26 @@ class Server:
             self._socket.close()
             self._plant.segments.unlink_all()
             self._sessions.stop()
+            watcher.stop()
+            intake.stop()
+
+    def _open_installed(self, name: str) -> Model:
+        return self._sessions.opener.open(
+            protocol.Open(name, Hub.endpoint), lambda *_: None, "known"
+        )
+
+    def _follow_settings(self, before: Settings, now: Settings) -> None:
+        """Clients read the other settings for themselves."""
+        if now.memory == before.memory:
+            return
+        if self._cache.budget.setting == before.memory:
+            self._cache.change_setting(now.memory)
+            log.info(
+                "config.toml sets the memory to %s",
+                format_size(now.memory) if now.memory else "auto",
+            )
+        else:
+            log.warning("The memory in config.toml has changed, but the daemon's --memory holds.")
 
     def _post(self, action: Callable[[], None]) -> None:
         self._posted.append(action)
@@ -185,4 +224,6 @@ class Server:
                 for history in self._plant.histories.values()
             ],
             connected=[report_client(session) for session in clients],
+            jobs=self._sessions.jobs.describe(),
+            drives=self._sessions.opener.drives.health(),
         )

@@ -44,6 +44,15 @@ _IDENTITY = re.compile(rb"[0-9a-f-]{8,64}")
 MOST_NOTES = 8
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """What the daemon's own variables ask for all its clients."""
+
+    prefetch: bool = True
+    trace: str = "off"
+    trace_path: str | None = None
+
+
 @dataclass(eq=False)
 class Session:
     """One client, from its `open` until it closes or dies."""
@@ -69,16 +78,17 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, home: Home, cache: Cache, is_on_demand: bool) -> None:
+    def __init__(self, home: Home, cache: Cache, is_on_demand: bool, wishes: Wishes) -> None:
         self.all: dict[bytes, Session] = {}
         self.last_active = time.monotonic()
         self.last_asked = -math.inf
         """When a client last wanted or used a unit. Any thread may read it."""
         self._recorder = Recorder()
         self._home = home
+        self._wishes = wishes
         self._cache = cache
-        self._opener = Opener(home)
-        self._jobs = Jobs()
+        self.opener = Opener(home)
+        self.jobs = Jobs()
         self._opening: dict[str, list[tuple[Session, Open]]] = {}
         # Else the daemon that a too small --memory started would refuse the corrected one too.
         self._takes_a_setting = is_on_demand
@@ -98,12 +108,12 @@ class Sessions:
         session = self._join(identity, name)
         session.job = Job(
             self._home,
-            self._opener,
+            self.opener,
             request.open.hub,
             lambda reply: post(partial(session.tell, reply)),
             lambda model: post(partial(self._cache.drop, model)),
         )
-        self._jobs.start(session.job, request)
+        self.jobs.start(session.job, request)
 
     def reserve(self, session: Session, request: Reserve) -> None:
         cache, share = self._cache, _share_of(session)
@@ -114,7 +124,7 @@ class Sessions:
         session.holder.reserve = request.slots
         self._wake()
         cache.rebalance()
-        if request.prefetch:
+        if request.prefetch and self._wishes.prefetch:
             share.prefetch.join(session.holder)
         session.outbox.append(cache.plan_for(share))
 
@@ -144,9 +154,10 @@ class Sessions:
     def record(self, session: Session, request: Record) -> None:
         model = _share_of(session).model
         passes = [checked(routed, model.catalog) for routed in request.passes]
-        if request.trace != "off" and session.tracing is None:
-            path = Path(request.trace_path or self._home.traces / TRACE)
-            session.tracing = Tracing(session.identity.decode(), path, request.trace == "sync")
+        trace = self._wishes if request.trace == "off" else request
+        if trace.trace != "off" and session.tracing is None:
+            path = Path(trace.trace_path or self._home.traces / TRACE)
+            session.tracing = Tracing(session.identity.decode(), path, trace.trace == "sync")
         self._recorder.add(model, passes, session.tracing)
 
     def flush(self, session: Session) -> None:
@@ -272,7 +283,7 @@ class Sessions:
 
         result: tuple[Model, Opened] | Refused
         try:
-            model = self._opener.open(request, on_header, "use")
+            model = self.opener.open(request, on_header, "use")
             result = model, model.opened()
         except DeltafinError as error:
             log.warning("%s", error)

@@ -16,7 +16,7 @@ class Routed(msgspec.Struct, frozen=True, array_like=True):
     ids: bytes
     """[rows, layers, top_k] of `ID`."""
     weights: bytes = b""
-    """The same shape of `WEIGHT`, and only for a full trace."""
+    """The same shape of `WEIGHT`."""
     step: Count = 0
     """The number of the pass."""
     requests: list[Count] = []

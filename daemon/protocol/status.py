@@ -3,6 +3,8 @@
 import msgspec
 
 from deltafin.daemon.protocol.base import Message
+from deltafin.daemon.protocol.jobs import JobState
+from deltafin.tiers.drive import Health
 
 
 class Status(Message, frozen=True):
@@ -61,3 +63,5 @@ class Report(Message, frozen=True):
     bytes_read: dict[str, int]
     models: list[ModelReport] = []
     connected: list[ClientReport] = []
+    jobs: list[JobState] = []
+    drives: list[Health] = []
