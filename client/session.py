@@ -235,7 +235,7 @@ class Session:
 
     def _open(self) -> Opened:
         home = self.settings.home
-        address, _ = start_daemon(home, self._memory, on_demand=True)
+        address, _ = start_daemon(home, self._memory, on_demand=True, warn=self._observer.warn)
         link = self._link = Link(home, address, self._observer.warn)
         self.joins += 1
         link.send(self._request)
