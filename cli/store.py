@@ -13,7 +13,7 @@ from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Remove, Setup, SetupPlan, Verify
 from deltafin.daemon.protocol.jobs import Import
-from deltafin.daemon.settings import upstream_root
+from deltafin.daemon.settings import load_settings, upstream_root
 from deltafin.tiers.census import census
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names import Origin, find_origin, short_name
@@ -30,6 +30,7 @@ class SetupOptions:
     layers: str | None
     rate_limit: str | None
     dry_run: bool
+    spine: str | None = None
 
 
 def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
@@ -41,6 +42,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             "--full nor --layers."
         )
     settings, origin, plans = announced_settings(), find_origin(model), []
+    spine = load_settings(spine=options.spine).spine
     request = Setup(
         open_request(settings, origin),
         "full" if is_full else "stream" if is_stream else None,
@@ -50,6 +52,8 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         [absolute(path) for path in options.drives],
         None if options.cap is None else parse_size(options.cap),
         settings.memory,
+        # Only the flag deletes: the setting may be there for a comparison.
+        "int8" if spine == "int8" else "original" if options.spine and spine != "auto" else None,
     )
     with Terminal() as terminal:
 
@@ -71,6 +75,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             "bytes_left_remote",
             "cap",
             "seconds_per_token",
+            "bytes_to_build",
         )
         print_json({key: getattr(plans[0], key) for key in keys})
 
@@ -82,6 +87,8 @@ def _describe(plan: SetupPlan, name: str) -> list[str]:
     lines = [
         f"Mode {plan.mode}, with {format_size(plan.free)} free. To fetch for {what}{name}: {fetch}."
     ]
+    if plan.bytes_to_build:
+        lines.append(f"To build for the int8 spine: {format_size(plan.bytes_to_build)}.")
     for drive, (spine, experts) in plan.placed.items():
         lines.append(
             f"{drive} gets {format_size(spine)} of spine and {format_size(experts)} of experts."
@@ -174,6 +181,8 @@ def remove(model: str, yes: bool) -> None:
         question += " What was imported stays as it is."
     if origin.is_folder:
         question = f"Forget {origin.name}? The folder itself stays as it is."
+    if any(holding.int8 for holding in known):
+        question += " Its int8 spine is deleted."
     if not yes and not (sys.stdin and sys.stdin.isatty()):
         raise InputError(f"{question} There is no terminal to ask on: pass --yes.")
     if not yes:

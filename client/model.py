@@ -58,6 +58,7 @@ class Model:
         session, backend, allowance = engine.session, engine.backend, engine.allowance
         return describe_machine() | {
             "model": f"{session.model.family}, {format_size(session.catalog.total_bytes)}",
+            "spine": session.model.spine,
             "back end": f"{backend.name}, {backend.description}",
             "plan": allowance.describe(),
         }
@@ -125,6 +126,10 @@ def load_with(settings: Settings, observer: Observer) -> Model:
     session = Session(settings, settings.origin(), observer)
     try:
         observer.inform(_describe(session))
+        if session.model.spine == "int8":
+            observer.inform(
+                "Spine: int8, which is lossy; --spine original selects the exact weights."
+            )
         require_true_float32()
         # Only now, since MLX takes a second to import and a wrong name should not wait for it.
         from deltafin.client.decoding.scheduler import Scheduler

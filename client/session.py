@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from deltafin.client.control import other_setting, start_daemon
 from deltafin.client.jobs import open_request, show_opening
@@ -21,6 +21,7 @@ from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update, Urgen
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import Flush, Flushed
 from deltafin.daemon.settings import Settings
+from deltafin.tiers import int8
 from deltafin.tiers.catalog import CATALOG, Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError, StoreError
 from deltafin.tiers.machine import raise_file_limit
@@ -46,7 +47,7 @@ class Session:
         self.joins = 0
         """Goes up with each daemon joined, which knows nothing of earlier announcements."""
         self._observer = observer
-        self._request = open_request(settings, origin)
+        self._request = replace(open_request(settings, origin), spine=settings.spine)
         self._memory = settings.memory
         self._reserve: Reserve | None = None
         self._link: Link | None = None
@@ -60,6 +61,10 @@ class Session:
             self.model = self._surviving(self._open, connect=False)
             self.folder = Path(self.model.folder)
             self.catalog = Catalog.load(self.folder / CATALOG)
+            if self.model.spine == "int8":
+                self.catalog = int8.derive(self.catalog)
+            # A later daemon must give the same spine, even if the int8 one was built meanwhile.
+            self._request = replace(self._request, spine=self.model.spine)
         except BaseException:
             self._close_link()
             raise
@@ -253,7 +258,7 @@ class Session:
                 raise ModelError(f"{self._request.model} changed while in use: load it again.")
             if self._reserve:
                 # What this client has grown by now shows in the machine's free memory.
-                self._plan(msgspec.structs.replace(self._reserve, memory=self._memory, growth=0))
+                self._plan(replace(self._reserve, memory=self._memory, growth=0))
         except BaseException:
             self._disconnect(park=True)
             raise

@@ -28,9 +28,9 @@ class Cache:
         self._reserves: dict[bytes, Reserve] = {}
 
     def share_of(self, model: Model) -> Share:
-        if model.manifest.id not in self.shares:
-            self.shares[model.manifest.id] = Share(model, self.plant)
-        return self.shares[model.manifest.id]
+        if model.id not in self.shares:
+            self.shares[model.id] = Share(model, self.plant)
+        return self.shares[model.id]
 
     def admit(self, client: bytes, share: Share, more_slots: int, request: Reserve) -> None:
         """Plans the budget with a client's new reserve, or raises and changes nothing."""
@@ -67,9 +67,10 @@ class Cache:
 
     def drop(self, model: Model) -> None:
         """Takes a model's units out of memory. Clients that use it read them anew."""
-        if share := self.shares.get(model.manifest.id):
-            share.set_quota(0)
-            self.rebalance()
+        for share in self.shares.values():
+            if share.model.manifest == model.manifest:  # With either spine.
+                share.set_quota(0)
+        self.rebalance()
 
     def forget(self, client: bytes) -> None:
         self._reserves.pop(client, None)
@@ -108,7 +109,7 @@ class Cache:
         for share, quota in zip(shares, quotas, strict=True):
             share.set_quota(quota)
             if share.is_empty:
-                self.shares.pop(share.model.manifest.id).close()
+                self.shares.pop(share.model.id).close()
 
     def _plan(self, reading: MemoryReading) -> None:
         reserves = self._reserves.values()

@@ -2,9 +2,10 @@
 
 import functools
 import logging
+import shlex
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -21,6 +22,7 @@ from deltafin.tiers.folder import Folder
 from deltafin.tiers.headers import Checkpoint
 from deltafin.tiers.home import Home
 from deltafin.tiers.install import Install
+from deltafin.tiers.int8_source import ID_SUFFIX, Int8Source, is_begun, is_built
 from deltafin.tiers.layouts import layout_for
 from deltafin.tiers.ledger import LEDGER, Ledger
 from deltafin.tiers.models import (
@@ -56,12 +58,19 @@ class Model:
     source: Source
     slot_size: int
     heat: Heat
+    original: "Model | None" = None
+    """For a model with its int8 spine, the same model without."""
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id + (ID_SUFFIX if self.original else "")
 
     def opened(self) -> Opened:
         absent, first_expert = ~self.source.local(), len(self.catalog) - self.heat.values.size
-        repo = self.source if isinstance(self.source, RepoSource) else None
+        source = (self.original or self).source
+        repo = source if isinstance(source, RepoSource) else None
         return Opened(
-            self.manifest.id,
+            self.id,
             self.manifest.family,
             str(self.folder),
             self.slot_size,
@@ -69,6 +78,7 @@ class Model:
             int(absent[first_expert:].sum()),
             repo.install.terms.rate if repo else None,
             repo.problems if repo else [],
+            spine="int8" if self.original else "original",
         )
 
 
@@ -107,7 +117,7 @@ class Opener:
                 model = self._model(known, catalog)
                 if purpose == "use":
                     _check_usable(model)
-                return model
+                return self._with_spine(model, request.spine)
             revision = (known and known.revision) or REVISIONS.get(name) or revision
             manifest, description = _describe(request, revision, on_header, local)
             model = self._model(manifest, description.catalog)
@@ -121,7 +131,18 @@ class Opener:
                 )
             if known or purpose != "look":
                 self.install(model)
-            return model
+            return self._with_spine(model, request.spine)
+
+    def with_int8(self, model: Model) -> Model:
+        """The same model with its int8 spine, built or not."""
+        with self._lock(model.manifest.name):
+            if variant := self._in_use.get(model.id + ID_SUFFIX):
+                return variant
+            source = Int8Source(model.source, model.catalog, self.drives, model.id, model.folder)
+            catalog, size = source.catalog, slot_size(source.catalog)
+            variant = replace(model, catalog=catalog, source=source, slot_size=size, original=model)
+            self._in_use[variant.id] = variant
+            return variant
 
     def install(self, model: Model) -> None:
         """Stores the description of a model that was only looked at."""
@@ -129,6 +150,9 @@ class Opener:
             if description := self._unstored.get(model):
                 if model.manifest.revision:
                     self.drives.prepare()
+                for old in self._models.manifests():
+                    if old.stamps and old.name == model.manifest.name and old.id != model.id:
+                        self.drives.remove_model(old.id)  # The int8 spine of a changed folder.
                 self._models.add(model.manifest, description)
                 del self._unstored[model]
                 log.info("Described %s as %s", model.manifest.name, model.manifest.id)
@@ -136,9 +160,10 @@ class Opener:
     def installed(self) -> list[Model]:
         """Every model that has units on the drives."""
         names = {manifest.name for manifest in self._models.manifests() if manifest.revision}
-        return [
-            self.open(Open(name, Hub.endpoint), lambda *_: None, "known") for name in sorted(names)
-        ]
+        repos = [self.open(Open(n, Hub.endpoint), lambda *_: None, "known") for n in sorted(names)]
+        # Not by `open`: a folder may be absent, and its int8 spine must move all the same.
+        begun = [m for m in self._models.manifests() if is_begun(self._models.folder(m))]
+        return [*(self.with_int8(self._model(m, self._models.catalog(m))) for m in begun), *repos]
 
     def top_k(self, model: Model) -> int:
         description = self._unstored.get(model)
@@ -149,16 +174,27 @@ class Opener:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
             manifests = [m for m in self._models.manifests() if m.name == name]
-            if any(manifest.revision for manifest in manifests):
+            if any(m.revision or is_begun(self._models.folder(m)) for m in manifests):
                 self.drives.require_all()
             for manifest in manifests:
                 # The units first, so that an interrupted removal can be asked for again.
                 self.drives.remove_model(manifest.id)
                 self._models.remove(manifest)
-            models = [model for m in manifests if (model := self._in_use.get(m.id))]
+            models = [model for model in list(self._in_use.values()) if model.manifest in manifests]
             for model in models:
                 model.source.forget()
             return models
+
+    def _with_spine(self, model: Model, spine: str) -> Model:
+        if spine != "original" and is_built(model.folder):
+            return self.with_int8(model)
+        if spine == "int8":
+            name = short_name(model.manifest.name)
+            raise ModelError(
+                f"{name} has no int8 spine yet: run `deltafin setup {shlex.quote(name)} "
+                "--spine int8`, or use --spine original."
+            )
+        return model
 
     def _lock(self, name: str) -> "threading.RLock":
         return self._locks.setdefault(name, threading.RLock())

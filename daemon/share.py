@@ -65,7 +65,7 @@ class Share:
         self._lanes = {tier: Lane(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
         self._paces = {tier: Pace() for tier in self._lanes}
         manifest = model.manifest
-        history = plant.histories.setdefault(manifest.id, History(manifest.id, manifest.name))
+        history = plant.histories.setdefault(model.id, History(model.id, manifest.name))
         self._usage = history.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
         self.prefetch = Prefetch(model, self.pool, history.precision, self._paces, self._readers)

@@ -1,5 +1,6 @@
 """Counts what a home holds of each model, with or without a daemon. It writes nothing."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.install import Install
+from deltafin.tiers.int8 import derive
+from deltafin.tiers.int8_source import ID_SUFFIX, INT8_LEDGER, is_begun, is_built
 from deltafin.tiers.ledger import LEDGER, Ledger
 from deltafin.tiers.models import Manifest, Models
 from deltafin.tiers.names import Hub, short_name
@@ -43,6 +46,8 @@ class Holding:
     rate: float | None = None
     """Bytes a second of the latest downloads."""
     problem: str | None = None
+    int8: str | None = None
+    """`built` or `unfinished`. Its bytes count in `bytes_on_drives`."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ def _count(
         local = np.zeros(len(catalog), bool)
         problem = "The folder is absent, or has changed since it was last used."
         holding = replace(holding, problem=problem)
+    if is_begun(folder):
+        holding = _with_int8(holding, catalog, drives, folder)
     units[manifest.id] = catalog, local
     return replace(
         holding,
@@ -115,6 +122,17 @@ def _with_terms(holding: Holding, source: RepoSource) -> Holding:
         rate=terms.rate,
         problem=problem,
     )
+
+
+def _with_int8(holding: Holding, original: Catalog, drives: Drives, folder: Path) -> Holding:
+    try:
+        state = "built" if is_built(folder) else "unfinished"
+    except StoreError as error:
+        return replace(holding, problem=str(error))
+    catalog, stored = derive(original), Counter(holding.bytes_on_drives)
+    copies = Copies(drives, holding.id + ID_SUFFIX, catalog, Ledger(folder / INT8_LEDGER))
+    stored.update({d.name: int(catalog.sizes @ copies.held(d)) for d in drives.all if d.is_up})
+    return replace(holding, bytes_on_drives=dict(stored), int8=state)
 
 
 def _is_unchanged(manifest: Manifest) -> bool:

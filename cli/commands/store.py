@@ -32,13 +32,17 @@ def setup(
     rate_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most to fetch in a second.")
     ] = None,
+    spine: Annotated[
+        str | None,
+        typer.Option(metavar="int8|original", help="Build the lossy int8 spine, or delete it."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it takes.")] = False,
     json: Json = False,
 ) -> None:
     """Install a model, whole if it fits, and make it the default. Run it again to resume."""
     from deltafin.cli import store
 
-    options = store.SetupOptions(full, stream, drive or [], cap, layers, rate_limit, dry_run)
+    options = store.SetupOptions(full, stream, drive or [], cap, layers, rate_limit, dry_run, spine)
     store.set_up(model, options, json)
 
 

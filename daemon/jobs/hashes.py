@@ -5,11 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.opening import Model
+from deltafin.tiers import payload
 from deltafin.tiers.catalog import Catalog, Extent
 from deltafin.tiers.errors import StoreError
+from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.payload import Mask, Starts
 from deltafin.tiers.sizes import MIB
 from deltafin.tiers.sources import RepoSource
@@ -88,8 +91,17 @@ def replace_differing(
 ) -> list[int]:
     """Fetches units that were read before, and stores only those that differ: an imported
     shard has no room for a second copy."""
+    lossy = int8.source_of(job, model) if is_begun(model.folder) else None
+
+    def store(unit: int, data: memoryview, starts: Starts) -> bool:
+        checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
+        # First, so that no crash leaves int8 units that were made from the wrong bytes.
+        if lossy and checksum != source.copies.ledger.recorded(unit):
+            lossy.disown(unit)
+        return source.keep(unit, data, starts)
+
     try:
-        return download(job, source, units, label, rate_limit)
+        return download(job, source, units, label, rate_limit, store)
     finally:
         job.drop_cached(model)
 

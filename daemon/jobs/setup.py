@@ -4,9 +4,10 @@ import threading
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from deltafin.daemon.jobs import drives as drive_jobs
-from deltafin.daemon.jobs import hashes
+from deltafin.daemon.jobs import hashes, int8
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.job import Cancelled, Job
 from deltafin.daemon.jobs.setup_plan import Planned, plan_setup, project, wanted_layers
@@ -37,13 +38,19 @@ def set_up(job: Job, request: Setup) -> Done:
     tried = [drives.candidate(path) for path in new if request.dry_run and not drives.find(path)]
     if tried and not drives.own.entry.speed:
         drives.own.entry.speed = drives.measure_own()
-    planned = plan_setup(model, source, [*drives.all, *tried], request)
+    lossy = int8.source_of(job, model) if request.spine == "int8" else None
+    if request.spine == "original" and not request.dry_run:
+        lines += int8.delete(job, model)
+    planned = plan_setup(model, source, [*drives.all, *tried], request, int8.sizes_to_store(lossy))
     plan = planned.plan
     job.tell(project(job, model, planned, request) if request.dry_run else plan)
     if request.dry_run:
         return Done()
+    if plan.lacking and plan.bytes_to_build and not plan.bytes_to_fetch:
+        raise int8.no_room(plan.lacking)
     if plan.lacking:
         what = "the whole model" if plan.mode == "full" else "even the spine"
+        what += " with its int8 copy" * bool(plan.bytes_to_build)
         remedy = "use --stream, or add a --drive" if plan.mode == "full" else "add a --drive"
         raise StoreError(
             f"There is no room for {what}: free {format_need(plan.lacking)}, {remedy}."
@@ -52,6 +59,14 @@ def set_up(job: Job, request: Setup) -> Done:
     source.install.change(mode=plan.mode, cap=plan.cap)
     set_default(job.home.models, model.manifest.name)
     lines += planned.layout.apply(job)
+    if lossy:
+        # Before the experts, which take days and would fill the fastest drive.
+        spine = np.flatnonzero(planned.units[: -model.heat.values.size]).tolist()
+        store = onto(source, planned.layout.drives_of)
+        download(job, source, spine, "Downloading the spine", request.rate_limit, store)
+        lines += int8.build(job, lossy)
+        rest = plan_setup(model, source, drives.all, replace(request, mode=plan.mode))
+        planned = Planned(plan, planned.units, rest.layout)
     return Done([*lines, *_fetch(job, model, source, planned, request.rate_limit)])
 
 
@@ -61,11 +76,23 @@ def _set_up_folder(job: Job, model: Model, request: Setup) -> Done:
             "A folder is read in place, so --stream, --cap, --layers and --drive do not apply: "
             "`deltafin import` joins a folder to its repo."
         )
-    job.tell(SetupPlan("full", 0, 0, 0, 0, job.opener.drives.own.space.free))
-    if not request.dry_run:
-        job.opener.install(model)
-        set_default(job.home.models, model.manifest.name)
-    return Done(["The folder is read in place, so there is nothing to fetch."])
+    drives, lossy = job.opener.drives, None
+    if request.spine == "int8":
+        drives.require_all()
+        lossy = int8.source_of(job, model)
+    sizes = int8.sizes_to_store(lossy)
+    lacking, free = int8.lacking(drives.all, sizes), drives.own.space.free
+    job.tell(SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum())))
+    lines = ["The folder is read in place, so there is nothing to fetch."]
+    if request.dry_run:
+        return Done(lines)
+    if lacking:
+        raise int8.no_room(lacking)
+    job.opener.install(model)
+    set_default(job.home.models, model.manifest.name)
+    if request.spine:
+        lines += int8.build(job, lossy) if lossy else int8.delete(job, model)
+    return Done(lines)
 
 
 def _fetch(
@@ -87,25 +114,26 @@ def _fetch(
     results = guard.start(
         lambda: [hashes.compare(job, model, source, shard, count, wait_for) for shard in shards]
     )
-    fetched, store = 0, onto(source, planned.layout.drives_of)
+    store = onto(source, planned.layout.drives_of)
     is_spine = catalog.units["kind"][:-1] != Kind.EXPERT
     try:
         # The spine first: from then on the model can answer.
         for label, part in ("Downloading the spine", is_spine), ("Downloading experts", ~is_spine):
             units = np.flatnonzero(planned.units & part & ~source.local()).tolist()
             download(job, source, units, label, rate_limit, store)
-            fetched += int(catalog.sizes[units].sum())
     except BaseException:
         has_failed.set()
         raise
     finally:
         is_over.set()
-    lines = [f"Fetched {format_size(fetched)}."]
+    lines = [f"Fetched {format_size(planned.plan.bytes_to_fetch)}."]
     for shard, agrees in zip(shards, results.result(), strict=True):
         if agrees is False:
             lines.append(hashes.repair(job, model, source, shard, rate_limit))
         elif agrees is None:
             lines.append(f"{shard.name} cannot be compared with a hash from the hub.")
+    if False in results.result():
+        lines += int8.verify(job, model, repair=True).lines
     job.opener.drives.require_all()
     if checked := len(source.install.terms.checked):
         lines.append(f"{checked} of {len(catalog.files)} shards have the hub's SHA-256.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.balance import Layout, spare_experts
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.jobs.projection import seconds_per_token
@@ -13,9 +14,10 @@ from deltafin.daemon.opening import Model
 from deltafin.daemon.planner import headroom
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers import volumes
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog import Indices, Kind
 from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import InputError
+from deltafin.tiers.int8_source import is_built
 from deltafin.tiers.machine import read_memory
 from deltafin.tiers.payload import Mask
 from deltafin.tiers.sizes import GIB, MIB, format_need
@@ -25,6 +27,7 @@ CAP_SHARE = 0.75
 """Of the room for experts, by default: a cache must not quietly fill a disk."""
 LINK_SAMPLE = 2 * MIB
 LINK_SAMPLE_S = 1.0
+NOTHING: Indices = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,26 @@ def wanted_layers(model: Model, request: Setup) -> tuple[int, int]:
     return first, last
 
 
-def plan_setup(model: Model, source: RepoSource, drives: list[Drive], request: Setup) -> Planned:
+def plan_setup(
+    model: Model,
+    source: RepoSource,
+    drives: list[Drive],
+    request: Setup,
+    to_build: Indices = NOTHING,
+) -> Planned:
+    """`to_build` has the sizes of the int8 units that need room too."""
     catalog, copies = model.catalog, source.copies
     sizes, absent = catalog.sizes, ~source.local()
     layers, is_spine = catalog.units["layer"][:-1], catalog.units["kind"][:-1] != Kind.EXPERT
     first, last = wanted_layers(model, request)
     units = absent & (is_spine | ((first <= layers) & (layers <= last)))
     layout = Layout(model, copies, drives, units, spare_experts(model, None, units))
-    to_free = layout.lacking if units.any() else 0
+
+    def lacking() -> int:
+        both = int8.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
+        return max(both, layout.lacking if units.any() else 0)
+
+    to_free = lacking()
     mode = request.mode or ("stream" if to_free or request.cap else "full")
     cap = None
     if mode == "stream":
@@ -72,7 +87,7 @@ def plan_setup(model: Model, source: RepoSource, drives: list[Drive], request: S
         bytes_to_fetch=int(sizes @ units),
         bytes_to_free=to_free,
         bytes_left_remote=int(sizes @ (absent & ~units)),
-        lacking=layout.lacking if units.any() else 0,
+        lacking=lacking(),
         free=sum(devices.values()),
         cap=cap,
         placed=placed,
@@ -80,6 +95,7 @@ def plan_setup(model: Model, source: RepoSource, drives: list[Drive], request: S
         if to_free
         else {},
         rate=request.rate_limit or source.install.terms.rate,
+        bytes_to_build=int(to_build.sum()),
     )
     return Planned(plan, units, layout)
 
@@ -120,6 +136,8 @@ def project(job: Job, model: Model, planned: Planned, request: Setup) -> SetupPl
     kinds = catalog.units["kind"][:-1]
     all_speeds = speed_of(kinds == Kind.MATRIX), speed_of(kinds == Kind.EXPERT), rate or 1.0
     cache = max(0, min(request.memory or free, free))
+    if request.spine == "int8" or (request.spine is None and is_built(model.folder)):
+        catalog = job.opener.with_int8(model).catalog
     seconds = seconds_per_token(catalog, job.opener.top_k(model), cache, all_speeds, local)
     return replace(
         plan,

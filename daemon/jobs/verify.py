@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deltafin.daemon.jobs import hashes
+from deltafin.daemon.jobs import hashes, int8
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.opening import Model
@@ -17,6 +17,14 @@ MOST_NAMED = 20
 
 def verify(job: Job, request: Verify) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
+    done = _verify_original(job, model, request)
+    if done.problems:
+        return done  # The int8 spine could only be compared with damaged weights.
+    lossy = int8.verify(job, model, request.repair)
+    return Done([*done.lines, *lossy.lines], lossy.problems)
+
+
+def _verify_original(job: Job, model: Model, request: Verify) -> Done:
     source, sizes = model.source, model.catalog.sizes
     local = np.flatnonzero(source.local()).tolist()
     total = int(sizes[local].sum())

@@ -24,6 +24,8 @@ class Setup(Message, frozen=True):
     """The most that a streaming install stores."""
     memory: Count | None = None
     """The client's setting, for the projection."""
+    spine: Literal["int8", "original"] | None = None
+    """Builds the int8 spine, or deletes it. None leaves it as it is."""
 
 
 class Verify(Message, frozen=True):
@@ -74,6 +76,8 @@ class SetupPlan(Message, frozen=True):
     """Bytes a second from the remote, where that is known."""
     seconds_per_token: float | None = None
     """A dry run's projection, from the reads alone."""
+    bytes_to_build: int = 0
+    """Of the int8 spine."""
 
 
 class Progress(Message, frozen=True):

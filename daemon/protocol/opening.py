@@ -11,6 +11,8 @@ class Open(Message, frozen=True):
     token: str | None = None
     path: str | None = None
     """Where the endpoint has the files, if not where the hub has them."""
+    spine: str = "original"
+    """Or `int8`, or `auto` for that one if it is built."""
 
     @property
     def hub(self) -> Hub:
@@ -36,3 +38,5 @@ class Opened(Message, frozen=True):
     """Bytes a second of the latest downloads."""
     notes: list[str] = []
     """Warnings for the user."""
+    spine: str = "original"
+    """With `int8`, the catalog is what `tiers.int8.derive` makes of the folder's."""

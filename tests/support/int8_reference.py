@@ -1,6 +1,7 @@
 """The int8 spine made from whole tensors, apart from the code that makes it by units."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -43,3 +44,18 @@ def rounded_spine(folder: Path) -> dict[str, bytes]:
         for name, arrays in rounded(folder).items()
         for suffix, array in zip((".i8", ".sc"), arrays, strict=True)
     }
+
+
+def write_rounded(folder: Path, target: Path) -> Path:
+    """A copy of the checkpoint with its int8 spine's values in float32, for stock mlx-lm."""
+    import mlx.core as mx
+
+    values = {
+        name: mx.array(codes * scales.astype(np.float32)[:, None])
+        for name, (codes, scales) in rounded(folder).items()
+    }
+    shutil.copytree(folder, target)
+    for shard in folder.glob("*.safetensors"):
+        tensors = {name: values.get(name, old) for name, old in mx.load(str(shard)).items()}
+        mx.save_safetensors(str(target / shard.name), tensors)
+    return target
