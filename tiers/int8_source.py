@@ -146,6 +146,8 @@ class Int8Source:
         notes: list[str] = []
         starts = self.copies.read(unit, slot, notes)
         for each in self.imports if not starts and self._is_compared(unit) else ():
+            if each.problem and not each.guard.is_hung:
+                each.scan()  # It may be back, and looking costs less than rounding.
             starts = starts or each.read(unit, slot, notes)
         if starts:
             return Loaded(starts, Tier.DRIVE, " ".join(notes) or None)
@@ -224,6 +226,7 @@ class Int8Source:
         notes.append("Parts of the int8 spine are made again from the original, which takes time.")
         # What an absent drive holds will come back, and a spine that was deleted must not.
         is_away = any(self.copies.held(drive)[unit] for drive in self.copies.drives.away)
+        is_away = is_away or any(each.problem for each in self.imports)
         if not is_away and is_built(self._folder):
             try:
                 self.copies.write(unit, slot, starts, self.copies.holders(unit))

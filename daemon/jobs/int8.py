@@ -68,19 +68,26 @@ def build(job: Job, source: Int8Source) -> list[str]:
     """Each unit is kept as it is made, so a rerun makes only the rest."""
     job.opener.drives.prepare()
     units = [unit for unit in source.origins.matrices if not source.has(unit)]
-    offered = {unit for unit in units if source.is_offered(unit)}
+    offered, sizes = set(filter(source.is_offered, units)), source.catalog.sizes
 
     def keep(unit: int, data: memoryview, starts: Starts, scratch: memoryview) -> None:
         checksum = payload.checksum(data, starts, source.catalog.extents_of(unit))
-        if not source.adopt(unit, checksum, scratch):
-            _write(source, unit, data, starts)
+        if source.adopt(unit, checksum, scratch):
+            return
+        # The plan left no room for what upstream turns out to have wrong.
+        if unit in offered and (size := lacking(job.opener.drives.all, sizes[[unit]])):
+            raise StoreError(
+                f"Upstream's int8 unit {source.catalog.key(unit)} differs from the rounded "
+                f"original, and there is no room for a right one: free {format_need(size)} or more."
+            )
+        _write(source, unit, data, starts)
 
     _round_each(job, source, units, "Building the int8 spine", keep)
     try:
         source.mark_built()
     except OSError as error:
         raise _unwritable(error) from error
-    every, sizes = list(source.origins.matrices), source.catalog.sizes
+    every = list(source.origins.matrices)
     in_place = int(sizes[[unit for unit in every if not source.copies.has(unit)]].sum())
     lines = [f"The int8 spine is built: {format_size(int(sizes[every].sum()))}."]
     if in_place:

@@ -10,7 +10,11 @@ from numpy.testing import assert_array_equal
 
 from deltafin.tiers import int8, payload
 from deltafin.tiers.catalog import Kind
+from deltafin.tiers.cutting import cut
 from deltafin.tiers.errors import ModelError
+from deltafin.tiers.headers import Stored
+from deltafin.tiers.layouts import layout_for
+from support import k3_plan
 from support.int8_reference import rounded_spine
 from support.running import catalog_of
 
@@ -41,6 +45,22 @@ def test_only_the_matrix_units_differ_and_they_halve(folder):
             )
     assert 0.5 < derived.bytes_of(Kind.MATRIX) / original.bytes_of(Kind.MATRIX) < 0.54
     assert len({derived.key(unit) for unit in range(len(derived))}) == len(derived)
+
+
+def test_at_k3s_width_the_units_fill_slots_hardly_larger_than_the_originals():
+    text = k3_plan.plan_config(k3_plan.REAL, num_hidden_layers=5, num_experts=16)
+    shards, tensors = k3_plan.plan_shards(text), []
+    for number, shard in enumerate(shards):
+        offset = len(shard.preamble)
+        for each in shard.tensors:
+            tensors.append(Stored(each.name, each.dtype, each.shape, number, offset, each.nbytes))
+            offset += each.nbytes
+    layout = layout_for({"model_type": "kimi_k3", "text_config": text}, "k3")
+    original = cut(layout, [shard.file for shard in shards], tensors, "k3")
+    derived = int8.derive(original)
+    size, units = payload.slot_size(derived), derived.of_kind(Kind.MATRIX)
+    assert size < 1.01 * payload.slot_size(original)
+    assert derived.sizes[units].mean() > 0.97 * size
 
 
 def test_the_units_are_upstreams_files_and_read_each_original_unit_once(folder):

@@ -190,6 +190,14 @@ def test_upstreams_files_are_read_in_place_where_they_are_right(home, hub, tiny_
     np.testing.assert_array_equal(logits(REPO), expected)
 
     stop_daemon(home)
+    unplugged = root.rename(tmp_path / "unplugged")
+    with load(REPO, memory=slots(tiny_k3, 6)) as model:
+        np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, expected[:1])
+        unplugged.rename(root)
+        np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, expected[:1])
+    assert len(stored(home)) == 2
+
+    stop_daemon(home)
     flip_bit(tensors / f"{prefix}.0.self_attn.q_proj.weight.i8", 0)
     before = {path: path.read_bytes() for path in tensors.iterdir()}
     np.testing.assert_array_equal(logits(REPO), expected)
