@@ -23,13 +23,12 @@ from deltafin.tiers.payload import SLOT_MULTIPLE
 TOLERANCE = 5e-5
 """Of the largest value. Float32 is within 1e-6 here, and TF32 is off by over 2e-4."""
 WIDTH, WIDE, HEADS, ROWS = 64, 512, 2, 9
-QUANTIZED = ("MXFP4", "int8")
 
 
-def disagreement(backend: Backend, reference: dict[str, Array]) -> str | None:
+def disagreement(backend: Backend, reference: dict[str, Array], int8: bool) -> str | None:
     """The first operation that differs from the reference's `results`, if any."""
     try:
-        ours = results(backend)
+        ours = results(backend, int8)
     except (RuntimeError, TypeError, ValueError) as error:
         return f"it failed with {error}"
     for name, expected in reference.items():
@@ -75,10 +74,10 @@ def _bf16(values: Array) -> Array:
     return (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
-def results(backend: Backend) -> dict[str, Array]:
-    inputs = _Inputs()
-    weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", *QUANTIZED)}
-    wide = {kind: Rows(0, inputs.weight(kind, WIDE), inputs.slot) for kind in QUANTIZED}
+def results(backend: Backend, int8: bool) -> dict[str, Array]:
+    inputs, quantized = _Inputs(), ("MXFP4", "int8") if int8 else ("MXFP4",)
+    weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", *quantized)}
+    wide = {kind: Rows(0, inputs.weight(kind, WIDE), inputs.slot) for kind in quantized}
     bf16, packed = weights["BF16"], weights["MXFP4"]
     found: dict[str, Array] = {}
     with mx.stream(backend.device):
@@ -108,7 +107,7 @@ def results(backend: Backend) -> dict[str, Array]:
             step["attention"] = attention(x, latent, history)
             found |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
         # Metal picks a quantized kernel by width and by rows, and these reach those that K3 does.
-        for kind, rows in itertools.product(QUANTIZED, (1, 4, 40)):
+        for kind, rows in itertools.product(quantized, (1, 4, 40)):
             out = backend.linear(mx.array(inputs.floats(1, rows, WIDE)), [wide[kind]], WIDTH)
             found[f"wide {kind} product of {rows} rows"] = np.array(out)
     return found

@@ -25,21 +25,22 @@ class Choice:
     """The most that Metal should wire, where it shares the system's memory."""
 
 
-def choose_backend(asked: str, observer: Observer) -> Choice:
+def choose_backend(asked: str, observer: Observer, int8: bool = True) -> Choice:
+    """Without `int8`, a fault in that product does not cost the model its back end."""
     # By default MLX keeps freed buffers until memory is full, outside any plan.
     mx.set_cache_limit(MLX_CACHE)
     has_gpu = mx.metal.is_available() or mx.cuda.is_available()
     reference = MlxBackend(mx.Device(mx.cpu), "on the CPU, which is slow")
     # On the CPU, compiling runs a C++ compiler for seconds, and gains nothing here.
     mx.disable_compile()
-    expected = results(reference)
+    expected = results(reference, int8)
     order = {"auto": (_gpu, _native), "mlx": (_gpu,), "native": (_native, _gpu)}[asked]
     candidates = [candidate for candidate in order if has_gpu or candidate is not _gpu]
     for failures, candidate in enumerate(candidates):
         if choice := candidate(observer):
             if candidate is _gpu:
                 mx.enable_compile()
-            if not (wrong := disagreement(choice.backend, expected)):
+            if not (wrong := disagreement(choice.backend, expected, int8)):
                 reason = "as asked" if asked == choice.backend.name else choice.reason
                 return replace(choice, reason="as a fallback" if failures else reason)
             mx.disable_compile()

@@ -1,12 +1,15 @@
-"""The MLX back end's int8 product, which borrows a kernel made for unsigned codes."""
+"""MLX's int8 product, which borrows a kernel made for unsigned codes, and the check at load."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import Rows, Weight
+from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.leases import Slot
+from support.running import Notes
 
 
 def product(x, codes, scales):
@@ -26,6 +29,19 @@ def test_it_matches_float64_at_every_group_size_and_without_one(rows, columns):
     np.testing.assert_allclose(
         product(x, codes, scales), expected, rtol=0, atol=1e-5 * np.abs(expected).max()
     )
+
+
+def test_a_wrong_int8_kernel_costs_the_back_end_only_where_it_would_be_used(monkeypatch):
+    real, notes = _native.matmul, Notes()
+
+    def off_for_int8(x, weight, out):
+        real(x, weight, out)
+        out *= 1.001 if weight[0].dtype == np.int8 else 1
+
+    monkeypatch.setattr(_native, "matmul", off_for_int8)
+    assert choose_backend("native", notes, int8=False).backend.name == "native"
+    assert choose_backend("native", notes, int8=True).backend.name == "mlx"
+    assert "its int8 product" in notes.warned[0]
 
 
 def test_it_makes_no_float_copy_of_a_unit():
