@@ -3,11 +3,14 @@
 import enum
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from deltafin.cli.shell import Json, Memory, announced_settings, new_app, run, say
+
+if TYPE_CHECKING:
+    from deltafin.daemon.settings import Settings
 
 app = new_app("Holds the weights of Deltafin's models, and serves them to its clients.")
 
@@ -36,16 +39,24 @@ def start(
         os._exit(run_service(service_log))
 
     settings = announced_settings(memory=memory)
+    wishes = _wishes(settings)
     if not detach:
         from deltafin.daemon.process import run_daemon
         from deltafin.daemon.server import Options
+        from deltafin.daemon.sessions import Wishes
 
-        run_daemon(settings.home, Options(settings.memory, exit_after), echo=not quiet)
+        options = Options(settings.memory, exit_after, wishes=Wishes(**wishes))
+        run_daemon(settings.home, options, echo=not quiet)
         # A normal exit would wait for downloads that hang. What they write is atomic.
         os._exit(0)
 
     from deltafin.client.control import ask_daemon, other_setting, start_daemon
 
+    if wishes:
+        warn(
+            f"A detached daemon ignores the variables for {', '.join(wishes)}: "
+            f"give them to the clients, or use {settings.home.config}."
+        )
     address, is_new = start_daemon(settings.home, settings.memory, on_demand=False, warn=warn)
     if is_new:
         how = " as a service" * address.is_service
@@ -56,6 +67,17 @@ def start(
     if report and (warning := other_setting(settings.memory, report.memory_setting)):
         lasting = f" The service takes its size from {settings.home.config}."
         warn(warning + lasting * address.is_service)
+
+
+def _wishes(settings: "Settings") -> dict[str, Any]:
+    """What the variables ask for all clients. Those read config.toml by themselves."""
+    from deltafin.daemon.settings import config_settings
+
+    asked, written = vars(settings), vars(config_settings(settings.home))
+    names = [name for name in ("prefetch", "trace", "trace_path") if asked[name] != written[name]]
+    if "trace" in names and settings.trace_path:
+        names.append("trace_path")
+    return {name: asked[name] for name in names}
 
 
 @app.command()

@@ -1,65 +1,74 @@
-"""Prints the state of the daemon and of each model."""
+"""`deltafin status` and `deltafind status`: once, or as a live view."""
 
-import dataclasses
-from typing import TYPE_CHECKING, Any
+import shutil
+import sys
+import time
+from collections.abc import Iterator
 
-import msgspec
+import typer
 
+from deltafin.cli.expert_map import PLAIN_SHADES, SHADES
 from deltafin.cli.shell import print_json, say
-from deltafin.client.control import ask_daemon
-from deltafin.daemon.protocol import Report, find_daemon
-from deltafin.daemon.settings import find_home
-from deltafin.tiers.errors import DaemonError
-from deltafin.tiers.sizes import format_size
+from deltafin.cli.status_text import describe
+from deltafin.client.state import Lookout, State
 
-if TYPE_CHECKING:
-    from deltafin.tiers.census import Holding
+WATCH_EVERY_S = 1.0
+WIDEST = 160
 
 
-def show_status(as_json: bool, with_models: bool) -> None:
-    home = find_home()
-    daemon: dict[str, Any] | None
-    try:
-        report = ask_daemon(home)
-        daemon, line = msgspec.to_builtins(report), _describe_daemon(report)
-    except DaemonError as error:
-        # The models can be counted without it.
-        say(f"warning: {error}")
-        address = find_daemon(home)
-        daemon, line = (
-            ({"pid": address.pid} if address else None),
-            "running, but it cannot be asked",
-        )
-    result: dict[str, Any] = {"daemon": daemon, "home": str(home.root)}
-    lines = [f"Daemon: {line}", f"Home:   {home.root}"]
-    if with_models:
-        from deltafin.tiers.census import census
-
-        holdings = census(home)
-        result["models"] = [dataclasses.asdict(holding) for holding in holdings]
-        models = [_describe_model(holding) for holding in holdings] or ["none yet"]
-        lines += [f"Model:  {model}" for model in models]
-    if as_json:
-        print_json(result)
-    else:
-        print("\n".join(lines))
+def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
+    lookout = Lookout(with_models=with_models)
+    if watch and not as_json and _has_screen():
+        _watch_on_screen(lookout)
+        return
+    for state, rates in _states(lookout):
+        if as_json:
+            if state.problem:
+                say(f"warning: {state.problem}")
+            print_json(state.as_dict())
+        else:
+            width = min(shutil.get_terminal_size((100, 0)).columns, WIDEST)
+            lines = describe(state, width, rates=rates, shades=_shades())
+            texts = (typer.style(text, "yellow") if alarm else text for text, alarm in lines)
+            typer.echo("\n".join(texts) + "\n" * watch)
+        if not watch:
+            return
 
 
-def _describe_daemon(report: Report | None) -> str:
-    if report is None:
-        return "not running"
-    budget = format_size(report.memory_budget)
-    how = f"--memory {format_size(report.memory_setting)}" if report.memory_setting else "automatic"
-    clients = f"{report.clients} client{'s' * (report.clients != 1)}"
-    used = format_size(report.memory_used)
-    return f"pid {report.pid}, {clients}, {used} of {budget} in use ({how})"
+def _states(lookout: Lookout) -> Iterator[tuple[State, dict[str, float]]]:
+    """One a second, each with the bytes read a second since the one before."""
+    before = None
+    while True:
+        state, rates = lookout.look(), dict[str, float]()
+        now = state.report
+        if now and before and now.pid == before.pid and now.uptime_s > before.uptime_s:
+            for tier, size in now.bytes_read.items():
+                rates[tier] = (size - before.bytes_read.get(tier, 0)) / (
+                    now.uptime_s - before.uptime_s
+                )
+        yield state, rates
+        before = now
+        time.sleep(WATCH_EVERY_S)
 
 
-def _describe_model(holding: "Holding") -> str:
-    if holding.problem:
-        return f"{holding.name}: {holding.problem}"
-    missing = f", {format_size(holding.bytes_missing)} not yet" if holding.bytes_missing else ""
-    return (
-        f"{holding.name}: {holding.experts_local:,} of {holding.experts_total:,} experts local, "
-        f"{format_size(holding.bytes_total - holding.bytes_missing)} on the drive{missing}"
-    )
+def _has_screen() -> bool:
+    from rich.console import Console  # Slow to import, and one look does not need it.
+
+    return Console().is_interactive
+
+
+def _watch_on_screen(lookout: Lookout) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console()
+    with console.screen() as screen:
+        for state, rates in _states(lookout):
+            width, height = console.size
+            lines = describe(state, min(width, WIDEST), height, rates, _shades())
+            texts = (Text(text, "yellow" if alarm else "") for text, alarm in lines)
+            screen.update(Text("\n", no_wrap=True, overflow="crop").join(texts))
+
+
+def _shades() -> str:
+    return SHADES if (sys.stdout.encoding or "").lower().startswith("utf") else PLAIN_SHADES

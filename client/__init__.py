@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from deltafin.client.decoding.reply import Piece, Reply
     from deltafin.client.model import Model, load
     from deltafin.client.observer import Observer
+    from deltafin.client.state import status
     from deltafin.client.store import ExpertStore
     from deltafin.tiers.errors import DeltafinError
 
-__all__ = ["DeltafinError", "ExpertStore", "Model", "Observer", "Piece", "Reply", "load"]
+__all__ = ["DeltafinError", "ExpertStore", "Model", "Observer", "Piece", "Reply", "load", "status"]
 
 # Imported on first use, so that `deltafin status` does not wait for NumPy or MLX.
 _MODULES = {
@@ -21,6 +22,7 @@ _MODULES = {
     "Piece": "deltafin.client.decoding.reply",
     "Reply": "deltafin.client.decoding.reply",
     "load": "deltafin.client.model",
+    "status": "deltafin.client.state",
 }
 
 

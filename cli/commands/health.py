@@ -12,11 +12,12 @@ app = typer.Typer()
 @app.command()
 def status(
     json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second.")] = False,
 ) -> None:
     """Show the daemon, the drives, and what is where of each model."""
     from deltafin.cli.status import show_status
 
-    show_status(json, with_models=True)
+    show_status(json, with_models=True, watch=watch)
 
 
 @app.command()

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from deltafin.client.control import stop_daemon
-from deltafin.client.diagnostics.finding import REPORT_IT, Finding, without_secrets
+from deltafin.client.diagnostics.finding import NETWORK, REPORT_IT, Finding, without_secrets
 from deltafin.daemon.settings import hub_token
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
@@ -40,7 +40,7 @@ CHECKS = (
     Check("direct-io", 30, _DRIVE),
     Check("memory", 30, f"Close other programs and try again. {REPORT_IT}"),
     Check("drives", 30, _DRIVE),
-    Check("hub", 45, "Check the network connection, HF_ENDPOINT and the proxy variables."),
+    Check("hub", 45, NETWORK),
     Check("service", 60, "Run `deltafind install` again."),
     Check("daemon", 30, "Run `deltafind stop`."),
     Check("model", 240, _OTHER_BACKEND),

@@ -9,6 +9,10 @@ import msgspec
 from deltafin.client.observer import Observer
 
 REPORT_IT = "Please report it, with this output."
+NETWORK = (
+    "Check the network connection, HF_ENDPOINT, and the proxy and certificate variables "
+    "(HTTPS_PROXY, SSL_CERT_FILE). A model that is all on a drive works without them."
+)
 
 
 class Finding(msgspec.Struct, frozen=True):

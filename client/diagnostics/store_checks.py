@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from deltafin.client.diagnostics.finding import Finding, from_sentence
+from deltafin.client.diagnostics.finding import NETWORK, Finding, from_sentence
 from deltafin.client.jobs import open_request
 from deltafin.client.service_files import PROXIES
+from deltafin.client.state import Lookout
 from deltafin.daemon.settings import Settings, daemon_environment
 from deltafin.tiers import volumes
-from deltafin.tiers.census import survey
 from deltafin.tiers.direct import ALIGNMENT, DirectFile
 from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import StoreError
@@ -55,14 +55,14 @@ def _try_direct(name: str, folder: Path) -> Finding:
 
 
 def check_drives(settings: Settings, scratch: Path) -> Iterator[Finding]:
-    found = survey(settings.home)
-    for drive in found.drives:
+    found = Lookout(settings.home.root).look()  # It also has the daemon's view of each drive.
+    for drive in found.drives or []:
         if drive.problem:
             is_readable = drive.state in ("read-only", "full", "draining")
             yield from_sentence("warning" if is_readable else "failed", drive.problem)
         else:
             yield Finding("ok", f"{drive.path} has {format_size(drive.free)} free.")
-    for model in found.holdings:
+    for model in (model.holding for model in found.models or []):
         if model.problem:
             remedy = "Mend that, or forget the model with `deltafin remove`."
             yield Finding("warning", f"{model.name}: {model.problem}", remedy)
@@ -72,6 +72,13 @@ def check_drives(settings: Settings, scratch: Path) -> Iterator[Finding]:
 
 
 def check_hub(settings: Settings, scratch: Path) -> Iterator[Finding]:
+    try:
+        yield _try_hub(settings)
+    except StoreError as error:
+        yield Finding("failed", from_sentence("failed", str(error)).detail, NETWORK)
+
+
+def _try_hub(settings: Settings) -> Finding:
     """Asks for a few bytes of the default model, or of Granite if that is a folder."""
     origin = settings.origin()
     origin = Origin(ALIASES["granite"]) if origin.is_folder else origin
@@ -87,11 +94,10 @@ def check_hub(settings: Settings, scratch: Path) -> Iterator[Finding]:
     file = next((file for file in files if repo.size(file)), None)
     name = short_name(origin.name)
     if file is None:
-        yield Finding("failed", f"{hub.endpoint} lacks {name}'s weights.", "Use another endpoint.")
-        return
+        return Finding("failed", f"{hub.endpoint} lacks {name}'s weights.", "Use another endpoint.")
     repo.read(file, 0, 8)
     took = f"{time.monotonic() - started:.1f} s"
     how = "with a token" if hub.token else "without a token"
     if proxies := [name for name in daemon_environment(settings.home) if name.lower() in PROXIES]:
         how += f", and with {', '.join(sorted(proxies))} set"
-    yield Finding("ok", f"{hub.endpoint} served a range of {name} in {took}, {how}.")
+    return Finding("ok", f"{hub.endpoint} served a range of {name} in {took}, {how}.")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import zmq
 
-from deltafin.client import ExpertStore
+from deltafin.client import ExpertStore, load
 from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import find_daemon
@@ -48,6 +48,19 @@ def test_start_status_and_stop(home):
     assert f"(pid {daemon['pid']}) has stopped" in run("deltafind", "stop").stderr
     assert "not running" in run("deltafind", "stop").stderr
     assert home.log.read_text().endswith("Stopped\n")
+
+
+def test_the_daemons_own_variables_hold_for_its_clients_or_are_warned_of(home, tiny_k3, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    environment = os.environ | {"K3_TRACE": "sync", "K3_TRACE_PATH": str(trace)}
+    with started(command("deltafind", "start", "--quiet"), env=environment):
+        wait_until(lambda: find_daemon(home))
+        with load(tiny_k3) as model:
+            model.complete("Hi", max_new=2).finish()
+        wait_until(lambda: trace.exists() and trace.read_bytes())
+        said = run("deltafind", "start", "--detach", env=environment).stderr
+        assert "ignores the variables for trace, trace_path" in said
+        stop_daemon(home)
 
 
 def test_many_starts_at_once_leave_one_daemon(home):
@@ -118,7 +131,7 @@ def test_a_stopped_daemon_is_reported_and_can_be_ended(home):
     address, _ = start_daemon(home, None, on_demand=False)
     psutil.Process(address.pid).suspend()
     status = run("deltafin", "status")
-    assert "does not answer" in status.stderr
+    assert "does not answer" in status.stdout
     assert stop_daemon(home) == address.pid
 
 

@@ -1,0 +1,185 @@
+"""Words the state of the daemon, the drives and each model, for a screen of some width."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from deltafin.cli.expert_map import SHADES, draw_map, percent
+from deltafin.client.state import TIERS, ModelState, State
+from deltafin.daemon.protocol import Report
+from deltafin.tiers.names import short_name
+from deltafin.tiers.sizes import format_duration, format_size
+
+if TYPE_CHECKING:
+    from deltafin.tiers.drive import Health
+
+LABEL = 10
+MAP_ROWS = 24
+LONGEST_NAME = 28
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+
+
+class Line(NamedTuple):
+    text: str
+    is_alarm: bool = False
+
+
+class _Entry(NamedTuple):
+    label: str
+    text: str
+    is_alarm: bool = False
+
+
+def describe(
+    state: State,
+    width: int,
+    height: int | None = None,
+    rates: Mapping[str, float] | None = None,
+    shades: str = SHADES,
+) -> list[Line]:
+    """With a `height`, the maps shrink to fit it. `rates` are the bytes now read a second."""
+
+    def lines(entries: Iterator[_Entry]) -> list[Line]:
+        return [Line(text, entry.is_alarm) for entry in entries for text in _wrapped(entry, width)]
+
+    head = lines(_overview(state, rates or {}))
+    # Those in use first, since a low screen cuts off the end.
+    models = sorted(state.models or [], key=lambda model: not model.use.bytes_in_memory)
+    blocks = [(model, [Line(""), *lines(_model(model))]) for model in models]
+    room = (height or 0) - len(head) - sum(len(block) for _, block in blocks)
+    for rows in range(max(0, min(room, MAP_ROWS)) if height else MAP_ROWS, -1, -1):
+        result = list(head)
+        for model, block in blocks:
+            drawn = draw_map(model.places, width, rows, shades) if rows else []
+            result += [*block, *map(Line, drawn)]
+        if height is None or len(result) <= height:
+            return result
+    return [*result[: max(0, (height or 0) - 1)], Line("... a taller window shows more"[:width])]
+
+
+def _wrapped(entry: _Entry, width: int) -> list[str]:
+    wrapped = textwrap.wrap(entry.text, max(10, width - LABEL), break_on_hyphens=False)
+    labels = [entry.label, *[""] * len(wrapped)]
+    return [
+        f"{label:<{LABEL}}{text}".replace(_NO_BREAK, " ")
+        for label, text in zip(labels, wrapped, strict=False)
+    ]
+
+
+def _listed(*parts: object) -> str:
+    """A line breaks between the parts if it can. Empty ones are left out."""
+    return ", ".join(str(part).replace(" ", _NO_BREAK) for part in parts if part)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _brief(model: str) -> str:
+    name = short_name(model)
+    return name if len(name) <= LONGEST_NAME else f"...{name[3 - LONGEST_NAME :]}"
+
+
+def _overview(state: State, rates: Mapping[str, float]) -> Iterator[_Entry]:
+    if state.report:
+        yield from _daemon(state, state.report, rates)
+    elif state.address:
+        yield _Entry("Daemon", state.problem or "", is_alarm=True)
+    else:
+        yield _Entry("Daemon", "not running")
+    yield _Entry("Service", f"installed for {state.service}" if state.service else "not installed")
+    yield _Entry("Home", str(state.home.root))
+    for drive in state.drives or []:
+        held = sum(m.holding.bytes_on_drives.get(drive.path, 0) for m in state.models or [])
+        yield from _drive(drive, held)
+    if state.models == []:
+        yield _Entry("Models", "none yet")
+
+
+def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterator[_Entry]:
+    clients = [client for client in report.connected if not client.is_job]
+    apart = state.service and state.address and not state.address.is_service
+    uptime, count = format_duration(report.uptime_s), _counted(len(clients), "client")
+    yield _Entry(
+        "Daemon", _listed(f"pid {report.pid}", f"up {uptime}", count, apart and "not the service's")
+    )
+    setting = report.memory_setting
+    how = f"--memory {format_size(setting)}" if setting else "automatic"
+    used, budget = format_size(report.memory_used), format_size(report.memory_budget)
+    yield _Entry("Memory", _listed(f"{used} of {budget} in use", how))
+    reads = (
+        f"{tier} {format_size(size)}"
+        + (f" ({format_size(rates[tier])}/s)" if tier in rates else "")
+        for tier, size in sorted(report.bytes_read.items())
+    )
+    if text := _listed(*reads):
+        yield _Entry("Read", text)
+    for client in clients:
+        name = _brief(client.model)
+        yield _Entry("Client", _listed(f"pid {client.pid}", name, _counted(client.leases, "lease")))
+    for job in report.jobs:
+        what = f"{job.kind} {_brief(job.model)}" if job.kind != "drives" else job.kind
+        done = job.total and f"{percent(job.done, job.total)} of {format_size(job.total)}"
+        yield _Entry("Job", _listed(what, job.label, done))
+
+
+def _drive(drive: "Health", held: int) -> Iterator[_Entry]:
+    is_read = drive.free or held
+    yield _Entry(
+        "Drive",
+        _listed(
+            f"{'the home' if drive.is_home else drive.path}: {drive.state}",
+            drive.speed and f"{format_size(drive.speed)}/s",
+            is_read and f"holds {format_size(held)}",
+            is_read and f"{format_size(drive.free)} free",
+        ),
+    )
+    if drive.problem:
+        yield _Entry("  problem", drive.problem, is_alarm=True)
+
+
+def _model(model: ModelState) -> Iterator[_Entry]:
+    holding, use = model.holding, model.use
+    size = holding.bytes_total and format_size(holding.bytes_total)
+    cap = holding.cap and f"capped at {format_size(holding.cap)}"
+    yield _Entry("Model", _listed(holding.name, size, size and holding.mode, cap))
+    if holding.int8 == "built":
+        yield _Entry("  spine", "an int8 copy is built (lossy)")
+    elif holding.int8:
+        command = f"deltafin setup {shlex.quote(holding.name)} --spine int8"
+        yield _Entry("  spine", f"its int8 copy is unfinished: run `{command}`")
+    if holding.problem:
+        yield _Entry("  problem", holding.problem, is_alarm=True)
+    if not holding.bytes_total:
+        return
+    local = holding.bytes_total - holding.bytes_missing
+    if use.bytes_in_memory:
+        experts = _counted(use.experts_in_memory, "expert")
+        yield _Entry("  memory", _listed(format_size(use.bytes_in_memory), experts))
+    experts = f"{holding.experts_local:,} of {holding.experts_total:,} experts"
+    in_place = (
+        0 < holding.bytes_in_place < local and f"{format_size(holding.bytes_in_place)} in place"
+    )
+    yield _Entry("  local", _listed(format_size(local), experts, in_place))
+    if holding.bytes_missing:
+        rate = holding.rate and f"last fetched at {format_size(holding.rate)}/s"
+        yield _Entry("  missing", _listed(format_size(holding.bytes_missing), rate))
+    for label, what, counts in (
+        ("  hits", "experts", use.expert_uses),
+        ("", "bytes", use.bytes_used),
+    ):
+        if whole := sum(counts.values()):
+            shares = (f"{percent(counts[tier], whole)} {tier}" for tier in TIERS if counts[tier])
+            yield _Entry(label, f"{what}: {_listed(*shares)}")
+    if guesses := _listed(*_guesses(model)):
+        yield _Entry("  guesses", guesses)
+
+
+def _guesses(model: ModelState) -> Iterator[str]:
+    use = model.use
+    if read := use.guesses_read:
+        yield f"{percent(use.guesses_used, read)} of {read:,} read were used"
+    for basis, ranks in sorted(use.precision.items()):
+        if judged := sum(rank.judged for rank in ranks):
+            yield f"{basis} {percent(sum(rank.right for rank in ranks), judged)} right"
