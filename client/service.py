@@ -219,8 +219,8 @@ class Systemd(Service):
 
     def remove(self) -> None:
         try:
-            self._ask("--user", "disable", self.file.name)
             self._ask("--user", "stop", self.file.name)
+            self._ask("--user", "disable", self.file.name)
         finally:
             (self.file.parent / "default.target.wants" / self.file.name).unlink(missing_ok=True)
             self.file.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import random
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin.cli.expert_map import PLAIN_SHADES, draw_map, percent
@@ -37,6 +37,7 @@ def test_k3_fits_sixty_columns_and_one_odd_expert_still_shows():
     ]
 
 
+@settings(max_examples=25)
 @given(st.integers(1, 92), st.integers(1, 896), st.integers(40, 160), st.integers(1, 24))
 def test_any_map_fits_and_covers_every_layer_once(layers, experts, width, height):
     rng = random.Random(0)

@@ -9,7 +9,7 @@ import msgspec
 import psutil
 import pytest
 
-from deltafin.client import DeltafinError, ExpertStore, control, service
+from deltafin.client import DeltafinError, ExpertStore, control, load, service
 from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
 from deltafin.client.diagnostics.checks import run_check
 from deltafin.client.installing import install_service, uninstall_service
@@ -17,7 +17,7 @@ from deltafin.client.service import installed_service
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.files import write_record
 from deltafin.tiers.home import Home
-from support.running import run, wait_until
+from support.running import run, slots, wait_until
 from support.service_manager import StandIn
 
 both = pytest.mark.parametrize("manager", ["launchctl", "systemctl"], indirect=True)
@@ -129,6 +129,16 @@ def test_launchd_is_asked_again_and_serves_a_mac_with_no_screen(home, manager, m
     assert second.is_service and second != first
     domains = [call.split()[1].split("/")[0] for call in manager.calls() if "bootstrap" in call]
     assert domains == ["gui", "gui", "gui", "user"]
+
+
+def test_an_answer_goes_on_through_an_install(home, manager, tiny_k3):
+    with load(tiny_k3, memory=slots(tiny_k3, 4)) as model:
+        expected = model.complete("Hi", max_new=8).finish().output_ids
+        reply = model.complete("Hi", max_new=8)
+        next(iter(reply))
+        _, address = install_service(home)
+        assert reply.finish().output_ids == expected
+        assert find_daemon(home) == address and ask_daemon(home).units_read["drive"]
 
 
 def test_two_homes_have_a_service_each(home, manager):
