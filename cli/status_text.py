@@ -3,16 +3,14 @@
 import shlex
 import textwrap
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from deltafin.cli.expert_map import SHADES, draw_map, percent
 from deltafin.client.state import TIERS, ModelState, State
 from deltafin.daemon.protocol import Report
+from deltafin.tiers.drive import Health
 from deltafin.tiers.names import short_name
 from deltafin.tiers.sizes import format_duration, format_size
-
-if TYPE_CHECKING:
-    from deltafin.tiers.drive import Health
 
 LABEL = 10
 MAP_ROWS = 24
@@ -124,7 +122,7 @@ def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterato
         yield _Entry("Job", _listed(what, job.label, done))
 
 
-def _drive(drive: "Health", held: int) -> Iterator[_Entry]:
+def _drive(drive: Health, held: int) -> Iterator[_Entry]:
     is_read = drive.free or held
     yield _Entry(
         "Drive",

@@ -4,24 +4,23 @@ import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from deltafin.client.control import ask_daemon
 from deltafin.client.service import installed_service
 from deltafin.daemon.protocol import Address, Report, find_daemon
 from deltafin.daemon.protocol.status import ModelReport, Rank
 from deltafin.daemon.settings import find_home
+from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.census import Holding, Survey, survey
+from deltafin.tiers.drive import Health
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.guard import Guard
 from deltafin.tiers.home import Home
-
-if TYPE_CHECKING:
-    from deltafin.tiers.catalog import Catalog
-    from deltafin.tiers.census import Holding, Survey
-    from deltafin.tiers.drive import Health
-    from deltafin.tiers.payload import Mask
+from deltafin.tiers.payload import Mask
 
 PATIENCE_S = 2.0
 TIERS = ("memory", "drive", "remote")
@@ -44,7 +43,7 @@ class Use:
 
 @dataclasses.dataclass(frozen=True)
 class ModelState:
-    holding: "Holding"
+    holding: Holding
     use: Use
     places: dict[int, str]
 
@@ -57,7 +56,7 @@ class State:
     report: Report | None
     problem: str | None
     """Why a running daemon gave no report."""
-    drives: "list[Health] | None" = None
+    drives: list[Health] | None = None
     models: list[ModelState] | None = None
 
     def as_dict(self) -> dict[str, Any]:
@@ -116,9 +115,7 @@ class Lookout:
         ]
         return dataclasses.replace(state, drives=drives, models=models)
 
-    def _surveyed(self, hung: list[str]) -> "Survey":
-        from deltafin.tiers.census import survey  # It needs NumPy, and `deltafind status` does not.
-
+    def _surveyed(self, hung: list[str]) -> Survey:
         if self._survey is None or time.monotonic() >= self._survey_due:
             started = time.monotonic()
             self._survey = survey(self._home, hung)
@@ -127,7 +124,7 @@ class Lookout:
 
 
 def _join(
-    holding: "Holding", units: "tuple[Catalog, Mask] | None", reports: Sequence[ModelReport]
+    holding: Holding, units: tuple[Catalog, Mask] | None, reports: Sequence[ModelReport]
 ) -> ModelState:
     # With an int8 spine, the daemon has the model under a longer id.
     own = [report for report in reports if report.id.startswith(holding.id)]
@@ -144,9 +141,7 @@ def _join(
     return ModelState(holding, use, _places(*units, cached) if units else {})
 
 
-def _places(catalog: "Catalog", local: "Mask", cached: set[int]) -> dict[int, str]:
-    import numpy as np
-
+def _places(catalog: Catalog, local: Mask, cached: set[int]) -> dict[int, str]:
     ranges = catalog.expert_ranges
     first = min((units.start for units in ranges.values()), default=0)
     codes = local.astype(np.uint8)

@@ -19,6 +19,7 @@ from deltafin.client import DeltafinError, ExpertStore, Observer, load
 from deltafin.client import state as states
 from deltafin.client import status as library_status
 from deltafin.client.control import start_daemon, stop_daemon
+from deltafin.client.diagnostics.doctor import CHECKS, examine
 from deltafin.client.jobs import open_request, run_job
 from deltafin.client.state import Lookout
 from deltafin.daemon.protocol.jobs import ChangeDrives, Setup
@@ -110,12 +111,13 @@ def test_an_absent_and_a_hanging_drive_are_named_by_status_and_doctor(home, tmp_
     os.mkfifo(marker)
     next(absent.glob("*/drive.json")).unlink()
 
+    # In a process of its own, which must also end while a thread of it hangs.
     shown = run("deltafin", "status", env=os.environ | {"COLUMNS": "160"})
     words = " ".join(shown.stdout.split())
     assert f"The drive {absent} is absent: plug it in." in words
     assert f"The drive {hanging} does not answer: check its cable" in words
-    found = json.loads(run("deltafin", "doctor", "drives", "--json").stdout)["checks"]
-    assert [(f["detail"], f["remedy"]) for f in found if f["state"] == "failed"] == [
+    found = examine(next(check for check in CHECKS if check.name == "drives"))
+    assert [(f.detail, f.remedy) for f in found if f.state == "failed"] == [
         (f"The drive {absent} is absent.", "Plug it in."),
         (f"The drive {hanging} does not answer.", "Check its cable and power."),
     ]

@@ -21,6 +21,9 @@ from support.running import run, slots, wait_until
 from support.service_manager import StandIn
 
 both = pytest.mark.parametrize("manager", ["launchctl", "systemctl"], indirect=True)
+mainly_launchd = pytest.mark.parametrize(
+    "manager", ["launchctl", pytest.param("systemctl", marks=pytest.mark.stress)], indirect=True
+)
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def test_install_takes_over_a_crash_is_undone_and_a_stop_holds(home, manager, ti
     assert (find_daemon(home), installed_service(home), manager.jobs()) == (None, None, [])
 
 
-@both
+@mainly_launchd
 def test_a_stop_holds_for_a_daemon_that_hangs_or_has_just_crashed(home, manager, monkeypatch):
     monkeypatch.setattr(control, "STOP_S", 0.5)
     _, address = install_service(home)
@@ -83,7 +86,7 @@ def test_a_stop_holds_for_a_daemon_that_hangs_or_has_just_crashed(home, manager,
     assert find_daemon(home) is None
 
 
-@both
+@mainly_launchd
 def test_a_refusing_manager_costs_a_warning_and_can_still_be_left(home, manager):
     installed, _ = install_service(home)
     stop_daemon(home)
@@ -131,6 +134,7 @@ def test_launchd_is_asked_again_and_serves_a_mac_with_no_screen(home, manager, m
     assert domains == ["gui", "gui", "gui", "user"]
 
 
+@pytest.mark.stress
 def test_an_answer_goes_on_through_an_install(home, manager, tiny_k3):
     with load(tiny_k3, memory=slots(tiny_k3, 4)) as model:
         expected = model.complete("Hi", max_new=8).finish().output_ids
@@ -165,7 +169,7 @@ def test_what_no_restart_can_mend_is_logged_and_not_tried_again(home, manager):
     assert not home.root.exists()
 
 
-@both
+@mainly_launchd
 def test_the_doctor_names_what_is_wrong_with_the_service(home, manager, tmp_path):
     def found():
         (finding,) = run_check("service", tmp_path)
