@@ -129,7 +129,7 @@ class Pool:
     def refill(self, holder: Holder, unit: int) -> bool:
         """Reads an absent expert into a slot that neither the spine nor another unit needs."""
         terms = self.terms
-        is_full = self._experts >= terms.extra - terms.pinned - terms.window - terms.ahead
+        is_full = self._experts >= terms.kept + terms.window - terms.pinned
         if is_full or self.tally.extra >= terms.extra or not self._has_unused_slot():
             return False
         self._read_unasked(holder, Entry(unit, self._free.pop(), cause=Cause.REFILL))

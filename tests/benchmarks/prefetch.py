@@ -5,12 +5,11 @@ Each side has a daemon of its own, so neither inherits the other's cache.
 
 import argparse
 import contextlib
-import os
+import signal
 import statistics
 import subprocess
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 from benchmarks.measuring import fresh_home, spread
 from deltafin.client import load
@@ -19,6 +18,7 @@ from deltafin.client.diagnostics.profile import Phase
 from support.real_granite import find_granite
 from support.running import wait_until
 
+PLAIN = {"draft": "off", "saved_state": "off"}
 TURN = 8
 PROMPTS = [
     "The history of the printing press begins",
@@ -71,8 +71,8 @@ def compare(sides: dict, home, rounds: int, tokens: int) -> None:
         for side, reply in replies.items():
             stats = reply.finish().stats
             seconds[side].append(1000 * stats.decode_s / stats.passes)
-            waited = reply._profiles["decode"].seconds[Phase.EXPERT_WAIT]
-            waits[side].append(1000 * waited / stats.passes)
+            waited = reply.profile["decode"][Phase.EXPERT_WAIT]["seconds"]
+            waits[side].append(1000 * waited)
         assert replies["on"].output_ids == replies["off"].output_ids, "Prefetch changed a token."
         ratios.append(seconds["off"][-1] / seconds["on"][-1])
     for side in sides:
@@ -89,6 +89,7 @@ def compare(sides: dict, home, rounds: int, tokens: int) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the daemons stop too.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path)
     parser.add_argument("--memory", default="600MB")
@@ -98,13 +99,10 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.model or find_granite(download=True)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.dict(os.environ, DELTAFIN_DRAFT="off", DELTAFIN_SAVED_STATE="off")
-        )
         sides = {}
         for side in ("off", "on"):
             home = stack.enter_context(fresh_home())
-            model = load(folder, memory=arguments.memory, prefetch=side == "on")
+            model = load(folder, memory=arguments.memory, prefetch=side == "on", **PLAIN)
             sides[side] = stack.enter_context(model)
             model.complete("Once upon a time", max_new=8).finish()
         for drive in arguments.drive or ["idle", "saturated"]:
