@@ -82,7 +82,7 @@ def test_memory_refills_from_heat_after_a_restart(home, tiny_k3, monkeypatch, pr
         _teach(store, [[n] * len(store.layers) for n in (5, 5, *range(8))])
     stop_daemon(home)
     monkeypatch.setenv("DELTAFIN_PREFETCH", prefetch)
-    with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 60)) as store:
+    with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 110)) as store:
         hottest = {8 * n + 5 for n in range(len(store.layers))} if prefetch == "on" else set()
         wait_until(lambda: hottest <= set(_model(home).experts_in_memory))
         assert _model(home).refilled < 8 * len(store.layers), "The spine needs room too."
