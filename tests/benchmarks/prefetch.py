@@ -8,7 +8,9 @@ import contextlib
 import signal
 import statistics
 import subprocess
+import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import fresh_home, spread
@@ -19,7 +21,6 @@ from support.real_granite import find_granite
 from support.running import wait_until
 
 PLAIN = {"draft": "off", "saved_state": "off"}
-TURN = 8
 PROMPTS = [
     "The history of the printing press begins",
     "def merge_sort(items):\n",
@@ -37,6 +38,7 @@ def saturated(file: Path):
     line = ["fio", "--name=load", "--thread", *options.split(), f"--filename={file}"]
     with subprocess.Popen(line, stdout=subprocess.DEVNULL) as fio:
         try:
+            time.sleep(1)  # It has to start first.
             yield
         finally:
             fio.kill()
@@ -51,8 +53,8 @@ def counts(home) -> dict:
     return found
 
 
-def compare(sides: dict, home, rounds: int, tokens: int) -> None:
-    """The sides answer one prompt together, and take turns every few tokens: off, on, on, off."""
+def compare(sides: dict, home, rounds: int, tokens: int, rival) -> None:
+    """The sides answer one prompt together, and take turns of half of it: off, on, on, off."""
     ratios, seconds, waits, guesses = [], defaultdict(list), defaultdict(list), defaultdict(int)
     for number in range(rounds):
         prompt = PROMPTS[number % len(PROMPTS)]
@@ -62,10 +64,12 @@ def compare(sides: dict, home, rounds: int, tokens: int) -> None:
         for reply in replies.values():
             next(reply)
         before = counts(home)
-        for turn in range(2 * tokens // TURN):
-            for _ in range(TURN):
-                next(replies["on" if (turn + number) % 4 in (1, 2) else "off"], None)
-            wait_until(lambda: not ask_daemon(home).reads)  # Or the other side would pay for them.
+        with rival():
+            for turn in range(4):
+                for _ in range(tokens // 2):
+                    next(replies["on" if (turn + number) % 4 in (1, 2) else "off"], None)
+                # Or the other side would pay for the last guesses.
+                wait_until(lambda: not ask_daemon(home).reads)
         for key, count in counts(home).items():
             guesses[key] += count - before.get(key, 0)
         for side, reply in replies.items():
@@ -94,7 +98,7 @@ def main() -> None:
     parser.add_argument("--model", type=Path)
     parser.add_argument("--memory", default="600MB")
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--drive", choices=["idle", "saturated"], action="append")
     arguments = parser.parse_args()
     folder = arguments.model or find_granite(download=True)
@@ -104,12 +108,13 @@ def main() -> None:
             home = stack.enter_context(fresh_home())
             model = load(folder, memory=arguments.memory, prefetch=side == "on", **PLAIN)
             sides[side] = stack.enter_context(model)
-            model.complete("Once upon a time", max_new=8).finish()
+            model.complete("Once upon a time", max_new=4).finish()
         for drive in arguments.drive or ["idle", "saturated"]:
             print(f"Granite with --memory {arguments.memory}, the drive otherwise {drive}:")
-            file = folder / "model.safetensors"
-            with saturated(file) if drive == "saturated" else contextlib.nullcontext():
-                compare(sides, home, arguments.rounds, arguments.tokens)
+            rival, tokens = contextlib.nullcontext, arguments.tokens
+            if drive == "saturated":  # A token then takes about ten times as long.
+                rival, tokens = partial(saturated, folder / "model.safetensors"), tokens // 4
+            compare(sides, home, arguments.rounds, tokens, rival)
 
 
 if __name__ == "__main__":
