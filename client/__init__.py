@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from deltafin.client.state import status
     from deltafin.client.store import ExpertStore
     from deltafin.tiers.errors import DeltafinError
+    from deltafin.warmer.replaying import replay
 
-__all__ = ["DeltafinError", "ExpertStore", "Model", "Observer", "Piece", "Reply", "load", "status"]
+__all__ = ["DeltafinError", "ExpertStore", "Model", "Observer", "Piece", "Reply", "load", "replay", "status"]
 
 # Imported on first use, so that `deltafin status` does not wait for NumPy or MLX.
 _MODULES = {
@@ -22,6 +23,7 @@ _MODULES = {
     "Piece": "deltafin.client.decoding.reply",
     "Reply": "deltafin.client.decoding.reply",
     "load": "deltafin.client.model",
+    "replay": "deltafin.warmer.replaying",
     "status": "deltafin.client.state",
 }
 

@@ -1,9 +1,10 @@
 """Decides which of a model's cached units leaves next. No I/O."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 from deltafin.tiers.catalog import Kind
+from deltafin.warmer.retention import Retention
 
 _GOLDEN = 0.6180339887498949
 
@@ -12,14 +13,10 @@ Queue = dict[int, None]
 
 
 class Eviction:
-    """Streamed units go first, then experts layer by layer, and the pinned spine last.
-
-    One queue for all experts would never hit until it held a whole token's worth.
-    """
+    """Streamed units go first, then unused guesses, then experts, and the pinned spine last."""
 
     def __init__(self, kinds: Sequence[Kind], layers: Sequence[int]) -> None:
         self._kinds = kinds
-        self._layers = layers
         spine = [unit for unit, kind in enumerate(kinds) if kind is Kind.MATRIX]
         # Every prefix of this order is spread evenly over a pass, so the drive never idles,
         # and a change in the number pinned moves no other unit.
@@ -27,8 +24,11 @@ class Eviction:
         self._ranks = {spine[place]: rank for rank, place in enumerate(order)}
         self._pinned_count = 0
         self._streamed: Queue = {}
-        self._condemned: Queue = {}
-        self._experts: dict[int, Queue] = defaultdict(dict)
+        self._guessed: Queue = {}
+        # The experts are the last units, and each layer has as many.
+        self._first_expert = len(kinds) - kinds.count(Kind.EXPERT)
+        count = max(1, len(set(layers[self._first_expert :])))
+        self._experts = Retention(count, (len(kinds) - self._first_expert) // count)
         self._pinned: Queue = {}
         self._queue_of: dict[int, Queue] = {}
 
@@ -49,39 +49,39 @@ class Eviction:
     def touch(self, unit: int) -> None:
         """Notes that a cached unit was used."""
         if self._kinds[unit] is Kind.EXPERT:
-            self._move(unit, self._experts[self._layers[unit]])
+            self._leave_queue(unit)
+            self._experts.use(unit - self._first_expert)
         else:
             is_pinned = self.is_among_first(unit, self._pinned_count)
             self._move(unit, self._pinned if is_pinned else self._streamed)
 
-    def guess(self, unit: int, is_wrong: bool) -> None:
-        """Notes an expert that was never used: a guess that went stale, or a refill from heat."""
-        self._move(unit, self._condemned if is_wrong else self._experts[self._layers[unit]])
+    def route(self, units: Sequence[int]) -> None:
+        """Notes the order in which a router ranked the experts that one layer is now using."""
+        if units:
+            self._experts.route([unit - self._first_expert for unit in units])
 
-    def condemn(self, unit: int) -> None:
-        """Takes an expert out of its layer's count, to leave soon unless it is used again."""
-        if self._kinds[unit] is Kind.EXPERT:
-            self._move(unit, self._condemned)
+    def guess(self, unit: int, is_wrong: bool) -> None:
+        """Notes an expert that enters unasked: a guess, wrong until it is used, or a refill."""
+        if is_wrong:
+            self._move(unit, self._guessed)
+        else:
+            self._experts.add(unit - self._first_expert)
 
     def forget(self, unit: int) -> None:
-        del self._queue_of.pop(unit)[unit]
+        if not self._leave_queue(unit):
+            self._experts.remove(unit - self._first_expert)
 
     def coldest(self, is_eligible: Callable[[int], bool], even_pinned: bool) -> int | None:
-        for queue in self._queues(even_pinned):
-            for unit in queue:
-                if is_eligible(unit):
-                    return unit
-        return None
-
-    def _queues(self, even_pinned: bool) -> Iterator[Queue]:
-        yield self._streamed
-        yield self._condemned
-        yield from sorted(self._experts.values(), key=len, reverse=True)
-        if even_pinned:
-            yield self._pinned
+        experts = map(self._first_expert.__add__, self._experts.coldest_first())
+        units = chain(self._streamed, self._guessed, experts, self._pinned if even_pinned else ())
+        return next(filter(is_eligible, units), None)
 
     def _move(self, unit: int, queue: Queue) -> None:
-        if unit in self._queue_of:
-            self.forget(unit)
+        self._leave_queue(unit)
         queue[unit] = None
         self._queue_of[unit] = queue
+
+    def _leave_queue(self, unit: int) -> bool:
+        if (queue := self._queue_of.pop(unit, None)) is not None:
+            del queue[unit]
+        return queue is not None

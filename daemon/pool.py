@@ -112,6 +112,10 @@ class Pool:
                 lease.urgency = Urgency.NOW
                 self._effects.read(lease.entry, Urgency.NOW)
 
+    def routed(self, units: Sequence[int]) -> None:
+        """The experts that one layer is now using, the router's best first."""
+        self._eviction.route(units)
+
     def used(self, units: Iterable[int]) -> None:
         for unit in units:
             if entry := self.entries.get(unit):
@@ -194,7 +198,6 @@ class Pool:
             unit = self._eviction.coldest(self._is_settled, even_pinned=True)
             assert unit is not None
             self._recall(self.entries[unit])
-            self._eviction.condemn(unit)
 
     def _admit(self, holder: Holder, urgency: Urgency) -> bool:
         queue = holder.wants[urgency]

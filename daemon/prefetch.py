@@ -73,6 +73,7 @@ class Prefetch:
 
     def step(self, holder: Holder, step: Step) -> None:
         """It is looked at in `advance`, once the reads that are needed have begun."""
+        self._pool.routed([self._units[step.layer][number] for number in step.chosen[-1]])
         if client := self._clients.get(holder):
             client.steps.append(step)
 

@@ -13,6 +13,7 @@ import zmq
 
 from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
+from deltafin.daemon.jobs.idle import IdleWarmer
 from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
 from deltafin.daemon.protocol.routes import Flush, Record
@@ -93,6 +94,11 @@ class Server:
         )
         intake = Intake(self._home, self._open_installed)
         intake.start()
+        sessions = self._sessions
+        idle = IdleWarmer(
+            self._home, sessions.opener, sessions.jobs, self._post, sessions.unasked_s
+        )
+        idle.start()
         try:
             while not self._is_stopping:
                 if (now := time.monotonic()) >= next_tick:
@@ -110,6 +116,7 @@ class Server:
             self._socket.close()
             self._plant.segments.unlink_all()
             self._sessions.stop()
+            idle.stop()
             watcher.stop()
             intake.stop()
 

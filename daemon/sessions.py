@@ -101,6 +101,9 @@ class Sessions:
         if len(waiting) == 1:
             self._start_opening(request)
 
+    def unasked_s(self) -> float:
+        return time.monotonic() - self.last_asked
+
     def start_job(self, identity: bytes, request: JobRequest) -> None:
         name, post = request.open.model, self._cache.plant.post
         if isinstance(request, Remove) and any(s.name == name for s in self.all.values()):
@@ -112,6 +115,7 @@ class Sessions:
             request.open.hub,
             lambda reply: post(partial(session.tell, reply)),
             lambda model: post(partial(self._cache.drop, model)),
+            unasked_s=self.unasked_s,
         )
         self.jobs.start(session.job, request)
 

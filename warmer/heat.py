@@ -75,6 +75,14 @@ class Heat:
                 self._follows.add(place - 1, before, ids)
                 self._unsaved.add(FOLLOWS)
 
+    def raise_to(self, uses: Ids) -> None:
+        """Makes each expert at least as hot as a trace says. Doing so twice changes nothing."""
+        with self._lock:
+            # A long trace must not outweigh all that heat can ever reach.
+            scale = min(1.0, HALF_LIFE / max(1, int(uses.max())))
+            np.maximum(self.values, uses * scale, out=self.values, casting="same_kind")
+            self._unsaved.add(HEAT)
+
     def resume(self, stream: Stream) -> Trail:
         """The marks of what has been counted of a trace. For the thread that takes traces in."""
         known = list(self._bookmarks.trails)

@@ -8,7 +8,7 @@ import stat
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -41,7 +41,7 @@ class Installed(Protocol):
     def heat(self) -> Heat: ...
 
 
-class _File(NamedTuple):
+class TraceFile(NamedTuple):
     path: Path
     stamp: tuple[int, int, int]
 
@@ -51,7 +51,7 @@ class _Reader:
     """One model's place among the files."""
 
     manifest: Manifest
-    seen: set[_File] = field(default_factory=set)
+    seen: set[TraceFile] = field(default_factory=set)
     model: Installed | None = None
     """Held until it is saved, so that a growing file does not have it loaded at every look."""
     has_counted: bool = False
@@ -95,7 +95,7 @@ class Intake(FileSystemEventHandler):
 
     def sweep(self) -> None:
         """Takes in whatever is new, for each installed model that it fits."""
-        files = self._files()
+        files = trace_files(self._folder)
         manifests = self._models.manifests() if files else []
         names = {manifest.name for manifest in manifests}
         self._readers = {m.id: self._readers.get(m.id) or _Reader(m) for m in manifests}
@@ -107,8 +107,8 @@ class Intake(FileSystemEventHandler):
                     model = reader.model = reader.model or self._open_model(name)
                     routing = Routing.of(name, self._models.folder(reader.manifest))
                     try:
-                        counted = self._take_in(file.path, model.heat, routing, names - {name})
-                        reader.has_counted |= counted > 0
+                        trace = ModelTrace(file.path, routing, model.heat.origin, names - {name})
+                        reader.has_counted |= self._take_in(trace, model.heat) > 0
                     except (InputError, NewerFormatError) as error:
                         refusals[file.path].append(str(error))
                 reader.seen = set(files)
@@ -119,21 +119,11 @@ class Intake(FileSystemEventHandler):
             if len(reasons) == len(manifests):
                 self._warn(" ".join(dict.fromkeys(reasons)))
 
-    def _take_in(self, path: Path, heat: Heat, routing: Routing, others: Collection[str]) -> int:
-        trace, counted = ModelTrace(path, routing, heat.origin, others), 0
-        with open_trace(path) as stream:
-            trail = heat.resume(stream)
-            for block in blocks(stream, trail[-1].end if trail else 0):
-                began = time.monotonic()
-                block, records = trace.records.parse(block)
-                rows, longer = trace.rows(records), extended(trail, block)
-                heat.take_in(rows, trail, longer)
-                trail, counted = longer, counted + len(rows.ids)
-                # Parsing holds the GIL, which the thread that serves clients needs more.
-                if self._is_stopped.wait(time.monotonic() - began):
-                    break
+    def _take_in(self, trace: ModelTrace, heat: Heat) -> int:
+        # Parsing holds the GIL, which the thread that serves clients needs more.
+        path, counted = trace.records.path, take_in(trace, heat, rest=self._is_stopped.wait)
         if counted:
-            log.info("Counted %d rows of %s for %s", counted, path, routing.name)
+            log.info("Counted %d rows of %s", counted, path)
         if trace.records.damaged:
             self._warn(f"{path} has lines that are no trace records, which are skipped.")
         trace.check_found()
@@ -143,20 +133,6 @@ class Intake(FileSystemEventHandler):
         if warning not in self._warned:
             self._warned.append(warning)
             log.warning("%s", warning)
-
-    def _files(self) -> list[_File]:
-        """The oldest first, since later uses count more."""
-        files = []
-        for folder, folders, names in os.walk(self._folder):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            for path in (Path(folder, name) for name in names if not name.startswith(".")):
-                with contextlib.suppress(OSError):
-                    status = path.stat()
-                    # Any of its suffixes, so that a rotated `trace.jsonl.1` is finished.
-                    if stat.S_ISREG(status.st_mode) and set(path.suffixes) & set(SUFFIXES):
-                        stamp = status.st_mtime_ns, status.st_size, status.st_ino
-                        files.append(_File(path, stamp))
-        return sorted(files, key=lambda file: file.stamp)
 
     def _run(self) -> None:
         while not self._is_stopped.is_set():
@@ -199,3 +175,34 @@ class Intake(FileSystemEventHandler):
             self._observer.stop()
             self._observer.join()
             self._observer = None
+
+
+def take_in(trace: ModelTrace, heat: Heat, rest: Callable[[float], bool] = lambda _: False) -> int:
+    """Counts the rows that are new. `rest` is given each block's seconds, and says when to stop."""
+    counted = 0
+    with open_trace(trace.records.path) as stream:
+        trail = heat.resume(stream)
+        for block in blocks(stream, trail[-1].end if trail else 0):
+            began = time.monotonic()
+            block, records = trace.records.parse(block)
+            rows, longer = trace.rows(records), extended(trail, block)
+            heat.take_in(rows, trail, longer)
+            trail, counted = longer, counted + len(rows.ids)
+            if rest(time.monotonic() - began):
+                break
+    return counted
+
+
+def trace_files(root: Path) -> list[TraceFile]:
+    """The oldest first, since later uses count more."""
+    files = []
+    for folder, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for path in (Path(folder, name) for name in names if not name.startswith(".")):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                # Any of its suffixes, so that a rotated `trace.jsonl.1` is finished.
+                if stat.S_ISREG(status.st_mode) and set(path.suffixes) & set(SUFFIXES):
+                    stamp = status.st_mtime_ns, status.st_size, status.st_ino
+                    files.append(TraceFile(path, stamp))
+    return sorted(files, key=lambda file: file.stamp)

@@ -8,11 +8,8 @@ import xxhash
 
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.layouts import layout_for
-from deltafin.tiers.layouts.layout import count
 from deltafin.tiers.models import parse_config
 from deltafin.tiers.names import ALIASES, is_repo, short_name
-
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token")
 
 
 @dataclass(frozen=True)
@@ -34,12 +31,9 @@ class Routing:
             raise StoreError(
                 f"Cannot read {path} ({error.strerror}): run `deltafin setup {short_name(name)}`."
             ) from error
-        config = parse_config(data, str(path))
-        layout = layout_for(config, name)
-        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-        top_k = count(text, next((key for key in _TOP_K if key in text), _TOP_K[0]))
+        layout = layout_for(parse_config(data, str(path)), name)
         digest = xxhash.xxh32_hexdigest(data)
-        return cls(name, digest, layout.expert_layers, layout.experts, top_k)
+        return cls(name, digest, layout.expert_layers, layout.experts, layout.top_k)
 
     def answers_to(self, name: str, config: str | None) -> bool:
         """Two repos may share a config.json and route differently. A folder's name says nothing."""

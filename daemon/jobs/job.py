@@ -1,6 +1,7 @@
 """What a job sees of the daemon, from its own thread."""
 
 import itertools
+import math
 import mmap
 import threading
 import time
@@ -34,6 +35,8 @@ class Job:
     cancelled: threading.Event = field(default_factory=threading.Event)
     is_background: bool = False
     """Nobody asked for it, so any command that needs its model cancels it."""
+    unasked_s: Callable[[], float] = lambda: math.inf
+    """How long ago a client last wanted or used a unit."""
     progress: tuple[str, int, int] = "", 0, 0
     _buffers: threading.local = field(default_factory=threading.local)
 

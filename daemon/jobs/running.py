@@ -9,6 +9,7 @@ from deltafin.daemon.jobs.importing import import_folder
 from deltafin.daemon.jobs.job import Cancelled, Job
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.verify import verify
+from deltafin.daemon.jobs.warm import warm
 from deltafin.daemon.protocol import Refused, Reply
 from deltafin.daemon.protocol.jobs import (
     EVERY_MODEL,
@@ -21,6 +22,7 @@ from deltafin.daemon.protocol.jobs import (
     Setup,
     Verify,
 )
+from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.errors import DeltafinError, StoreError
 
 log = logging.getLogger(__name__)
@@ -103,6 +105,8 @@ def _dispatch(job: Job, request: JobRequest) -> Done:
             return set_up(job, request)
         case Verify():
             return verify(job, request)
+        case Warm():
+            return warm(job, request)
         case Import():
             return import_folder(job, request)
         case ChangeDrives():

@@ -6,6 +6,7 @@ import msgspec
 
 from deltafin.daemon.protocol.base import Count, Message
 from deltafin.daemon.protocol.opening import Open
+from deltafin.daemon.protocol.warm import Warm
 
 EVERY_MODEL = "*"
 
@@ -93,6 +94,8 @@ class Done(Message, frozen=True):
     problems: list[str] = []
     model: str | None = None
     """What an import has installed."""
+    fetched: int = 0
+    """How many experts a warming has stored."""
 
 
 class JobState(msgspec.Struct, frozen=True):
@@ -105,5 +108,5 @@ class JobState(msgspec.Struct, frozen=True):
     total: int = 0
 
 
-JobRequest = Setup | Verify | Remove | Import | ChangeDrives
+JobRequest = Setup | Verify | Remove | Import | ChangeDrives | Warm
 JobReply = SetupPlan | Progress | Done

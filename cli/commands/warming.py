@@ -1,0 +1,63 @@
+"""The commands that work from router traces."""
+
+from typing import Annotated
+
+import typer
+
+from deltafin.cli.shell import Json, ModelName
+
+app = typer.Typer()
+bench = typer.Typer(help="Measure what more memory would buy.", no_args_is_help=True)
+app.add_typer(bench, name="bench")
+
+
+@app.command()
+def warm(
+    plan: Annotated[
+        bool, typer.Option("--plan", help="Only say what would be fetched. This is the default.")
+    ] = False,
+    fetch: Annotated[
+        bool, typer.Option("--fetch", help="Fetch them, the best first. Run it again to resume.")
+    ] = False,
+    model: ModelName = None,
+    trace: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Also rank by this router trace. May be repeated."),
+    ] = None,
+    budget: Annotated[str | None, typer.Option(metavar="SIZE", help="The most to fetch.")] = None,
+    convert: Annotated[
+        bool, typer.Option("--convert", help="Replace legacy .npz experts with raw files.")
+    ] = False,
+    idle: Annotated[
+        str | None,
+        typer.Option(
+            metavar="on|off", help="Let the daemon warm when the machine is idle and on mains."
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Fetch the absent experts that heat and traces say will be needed."""
+    from deltafin.cli import warming
+
+    options = warming.WarmOptions(plan, fetch, model, trace or [], budget, convert)
+    warming.warm(options, json) if idle is None else warming.set_idle(idle, options, json)
+
+
+@bench.command()
+def replay(
+    trace: Annotated[str, typer.Argument(help="A router trace: .jsonl, gzipped or not, or .npz.")],
+    slots: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", min=0, help="A cache's size in experts. May be repeated."),
+    ] = None,
+    size: Annotated[
+        list[str] | None,
+        typer.Option("--size", metavar="SIZE", help="The same in bytes, without the spine."),
+    ] = None,
+    model: ModelName = None,
+    json: Json = False,
+) -> None:
+    """Run the daemon's cache policy over a trace, beside per-layer LRU and Belady."""
+    from deltafin.cli.replay import show_replay
+
+    show_replay(trace, slots or [], size or [], model, json)

@@ -1,0 +1,91 @@
+"""Fetches absent experts in a given order, and holds still while anyone uses a model."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from deltafin.daemon.jobs.batches import BATCH_BYTES
+from deltafin.daemon.jobs.convert import convert_legacy
+from deltafin.daemon.jobs.download import WORKERS, YIELD_S, download
+from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.opening import Model
+from deltafin.daemon.protocol import Done
+from deltafin.daemon.protocol.warm import Warm
+from deltafin.tiers.errors import DaemonError, StoreError
+from deltafin.tiers.payload import Starts
+from deltafin.tiers.sources import RepoSource
+
+CHAT_LINGERS_S = 2.0
+
+
+class _Yielding(Job):
+    """A download checks its job between chunks, so waiting there frees the link at once."""
+
+    def check(self) -> None:
+        while self.unasked_s() < CHAT_LINGERS_S and not self.cancelled.wait(YIELD_S):
+            pass
+        super().check()
+
+    @classmethod
+    def of(cls, job: Job) -> "_Yielding":
+        return cls(**vars(job))
+
+
+def warm(job: Job, request: Warm) -> Done:
+    model = job.opener.open(request.open, job.on_header, "known")
+    source, experts = model.source, model.heat.values.size
+    if not isinstance(source, RepoSource):
+        return Done()
+    valid = range(len(model.catalog) - experts, len(model.catalog))
+    if len(request.uses) not in (0, experts) or not all(unit in valid for unit in request.units):
+        raise DaemonError("The plan does not fit the model: run the command again.")
+    if source.problems:
+        raise StoreError(f"{source.problems[0]} Until then, what it holds would be fetched again.")
+    lines = []
+    if request.convert:
+        lines = convert_legacy(job, source) or ["No imported folder can have legacy experts."]
+    if request.uses:
+        # Else a full install would not admit these experts, or would soon evict them.
+        model.heat.raise_to(np.reshape(request.uses, model.heat.values.shape))
+        with contextlib.suppress(OSError):
+            model.heat.save(is_last=False)
+    fetched = _fetch(job, model, source, list(dict.fromkeys(request.units)))
+    if left := sum(not source.is_local(unit) for unit in request.units):
+        lines.append(f"{left:,} experts did not fit: free some space, or raise --cap with `setup`.")
+    return Done(lines, fetched=fetched)
+
+
+def _fetch(job: Job, model: Model, source: RepoSource, units: list[int]) -> int:
+    units, size = (
+        [unit for unit in units if not source.is_local(unit)],
+        int(model.catalog.sizes[-1]),
+    )
+    count = job.counter("Warming", len(units) * size)
+    quiet = _Yielding.of(job)
+    quiet.tell = lambda reply: None  # One report for all chunks.
+
+    def store(unit: int, data: memoryview, starts: Starts) -> bool:
+        is_stored = source.admit(unit, data, starts)
+        count(size)
+        return is_stored
+
+    fetched = 0
+    for chunk in _chunks(units, max(WORKERS, 4 * WORKERS * BATCH_BYTES // size)):
+        quiet.check()
+        if source.problems:
+            raise StoreError(f"{source.problems[0]} What was fetched is kept.")
+        # A chat may have fetched some meanwhile.
+        wanted = [unit for unit in chunk if not source.is_local(unit) and source.would_keep(unit)]
+        fetched += len(download(quiet, source, wanted, "", store=store))
+        count((len(chunk) - len(wanted)) * size)
+    return fetched
+
+
+def _chunks(units: Sequence[int], longest: int) -> Iterator[Sequence[int]]:
+    """A chunk is fetched in the files' order, so the first, whose order matters most, are short."""
+    start = 0
+    while start < len(units):
+        length = min(max(WORKERS, start // 2), longest)
+        yield units[start : start + length]
+        start += length
