@@ -1,26 +1,28 @@
 """Loads a model for a command, and prints its replies as they come."""
 
-import dataclasses
 import re
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TextIO
+from typing import TYPE_CHECKING, Self, TextIO
 
 import typer
 
 from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
 from deltafin.cli.shell import has_unread_input, print_json
 from deltafin.cli.terminal import Terminal
-from deltafin.client.decoding.answer import Answer
-from deltafin.client.decoding.reply import Reply
+from deltafin.client.decoding.answer import Answer, result_of
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
+    from deltafin.client.decoding.reply import Reply
     from deltafin.client.model import Model
 
 # A model must not be able to drive the terminal.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+Note = Callable[[bool], None]
+"""Called as a reply grows, and with True when it is over."""
 
 
 class Answers:
@@ -32,9 +34,9 @@ class Answers:
             from deltafin.client.model import load_with
             from deltafin.daemon.settings import load_settings
 
-            self._settings = load_settings(**flags)
+            self.settings = load_settings(**flags)
             with self.terminal:
-                self.model: Model = load_with(self._settings, self.terminal)
+                self.model: Model = load_with(self.settings, self.terminal)
 
     def __enter__(self) -> Self:
         return self
@@ -42,23 +44,24 @@ class Answers:
     def __exit__(self, *_: object) -> None:
         self.model.close()
 
-    def show_only(self, ask: Callable[[], Reply]) -> None:
+    def show_only(self, ask: Callable[[], "Reply"], note: Note = lambda _: None) -> None:
         """For a command that gives one reply."""
         if has_unread_input():
             self.terminal.warn("Standard input is not read when a prompt is given: pipe all of it.")
         with exit_on_interrupt(self._last_words, at_once=True):
             self._reply = reply = ask()
         with exit_on_interrupt(self._last_words, at_once=False):
-            self.show(reply)
+            self.show(reply, note)
         if reply.finish_reason == "interrupt":
             raise typer.Exit(INTERRUPTED)
 
-    def show(self, reply: Reply) -> None:
+    def show(self, reply: "Reply", note: Note) -> None:
         """Ctrl-C ends the reply, and keeps what it has."""
         reasoning = _Lines(sys.stderr, self.terminal, is_dim=True)
         text = _Lines(sys.stdout, self.terminal)
         try:
             for piece in reply:
+                note(False)
                 if not self._as_json:
                     reasoning.write(piece.reasoning)
                     if piece.text:
@@ -69,17 +72,18 @@ class Answers:
         except DeltafinError as error:
             # Tokens that took minutes are worth keeping.
             if self._as_json and reply.output_ids:
-                print_json(_result(reply) | {"finish_reason": "interrupt", "error": str(error)})
+                print_json(result_of(reply) | {"finish_reason": "interrupt", "error": str(error)})
             raise
         finally:
             reply.close()
+            note(True)
             self.terminal.end_progress()
             reasoning.end()
             text.end()
-        result = _result(reply)
+        result = result_of(reply)
         if not self._as_json:
             self.terminal.inform(_summary(reply))
-        if self._settings.profile:
+        if self.settings.profile:
             from deltafin.cli.profile import profile_text
 
             result |= {"profile": reply.profile, "machine": self.model.description}
@@ -89,7 +93,7 @@ class Answers:
 
     def _last_words(self) -> None:
         if self._as_json:
-            print_json(_result(self._reply) | {"finish_reason": "interrupt"})
+            print_json(result_of(self._reply) | {"finish_reason": "interrupt"})
 
 
 class _Lines:
@@ -118,26 +122,23 @@ class _Lines:
             self._last = ""
 
 
-def _result(reply: Reply | Answer) -> dict[str, Any]:
-    return {
-        "prompt_ids": reply.prompt_ids,
-        "output_ids": reply.output_ids,
-        "text": reply.text,
-        "reasoning": reply.reasoning,
-        "finish_reason": reply.finish_reason,
-        "stats": dataclasses.asdict(reply.stats),
-    }
-
-
-def _summary(reply: Reply) -> str:
+def _summary(reply: "Reply") -> str:
     stats, count = reply.stats, len(reply.output_ids)
     ending = {"length": ", stopped at the limit", "interrupt": ", interrupted"}
     parts = [f"{count:,} token{'s' * (count != 1)}{ending.get(reply.finish_reason or '', '')}"]
     if count:
         parts.append(f"first after {stats.prefill_s:.1f} s")
-    if count > 1 and stats.decode_s:
-        rate = (count - 1) / stats.decode_s
+    # Not the count, which may have tokens that were resumed or forced.
+    decoded = stats.passes + stats.accepted
+    if decoded and stats.decode_s:
+        rate = decoded / stats.decode_s
         parts.append(f"then {rate:.1f} a second" if rate >= 1 else f"then {1 / rate:.1f} s each")
+    if stats.accepted:
+        parts.append(f"{decoded / stats.passes:.1f} a pass")
+    if stats.cached_tokens:
+        parts.append(f"{stats.cached_tokens:,} of the prompt's {len(reply.prompt_ids):,} reused")
+    if reply.seed is not None:
+        parts.append(f"seed {reply.seed}")
     for tier, verb in (("drive", "read"), ("remote", "downloaded")):
         if stats.bytes[tier]:
             parts.append(f"{format_size(stats.bytes[tier])} {verb}")

@@ -1,5 +1,6 @@
 """The interactive chat."""
 
+import functools
 import sys
 from collections.abc import Callable
 
@@ -8,19 +9,19 @@ from prompt_toolkit.output import Output, create_output
 
 from deltafin.cli.answers import Answers
 from deltafin.cli.shell import say
+from deltafin.client.decoding.last_chat import Chat
 from deltafin.client.decoding.reply import Reply
 from deltafin.tiers.errors import DeltafinError
 
 HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves."
 
-Messages = list[dict[str, str]]
 
-
-def converse(answers: Answers, ask: Callable[[Messages], Reply]) -> None:
-    # The lines are remembered only in memory, since they may be private.
+def converse(answers: Answers, chat: Chat) -> None:
+    # The editor remembers its lines only in memory, since they may be private.
     editor: PromptSession[str] = PromptSession(output=_screen())
-    messages: Messages = []
     answers.terminal.inform(HELP)
+    if chat.is_unfinished:
+        _turn(answers, chat, chat.go_on)
     while True:
         try:
             line = editor.prompt("> ").strip()
@@ -33,12 +34,12 @@ def converse(answers: Answers, ask: Callable[[Messages], Reply]) -> None:
         if line in ("/exit", "/quit"):
             return
         if line == "/clear":
-            messages = []
+            chat.clear()
             answers.terminal.inform("The conversation starts anew.")
         elif line == "/help":
             answers.terminal.inform(HELP)
         elif line:
-            messages = _turn(answers, ask, messages, line)
+            _turn(answers, chat, functools.partial(chat.ask, line))
 
 
 def _screen() -> Output | None:
@@ -46,20 +47,10 @@ def _screen() -> Output | None:
     return None if sys.stdout.isatty() else create_output(always_prefer_tty=True)
 
 
-def _turn(
-    answers: Answers, ask: Callable[[Messages], Reply], past: Messages, line: str
-) -> Messages:
-    """The conversation afterwards. A turn that gave nothing leaves no trace in it."""
-    asked = [*past, {"role": "user", "content": line}]
-    reply = None
+def _turn(answers: Answers, chat: Chat, ask: Callable[[], Reply]) -> None:
     try:
-        reply = ask(asked)
-        answers.show(reply)
+        answers.show(ask(), chat.note)
     except KeyboardInterrupt:
         pass
     except DeltafinError as error:
         say(f"error: {error}")
-    if reply is None or not (reply.text or reply.reasoning):
-        return past
-    answer = {"role": "assistant", "content": reply.text}
-    return [*asked, answer | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})]

@@ -41,7 +41,9 @@ class Engine:
         self.tokenizer = load_tokenizer(session.folder)
         self.chat = family.chat(session.folder, self.tokenizer)
 
-        choice = choose_backend(session.settings.backend, observer)
+        choice = choose_backend(
+            session.settings.backend, observer, int8=session.model.spine == "int8"
+        )
         self.backend = backend = choice.backend
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
         if choice.maps_writable:

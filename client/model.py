@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from deltafin.client.decoding.reply import Reply
-from deltafin.client.decoding.request import Options, chat_request, text_request
+from deltafin.client.decoding.request import RAW_MAX_NEW, Options, chat_request, text_request
 from deltafin.client.diagnostics.machine import describe_machine
 from deltafin.client.observer import Observer
 from deltafin.client.session import Session
+from deltafin.client.start_up import announce_model
 from deltafin.client.text.chat import ChatRequest
 from deltafin.daemon.settings import Settings, load_settings, require_true_float32
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.names import short_name
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ class Model:
         self,
         prompt: str | Sequence[int],
         *,
-        max_new: int | None = 256,
+        max_new: int | None = RAW_MAX_NEW,
         **decoding: Unpack[Decoding],
     ) -> Reply:
         """Continues text or token ids, with no chat format."""
@@ -125,7 +124,7 @@ def load(
 def load_with(settings: Settings, observer: Observer) -> Model:
     session = Session(settings, settings.origin(), observer)
     try:
-        observer.inform(_describe(session))
+        announce_model(session, observer)
         if session.model.spine == "int8":
             observer.inform(
                 "Spine: int8, which is lossy; --spine original selects the exact weights."
@@ -143,21 +142,3 @@ def load_with(settings: Settings, observer: Observer) -> Model:
     if settings.effort not in (None, "off") and not engine.chat.thinks:
         observer.warn("This model does not think, so the effort setting has no effect.")
     return Model(engine, scheduler)
-
-
-def _describe(session: Session) -> str:
-    catalog, model = session.catalog, session.model
-    experts = catalog.of_kind(Kind.EXPERT)
-    size = format_size(catalog.total_bytes)
-    spine = sum(session.sizes[unit] for unit in model.absent_spine)
-    later = format_size(model.absent_experts * session.sizes[experts[0]])
-    if session.origin.is_folder:
-        where = "read in place"
-    elif spine:
-        where = f"downloading {format_size(spine)} now, and up to {later} of experts when needed"
-    elif model.absent_experts:
-        local = 100 * (len(experts) - model.absent_experts) // len(experts)
-        where = f"{local}% of its experts on the drive, and {later} more downloaded when needed"
-    else:
-        where = "all on the drive"
-    return f"Model: {short_name(session.origin.name)} ({size}), {where}."

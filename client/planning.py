@@ -1,5 +1,7 @@
 """The client's own memory: what it declares to the daemon, and how long a prompt's chunks are."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -99,6 +101,21 @@ class Allowance:
             f"{format_size(plan.cache)} of cache ({why}) holds {spine} of the spine and "
             f"{experts} of the experts; the client takes up to {format_size(self.size)}"
         )
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Makes room for more weights, which the block loads and the client then keeps."""
+        self._resident += size
+        try:
+            self.plan = self._declare(self._working, size + self._working)
+            yield
+        except BaseException:
+            self._resident -= size
+            raise
+        finally:
+            self.plan = self._declare(self._working, self._working)
+        self._announced = self.plan.cache
+        self._observer.inform(f"Memory: {self.describe()}.")
 
     def settle(self, positions: int = 0, beside: Claim = ALONE) -> None:
         """After loading or a prompt: what is allocated now shows in the machine's free memory,

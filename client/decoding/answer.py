@@ -1,13 +1,23 @@
 """What has come of a request so far: plain values, which only the generating thread writes."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.routes import Routes
 from deltafin.client.text.chat import ToolCall
 
+if TYPE_CHECKING:
+    from deltafin.client.decoding.reply import Reply
+    from deltafin.client.routes import Routes
+
 FinishReason = Literal["stop", "length", "interrupt"]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    text: str
+    logprob: float
 
 
 @dataclass(frozen=True)
@@ -18,7 +28,7 @@ class Logprob:
     text: str
     logprob: float | None
     """None for a token that was not chosen now: a resumed one, or one that ends the thinking."""
-    top: tuple["Logprob", ...] = ()
+    top: tuple[Candidate, ...] = ()
     """The likeliest tokens in its place, best first."""
 
 
@@ -61,10 +71,27 @@ class Answer:
     """One for each output id, if they were asked for."""
     seed: int | None = None
     """The one in use, when sampling."""
-    routes: list[Routes] = field(default_factory=list)
+    routes: list["Routes"] = field(default_factory=list)
     stats: Stats = field(default_factory=Stats)
     profiles: dict[str, Profile] = field(
         default_factory=lambda: {"prefill": Profile(), "decode": Profile()}
     )
     finish_reason: FinishReason | None = None
     error: Exception | None = None
+
+
+def result_of(answer: "Answer | Reply") -> dict[str, Any]:
+    """As the commands write it in JSON."""
+    result: dict[str, Any] = {
+        "prompt_ids": answer.prompt_ids,
+        "output_ids": answer.output_ids,
+        "text": answer.text,
+        "reasoning": answer.reasoning,
+        "finish_reason": answer.finish_reason,
+        "stats": asdict(answer.stats),
+    }
+    if answer.tool_calls:
+        result["tool_calls"] = [asdict(call) for call in answer.tool_calls]
+    if answer.logprobs:
+        result["logprobs"] = [asdict(each) for each in answer.logprobs]
+    return result if answer.seed is None else result | {"seed": answer.seed}

@@ -3,6 +3,7 @@
 Costs are in passes of one row. Everything is measured, and nothing here does I/O.
 """
 
+import math
 import statistics
 import time
 from collections import defaultdict, deque
@@ -13,11 +14,13 @@ from deltafin.client.decoding.drafter import Guess
 
 MOST_DRAFTS = 15
 FIRST_ROW_COST = 0.35
-MEMORY_PASSES = 200
-"""A cost that ended all drafting is forgotten after this many, and so is measured again."""
+STALE_PASSES = 100
+"""After this many without a new measure of a row's cost, the draft length is changed to get one."""
+CAUTION = 1.1
+"""Timings are noisy, and a draft that barely pays is not worth the risk."""
 FADING = 0.96
 BELIEF = 3
-"""A drafter's own chance counts as this many trials."""
+"""A drafter's own chance counts as this many trials, and fades as they do."""
 PROBING = 0.02
 """The part of the time that may go to guesses that are not expected to pay."""
 
@@ -29,6 +32,7 @@ class Tally:
     rows: int
     tokens: float
     """Expected of it."""
+    guessing_s: float = 0.0
 
 
 @dataclass
@@ -42,12 +46,14 @@ class Draft:
 class _Record:
     right: float = 0.0
     trials: float = 0.0
+    trust: float = BELIEF
 
     def add(self, is_right: bool) -> None:
         self.right, self.trials = self.right * FADING + is_right, self.trials * FADING + 1
+        self.trust *= FADING
 
     def chance(self, belief: float) -> float:
-        return (self.right + BELIEF * belief) / (self.trials + BELIEF)
+        return (self.right + self.trust * belief) / (self.trials + self.trust)
 
 
 class Pace:
@@ -60,18 +66,23 @@ class Pace:
         self._records = _Record(), _Record()
         self._guess_s: dict[bool, float] = {}
         self._credit_s = 0.0
-        self._passes = 0
-        self._last: tuple[int, float] | None = None
-        self._costs: deque[tuple[int, float]] = deque(maxlen=16)
+        self._pass_s = math.inf
+        self._unmeasured = 0
+        self._passes: deque[tuple[int, float]] = deque(maxlen=4)
+        self._costs = deque([FIRST_ROW_COST], maxlen=21)
 
     def draft(self, guesses: Iterator[Guess], most: int, tally: Tally) -> Draft:
         """Takes as many guesses as pay, up to `most`, and adds them to the tally."""
-        draft, reach = Draft(), 1.0
-        while len(draft.ids) < min(most, MOST_DRAFTS):
-            rate = tally.tokens / self._cost(tally.rows)
+        draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
+        # Short while a row's cost is little more than a belief.
+        most = min(most, MOST_DRAFTS, 2 * len(self._costs) - 1)
+        while self._unmeasured < STALE_PASSES and len(draft.ids) < most:
+            spent = self._cost(tally.rows) + tally.guessing_s / self._pass_s
+            rate = max(least_rate, tally.tokens / spent)
             guess = self._ask(guesses, bool(draft.ids), reach / rate)
             if guess is None:
                 break
+            tally.guessing_s += self._guess_s[bool(draft.ids)]
             draft.guesses.append(guess)
             reach *= self._by_tenth[_tenth(guess)].chance(guess.chance)
             if reach <= rate * self.row_cost:
@@ -89,19 +100,21 @@ class Pace:
                 return
 
     def note_pass(self, rows: int, seconds: float) -> None:
-        """Compares each pass with the one before, since the cache warms and the load varies."""
-        self._passes += 1
-        self._credit_s = min(
-            self._credit_s + PROBING * seconds, max(seconds, *self._guess_s.values(), 0)
-        )
-        if self._last and self._last[0] != rows:
-            ratio = seconds / self._last[1]
-            spread = (rows - 1) - ratio * (self._last[0] - 1)
-            is_bounded = spread * (rows - self._last[0]) > 0
-            self._costs.append((self._passes, (ratio - 1) / spread if is_bounded else 1.0))
-        self._last = rows, seconds
-        recent = [cost for when, cost in self._costs if when > self._passes - MEMORY_PASSES]
-        self.row_cost = min(1.0, max(0.02, statistics.median([FIRST_ROW_COST] * 2 + recent)))
+        """Compares only passes that are close in time, since the cache warms and loads vary."""
+        most_s = max([seconds, *self._guess_s.values()])
+        self._credit_s = min(self._credit_s + PROBING * seconds, most_s)
+        unlike = [past for past in self._passes if max(past[0], rows) >= 1.5 * min(past[0], rows)]
+        self._passes.append((rows, seconds))
+        self._unmeasured += 1
+        if unlike:
+            self._costs.append(_row_cost(*sorted([unlike[-1], (rows, seconds)])))
+            self._unmeasured = 0
+        elif self._unmeasured > STALE_PASSES:
+            # Even a pass without drafts was like the others, so the cost may be what stops them.
+            self._costs = deque([min(self.row_cost, FIRST_ROW_COST)], self._costs.maxlen)
+            self._unmeasured = 0
+        self.row_cost = max(0.02, CAUTION * statistics.median(self._costs))
+        self._pass_s = seconds / self._cost(rows)
 
     def _cost(self, rows: int) -> float:
         return 1 + self.row_cost * (rows - 1)
@@ -109,8 +122,7 @@ class Pace:
     def _ask(self, guesses: Iterator[Guess], is_later: bool, worth: float) -> Guess | None:
         """`worth` is what a right guess would save."""
         usual_s = self._guess_s.get(is_later, 0.0)
-        pass_s = self._last[1] / self._cost(self._last[0]) if self._last else 0.0
-        gain_s = (worth * self._records[is_later].chance(0.5) - self.row_cost) * pass_s
+        gain_s = (worth * self._records[is_later].chance(0.5) - self.row_cost) * self._pass_s
         is_probe = gain_s < usual_s
         if is_probe and self._credit_s < usual_s:
             return None
@@ -121,6 +133,13 @@ class Pace:
         # Near the least, since a drafter that has been idle first has to catch up.
         self._guess_s[is_later] = min(seconds, 1.05 * self._guess_s.get(is_later, seconds))
         return guess
+
+
+def _row_cost(short: tuple[int, float], long: tuple[int, float]) -> float:
+    """From two passes' rows and seconds."""
+    row_s = (long[1] - short[1]) / (long[0] - short[0])
+    one_s = short[1] - row_s * (short[0] - 1)
+    return row_s / one_s if one_s > 0 else 1.0
 
 
 def _tenth(guess: Guess) -> int:

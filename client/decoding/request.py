@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TEXT_BLOCK = 100_000
 MOST_LOGPROBS = 20
+RAW_MAX_NEW = 256
 
 
 @dataclass(frozen=True)

@@ -68,13 +68,12 @@ class SavedStates:
         for start in range(found.length, len(ids), PIECE_POSITIONS):
             end = min(len(ids), start + PIECE_POSITIONS)
             chain.append(piece_of(ids, start, end))
-            self._hold(chain[-1], [history.export(start, end) for history in histories])
-            self._keep(chain)
+            self._keep(chain, [history.export(start, end) for history in histories])
         if recurrents:
             chain.append(piece_of(ids, len(ids), len(ids)))
             arrays = [[np.ascontiguousarray(a) for a in cache.arrays] for cache in recurrents]
-            self._hold(chain[-1], arrays)
-        if chain:
+            self._keep(chain, None if chain[-1] in self._held else arrays)
+        elif found.length == len(ids):
             self._keep(chain)
 
     def _find(self, ids: Sequence[int], caches: Sequence[Cache]) -> Found:
@@ -100,15 +99,14 @@ class SavedStates:
     def _contents(self, piece: SavedPiece) -> Contents | None:
         return self._held.get(piece) or self._files.read(piece)
 
-    def _hold(self, piece: SavedPiece, contents: Contents) -> None:
-        if piece not in self._held:
-            self._held[piece] = contents
-            self.size += _size(contents)
-
-    def _keep(self, chain: list[SavedPiece]) -> None:
-        """Makes these the most recently used, and the first of them the last to go."""
+    def _keep(self, chain: list[SavedPiece], new: Contents | None = None) -> None:
+        """Makes these the most recently used, and the first the last to go. `new` is the last's."""
         self._report()
-        write = self._writer.submit(self._write, [(p, self._held.get(p)) for p in chain])
+        if new:
+            self._held[chain[-1]] = new
+            self.size += _size(new)
+        pairs = [(piece, self._held.get(piece)) for piece in chain]
+        write = self._writer.submit(self._write, pairs, bool(new))
         for piece in reversed(chain):
             if piece in self._held:
                 self._held.move_to_end(piece)
@@ -119,15 +117,13 @@ class SavedStates:
             # Until then its memory is not free, and it could be found in neither place.
             self._writes.pop(piece, write).result()
 
-    def _write(self, chain: list[tuple[SavedPiece, Contents | None]]) -> None:
+    def _write(self, chain: list[tuple[SavedPiece, Contents | None]], is_new: bool) -> None:
         try:
-            self._files.keep(chain)
+            self._files.keep(chain, is_new)
         except OSError as error:
             self._failure = error.strerror
         except StoreError as error:
             self._failure = str(error).rstrip(".")
-        finally:
-            chain.clear()
 
     def _report(self) -> None:
         if self._failure and not self._has_warned:

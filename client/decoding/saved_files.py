@@ -71,11 +71,15 @@ class StateFiles:
             self._known[name] = None
         return contents
 
-    def keep(self, chain: Sequence[tuple[SavedPiece, Contents | None]]) -> None:
-        """Writes those that are missing, as far as the cap allows, and marks all as used now."""
+    def keep(self, chain: Sequence[tuple[SavedPiece, Contents | None]], is_new: bool) -> None:
+        """Writes those that are missing, as far as the cap allows, and marks all as used now.
+
+        A new last piece is written in any case, since a file of its name may be damaged.
+        """
         paths = [self._path(piece) for piece, _ in chain]
         for path, (piece, contents) in zip(paths, chain, strict=True):
-            if not path.exists() and not (contents and self._write(piece, contents, paths)):
+            is_due = not path.exists() or (is_new and path == paths[-1] and not _is_newer(path))
+            if is_due and not (contents and self._write(piece, contents, paths)):
                 break
         # The first is the newest, so that a conversation is lost from its end.
         now = time.time_ns()

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection
 
-from deltafin.client.decoding.answer import Answer, FinishReason, Logprob, Piece
+from deltafin.client.decoding.answer import Answer, Candidate, FinishReason, Logprob, Piece
 from deltafin.client.decoding.request import Request
 from deltafin.client.decoding.sampling import likeliest, log_probabilities, sample
 from deltafin.client.decoding.stops import Stops
@@ -89,7 +89,7 @@ class Writer:
             return Logprob(token, self._spelling(token), None)
         scores = log_probabilities(logits)
         others = likeliest(scores, self._options.logprobs or 0)
-        top = tuple(Logprob(each, self._spelling(each), float(scores[each])) for each in others)
+        top = tuple(Candidate(each, self._spelling(each), float(scores[each])) for each in others)
         return Logprob(token, self._spelling(token), float(scores[token]), top)
 
     def _spelling(self, token: int) -> str:

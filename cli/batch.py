@@ -1,0 +1,75 @@
+"""Runs a file of requests, and says how it went."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from deltafin.cli.answers import Answers
+from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
+from deltafin.cli.shell import print_json, say
+from deltafin.client.decoding.batch import Batch, Totals, refuse
+from deltafin.client.decoding.batch_lines import Line, read_lines
+from deltafin.client.decoding.batch_results import Results
+from deltafin.client.decoding.request import Options
+from deltafin.daemon.settings import load_settings
+from deltafin.tiers.errors import InputError
+
+
+def run_batch(
+    source: Path,
+    target: Path,
+    parallel: int,
+    defaults: dict[str, Any],
+    flags: dict[str, Any],
+    as_json: bool,
+) -> None:
+    Options(**defaults)  # Or a wrong flag would be recorded as the fault of every line.
+    lines, warnings = read_lines(source.read_bytes(), str(source))
+    if not lines:
+        raise InputError(f"{source} has no requests: write one JSON object a line.")
+    if target.exists() and target.samefile(source):
+        raise InputError(f"The results cannot go into {source} itself: name another file.")
+    totals, is_interrupted, started = Totals(), False, time.monotonic()
+    with Results(target, load_settings(**flags).origin().name) as results:
+        due = [line for line in lines if line.key not in results.errors]
+        warnings += [refuse(line, results, line.problem) for line in due if line.problem]
+        for warning in warnings:
+            say(f"warning: {warning}")
+        if len(due) < len(lines):
+            say(f"{target} already has {len(lines) - len(due):,} of {len(lines):,} results.")
+        if due := [line for line in due if not line.problem]:
+            with Answers(False, **flags) as answers, answers.terminal:
+                batch, started = Batch(answers.model, results, defaults), time.monotonic()
+                totals = batch.totals
+                try:
+                    with exit_on_interrupt(lambda: None, at_once=False):
+                        batch.run(due, parallel)
+                except KeyboardInterrupt:
+                    is_interrupted = True
+    counts = _counts(lines, results)
+    seconds = time.monotonic() - started
+    if as_json:
+        print_json(counts | {"tokens": totals.tokens, "seconds": seconds})
+    else:
+        say(_summary(counts, totals.tokens, seconds))
+    if counts["answered"] < len(lines):
+        raise typer.Exit(INTERRUPTED if is_interrupted else 1)
+
+
+def _counts(lines: list[Line], results: Results) -> dict[str, int]:
+    done = [results.errors[line.key] for line in lines if line.key in results.errors]
+    answered = done.count(None)
+    return {"answered": answered, "refused": len(done) - answered, "left": len(lines) - len(done)}
+
+
+def _summary(counts: dict[str, int], tokens: int, seconds: float) -> str:
+    parts = [f"{counts['answered']:,} answered"]
+    if counts["refused"]:
+        parts.append(f"{counts['refused']:,} refused, each with its error in the results")
+    if counts["left"]:
+        parts.append(f"{counts['left']:,} left, which the same command goes on with")
+    if tokens:
+        parts.append(f"{tokens:,} tokens in {seconds:,.0f} s")
+    return f"[{'; '.join(parts)}]"

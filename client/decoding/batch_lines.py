@@ -1,0 +1,103 @@
+"""Reads a file of requests, one JSON object a line, in our own words or in OpenAI's."""
+
+import codecs
+import difflib
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from deltafin.client.text import json_text
+from deltafin.tiers.errors import InputError
+from deltafin.tiers.text_files import decode_text
+
+CHAT_FIELDS = "messages", "tools", "effort", "tool_choice", "response_format"
+OPTIONS = "max_new", "think_budget", "temperature", "top_p", "seed", "stop", "logprobs"
+_KNOWN = *CHAT_FIELDS, *OPTIONS, "prompt", "id", "top_logprobs"
+_SYNONYMS = {
+    "custom_id": "id",
+    "max_tokens": "max_new",
+    "max_completion_tokens": "max_new",
+    "reasoning_effort": "effort",
+}
+
+
+@dataclass
+class Line:
+    number: int
+    key: str
+    """The same wherever the request stands in the file, and however it is spaced."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def read_lines(data: bytes, name: str) -> tuple[list[Line], list[str]]:
+    """The requests, and a warning for each field that has no effect."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = decode_text(data, name).encode()
+    lines, strays, seen = [], dict[str, int](), Counter[str]()
+    for number, raw in enumerate(data.splitlines(), start=1):
+        line, identity = Line(number, ""), raw
+        try:
+            if not (text := decode_text(raw, "The line").strip()):
+                continue
+            value = _parse(text)
+            identity = json.dumps(value, sort_keys=True).encode()
+            line.fields = _fields(value)
+            _check(line.fields)
+        except InputError as error:
+            line.problem = str(error)
+        # A request that stands twice is answered twice.
+        digest = xxhash.xxh3_64_hexdigest(identity)
+        seen[digest] += 1
+        line.key = f"{digest}-{seen[digest]}"
+        lines.append(line)
+        strays = {stray: number for stray in line.fields if stray not in _KNOWN} | strays
+    return lines, [_stray(stray, number) for stray, number in strays.items()]
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        value = json_text.parse(text)
+    except ValueError as error:
+        raise InputError(f"The line is not JSON ({error}): write one object a line.") from None
+    if not isinstance(value, dict):
+        raise InputError('The line is not an object: write one like {"prompt": "Once"}.')
+    return value
+
+
+def _fields(value: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(body := value.get("body"), dict):
+        value = {k: v for k, v in value.items() if k not in ("body", "method", "url")} | body
+    fields: dict[str, Any] = {}
+    for given, content in value.items():
+        if content is not None:
+            name = _SYNONYMS.get(given, given)
+            if fields.setdefault(name, content) != content:
+                raise InputError(f"The line sets {name} twice, once as {given}: keep one.")
+    for name in ("max_new", "think_budget", "seed", "top_logprobs"):
+        # Data frames write whole numbers so, in a column that has gaps.
+        if isinstance(number := fields.get(name), float) and number.is_integer():
+            fields[name] = int(number)
+    if fields.get("logprobs") is False:
+        del fields["logprobs"]
+    if fields.get("logprobs") is True or "top_logprobs" in fields:
+        fields["logprobs"] = fields.get("top_logprobs", 0)
+    return fields
+
+
+def _check(fields: dict[str, Any]) -> None:
+    if ("messages" in fields) == ("prompt" in fields):
+        raise InputError("The line needs either messages or a prompt: give one of the two.")
+    misplaced = [name for name in (*CHAT_FIELDS, "think_budget") if name in fields]
+    if "prompt" in fields and misplaced:
+        raise InputError(f"A raw prompt cannot have {misplaced[0]}: send messages instead.")
+
+
+def _stray(name: str, number: int) -> str:
+    close = difflib.get_close_matches(name.lower(), [*_KNOWN, *_SYNONYMS], n=1, cutoff=0.8)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    hint = " --model chooses the model." if name == "model" else hint
+    return f"The field {name!r:.60}, first in line {number}, has no effect.{hint}"

@@ -1,0 +1,41 @@
+"""Models that are loaded once for all these tests, with drafts and saved state off."""
+
+import pytest
+
+from deltafin.client import load
+from deltafin.client.control import stop_daemon
+from deltafin.client.decoding.scheduler import Scheduler
+from deltafin.tiers.home import Home
+from support.running import Notes
+
+
+@pytest.fixture(scope="package")
+def common_home(tmp_path_factory):
+    home = Home(tmp_path_factory.mktemp("home"))
+    yield home
+    stop_daemon(home)
+
+
+@pytest.fixture(scope="package")
+def _loaded(common_home):
+    models = {}
+    yield models
+    for model in models.values():
+        model.close()
+
+
+@pytest.fixture
+def plain(request, common_home, _loaded):
+    """Call it with a checkpoint's fixture for a model whose scheduler and notes are new."""
+
+    def get(fixture="tiny_k3", backend="native"):
+        if (fixture, backend) not in _loaded:
+            folder, off = request.getfixturevalue(fixture), {"draft": "off", "saved_state": "off"}
+            _loaded[fixture, backend] = load(folder, backend=backend, home=common_home.root, **off)
+        model = _loaded[fixture, backend]
+        model._scheduler.close()
+        model._engine.observer = Notes()
+        model._scheduler = Scheduler(model._engine)
+        return model
+
+    return get

@@ -1,0 +1,41 @@
+"""Drafters and a pace whose behaviour a test decides."""
+
+from deltafin.client.decoding.drafter import Guess
+from deltafin.client.decoding.pace import Draft, Pace
+from deltafin.client.planning import Footprint
+
+
+class Scripted:
+    """Guesses what `script(ids)` gives, and records the residuals that it is shown."""
+
+    name, histories = "scripted", ()
+    footprint = Footprint(state=0, per_position=0, per_row=0)
+
+    def __init__(self, script, taps=()):
+        self.script, self.taps, self.observed = script, taps, []
+
+    def start(self):
+        return self
+
+    def close(self):
+        pass
+
+    def observe(self, residuals):
+        self.observed.append(residuals)
+
+    def guesses(self, ids):
+        return map(Guess, self.script(ids))
+
+
+def knowing(sequence, wrong=lambda place: False, **options) -> Scripted:
+    """It guesses `sequence`, but for another token at each place that is `wrong`."""
+    spoiled = [token ^ 1 if wrong(place) else token for place, token in enumerate(sequence)]
+    return Scripted(lambda ids: spoiled[len(ids) :], **options)
+
+
+class Eager(Pace):
+    """It takes three guesses, whatever they cost and however they fare."""
+
+    def draft(self, guesses, most, tally):
+        taken = [guess for _, guess in zip(range(min(3, most)), guesses, strict=False)]
+        return Draft([guess.token for guess in taken], taken)
