@@ -24,7 +24,9 @@ SAMPLE_S = 0.5
 def fresh_home() -> Iterator[Home]:
     """The home of this process and its children, for the block."""
     with tempfile.TemporaryDirectory(prefix="deltafin-bench-") as folder:
-        os.environ["DELTAFIN_HOME"] = folder
+        # A benchmark turns these on where its row says so.
+        plain = {"DELTAFIN_DRAFT": "off", "DELTAFIN_SAVED_STATE": "off"}
+        os.environ.update(plain, DELTAFIN_HOME=folder)
         home = Home(Path(folder))
         try:
             yield home

@@ -26,6 +26,7 @@ from deltafin.tiers.remote import Repo
 from deltafin.tiers.shelf import Shelf
 from deltafin.tiers.sources import FolderSource, RepoSource
 from support.hub import FAULTS
+from support.loopback import Answer, LoopbackServer
 from support.running import catalog_of, flip_bit
 
 REPO = "test/granite"
@@ -218,3 +219,37 @@ def test_a_file_system_that_refuses_direct_reads_is_read_buffered(in_place, monk
     monkeypatch.setattr(os, call, refusing_once)
     assert in_place.load(source).tier == "drive"
     assert len(calls) >= 2
+
+
+def test_a_mirror_path_is_asked_for_the_pinned_revision(bench, hub, tiny_granite):
+    pinned = bench.repo.revision
+    hub.publish(REPO, tiny_granite)
+    mirrored = Repo("other/name", pinned, Hub(hub.url, path=f"{REPO}/resolve/main"))
+    assert mirrored.small_file("config.json")
+    assert pinned in hub.requests[-1].path
+
+
+def test_a_mirror_that_serves_another_revision_is_refused():
+    def respond(request):
+        return Answer(200, {"X-Repo-Commit": "b" * 40}, 2, [b"{}"])
+
+    server = LoopbackServer(respond)
+    with pytest.raises(StoreError, match="serves revision bbbb"):
+        Repo(REPO, "a" * 40, Hub(server.url)).small_file("config.json")
+    server.stop()
+
+
+def test_a_proxy_carries_the_requests(monkeypatch):
+    asked = []
+
+    def respond(request):
+        asked.append(request.path)
+        return Answer(200, {}, 2, [b"{}"])
+
+    proxy = LoopbackServer(respond)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", proxy.url)
+    assert Repo(REPO, "a" * 40, Hub("http://hub.invalid")).small_file("config.json") == b"{}"
+    assert asked[0].startswith("http://hub.invalid/")
+    proxy.stop()

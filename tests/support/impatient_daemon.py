@@ -1,0 +1,10 @@
+"""A real daemon that gives a hung drive a second, and looks for absent ones ten times a second."""
+
+from deltafin.daemon.process import run_daemon
+from deltafin.daemon.server import Options
+from deltafin.daemon.settings import find_home
+from deltafin.tiers import drives, guard
+
+if __name__ == "__main__":
+    guard.HANG_S, drives.LOOK_EVERY_S = 1.0, 0.1
+    run_daemon(find_home(), Options(memory=None))

@@ -1,0 +1,61 @@
+"""Which drive holds a unit, and which copy is read."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deltafin.tiers.direct import ALIGNMENT
+from deltafin.tiers.pace import schedule
+from deltafin.tiers.placement import Site, place
+
+SPINE, EXPERTS, SIZE = 40, 400, 10
+ALL = np.ones(SPINE + EXPERTS, bool)
+COLD = np.zeros(EXPERTS, np.float32)
+
+
+def sites(drives, held=None):
+    held = held or [~ALL] * len(drives)
+    return [Site(*d, np.full(len(ALL), SIZE), mask) for d, mask in zip(drives, held, strict=True)]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.floats(1e8, 7e9), st.integers(0, 6000)), min_size=1, max_size=4))
+def test_all_that_fits_is_placed_within_each_room_and_then_stays(drives):
+    masks = place(ALL, COLD, sites(drives))
+    assert all(mask.sum() * SIZE <= room for mask, (_, room) in zip(masks, drives, strict=True))
+    assert np.any(masks, axis=0).sum() == min(len(ALL), sum(room // SIZE for _, room in drives))
+    again = place(ALL, COLD, sites(drives, masks))
+    assert np.array_equal(np.array(again)[:, SPINE:], np.array(masks)[:, SPINE:])
+
+
+def test_each_layer_is_spread_by_speed_and_the_spine_and_the_hottest_have_replicas():
+    heat = COLD.copy()
+    heat[[7, 300]] = 1
+    slow, fast = place(ALL, heat, sites([(1e9, 9000), (3e9, 9000)]))
+    assert np.flatnonzero(slow & fast).tolist() == [*range(SPINE), SPINE + 7, SPINE + 300]
+    assert all(8 <= layer.sum() <= 13 for layer in slow[SPINE:].reshape(10, 40))
+
+
+def test_replicas_leave_room_for_the_experts_that_are_still_to_come():
+    spine = np.arange(len(ALL)) < SPINE
+    drives = sites([(2e9, 2400), (1e9, 2000)])
+    assert [int(mask.sum()) for mask in place(spine, COLD, drives)] == [SPINE, SPINE]
+    assert [int(mask.sum()) for mask in place(spine, COLD, drives, spare=EXPERTS)] == [SPINE, 0]
+
+
+@given(
+    st.integers(1, 40_000_000),
+    st.lists(st.tuples(st.floats(1e7, 7e9), st.integers(0, 10**8)), min_size=1, max_size=4),
+)
+def test_the_parts_of_a_read_tile_it_and_finish_no_later_than_the_best_single_copy(size, copies):
+    parts = schedule(size, copies)
+    ends = [offset + length for _, offset, length in parts]
+    assert [offset for _, offset, _ in parts] == [0, *ends[:-1]] and ends[-1] == size
+    assert all(offset % ALIGNMENT == 0 and length > 0 for _, offset, length in parts)
+    finish = max((copies[copy][1] + length) / copies[copy][0] for copy, _, length in parts)
+    assert finish <= min((queued + size) / speed for speed, queued in copies)
+
+
+def test_a_busy_fast_drive_loses_to_an_idle_slow_one_and_idle_ones_share_by_speed():
+    assert schedule(100_000, [(7e9, 10**8), (1e9, 0)]) == [(1, 0, 100_000)]
+    assert schedule(16 << 20, [(3e9, 0), (1e9, 0)]) == [(0, 0, 12 << 20), (1, 12 << 20, 4 << 20)]
