@@ -44,7 +44,9 @@ def place(
     plan = _Plan(sites)
 
     def appeal(site: int) -> float:
-        share = sites[site].held[spine].mean() if len(spine) else 0
+        sizes, held = sites[site].sizes[spine], sites[site].held[spine]
+        could = np.searchsorted(sizes.cumsum(), sites[site].room, side="right")
+        share = min(1, held.sum() / max(1, could))
         return float(sites[site].speed * TOLERANCE ** (2 * share))
 
     fastest = sorted(range(len(sites)), key=appeal, reverse=True)

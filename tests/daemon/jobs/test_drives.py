@@ -56,8 +56,9 @@ def test_a_drive_takes_its_share_and_gives_all_back_without_the_network(store, h
 def test_setup_puts_the_spine_on_the_faster_drive_when_there_is_room_for_one_copy(
     store, volume, monkeypatch
 ):
-    sizes = volumes.Space().taken(store.open("look").catalog.sizes)
-    room = int(sizes.sum() * 0.52)
+    catalog = store.open("look").catalog
+    sizes = volumes.Space().taken(catalog.sizes)
+    room = int(sizes.sum() - sizes[catalog.of_kind(Kind.EXPERT)].sum() * 0.9)
 
     def space(folder):
         root = volume if volume in (folder, *folder.parents) else store.home.root

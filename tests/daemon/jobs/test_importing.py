@@ -132,7 +132,7 @@ def test_imported_files_that_are_swapped_or_rot_are_served_from_the_remote(k3, t
     shutil.copy(experts / "L1-E0.bin", experts / "L1-E2.bin")
     flip_bit(experts / "L2-E0.bin", 5)
     os.truncate(experts / "L2-E2.bin", 5)
-    assert k3.read()["remote"] == 3 + len(k3.open().catalog.expert_ranges) * 4
+    assert k3.read()["remote"] == 3 + len(k3.open().catalog.expert_ranges) * 2
     assert sum("is damaged" in warning for warning in k3.warnings) == 2
 
 
