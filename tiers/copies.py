@@ -14,6 +14,7 @@ from deltafin.tiers.catalog import Catalog, Kind
 from deltafin.tiers.drive import Drive
 from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import SlotHeld
+from deltafin.tiers.files import sync_folder
 from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.pace import schedule
 from deltafin.tiers.payload import Mask, Starts
@@ -156,6 +157,12 @@ class Copies:
         checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
         if error := self._write(drive, unit, data, starts, checksum):
             raise error
+
+    def settle(self, drive: Drive, unit: int) -> None:
+        """Makes a copy's name outlast a power cut, before another copy is deleted."""
+        folder = self.shelf.path(drive.root, unit).parent
+        for path in (folder, folder.parent, drive.root):
+            drive.run(partial(sync_folder, path))
 
     def delete(self, drive: Drive, unit: int) -> None:
         """Raises OSError."""

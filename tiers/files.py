@@ -69,8 +69,11 @@ def sync_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once it is whole and on the disk."""
+def atomic_file(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is whole and on the disk.
+
+    Unless `is_durable`, a power cut in the next seconds may undo the naming.
+    """
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         with open(temporary, "xb", opener=open_private) as file:
@@ -86,7 +89,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
-    sync_folder(path.parent)
+    if is_durable:
+        sync_folder(path.parent)
 
 
 def write_record(path: Path, record: msgspec.Struct) -> None:

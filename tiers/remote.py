@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
-from urllib.parse import quote
-
-import httpx
+from urllib.parse import quote, urljoin, urlsplit
 
 from deltafin.tiers import payload
 from deltafin.tiers.catalog import Catalog
@@ -18,6 +16,7 @@ from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.headers import LARGEST_SMALL_FILE
 from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import Starts
+from deltafin.tiers.web import Failure, Response, Web, finishing
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)
 """Seconds before each new try."""
 TRIES_WHILE_UNREACHED = 2  # With no answer so far there is probably no network: say so soon.
 LONGEST_PAUSE = 300.0
-TIMEOUT = httpx.Timeout(30.0, connect=10.0)
+CHUNK = 512 * 1024
 
 _COMMIT = "[0-9a-f]{40}"
 
@@ -42,9 +41,18 @@ class _Passing(Exception):
 
 @dataclass(frozen=True)
 class _Address:
-    url: httpx.URL
+    url: str
     size: int
     sha256: str | None
+
+
+@dataclass(frozen=True)
+class _Answer:
+    response: Response
+    url: str
+    onward: str | None
+    """The signed address that it redirects to."""
+    before: list[Response]
 
 
 class Repo:
@@ -54,30 +62,23 @@ class Repo:
         endpoint, self._token = hub.endpoint, hub.token
         self.name = name
         self.revision = revision
-        self._endpoint = httpx.URL(endpoint)
+        self._endpoint = endpoint.rstrip("/")
         # A mirror's `resolve/main` would follow the hub to a later revision.
         path = re.sub(r"resolve/[^/]+$", f"resolve/{revision}", hub.path or "")
         self._path = path or f"{name}/resolve/{revision}"
         self._addresses: dict[str, _Address] = {}
         self._resolving = threading.Lock()
         self._reached = False
-        try:
-            self._http = httpx.Client(timeout=TIMEOUT, headers={"Accept-Encoding": "identity"})
-        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
-            raise StoreError(
-                f"Cannot set up connections to {endpoint} ({error}): "
-                "check the proxy and certificate variables."
-            ) from error
+        self._web = Web()
 
     def commit(self) -> str:
         """The commit that a branch names now. Fetching at it never mixes two revisions."""
 
         def ask() -> str:
-            response = self._send("HEAD", self._url("config.json"), stay_on_hub=True)
-            response.close()
-            if self._is_absent(response, "config.json"):
+            answer = self._head("config.json")
+            if self._is_absent(answer.response, "config.json"):
                 raise ModelError(f"{self.name} has no config.json, so it is not a checkpoint.")
-            hops = (*response.history, response)
+            hops = (*answer.before, answer.response)
             return next(filter(None, (hop.headers.get("X-Repo-Commit") for hop in hops)), "")
 
         commit = self._retrying(ask)
@@ -89,11 +90,11 @@ class Repo:
 
     def small_file(self, file: str) -> bytes | None:
         def fetch() -> bytes | None:
-            with contextlib.closing(self._send("GET", self._url(file))) as response:
+            with finishing(self._send("GET", self._url(file)).response) as response:
                 if self._is_absent(response, file):
                     return None
                 data = bytearray()
-                for chunk in response.iter_bytes():
+                for chunk in response.stream(CHUNK):
                     data += chunk
                     if len(data) > LARGEST_SMALL_FILE:
                         raise ModelError(f"{file} in {self.name} is absurdly large.")
@@ -148,81 +149,78 @@ class Repo:
         if address is None:
             raise StoreError(f"{self._endpoint} no longer has {file} of {self.name}.")
         span = f"{offset}-{offset + length - 1}"
-        with contextlib.closing(self._send("GET", address.url, f"bytes={span}")) as response:
-            if response.status_code in (401, 403, 404, 410):
+        with finishing(self._send("GET", address.url, f"bytes={span}").response) as response:
+            if response.status in (401, 403, 404, 410):
                 if self._addresses.get(file) is address:
                     self._addresses.pop(file, None)
-                raise _Passing(f"it answered {response.status_code}")
+                raise _Passing(f"it answered {response.status}")
             # A server that ignores Range would send the whole shard.
-            if response.status_code != 206:
-                raise _Passing(f"it answered a Range request with {response.status_code}")
+            if response.status != 206:
+                raise _Passing(f"it answered a Range request with {response.status}")
             if response.headers.get("Content-Range") != f"bytes {span}/{address.size}":
                 raise _Passing("it sent another range than was asked for")
-            yield from response.iter_raw()
+            yield from response.stream(CHUNK, decode_content=False)
 
     def _resolve(self, file: str) -> _Address | None:
         """The hub limits resolving, so a shard's signed address is kept until it expires."""
         with _briefly(self._resolving):
             if address := self._addresses.get(file):
                 return address
-            response = self._send("HEAD", self._url(file), stay_on_hub=True)
-            response.close()
-            if self._is_absent(response, file):
+            answer = self._head(file)
+            headers = answer.response.headers
+            if self._is_absent(answer.response, file):
                 return None
-            url, size = response.url, response.headers.get("Content-Length", "")
-            if response.next_request:
-                url, size = response.next_request.url, response.headers.get("X-Linked-Size", "")
+            url = answer.onward or answer.url
+            size = headers.get("X-Linked-Size" if answer.onward else "Content-Length", "")
             if not size.isdecimal():
-                with contextlib.closing(self._send("GET", url, "bytes=0-0")) as probe:
+                with finishing(self._send("GET", url, "bytes=0-0").response) as probe:
                     size = probe.headers.get("Content-Range", "").rpartition("/")[2]
             if not size.isdecimal():
                 raise _Passing(f"it did not give the size of {file}")
-            address = self._addresses[file] = _Address(url, int(size), _sha256(response))
+            address = self._addresses[file] = _Address(url, int(size), _sha256(answer))
             return address
 
-    def _url(self, file: str) -> httpx.URL:
-        base = str(self._endpoint).rstrip("/")
-        return httpx.URL(f"{base}/{self._path}/{quote(file)}")
+    def _url(self, file: str) -> str:
+        return f"{self._endpoint}/{self._path}/{quote(file)}"
 
-    def _is_hub(self, url: httpx.URL) -> bool:
-        return (url.scheme, url.netloc) == (self._endpoint.scheme, self._endpoint.netloc)
+    def _head(self, file: str) -> _Answer:
+        answer = self._send("HEAD", self._url(file))
+        with finishing(answer.response):
+            return answer
 
-    def _send(
-        self, method: str, url: httpx.URL, span: str | None = None, stay_on_hub: bool = False
-    ) -> httpx.Response:
+    def _send(self, method: str, url: str, span: str | None = None) -> _Answer:
         """Follows redirects itself, so that the token goes to the hub and nowhere else."""
-        history: list[httpx.Response] = []
+        before: list[Response] = []
         for _ in range(10):
-            headers = {"Range": span} if span else {}
-            if self._token and self._is_hub(url):
+            headers = {"Accept-Encoding": "identity"} | ({"Range": span} if span else {})
+            if self._token and urlsplit(url)[:2] == urlsplit(self._endpoint)[:2]:
                 headers["Authorization"] = f"Bearer {self._token}"
-            request = self._http.build_request(method, url, headers=headers)
-            response = self._http.send(request, stream=True)
+            response = self._web.send(method, url, headers)
             self._reached = True
-            if response.status_code in (408, 429) or response.is_server_error:
-                response.close()
-                raise _Passing(f"it answered {response.status_code}", _asked_pause(response))
+            location = response.get_redirect_location()
+            onward = urljoin(url, location) if location else None
             commit = response.headers.get("X-Repo-Commit", self.revision)
-            if commit != self.revision and re.fullmatch(_COMMIT, self.revision):
-                response.close()
-                raise StoreError(
-                    f"{self._endpoint} serves revision {commit[:40]} of {self.name} in place of "
-                    f"{self.revision}: use another mirror."
-                )
-            onward = response.next_request
+            is_other = commit != self.revision and re.fullmatch(_COMMIT, self.revision)
+            is_passing = response.status in (408, 429) or response.status >= 500
             # The hub's own redirect to a signed address is the one that gives the size.
-            is_signed = "X-Linked-Size" in response.headers
-            if not onward or (stay_on_hub and is_signed):
-                response.history = history
-                return response
-            response.close()
-            history.append(response)
-            url = onward.url
+            is_signed = method == "HEAD" and "X-Linked-Size" in response.headers
+            if not (is_other or is_passing) and (is_signed or not onward):
+                return _Answer(response, url, onward, before)
+            with finishing(response):
+                if is_passing:
+                    raise _Passing(f"it answered {response.status}", _asked_pause(response))
+                if is_other or not onward:
+                    raise StoreError(
+                        f"{self._endpoint} serves revision {commit[:40]} of {self.name} in place "
+                        f"of {self.revision}: use another mirror."
+                    )
+            before.append(response)
+            url = onward
         raise _Passing("it redirects in a loop")
 
-    def _is_absent(self, response: httpx.Response, file: str) -> bool:
+    def _is_absent(self, response: Response, file: str) -> bool:
         """Whether the repo is there and lacks the file. Any other refusal raises."""
-        if not response.is_error:
+        if response.status < 400:
             return False
         code = response.headers.get("X-Error-Code")
         if code == "GatedRepo":
@@ -233,11 +231,11 @@ class Repo:
             raise ModelError(f"{self._endpoint} lacks revision {self.revision} of {self.name}.")
         # A mirror sends no code, and a repo is known by its config.json.
         known = code == "EntryNotFound" or (code is None and file != "config.json")
-        if response.status_code == 404 and known:
+        if response.status == 404 and known:
             return True
         raise ModelError(
             f"The model {self.name} was not found as a folder or at {self._endpoint} "
-            f"(HTTP {response.status_code}): check the name, or run `hf auth login` if it is "
+            f"(HTTP {response.status}): check the name, or run `hf auth login` if it is "
             "private."
         )
 
@@ -245,15 +243,15 @@ class Repo:
         for tries, pause in enumerate((*PAUSES, None), start=1):
             try:
                 return attempt()
-            except (_Passing, httpx.HTTPError, httpx.InvalidURL) as error:
+            except (_Passing, Failure, ValueError) as error:
                 if pause is None or (not self._reached and tries >= TRIES_WHILE_UNREACHED):
                     raise StoreError(
                         f"{self.name} cannot be downloaded from {self._endpoint} "
-                        f"({str(error) or type(error).__name__}): "
+                        f"({_why(error)}): "
                         "check the network connection and try again."
                     ) from error
                 wait = max(pause, error.pause if isinstance(error, _Passing) else 0)
-                log.info("Trying %s again in %g s: %s", self.name, wait, str(error) or repr(error))
+                log.info("Trying %s again in %g s: %s", self.name, wait, _why(error))
                 time.sleep(wait)
         raise AssertionError("The last try returns or raises.")
 
@@ -269,16 +267,24 @@ def _briefly(lock: threading.Lock) -> Iterator[None]:
             lock.release()
 
 
-def _sha256(response: httpx.Response) -> str | None:
+def _why(error: BaseException) -> str:
+    """The innermost cause, without an address: a signed one is long, and a secret."""
+    while cause := error.__cause__:
+        error = cause
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return re.sub(r"\?\S{20,}", "", text)
+
+
+def _sha256(answer: _Answer) -> str | None:
     """Past a redirect, an ETag is the storage service's own, and may be another kind of hash."""
-    tag = response.headers.get("X-Linked-Etag")
-    if tag is None and not response.history:
-        tag = response.headers.get("ETag")
+    tag = answer.response.headers.get("X-Linked-Etag")
+    if tag is None and not answer.before:
+        tag = answer.response.headers.get("ETag")
     match = re.fullmatch(r'(?:W/)?"?([0-9a-f]{64})"?', tag or "")
     return match[1] if match else None
 
 
-def _asked_pause(response: httpx.Response) -> float:
+def _asked_pause(response: Response) -> float:
     """The seconds that `Retry-After` or `RateLimit` asks for."""
     asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "")) or re.search(
         r"\bt=(\d+)", response.headers.get("RateLimit", "")

@@ -83,7 +83,7 @@ class Shelf:
         # Not `parents=True`: a drive that is gone must not be made anew.
         (root / self._model).mkdir(mode=0o700, exist_ok=True)
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        with atomic_file(path) as file:
+        with atomic_file(path, is_durable=False) as file:
             for start, extent in zip(starts, self._catalog.extents_of(unit), strict=True):
                 file.write(data[start : start + extent.length])
                 file.write(bytes(-extent.length % payload.EXTENT_ALIGNMENT))

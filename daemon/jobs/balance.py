@@ -93,7 +93,9 @@ class Layout:
             surplus = [drive for drive in holders if drive not in targets]
             keepers = (drive for drive in holders if drive in targets)
             # Read back first: a copy that was only written may be the bad one.
-            if surplus and any(copies.is_good(d, unit, slot, notes, True) for d in keepers):
+            good = (drive for drive in keepers if copies.is_good(drive, unit, slot, notes, True))
+            if surplus and (keeper := next(good, None)):
+                copies.settle(keeper, unit)
                 for drive in surplus:
                     _delete(copies, drive, unit)
         except OSError as error:

@@ -1,15 +1,19 @@
 """Compares local units with the SHA-256 that the hub has for each whole shard."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Collection
+import itertools
+import mmap
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 
 from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.opening import Model
-from deltafin.tiers import payload
+from deltafin.tiers import guard, payload
 from deltafin.tiers.catalog import Catalog, Extent
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.int8_source import is_begun
@@ -18,6 +22,7 @@ from deltafin.tiers.sizes import MIB
 from deltafin.tiers.sources import RepoSource
 
 LABEL = "Comparing with the hub's hashes"
+AHEAD = 4
 LARGEST_GAPS = 128 * MIB
 """The header and unused tensors are not stored, so they are fetched to complete the hash."""
 
@@ -61,15 +66,16 @@ def compare(
     if not size or not expected or size - shard.stored > LARGEST_GAPS:
         count(shard.stored)
         return None
-    slot, digest, end = job.buffer(model.slot_size), hashlib.sha256(), 0
-    in_slot, starts = None, Starts()
-    for extent, unit, number in shard.extents:
+    digest, end = hashlib.sha256(), 0
+
+    def load(unit: int, slot: memoryview) -> Starts:
+        wait_for(unit)
+        return source.load(unit, slot, job.hub, is_guess=True).starts
+
+    for extent, data in _in_order(shard, load, model.slot_size):
         if extent.offset > end:
             digest.update(repo.read(name, end, extent.offset - end))
-        if unit != in_slot:
-            wait_for(unit)
-            in_slot, starts = unit, source.load(unit, slot, job.hub, is_guess=True).starts
-        digest.update(slot[starts[number] : starts[number] + extent.length])
+        digest.update(data)
         end = extent.offset + extent.length
         count(extent.length)
     if size > end:
@@ -79,6 +85,21 @@ def compare(
     (checked if agrees else wrong).add(name)
     source.install.change(checked=tuple(sorted(checked)), wrong=tuple(sorted(wrong)))
     return agrees
+
+
+def _in_order(
+    shard: Shard, load: Callable[[int, memoryview], Starts], slot_size: int
+) -> Iterator[tuple[Extent, memoryview]]:
+    """Each extent's bytes, good until the next. The next units are read meanwhile."""
+    runs = [(unit, list(run)) for unit, run in itertools.groupby(shard.extents, lambda e: e[1])]
+    slots = [memoryview(mmap.mmap(-1, slot_size)) for _ in range(AHEAD)]
+    reads = (guard.start(partial(load, run[0], slot)) for run, slot in zip(runs, cycle(slots)))
+    pending = deque(itertools.islice(reads, AHEAD))
+    for (_, run), slot in zip(runs, cycle(slots)):
+        starts = pending.popleft().result()
+        for extent, _, number in run:
+            yield extent, slot[starts[number] : starts[number] + extent.length]
+        pending.extend(itertools.islice(reads, 1))
 
 
 def replace_differing(

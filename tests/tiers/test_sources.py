@@ -6,11 +6,11 @@ import os
 import shutil
 import stat
 
-import httpx
 import numpy as np
 import pytest
+import urllib3
 
-from deltafin.tiers import remote
+from deltafin.tiers import remote, web
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.copies import Copies
 from deltafin.tiers.drives import Drives
@@ -57,7 +57,7 @@ class Bench:
 @pytest.fixture
 def bench(hub, tiny_granite, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "PAUSES", (0.0,) * 3)
-    monkeypatch.setattr(remote, "TIMEOUT", httpx.Timeout(2.0))
+    monkeypatch.setattr(web, "TIMEOUT", urllib3.Timeout(2.0))
     bench = Bench(tiny_granite)
     bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), Hub(hub.url, "secret"))
     bench.drives = Drives(Home(tmp_path))
