@@ -172,7 +172,8 @@ class Drives:
 
     def _look_at(self, drive: Drive) -> None:
         fault = drive.look()
-        if fault in ("absent", "hung", "failing") and (root := _find_moved(drive)):
+        # Whatever the fault: an empty mount point may also be one that only root can enter.
+        if fault and (root := _find_moved(drive)):
             drive.fault = fault
             drive.move_to(root)
             drive.entry.path, fault = str(root), drive.look()
