@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -45,6 +45,10 @@ class Settings:
     """`auto`, `off`, `ngram` or a model."""
     saved_state: int | None = None
     """The most that saved conversations take on the disk. None picks a size; 0 saves none."""
+    api_key: str | None = field(default=None, repr=False)
+    """What the clients of `deltafin serve` must show."""
+    server_max_tokens: int | None = None
+    """The most tokens in one of its answers, whatever the request says."""
     warnings: tuple[str, ...] = ()
     """About whatever was set and has no effect."""
 
@@ -100,6 +104,18 @@ def _saved_state(text: str) -> int | None:
     return words[text.lower()] if text.lower() in words else parse_size(text)
 
 
+def _api_key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise InputError("a key is one word of printable ASCII, since it travels in a header.")
+    return text
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text) or not int(text):
+        raise InputError(f"{text!r} is not a whole number from 1 up.")
+    return int(text)
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "model": str,
     "memory": lambda text: None if text.lower() == "auto" else parse_size(text),
@@ -116,6 +132,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "trace_path": lambda text: os.path.abspath(os.path.expanduser(text)),  # noqa: PTH100, PTH111
     "draft": _draft,
     "saved_state": _saved_state,
+    "api_key": _api_key,
+    "server_max_tokens": _count,
 }
 
 # Other programs' variables, each with its setting and a translation of its value.
@@ -131,6 +149,7 @@ _ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
     "K3_TRACE": ("trace", str),
     "K3_TRACE_PATH": ("trace_path", str),
     "K3_SPEC": ("draft", lambda text: "auto" if _switch(text) else "off"),
+    "K3_SERVER_MAX_TOKENS": ("server_max_tokens", str),
     "HF_ENDPOINT": ("endpoint", str),
 }
 

@@ -1,0 +1,5 @@
+"""The command that serves a model over HTTP."""
+
+import typer
+
+app = typer.Typer()
