@@ -12,7 +12,17 @@ if TYPE_CHECKING:
     from deltafin.tiers.errors import DeltafinError
     from deltafin.warmer.replaying import replay
 
-__all__ = ["DeltafinError", "ExpertStore", "Model", "Observer", "Piece", "Reply", "load", "replay", "status"]
+__all__ = [
+    "DeltafinError",
+    "ExpertStore",
+    "Model",
+    "Observer",
+    "Piece",
+    "Reply",
+    "load",
+    "replay",
+    "status",
+]
 
 # Imported on first use, so that `deltafin status` does not wait for NumPy or MLX.
 _MODULES = {

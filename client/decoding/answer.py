@@ -66,6 +66,7 @@ class Answer:
     pieces: list[Piece] = field(default_factory=list)
     text: str = ""
     reasoning: str = ""
+    reasoning_tokens: int = 0
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     """One for each output id, if they were asked for."""

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from deltafin.client.decoding.raw import RawParser
 from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
@@ -14,10 +14,25 @@ from deltafin.tiers.errors import InputError
 
 if TYPE_CHECKING:
     from deltafin.client.engine import Engine
+    from deltafin.client.leases import Array
 
 TEXT_BLOCK = 100_000
 MOST_LOGPROBS = 20
 RAW_MAX_NEW = 256
+
+
+class ContextError(InputError):
+    """The prompt leaves no room for an answer."""
+
+
+class Guide(Protocol):
+    """Has a say in each token of one reply. Drafts are checked after it, so they cannot evade it."""
+
+    def steer(self, logits: "Array") -> "Array":
+        """The logits to choose from. Those given stay as they are."""
+
+    def push(self, token: int) -> None:
+        """Takes the next id, which is never the stop id."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,7 @@ class Request:
     """The lengths of the prompt at which other requests are likely to part from it, ascending."""
     is_one_off: bool = False
     """Whether nobody will continue it, so that only its first branch is worth saving."""
+    guides: Sequence[Callable[[], Guide]] = ()
 
 
 def chat_request(engine: "Engine", chat: ChatRequest, options: Options) -> Request:
@@ -119,7 +135,7 @@ def _fitted(engine: "Engine", prompt: list[int], options: Options) -> Options:
             raise InputError(f"{name} has an id outside the model's {network.vocabulary:,}.")
     room = network.context - len(prompt)
     if room < 1:
-        raise InputError(
+        raise ContextError(
             f"The prompt has {len(prompt):,} tokens, and the model's context is "
             f"{network.context:,}: shorten it."
         )
@@ -155,7 +171,7 @@ def _refuse_if_far_too_long(engine: "Engine", texts: Iterable[str]) -> None:
             tokens += len(engine.tokenizer.encode(text[start : start + TEXT_BLOCK]))
             # The margin is for the tokens that the cuts add.
             if tokens > context + context // 100:
-                raise InputError(
+                raise ContextError(
                     f"The prompt is longer than the model's context of {context:,} tokens: "
                     "shorten it."
                 )

@@ -21,6 +21,7 @@ class Writer:
         self._tokenizer = tokenizer
         self._stop_ids = stop_ids
         self._parser = request.parser()
+        self._guides = [make() for make in request.guides]
         self._stops = Stops(options.stops)
         self._budget = options.think_budget
         if not self.room:
@@ -43,8 +44,10 @@ class Writer:
     def choose(self, logits: Array) -> list[int]:
         """Adds a token, and any that the thinking budget forces after it, and gives them."""
         options, output = self._options, self.answer.output_ids
-        place = len(output)
-        self._add(sample(logits, options.temperature, options.top_p, self._seed, place), logits)
+        place, steered = len(output), logits
+        for guide in self._guides:
+            steered = guide.steer(steered)
+        self._add(sample(steered, options.temperature, options.top_p, self._seed, place), logits)
         self._keep_to_budget()
         return output[place:]
 
@@ -66,6 +69,9 @@ class Writer:
         if token in self._stop_ids:
             self._finish("stop")
             return
+        for guide in self._guides:
+            guide.push(token)
+        answer.reasoning_tokens += self._parser.thinking
         delta = self._parser.push(token)
         self._write(Piece(self._stops.push(delta.text), delta.reasoning, logprob))
         if self._stops.is_reached or not self.room:

@@ -40,7 +40,7 @@ class K3Tokenizer:
     def __init__(self, folder: Path) -> None:
         ranks = _read_ranks(folder / "tiktoken.model")
         names = read_control_names(folder)
-        controls = range(len(ranks), len(ranks) + CONTROL_TOKENS)
+        controls = self.control_ids = range(len(ranks), len(ranks) + CONTROL_TOKENS)
         if not all(token in controls for token in names):
             raise malformed(
                 folder / "tiktoken.model", "the control ids in the config do not follow its ranks"
@@ -58,9 +58,9 @@ class K3Tokenizer:
         return [token for piece in pieces for token in self._encoding.encode_ordinary(piece)]
 
     def stream(self) -> ByteStream:
-        return ByteStream(self._bytes_of)
+        return ByteStream(self.bytes_of)
 
-    def _bytes_of(self, token: int) -> bytes:
+    def bytes_of(self, token: int) -> bytes:
         return self._bytes[token] if 0 <= token < len(self._bytes) else b""
 
 
