@@ -14,12 +14,15 @@ from unittest import mock
 
 from benchmarks.k3_shaped import KINDS
 from benchmarks.measuring import fresh_home, spread
+from deltafin.client.control import start_daemon
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers import volumes
 from deltafin.tiers.catalog import Kind
-from deltafin.tiers.names import ALIASES, REVISIONS
+from deltafin.tiers.names import ALIASES, REVISIONS, Hub
+from deltafin.tiers.remote import Repo
 from deltafin.tiers.shelf import Shelf
 from support.hub import LocalHub
+from support.hub_files import PublishedFile
 from support.real_granite import find_granite
 from support.running import run, run_json
 from support.store import Store
@@ -28,6 +31,8 @@ REPO = "bench/granite"
 SPEEDS = (280e6, 200e6, 120e6, 40e6)
 """A twenty-fifth of real drives', so that two cores can checksum their sum."""
 LATENCY_S = 1e-4
+LINK = 125e6
+IN_FLIGHT_S = 0.03
 
 
 def timed(action) -> float:
@@ -51,18 +56,18 @@ def setup(hub: LocalHub, granite: Path, rounds: int) -> None:
         {"curl": [], "disk": [], "setup": []},
     )
     curl = ["curl", "-sSfLo", "/dev/null", f"{hub.url}/{REPO}/resolve/main/model.safetensors"]
-    subprocess.run(curl, check=True)  # The server hashes the file at its first request.
     for _ in range(rounds):
         with fresh_home() as home:
             rates["curl"].append(size / timed(lambda: subprocess.run(curl, check=True)))
             rates["disk"].append(write_speed(home.root, size))
+            start_daemon(home, None, on_demand=False)
             rates["setup"].append(
                 size / timed(lambda: run_json("deltafin", "setup", REPO, "--full"))
             )
     for name, values in rates.items():
         print(f"{name}: {spread([value / 1e6 for value in values], 0)} MB/s")
     shares = [100 * s / min(c, d) for c, d, s in zip(*rates.values(), strict=True)]
-    print(f"setup, from its start to the checked hash, against the slower: {spread(shares, 0)}%")
+    print(f"setup on a running daemon, hash included, against the slower: {spread(shares, 0)}%")
 
 
 class SimulatedDrive:
@@ -75,6 +80,19 @@ class SimulatedDrive:
         with self._lock:
             self._free_at = max(self._free_at, time.perf_counter()) + length / self.speed
             return self._free_at + LATENCY_S
+
+
+def setup_on_a_link(hub: LocalHub, granite: Path, rounds: int) -> None:
+    link, real_read = SimulatedDrive(LINK), PublishedFile.read
+
+    def read(file, start, stop):
+        for chunk in real_read(file, start, stop):
+            # A link has a few chunks on their way, and does not idle between two.
+            time.sleep(max(0, link.finish_time(len(chunk)) - IN_FLIGHT_S - time.perf_counter()))
+            yield chunk
+
+    with mock.patch.object(PublishedFile, "read", read):
+        setup(hub, granite, rounds)
 
 
 def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
@@ -133,7 +151,7 @@ def dry_run(hub: LocalHub, granite: Path, rounds: int) -> None:
         print(run("deltafin", "setup", "kimi-k3", "--dry-run").stdout, end="")
 
 
-CASES = {"setup": setup, "drives": drives, "dry-run": dry_run}
+CASES = {"setup": setup, "gigabit": setup_on_a_link, "drives": drives, "dry-run": dry_run}
 
 
 def main() -> None:
@@ -144,6 +162,8 @@ def main() -> None:
     granite = find_granite(download=True)
     with LocalHub() as hub:
         hub.publish(REPO, granite)
+        # The server hashes the file at its first request.
+        Repo(REPO, "main", Hub(hub.url)).size("model.safetensors")
         os.environ["HF_ENDPOINT"] = hub.url
         for case in arguments.case or CASES:
             CASES[case](hub, granite, arguments.rounds)
