@@ -81,7 +81,8 @@ def make_plan(
         for rows in trace:
             uses += count_uses(rows, uses.shape)
         if damaged := trace.records.damaged:
-            warnings.append(f"Of {path}, {damaged:,} lines are no trace records, and are skipped.")
+            cause = trace.records.cause or "too long"
+            warnings.append(f"Lines of {path} are skipped, {damaged:,} in all ({cause}).")
     scores = (heat.values + uses).astype(np.float32).ravel()
     heat.raise_to(uses)
 

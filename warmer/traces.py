@@ -56,6 +56,8 @@ class Records:
         self.count = 0
         self.damaged = 0
         """Lines that were skipped, apart from a torn last one."""
+        self.cause = ""
+        """What was wrong with the first line that did not parse."""
 
     def __iter__(self) -> Iterator[list[Record]]:
         with open_trace(self.path) as stream:
@@ -63,8 +65,8 @@ class Records:
                 yield self.parse(block)[1]
         if not self.count:
             raise InputError(
-                f"{self.path} holds no router trace: name a file with lines such as "
-                '{"step":0,"layer":1,"ids":[...]}.'
+                f"{self.path} holds no router trace ({self.cause or 'it has no line to read'}): "
+                'name a file with lines such as {"step":0,"layer":1,"ids":[...]}.'
             )
 
     def parse(self, block: Block) -> tuple[Block, list[Record]]:
@@ -88,7 +90,8 @@ class Records:
         line = line.removeprefix(codecs.BOM_UTF8)
         try:
             records += _DECODER.decode_lines(line)
-        except _UNREADABLE:
+        except _UNREADABLE as error:
+            self.cause = self.cause or str(error)
             try:
                 version = msgspec.json.decode(line, type=_Versioned).version
             except _UNREADABLE:

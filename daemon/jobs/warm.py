@@ -44,7 +44,7 @@ def warm(job: Job, request: Warm) -> Done:
         raise StoreError(f"{source.problems[0]} Until then, what it holds would be fetched again.")
     lines = []
     if request.convert:
-        lines = convert_legacy(job, source) or ["No imported folder can have legacy experts."]
+        lines = convert_legacy(job, source) or ["Nothing was imported from upstream to convert."]
     if request.uses:
         # Else a full install would not admit these experts, or would soon evict them.
         model.heat.raise_to(np.reshape(request.uses, model.heat.values.shape))

@@ -113,7 +113,7 @@ def test_a_models_records_are_picked_from_among_others(path, fields):
     [
         (b"", InputError, "holds no router trace"),
         (b'{"text":"hello"}\n[1]\n', InputError, "holds no router trace"),
-        (b'{"layer":0,"ids":[-1,1.5]}\n', InputError, "holds no router trace"),
+        (b'{"layer":0,"ids":[1.5]}\n', InputError, "no router trace .*got `float`"),
         (PLAIN.decode().encode("utf-16"), InputError, "UTF-16"),
         (b"\x1f\x8b" + PLAIN, InputError, "damaged gzip"),
         (b'{"version":2,"layer":0,"ids":[1]}\n', NewerFormatError, "format 2"),

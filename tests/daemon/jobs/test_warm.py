@@ -19,6 +19,7 @@ from deltafin.daemon.opening import Opener
 from deltafin.daemon.protocol import Open, Setup, find_daemon
 from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.census import census
+from deltafin.tiers.names import ALIASES, REVISIONS
 from deltafin.warmer import idleness
 from deltafin.warmer.idleness import Activity, Sensors, parse_untouched
 from deltafin.warmer.plan import make_plan
@@ -26,6 +27,7 @@ from deltafin.warmer.ranking import rank
 from deltafin.warmer.routing import Routing
 from support.running import catalog_of, run, run_json, wait_until
 from support.traces import draw_routes, lines_of, uses_of
+from support.upstream import write_upstream
 
 REPO = "test/k3"
 
@@ -148,6 +150,16 @@ def test_at_its_cap_an_install_trades_cold_experts_for_hot_ones(place, home):
     assert warm(place.job(), request).fetched == 4
     assert set(first + np.flatnonzero(model.source.local()[first:])) == set(request.units)
     assert not make_plan(home, REPO).units
+
+
+def test_convert_by_itself_replaces_legacy_experts_and_fetches_nothing(hub, tiny_k3, tmp_path):
+    hub.publish(ALIASES["kimi-k3"], tiny_k3, REVISIONS[ALIASES["kimi-k3"]])
+    root = write_upstream(tiny_k3, tmp_path / "old", lambda _, expert: ("npz", None)[expert % 2])
+    legacy = {path.stem for path in root.rglob("L*.npz")}
+    assert legacy and run("deltafin", "import", root).returncode == 0
+    hub.stop()
+    assert run_json("deltafin", "warm", "--convert")["fetched"] == 0
+    assert {path.name for path in root.rglob("L*-E*")} == {f"{stem}.bin" for stem in legacy}
 
 
 @pytest.mark.parametrize("fields", [{"units": [0]}, {"units": [10**9]}, {"uses": [1]}])
