@@ -1,0 +1,197 @@
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from deltafin.client import DeltafinError, load
+from deltafin.client.decoding import draft_files, drafts
+from deltafin.client.decoding.ngram import NgramDrafter
+from deltafin.tiers.names import ALIASES, REVISIONS
+from support.draft_models import eager, make_dense, make_dspark
+from support.running import Notes, flip_bit, run
+from support.tensors import edit_header, edit_json
+from support.upstream import write_upstream
+
+REPO = "someone/small"
+PROMPT = "one two one two one"
+
+
+@pytest.fixture(autouse=True)
+def hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def answer(main, **options):
+    """The reply, and what was said."""
+    notes = Notes()
+    with load(main, observer=notes, saved_state=0, **options) as model:
+        return eager(model).complete(PROMPT, max_new=8).finish(), notes
+
+
+@pytest.fixture(scope="module")
+def plain(common_home, tiny_granite):
+    return answer(tiny_granite, draft="off", home=common_home)[0].output_ids
+
+
+def test_a_repo_is_announced_resumed_checked_and_then_used_offline(
+    hub, home, tiny_granite, dense, plain, monkeypatch
+):
+    hub.publish(REPO, dense)
+    hub.token = "secret"
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    monkeypatch.setattr(draft_files, "PIECE", 20_000)
+
+    class Impatient(Notes):
+        def progress(self, label, done, total):
+            if label.startswith("Downloading the draft") and done == 40_000:
+                raise KeyboardInterrupt
+
+    def interrupted():
+        with pytest.raises(KeyboardInterrupt):
+            load(tiny_granite, draft=REPO, observer=Impatient())
+        hub.requests.clear()
+        return next(home.models.glob("drafts.noindex/*.partial/model.safetensors"))
+
+    flip_bit(interrupted(), 30_000)
+    reply, notes = answer(tiny_granite, draft=REPO)
+    assert reply.output_ids == plain
+    assert "arrived damaged" in notes.warned[0]
+
+    interrupted()
+    reply, notes = answer(tiny_granite, draft=REPO)
+    assert (reply.output_ids, notes.warned) == (plain, [])
+    assert notes.said("Drafts").startswith("downloading ")
+    assert next(r.range for r in hub.requests if r.range) == "bytes=40000-59999"
+    assert not any(r.authorization for r in hub.requests if r.path.startswith("/signed"))
+
+    hub.stop()
+    reply, notes = answer(tiny_granite, draft=REPO)
+    assert (reply.output_ids, notes.warned) == (plain, [])
+    assert notes.said("Drafts").startswith(REPO)
+    reply, notes = answer(tiny_granite, draft="someone/else")
+    assert reply.output_ids == plain
+    assert "check the network" in notes.warned[0]
+
+
+def test_a_whole_copy_in_the_hubs_cache_is_read_in_place(hub, home, tiny_granite, dense, hub_cache):
+    revision, cached = hub.publish(REPO, dense), hub_cache / "models--someone--small"
+    snapshot = shutil.copytree(dense, cached / "snapshots" / revision)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(revision)
+    assert answer(tiny_granite, draft=REPO)[1].said("Drafts").startswith(REPO)
+    assert not hub.requests
+    (snapshot / "model.safetensors").unlink()
+    assert answer(tiny_granite, draft=REPO)[1].said("Drafts").startswith("downloading")
+
+
+def test_a_mixture_on_the_hub_goes_through_the_store(hub, home, tiny_granite, plain):
+    hub.publish(REPO, tiny_granite)
+    reply, notes = answer(tiny_granite, draft=REPO)
+    assert notes.said("Drafts").startswith("downloading up to")
+    assert (reply.output_ids, reply.stats.passes) == (plain, 2)
+    hub.stop()
+    reply, notes = answer(tiny_granite, draft=REPO)
+    assert (reply.stats.passes, notes.warned) == (2, [])
+
+
+def test_what_can_never_draft_is_refused_before_any_download(
+    hub, home, tiny_granite, tmp_path, monkeypatch
+):
+    def published(name, **changes):
+        edit_json(make_dense(tmp_path / name) / "config.json", **changes)
+        hub.publish(f"someone/{name}", tmp_path / name)
+        return f"someone/{name}"
+
+    pickled = make_dense(tmp_path / "pickled")
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    hub.publish("someone/large", make_dense(tmp_path / "large", vocab_size=9000))
+    monkeypatch.setattr(drafts, "LARGEST", 500_000)
+    for draft, sentence in [
+        ("nonsense", "was not found"),
+        ("someone/absent", "was not found"),
+        ("kimi-k3", "far too large"),
+        ("someone/large", "at most 500 KB"),
+        (tmp_path, "has no config.json"),
+        (pickled, "safetensors weights"),
+        (published("custom", model_type="own", auto_map={"AutoModel": "own.Own"}), "type own"),
+        (published("packed", quantization={"bits": 4}), "quantized"),
+        (published("headless", num_attention_heads=0), "incomplete or unsupported"),
+    ]:
+        with pytest.raises(DeltafinError, match=f"^--draft: .*{sentence}"):
+            load(tiny_granite, draft=draft)
+    assert not any(request.range for request in hub.requests)
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def poison(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-2] + b"\xff\xff")
+
+
+def rename(folder):
+    def edit(header):
+        header["other"] = header.pop("model.norm.weight")
+
+    edit_header(folder / "model.safetensors", edit)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "sentence"),
+    [
+        (truncate, "is truncated"),
+        (rename, "lacks model.norm.weight"),
+        (poison, "computed NaN"),
+        (lambda folder: edit_json(folder / "config.json", intermediate_size=8), "wrong shape"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{"), "is malformed"),
+    ],
+)
+def test_a_damaged_draft_model_costs_one_warning(
+    common_home, tiny_granite, plain, tmp_path, spoil, sentence
+):
+    spoil(make_dense(tmp_path))
+    reply, notes = answer(tiny_granite, draft=tmp_path, home=common_home)
+    assert reply.output_ids == plain
+    assert [sentence in warning for warning in notes.warned] == [True]
+
+
+def test_a_draft_models_weights_are_planned_for(common_home, tiny_granite, dense, monkeypatch):
+    def held(draft):
+        with load(tiny_granite, draft=draft, home=common_home, observer=notes) as model:
+            return model._engine.session._reserve.state, model._scheduler.means.drafter
+
+    notes, size = Notes(), (dense / "model.safetensors").stat().st_size
+    without = held("ngram")[0]
+    assert held(dense)[0] == without + size
+    monkeypatch.setattr(drafts, "LARGEST", 10**16)
+    monkeypatch.setattr(draft_files.Found, "shards", lambda _: {"model.safetensors": 10**15})
+    state, drafter = held(dense)
+    assert (state, type(drafter), len(notes.warned)) == (without, NgramDrafter, 1)
+
+
+def test_auto_takes_an_imported_dspark_and_keeps_the_ngrams(hub, home, tiny_k3, tmp_path):
+    hub.publish(ALIASES["kimi-k3"], tiny_k3, REVISIONS[ALIASES["kimi-k3"]])
+    root = write_upstream(tiny_k3, tmp_path / "upstream")
+    dspark = make_dspark(root / "k3-draft-dspark", tiny_k3)
+    assert run("deltafin", "import", root).returncode == 0
+    reply, notes = answer("kimi-k3", draft="ngram")
+    plain = reply.output_ids
+    assert not any("DSpark" in text for text in notes.informed)
+    assert str(dspark) in answer("kimi-k3", draft="dspark")[1].said("Drafts")
+
+    notes = Notes()
+    with load("kimi-k3", observer=notes) as model:
+        reply = eager(model, 7).complete(PROMPT, max_new=8).finish()
+        repeated = model._scheduler.means.drafter.start().guesses([*range(9), *range(7)])
+        assert next(repeated).token == 7
+    assert notes.said("Drafts").startswith(f"DSpark from {dspark}")
+    assert (reply.output_ids, notes.warned) == (plain, [])
+    assert reply.stats.drafted >= 6 + 5 + 4
+
+    (dspark / "config.json").write_text("{}")
+    reply, notes = answer("kimi-k3")
+    assert (reply.output_ids, len(notes.warned)) == (plain, 1)
