@@ -199,7 +199,11 @@ class Session:
             if in_use:
                 self._leases.drop()
                 self._flush()
-            else:
+                return
+            try:
+                if self.settings.trace != "off":  # Heat can do without the last few tokens.
+                    self._flush_routes()
+            finally:
                 self._disconnect()
 
     def tend(self) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
-from deltafin.daemon.sessions import Session
+from deltafin.daemon.session import Session
 from deltafin.daemon.share import History, Share
 from deltafin.tiers.catalog import Kind
 

@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -16,7 +16,6 @@ from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.jobs.running import Jobs
-from deltafin.daemon.leases import Holder
 from deltafin.daemon.opening import Model, Opener
 from deltafin.daemon.passes import TRACE, Tracing, checked
 from deltafin.daemon.protocol import (
@@ -24,15 +23,14 @@ from deltafin.daemon.protocol import (
     JobRequest,
     Open,
     Opened,
-    Progress,
     Refused,
     Remove,
     Reply,
     Reserve,
-    Update,
 )
 from deltafin.daemon.protocol.routes import Flushed, Record
 from deltafin.daemon.recorder import Recorder
+from deltafin.daemon.session import Session
 from deltafin.daemon.share import Share
 from deltafin.tiers.errors import DaemonError, DeltafinError, StoreError
 from deltafin.tiers.home import Home
@@ -41,7 +39,6 @@ from deltafin.tiers.locks import is_held
 log = logging.getLogger(__name__)
 
 _IDENTITY = re.compile(rb"[0-9a-f-]{8,64}")
-MOST_NOTES = 8
 
 
 @dataclass(frozen=True)
@@ -51,30 +48,6 @@ class Wishes:
     prefetch: bool = True
     trace: str = "off"
     trace_path: str | None = None
-
-
-@dataclass(eq=False)
-class Session:
-    """One client, from its `open` until it closes or dies."""
-
-    identity: bytes
-    lock: BinaryIO
-    """The file that the client locks. Kept open, so that deleting it does not look like death."""
-    name: str
-    job: Job | None = None
-    share: Share | None = None
-    tracing: Tracing | None = None
-    holder: Holder = field(default_factory=Holder)
-    outbox: list[Reply] = field(default_factory=list)
-    unmap: list[int] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    noted: set[str] = field(default_factory=set)
-
-    def tell(self, reply: Reply) -> None:
-        # A client that does not read needs only the latest progress.
-        if isinstance(reply, Progress) and self.outbox and isinstance(self.outbox[-1], Progress):
-            self.outbox.pop()
-        self.outbox.append(reply)
 
 
 class Sessions:
@@ -205,10 +178,8 @@ class Sessions:
 
     def warn(self, share: Share, note: str) -> None:
         for session in self.all.values():
-            is_new = note not in session.noted and len(session.noted) < MOST_NOTES
-            if session.share is share and is_new:
-                session.noted.add(note)
-                session.notes.append(note)
+            if session.share is share:
+                session.note(note)
 
     def serve(self, send: Callable[[bytes, Reply], bool]) -> None:
         """Admits what has room, then tells each client as much as its socket takes."""
@@ -221,36 +192,12 @@ class Sessions:
         for share in self._cache.shares.values():
             share.pool.serve()
         for session in self.all.values():
-            while (reply := self._next_reply(session)) and send(session.identity, reply):
+            while (reply := session.next_reply(self._cache.plant.segments)) and send(
+                session.identity, reply
+            ):
                 del session.outbox[0]
         for share in self._cache.shares.values():
             share.prefetch.advance(time.monotonic())
-
-    def _next_reply(self, session: Session) -> Reply | None:
-        # News piles up in the holder, where it is bounded, while the client does not read.
-        if not session.outbox and (update := self._update(session)):
-            session.outbox.append(update)
-        return session.outbox[0] if session.outbox else None
-
-    def _update(self, session: Session) -> Update | None:
-        holder = session.holder
-        news = holder.grants, holder.failures, holder.recalls, session.unmap, session.notes
-        if not any(news):
-            return None
-        grants = list(holder.grants.values())
-        segments = self._cache.plant.segments
-        mappings = (segments.introduce(grant.segment, session.identity) for grant in grants)
-        update = Update(
-            [mapping for mapping in mappings if mapping],
-            grants,
-            list(holder.failures.values()),
-            list(holder.recalls),
-            list(session.unmap),
-            list(session.notes),
-        )
-        for told in news:
-            told.clear()
-        return update
 
     def _wake(self) -> None:
         self.last_active = time.monotonic()

@@ -109,6 +109,12 @@ def test_a_trace_is_written_only_when_asked_for_and_has_every_route(home, tiny_k
     ]
     assert sorted(found.values(), key=len) == sorted(expected, key=len)
 
+    path = tmp_path / "interrupted.jsonl"
+    with load(tiny_k3, trace="buffered", trace_path=path, **PLAIN) as model:
+        model.complete(PROMPT, max_new=4).finish()
+        model._engine.weights.abandon()  # As Ctrl-C in the next pass would.
+    assert len(path.read_text().splitlines()) == 4 * len(routes[0].layers)
+
     notes = Notes()
     with load(tiny_k3, trace="sync", trace_path=tmp_path, observer=notes, **PLAIN) as model:
         assert len(model.complete(PROMPT, max_new=2).finish().output_ids) == 2

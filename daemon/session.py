@@ -1,0 +1,67 @@
+"""One client as the daemon knows it, and what it has yet to be told."""
+
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.leases import Holder
+from deltafin.daemon.passes import Tracing
+from deltafin.daemon.protocol import Progress, Reply, Update
+from deltafin.daemon.segments import Segments
+from deltafin.daemon.share import Share
+
+MOST_NOTES = 8
+
+
+@dataclass(eq=False)
+class Session:
+    """One client, from its `open` until it closes or dies."""
+
+    identity: bytes
+    lock: BinaryIO
+    """The file that the client locks. Kept open, so that deleting it does not look like death."""
+    name: str
+    job: Job | None = None
+    share: Share | None = None
+    tracing: Tracing | None = None
+    holder: Holder = field(default_factory=Holder)
+    outbox: list[Reply] = field(default_factory=list)
+    unmap: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    noted: set[str] = field(default_factory=set)
+
+    def tell(self, reply: Reply) -> None:
+        # A client that does not read needs only the latest progress.
+        if isinstance(reply, Progress) and self.outbox and isinstance(self.outbox[-1], Progress):
+            self.outbox.pop()
+        self.outbox.append(reply)
+
+    def note(self, warning: str) -> None:
+        if warning not in self.noted and len(self.noted) < MOST_NOTES:
+            self.noted.add(warning)
+            self.notes.append(warning)
+
+    def next_reply(self, segments: Segments) -> Reply | None:
+        # News piles up in the holder, where it is bounded, while the client does not read.
+        if not self.outbox and (update := self._update(segments)):
+            self.outbox.append(update)
+        return self.outbox[0] if self.outbox else None
+
+    def _update(self, segments: Segments) -> Update | None:
+        holder = self.holder
+        news = holder.grants, holder.failures, holder.recalls, self.unmap, self.notes
+        if not any(news):
+            return None
+        grants = list(holder.grants.values())
+        mappings = (segments.introduce(grant.segment, self.identity) for grant in grants)
+        update = Update(
+            [mapping for mapping in mappings if mapping],
+            grants,
+            list(holder.failures.values()),
+            list(holder.recalls),
+            list(self.unmap),
+            list(self.notes),
+        )
+        for told in news:
+            told.clear()
+        return update
