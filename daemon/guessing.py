@@ -11,8 +11,8 @@ from deltafin.tiers.sources import Tier
 
 MEMORY = 200
 """About how many of its latest guesses a precision stands for, and how many reads a pace."""
-LEAST_PRECISION = 0.25
-"""Below it, the expert that a guess evicts is as likely to be needed."""
+WASTE = 0.5
+"""In reads, what a wrong guess costs even in idle time: its checksum, and the expert it evicts."""
 MOST_SPARE = 32.0
 
 
@@ -116,7 +116,7 @@ def depth(precisions: Sequence[float], spare: float) -> int:
     """
     for place, precision in enumerate(precisions):
         hidden = spare and spare * (math.exp(-place / spare) - math.exp(-(place + 1) / spare))
-        if precision < LEAST_PRECISION or precision * hidden <= (1 - precision) * (1 - hidden):
+        if precision * hidden <= (1 - precision) * (1 - hidden + WASTE):
             return place
     return len(precisions)
 

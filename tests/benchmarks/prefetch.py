@@ -17,6 +17,7 @@ from benchmarks.measuring import fresh_home, spread
 from deltafin.client import load
 from deltafin.client.control import ask_daemon
 from deltafin.client.diagnostics.profile import Phase
+from deltafin.tiers.sizes import format_size
 from support.real_granite import find_granite
 from support.running import wait_until
 
@@ -45,8 +46,10 @@ def saturated(file: Path):
 
 
 def counts(home) -> dict:
-    (model,) = ask_daemon(home).models
+    report = ask_daemon(home)
+    (model,) = report.models
     found = {"read": model.guesses_read, "used": model.guesses_used}
+    found["bytes"] = report.bytes_read["drive"]
     for basis, ranks in model.precision.items():
         found |= {(basis, "right", n): rank.right for n, rank in enumerate(ranks)}
         found |= {(basis, "judged", n): rank.judged for n, rank in enumerate(ranks)}
@@ -79,9 +82,12 @@ def compare(sides: dict, home, rounds: int, tokens: int, rival) -> None:
             waits[side].append(1000 * waited)
         assert replies["on"].output_ids == replies["off"].output_ids, "Prefetch changed a token."
         ratios.append(seconds["off"][-1] / seconds["on"][-1])
+        print(f"  Round {number + 1}: {ratios[-1]:.3f}", flush=True)
     for side in sides:
         print(f"  {side}: {spread(seconds[side], 0)} ms a token, waiting {spread(waits[side], 0)}")
     print(f"  Speed with prefetch over speed without: {spread(ratios, 3)}, the same ids")
+    rate = guesses["bytes"] / (sum(seconds["on"]) * tokens / 1000)
+    print(f"  With prefetch, the drive delivered {format_size(round(rate))} a second")
     print(f"  Guesses: {guesses['read']} read, {guesses['used']} of them used")
     for basis in ("lookahead", "traces"):
         ranks = [key[2] for key in list(guesses) if key[:2] == (basis, "judged") and guesses[key]]

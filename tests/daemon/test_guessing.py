@@ -13,7 +13,7 @@ FALLING = [0.99, 0.97, 0.93, 0.88, 0.8, 0.7, 0.5, 0.3, 0.2]
 def test_depth_grows_with_idle_time_and_with_precision():
     depths = [depth(FALLING, spare) for spare in (0, 0.2, 1, 3, 10, 1000)]
     assert depths == sorted(set(depths))
-    assert (depths[0], depths[-1]) == (0, len(FALLING) - 1)
+    assert (depths[0], depths[-1]) == (0, len(FALLING) - 2)
     assert depth([precision / 2 for precision in FALLING], 3) < depth(FALLING, 3)
 
 
