@@ -26,7 +26,7 @@ class ContextError(InputError):
 
 
 class Guide(Protocol):
-    """Has a say in each token of one reply. Drafts are checked after it, so they cannot evade it."""
+    """Has a say in each token of one reply. Drafts are checked after it, and cannot evade it."""
 
     def steer(self, logits: "Array") -> "Array":
         """The logits to choose from. Those given stay as they are."""
