@@ -2,7 +2,7 @@
 
 import shutil
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.metadata import version
 from typing import TYPE_CHECKING
@@ -20,7 +20,8 @@ from deltafin.tiers.sizes import GIB
 if TYPE_CHECKING:
     from deltafin.client.engine import Engine
 
-PIECE_POSITIONS = 512
+PIECE_POSITIONS = 256
+READERS = 4
 MOST_IN_MEMORY = GIB
 """Small, since a byte of pinned spine is saved on every token, and the disk has the rest."""
 MOST_PIECES = 1024
@@ -83,8 +84,9 @@ class SavedStates:
     def _fill(
         self, found: Found, histories: list[History], recurrents: list[Recurrent], room: int
     ) -> bool:
-        for piece, start, end in found.chain:
-            if not (contents := self._contents(piece)):
+        pieces = self._read_ahead([link.piece for link in found.chain])
+        for (piece, start, end), contents in zip(found.chain, pieces, strict=True):
+            if not contents:
                 return False
             part = slice(start - piece.start, end - piece.start)
             for history, arrays in zip(histories, contents, strict=True):
@@ -95,6 +97,13 @@ class SavedStates:
             for cache, arrays in zip(recurrents, contents, strict=True):
                 cache.arrays = tuple(arrays)
         return True
+
+    def _read_ahead(self, pieces: list[SavedPiece]) -> Iterator[Contents | None]:
+        """A few at a time: one would leave the drive idle, and all would double the state."""
+        for first in range(0, len(pieces), READERS):
+            with ThreadPoolExecutor(READERS) as readers:
+                some = list(readers.map(self._contents, pieces[first : first + READERS]))
+            yield from some
 
     def _contents(self, piece: SavedPiece) -> Contents | None:
         return self._held.get(piece) or self._files.read(piece)

@@ -78,9 +78,9 @@ def turns(options, home):
         model = opened(saved_state)
         if saved_state != "off":
             model.chat(history, max_new=8).finish()
-        if restart:
+        if restart != "nothing":
             model.close()
-            if restart == "client and daemon":
+            if restart == "daemon":
                 stop_daemon(home)
             model = opened(saved_state)
         with model:
@@ -93,10 +93,10 @@ def turns(options, home):
     with opened("off") as model:
         answer = {"role": "assistant", "content": model.chat(history, max_new=8).finish().text}
     follow_up = answer, {"role": "user", "content": "What leaves on Monday?"}
-    for restart in (None, "client", "client and daemon"):
+    for restart in options.restarts:
         runs = (lambda s=saved, r=restart: second_turn(s, r) for saved in ("off", "auto"))
         pair = _paired(*runs, options.rounds)
-        _report(f"Second turn, restarting {restart or 'nothing'}", "seconds", pair, True)
+        _report(f"Second turn, restarting {restart}", "seconds", pair, True)
 
 
 def shared_passes(options):
@@ -126,6 +126,8 @@ def main():
         "--k3", type=Path, help="For shared: the checkpoint of benchmarks.k3_shaped."
     )
     parser.add_argument("--tokens", type=int, default=4, help="For shared: those of each request.")
+    restarts = ["nothing", "client", "daemon"]
+    parser.add_argument("--restarts", nargs="+", choices=restarts, default=restarts)
     options = parser.parse_args()
     if options.part == "shared" and not options.k3:
         parser.error("shared needs --k3")
