@@ -1,5 +1,78 @@
 """The command that serves a model over HTTP."""
 
+import signal
+from typing import Annotated
+
 import typer
 
+from deltafin.cli.commands.generate import Backend, Draft, Effort, Spine
+from deltafin.cli.shell import Memory, ModelName
+from deltafin.tiers.errors import InputError
+
 app = typer.Typer()
+
+
+@app.command()
+def serve(
+    model: ModelName = None,
+    host: Annotated[
+        str, typer.Option(metavar="H", help="Any but a loopback address needs an API key.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="P", min=0, max=65535, help="0 takes any free one.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="What clients must show. DELTAFIN_API_KEY is safer."),
+    ] = None,
+    parallel: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most answers that share a pass.")
+    ] = 8,
+    queue: Annotated[
+        int, typer.Option(metavar="N", min=0, help="The most that wait beside them.")
+    ] = 64,
+    parked_memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="For the work of clients that have hung up.")
+    ] = "auto",
+    effort: Effort = None,
+    memory: Memory = None,
+    backend: Backend = None,
+    spine: Spine = None,
+    draft: Draft = None,
+) -> None:
+    """Answer OpenAI's API over HTTP, for chat front ends, SDKs and coding agents."""
+    from deltafin.cli.interrupts import exit_on_interrupt
+    from deltafin.cli.terminal import Terminal
+
+    terminal = Terminal(estimates=True)
+    with exit_on_interrupt(terminal.end_progress, at_once=True), terminal:
+        from deltafin.client.server.limits import Limits
+        from deltafin.daemon.settings import load_settings
+
+        limits = Limits(parallel, queue, _parked_memory(parked_memory))
+        flags = {"effort": effort, "memory": memory, "backend": backend, "spine": spine}
+        settings = load_settings(model=model, api_key=api_key, draft=draft, **flags)
+
+        from deltafin.client.server.serving import Server
+
+        server = Server(settings, host, port, limits, terminal)
+    # As an exception, so that the unfinished work is saved on the way out.
+    signal.signal(signal.SIGTERM, _leave)
+    with terminal, server:
+        guard = "with the API key" if settings.api_key else "to this machine only"
+        terminal.inform(f"Serving {server.worker.served.name} at {server.url}/v1, {guard}.")
+        server.answer()
+
+
+def _parked_memory(text: str) -> int | None:
+    from deltafin.tiers.sizes import parse_size
+
+    words = {"auto": None, "off": 0, "0": 0}
+    try:
+        return words[text.lower()] if text.lower() in words else parse_size(text)
+    except InputError as error:
+        raise InputError(f"--parked-memory: {error}") from None
+
+
+def _leave(*_: object) -> None:
+    raise SystemExit(0)

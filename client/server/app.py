@@ -1,0 +1,137 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from deltafin.client.server.bodies import read_body
+from deltafin.client.server.chat_input import ChatBody, TextBody
+from deltafin.client.server.chat_output import ChatOutput, TextOutput
+from deltafin.client.server.delivery import Delivery, Prepared, error_response
+from deltafin.client.server.desk import Desk
+from deltafin.client.server.errors import ApiError, api_error
+from deltafin.client.server.gate import Gate
+from deltafin.client.server.limits import MOST_BODY, MOST_UNREAD, Limits
+from deltafin.client.server.output import Json, Output
+from deltafin.client.server.question import Question
+from deltafin.client.server.responses_input import ResponsesBody
+from deltafin.client.server.responses_output import ResponsesOutput
+from deltafin.client.server.served import Served
+from deltafin.client.server.worker import Worker
+from deltafin.tiers.sizes import format_size
+
+Kind = TypeVar("Kind", ChatBody, TextBody, ResponsesBody)
+_SCHEMAS = "#/components/schemas/"
+
+
+def make_app(worker: Worker, desk: Desk, limits: Limits, key: str | None) -> FastAPI:
+    # FastAPI's own pages would load scripts from the web.
+    app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
+    served, intake = worker.served, _Intake()
+    card = {"id": served.name, "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "deltafin", "max_model_len": served.context}
+
+    def route(
+        path: str, kind: type[Kind], output: Callable[[Kind, Question, Served], Output]
+    ) -> None:
+        def prepare(data: bytes) -> Prepared:
+            body = read_body(data, kind)
+            served.check_name(body.model)
+            question = body.question()
+            order = served.order(question)
+            for field in body.without_effect():
+                served.note_without_effect(field)
+            return Prepared(order, output(body, question, served), question.choices, body.stream)
+
+        async def answer(request: Request) -> Response:
+            prepared = await intake.take(request, prepare)
+            return Delivery(prepared, desk, limits.keep_alive_s, worker.observer)
+
+        content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
+        extra = {"requestBody": {"required": True, "content": content}}
+        app.post(path, name=path.removeprefix("/v1/"), openapi_extra=extra)(answer)
+
+    route("/v1/chat/completions", ChatBody, ChatOutput)
+    route("/v1/completions", TextBody, TextOutput)
+    route("/v1/responses", ResponsesBody, ResponsesOutput)
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        served.check_name(name)
+        return card if name else await models()
+
+    @app.get("/health")
+    async def health() -> Json:
+        if problem := desk.problem:
+            raise problem
+        return {"status": "ok", **desk.figures()}
+
+    for failure in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(failure, _refuse)
+    app.add_middleware(Gate, key=key)
+    # Outside the gate, since a browser's first question carries no key. The gate judges the rest.
+    everything = ["*"]
+    app.add_middleware(
+        CORSMiddleware, allow_origins=everything, allow_methods=everything, allow_headers=everything
+    )
+    kinds = [(kind, "validation") for kind in (ChatBody, TextBody, ResponsesBody)]
+    _, schemas = models_json_schema(kinds, ref_template=_SCHEMAS + "{model}")  # type: ignore[arg-type]
+    described = app.openapi()
+    described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app
+
+
+class _Intake:
+    """Bodies are parsed and tokenized off the event loop, which has keep-alives to send."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(2, "deltafin-intake")
+        self._unread = 0
+
+    async def take(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
+            raise ApiError("The body is compressed: send it as it is.", status=415)
+        _check_size(int(request.headers.get("content-length", 0)))
+        data = bytearray()
+        try:
+            async for chunk in request.stream():
+                data += chunk
+                self._unread += len(chunk)
+                _check_size(len(data))
+                if self._unread > MOST_UNREAD:
+                    message = "Too many large requests are arriving at once: try again later."
+                    raise ApiError(message, code="rate_limit_exceeded", status=429)
+            return await asyncio.wrap_future(self._threads.submit(prepare, bytes(data)))
+        finally:
+            self._unread -= len(data)
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BODY:
+        message = f"The body is larger than {format_size(MOST_BODY)}: shorten the conversation."
+        raise ApiError(message, code="request_too_large", status=413)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = (
+            f"There is no {request.method} {request.url.path:.100} here: POST to "
+            "/v1/chat/completions, /v1/completions or /v1/responses."
+        )
+        error = ApiError(message, None, "unknown_url", error.status_code, error.headers)
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError("The body broke off: send it again.")
+    return error_response(api_error(error))

@@ -1,0 +1,53 @@
+"""Failures in OpenAI's shape, from which clients decide whether to try again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from deltafin.tiers.errors import BudgetError, DeltafinError, InputError
+
+RETRY_AFTER_S = 30
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        status: int = 400,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+        self.headers = dict(headers or {})
+        if status in (429, 503):
+            self.headers["Retry-After"] = str(RETRY_AFTER_S)
+
+    def as_json(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        fields = {"type": _TYPES.get(self.status, kind), "param": self.param, "code": self.code}
+        return {"error": {"message": str(self), **fields}}
+
+
+def unsupported(param: str, why: str) -> ApiError:
+    return ApiError(f"{param}: {why}", param, "unsupported_parameter")
+
+
+def invalid(param: str, why: str) -> ApiError:
+    return ApiError(f"{param}: {why}", param, "invalid_value")
+
+
+def api_error(error: BaseException) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, InputError):
+        return ApiError(str(error))
+    if isinstance(error, DeltafinError):
+        code = "out_of_memory" if isinstance(error, BudgetError) else "model_unavailable"
+        return ApiError(str(error), code=code, status=503)
+    return ApiError(
+        f"Deltafin has a bug ({type(error).__name__}): please report it, with the server's log.",
+        code="server_error",
+        status=500,
+    )

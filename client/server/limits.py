@@ -1,0 +1,32 @@
+"""How much the server takes on. docs/server.md states each figure."""
+
+from dataclasses import dataclass
+
+from deltafin.tiers.sizes import MIB
+
+MOST_BODY = 32_000_000
+MOST_UNREAD = 8 * MOST_BODY
+"""Of all the bodies that wait to be parsed."""
+MOST_DEPTH = 64
+"""Of the whole body's JSON, and so of any schema in it."""
+MOST_MESSAGES = 10_000
+MOST_TOOLS = 512
+MOST_SCHEMA = 1_000_000
+MOST_STOPS, LONGEST_STOP = 16, 1000
+MOST_CHOICES = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    parallel: int = 8
+    """The answers that share a pass."""
+    queue: int = 64
+    """Those that may wait beside them."""
+    parked_memory: int | None = None
+    """None is a quarter of what was free, or what the latest parked request takes."""
+    parked_s: float = 3600.0
+    """After this a parked request gives its memory back."""
+    kept_requests: int = 256
+    kept_memory: int = 64 * MIB
+    """For the ids and texts of finished and parked requests."""
+    keep_alive_s: float = 2.0

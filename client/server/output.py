@@ -1,0 +1,103 @@
+"""What the writers of OpenAI's three kinds of reply share."""
+
+import json
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from deltafin.client.decoding.answer import Answer, Candidate, Logprob, Piece
+from deltafin.client.server.errors import ApiError
+from deltafin.client.server.guides import Vocabulary
+
+Json = dict[str, Any]
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    output: int
+    reasoning: int
+
+
+def usage_of(answers: Sequence[Answer], choices: int, is_repeat: bool) -> Usage:
+    """A prompt counts once, however many choices it has."""
+    firsts = answers[::choices]
+    prompt = sum(len(answer.prompt_ids) for answer in firsts)
+    return Usage(
+        prompt,
+        prompt if is_repeat else sum(answer.stats.cached_tokens for answer in firsts),
+        sum(len(answer.output_ids) for answer in answers),
+        sum(answer.reasoning_tokens for answer in answers),
+    )
+
+
+@dataclass
+class Growth:
+    """What a choice has gained."""
+
+    reasoning: str = ""
+    text: str = ""
+    logprobs: list[Logprob] = field(default_factory=list)
+    """Of the text's tokens."""
+
+
+class Cursor:
+    """How far one connection has read a choice."""
+
+    def __init__(self, vocabulary: Vocabulary, has_markup: bool = True) -> None:
+        self._vocabulary = vocabulary
+        self._has_markup = has_markup
+        self._read = 0
+        self._pending: list[Logprob] = []
+
+    def read(self, pieces: Sequence[Piece]) -> Growth:
+        growth, new = Growth(), pieces[self._read :]
+        self._read += len(new)
+        for piece in new:
+            growth.reasoning += piece.reasoning
+            growth.text += piece.text
+            self._pending += [piece.logprob] if piece.logprob else []
+            # A token without text is part of a character or is held back, unless a tag ends so.
+            if piece.text:
+                growth.logprobs += self._pending
+            if piece.text or piece.reasoning or self._ends_tag(piece):
+                self._pending = []
+        return growth
+
+    def _ends_tag(self, piece: Piece) -> bool:
+        logprob = piece.logprob
+        return bool(logprob and self._has_markup and self._vocabulary.is_control(logprob.id))
+
+
+class Output(Protocol):
+    """Writes one reply: either as the events of a stream, in this order, or whole."""
+
+    def begin(self) -> Iterator[str]: ...
+
+    def grow(self, answers: Sequence[Answer]) -> Iterator[str]: ...
+
+    def keep_alive(self) -> str: ...
+
+    def end(self, answers: Sequence[Answer], usage: Usage) -> Iterator[str]: ...
+
+    def fail(self, error: ApiError) -> str: ...
+
+    def whole(self, answers: Sequence[Answer], usage: Usage) -> Json: ...
+
+
+def logprobs_json(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> list[Json]:
+    def entry(each: Logprob | Candidate) -> Json:
+        spelling = list(vocabulary.bytes_of(each.id))
+        return {"token": each.text, "logprob": each.logprob, "bytes": spelling}
+
+    return [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in logprobs]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def to_json(value: Json) -> str:
+    # In ASCII, since some clients also end a line at Unicode's separators.
+    return json.dumps(value, separators=(",", ":"))

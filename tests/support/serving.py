@@ -1,0 +1,80 @@
+"""Runs a real server on loopback, in this process, and reads what it sends."""
+
+import contextlib
+import json
+import threading
+
+import httpx
+import openai
+
+from deltafin.client.server.limits import Limits
+from deltafin.client.server.serving import Server
+from deltafin.daemon.settings import load_settings
+from support.running import Notes
+
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+
+
+class Running:
+    def __init__(self, server, notes):
+        self.server, self.notes, self.url = server, notes, server.url
+        self.name = server.worker.served.name
+        self.scheduler = server.worker.scheduler
+        self.engine = self.scheduler.means.engine
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.sdk = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=direct
+        )
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body)
+
+    def ask(self, path, **body):
+        result = self.post(path, **body).json()
+        assert not result.get("error"), result
+        return result
+
+    def events(self, path, **body):
+        return events_of(self.post(path, stream=True, **body).text)
+
+    def health(self):
+        return self.http.get("/health").json()
+
+    @contextlib.contextmanager
+    def held(self):
+        """No pass begins in this block."""
+        with self.scheduler._busy:
+            yield
+
+
+@contextlib.contextmanager
+def serving(model, home, limits=None, **flags):
+    notes, limits = Notes(), limits or Limits(keep_alive_s=0.05)
+    settings = load_settings(model=model, home=home.root, **flags)
+    with Server(settings, "127.0.0.1", 0, limits, notes) as server:
+        thread = threading.Thread(target=server.answer)
+        thread.start()
+        running = Running(server, notes)
+        try:
+            yield running
+        finally:
+            running.http.close()
+            running.sdk.close()
+            server.should_exit = True
+            thread.join()
+
+
+def events_of(text):
+    lines = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def joined(chunks, name="content", index=0):
+    choices = (choice for chunk in chunks for choice in chunk["choices"])
+    parts = (choice.get("delta", choice) for choice in choices if choice["index"] == index)
+    return "".join(part.get(name, "") for part in parts)
