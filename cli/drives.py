@@ -1,6 +1,8 @@
 """Lists and changes the drives."""
 
+import contextlib
 import dataclasses
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -9,8 +11,9 @@ from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import run_job
 from deltafin.daemon.protocol.jobs import ChangeDrives
 from deltafin.tiers.census import survey
-from deltafin.tiers.errors import InputError
+from deltafin.tiers.errors import InputError, SlotHeld
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.volumes import glance
 
 
 def absolute(path: str) -> str:
@@ -18,7 +21,10 @@ def absolute(path: str) -> str:
     if not path or path != path.encode(errors="replace").decode():
         raise InputError(f"The path {path!r} is empty or not valid UTF-8: name another folder.")
     try:
-        return str(Path(path).expanduser().resolve())
+        plain = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+        with contextlib.suppress(SlotHeld):  # A drive that hangs must still be nameable.
+            return str(glance(plain).call(Path(path).expanduser().resolve))
+        return str(plain)
     except (OSError, RuntimeError) as error:
         raise InputError(f"The path {path} cannot be used ({error}).") from error
 

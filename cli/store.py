@@ -12,10 +12,11 @@ from deltafin.cli.shell import announced_settings, print_json, say
 from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Remove, Setup, SetupPlan, Verify
-from deltafin.daemon.protocol.jobs import Import
+from deltafin.daemon.protocol.jobs import ForgetImport, Import
 from deltafin.daemon.settings import load_settings, upstream_root
-from deltafin.tiers.census import census
-from deltafin.tiers.errors import InputError, ModelError
+from deltafin.tiers.census import census, survey
+from deltafin.tiers.drive import UNREADABLE
+from deltafin.tiers.errors import InputError, ModelError, StoreError
 from deltafin.tiers.names import Origin, find_origin, short_name
 from deltafin.tiers.recognition import recognise
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
@@ -113,10 +114,16 @@ def _describe(plan: SetupPlan, name: str) -> list[str]:
     return lines
 
 
-def import_folder(path: str | None, model: str | None, convert: bool) -> None:
+def import_folder(path: str | None, model: str | None, convert: bool, forget: bool) -> None:
     settings, path = announced_settings(), upstream_root() if path is None else path
     if not path:
         raise InputError("Name the folder to import, or set DELTAFIN_ROOT.")
+    if forget:
+        if model or convert:
+            raise InputError("--forget goes with neither --model nor --convert.")
+        with Terminal() as terminal:
+            say(run_job(settings, ForgetImport(absolute(path)), terminal).lines[0])
+        return
     found = recognise(path, model)
     folder = str(found.folder)
     target = open_request(settings, Origin(found.repo or folder))
@@ -159,7 +166,9 @@ def verify(model: str | None, repair: bool, refetch: bool) -> None:
                 raise
             lines, problems = [], [str(error)]
         print("\n".join(f"{name}: {line}" for line in (*lines, *problems)))
-        if problems and not repair and not origin.is_folder:
+        if any(" damaged" in p or " differs" in p or " missing" in p for p in problems) and not (
+            repair or origin.is_folder
+        ):
             say("`deltafin verify --repair` fetches what is damaged again.")
         is_sound = is_sound and not problems
     if not is_sound:
@@ -168,13 +177,17 @@ def verify(model: str | None, repair: bool, refetch: bool) -> None:
 
 def remove(model: str, yes: bool) -> None:
     settings = announced_settings()
-    holdings = census(settings.home)
+    found = survey(settings.home)
+    holdings = found.holdings
     # By the name that `status` shows first, since a folder may be gone by now.
     known = [holding for holding in holdings if model in (holding.name, holding.source)]
     origin = Origin(known[0].source) if known else find_origin(model)
     known = [holding for holding in holdings if holding.source == origin.name]
     if not known:
         raise ModelError(f"{model} is not installed: `deltafin status` lists what is.")
+    away = [drive for drive in found.drives if drive.state in UNREADABLE]
+    if away and not origin.is_folder:
+        raise StoreError(f"{away[0].problem} Its part of {model} could not be deleted.")
     size = format_size(sum(sum(holding.bytes_on_drives.values()) for holding in known))
     question = f"Delete the {size} that was downloaded of {model}?"
     if any(holding.bytes_in_place for holding in known):

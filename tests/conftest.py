@@ -16,6 +16,8 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 os.environ["MLX_ENABLE_TF32"] = "0"
+# Or each of the hundreds of daemons and commands that the tests start compiles the source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for name in [name for name in os.environ if name.startswith(("DELTAFIN_", "K3_"))]:
     del os.environ[name]
 

@@ -23,6 +23,7 @@ FOLDER = "deltafin.noindex"  # The suffix keeps Spotlight out.
 ASSUMED_SPEED = 1e9
 REST_S = 30.0
 """How long a drive that refused a write is left alone."""
+UNREADABLE = ("absent", "hung", "denied", "failing", "newer")
 
 Result = TypeVar("Result")
 
@@ -52,6 +53,8 @@ class Entry(msgspec.Struct):
     path: str = ""
     speed: float | None = None
     is_draining: bool = False
+    inode: int = 0
+    """Of its folder, which tells it from a backup under an unrelated path."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,12 @@ class Drive:
     @property
     def name(self) -> str:
         return str(self.root.parent if self.is_home or self.root.name == FOLDER else self.root)
+
+    @property
+    def paths(self) -> set[Path]:
+        """What its user may call it: also the path that it was added with."""
+        roots = {self.root, Path(self.entry.path or self.root)}
+        return {Path(self.name), *roots, *(root.parent for root in roots if root.name == FOLDER)}
 
     @property
     def speed(self) -> float:

@@ -1,11 +1,13 @@
 """A home's drives: the list of them, and the watch for those that go and come back."""
 
 import contextlib
+import itertools
 import logging
 import shutil
 import threading
 import weakref
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -14,13 +16,15 @@ import msgspec
 from deltafin.tiers import volumes
 from deltafin.tiers.drive import FOLDER, MARKER, Drive, Entry, Health, mark, read_marker
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.files import NewerFormatError, private_folder, read_record, write_record
+from deltafin.tiers.files import private_folder, read_record, write_record
+from deltafin.tiers.guard import Guard
 from deltafin.tiers.home import Home
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 LOOK_EVERY_S = 2.0
+MEASURE_S = 30.0
 
 
 class _Record(msgspec.Struct):
@@ -88,22 +92,27 @@ class Drives:
         mark(private_folder(self.own.root))
 
     def find(self, path: Path) -> Drive | None:
-        return next((d for d in self.all if path in (d.root, Path(d.name))), None)
+        return next((d for d in self.all if path in d.paths), None)
 
     def candidate(self, path: Path) -> Drive:
         """The drive that `add` would make of a folder, measured and with nothing stored."""
-        guard = Drive(Entry("new"), path).guard
-        try:
-            if not guard.call(path.is_dir):
+        guard = Guard(f"The drive {path}", MEASURE_S)
+
+        def look() -> Drive:
+            if not path.is_dir():
                 raise InputError(f"{path} is not a folder: mount the drive, or make the folder.")
-            root = path if guard.call((path / MARKER).exists) else path / FOLDER
+            root = path if (path / MARKER).exists() else path / FOLDER
             with contextlib.suppress(FileNotFoundError):
-                guard.call(lambda: read_marker(root))
+                if read_marker(root) == read_marker(self.own.root):
+                    raise InputError(f"{root} is the home's own drive, or a copy: name another.")
             drive = Drive(Entry("new", str(root), volumes.measure(volumes.existing(root))), root)
             drive.space, drive.fault = volumes.read_space(path), None
+            return drive
+
+        try:
+            return guard.call(look)
         except OSError as error:
             raise _unusable(path, error) from error
-        return drive
 
     def add(self, path: Path) -> Drive:
         """Also takes back a drive that has moved or was being emptied, and measures it anew."""
@@ -115,7 +124,9 @@ class Drives:
                     self.own.entry.speed = self.measure_own()
                     self.own.pace.speed = self.own.speed
                 if drive is not self.own:
-                    drive = self._take_in(drive, mark(drive.root))
+                    root = drive.root
+                    identity = drive.run(lambda: (mark(root), root.stat().st_ino))
+                    drive = self._take_in(drive, *identity)
             except OSError as error:
                 raise _unusable(path, error) from error
             drive.entry.is_draining = False
@@ -157,7 +168,7 @@ class Drives:
         except OSError as error:
             raise _unusable(self._home.root, error) from error
 
-    def _take_in(self, new: Drive, id: str) -> Drive:
+    def _take_in(self, new: Drive, id: str, inode: int) -> Drive:
         drive = next((drive for drive in self.all if drive.entry.id == id), None)
         if drive is None:
             # A drive whose marker was lost has a new one now, and its units are still good.
@@ -166,20 +177,17 @@ class Drives:
         if drive is new or drive.root != new.root:
             drive.fault = "absent"
             drive.move_to(new.root)
-        drive.entry = Entry(id, str(new.root), new.speed)
+        drive.entry = Entry(id, str(new.root), new.speed, inode=inode)
         drive.pace.speed = new.speed
         return drive
 
     def _look_at(self, drive: Drive) -> None:
         fault = drive.look()
         # Whatever the fault: an empty mount point may also be one that only root can enter.
-        if fault and (root := _find_moved(drive)):
-            drive.fault = fault
+        if root := _find_moved(drive, is_lost=bool(fault)):
+            drive.fault = fault or "absent"
             drive.move_to(root)
-            drive.entry.path, fault = str(root), drive.look()
-            if self.is_writer:
-                with contextlib.suppress(StoreError):
-                    self.save()
+            fault = drive.look()
         if drive.fault and not fault:
             try:
                 for tenant in list(self.tenants):
@@ -191,11 +199,20 @@ class Drives:
             log.info(drive.problem or f"The drive {drive.name} is in use.")
 
 
-def _find_moved(drive: Drive) -> Path | None:
-    for volume, root in () if drive.is_home else volumes.other_paths(drive.root):
-        with contextlib.suppress(OSError, StoreError, NewerFormatError):
-            guard = volumes.glance(volume)
-            if root != drive.root and guard.call(lambda r=root: read_marker(r)) == drive.entry.id:  # type: ignore[misc]
+def _find_moved(drive: Drive, is_lost: bool) -> Path | None:
+    """The path that it was added with comes first. A backup has its marker too, and is not it."""
+    added = Path(drive.entry.path)
+
+    def is_it(root: Path, is_likely: bool) -> bool:
+        is_same = is_likely or root.stat().st_ino == drive.entry.inode
+        return is_same and read_marker(root) == drive.entry.id
+
+    if drive.is_home or (drive.root == added and not is_lost):
+        return None
+    others = volumes.other_paths(added) if is_lost else ()
+    for volume, root, is_likely in itertools.chain([(added, added, True)], others):
+        with contextlib.suppress(OSError, StoreError):
+            if root != drive.root and volumes.glance(volume).call(partial(is_it, root, is_likely)):
                 return root
     return None
 

@@ -1,6 +1,9 @@
 """Weights of a repo that the user already has, read in place beside what is downloaded."""
 
+import errno
 import logging
+import os
+import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +13,8 @@ import numpy as np
 
 from deltafin.tiers import payload
 from deltafin.tiers.catalog import Catalog
-from deltafin.tiers.errors import SlotHeld
+from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.folder import Folder
 from deltafin.tiers.guard import Guard
 from deltafin.tiers.install import Imported
 from deltafin.tiers.ledger import Ledger
@@ -32,22 +36,31 @@ class Files(Protocol):
 
 
 class Shards:
-    """Some or all of the checkpoint's own files."""
+    """Some or all of the checkpoint's own files, for as long as they are as they were imported."""
 
-    def __init__(self, folder: Path, sizes: dict[str, int], catalog: Catalog) -> None:
-        self._paths = [folder / file for file in catalog.files]
-        self._sizes = [sizes.get(file) for file in catalog.files]
+    def __init__(self, record: Imported, catalog: Catalog) -> None:
+        self.changed: set[str] = set()
+        self._folder = Folder(Path(record.path))
+        self._stamps = {name: (size, time) for name, size, time in record.shards}
         self._catalog = catalog
 
     def units(self) -> Iterator[int]:
-        pairs = zip(self._paths, self._sizes, strict=True)
-        absent = np.array([not path.is_file() or path.stat().st_size != n for path, n in pairs])
-        lacking = self._catalog.per_unit(absent[self._catalog.extents["file"]].astype(np.int64))
+        catalog = self._catalog
+        self.changed = {n for n, stamp in self._stamps.items() if self._folder.stamp(n) != stamp}
+        absent = np.array([n in self.changed or n not in self._stamps for n in catalog.files])
+        lacking = catalog.per_unit(absent[catalog.extents["file"]].astype(np.int64))
         yield from np.flatnonzero(lacking == 0).tolist()
 
     def read(self, unit: int, slot: memoryview) -> Starts:
-        extents = self._catalog.extents_of(unit)
-        return read_spans([[Span(self._paths[f], *place)] for f, *place in extents], slot)
+        files, extents = self._catalog.files, self._catalog.extents_of(unit)
+        spans = [[Span(self._folder.path / files[file], *place)] for file, *place in extents]
+        return read_spans(spans, slot, self._check)
+
+    def _check(self, path: Path, status: os.stat_result) -> None:
+        name = path.relative_to(self._folder.path).as_posix()
+        if (status.st_size, status.st_mtime_ns) != self._stamps.get(name):
+            self.changed.add(name)
+            raise OSError(errno.ESTALE, "it has changed since the import")
 
 
 class Import:
@@ -61,6 +74,7 @@ class Import:
     ) -> None:
         self.folder = folder
         self.files = files
+        self.record: Imported | None = None
         self.guard = Guard(f"The imported folder {folder}", patience_s)
         self._catalog = catalog
         self._ledger = ledger
@@ -73,27 +87,39 @@ class Import:
         cls, record: Imported, catalog: Catalog, ledger: Ledger, patience_s: float | None = None
     ) -> "Import":
         folder = Path(record.path)
-        is_shards = record.kind == "shards"
-        files = Shards(folder, record.sizes, catalog) if is_shards else Upstream(folder, catalog)
-        return cls(folder, files, catalog, ledger, patience_s)
+        files: Files = Upstream(folder, catalog, record.newest)
+        if record.kind == "shards":
+            files = Shards(record, catalog)
+        found = cls(folder, files, catalog, ledger, patience_s)
+        found.record = record
+        return found
 
     def scan(self) -> None:
+        """While it is absent, what it held stays known."""
         held = np.zeros_like(self._held)
         try:
             held[list(self.guard.each(self.files.units()))] = True
-            is_there = bool(held.any()) or self.guard.call(self._is_there)
-        except (OSError, SlotHeld):
-            is_there = False
-        self._held, self._absent_at = held, None if is_there else time.monotonic()
+            if bool(held.any()) or self.guard.call(self._is_there):
+                self._held, self._absent_at = held, None
+                return
+        except (OSError, DeltafinError):
+            pass
+        self._absent_at = time.monotonic()
 
     @property
     def problem(self) -> str | None:
+        forget = f"`deltafin import --forget {shlex.quote(str(self.folder))}`"
         if self.guard.is_hung:
             return f"The imported folder {self.folder} does not answer: check its drive."
         if self._absent_at is not None:
             return (
-                f"The imported folder {self.folder} is absent: plug its drive in, or import it "
-                "from where it is now."
+                f"The imported folder {self.folder} is absent: plug its drive in, import it from "
+                f"where it is now, or give it up with {forget}."
+            )
+        if isinstance(self.files, Shards) and (changed := sorted(self.files.changed)):
+            return (
+                f"{changed[0]} in {self.folder} is gone or has changed since its import, and is "
+                f"not used: import the folder again, or give it up with {forget}."
             )
         return None
 
@@ -107,8 +133,11 @@ class Import:
         self, unit: int, slot: memoryview, notes: list[str], set_aside: bool = True
     ) -> Starts | None:
         """None if it has no good copy. Raises SlotHeld."""
+        if self._absent_at is not None and self._is_worth_trying:
+            self._absent_at = time.monotonic()  # One reader looks, and the others go on.
+            self.scan()
         if not self.has(unit):
-            notes += [self.problem] if self.problem and self._held[unit] else []
+            notes += filter(None, [self.problem])
             return None
         extents = self._catalog.extents_of(unit)
         where = f"Unit {self._catalog.key(unit)} in {self.folder}"
@@ -116,7 +145,6 @@ class Import:
             # Twice, since a drive can return wrong bytes once and the right ones after.
             for _ in range(2):
                 starts = self.guard.call(lambda: self.files.read(unit, slot))
-                self._absent_at = None
                 if self._ledger.agrees(unit, payload.checksum(slot, starts, extents)):
                     return starts
             note = f"{where} is damaged: it differs from when it was first read, or from the hub."

@@ -19,8 +19,10 @@ class Imported(msgspec.Struct, frozen=True):
 
     path: str
     kind: Literal["shards", "upstream"]
-    sizes: dict[str, int] = {}
-    """The shards that were accepted."""
+    shards: tuple[tuple[str, int, int], ...] = ()
+    """Those that were accepted, each with its size and its time in nanoseconds."""
+    newest: int | None = None
+    """Of upstream's files, the latest time. A newer one was not there at the import."""
 
 
 class Terms(msgspec.Struct, frozen=True):

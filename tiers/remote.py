@@ -31,10 +31,14 @@ _COMMIT = "[0-9a-f]{40}"
 Result = TypeVar("Result")
 
 
-class _Passing(Exception):
-    """A failure that another try may cure."""
+class Unreachable(StoreError):
+    """The network or the hub is down, which may pass."""
 
-    def __init__(self, why: str, pause: float = 0.0) -> None:
+
+class _Passing(Exception):
+    """A failure that another try may cure. One with a `pause` is the hub's own trouble."""
+
+    def __init__(self, why: str, pause: float | None = None) -> None:
         super().__init__(why)
         self.pause = pause
 
@@ -244,13 +248,15 @@ class Repo:
             try:
                 return attempt()
             except (_Passing, Failure, ValueError) as error:
+                asked = error.pause if isinstance(error, _Passing) else None
                 if pause is None or (not self._reached and tries >= TRIES_WHILE_UNREACHED):
-                    raise StoreError(
+                    is_down = isinstance(error, Failure) or asked is not None
+                    raise (Unreachable if is_down else StoreError)(
                         f"{self.name} cannot be downloaded from {self._endpoint} "
                         f"({_why(error)}): "
                         "check the network connection and try again."
                     ) from error
-                wait = max(pause, error.pause if isinstance(error, _Passing) else 0)
+                wait = max(pause, asked or 0)
                 log.info("Trying %s again in %g s: %s", self.name, wait, _why(error))
                 time.sleep(wait)
         raise AssertionError("The last try returns or raises.")

@@ -136,9 +136,11 @@ class RepoSource:
 
     def scan_imports(self) -> None:
         patience = None if self.copies.drives.is_writer else GLANCE_S
-        hung = {str(each.folder): each for each in self.imports if each.guard.is_hung}
+        known = {each.record: each for each in self.imports}
+        for each in known.values():
+            each.scan()
         self.imports = [
-            hung.get(record.path) or Import.of(record, self.catalog, self.copies.ledger, patience)
+            known.get(record) or Import.of(record, self.catalog, self.copies.ledger, patience)
             for record in self.install.terms.imports
         ]
 
@@ -178,8 +180,17 @@ class RepoSource:
         checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
         if self.copies.ledger.recorded(unit) == checksum and self.is_local(unit):
             return False
-        self.copies.write(unit, data, starts, self.copies.holders(unit) or drives, checksum)
+        self.store(unit, data, starts, drives, checksum)
         return True
+
+    def store(
+        self, unit: int, data: memoryview, starts: Starts, drives: Sequence[Drive], checksum: int
+    ) -> None:
+        """In place of its copies, if it has any. Other bytes than before undo a shard's proof."""
+        if self.copies.ledger.recorded(unit) not in (None, checksum) and self._proofs(unit):
+            left = set(self.install.terms.checked) - self._proofs(unit)
+            self.install.change(checked=tuple(sorted(left)))
+        self.copies.write(unit, data, starts, self.copies.holders(unit) or drives, checksum)
 
     def admit(self, unit: int, data: memoryview, starts: Starts) -> bool:
         """As `keep`, within the cap and the floor. False if the unit is too cold for them."""
@@ -211,7 +222,7 @@ class RepoSource:
             return Loaded(starts, Tier.DRIVE, " ".join(notes) or None)
         is_unreadable = self.copies.holders(unit)
         try:
-            starts = self._fetch(unit, slot, hub, is_guess)
+            starts = self._fetch_checked(unit, slot, hub, is_guess)
         except StoreError as error:
             why = " ".join(notes or self.problems)
             lack = f"Unit {self.catalog.key(unit)} is not on the drive, and {error}"
@@ -248,6 +259,24 @@ class RepoSource:
         self._rate_due = time.monotonic() + SAVE_RATE_EVERY_S
         with contextlib.suppress(StoreError):
             self.install.change(rate=round(self.link.speed) or None)
+
+    def _proofs(self, unit: int) -> set[str]:
+        """Its shards that were found to have the hub's SHA-256."""
+        files = {self.catalog.files[extent.file] for extent in self.catalog.extents_of(unit)}
+        return files.intersection(self.install.terms.checked)
+
+    def _fetch_checked(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool) -> Starts:
+        """A fetch overrules an earlier checksum only twice in a row, and never a proven one."""
+        recorded, before = self.copies.ledger.recorded(unit), None
+        for _ in range(3):
+            starts = self._fetch(unit, slot, hub, is_guess)
+            if recorded is None:
+                return starts
+            checksum = payload.checksum(slot, starts, self.catalog.extents_of(unit))
+            if checksum == recorded or (checksum == before and not self._proofs(unit)):
+                return starts
+            before = checksum
+        raise StoreError(f"{hub.endpoint} sends it damaged: check the mirror or proxy.")
 
     def _fetch(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool) -> Starts:
         fetch = object()

@@ -34,15 +34,25 @@ def is_upstream(folder: Path) -> bool:
     return any((folder / part).is_dir() for part in (EXPERTS, RESIDENT, META))
 
 
-def listing(folder: Path) -> Iterator[tuple[str, int]]:
+def listing(folder: Path, newest: float = math.inf) -> Iterator[tuple[str, int]]:
     """The names and sizes of its files, if it exists."""
     if folder.is_dir():
         with os.scandir(folder) as entries:
-            yield from ((entry.name, entry.stat().st_size) for entry in entries if entry.is_file())
+            for entry in entries:
+                if entry.is_file() and entry.stat().st_mtime_ns <= newest:
+                    yield entry.name, entry.stat().st_size
+
+
+def times(folder: Path) -> Iterator[int]:
+    """Of all its weights' files, in nanoseconds."""
+    for part in (folder / EXPERTS, folder / RESIDENT):
+        yield from ((part / name).stat().st_mtime_ns for name, _ in listing(part))
 
 
 class Upstream:
-    def __init__(self, folder: Path, catalog: Catalog) -> None:
+    def __init__(self, folder: Path, catalog: Catalog, newest: int | None = None) -> None:
+        """Files of a later time than `newest` are not used: they may be other weights."""
+        self._newest = math.inf if newest is None else newest
         self.legacy: set[int] = set()
         """The experts that have an `.npz` file."""
         self._folder = folder
@@ -53,7 +63,7 @@ class Upstream:
 
     def units(self) -> Iterator[int]:
         catalog = self._catalog
-        for name, size in listing(self._folder / EXPERTS):
+        for name, size in listing(self._folder / EXPERTS, self._newest):
             match = _EXPERT.fullmatch(name)
             units = catalog.expert_ranges.get(int(match[1]), ()) if match else ()
             if match and int(match[2]) < len(units):
@@ -62,7 +72,7 @@ class Upstream:
                     self.legacy.add(unit)
                 if match[3] == "npz" or size == catalog.sizes[unit]:
                     yield unit
-        sizes = dict(listing(self._folder / RESIDENT))
+        sizes = dict(listing(self._folder / RESIDENT, self._newest))
         for unit in catalog.of_kind(Kind.RESIDENT, Kind.LOOKUP, Kind.MATRIX).tolist():
             if all(sizes.get(p.tensor.name) == _size(p.tensor) for p in catalog.pieces_of(unit)):
                 yield unit
@@ -70,7 +80,8 @@ class Upstream:
     def read(self, unit: int, slot: memoryview) -> Starts:
         pieces = self._catalog.pieces_of(unit)
         if self._catalog.kinds[unit] is not Kind.EXPERT:
-            return read_spans(_by_extent(pieces, [self._rows(piece) for piece in pieces]), slot)
+            spans = [self._rows(piece) for piece in pieces]
+            return read_spans(_by_extent(pieces, spans), slot, self._check)
         if unit in self.legacy and not self.has_raw(unit):
             try:
                 return self._read_legacy(unit, pieces, slot)
@@ -78,7 +89,7 @@ class Upstream:
                 pass  # It was converted just now.
         offsets, path = _offsets(pieces), self.path(unit, ".bin")
         spans = [Span(path, offsets[piece], _size(piece.tensor)) for piece in pieces]
-        return read_spans(_by_extent(pieces, spans), slot)
+        return read_spans(_by_extent(pieces, spans), slot, self._check)
 
     def has_raw(self, unit: int) -> bool:
         path = self.path(unit, ".bin")
@@ -88,6 +99,7 @@ class Upstream:
         """What a legacy expert's raw file would hold. Raises OSError."""
         path, parts = self.path(unit, ".npz"), []
         sizes = [_size(piece.tensor) for piece in _offsets(self._catalog.pieces_of(unit))]
+        self._check(path, path.stat())
         try:
             with zipfile.ZipFile(path) as archive:
                 for name, size in zip(_MEMBERS, sizes, strict=True):
@@ -105,6 +117,10 @@ class Upstream:
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError) as e:
             raise OSError(errno.EIO, f"it is damaged: {e}", str(path)) from e
         return b"".join(parts)
+
+    def _check(self, path: Path, status: os.stat_result) -> None:
+        if status.st_mtime_ns > self._newest:
+            raise OSError(errno.ESTALE, "it has changed since the import", str(path))
 
     def _read_legacy(self, unit: int, pieces: list[Piece], slot: memoryview) -> Starts:
         data = memoryview(self.unpack(unit))

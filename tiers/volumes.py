@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from deltafin.tiers.catalog import Indices
@@ -25,6 +27,7 @@ READERS = 4
 """Reads at once that keep one drive busy."""
 SAMPLE_BLOCK = 4 * MIB
 SAMPLE_BLOCKS = 16
+ROUNDS = 3
 GLANCE_S = 1.0
 
 _guards: dict[Path, Guard] = {}
@@ -76,15 +79,16 @@ def measure(folder: Path) -> float:
         writer.flush()
         sync(writer.fileno())
 
-        def read_all(buffer: memoryview) -> None:
-            for block in range(blocks):
-                reader.read_into(buffer, (block + id(buffer)) % blocks * SAMPLE_BLOCK, SAMPLE_BLOCK)
+        def read_part(reader_number: int) -> None:
+            # A part each, or a cache would serve three of four.
+            for block in [*range(reader_number, blocks, READERS)] * ROUNDS:
+                reader.read_into(buffers[reader_number], block * SAMPLE_BLOCK, SAMPLE_BLOCK)
 
         buffers = [memoryview(mmap.mmap(-1, SAMPLE_BLOCK)) for _ in range(READERS)]
         started = time.perf_counter()
         with ThreadPoolExecutor(READERS) as threads:
-            list(threads.map(read_all, buffers))
-        return READERS * blocks * SAMPLE_BLOCK / (time.perf_counter() - started)
+            list(threads.map(read_part, range(READERS)))
+        return ROUNDS * blocks * SAMPLE_BLOCK / (time.perf_counter() - started)
 
 
 def glance(volume: Path) -> Guard:
@@ -114,21 +118,22 @@ def with_room(size: int, devices: set[int]) -> Iterator[tuple[Path, int]]:
                 yield volume, space.room
 
 
-def other_paths(path: Path) -> Iterator[tuple[Path, Path]]:
-    """Where `path` may be now, each with its volume: `/Volumes/T7` comes back as `T7 1`."""
-    volumes = mounted()
+def other_paths(path: Path) -> Iterator[tuple[Path, Path, bool]]:
+    """Where `path` may be now, each with its volume, and whether only a number sets it apart:
+    `/Volumes/T7` comes back as `T7 1` on macOS, and as `T71` on Linux."""
     for above in list(path.parents)[:3]:
         with contextlib.suppress(OSError, SlotHeld):
-            volumes += glance(above.parent).call(lambda above=above: _siblings(above))  # type: ignore[misc]
-    for volume in dict.fromkeys(volumes):
+            for volume in glance(above.parent).call(partial(_renumbered, above)):
+                yield volume, volume / path.relative_to(above), True
+    for volume in mounted():
         for depth in range(1, len(path.parts)):
-            yield volume, volume.joinpath(*path.parts[-depth:])
+            yield volume, volume.joinpath(*path.parts[-depth:]), False
 
 
-def _siblings(folder: Path) -> list[Path]:
-    """Only those of a like name: looking into a user's other folders makes macOS ask."""
-    stem = folder.name.rstrip("0123456789 _-") or folder.name
-    return [path for path in folder.parent.iterdir() if stem and path.name.startswith(stem)]
+def _renumbered(folder: Path) -> list[Path]:
+    stem = re.sub(r" \d$", "", folder.name)
+    like = re.compile(rf"{re.escape(stem)}[ _-]?\d?")
+    return [path for path in folder.parent.iterdir() if stem and like.fullmatch(path.name)]
 
 
 def keep_out_of_backups(folder: Path) -> None:

@@ -61,11 +61,14 @@ def import_(
     convert: Annotated[
         bool, typer.Option("--convert", help="Replace legacy .npz experts with raw files.")
     ] = False,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Stop reading a folder that was imported.")
+    ] = False,
 ) -> None:
     """Use weights that you already have, in place, and make them the default model."""
     from deltafin.cli import store
 
-    store.import_folder(path, model, convert)
+    store.import_folder(path, model, convert, forget)
 
 
 @app.command()

@@ -97,6 +97,7 @@ class Layout:
             if surplus and (keeper := next(good, None)):
                 copies.settle(keeper, unit)
                 for drive in surplus:
+                    _refuse_same_file(copies, unit, drive, keeper)
                     _delete(copies, drive, unit)
         except OSError as error:
             raise StoreError(
@@ -104,6 +105,15 @@ class Layout:
                 "run the command again. Nothing is lost."
             ) from error
         return set(copies.holders(unit)) == set(targets)
+
+
+def _refuse_same_file(copies: Copies, unit: int, drive: Drive, keeper: Drive) -> None:
+    one, other = (copies.shelf.path(each.root, unit).parent for each in (drive, keeper))
+    if drive.run(lambda: one.samefile(other)):
+        raise StoreError(
+            f"{drive.name} and {keeper.name} are the same folder under two paths: run "
+            "`deltafin drives remove --forget` for one of them."
+        )
 
 
 def _delete(copies: Copies, drive: Drive, unit: int) -> None:

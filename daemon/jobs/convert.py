@@ -1,8 +1,10 @@
 """Replaces upstream's legacy `.npz` experts with raw files: the one change made to an import."""
 
 import contextlib
+import os
 import stat
 from functools import partial
+from pathlib import Path
 
 from deltafin.daemon.jobs.job import Job
 from deltafin.tiers.errors import StoreError
@@ -15,11 +17,11 @@ from deltafin.tiers.upstream import EXPERTS, Upstream
 WORKERS = 2
 
 
-def convert_legacy(job: Job, source: RepoSource) -> list[str]:
-    """Of every imported folder. It needs room for one expert at a time, and can be resumed."""
+def convert_legacy(job: Job, source: RepoSource, only: Path | None = None) -> list[str]:
+    """Of one imported folder or all. It needs room for an expert at a time, and resumes."""
     lines = []
     for each in source.imports:
-        if isinstance(each.files, Upstream):
+        if isinstance(each.files, Upstream) and only in (None, each.folder):
             lines += _convert_folder(job, source, each, each.files)
     return lines
 
@@ -55,10 +57,14 @@ def _convert(files: Upstream, unit: int, slot: memoryview) -> str | None:
     except OSError as error:
         return f"{legacy} stays, since {error.strerror}."
     if not files.has_raw(unit):
+        status = legacy.stat()
         with atomic_file(raw) as file:
             file.write(data)
+            file.flush()
+            # A newer file would count as one that came after the import.
+            os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
         with contextlib.suppress(OSError):  # exFAT has no modes.
-            raw.chmod(stat.S_IMODE(legacy.stat().st_mode))
+            raw.chmod(stat.S_IMODE(status.st_mode))
         is_new = True
     else:
         is_new = False

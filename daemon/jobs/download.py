@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from deltafin.daemon.jobs.batches import BATCH_BYTES, Batch, batches
 from deltafin.daemon.jobs.job import Job
@@ -34,14 +35,17 @@ def download(
     # Under a low limit, a full batch would take minutes to give a chat its turn.
     limit = min(BATCH_BYTES, rate_limit or BATCH_BYTES)
 
+    def read(target: memoryview, file: str, offset: int) -> None:
+        with contextlib.nullcontext() if rate_limit else source.link.reading(len(target)):
+            source.repo(job.hub).read_into(target, file, offset, pace)
+        job.has_downloaded = True
+
     def fetch(batch: Batch) -> None:
         while source.is_in_demand():
             job.pause(YIELD_S)
         buffer, used = job.buffer(batch.size), 0
         for file, offset, length in batch.ranges:
-            target = buffer[used : used + length]
-            with contextlib.nullcontext() if rate_limit else source.link.reading(length):
-                source.repo(job.hub).read_into(target, catalog.files[file], offset, pace)
+            job.patiently(partial(read, buffer[used : used + length], catalog.files[file], offset))
             used += length
         for unit, starts in batch.starts.items():
             try:

@@ -85,8 +85,9 @@ def _tidy(drive: Drive) -> None:
     """Only what is empty or was set aside: another home may have units there."""
 
     def tidy() -> None:
-        for path in drive.root.glob("*/*/*.bad"):
-            path.unlink()
+        for pattern in ("*.bad", ".DS_Store", "._*"):
+            for path in drive.root.rglob(pattern):
+                path.unlink(missing_ok=True)
         for folder in (*drive.root.glob("*/*/"), *drive.root.glob("*/")):
             with contextlib.suppress(OSError):
                 folder.rmdir()

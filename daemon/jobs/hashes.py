@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 
+import numpy as np
+
 from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
@@ -62,7 +64,7 @@ def compare(
 ) -> bool | None:
     """Whether the shard has the hub's hash, which is recorded. None where that cannot be told."""
     repo, name = source.repo(job.hub), shard.name
-    size, expected = repo.size(name), repo.sha256(name)
+    size, expected = job.patiently(lambda: (repo.size(name), repo.sha256(name)))
     if not size or not expected or size - shard.stored > LARGEST_GAPS:
         count(shard.stored)
         return None
@@ -70,16 +72,20 @@ def compare(
 
     def load(unit: int, slot: memoryview) -> Starts:
         wait_for(unit)
+        if starts := source.read_local(unit, slot, []):
+            return starts
+        if source.problems:  # What a drive took with it is not fetched again.
+            raise StoreError(source.problems[0])
         return source.load(unit, slot, job.hub, is_guess=True).starts
 
     for extent, data in _in_order(shard, load, model.slot_size):
         if extent.offset > end:
-            digest.update(repo.read(name, end, extent.offset - end))
+            digest.update(job.patiently(partial(repo.read, name, end, extent.offset - end)))
         digest.update(data)
         end = extent.offset + extent.length
         count(extent.length)
     if size > end:
-        digest.update(repo.read(name, end, size - end))
+        digest.update(job.patiently(partial(repo.read, name, end, size - end)))
     agrees, terms = digest.hexdigest() == expected, source.install.terms
     checked, wrong = set(terms.checked) - {name}, set(terms.wrong) - {name}
     (checked if agrees else wrong).add(name)
@@ -139,6 +145,18 @@ def repair(
             "to be trusted: check the mirror or proxy, then run `deltafin verify --repair`."
         )
     return f"{shard.name} was damaged: {name_units(model.catalog, replaced)} fetched again."
+
+
+def repair_rest(job: Job, model: Model, source: RepoSource) -> list[str]:
+    """Shards that were found wrong and are no longer whole: what is left of them is fetched."""
+    catalog, lines = model.catalog, []
+    for name in source.install.terms.wrong:
+        within = catalog.per_unit(1 * (catalog.extents["file"] == catalog.files.index(name))) > 0
+        units = np.flatnonzero(within & source.local()).tolist()
+        replace_differing(job, model, source, units, f"Downloading {name} again")
+        source.install.change(wrong=tuple(n for n in source.install.terms.wrong if n != name))
+        lines.append(f"What is local of {name} now agrees with the hub.")
+    return lines
 
 
 def name_units(catalog: Catalog, units: list[int]) -> str:

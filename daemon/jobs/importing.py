@@ -1,41 +1,34 @@
 """Joins a folder that the user already has to its repo, so that it is read in place."""
 
-import re
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 
 from deltafin.daemon.jobs import hashes
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.sampling import Foreign, differing_shards, differing_units, whole_shards
 from deltafin.daemon.opening import Model
-from deltafin.daemon.protocol.jobs import Done, Import
+from deltafin.daemon.protocol.jobs import Done, ForgetImport, Import
 from deltafin.daemon.protocol.opening import Open
 from deltafin.tiers import imports
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.default import set_default
-from deltafin.tiers.errors import InputError, ModelError, StoreError
+from deltafin.tiers.errors import InputError, ModelError, SlotHeld, StoreError
 from deltafin.tiers.folder import Folder
-from deltafin.tiers.headers import read_header
+from deltafin.tiers.guard import Guard
 from deltafin.tiers.install import Imported
 from deltafin.tiers.models import parse_config
 from deltafin.tiers.names import REVISIONS, Origin, short_name
 from deltafin.tiers.remote import Repo
-from deltafin.tiers.sizes import KIB, format_size
+from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import RepoSource
-from deltafin.tiers.upstream import Inventory, Upstream
+from deltafin.tiers.upstream import Inventory, Upstream, times
 
-SAMPLES = 4
-SAMPLE = KIB
 UPSTREAM_NOTE = (
     "Tokens can differ from upstream Deltafin's, which applies K3's A_log per channel; "
     "here it is per head, as in Moonshot's code."
 )
-
-
-class _Foreign(ModelError):
-    """The folder holds other weights than the repo."""
 
 
 def import_folder(job: Job, request: Import) -> Done:
@@ -48,10 +41,10 @@ def import_folder(job: Job, request: Import) -> Done:
             _check_config(job, request)
         return _join(job, request)
     except (ModelError, StoreError) as error:
-        if not request.is_guess:
+        if not request.is_guess or isinstance(error, SlotHeld):
             raise
         name = short_name(request.open.model)
-        why = f"it is not {name}" if isinstance(error, _Foreign) else "the hub cannot be asked"
+        why = f"it is not {name}" if isinstance(error, Foreign) else "the hub cannot be asked"
         return _alone(job, request, why)
 
 
@@ -76,7 +69,7 @@ def _check_config(job: Job, request: Import) -> None:
     theirs = Repo(name, REVISIONS.get(name, "main"), job.hub).small_file("config.json")
     ours = Folder(Path(request.path)).small_file("config.json")
     if parse_config(theirs or b"{}", name) != parse_config(ours or b"{}", request.path):
-        raise _Foreign(f"{request.path} has another config.json than {name}.")
+        raise Foreign(f"{request.path} has another config.json than {name}.")
 
 
 def _join(job: Job, request: Import) -> Done:
@@ -90,30 +83,34 @@ def _join(job: Job, request: Import) -> Done:
     # Its path says which weights it holds. Any other folder is believed only after samples.
     is_vouched = request.revision == model.manifest.revision or (is_upstream and name == "kimi-k3")
     differing: list[int] = []
+    if is_upstream:
+        record = replace(record, newest=max(Guard(str(folder)).each(times(folder)), default=0))
+    else:
+        record = replace(record, shards=whole_shards(job, model.catalog, folder, lines))
     try:
         if is_upstream:
-            differing = _sample_units(job, model, source, record)
-        else:
-            record = replace(record, sizes=_accept_shards(job, model, source, folder, lines))
-    except _Foreign:
+            differing = differing_units(job, model, source, record)
+        elif foreign := differing_shards(job, source, record):
+            if not is_vouched:
+                raise Foreign(f"{folder} is not {name}: {foreign[0]} differs from the hub's.")
+            lines += [f"{file} differs from the hub's, and is not used." for file in foreign]
+            record = replace(record, shards=tuple(s for s in record.shards if s[0] not in foreign))
+    except (Foreign, SlotHeld):
         raise
     except (StoreError, ModelError) as error:
-        job.check()
         if not is_vouched:
             raise
         lines.append(f"No samples were compared with the hub: {error}")
-        if not is_upstream:
-            record = replace(record, sizes=_accept_shards(job, model, None, folder, lines))
     found = imports.Import.of(record, model.catalog, source.copies.ledger)
     if not found.mask().any():
-        raise _Foreign(" ".join([f"{folder} has no usable weights of {name}.", *lines]))
+        raise Foreign(" ".join([f"{folder} has no usable weights of {name}.", *lines]))
 
     job.opener.install(model)
     others = tuple(r for r in source.install.terms.imports if r.path != record.path)
-    there = {str(each.folder) for each in source.imports if not each.problem}
+    there = {str(each.folder) for each in source.imports if each.mask().any()}
     lines += [f"{r.path} is absent, and is forgotten." for r in others if r.path not in there]
     kept = tuple(r for r in others if r.path in there)
-    source.install.change(imports=(*kept, record), checked=())
+    source.install.change(imports=(*kept, record))
     source.scan_imports()
     set_default(job.home.models, model.manifest.name)
     if differing:
@@ -122,7 +119,7 @@ def _join(job: Job, request: Import) -> Done:
     lines = [_summary(model, source, found), *lines]
     if isinstance(files := found.files, Upstream):
         if request.convert:
-            lines += convert_legacy(job, source)
+            lines += convert_legacy(job, source, folder)
         elif files.legacy:
             lines.append(
                 f"{len(files.legacy):,} experts are legacy .npz files, which are slow to read: "
@@ -143,65 +140,15 @@ def _summary(model: Model, source: RepoSource, found: imports.Import) -> str:
     )
 
 
-def _accept_shards(
-    job: Job, model: Model, source: RepoSource | None, path: Path, lines: list[str]
-) -> dict[str, int]:
-    """The sizes of those that are whole, and with `source` agree with samples from the hub."""
-    catalog, sizes = model.catalog, {}
-
-    def look(number: int) -> None:
-        file, folder = catalog.files[number], Folder(path)
-        if (size := folder.size(file)) is None:
-            return
-        try:
-            tensors = read_header(folder, file, number)
-        except ModelError as error:
-            lines.append(f"{error} It is not used.")
-            return
-        ours = catalog.extents[catalog.extents["file"] == number]
-        end = max((tensor.offset + tensor.length for tensor in tensors), default=0)
-        if (
-            folder.size(f"{file}.aria2") is not None
-            or (ours["offset"] + ours["length"] > end).any()
-        ):
-            lines.append(f"{file} is unfinished, and is not used.")
-        elif source and not _agrees(folder, source.repo(job.hub), file, size, tensors[0].offset):
-            lines.append(f"{file} differs from the hub's, and is not used.")
-        else:
-            sizes[file] = size
-
-    job.each(range(len(catalog.files)), look, workers=8)
-    return dict(sorted(sizes.items()))
-
-
-def _agrees(folder: Folder, repo: Repo, file: str, size: int, data: int) -> bool:
-    """A fine-tune has the same header, so the weights are sampled too."""
-    blob = (folder.path / file).resolve().name  # The hub's cache names a file by its hash.
-    if re.fullmatch("[0-9a-f]{64}", blob) and repo.sha256(file) not in (None, blob):
-        return False
-    length = min(SAMPLE, size - data)
-    samples = [(int(at), length) for at in np.linspace(data, size - length, SAMPLES)]
-    return repo.size(file) == size and all(
-        folder.read(file, *place) == repo.read(file, *place) for place in [(0, data), *samples]
+def forget_import(job: Job, request: ForgetImport) -> Done:
+    for model in job.opener.installed():
+        if isinstance(source := model.source, RepoSource):
+            records = source.install.terms.imports
+            if len(kept := tuple(r for r in records if r.path != request.path)) < len(records):
+                source.install.change(imports=kept)
+                source.scan_imports()
+                name = short_name(model.manifest.name)
+                return Done([f"{request.path} is no longer read for {name}, and stays as it is."])
+    raise InputError(
+        f"{request.path} is not an imported folder: `deltafin verify` names absent ones."
     )
-
-
-def _sample_units(job: Job, model: Model, source: RepoSource, record: Imported) -> list[int]:
-    """Those of a few that differ from the hub's."""
-    catalog, repo = model.catalog, source.repo(job.hub)
-    found = imports.Import.of(record, catalog, source.copies.ledger)
-    held, slot = np.flatnonzero(found.mask()), job.buffer(model.slot_size)
-    units = [int(part[0]) for part in np.array_split(held, 2 * SAMPLES) if len(part)]
-    differing = []
-    for unit in units:
-        file, offset, length = catalog.extents_of(unit)[0]
-        theirs = repo.read(catalog.files[file], offset, min(length, SAMPLE))
-        try:
-            start = found.guard.call(lambda unit=unit: found.files.read(unit, slot))[0]  # type: ignore[misc]
-        except OSError:
-            start = None
-        if start is None or slot[start : start + len(theirs)] != theirs:
-            differing.append(unit)
-    if len(differing) > len(units) // 2:
-        raise _Foreign(f"{record.path} holds other weights than {model.manifest.name}.")
-    return differing

@@ -14,8 +14,11 @@ from deltafin.daemon.protocol import Opening, Progress, Reply
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names import Hub
+from deltafin.tiers.remote import Unreachable
 
 REPORT_EVERY_S = 0.2
+OUTAGE_PAUSE_S = 15.0
+OUTAGE_TRIES = 1500  # More than six hours.
 
 Item = TypeVar("Item")
 
@@ -38,6 +41,7 @@ class Job:
     unasked_s: Callable[[], float] = lambda: math.inf
     """How long ago a client last wanted or used a unit."""
     progress: tuple[str, int, int] = "", 0, 0
+    has_downloaded: bool = False
     _buffers: threading.local = field(default_factory=threading.local)
 
     def check(self) -> None:
@@ -47,6 +51,18 @@ class Job:
     def pause(self, seconds: float) -> None:
         self.cancelled.wait(seconds)
         self.check()
+
+    def patiently(self, fetch: Callable[[], Item]) -> Item:
+        """Once its download is under way, a job outlasts a laptop's sleep or a router's restart."""
+        for _ in range(OUTAGE_TRIES):
+            try:
+                return fetch()
+            except Unreachable:
+                if not self.has_downloaded or self.is_background:
+                    raise
+                self.tell(Progress("Waiting for the network", *self.progress[1:]))
+                self.pause(OUTAGE_PAUSE_S)
+        return fetch()
 
     def on_header(self, done: int, total: int) -> None:
         self.check()

@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from deltafin.daemon.jobs.drives import change_drives
-from deltafin.daemon.jobs.importing import import_folder
+from deltafin.daemon.jobs.importing import forget_import, import_folder
 from deltafin.daemon.jobs.job import Cancelled, Job
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.verify import verify
@@ -15,9 +15,11 @@ from deltafin.daemon.protocol.jobs import (
     EVERY_MODEL,
     ChangeDrives,
     Done,
+    ForgetImport,
     Import,
     JobRequest,
     JobState,
+    Progress,
     Remove,
     Setup,
     Verify,
@@ -55,7 +57,7 @@ class Jobs:
     def start(self, job: Job, request: JobRequest) -> None:
         name = request.open.model
         kind = "drives" if isinstance(request, ChangeDrives) else type(request).__name__.lower()
-        what = "change of drives" if name == EVERY_MODEL else f"{kind} of {name}"
+        what = "change of the store" if name == EVERY_MODEL else f"{kind} of {name}"
         if isinstance(request, Setup) and request.dry_run:
             threading.Thread(target=_run, args=(job, request, what, []), daemon=True).start()
             return
@@ -80,7 +82,11 @@ def _run(job: Job, request: JobRequest, what: str, before: list[threading.Thread
     result: Reply
     try:
         for thread in before:
-            thread.join()
+            thread.join(1)
+            while thread.is_alive():
+                job.check()
+                job.tell(Progress("Waiting for an earlier command to end", 0, 1))
+                thread.join(1)
         job.check()
         log.info("Began the %s", what)
         result = _dispatch(job, request)
@@ -109,6 +115,8 @@ def _dispatch(job: Job, request: JobRequest) -> Done:
             return warm(job, request)
         case Import():
             return import_folder(job, request)
+        case ForgetImport():
+            return forget_import(job, request)
         case ChangeDrives():
             return change_drives(job, request)
         case Remove():

@@ -101,7 +101,7 @@ def _fetch(
     """The hashes follow the download on another thread, so that little is left of them after."""
     catalog, terms = model.catalog, source.install.terms
     whole = hashes.whole_shards(catalog, source.local() | planned.units)
-    shards = [shard for shard in whole if shard.name not in terms.checked]
+    shards = [s for s in whole if s.name not in terms.checked or planned.units[s.units].any()]
     is_over, has_failed = threading.Event(), threading.Event()
     count = job.counter(hashes.LABEL, sum(shard.stored for shard in shards), is_over)
 
@@ -111,9 +111,15 @@ def _fetch(
         if has_failed.is_set():
             raise Cancelled("The download failed.")
 
-    results = guard.start(
-        lambda: [hashes.compare(job, model, source, shard, count, wait_for) for shard in shards]
-    )
+    def check(shard: hashes.Shard) -> str | None:
+        agrees = hashes.compare(job, model, source, shard, count, wait_for)
+        if agrees is False:  # At once, since chats are refused meanwhile.
+            repaired.append(shard.name)
+            return hashes.repair(job, model, source, shard, rate_limit)
+        return None if agrees else f"{shard.name} cannot be compared with a hash from the hub."
+
+    repaired: list[str] = []
+    results = guard.start(lambda: [check(shard) for shard in shards])
     store = onto(source, planned.layout.drives_of)
     is_spine = catalog.units["kind"][:-1] != Kind.EXPERT
     try:
@@ -127,12 +133,9 @@ def _fetch(
     finally:
         is_over.set()
     lines = [f"Fetched {format_size(planned.plan.bytes_to_fetch)}."]
-    for shard, agrees in zip(shards, results.result(), strict=True):
-        if agrees is False:
-            lines.append(hashes.repair(job, model, source, shard, rate_limit))
-        elif agrees is None:
-            lines.append(f"{shard.name} cannot be compared with a hash from the hub.")
-    if False in results.result():
+    lines += filter(None, results.result())
+    lines += hashes.repair_rest(job, model, source)
+    if repaired:
         lines += int8.verify(job, model, repair=True).lines
     job.opener.drives.require_all()
     if checked := len(source.install.terms.checked):

@@ -19,6 +19,7 @@ from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.int8_source import is_built
 from deltafin.tiers.machine import read_memory
+from deltafin.tiers.models import MANIFEST
 from deltafin.tiers.payload import Mask
 from deltafin.tiers.sizes import GIB, MIB, format_need
 from deltafin.tiers.sources import RepoSource
@@ -66,7 +67,10 @@ def plan_setup(
         return max(both, layout.lacking if units.any() else 0)
 
     to_free = lacking()
-    mode = request.mode or ("stream" if to_free or request.cap else "full")
+    # To change the spine of a streaming install is not to ask for all experts.
+    is_streaming = (model.folder / MANIFEST).exists() and source.install.terms.mode == "stream"
+    stays = request.spine and is_streaming
+    mode = request.mode or ("stream" if to_free or request.cap or stays else "full")
     cap = None
     if mode == "stream":
         units = absent & is_spine

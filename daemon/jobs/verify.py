@@ -7,7 +7,9 @@ from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
-from deltafin.tiers.errors import DeltafinError, SlotHeld
+from deltafin.tiers import payload
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.payload import Starts
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import RepoSource
@@ -36,6 +38,8 @@ def _verify_original(job: Job, model: Model, request: Verify) -> Done:
         count(int(sizes[unit]))
 
     job.each(local, check, source.readers)
+    if isinstance(source, RepoSource) and not source.problems:
+        damaged |= {unit: [f"Unit {model.catalog.key(unit)} is missing."] for unit in _lost(source)}
     lines = [f"Checked {len(local):,} units ({format_size(total)}), {len(damaged):,} damaged."]
     problems = list(dict.fromkeys(note for unit in sorted(damaged) for note in damaged[unit]))
     problems = problems[:MOST_NAMED]
@@ -53,6 +57,15 @@ def _verify_original(job: Job, model: Model, request: Verify) -> Done:
     return _compare(job, model, source, request, lines)
 
 
+def _lost(source: RepoSource) -> list[int]:
+    """Those that were here once. A streaming install may have evicted its experts."""
+    absent, catalog = ~source.local(), source.catalog
+    if source.install.terms.mode == "stream":
+        absent[catalog.of_kind(Kind.EXPERT)] = False
+    recorded = source.copies.ledger.recorded
+    return [unit for unit in np.flatnonzero(absent).tolist() if recorded(unit) is not None]
+
+
 def _heal(job: Job, model: Model, source: RepoSource, units: list[int]) -> str:
     slot, copies, lost = job.buffer(model.slot_size), source.copies, []
     for unit in units:
@@ -66,7 +79,8 @@ def _heal(job: Job, model: Model, source: RepoSource, units: list[int]) -> str:
             lost.append(unit)
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        copies.write(unit, data, starts, copies.holders(unit))
+        checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
+        source.store(unit, data, starts, (), checksum)
         return True
 
     download(job, source, lost, "Downloading what was damaged", store=store)
@@ -89,11 +103,15 @@ def _compare(job: Job, model: Model, source: RepoSource, request: Verify, lines:
             wrong += [shard] * (agrees is False)
     except DeltafinError as error:
         job.check()
-        if isinstance(error, SlotHeld):
+        if source.problems:
             raise
-        lines.append(f"The hub's hashes were not all compared: {error}")
+        note = f"The hub's hashes were not all compared: {error}"
+        if any(shard.name not in source.install.terms.checked for shard in shards):
+            return Done(lines, [note])
+        lines.append(f"{note} All had them at an earlier check.")
     if request.repair:
         lines += [hashes.repair(job, model, source, shard) for shard in wrong]
+        lines += hashes.repair_rest(job, model, source)
         agreeing += len(wrong)
     lines.append(f"{agreeing} of {len(catalog.files)} shards are whole with the hub's SHA-256.")
     if request.refetch:
@@ -101,8 +119,6 @@ def _compare(job: Job, model: Model, source: RepoSource, request: Verify, lines:
         replaced = hashes.replace_differing(job, model, source, units, "Comparing with the hub")
         found = f"{hashes.name_units(catalog, replaced)} replaced" if replaced else "none differed"
         lines.append(f"{len(units):,} other units were compared byte for byte: {found}.")
-        compared = {shard.name for shard in wrong if not request.repair}
-        source.install.change(wrong=tuple(sorted(compared)))
     elif imported := int(catalog.sizes @ (unproven & ~source.copies.mask())):
         lines.append(
             f"{format_size(imported)} of imported weights are unverified, since a hash needs a "

@@ -50,13 +50,19 @@ class Import(Message, frozen=True):
     convert: bool = False
 
 
-class ChangeDrives(Message, frozen=True):
-    action: Literal["add", "remove", "forget", "rebalance"]
-    path: str = ""
-
+class _OnEveryModel(Message, frozen=True):
     @property
     def open(self) -> Open:
         return Open(EVERY_MODEL, "")
+
+
+class ForgetImport(_OnEveryModel, frozen=True):
+    path: str
+
+
+class ChangeDrives(_OnEveryModel, frozen=True):
+    action: Literal["add", "remove", "forget", "rebalance"]
+    path: str = ""
 
 
 class SetupPlan(Message, frozen=True):
@@ -108,5 +114,5 @@ class JobState(msgspec.Struct, frozen=True):
     total: int = 0
 
 
-JobRequest = Setup | Verify | Remove | Import | ChangeDrives | Warm
+JobRequest = Setup | Verify | Remove | Import | ForgetImport | ChangeDrives | Warm
 JobReply = SetupPlan | Progress | Done

@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import stat
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -253,3 +254,13 @@ def test_a_proxy_carries_the_requests(monkeypatch):
     assert Repo(REPO, "a" * 40, Hub("http://hub.invalid")).small_file("config.json") == b"{}"
     assert asked[0].startswith("http://hub.invalid/")
     proxy.stop()
+
+
+@pytest.mark.parametrize("asking", [{"Retry-After": "41"}, {"RateLimit": '"resolvers";r=0;t=41'}])
+def test_a_429_is_given_the_pause_that_it_asks_for(monkeypatch, asking):
+    answers, pauses = [Answer(200, {}, 2, [b"{}"]), Answer(429, asking)], []
+    server = LoopbackServer(lambda request: answers.pop())
+    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=pauses.append))
+    assert Repo(REPO, "a" * 40, Hub(server.url)).small_file("config.json") == b"{}"
+    assert pauses == [41]
+    server.stop()

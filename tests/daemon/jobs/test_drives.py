@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from deltafin.client import DeltafinError, load
+from deltafin.daemon.jobs import hashes
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
 from deltafin.tiers import pace, volumes
 from deltafin.tiers.catalog import Kind
@@ -240,7 +242,7 @@ def test_an_answer_outlives_a_drive_which_then_returns_under_another_path(
 
             moved = volume.with_name(f"{volume.name} 1")
             Path(volume.parents[1] / "unplugged").rename(moved)
-            wait_until(lambda: " 1/" in store.home.drives.read_text())
+            wait_until(lambda: f"{moved} is in use" in store.home.log.read_text())
             hub.stop()
             assert model.complete([9, 8], max_new=8).finish().stats.bytes["remote"] == 0
     volume.chmod(0o700)
@@ -257,3 +259,87 @@ def test_the_drives_commands(home, volume):
     assert all(drive["speed"] > 1e6 for drive in drives)
     assert run("deltafin", "drives", "remove", volume).returncode == 0
     assert (json.loads(home.drives.read_text())["added"], list(volume.iterdir())) == ([], [])
+
+
+def test_a_spoiled_fetch_never_overrules_a_proven_checksum(store, hub, volume, tmp_path):
+    store.run(Setup, drives=[str(volume)])
+    model = store.open()
+    catalog, inside = model.catalog, unit_files(store.home.drive)
+    unit = next(unit for unit in range(len(catalog)) if catalog.key(unit) not in inside)
+    volume.rename(tmp_path / "drawer")
+    file, offset, _ = catalog.extents_of(unit)[0]
+    with hub.spoiling(catalog.files[file], offset), pytest.raises(DeltafinError, match="damaged"):
+        store.read([unit], model)
+    assert store.read([unit], model) == {"remote": 1}
+
+
+def test_the_homes_store_under_another_path_is_not_a_second_drive(store, volume):
+    store.run(Setup)
+    store.home.drive.symlink_to(shutil.move(store.home.drive, volume))
+    before = contents(volume)
+    with pytest.raises(DeltafinError, match="the home's own drive"):
+        store.drives("add", volume / "store.noindex")
+    assert contents(volume) == before
+
+
+def test_a_backup_is_not_taken_for_the_drive_and_the_added_path_wins(store, volume, monkeypatch):
+    store.run(Setup, "stream", drives=[str(volume)])
+    backup = shutil.copytree(volume, volume.with_name(f"{volume.name} backup"))
+    monkeypatch.setattr(volumes, "mounted", lambda: list(volume.parent.iterdir()))
+
+    def state():
+        store.opener.drives.look()
+        return [(drive.path, drive.state) for drive in store.opener.drives.health()][1]
+
+    away = volume.rename(volume.parents[1] / "drawer")
+    assert state() == (str(volume), "absent")
+    renamed = away.rename(volume.with_name("Renamed"))
+    assert state() == (str(renamed), "ok")
+    backup.rename(volume)
+    assert state() == (str(volume), "ok")
+
+
+def test_verify_fetches_nothing_when_a_drive_goes_while_it_hashes(store, volume, monkeypatch):
+    store.run(Setup, drives=[str(volume)])
+    before, real = contents(store.home.drive), hashes.whole_shards
+
+    def then_unplug(*arguments):
+        volume.rename(volume.parents[1] / "drawer")
+        return real(*arguments)
+
+    monkeypatch.setattr(hashes, "whole_shards", then_unplug)
+    with pytest.raises(DeltafinError, match="is absent"):
+        store.run(Verify)
+    assert contents(store.home.drive) == before
+
+
+def test_verify_finds_a_unit_that_went_missing_while_no_daemon_ran(store):
+    store.run(Setup)
+    unit_files(store.home.drive)["L2-E3"].unlink()
+    store.restart()
+    assert store.run(Verify).problems == ["Unit L2-E3 is missing."]
+    assert store.run(Verify, repair=True).problems == []
+    assert set(store.read()) == {"drive"}
+
+
+@pytest.mark.slow
+def test_an_exfat_drive_just_works(store, volume, tmp_path):
+    if os.geteuid() or not shutil.which("mount.exfat-fuse"):
+        pytest.skip("Mounting exFAT needs root and exfat-fuse.")
+    image = tmp_path / "image"
+    image.touch()
+    os.truncate(image, 100 << 20)
+    subprocess.run(["mkfs.exfat", "-c", "128K", image], check=True, capture_output=True)
+    loop = subprocess.check_output(["losetup", "--find", "--show", image], text=True).strip()
+    try:
+        subprocess.run(["mount.exfat-fuse", loop, volume], check=True, capture_output=True)
+        store.run(Setup, drives=[str(volume)])
+        store.drives("remove", store.home.root)
+        assert (set(store.read()), store.run(Verify).problems) == ({"drive"}, [])
+        (volume / "deltafin.noindex/.DS_Store").touch()
+        store.drives("add", store.home.root)
+        store.drives("remove", volume)
+        assert list(volume.iterdir()) == []
+    finally:
+        subprocess.run(["umount", volume], check=False)
+        subprocess.run(["losetup", "--detach", loop], check=True)

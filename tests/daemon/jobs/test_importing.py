@@ -8,6 +8,9 @@ import pytest
 
 from deltafin.client import DeltafinError
 from deltafin.daemon.protocol import Open, Remove, Setup, Verify
+from deltafin.daemon.protocol.jobs import ForgetImport
+from deltafin.tiers import imports
+from deltafin.tiers.catalog import Kind
 from deltafin.tiers.census import census
 from deltafin.tiers.names import ALIASES, REVISIONS
 from support.checkpoints import make_k3
@@ -65,7 +68,7 @@ def test_a_partial_folder_is_completed_from_the_remote_without_a_second_copy(k3,
 
 def test_a_fine_tune_with_the_same_headers_is_never_mixed_with_the_repo(k3, volume):
     folder = make_k3(volume / "tuned", seed=1)
-    with pytest.raises(DeltafinError, match=r"no usable weights of kimi-k3.*differs from the hub"):
+    with pytest.raises(DeltafinError, match=r"is not kimi-k3: .* differs from the hub"):
         k3.import_(folder, "kimi-k3")
     assert census(k3.home) == []
     assert k3.import_(folder).model == str(folder)
@@ -115,7 +118,7 @@ def test_upstreams_folder_is_read_offline_and_changed_only_by_convert(k3, hub, t
     assert (set(k3.read()), contents(root)) == ({"drive"}, before)
 
     model = k3.open()
-    (root / "k3-experts/L1-E1.npz").write_bytes(b"PK broken")
+    flip_bit(root / "k3-experts/L1-E1.npz", 300)
     assert "L1-E1.npz stays" in " ".join(k3.import_(root, convert=True).lines)
     assert [path.name for path in root.rglob("*.npz")] == ["L1-E1.npz"]
     raw = write_upstream(tiny_k3, volume / "raw") / "k3-experts"
@@ -133,7 +136,7 @@ def test_imported_files_that_are_swapped_or_rot_are_served_from_the_remote(k3, t
     flip_bit(experts / "L2-E0.bin", 5)
     os.truncate(experts / "L2-E2.bin", 5)
     assert k3.read()["remote"] == 3 + len(k3.open().catalog.expert_ranges) * 2
-    assert sum("is damaged" in warning for warning in k3.warnings) == 2
+    assert "L2-E0 in" in " ".join(k3.warnings)
 
 
 def test_refetch_finds_old_damage_where_no_hash_covers_it(k3, tiny_k3, volume):
@@ -165,3 +168,66 @@ def test_the_import_command_makes_upstreams_folder_the_default_model(k3, tiny_k3
     assert "kimi-k3 is ready" in result.stderr and "warning" not in result.stderr
     chat = run_json("deltafin", "complete", "Hello", "--max-new", 4)
     assert chat["output_ids"] == stock_greedy(tiny_k3, chat["prompt_ids"], 4)[0]
+
+
+@pytest.mark.parametrize("kind", ["shards", "upstream"])
+def test_other_weights_that_replace_an_import_are_not_read(k3, tiny_k3, volume, kind):
+    write = shutil.copytree if kind == "shards" else write_upstream
+    folder = write(tiny_k3, volume / "model")
+    k3.import_(folder)
+    model, tuned = k3.open(), write(make_k3(volume / "tuned", seed=1), volume / "other")
+    shutil.copytree(tuned, folder, dirs_exist_ok=True)
+    assert set(k3.read(model=model)) == {"remote"}
+    assert "changed since" in k3.warnings[0]
+
+
+def test_a_fine_tune_of_one_matrix_is_told_from_the_repo(k3, tiny_k3, volume):
+    folder, catalog = shutil.copytree(tiny_k3, volume / "model"), catalog_of(tiny_k3)
+    for unit in catalog.of_kind(Kind.MATRIX):
+        for piece in catalog.pieces_of(unit):
+            if piece.tensor.name.endswith("layers.1.self_attn.v_proj.weight"):
+                file, offset, _ = catalog.extents_of(unit)[piece.extent]
+                with (folder / catalog.files[file]).open("r+b") as shard:
+                    shard.seek(offset + piece.offset)
+                    shard.write(bytes(2 * piece.rows * piece.tensor.shape[1]))
+    assert k3.import_(folder).model == str(folder)
+
+
+def test_convert_changes_only_the_folder_that_it_names(k3, tiny_k3, volume):
+    first, second = (write_upstream(tiny_k3, volume / name, mixed) for name in "ab")
+    k3.import_(first)
+    before = contents(first)
+    k3.import_(second, convert=True)
+    assert (contents(first), list(second.rglob("*.npz"))) == (before, [])
+
+
+def test_an_import_that_returns_is_read_again_and_one_that_is_gone_can_be_given_up(
+    k3, tiny_k3, volume, monkeypatch
+):
+    monkeypatch.setattr(imports, "RETRY_S", 0)
+    folder = shutil.copytree(tiny_k3, volume / "model")
+    k3.import_(folder)
+    away = folder.rename(volume / "away")
+    k3.restart()
+    model = k3.open()
+    away.rename(folder)
+    assert set(k3.read(model=model)) == {"drive"}
+    shutil.rmtree(folder)
+    assert "--forget" in k3.run(Verify).problems[0]
+    k3.do(ForgetImport(str(folder)))
+    k3.run(Setup)
+    assert set(k3.read()) == {"drive"}
+
+
+def test_deleting_a_wrong_imported_shard_leads_out_of_the_refusal(k3, tiny_k3, volume):
+    folder, catalog = shutil.copytree(tiny_k3, volume / "model"), catalog_of(tiny_k3)
+    file, offset, _ = catalog.extents_of(catalog.expert_ranges[2][5])[0]
+    flip_bit(folder / catalog.files[file], offset + 1)
+    k3.import_(folder)
+    assert k3.run(Verify).problems
+    (folder / catalog.files[file]).unlink()
+    k3.restart()
+    assert "is gone or has changed" in k3.run(Verify, repair=True).problems[0]
+    k3.import_(folder)
+    assert k3.run(Verify, repair=True).problems == []
+    k3.read()

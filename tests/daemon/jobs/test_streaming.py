@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError
+from deltafin.daemon.jobs import job
 from deltafin.daemon.jobs.projection import seconds_per_token
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.sizes import format_download
+from deltafin.tiers.sources import RepoSource
 from support.running import catalog_of
 from support.store import unit_files
 
@@ -60,3 +62,24 @@ def test_memory_goes_to_the_spine_first_and_absent_experts_cost_the_link(tiny_k3
 def test_the_cost_of_a_download_says_whether_its_rate_was_measured():
     assert format_download(1446 * 10**9, 100e6) == "1.45 TB, about 4 h at 100 MB/s"
     assert format_download(1446 * 10**9, None) == "1.45 TB, about 32 h at an assumed 100 Mbit/s"
+
+
+def test_choosing_a_spine_does_not_turn_a_streaming_install_into_a_full_one(store):
+    store.run(Setup, cap=10**7)
+    store.run(Setup, spine="original")
+    assert (experts(store), store.open().source.install.terms.cap) == (set(), 10**7)
+
+
+def test_a_download_outlasts_an_outage(store, hub, monkeypatch):
+    monkeypatch.setattr(job, "OUTAGE_PAUSE_S", 0.01)
+    real = RepoSource.keep
+
+    def then_fail(*arguments):
+        monkeypatch.setattr(RepoSource, "keep", real)
+        hub.fail_next("500", 40)
+        return real(*arguments)
+
+    monkeypatch.setattr(RepoSource, "keep", then_fail)
+    store.run(Setup)
+    assert sum(request.status == 500 for request in hub.requests) == 40
+    assert set(store.read()) == {"drive"}
