@@ -26,6 +26,7 @@ def narrow(monkeypatch):
 
 
 @pytest.mark.shared
+@pytest.mark.slow
 def test_the_planned_text_shards_have_the_real_sizes_and_headers(shared):
     real = json.loads((shared / "k3" / "shards.json").read_text())["shards"]
     planned = k3_plan.plan_shards(k3_plan.plan_config(k3_plan.REAL))

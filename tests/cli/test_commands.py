@@ -22,13 +22,10 @@ def test_chat_fetches_only_what_it_uses_and_then_needs_no_network(home, hub, tin
     hub.publish(ALIASES["granite"], tiny_granite)
     question = "chat", "--system", "Be brief.", "--max-new", 5
     first = run("deltafin", *question, "--json", "Why?")
-    assert [line.split(":")[0] for line in first.stderr.splitlines() if "warning" not in line][
-        :3
-    ] == [
-        "Model",
-        "Back end",
-        "Memory",
-    ]
+    said = [line for line in first.stderr.splitlines() if "warning" not in line]
+    assert [said[line].split(":")[0] for line in (0, 2, 3)] == ["Model", "Back end", "Memory"]
+    assert "`deltafin setup granite --full` finishes the install: " in said[1]
+    assert said[1].endswith("about 1 s at an assumed 100 Mbit/s.")
     assert "downloading" in first.stderr
     answer = json.loads(first.stdout)
     assert answer["output_ids"] == stock_greedy(tiny_granite, answer["prompt_ids"], 5)[0]

@@ -64,6 +64,7 @@ def test_both_back_ends_give_stock_mlx_lms_ids_and_logits(home, tmp_path, make, 
 
 @pytest.mark.parametrize("backend", ["native", "mlx"])
 @pytest.mark.parametrize("fixture", ["tiny_granite", "tiny_k3"])
+@pytest.mark.slow
 def test_tier_and_cache_size_do_not_change_one_bit(home, hub, request, fixture, backend):
     folder = request.getfixturevalue(fixture)
     hub.publish("test/tiny", folder)
@@ -109,7 +110,7 @@ MISMATCHES = [
     (_config(vocab_size=99), "has the wrong shape"),
     (_config(intermediate_size=8), "do not match config.json"),
     (_config(hidden_act="gelu"), "gelu is not supported"),
-    (_config(num_experts_per_tok=0), "picks 0 of"),
+    (_config(num_experts_per_tok=0), "no usable num_experts_per_tok"),
     (_config(max_position_embeddings=None), "no usable max_position_embeddings"),
     (_config(num_attention_heads=0), "incomplete or unsupported"),
     (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),

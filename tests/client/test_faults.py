@@ -46,6 +46,7 @@ def _rounds(churner, count):
 
 @pytest.mark.parametrize("kills", [4, pytest.param(150, marks=pytest.mark.stress)])
 @pytest.mark.timeout(1200)
+@pytest.mark.slow
 def test_killing_the_daemon_at_any_moment_changes_no_token(home, tiny_k3, expected, kills):
     rng, notes, prompt = random.Random(kills), Notes(), list(PROMPT.encode())
     with load(tiny_k3, memory=slots(tiny_k3, 12), observer=notes) as model:
@@ -67,6 +68,7 @@ def test_killing_the_daemon_at_any_moment_changes_no_token(home, tiny_k3, expect
 
 @pytest.mark.parametrize("count", [6, 100])
 @pytest.mark.parametrize("stops", [3, pytest.param(40, marks=pytest.mark.stress)])
+@pytest.mark.slow
 def test_a_stopped_client_blocks_nobody_and_resumes_right(home, tiny_k3, stops, count, tmp_path):
     rng, other_model = random.Random(stops), make_k3(tmp_path / "other", seed=5)
     max_new = 90 + 10 * stops
@@ -93,6 +95,7 @@ def test_a_stopped_client_blocks_nobody_and_resumes_right(home, tiny_k3, stops, 
 
 @pytest.mark.parametrize("turns", [6, pytest.param(200, marks=pytest.mark.stress)])
 @pytest.mark.timeout(1200)
+@pytest.mark.slow
 def test_killed_clients_leave_no_lease_or_descriptor_behind(home, tiny_k3, turns):
     address, _ = start_daemon(home, slots(tiny_k3, 8), on_demand=False)
     daemon = psutil.Process(address.pid)
@@ -110,6 +113,7 @@ def test_killed_clients_leave_no_lease_or_descriptor_behind(home, tiny_k3, turns
     assert list(home.clients.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_lost_network_is_a_sentence_and_the_model_goes_on_after(home, hub, tiny_k3, expected):
     hub.publish("test/k3", tiny_k3)
     with load("test/k3") as model:
@@ -122,6 +126,7 @@ def test_a_lost_network_is_a_sentence_and_the_model_goes_on_after(home, hub, tin
         assert model.complete(list(PROMPT.encode()), max_new=5).finish().output_ids == expected[:5]
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_moment_leaves_the_model_usable(home, tiny_k3, expected):
     rng, prompt = random.Random(0), list(PROMPT.encode())
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)

@@ -10,6 +10,7 @@ from deltafin.client.control import stop_daemon
 from support.running import slots, trace
 
 pytestmark = pytest.mark.shared
+BACKENDS = ["native", pytest.param("mlx", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def _check_logits(model, case, arrays, steps=24):
     np.testing.assert_array_equal(got.routes, arrays[f"{name}_experts"][:, : got.routes.shape[1]])
 
 
-@pytest.mark.parametrize("backend", ["native", "mlx"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_every_case_gives_the_reference_ids_routes_and_logits(home, shared, golden, backend):
     cases, arrays = golden
     with load(shared / "k3/tiny", backend=backend) as model:
@@ -40,7 +41,7 @@ def test_every_case_gives_the_reference_ids_routes_and_logits(home, shared, gold
         assert (reply.output_ids, reply.reasoning) == (chat["greedy_ids"], chat["greedy_text"])
 
 
-@pytest.mark.parametrize("backend", ["native", "mlx"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_each_tier_and_a_cache_of_three_units_give_the_same(home, hub, shared, golden, backend):
     cases, arrays = golden
     folder, case = shared / "k3/tiny", cases["five"]

@@ -78,6 +78,7 @@ def test_both_back_ends_compute_what_stock_mlx_lm_does_with_the_rounded_weights(
     assert before == {path: path.stat().st_mtime_ns for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_the_commands_build_announce_choose_and_delete_it(home, tiny_granite):
     complete = "deltafin", "complete", "Hi", "--model", tiny_granite, "--max-new", 1
     refusal = run(*complete, "--spine", "int8")
@@ -122,6 +123,7 @@ def damage(files):
     fifth.write_bytes(one)
 
 
+@pytest.mark.slow
 def test_damage_is_named_by_verify_and_healed_by_use_or_repair_to_the_same_bytes(
     home, hub, tiny_k3
 ):
@@ -163,6 +165,7 @@ def test_units_made_from_bytes_spoiled_on_the_way_are_replaced_with_them(home, h
     np.testing.assert_array_equal(logits(REPO), expected)
 
 
+@pytest.mark.slow
 def test_upstreams_files_are_read_in_place_where_they_are_right(home, hub, tiny_k3, tmp_path):
     build(tiny_k3)
     expected = logits(tiny_k3)
@@ -266,6 +269,7 @@ def test_a_mark_of_a_later_format_is_refused_and_leaves_the_original_usable(home
 
 @pytest.mark.parametrize("kills", [4, pytest.param(100, marks=pytest.mark.stress)])
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_build_resumes_after_sigkill_and_is_never_used_half_done(home, tiny_k3, kills):
     rng, count, cut_short = random.Random(kills), unit_count(tiny_k3), 0
 

@@ -38,6 +38,7 @@ def kill_during(store, request, count_left, rng) -> bool:
 
 
 @KILLS
+@pytest.mark.slow
 def test_a_killed_conversion_loses_nothing_and_resumes(store, hub, tiny_k3, volume, kills):
     rng, root, cut_short = random.Random(kills), volume / "deltafin", 0
     legacy = write_upstream(tiny_k3, volume / "legacy", lambda layer, expert: "npz")
@@ -59,6 +60,7 @@ def test_a_killed_conversion_loses_nothing_and_resumes(store, hub, tiny_k3, volu
 
 
 @KILLS
+@pytest.mark.slow
 def test_a_killed_move_never_drops_the_last_copy_and_resumes(store, hub, volume, kills):
     rng, cut_short = random.Random(kills), 0
     store.run(Setup, drives=[str(volume)])

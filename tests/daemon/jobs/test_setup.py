@@ -124,6 +124,7 @@ def test_without_room_for_all_it_streams_and_says_how_much_to_free(home, catalog
 
 @pytest.mark.parametrize("kills", [4, pytest.param(100, marks=pytest.mark.stress)])
 @pytest.mark.timeout(1800)
+@pytest.mark.slow
 def test_setup_resumes_after_sigkill_at_any_moment(home, hub, catalog, kills):
     rng, hub.delay = random.Random(kills), 0.03
     for _ in range(kills):
@@ -185,6 +186,7 @@ def test_a_mirror_that_always_spoils_a_shard_is_not_trusted(home, hub, catalog):
     assert job(Verify, repair=True).problems == job(Verify).problems == []
 
 
+@pytest.mark.slow
 def test_verify_names_damage_and_repairs_it_only_when_asked(home, hub, catalog):
     job(Setup)
     files = stored(home)
@@ -201,6 +203,7 @@ def test_verify_names_damage_and_repairs_it_only_when_asked(home, hub, catalog):
     assert "not all compared" in offline.stdout
 
 
+@pytest.mark.slow
 def test_remove_asks_first_spares_a_model_in_use_and_never_deletes_a_folder(
     home, catalog, tiny_granite
 ):
