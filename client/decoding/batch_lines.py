@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from deltafin.client.text import json_text
+from deltafin.client.text.chat import OPENAI_EFFORTS
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.text_files import decode_text
 
@@ -75,6 +76,8 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
     for given, content in value.items():
         if content is not None:
             name = _SYNONYMS.get(given, given)
+            if given == "reasoning_effort" and isinstance(content, str):
+                content = OPENAI_EFFORTS.get(content, content)
             if fields.setdefault(name, content) != content:
                 raise InputError(f"The line sets {name} twice, once as {given}: keep one.")
     for name in ("max_new", "think_budget", "seed", "top_logprobs"):

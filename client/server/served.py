@@ -1,6 +1,7 @@
 """The model that is served: its names, and a client's question as its requests."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,17 +20,15 @@ from deltafin.client.server.errors import ApiError, invalid
 from deltafin.client.server.guides import Leaner, Vocabulary
 from deltafin.client.server.question import Question
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import ChatRequest
+from deltafin.client.text.chat import OPENAI_EFFORTS, ChatRequest
 from deltafin.client.text.k3_chat import K3Chat
 from deltafin.tiers.errors import InputError, ModelError
-from deltafin.tiers.names import short_name
+from deltafin.tiers.names import Origin, short_name
 
 if TYPE_CHECKING:
     from deltafin.client.engine import Engine
 
 UPSTREAM_NAME = "deltafin-kimi-k3"
-EFFORTS = {"none": "off", "minimal": "low", "medium": "high", "xhigh": "max"}
-"""OpenAI's levels that K3 lacks."""
 MOST_WARNINGS = 100
 
 
@@ -47,12 +46,12 @@ class Served:
     """Any thread may use it, since nothing here computes."""
 
     def __init__(self, engine: "Engine") -> None:
-        origin = engine.session.origin
-        self.name = PurePath(origin.name).name if origin.is_folder else short_name(origin.name)
+        full_name = _full_name(engine.session.origin)
+        self.name = short_name(full_name)
         self.vocabulary = Vocabulary(engine)
         self.context = engine.network.context
         self._engine = engine
-        self._names = {self.name, UPSTREAM_NAME, *([] if origin.is_folder else [origin.name])}
+        self._names = {self.name, UPSTREAM_NAME, full_name}
         self._warned: set[str] = set()
 
     def check_name(self, name: str | None) -> None:
@@ -110,7 +109,7 @@ class Served:
         )
 
     def _effort(self, question: Question) -> str | None:
-        effort = question.effort and EFFORTS.get(question.effort, question.effort)
+        effort = question.effort and OPENAI_EFFORTS.get(question.effort, question.effort)
         if self._engine.chat.thinks:
             return effort or self._engine.session.settings.effort
         if effort not in (None, "off"):
@@ -142,6 +141,13 @@ class Served:
         if text not in self._warned and len(self._warned) < MOST_WARNINGS:
             self._warned.add(text)
             self._engine.observer.warn(text)
+
+
+def _full_name(origin: Origin) -> str:
+    """A folder's last name, unless it is in the hub's cache, where that is only a revision."""
+    if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", origin.name):
+        return f"{cached[1]}/{cached[2]}"
+    return PurePath(origin.name).name if origin.is_folder else origin.name
 
 
 def _of_choice(options: Options, choice: int) -> Options:

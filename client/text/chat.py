@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+OPENAI_EFFORTS = {"none": "off", "minimal": "low", "medium": "high", "xhigh": "max"}
+"""What stands in for each of OpenAI's levels that K3 lacks."""
+
 
 @dataclass(frozen=True)
 class ChatRequest:

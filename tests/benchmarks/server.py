@@ -22,8 +22,8 @@ MESSAGES = user("Write a long story about a lighthouse keeper.")
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=6, help="Each is A, B, B, A.")
-    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=5, help="Each is A, B, B, A.")
+    parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--memory", default="3GB")
     options = parser.parse_args()
     folder = find_granite(download=True)
@@ -57,8 +57,10 @@ def main():
             return tokens / (time.perf_counter() - start)
 
         speed(library), speed(server)
-        order = library, server, server, library
-        rounds = [[speed(run) for run in order] for _ in range(options.rounds)]
+        rounds = []
+        for _ in range(options.rounds):
+            rounds.append([speed(run) for run in (library, server, server, library)])
+            print(*(f"{each:.1f}" for each in rounds[-1]), flush=True)
     if len(texts) != 1:
         raise SystemExit("The runs gave different texts.")
     ratios = [(b1 + b2) / (a1 + a2) for a1, b1, b2, a2 in rounds]

@@ -121,3 +121,8 @@ def test_a_stopped_batch_goes_on_in_the_middle_of_its_answers(
     assert (chat["id"], chat["text"]) == ("chat", model.chat(messages, max_new=8).finish().text)
     assert chat["stats"]["passes"] == 3
     assert [each.name for each in tmp_path.iterdir()] == ["out.jsonl"]
+
+
+def test_openais_efforts_become_k3s():
+    asked = ({"messages": [], "reasoning_effort": each} for each in ("none", "medium", "high"))
+    assert [line.fields["effort"] for line in lines_of(*asked)] == ["off", "high", "high"]

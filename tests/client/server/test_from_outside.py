@@ -22,7 +22,7 @@ def test_the_sdk_makes_a_tool_round_trip_with_the_real_granite(granite_files, ho
 
     with serving(granite_files, home, memory="3GB") as server:
         chat, messages = server.sdk.chat.completions, user("What is the weather in Oslo?")
-        common = {"model": server.name, "max_tokens": 48}
+        common = {"model": "granite", "max_tokens": 48}
         tools = [{"type": "function", "function": WEATHER}]
         (choice,) = chat.create(messages=messages, tools=tools, **common).choices
         (call,) = choice.message.tool_calls
@@ -40,26 +40,44 @@ def test_the_sdk_makes_a_tool_round_trip_with_the_real_granite(granite_files, ho
         assert parsed.choices[0].message.parsed == Capital(city="Paris")
 
 
-def test_schemathesis_finds_no_server_error(tiny_granite, server_home, tmp_path):
+@pytest.mark.parametrize("examples", [40, pytest.param(200, marks=pytest.mark.stress)])
+def test_schemathesis_finds_no_server_error(examples, tiny_granite, server_home, tmp_path):
     (tmp_path / "hooks.py").write_text(HOOKS)
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks"\n')
     with serving(tiny_granite, server_home, server_max_tokens=2) as server:
         line = command("schemathesis", "run", f"{server.url}/openapi.json", "--seed", 1)
-        line += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "40"]
+        line += [
+            "--checks",
+            "not_a_server_error",
+            "--phases",
+            "fuzzing",
+            f"--max-examples={examples}",
+        ]
         line += ["--suppress-health-check", "all", "--generation-database", "none"]
         result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         # A failure after the headers has no status of its own.
         assert not [text for text in server.notes.warned if "Traceback" in text]
+        print(result.stdout[-300:])
         assert len(server.server.desk._kept) >= 10
 
 
-# Or nearly every request would end at the model's name.
+# Nearly every request would end at its first fault, so every other keeps just two wild fields.
 HOOKS = """
+import itertools
+import random
+
 import schemathesis
+
+SOUND = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi"}
+FIELDS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
+turns, rng = itertools.count(), random.Random(1)
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
     if isinstance(case.body, dict):
         case.body.pop("model", None)
+        if next(turns) % 2:
+            wild = rng.sample(sorted(case.body.items()), min(2, len(case.body)))
+            case.body = {FIELDS[case.path]: SOUND[FIELDS[case.path]], **dict(wild)}
 """
