@@ -38,7 +38,7 @@ def check_settings(settings: Settings, scratch: Path) -> Iterator[Finding]:
         return
     root, defaults = settings.home.root, vars(Settings(settings.home))
     changed = (
-        f"{name} = {value}"
+        f"{name} = {'***' if name == 'api_key' else value}"
         for name, value in vars(settings).items()
         if value != defaults[name] and name != "warnings"
     )

@@ -153,3 +153,9 @@ def test_secrets_are_taken_out():
         "*** at https://***@host/a?*** in ~/x, /Users/anna or ~."
     )
     assert without_secrets("/a/b", [], "/") == "/a/b"
+
+
+def test_the_servers_key_stays_out_of_the_report(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_API_KEY", "s3cret")
+    (finding,) = run_check("settings", tmp_path)
+    assert "api_key = ***" in finding.detail and "s3cret" not in finding.detail
