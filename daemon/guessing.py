@@ -14,6 +14,8 @@ MEMORY = 200
 WASTE = 0.5
 """In reads, what a wrong guess costs even in idle time: its checksum, and the expert it evicts."""
 MOST_SPARE = 32.0
+MOST_IN_VAIN = 8
+"""Downloads in a row. A precision would take hundreds to notice that the prompt has changed."""
 
 
 class Basis(enum.StrEnum):
@@ -42,9 +44,13 @@ class Precision:
         self.totals: dict[Basis, dict[int, Score]] = {basis: defaultdict(Score) for basis in Basis}
         # By tier too: an expert that has never been fetched is seldom the right one.
         self._recent: dict[tuple[Basis, int, Tier], Score] = defaultdict(Score)
+        self.downloads_left = MOST_IN_VAIN
+        """Until a guess of a remote expert is right again."""
 
     def judge(self, guesses: Iterable[Guess], needed: Collection[int]) -> None:
         for unit, basis, rank, tier in guesses:
+            if tier is Tier.REMOTE and unit in needed:
+                self.downloads_left = MOST_IN_VAIN
             for score, kept in (
                 (self.totals[basis][rank], 1),
                 (self._recent[basis, rank, tier], 1 - 1 / MEMORY),
@@ -101,6 +107,7 @@ class Pace:
         return idle_s * self._reads / self._busy_s if self._reads else 0.0
 
     def _advance(self, now: float) -> None:
+        now = max(now, self._since)  # One turn's clients share a `now`, and reads begin meanwhile.
         passed, self._since, width = now - self._since, now, self.width
         running = len(self.needed) + len(self.guessed)
         self._idle_s += passed * max(0, width - len(self.needed))
@@ -159,7 +166,11 @@ class Guesser:
             ranked = [guess for guess in self._guesses if guess.tier is tier]
             ranked.sort(key=self.precision.of, reverse=True)
             precisions = [self.precision.of(guess) for guess in ranked]
-            chosen += ranked[: depth(precisions, self._spare_before(layer, tier))]
+            count = depth(precisions, self._spare_before(layer, tier))
+            if tier is Tier.REMOTE:
+                count = min(count, self.precision.downloads_left)
+                self.precision.downloads_left -= count
+            chosen += ranked[:count]
         return chosen
 
     def _spare_before(self, layer: int, tier: Tier) -> float:

@@ -62,6 +62,9 @@ class Prefetch:
         units = self._model.catalog.of_kind(Kind.EXPERT)
         self._refill = units[hot[np.argsort(heat[hot], kind="stable")]].tolist()
 
+    def end_refill(self) -> None:
+        self._refill.clear()
+
     def check(self, step: Step) -> None:
         if step.layer not in self._units:
             raise DaemonError(f"Layer {step.layer} has no experts.")

@@ -179,6 +179,9 @@ class Share:
     def _finish(self, entry: Entry, result: Outcome) -> None:
         tier, _ = self.reads.pop(entry)
         self._paces[tier].end(entry, time.monotonic(), has_run=isinstance(result, Loaded))
+        is_local = isinstance(result, Loaded) and result.tier is Tier.DRIVE
+        if entry.cause is Cause.REFILL and not is_local:
+            self.prefetch.end_refill()  # Or a drive that lost its files would have them fetched.
         if isinstance(result, Future):
             self.pool.hung(entry)
             self.set_quota(self.quota)

@@ -75,3 +75,30 @@ def test_guesses_are_judged_only_by_the_layer_that_they_were_for():
         guesser.arrive(arrived, {5}, 0.0)
     assert vars(precision.totals[Basis.LOOKAHEAD][0]) == {"right": 1, "judged": 1}
     assert precision.of(guess._replace(tier=Tier.REMOTE)) == 0 < precision.of(guess)
+
+
+def test_wrong_downloads_end_at_once_when_the_prompt_changes_and_begin_again_when_right():
+    pace, now = Pace(), 0.0
+    guesser = Guesser(Precision(), {Tier.REMOTE: pace})
+    guesses = [Guess(rank, Basis.LOOKAHEAD, rank, Tier.REMOTE) for rank in range(3)]
+
+    def downloads(layers, needed):
+        nonlocal now
+        count = 0
+        for _ in range(layers):
+            guesser.arrive(0, needed, now)
+            count += len(guesser.choose(0, guesses, list))
+            now = _wave(pace, now, 1, lambda _: 1) + 20
+        return count
+
+    assert downloads(400, {0, 1, 2}) > 1000
+    assert 0 < downloads(100, {100}) <= 8
+    assert downloads(1, {0}) > 0
+
+
+def test_a_time_from_before_a_read_began_takes_nothing_from_the_pace():
+    pace = Pace()
+    _wave(pace, 0.0, 1, lambda _: 0.001)
+    pace.begin("guess", False, 5.0)
+    pace.idle_s(4.0)
+    assert pace.reads_in(1.0) == pytest.approx(1000, rel=0.01)
