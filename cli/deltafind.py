@@ -41,6 +41,11 @@ def start(
     settings = announced_settings(memory=memory)
     wishes = _wishes(settings)
     if not detach:
+        if wishes.get("trace") == "off" or wishes.get("prefetch"):
+            warn(
+                "The daemon's variables can only turn traces on and prefetch off: clients "
+                f"still follow {settings.home.config}."
+            )
         from deltafin.daemon.process import run_daemon
         from deltafin.daemon.server import Options
         from deltafin.daemon.sessions import Wishes

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from deltafin.cli.expert_map import SHADES, draw_map, percent
 from deltafin.client.state import TIERS, ModelState, State
 from deltafin.daemon.protocol import Report
-from deltafin.tiers.drive import Health
+from deltafin.tiers.health import UNREADABLE, Health
 from deltafin.tiers.names import short_name
 from deltafin.tiers.sizes import format_duration, format_size
 
@@ -44,7 +44,8 @@ def describe(
     head = lines(_overview(state, rates or {}))
     # Those in use first, since a low screen cuts off the end.
     models = sorted(state.models or [], key=lambda model: not model.use.bytes_in_memory)
-    blocks = [(model, [Line(""), *lines(_model(model))]) for model in models]
+    is_drive_away = any(drive.state in UNREADABLE for drive in state.drives or [])
+    blocks = [(model, [Line(""), *lines(_model(model, is_drive_away))]) for model in models]
     room = (height or 0) - len(head) - sum(len(block) for _, block in blocks)
     for rows in range(max(0, min(room, MAP_ROWS)) if height else MAP_ROWS, -1, -1):
         result = list(head)
@@ -137,7 +138,7 @@ def _drive(drive: Health, held: int) -> Iterator[_Entry]:
         yield _Entry("  problem", drive.problem, is_alarm=True)
 
 
-def _model(model: ModelState) -> Iterator[_Entry]:
+def _model(model: ModelState, is_drive_away: bool) -> Iterator[_Entry]:
     holding, use = model.holding, model.use
     size = holding.bytes_total and format_size(holding.bytes_total)
     cap = holding.cap and f"capped at {format_size(holding.cap)}"
@@ -160,7 +161,11 @@ def _model(model: ModelState) -> Iterator[_Entry]:
         0 < holding.bytes_in_place < local and f"{format_size(holding.bytes_in_place)} in place"
     )
     yield _Entry("  local", _listed(format_size(local), experts, in_place))
-    if holding.bytes_missing:
+    if holding.bytes_missing and (holding.is_place_away or (is_drive_away and holding.revision)):
+        # Only a drive itself knows what it holds.
+        unseen = format_size(holding.bytes_missing)
+        yield _Entry("  unseen", f"{unseen}, which may lie on what cannot be read now")
+    elif holding.bytes_missing:
         rate = holding.rate and f"last fetched at {format_size(holding.rate)}/s"
         yield _Entry("  missing", _listed(format_size(holding.bytes_missing), rate))
     for label, what, counts in (

@@ -15,8 +15,8 @@ from deltafin.daemon.protocol import Remove, Setup, SetupPlan, Verify
 from deltafin.daemon.protocol.jobs import ForgetImport, Import
 from deltafin.daemon.settings import load_settings, upstream_root
 from deltafin.tiers.census import census, survey
-from deltafin.tiers.drive import UNREADABLE
 from deltafin.tiers.errors import InputError, ModelError, StoreError
+from deltafin.tiers.health import UNREADABLE
 from deltafin.tiers.names import Origin, find_origin, short_name
 from deltafin.tiers.recognition import recognise
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size

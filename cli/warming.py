@@ -86,7 +86,8 @@ def _describe(plan: WarmPlan) -> list[str]:
         )
     if plan.bytes - ranking.replaced * size > plan.free:
         lines.append(
-            f"The drives have only {format_size(plan.free)} free, so the rest is left out."
+            f"The drives have only {format_size(plan.free)} free, so the rest is left out, "
+            "or in a streaming install replaces colder experts."
         )
     return lines
 

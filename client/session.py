@@ -1,6 +1,5 @@
 """One model's units, leased from whichever daemon runs: it outlives a daemon that dies."""
 
-import contextlib
 import threading
 import weakref
 from collections import Counter
@@ -315,13 +314,17 @@ class Session:
         """A closing socket drops what it has not sent, so the last routes need an answer."""
         if not (self._link and self._outbox.is_used):
             return
-        with contextlib.suppress(DeltafinError):
+        try:
             self._outbox.send(self._link.send)
             self._link.send(Flush())
             while not isinstance(reply := self._link.receive(FLUSH_S), Flushed):
                 pass
-            if reply.problem:
-                self._observer.warn(reply.problem)
+            problem = reply.problem
+        except DeltafinError:
+            unsure = "The daemon has not confirmed the trace's last records, so it may lack them."
+            problem = None if self.settings.trace == "off" else unsure
+        if problem:
+            self._observer.warn(problem)
 
     def _drain(self, link: Link) -> None:
         while reply := link.poll():

@@ -4,23 +4,24 @@ import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
 
 from deltafin.client.control import ask_daemon
 from deltafin.client.service import installed_service
 from deltafin.daemon.protocol import Address, Report, find_daemon
 from deltafin.daemon.protocol.status import ModelReport, Rank
 from deltafin.daemon.settings import find_home
-from deltafin.tiers.catalog import Catalog
-from deltafin.tiers.census import Holding, Survey, survey
-from deltafin.tiers.drive import Health
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.guard import Guard
+from deltafin.tiers.health import Health
 from deltafin.tiers.home import Home
-from deltafin.tiers.payload import Mask
+
+if TYPE_CHECKING:
+    from deltafin.tiers.catalog import Catalog
+    from deltafin.tiers.census import Holding, Survey
+    from deltafin.tiers.payload import Mask
 
 PATIENCE_S = 2.0
 TIERS = ("memory", "drive", "remote")
@@ -43,7 +44,7 @@ class Use:
 
 @dataclasses.dataclass(frozen=True)
 class ModelState:
-    holding: Holding
+    holding: "Holding"
     use: Use
     places: dict[int, str]
 
@@ -115,7 +116,9 @@ class Lookout:
         ]
         return dataclasses.replace(state, drives=drives, models=models)
 
-    def _surveyed(self, hung: list[str]) -> Survey:
+    def _surveyed(self, hung: list[str]) -> "Survey":
+        from deltafin.tiers.census import survey  # `deltafind status` does without NumPy.
+
         if self._survey is None or time.monotonic() >= self._survey_due:
             started = time.monotonic()
             self._survey = survey(self._home, hung)
@@ -124,7 +127,7 @@ class Lookout:
 
 
 def _join(
-    holding: Holding, units: tuple[Catalog, Mask] | None, reports: Sequence[ModelReport]
+    holding: "Holding", units: "tuple[Catalog, Mask] | None", reports: Sequence[ModelReport]
 ) -> ModelState:
     # With an int8 spine, the daemon has the model under a longer id.
     own = [report for report in reports if report.id.startswith(holding.id)]
@@ -141,7 +144,9 @@ def _join(
     return ModelState(holding, use, _places(*units, cached) if units else {})
 
 
-def _places(catalog: Catalog, local: Mask, cached: set[int]) -> dict[int, str]:
+def _places(catalog: "Catalog", local: "Mask", cached: set[int]) -> dict[int, str]:
+    import numpy as np
+
     ranges = catalog.expert_ranges
     first = min((units.start for units in ranges.values()), default=0)
     codes = local.astype(np.uint8)

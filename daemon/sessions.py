@@ -133,7 +133,8 @@ class Sessions:
         passes = [checked(routed, model.catalog) for routed in request.passes]
         trace = self._wishes if request.trace == "off" else request
         if trace.trace != "off" and session.tracing is None:
-            path = Path(trace.trace_path or self._home.traces / TRACE)
+            named = trace.trace_path or request.trace_path or self._wishes.trace_path
+            path = Path(named or self._home.traces / TRACE)
             session.tracing = Tracing(session.identity.decode(), path, trace.trace == "sync")
         self._recorder.add(model, passes, session.tracing)
 

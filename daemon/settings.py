@@ -93,6 +93,12 @@ def _mirror_path(text: str) -> str:
     return text.strip("/")
 
 
+def _file(text: str) -> str:
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not the name of a file.")
+    return os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+
+
 def _draft(text: str) -> str:
     if not text:
         raise InputError("name a model, or one of auto, off, ngram.")
@@ -129,7 +135,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "trace": _one_of(
         "off", "buffered", "sync", on="buffered", true="buffered", false="off", **_DIGITS
     ),
-    "trace_path": lambda text: os.path.abspath(os.path.expanduser(text)),  # noqa: PTH100, PTH111
+    "trace_path": _file,
     "draft": _draft,
     "saved_state": _saved_state,
     "api_key": _api_key,
@@ -180,7 +186,7 @@ def setting_variables() -> list[str]:
 
 def _settings(home: Home, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
     file = _read_config(home.config)
-    values = {}
+    values, places = {}, {}
     for name, parse in _PARSERS.items():
         own = f"DELTAFIN_{name.upper()}"
         aliases = [(key, how) for key, (setting, how) in _ALIASES.items() if setting == name]
@@ -195,8 +201,16 @@ def _settings(home: Home, environ: Mapping[str, str], flags: Mapping[str, object
                     values[name] = parse(translate(str(value).strip()))
                 except InputError as error:
                     raise InputError(f"{where}: {error}") from None
+                places[name] = where
                 break
-    return Settings(home, warnings=_unknown(environ, file, home), **values)
+    warnings = _unknown(environ, file, home)
+    is_off = values.get("trace", "off") == "off"
+    if flags.get("trace_path") and flags.get("trace") is None and is_off:
+        values["trace"] = "buffered"
+    elif "trace_path" in values and "trace" not in values:
+        # Traces reveal something of the prompts, so a standing path does not turn them on.
+        warnings += (f"{places['trace_path']} has no effect without --trace or DELTAFIN_TRACE.",)
+    return Settings(home, warnings=warnings, **values)
 
 
 def upstream_root() -> str | None:
@@ -236,7 +250,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         table = tomllib.loads(decode_text(path.read_bytes(), str(path)))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path} ({error}): correct or remove it.") from error
     for name, value in table.items():
         if name in _PARSERS and not isinstance(value, str | int):

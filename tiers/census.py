@@ -10,10 +10,10 @@ import numpy as np
 
 from deltafin.tiers.catalog import Catalog, Kind
 from deltafin.tiers.copies import Copies
-from deltafin.tiers.drive import Health
 from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folder import Folder
+from deltafin.tiers.health import Health
 from deltafin.tiers.home import Home
 from deltafin.tiers.install import Install
 from deltafin.tiers.int8 import derive
@@ -48,6 +48,8 @@ class Holding:
     problem: str | None = None
     int8: str | None = None
     """`built` or `unfinished`. Its bytes count in `bytes_on_drives`."""
+    is_place_away: bool = False
+    """A folder that is read in place cannot be read now."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _count(
     else:
         local = np.zeros(len(catalog), bool)
         problem = "The folder is absent, or has changed since it was last used."
-        holding = replace(holding, problem=problem)
+        holding = replace(holding, problem=problem, is_place_away=True)
     if is_begun(folder):
         holding = _with_int8(holding, catalog, drives, folder)
     units[manifest.id] = catalog, local
@@ -121,6 +123,7 @@ def _with_terms(holding: Holding, source: RepoSource) -> Holding:
         cap=terms.cap,
         rate=terms.rate,
         problem=problem,
+        is_place_away=any(each.problem for each in source.imports),
     )
 
 

@@ -5,7 +5,7 @@ import errno
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from deltafin.tiers import volumes
 from deltafin.tiers.errors import SlotHeld, StoreError
 from deltafin.tiers.files import NewerFormatError, read_record, write_record
 from deltafin.tiers.guard import Guard
+from deltafin.tiers.health import Health
 from deltafin.tiers.pace import Pace
 
 VERSION = 1
@@ -23,7 +24,6 @@ FOLDER = "deltafin.noindex"  # The suffix keeps Spotlight out.
 ASSUMED_SPEED = 1e9
 REST_S = 30.0
 """How long a drive that refused a write is left alone."""
-UNREADABLE = ("absent", "hung", "denied", "failing", "newer")
 
 Result = TypeVar("Result")
 
@@ -55,19 +55,6 @@ class Entry(msgspec.Struct):
     is_draining: bool = False
     inode: int = 0
     """Of its folder, which tells it from a backup under an unrelated path."""
-
-
-@dataclass(frozen=True)
-class Health:
-    path: str
-    state: str
-    """`ok`, or `absent`, `hung`, `denied`, `failing`, `newer`, `read-only`, `full`, `draining`."""
-    problem: str | None
-    """A sentence with the cause and the remedy."""
-    speed: float | None
-    """Bytes a second, when it was added."""
-    free: int
-    is_home: bool
 
 
 def read_marker(root: Path) -> str:

@@ -14,10 +14,11 @@ from typing import Protocol
 import msgspec
 
 from deltafin.tiers import volumes
-from deltafin.tiers.drive import FOLDER, MARKER, Drive, Entry, Health, mark, read_marker
+from deltafin.tiers.drive import FOLDER, MARKER, Drive, Entry, mark, read_marker
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.files import private_folder, read_record, write_record
 from deltafin.tiers.guard import Guard
+from deltafin.tiers.health import Health
 from deltafin.tiers.home import Home
 
 log = logging.getLogger(__name__)

@@ -83,7 +83,8 @@ def make_plan(
         if damaged := trace.records.damaged:
             cause = trace.records.cause or "too long"
             warnings.append(f"Lines of {path} are skipped, {damaged:,} in all ({cause}).")
-    scores = (heat.values + uses).astype(np.float32).ravel()
+    # Not their sum: heat may hold the very same uses, counted live or left by an earlier fetch.
+    scores = np.maximum(heat.values, uses).astype(np.float32).ravel()
     heat.raise_to(uses)
 
     size, room = int(catalog.sizes[-1]), None

@@ -123,6 +123,24 @@ def test_an_absent_and_a_hanging_drive_are_named_by_status_and_doctor(home, tmp_
     ]
 
 
+def test_what_an_absent_drive_may_hold_is_not_called_missing(home, hub, tiny_granite, tmp_path):
+    hub.publish("test/tiny", tiny_granite)
+    (drive := tmp_path / "drive").mkdir()
+    run_job(load_settings(), ChangeDrives("add", str(drive)), Observer())
+    with ExpertStore.connect("test/tiny") as store:
+        list(store.stream(0, range(8)))
+    stop_daemon(home)
+    assert " missing " in _words() and " unseen " not in _words()
+    drive.rename(tmp_path / "unplugged")
+    assert " unseen " in _words() and " missing " not in _words()
+
+
+@pytest.mark.parametrize("verb", ["status", "stop"])
+def test_the_daemons_quick_commands_do_without_numpy(home, verb):
+    result = run("deltafind", verb, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0 and "msgspec" in result.stderr and "numpy" not in result.stderr
+
+
 def test_a_daemon_or_a_home_that_hangs_is_named(home, monkeypatch):
     monkeypatch.setattr(states, "PATIENCE_S", 0.3)
     address, _ = start_daemon(home, None, on_demand=False)

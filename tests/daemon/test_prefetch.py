@@ -1,16 +1,20 @@
 """Guesses, refills and traces between a real daemon and its clients."""
 
 import json
+import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from deltafin.client import ExpertStore, load
+from deltafin.client import session as sessions
 from deltafin.client.blocks import routing
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.routes import Routes
-from support.running import Notes, slots, wait_until
+from support.running import Notes, flip_bit, slots, wait_until
+from support.store import unit_files
 from support.tensors import as_bytes, k3_expert, raw_tensors
 
 PLAIN = {"draft": "off", "saved_state": "off"}
@@ -88,6 +92,29 @@ def test_memory_refills_from_heat_after_a_restart(home, tiny_k3, monkeypatch, pr
         assert _model(home).refilled < 8 * len(store.layers), "The spine needs room too."
         list(store.stream(store.layers[0], [5]))
         assert _model(home).expert_uses == {"memory" if prefetch == "on" else "drive": 1}
+
+
+def test_a_refill_from_a_failing_drive_does_not_turn_into_a_download(home, hub, tiny_k3):
+    hub.publish("test/k3", tiny_k3)
+    with ExpertStore.connect("test/k3") as store:
+        for layer in store.layers:
+            list(store.stream(layer, range(8)))
+    stop_daemon(home)
+    for path in (files := unit_files(home.root)).values():
+        flip_bit(path, 0)
+    with ExpertStore.connect("test/k3"):
+        wait_until(lambda: _model(home).refilled and not ask_daemon(home).reads)
+        assert 0 < ask_daemon(home).units_read["remote"] <= 8 < len(files)
+
+
+def test_a_trace_that_the_daemon_does_not_confirm_is_warned_of(home, tiny_k3, monkeypatch):
+    monkeypatch.setattr(sessions, "FLUSH_S", 0.1)
+    notes = Notes()
+    with load(tiny_k3, trace="buffered", observer=notes, **PLAIN) as model:
+        model.complete(PROMPT, max_new=2).finish()
+        (daemon := psutil.Process(ask_daemon(home).pid)).send_signal(signal.SIGSTOP)
+    daemon.resume()
+    assert any("has not confirmed the trace" in warning for warning in notes.warned)
 
 
 def test_a_trace_is_written_only_when_asked_for_and_has_every_route(home, tiny_k3, tmp_path):

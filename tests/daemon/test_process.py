@@ -63,6 +63,20 @@ def test_the_daemons_own_variables_hold_for_its_clients_or_are_warned_of(home, t
         stop_daemon(home)
 
 
+def test_the_daemons_path_serves_a_clients_trace_and_its_off_is_warned_of(home, tiny_k3, tmp_path):
+    home.prepare()
+    home.config.write_text('trace = "buffered"')
+    trace = tmp_path / "trace.jsonl"
+    environment = os.environ | {"K3_TRACE": "off", "K3_TRACE_PATH": str(trace)}
+    start = command("deltafind", "start", "--quiet")
+    with started(start, env=environment, stderr=subprocess.PIPE) as daemon:
+        wait_until(lambda: find_daemon(home))
+        with load(tiny_k3) as model:
+            model.complete("Hi", max_new=2).finish()
+        stop_daemon(home)
+        assert trace.read_bytes() and b"clients still follow" in daemon.stderr.read()
+
+
 def test_many_starts_at_once_leave_one_daemon(home):
     starts = [subprocess.Popen(command("deltafind", "start", "--detach")) for _ in range(4)]
     assert [start.wait(60) for start in starts] == [0] * 4

@@ -59,9 +59,23 @@ def test_a_file_from_a_windows_editor_is_read(config, encoding):
         ('memory = "lots"', "memory in .*config.toml: 'lots' is not a size"),
         ('backend = ["mlx"]', "as one string"),
         ('endpoint = "ftp://x"', "not an address"),
+        ('trace_path = ""', "not the name of a file"),
+        pytest.param("memory = " + "9" * 5000, "Cannot read", id="digits"),
+        pytest.param("memory = " + "[" * 5000, "Cannot read", id="depth"),
     ],
 )
 def test_a_bad_value_is_named_with_its_place(config, text, sentence):
     config.write_text(text)
     with pytest.raises(InputError, match=sentence):
         load_settings()
+
+
+def test_a_traces_path_turns_it_on_as_a_flag_and_is_otherwise_warned_of(config, monkeypatch):
+    assert load_settings(trace_path="t.jsonl").trace == "buffered"
+    assert load_settings(trace_path="t.jsonl", trace=False).trace == "off"
+    monkeypatch.setenv("K3_TRACE_PATH", "t.jsonl")
+    assert load_settings().trace == "off"
+    assert load_settings().warnings[0].startswith("K3_TRACE_PATH has no effect without --trace")
+    monkeypatch.setenv("K3_TRACE", "sync")
+    settings = load_settings(trace_path="other.jsonl")
+    assert (settings.trace, settings.warnings) == ("sync", ())

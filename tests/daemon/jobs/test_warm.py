@@ -96,6 +96,8 @@ def test_a_trace_gives_the_same_plan_in_any_form_and_from_the_homes_folder(place
     home.traces.mkdir()
     place.trace.rename(home.traces / "old.jsonl.gz")
     assert make_plan(home, REPO).experts() == plan.experts()
+    named_too = make_plan(home, REPO, [home.traces / "old.jsonl.gz"])
+    assert (named_too.experts(), named_too.ranking.drop) == (plan.experts(), plan.ranking.drop)
 
 
 @pytest.mark.parametrize(
