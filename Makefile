@@ -14,7 +14,7 @@ endif
 export QUESTION
 unexport PROMPT
 
-.PHONY: chat test test-slow lint stress bench bench-k3 clean environment dev-environment
+.PHONY: chat test test-slow lint stress bench bench-k3 bench-store clean environment dev-environment
 .NOTPARALLEL:
 
 chat: environment
@@ -39,6 +39,9 @@ bench: dev-environment
 
 bench-k3: dev-environment
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.k3
+
+bench-store: dev-environment
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.store
 
 lint: dev-environment $(PACKAGES:%=build/typing/deltafin/%)
 	$(BIN)/ruff check
