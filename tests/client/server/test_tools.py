@@ -2,17 +2,24 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import Response
 
 from deltafin.client.decoding.writer import Writer
+from deltafin.client.engine import _stop_ids
 from deltafin.client.server.chat_input import ChatBody
 from deltafin.client.server.chat_output import ChatOutput
+from deltafin.client.server.guides import Vocabulary
 from deltafin.client.server.output import Usage
 from deltafin.client.server.responses_input import ResponsesBody
 from deltafin.client.server.responses_output import ResponsesOutput
+from deltafin.client.text.chat import ChatRequest
+from deltafin.client.text.k3_chat import K3Chat
+from deltafin.client.text.tokenizer import load_tokenizer
 from support.serving import CHAT, events_of, joined, user
 
 SCHEMA = {
@@ -171,3 +178,32 @@ def test_a_reply_cut_at_any_token_is_the_same_in_every_form(reply, k3, ids_of):
         assert response.output_text == answer.text
         assert sum(item.type == "function_call" for item in response.output) == len(calls)
         assert response.status == ("completed" if end == len(ids) else "incomplete")
+
+
+@pytest.mark.shared
+@pytest.mark.slow
+def test_a_grammar_fits_k3s_real_vocabulary(shared, ids_of):
+    folder = shared / "k3"
+    tokenizer = load_tokenizer(folder)
+    engine = SimpleNamespace(
+        tokenizer=tokenizer,
+        session=SimpleNamespace(folder=folder),
+        stop_ids=_stop_ids(folder, {}),
+        chat=K3Chat(folder, tokenizer),
+    )
+    question = ChatBody(messages=user("Hi"), response_format=FORMAT, **STRICT).question()
+    make = Vocabulary(engine).guide(question.format, question.calls, thinks=True)
+    guide, parser, rng = make(), engine.chat.parser(ChatRequest([])), np.random.default_rng(0)
+    thought = ids_of(SimpleNamespace(engine=engine), "世界 🙂⟨/think⟩")[:-1]
+    deltas = []
+    for place in range(200):
+        logits = rng.random(tokenizer.control_ids.stop, np.float32)
+        logits[tokenizer.control_ids.start :] = -1  # So that it answers, and calls nothing.
+        logits[thought[place : place + 1]] = 2
+        if (token := int(guide.steer(logits).argmax())) in engine.stop_ids:
+            break
+        guide.push(token)
+        deltas.append(parser.push(token))
+    assert token in engine.stop_ids
+    assert "".join(delta.reasoning for delta in deltas) == "世界 🙂"
+    assert json.loads("".join(delta.text for delta in deltas)) in VALID
