@@ -31,6 +31,7 @@ def main():
     with (
         fresh_home(),
         load(folder, memory=options.memory) as model,
+        fresh_home(),  # A daemon each, or the two would share the leases that a client may keep.
         started(line, stderr=subprocess.PIPE, text=True) as child,
     ):
         said = next(text for text in child.stderr if text.startswith("Serving"))
