@@ -95,7 +95,7 @@ class Share:
         held = sum(slot.segment in self._live for slot in self.pool.held)
         capacity = sum(self._live.values()) + self._room() - held
         self.pool.resize(capacity)
-        if self._overdraft:
+        if self._overdraft and not held:  # Or each larger reserve would starve for a second.
             busy = sum(not entry.is_idle for entry in self.pool.entries.values())
             if capacity - busy >= self.pool.reserved:
                 while self._overdraft:

@@ -31,6 +31,7 @@ def test_the_answer_goes_on_through_another_slot(home, tiny_k3, tmp_path, monkey
             read_everything(store)
             assert not (tmp_path / "hang").exists()
             assert (ask_daemon(home).memory_used > budget) == (count == 2)
+            assert home.log.read_text().count("Memory is held") == (count == 2)
             (tmp_path / "return").touch()
             wait_until(lambda: ask_daemon(home).memory_used <= budget)
             read_everything(store)
