@@ -41,6 +41,11 @@ class Cache:
         if setting is not None and least > setting:
             others = any(other != client for other in reserves)
             raise BudgetError(_too_small(setting, least, others, setting == request.memory))
+        if more_slots > 0 and least > reading.total:
+            raise BudgetError(
+                f"This needs {format_size(least)} of cache, and this machine has "
+                f"{format_size(reading.total)}: ask for fewer experts at once."
+            )
         growth = sum(reserve.growth for reserve in reserves.values())
         free = reading.available + used - headroom(reading.total) // 2
         # The others' growth counts too, except against one that asks for no more than it had.

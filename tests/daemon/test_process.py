@@ -13,7 +13,7 @@ import psutil
 import pytest
 import zmq
 
-from deltafin.client import ExpertStore, load
+from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import find_daemon
@@ -75,6 +75,15 @@ def test_the_daemons_path_serves_a_clients_trace_and_its_off_is_warned_of(home, 
             model.complete("Hi", max_new=2).finish()
         stop_daemon(home)
         assert trace.read_bytes() and b"clients still follow" in daemon.stderr.read()
+
+
+def test_a_reserve_beyond_the_machine_is_refused_by_a_daemon_with_automatic_memory(home, tiny_k3):
+    with ExpertStore.connect(tiny_k3) as store:
+        pid = ask_daemon(home).pid
+        with pytest.raises(DeltafinError, match="this machine has"):
+            store._session.reserve(1 << 62)
+        assert len(list(store.stream(store.layers[0], [1]))) == 1
+        assert ask_daemon(home).pid == pid
 
 
 def test_many_starts_at_once_leave_one_daemon(home):
