@@ -28,6 +28,7 @@ def _only(name, scratch):
     return finding
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_and_nothing_is_left_or_given_away(
     home, hub, tiny_granite, tmp_path
 ):

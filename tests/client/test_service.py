@@ -41,6 +41,7 @@ def manager(request, tmp_path, home, monkeypatch):
 
 
 @both
+@pytest.mark.slow
 def test_install_takes_over_a_crash_is_undone_and_a_stop_holds(home, manager, tiny_k3):
     before, _ = start_daemon(home, 50_000_000, on_demand=False)
     said = run("deltafind", "install").stderr
@@ -69,6 +70,7 @@ def test_install_takes_over_a_crash_is_undone_and_a_stop_holds(home, manager, ti
 
 
 @mainly_launchd
+@pytest.mark.slow
 def test_a_stop_holds_for_a_daemon_that_hangs_or_has_just_crashed(home, manager, monkeypatch):
     monkeypatch.setattr(control, "STOP_S", 0.5)
     _, address = install_service(home)
@@ -87,6 +89,7 @@ def test_a_stop_holds_for_a_daemon_that_hangs_or_has_just_crashed(home, manager,
 
 
 @mainly_launchd
+@pytest.mark.slow
 def test_a_refusing_manager_costs_a_warning_and_can_still_be_left(home, manager):
     installed, _ = install_service(home)
     stop_daemon(home)
@@ -123,6 +126,7 @@ def test_without_a_manager_the_running_daemon_is_left_alone(home, manager):
 
 
 @pytest.mark.parametrize("manager", ["launchctl"], indirect=True)
+@pytest.mark.slow
 def test_launchd_is_asked_again_and_serves_a_mac_with_no_screen(home, manager, monkeypatch):
     monkeypatch.setattr(service, "SETTLE_S", 30.0)
     manager.refuse("bootstrap", times=2)
