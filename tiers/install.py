@@ -37,6 +37,8 @@ class Terms(msgspec.Struct, frozen=True):
     """Shards that were found to have the hub's SHA-256."""
     wrong: tuple[str, ...] = ()
     """And those that were found not to. The model is not run until they are repaired."""
+    mends: int = 0
+    """Goes up when a unit gets other bytes than it had. Saved state is keyed by it."""
 
 
 class Install:

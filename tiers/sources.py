@@ -187,9 +187,10 @@ class RepoSource:
         self, unit: int, data: memoryview, starts: Starts, drives: Sequence[Drive], checksum: int
     ) -> None:
         """In place of its copies, if it has any. Other bytes than before undo a shard's proof."""
-        if self.copies.ledger.recorded(unit) not in (None, checksum) and self._proofs(unit):
-            left = set(self.install.terms.checked) - self._proofs(unit)
-            self.install.change(checked=tuple(sorted(left)))
+        if self.copies.ledger.recorded(unit) not in (None, checksum):
+            terms = self.install.terms
+            left = set(terms.checked) - self._proofs(unit)
+            self.install.change(checked=tuple(sorted(left)), mends=terms.mends + 1)
         self.copies.write(unit, data, starts, self.copies.holders(unit) or drives, checksum)
 
     def admit(self, unit: int, data: memoryview, starts: Starts) -> bool:
@@ -229,7 +230,8 @@ class RepoSource:
             raise StoreError(f"{why} {lack}".strip()) from error
         try:
             if is_unreadable:
-                self.copies.write(unit, slot, starts, is_unreadable)
+                checksum = payload.checksum(slot, starts, self.catalog.extents_of(unit))
+                self.store(unit, slot, starts, is_unreadable, checksum)
             else:
                 self.admit(unit, slot, starts)
         except OSError as error:
@@ -237,6 +239,8 @@ class RepoSource:
                 f"Downloads cannot be kept on {error.filename or 'the drive'} ({error.strerror}), "
                 "so they will be fetched again: free some space, or add a drive."
             )
+        except StoreError as error:
+            notes.append(str(error))
         return Loaded(starts, Tier.REMOTE, " ".join(notes) or None)
 
     def check(self, unit: int, slot: memoryview, set_aside: bool = False) -> list[str]:

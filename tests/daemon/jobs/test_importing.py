@@ -12,6 +12,7 @@ from deltafin.daemon.protocol.jobs import ForgetImport
 from deltafin.tiers import imports
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.census import census
+from deltafin.tiers.install import Install
 from deltafin.tiers.names import ALIASES, REVISIONS
 from support.checkpoints import make_k3
 from support.running import catalog_of, flip_bit, run, run_json
@@ -145,7 +146,10 @@ def test_refetch_finds_old_damage_where_no_hash_covers_it(k3, tiny_k3, volume):
     k3.import_(root)
     assert "unit L3-E4 was replaced" in k3.run(Verify, repair=True, refetch=True).lines[-1]
     assert set(unit_files(k3.home.drive)) == {"L3-E4"}
-    k3.read()
+    # The same bytes again are no reason to give up saved state.
+    flip_bit(unit_files(k3.home.drive)["L3-E4"], 5000)
+    assert k3.read()["remote"]
+    assert Install(k3.open().folder).terms.mends == 1
 
 
 def test_an_absent_import_is_named_and_not_fetched_again_by_setup(k3, tiny_k3, volume):
