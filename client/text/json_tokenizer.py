@@ -29,23 +29,27 @@ class JsonTokenizer:
         path = folder / "tokenizer.json"
         self._source = read_text(path)
         try:
-            self._plain = _build(self._source)
+            self._marked = _build(self._source)
             description = json.loads(self._source)
         except Exception as error:  # The library raises nothing narrower.
             raise malformed(path, error) from error
-        self._plain.encode_special_tokens = True
         self._byte_level = (description.get("decoder") or {}).get("type") == "ByteLevel"
-        _keep_spaces(self._plain.decoder)
-        self._added = self._plain.get_added_tokens_decoder()
+        _keep_spaces(self._marked.decoder)
+        self._added = self._marked.get_added_tokens_decoder()
         self.controls: dict[str, int] = {
             entry.content: token for token, entry in self._added.items() if entry.special
         }
         model = description["model"]
         unknown = self.controls.get(model.get("unk_token"), model.get("unk_id"))
-        self._never_text = set(self.controls.values()) - {unknown}
+        self._control_ids = set(self.controls.values())
+        self._never_text = self._control_ids - {unknown}
 
     def encode(self, text: str) -> list[int]:
-        return self._as_text(_encode(self._plain, text, post_process=True))
+        encoding, controls = _encode(self._marked, text, post_process=True), self._control_ids
+        pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+        if any(token in controls and not post_processed for token, post_processed in pairs):
+            encoding = _encode(self._plain, text, post_process=True)
+        return self._as_text(encoding)
 
     def encode_markup(self, text: str) -> list[int]:
         """The ids of a text in which every spelling of a control token is meant as one."""
@@ -61,12 +65,15 @@ class JsonTokenizer:
         return [real.get(token, token) for token in self._as_text(_encode(inner, text))]
 
     def stream(self) -> "ByteStream | WindowStream":
-        return ByteStream(self._bytes_of) if self._byte_level else WindowStream(self._plain)
+        return ByteStream(self._bytes_of) if self._byte_level else WindowStream(self._marked)
 
     @cached_property
-    def _marked(self) -> tokenizers.Tokenizer:
+    def _plain(self) -> tokenizers.Tokenizer:
+        """Only for a text that spells a control token, since building it takes long."""
         # A copy, since switching encode_special_tokens back and forth is not safe across threads.
-        return _build(self._source)
+        inner = _build(self._source)
+        inner.encode_special_tokens = True
+        return inner
 
     @cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, str]]:
@@ -96,7 +103,7 @@ class JsonTokenizer:
                 continue
             for character in self._added[token].content:
                 try:
-                    ids += [piece.id for piece in self._plain.model.tokenize(character)]
+                    ids += [piece.id for piece in self._marked.model.tokenize(character)]
                 except Exception as error:
                     raise _unencodable(error) from error
         return ids
@@ -104,7 +111,7 @@ class JsonTokenizer:
     def _bytes_of(self, token: int) -> bytes:
         if token in self._added:
             return str(self._added[token].content).encode()
-        piece = _piece(self._plain, token) or ""
+        piece = _piece(self._marked, token) or ""
         try:
             return bytes(_BYTE_OF[character] for character in piece)
         except KeyError:

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from deltafin.client.text import json_tokenizer
 from deltafin.client.text.k3_tokenizer import cut
 from deltafin.client.text.tokenizer import load_tokenizer
 from deltafin.tiers.errors import InputError, ModelError
@@ -89,6 +90,14 @@ def test_a_stream_never_splits_a_character(kind, write_tokenizer, tmp_path):
     streamed = pieces(load_tokenizer(tmp_path), [-1, 2**40, *ids])
     assert "".join(streamed) == "é🙂 hello"
     assert streamed[-1] == ""
+
+
+def test_ordinary_text_and_markup_need_no_second_tokenizer(write_tokenizer, tmp_path, monkeypatch):
+    inner = write_tokenizer("byte_level")
+    tokenizer = load_tokenizer(tmp_path)
+    monkeypatch.setattr(json_tokenizer, "_build", pytest.fail)
+    assert tokenizer.encode("hello") == inner.encode("hello").ids
+    assert tokenizer.encode_markup("<|end|>") == [tokenizer.controls["<|end|>"]]
 
 
 def test_truncation_left_in_the_file_does_not_cut_a_prompt(write_tokenizer, tmp_path):
