@@ -50,6 +50,7 @@ def recur(core: Recurrence, span: Span, *projections: mx.array) -> mx.array:
     def after(count: int) -> Recurrent:
         state: Recurrent = copy.copy(known.get(count, known[0]))
         if count not in known:
+            known.pop(rows, None)  # Or a rejection would hold three states, and two are planned.
             qkv, a, b = (array[:, :count] for array in kept)
             core(qkv, a, b, state)
         return state

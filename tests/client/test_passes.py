@@ -1,12 +1,14 @@
 """Shared passes, rollback and halting, on the engine itself."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 from deltafin.client import load
 from deltafin.client.control import stop_daemon
 from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.kernels.caches import History
+from deltafin.client.kernels.caches import History, Recurrent
 from deltafin.client.passes import Step
 from deltafin.tiers.home import Home
 from support.stock import stock_greedy
@@ -62,6 +64,17 @@ def test_each_scored_row_has_the_logits_of_stock_decoding(engine):
     ids, logits = stock_greedy(engine.session.origin.name, PROMPTS[0], 4)
     step = through(engine, PROMPTS[0] + ids[:-1], scored=4)
     np.testing.assert_allclose(step.logits, logits, atol=1e-3)
+
+
+def test_a_rejection_lets_go_of_the_state_after_all_the_rows(engine):
+    step = through(engine, PROMPTS[0], scored=3)
+    whole = bits(state := step.state_after(7))
+    memories = [weakref.ref(cache.arrays[1]) for cache in state if isinstance(cache, Recurrent)]
+    del state
+    with engine.on_device():
+        step.state_after(5)
+        assert all(memory() is None for memory in memories)
+        assert bits(step.state_after(7)) == whole
 
 
 @pytest.mark.parametrize("accepted", [1, 2, 4])
