@@ -52,13 +52,18 @@ class Writer:
         return output[place:]
 
     def _keep_to_budget(self) -> None:
-        is_spent = self._budget is not None and len(self.answer.output_ids) >= self._budget
-        if is_spent and self._parser.thinking:
-            self._budget = None
-            # The model sees these with its next pass, which they do not make dearer.
-            for token in self._parser.end_thinking():
-                if not self.answer.finish_reason:
-                    self._add(token)
+        place = len(self.answer.output_ids)
+        if self._budget is None or place < self._budget or not self._parser.thinking:
+            return
+        forced = self._parser.end_thinking()
+        resumed = list(self._options.resume[place : place + len(forced)])
+        if resumed != forced[: len(resumed)]:
+            return  # They were thought under a higher budget, and stand.
+        self._budget = None
+        # The model sees these with its next pass, which they do not make dearer.
+        for token in forced:
+            if not self.answer.finish_reason:
+                self._add(token)
 
     def _add(self, token: int, logits: Array | None = None) -> None:
         answer = self.answer

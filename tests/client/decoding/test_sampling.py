@@ -75,6 +75,20 @@ def test_a_seed_repeats_a_sample_and_resumes_it(plain):
     assert ask(seed=1).output_ids != ask(seed=-1).output_ids
 
 
+def test_resumed_thinking_stands_under_a_lower_budget(plain):
+    model = plain()
+
+    def ask(**options):
+        options = {"max_new": 20, "effort": "low"} | options
+        return model.chat([{"role": "user", "content": "Hi"}], **options).finish()
+
+    whole = ask(think_budget=6)
+    assert whole.text
+    for cut, budget in [(6, 0), (6, 2), (3, 6), (8, 6), (8, 0), (11, 6), (18, 2)]:
+        resumed = ask(think_budget=budget, resume=whole.output_ids[:cut])
+        assert (resumed.output_ids, resumed.reasoning) == (whole.output_ids, whole.reasoning)
+
+
 def test_bad_options_are_refused_and_idle_ones_named(plain):
     model = plain("tiny_granite")
     for name, values in {
