@@ -14,12 +14,17 @@ from deltafin.client.decoding.reply import Reply
 from deltafin.tiers.errors import DeltafinError
 
 HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves."
+RECALLED = 60
 
 
 def converse(answers: Answers, chat: Chat) -> None:
     # The editor remembers its lines only in memory, since they may be private.
     editor: PromptSession[str] = PromptSession(output=_screen())
     answers.terminal.inform(HELP)
+    if questions := chat.questions:
+        last = " ".join(questions[-1].split())
+        shown = last[:RECALLED] + "..." * (len(last) > RECALLED)
+        answers.terminal.inform(f"Going on from question {len(questions):,}, {shown!r}.")
     if chat.is_unfinished:
         _turn(answers, chat, chat.go_on)
     while True:

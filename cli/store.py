@@ -10,6 +10,7 @@ import typer
 from deltafin.cli.drives import absolute
 from deltafin.cli.shell import announced_settings, print_json, say
 from deltafin.cli.terminal import Terminal
+from deltafin.client.decoding.saved_files import forget_removed
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Remove, Setup, SetupPlan, Verify
 from deltafin.daemon.protocol.jobs import ForgetImport, Import
@@ -202,4 +203,5 @@ def remove(model: str, yes: bool) -> None:
         typer.confirm(question, abort=True, err=True)
     with Terminal() as terminal:
         run_job(settings, Remove(open_request(settings, origin)), terminal)
+    forget_removed(settings.home.states, settings.home.models)
     say(f"{model} is removed.")

@@ -103,7 +103,7 @@ def chat(
     past = read_last_chat(load_settings(**flags)) if go_on else Record()
     if go_on and not (is_interactive or text or past.unfinished):
         raise InputError("The last answer is complete: give a prompt to go on from it.")
-    flags = {"model": past.model or None, "effort": past.effort} | flags
+    flags = {"model": past.model or None, "effort": past.effort, "spine": past.spine} | flags
     with Answers(json, **flags) as answers:
         held = Chat(answers.model, answers.settings, answers.terminal.warn, past, system, options)
         if is_interactive:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from deltafin.client.decoding.saved_files import prepare_folder
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.files import NewerFormatError, private_folder, read_record, write_record
+from deltafin.tiers.files import NewerFormatError, read_record, write_record
 from deltafin.tiers.home import Home
 
 if TYPE_CHECKING:
@@ -34,11 +35,15 @@ class Unfinished(msgspec.Struct):
 class Record(msgspec.Struct):
     version: int = VERSION
     model: str = ""
+    model_id: str = ""
+    """It changes when another checkpoint takes the model's name."""
     system: str | None = None
     messages: list[Message] = msgspec.field(default_factory=list)
     options: dict[str, Any] = msgspec.field(default_factory=dict)
     """Those of `Model.chat` that were given, but for `max_new` and `logprobs`."""
     effort: str | None = None
+    spine: str | None = None
+    """Set where the exact weights were asked for."""
     unfinished: Unfinished | None = None
 
 
@@ -62,7 +67,7 @@ def forget_all(home: Home) -> int:
 
 
 def _terms(record: Record) -> tuple[str | None, ...]:
-    return record.model, record.system, record.effort
+    return record.model_id, record.system, record.effort
 
 
 class Chat:
@@ -85,13 +90,13 @@ class Chat:
         self._due = 0.0
         self._record = record = msgspec.structs.replace(
             past,
-            model=settings.origin().name,
+            model=model._engine.session.origin.name,
+            model_id=model._engine.session.folder.name,
             system=past.system if system is None else system,
             options=past.options | options,
             effort=settings.effort,
+            spine="original" if settings.spine == "original" else None,
         )
-        if record.model != past.model:
-            record.options = options
         if record.unfinished and _terms(record) != _terms(past):
             record.unfinished.output_ids = []  # They answer another prompt.
         if record.unfinished and "seed" in options:
@@ -108,6 +113,10 @@ class Chat:
     @property
     def is_unfinished(self) -> bool:
         return self._record.unfinished is not None
+
+    @property
+    def questions(self) -> list[str]:
+        return [each["content"] for each in self._record.messages if each["role"] == "user"]
 
     def ask(self, text: str) -> "Reply":
         """A turn that gave nothing leaves no trace in the conversation."""
@@ -161,7 +170,7 @@ class Chat:
         self._due = time.monotonic() + WRITE_EVERY_S
         if self._path:
             try:
-                private_folder(self._path.parent)
+                prepare_folder(self._path.parent)
                 write_record(self._path, self._record)
             except OSError as error:
                 self._give_up(f"Cannot write {self._path} ({error.strerror}).")

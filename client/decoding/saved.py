@@ -11,10 +11,11 @@ import numpy as np
 import xxhash
 
 from deltafin.client.decoding.drafter import Drafter
-from deltafin.client.decoding.saved_files import StateFiles, state_files
+from deltafin.client.decoding.saved_files import StateFiles, forget_removed, state_files
 from deltafin.client.decoding.saved_pieces import Contents, Found, SavedPiece, find, piece_of
 from deltafin.client.kernels.caches import Cache, History, Recurrent
 from deltafin.tiers.errors import StoreError
+from deltafin.tiers.install import Install
 from deltafin.tiers.sizes import GIB
 
 if TYPE_CHECKING:
@@ -145,17 +146,22 @@ def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
     home, cap = session.settings.home, session.settings.saved_state
     if cap == 0:
         return None
+    forget_removed(home.states, session.folder.parent)
+    share = None
     if cap is None:
         used = sum(status.st_size for _, status in state_files(home.states))
-        wanted = DISK_BASE + DISK_STATES * engine.allowance.footprint.state
-        cap = min(wanted, (shutil.disk_usage(home.root).free + used) // 10)
+        cap = (shutil.disk_usage(home.root).free + used) // 10
+        # For this model alone, or a small one would throw out what took a large one hours.
+        share = DISK_BASE + DISK_STATES * engine.allowance.footprint.state
     shapers = [session.model.id, engine.config_text, backend.name, backend.description]
     shapers += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
     shapers += [drafter.name] if drafter and drafter.start().histories else []
-    key = xxhash.xxh3_64_hexdigest("\n".join(shapers).encode())
+    shapers += [str(Install(session.folder).terms.mends)]
+    digest = xxhash.xxh3_64_hexdigest("\n".join(shapers).encode())
     memory = min(MOST_IN_MEMORY, engine.allowance.plan.available // 32)
     warn = engine.observer.warn
-    return SavedStates(StateFiles(home.states, key, cap, warn), memory, warn)
+    files = StateFiles(home.states, f"{session.folder.name}-{digest}", cap, warn, share)
+    return SavedStates(files, memory, warn)
 
 
 def _by_kind(caches: Sequence[Cache]) -> tuple[list[History], list[Recurrent]]:

@@ -9,6 +9,7 @@ import math
 import os
 import struct
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -25,6 +26,7 @@ from deltafin.tiers.files import (
     check_version,
     private_folder,
 )
+from deltafin.tiers.volumes import keep_out_of_backups
 
 VERSION = 1
 SUFFIX = ".state"
@@ -34,6 +36,7 @@ PREAMBLE = struct.Struct("<8sIIQ")
 MOST_FILES = 4096
 
 Result = TypeVar("Result")
+File = tuple[Path, os.stat_result]
 
 
 class _Header(msgspec.Struct):
@@ -48,15 +51,31 @@ class _DamagedError(Exception):
 
 
 class StateFiles:
-    def __init__(self, folder: Path, key: str, cap: int, warn: Callable[[str], None]) -> None:
-        """`key` stands for all that shapes a state's bits. `cap` is for the whole folder."""
+    """One thread may `keep` while another uses the rest."""
+
+    def __init__(
+        self,
+        folder: Path,
+        key: str,
+        cap: int,
+        warn: Callable[[str], None],
+        share: int | None = None,
+    ) -> None:
+        """`key` is the model's id, a dash, and a digest of all else that shapes a state's bits.
+
+        `cap` is for the whole folder, and `share` for this model's part of it.
+        """
         self._folder = folder
         self._key = key
         self._cap = cap
+        self._share = cap if share is None else share
         self._warn = warn
         self._known: dict[str, SavedPiece | None] = {}
+        self._written: deque[str] = deque()
 
     def pieces(self) -> list[SavedPiece]:
+        while self._written:
+            self._known.pop(self._written.popleft(), None)
         names = [path.name for path in self._folder.glob(f"{self._key}-*{SUFFIX}")]
         self._known = {name: self._known[name] for name in names if name in self._known}
         for name in set(names) - set(self._known):
@@ -86,7 +105,7 @@ class StateFiles:
         for age, path in enumerate(paths):
             with contextlib.suppress(FileNotFoundError):
                 os.utime(path, ns=(now - 1000 * age,) * 2)
-        self._trim(self._cap, ())  # Another process may have counted on the same room.
+        self._trim(0, ())  # Another process may have counted on the same room.
 
     def _path(self, piece: SavedPiece) -> Path:
         return self._folder / f"{self._key}-{piece.name}{SUFFIX}"
@@ -96,27 +115,28 @@ class StateFiles:
         shapes = [[list(array.shape) for array in cache] for cache in contents]
         header = msgspec.msgpack.encode(_Header(self._key, piece, shapes, _checksum(arrays)))
         size = PREAMBLE.size + len(header) + sum(array.nbytes for array in arrays)
-        private_folder(self._folder)
-        if not self._trim(self._cap - size, spared):
+        prepare_folder(self._folder)
+        if not self._trim(size, spared):
             return False
         # Another process may take the unfinished file for its room, or clear the folder.
         with contextlib.suppress(FileNotFoundError), atomic_file(self._path(piece)) as file:
             file.write(PREAMBLE.pack(MAGIC, VERSION, len(header), xxhash.xxh3_64_intdigest(header)))
             file.writelines([header, *(array.data for array in arrays)])
-        self._known.pop(self._path(piece).name, None)
+        self._written.append(self._path(piece).name)
         return True
 
-    def _trim(self, room: int, spared: Collection[Path]) -> bool:
+    def _trim(self, coming: int, spared: Collection[Path]) -> bool:
         """Removes the least recently used, unless even that would not make the room."""
         files = sorted(state_files(self._folder), key=lambda file: file[1].st_mtime_ns)
-        size, count, victims = sum(status.st_size for _, status in files), len(files), []
-        for path, status in files:
-            if (size > room or count > MOST_FILES) and path not in spared and not _is_newer(path):
-                victims.append(path)
-                size, count = size - status.st_size, count - 1
-        for path in victims if size <= room else ():
+        own = [file for file in files if _model(file[0].name) == _model(self._key)]
+        if (first := _victims(own, self._share - coming, spared)) is None:
+            return False
+        left = [file for file in files if file[0] not in first]
+        if (second := _victims(left, self._cap - coming, spared)) is None:
+            return False
+        for path in first | second:
             path.unlink(missing_ok=True)
-        return size <= room
+        return True
 
     def _reading(self, name: str, read: Callable[[BinaryIO], Result]) -> Result | None:
         path = self._folder / name
@@ -158,12 +178,42 @@ class StateFiles:
         return contents
 
 
-def state_files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+def prepare_folder(folder: Path) -> None:
+    is_new = not folder.exists()
+    private_folder(folder)
+    if is_new:
+        keep_out_of_backups(folder)  # Or they would take gigabytes an hour, and outlive `forget`.
+
+
+def forget_removed(folder: Path, models: Path) -> None:
+    """Deletes the states of models that were removed, or whose checkpoint folder has changed."""
+    for path, _ in state_files(folder):
+        with contextlib.suppress(OSError):
+            if not (models / _model(path.name)).is_dir() and not _is_newer(path):
+                path.unlink()
+
+
+def state_files(folder: Path) -> Iterator[File]:
     """Those of every model, with what killed processes left unfinished."""
     for path in folder.glob(f"*{SUFFIX}*"):
         if path.suffix in (SUFFIX, PARTIAL):
             with contextlib.suppress(FileNotFoundError):
                 yield path, path.stat()
+
+
+def _model(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def _victims(files: list[File], room: int, spared: Collection[Path]) -> set[Path] | None:
+    """The first files, without which the rest fit in the room. None if they never do."""
+    size, victims = sum(status.st_size for _, status in files), set[Path]()
+    for path, status in files:
+        is_over = size > room or len(files) - len(victims) > MOST_FILES
+        if is_over and path not in spared and not _is_newer(path):
+            victims.add(path)
+            size -= status.st_size
+    return victims if size <= room else None
 
 
 def _preamble(file: BinaryIO) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Continuing a chat, batches and forgetting. Only a kill needs a process of its own."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -8,7 +9,10 @@ from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
 from deltafin.client import DeltafinError, load
+from deltafin.client.decoding.last_chat import read_last_chat
 from deltafin.client.engine import Engine
+from deltafin.daemon.settings import load_settings
+from support.checkpoints import make_granite
 from support.running import command, started, wait_until
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -57,6 +61,29 @@ def test_continue_adds_a_turn_until_all_is_forgotten(home, tiny_granite, monkeyp
     monkeypatch.setenv("DELTAFIN_SAVED_STATE", "off")
     deltafin("chat", "One", *arguments)
     assert not any(home.states.iterdir())
+
+
+def test_continue_keeps_its_options_but_no_token_of_a_replaced_model(home, tiny_granite, tmp_path):
+    folder = shutil.copytree(tiny_granite, tmp_path / "model")
+    options = "--temperature", 2, "--seed", 5, "--max-new", 4
+    old = deltafin("chat", "One", "--model", folder, "--spine", "original", *options)
+    before = set(home.states.glob("*.state"))
+    make_granite(folder, seed=1)
+    new = deltafin("chat", "--continue", "--max-new", 4)
+    assert before and not before & set(home.states.iterdir())
+    other = deltafin("chat", "--continue", "--model", tiny_granite, "--max-new", 4)
+    assert other["output_ids"] == old["output_ids"] != new["output_ids"]
+    assert read_last_chat(load_settings()).spine == "original"
+    assert new["output_ids"] == deltafin("chat", "One", "--model", folder, *options)["output_ids"]
+
+
+def test_remove_deletes_only_that_models_states(home, tiny_granite, tiny_k3):
+    deltafin("complete", "One", "--model", tiny_k3, "--max-new", 1)
+    kept = set(home.states.iterdir())
+    deltafin("complete", "One", "--model", tiny_granite, "--max-new", 1)
+    assert set(home.states.iterdir()) > kept != set()
+    assert CliRunner().invoke(app, ["remove", str(tiny_granite), "--yes"]).exit_code == 0
+    assert set(home.states.iterdir()) == kept
 
 
 def test_a_killed_batch_ends_with_one_result_for_each_line(home, tiny_granite, tmp_path):

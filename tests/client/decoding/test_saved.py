@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 from deltafin.client.decoding import saved as saved_module
+from deltafin.client.decoding import saved_files
 from deltafin.client.decoding.saved import SavedStates, open_saved
 from deltafin.client.decoding.saved_files import StateFiles
+from deltafin.client.decoding.saved_pieces import SavedPiece, piece_of
 from deltafin.client.kernels.caches import History, Recurrent
 from deltafin.tiers.home import Home
+from deltafin.tiers.install import Install
 from support.drafting import Eager, knowing
 from support.running import flip_bit
 
@@ -112,8 +115,8 @@ def test_requests_that_come_together_compute_their_system_prompt_once(plain, res
     model = plain()
     restart(model)
     replies = [model.chat([SYSTEM, user(text)], max_new=1, effort="off") for text in "abc"]
-    cached = [reply.finish().stats.cached_tokens for reply in replies]
-    assert cached == [0, *[common(*replies[:2])] * 2]
+    reused = [reply.finish().stats.cached_tokens for reply in replies]
+    assert reused == [0, *[common(*replies[:2])] * 2]
 
 
 def test_a_damaged_file_is_computed_again_and_mended(plain, restart):
@@ -139,11 +142,36 @@ def test_a_damaged_file_is_computed_again_and_mended(plain, restart):
             restart(model)
 
 
+def cached(model, prompt=range(40, 52)):
+    return model.complete(prompt, max_new=1).finish().stats.cached_tokens
+
+
+def test_state_from_before_a_repair_is_not_used(plain, restart):
+    model, seen = plain("tiny_granite"), []
+    for mends in (0, 0, 1, 1):
+        Install(model._engine.session.folder).change(mends=mends)
+        restart(model)
+        seen.append(cached(model))
+    assert seen == [0, 11, 0, 11]
+
+
+def test_a_small_model_does_not_push_out_a_large_ones_state(plain, restart, monkeypatch):
+    monkeypatch.setattr(saved_module, "DISK_BASE", 30_000)
+    large, small = plain(), plain("tiny_granite")
+    folder = restart(large)
+    cached(large), restart(large), restart(small)
+    for first in range(20):
+        cached(small, range(first, first + 12))
+    restart(small)
+    own = folder.glob(f"{small._engine.session.folder.name}-*")
+    assert 15_000 < sum(path.stat().st_size for path in own) <= 30_000
+    assert cached(large) == 11
+
+
 def test_off_saves_nothing(plain, restart):
     model = plain("tiny_granite")
     folder = restart(model, cap=0)
-    cached = [model.complete([1, 2, 3], max_new=1).finish().stats.cached_tokens for _ in "12"]
-    assert (cached, folder.exists()) == ([0, 0], False)
+    assert (cached(model), cached(model), folder.exists()) == (0, 0, False)
 
 
 def state_of(ids):
@@ -218,3 +246,19 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path):
     assert restored(states, [1, 2, 3]) == 2
     states.close()
     assert len(warnings) == 1
+
+
+def test_a_file_may_be_written_while_the_pieces_are_listed(tmp_path, monkeypatch):
+    files = StateFiles(tmp_path, "key", 10**9, pytest.fail)
+    chain = [(piece_of([1, 2], n, n + 1), [[np.zeros(1, "f4")]]) for n in range(2)]
+    files.keep(chain, is_new=True)
+    # As the writing thread may, at the moment when each piece is looked at.
+    meanwhile = lambda _: files.keep(chain, is_new=True) or True  # noqa: E731
+    monkeypatch.setattr(SavedPiece, "__bool__", meanwhile, raising=False)
+    assert set(files.pieces()) == {piece for piece, _ in chain}
+
+
+def test_the_folder_is_kept_out_of_backups_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_files, "keep_out_of_backups", (excluded := []).append)
+    opened(tmp_path / "states").save([1, 2], state_of([1, 2]))
+    assert excluded == [tmp_path / "states"]
