@@ -93,9 +93,11 @@ def _mirror_path(text: str) -> str:
     return text.strip("/")
 
 
-def _file(text: str) -> str:
+def _trace_file(text: str) -> str:
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not the name of a file.")
+    if text.lower().endswith(".gz"):
+        raise InputError("a trace is appended as plain text, which would damage a .gz file.")
     return os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
 
 
@@ -135,7 +137,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "trace": _one_of(
         "off", "buffered", "sync", on="buffered", true="buffered", false="off", **_DIGITS
     ),
-    "trace_path": _file,
+    "trace_path": _trace_file,
     "draft": _draft,
     "saved_state": _saved_state,
     "api_key": _api_key,

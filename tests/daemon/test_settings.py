@@ -60,6 +60,7 @@ def test_a_file_from_a_windows_editor_is_read(config, encoding):
         ('backend = ["mlx"]', "as one string"),
         ('endpoint = "ftp://x"', "not an address"),
         ('trace_path = ""', "not the name of a file"),
+        ('trace_path = "old.jsonl.gz"', "would damage"),
         pytest.param("memory = " + "9" * 5000, "Cannot read", id="digits"),
         pytest.param("memory = " + "[" * 5000, "Cannot read", id="depth"),
     ],
