@@ -20,7 +20,7 @@ from deltafin.client.server.delivery import Delivery, Prepared, error_response
 from deltafin.client.server.desk import Desk
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.client.server.gate import Gate
-from deltafin.client.server.limits import MOST_BODY, MOST_UNREAD, Limits
+from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD, Limits
 from deltafin.client.server.output import Json, Output
 from deltafin.client.server.question import Question
 from deltafin.client.server.responses_input import ResponsesBody
@@ -107,16 +107,24 @@ class _Intake:
         _check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         try:
-            async for chunk in request.stream():
-                data += chunk
-                self._unread += len(chunk)
-                _check_size(len(data))
-                if self._unread > MOST_UNREAD:
-                    message = "Too many large requests are arriving at once: try again later."
-                    raise ApiError(message, code="rate_limit_exceeded", status=429)
+            await self._receive(request, data)
             return await asyncio.wrap_future(self._threads.submit(prepare, bytes(data)))
         finally:
             self._unread -= len(data)
+
+    async def _receive(self, request: Request, data: bytearray) -> None:
+        try:
+            async with asyncio.timeout(LONGEST_UPLOAD_S):
+                async for chunk in request.stream():
+                    data += chunk
+                    self._unread += len(chunk)
+                    _check_size(len(data))
+                    if self._unread > MOST_UNREAD:
+                        message = "Too many large requests are arriving at once: try again later."
+                        raise ApiError(message, code="rate_limit_exceeded", status=429)
+        except TimeoutError:
+            message = f"The body did not arrive within {LONGEST_UPLOAD_S:g} s: send it again."
+            raise ApiError(message, code="request_timeout", status=408) from None
 
 
 def _check_size(size: int) -> None:

@@ -3,10 +3,17 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from deltafin.client.server.errors import ApiError, invalid, unsupported
-from deltafin.client.server.limits import MOST_DEPTH
+from deltafin.client.server.limits import MOST_DEPTH, MOST_VALUES
 from deltafin.client.text import json_text
 
 Effort = Literal["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -29,6 +36,9 @@ class Part(BaseModel):
             return {name: value for name, value in given.items() if value is not None}
         return given
 
+    def unknown(self, place: str) -> Iterator[str]:
+        return (f"{place}.{name}" for name in self.model_extra or {})
+
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, by_alias=True)
 
@@ -40,7 +50,9 @@ class ContentPart(Part):
 
 
 Content = Annotated[
-    list[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart])
+    list[ContentPart],
+    Field(fail_fast=True),
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
 ]
 
 
@@ -72,6 +84,8 @@ class Body(Part):
 
     refused: ClassVar[dict[str, str]] = {"moderation": "there is none here; leave it out."}
     """Fields that cannot be honoured unless they are empty, each with the reason."""
+    flat: ClassVar[frozenset[str]] = frozenset()
+    """Fields that may hold any number of values, since their own checks end at the first fault."""
     harmless: ClassVar[frozenset[str]] = frozenset(
         (
             *("user", "metadata", "client_metadata", "safety_identifier", "service_tier"),
@@ -83,7 +97,8 @@ class Body(Part):
 
     def without_effect(self) -> Iterator[str]:
         for name, value in (self.model_extra or {}).items():
-            if name not in self.harmless and value is not False:
+            is_idle = name in self.refused or (name == "store" and not value)
+            if name not in self.harmless and not is_idle:
                 yield name
         if "temperature" not in self.model_fields_set:
             yield from ["top_p without a temperature"] * (self.top_p != 1)
@@ -100,9 +115,10 @@ def read_body(data: bytes, kind: type[Kind]) -> Kind:
         raise ApiError(f"The body is not JSON in UTF-8 ({error}): send one object.") from None
     if not isinstance(value, dict):
         raise ApiError("The body is not a JSON object: send one.")
+    room = MOST_VALUES
     for name, field in value.items():
-        if _is_too_deep(field):
-            raise invalid(name[:100], f"it nests more than {MOST_DEPTH} levels deep; flatten it.")
+        if name not in kind.flat:
+            room -= _count_values(name[:100], field, room)
         if field and name in kind.refused:
             raise unsupported(name, kind.refused[name])
     try:
@@ -115,14 +131,18 @@ def read_body(data: bytes, kind: type[Kind]) -> Kind:
         raise ApiError(f"{place}: {fault['msg']}.", place, code) from None
 
 
-def _is_too_deep(value: object) -> bool:
-    level = [value]
+def _count_values(place: str, value: object, most: int) -> int:
+    """Refuses a field that has more than `most`, or that nests too deep."""
+    level, count = [value], 1
     for _ in range(MOST_DEPTH + 1):
         holders = [each for each in level if isinstance(each, dict | list)]
+        count += sum(map(len, holders))
+        if count > most:
+            raise invalid(place, f"the body has more than {MOST_VALUES:,} values; send fewer.")
         if not holders:
-            return False
+            return count
         level = [x for each in holders for x in (each.values() if isinstance(each, dict) else each)]
-    return True
+    raise invalid(place, f"it nests more than {MOST_DEPTH} levels deep; flatten it.")
 
 
 def _place(value: Any, steps: tuple[int | str, ...], is_missing: bool) -> str:

@@ -1,5 +1,6 @@
 """The bodies of /v1/chat/completions and /v1/completions."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,6 +14,9 @@ from deltafin.client.server.question import Calls, Format, Leaning, Question, To
 
 Stop = Annotated[str, Field(max_length=limits.LONGEST_STOP)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+IdLists = Annotated[list[Ids], Field(fail_fast=True)]
 
 
 class StreamOptions(Part):
@@ -43,12 +47,13 @@ class CompletionBody(Body):
 
 
 class TextBody(CompletionBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]] = Field(examples=["Once"])
+    prompt: str | Ids | Texts | IdLists = Field(examples=["Once"])
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     echo: bool = False
     best_of: int | None = None
 
     refused: ClassVar = Body.refused | {"suffix": "the model cannot fill a gap; leave it out."}
+    flat: ClassVar = frozenset({"prompt"})
 
     @property
     def prompts(self) -> list[Any]:
@@ -153,6 +158,10 @@ class ChatBody(CompletionBody):
         "functions": "this older form is not read; use tools.",
         "function_call": "this older form is not read; use tool_choice.",
     }
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.response_format.unknown("response_format")
 
     def question(self) -> Question:
         if "web_search_options" in (self.model_extra or {}):

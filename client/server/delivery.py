@@ -62,7 +62,7 @@ class Delivery(Response):
 
     async def _send(self, send: Send) -> ApiError | None:
         """Gives the failure, if it came while the status could still tell of it."""
-        is_streaming, last = self._is_streaming, ""
+        is_streaming = self._is_streaming
         try:
             with self._desk.attending(self._order, self._listener) as ticket:
                 async for text in self._events(ticket) if is_streaming else self._whole(ticket):
@@ -77,7 +77,10 @@ class Delivery(Response):
             if not self._has_begun:
                 return error
             last = self._output.fail(error) if is_streaming else to_json(error.as_json())
-        await self._write(send, last, has_more=False)
+            # The SDKs take any whole body under status 200 for an answer, so this one breaks off.
+            await self._write(send, last, has_more=not is_streaming)
+        else:
+            await self._write(send, "", has_more=False)
         return None
 
     async def _events(self, ticket: Ticket) -> AsyncIterator[str]:

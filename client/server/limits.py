@@ -7,6 +7,10 @@ from deltafin.tiers.sizes import MIB
 MOST_BODY = 32_000_000
 MOST_UNREAD = 8 * MOST_BODY
 """Of all the bodies that wait to be parsed."""
+LONGEST_UPLOAD_S = 300.0
+"""Or a few clients that went silent in mid-body would use up `MOST_UNREAD` for good."""
+MOST_VALUES = 500_000
+"""In the whole body's JSON, but for a prompt's ids. Checking one takes up to a kilobyte."""
 MOST_DEPTH = 64
 """Of the whole body's JSON, and so of any schema in it."""
 MOST_MESSAGES = 10_000

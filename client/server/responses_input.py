@@ -13,6 +13,7 @@ from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
 from deltafin.client.server.question import Calls, Format, Question, Tool
 
 _STATELESS = "this server stores nothing; send the whole conversation as input."
+_LOGPROBS = "message.output_text.logprobs"
 _FREE_TEXT = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -141,10 +142,12 @@ class ResponsesBody(Body):
     def without_effect(self) -> Iterator[str]:
         yield from super().without_effect()
         yield from ("web_search" for tool in self.tools if tool.is_offline_search)
-        yield from (f"text.{name}" for name in self.text.model_extra or {})
+        yield from self.text.unknown("text")
+        yield from self.reasoning.unknown("reasoning")
+        yield from (f"include {name}" for name in self.include if name != _LOGPROBS)
 
     def question(self) -> Question:
-        form, wants_logprobs = self.text.format, "message.output_text.logprobs" in self.include
+        form, wants_logprobs = self.text.format, _LOGPROBS in self.include
         schema = form.schema_ if form.type == "json_schema" else None
         return Question(
             "input",

@@ -13,6 +13,7 @@ from deltafin.client.decoding.request import (
     ContextError,
     Options,
     Request,
+    _refuse_if_far_too_long,
     chat_request,
     text_request,
 )
@@ -21,6 +22,7 @@ from deltafin.client.server.guides import Leaner, Vocabulary
 from deltafin.client.server.question import Question
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import OPENAI_EFFORTS, ChatRequest
+from deltafin.client.text.conversation import read_conversation
 from deltafin.client.text.k3_chat import K3Chat
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names import Origin, short_name
@@ -81,8 +83,9 @@ class Served:
             if question.prompts:
                 firsts = [text_request(engine, prompt, options) for prompt in question.prompts]
             else:
-                firsts = [chat_request(engine, self._chat(question, effort), options)]
-                thinks = engine.chat.thinks and effort != "off"
+                chat, thinks = self._chat(question, effort), engine.chat.thinks and effort != "off"
+                _refuse_if_far_too_long(engine, _texts(chat, thinks))
+                firsts = [chat_request(engine, chat, options)]
                 guide = self.vocabulary.guide(question.format, question.calls, thinks)
         guides = [each for each in (partial(Leaner, leaning) if leaning else None, guide) if each]
         requests = [
@@ -148,6 +151,18 @@ def _full_name(origin: Origin) -> str:
     if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", origin.name):
         return f"{cached[1]}/{cached[2]}"
     return PurePath(origin.name).name if origin.is_folder else origin.name
+
+
+def _texts(chat: ChatRequest, thinks: bool) -> Iterator[str]:
+    """What its prompt is sure to hold, each at its shortest."""
+    conversation = read_conversation(chat)
+    values: list[object] = [*conversation.tools, conversation.schema or ""]
+    for message in conversation.messages:
+        values += ["".join(message.parts), message.reasoning * thinks, *message.tools]
+        for call in message.calls:
+            given = call.arguments
+            values += given.values() if isinstance(given, dict) else [given]
+    return (each if isinstance(each, str) else json_text.canonical(each) for each in values)
 
 
 def _of_choice(options: Options, choice: int) -> Options:

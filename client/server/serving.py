@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import socket
 from typing import Self
 
@@ -44,6 +45,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=IDLE_CONNECTION_S,
             timeout_graceful_shutdown=2,
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
         super().__init__(config)
 
     def __enter__(self) -> Self:
@@ -66,6 +68,11 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.desk.close()  # Or uvicorn would wait for answers that may take an hour.
         await super().shutdown(sockets)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A reply that fails late is broken off on purpose, and its cause is already in the log."""
+    return "without completing response" not in str(record.msg)
 
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:

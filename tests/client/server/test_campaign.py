@@ -100,7 +100,8 @@ def settled(server):
 
 
 @pytest.mark.parametrize(
-    ("rounds", "most_tokens"), [(1, 4), pytest.param(6, 16, marks=pytest.mark.stress)]
+    ("rounds", "most_tokens"),
+    [pytest.param(1, 4, marks=pytest.mark.slow), pytest.param(6, 16, marks=pytest.mark.stress)],
 )
 def test_each_of_fifty_clients_gets_its_own_answer_and_memory_returns(
     rounds, most_tokens, tiny_k3, library, home

@@ -13,11 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import openai
 import pytest
 
 from deltafin.client.control import ask_daemon
 from deltafin.client.decoding import writer
 from deltafin.client.decoding.job import Job
+from deltafin.client.server.delivery import GRACE_S
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.errors import BudgetError, StoreError
 from support import slow_daemon
@@ -180,7 +182,11 @@ def test_a_failure_is_one_requests_alone_and_its_work_is_kept(k3, library, monke
         with k3.held():
             bodies = [body | {"seed": seed, "stream": seed != 2} for seed in (1, 2, 3)]
             replies = [stack.enter_context(asking(k3, **each)) for each in bodies]
-        bug, fault, sound = (reply.read().decode() for reply in replies)
+            assert replies[1].status == 200
+        bug, sound = (reply.read().decode() for reply in replies[::2])
+        with pytest.raises(http.client.IncompleteRead) as broken:
+            replies[1].read()
+        fault = broken.value.partial
     assert events_of(bug)[-1]["error"]["type"] == "server_error" and "secret" not in bug
     assert json.loads(fault)["error"]["message"] == "The drive is gone."
     failed = k3.events(RESPONSES, input="Fail", temperature=1, seed=2)[-1]
@@ -189,6 +195,27 @@ def test_a_failure_is_one_requests_alone_and_its_work_is_kept(k3, library, monke
     right = [library.complete("Fail", max_new=5, temperature=1, seed=s).finish() for s in (2, 3)]
     assert joined(events_of(sound), "text") == right[1].text
     assert k3.ask(TEXT, seed=2, **body)["choices"][0]["text"] == right[0].text
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_the_sdk_takes_no_late_failure_for_an_answer_and_its_retry_goes_on(
+    k3, library, monkeypatch
+):
+    right, sample, places = library.complete("Late", max_new=4).finish(), writer.sample, []
+
+    def failing_twice(*arguments):
+        places.append(arguments[-1])
+        if arguments[-1] == 2 and places.count(2) <= 2:
+            time.sleep(3 * GRACE_S)
+            raise StoreError("The drive is gone.")
+        return sample(*arguments)
+
+    monkeypatch.setattr(writer, "sample", failing_twice)
+    body = {"model": "", "prompt": "Late", "max_tokens": 4}
+    with pytest.raises(openai.APIConnectionError):
+        k3.sdk.completions.create(**body)
+    (choice,) = k3.sdk.with_options(max_retries=1).completions.create(**body).choices
+    assert (choice.text, places) == (right.text, [0, 1, 2, 2, 2, 3])
 
 
 def test_health_fails_and_nobody_waits_when_the_generating_thread_dies(tiny_granite, server_home):
@@ -243,6 +270,7 @@ def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(
     assert broken <= 1.25 * unbroken
 
 
+@pytest.mark.slow
 def test_the_command_announces_itself_and_stops_in_order(hub, home, tiny_granite):
     hub.publish("test/granite", tiny_granite)
     line = command("deltafin", "serve", "--model", "test/granite", "--port", 0)

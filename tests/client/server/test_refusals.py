@@ -6,8 +6,10 @@ import socket
 
 import openai
 import pytest
+from pydantic import ValidationError
 
-from deltafin.client.server import limits
+from deltafin.client.server import app, limits
+from deltafin.client.server.chat_input import TextBody
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.serving import Server
 from deltafin.daemon.settings import load_settings
@@ -42,6 +44,7 @@ def function(**fields):
         (CHAT, {"messages": [{"role": "wizard"}]}, "messages[0].role"),
         (CHAT, {"messages": user(5)}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "tool", "content": "To what?"}]}, "messages"),
+        (CHAT, {"unknown": [0] * limits.MOST_VALUES}, "unknown"),
         (CHAT, {"temperature": 3}, "temperature"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"n": 17}, "n"),
@@ -65,6 +68,7 @@ def function(**fields):
         (CHAT, schema(**nested(limits.MOST_DEPTH)), "response_format"),
         (TEXT, {"prompt": ""}, "prompt"),
         (TEXT, {"prompt": [10**30]}, "prompt"),
+        (TEXT, {"prompt": ["a"] * 17}, "prompt"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"echo": True, "logprobs": 0}, "echo"),
@@ -103,6 +107,36 @@ def test_a_prompt_beyond_the_context_has_the_code_that_agents_know(granite):
     with pytest.raises(openai.BadRequestError) as raised:
         granite.sdk.responses.create(model="", input="?" * granite.engine.network.context)
     assert raised.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("place", ["content", "arguments", "description"])
+def test_a_chat_far_beyond_the_context_is_not_tokenized_whole(place, granite, monkeypatch):
+    texts = {"content": "Hi", "arguments": "{}", "description": "", place: "?" * 1_000_000}
+    called = {"role": "assistant", "tool_calls": [function(arguments=texts["arguments"])]}
+    monkeypatch.setattr(granite.engine.chat, "encode", None)
+    tools = [function(description=texts["description"])]
+    reply = granite.post(CHAT, messages=[*user(texts["content"]), called], tools=tools)
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_prompt_may_have_any_number_of_ids_and_its_check_ends_at_the_first_fault(granite):
+    reply = granite.post(TEXT, prompt=[1] * (limits.MOST_VALUES + 1))
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
+    for prompt in ([1.5] * 1000, [[1.5] * 1000] * 2):
+        with pytest.raises(ValidationError) as raised:
+            TextBody(prompt=prompt)
+        assert raised.value.error_count() <= 4
+
+
+def test_a_body_that_stalls_gives_its_room_back(k3, monkeypatch):
+    monkeypatch.setattr(app, "MOST_UNREAD", 100)
+    monkeypatch.setattr(app, "LONGEST_UPLOAD_S", 0.2)
+    connection = http.client.HTTPConnection(k3.url.removeprefix("http://"), timeout=10)
+    connection.request("POST", TEXT, b" " * 99, {"Content-Length": 100})
+    assert connection.getresponse().status == 408
+    connection.close()
+    assert k3.ask(TEXT, prompt="Hi", max_tokens=1)
+    assert k3.post(TEXT, prompt="Hi" * 50).status_code == 429
 
 
 def test_a_huge_body_is_refused_before_it_is_sent_or_as_it_comes(k3):

@@ -3,6 +3,7 @@
 import json
 from typing import get_args
 
+import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel
 
@@ -21,6 +22,7 @@ def reply(*names):
     return f"Hm.⟨/think⟩⟨response⟩So.⟨/response⟩⟨tools⟩{calls}⟨/tools⟩⟨/message⟩"
 
 
+@pytest.mark.slow
 def test_the_events_build_the_response_and_each_has_openais_shape(k3, script):
     script(k3, reply("f"))
     body = {"input": "Events", "tools": [FUNCTION], "include": ["message.output_text.logprobs"]}

@@ -6,7 +6,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from support.serving import CHAT, TEXT, joined, serving, user
+from support.serving import CHAT, RESPONSES, TEXT, joined, serving, user
 
 THOUGHT = "Hm, 世.⟨/think⟩⟨response⟩Yes 🙂⟨/response⟩⟨/message⟩"
 
@@ -72,6 +72,17 @@ def test_what_front_ends_send_is_accepted_and_what_has_no_effect_is_logged_once(
         assert (reply.model, reply.usage.completion_tokens) == (granite.name, 2)
     warned = "\n".join(granite.notes.warned)
     assert [warned.count(word) for word in ("top_k", "not think", "kimi", "'user'")] == [1, 1, 1, 0]
+
+
+def test_fields_without_effect_are_logged_also_when_false_or_nested(granite):
+    form = {"type": "text", "grammar": "a"}
+    granite.ask(CHAT, messages=user("Hi"), max_tokens=1, think=False, response_format=form)
+    extras = {"reasoning": {"summary": "auto"}, "include": ["more"], "background": False}
+    granite.ask(RESPONSES, input="Hi", max_output_tokens=1, store=False, **extras)
+    warned = "\n".join(granite.notes.warned)
+    for name in ("'think'", "response_format.grammar", "reasoning.summary", "include more"):
+        assert name in warned
+    assert "background" not in warned and "store" not in warned
 
 
 def test_a_later_turn_reports_its_cached_tokens(granite):
