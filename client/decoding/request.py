@@ -93,7 +93,7 @@ def chat_request(engine: "Engine", chat: ChatRequest, options: Options) -> Reque
         chat = replace(chat, effort=engine.session.settings.effort)
     if options.think_budget is not None and (chat.effort == "off" or not engine.chat.thinks):
         engine.observer.warn("There is no thinking, so the thinking budget has no effect.")
-    _refuse_if_far_too_long(engine, _texts(chat.messages))
+    refuse_if_far_too_long(engine, _texts(chat.messages))
     prompt = engine.chat.encode(chat)
     options = _fitted(engine, prompt, options)
     branches = _branches(engine.chat, chat, prompt)
@@ -102,7 +102,7 @@ def chat_request(engine: "Engine", chat: ChatRequest, options: Options) -> Reque
 
 def text_request(engine: "Engine", prompt: str | Sequence[int], options: Options) -> Request:
     if isinstance(prompt, str):
-        _refuse_if_far_too_long(engine, [prompt])
+        refuse_if_far_too_long(engine, [prompt])
         prompt = engine.tokenizer.encode(prompt)
     ids = _ids(prompt, "The prompt must be text or a list of token ids.")
     return Request(ids, lambda: RawParser(engine.tokenizer), _fitted(engine, ids, options))
@@ -161,7 +161,7 @@ def _texts(messages: object) -> Iterator[str]:
             yield content
 
 
-def _refuse_if_far_too_long(engine: "Engine", texts: Iterable[str]) -> None:
+def refuse_if_far_too_long(engine: "Engine", texts: Iterable[str]) -> None:
     """Tokenizing takes a hundred times a text's size in memory, so a huge one goes in blocks."""
     texts, context, tokens = list(texts), engine.network.context, 0
     if sum(map(len, texts)) <= max(context, TEXT_BLOCK):

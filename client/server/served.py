@@ -13,8 +13,8 @@ from deltafin.client.decoding.request import (
     ContextError,
     Options,
     Request,
-    _refuse_if_far_too_long,
     chat_request,
+    refuse_if_far_too_long,
     text_request,
 )
 from deltafin.client.server.errors import ApiError, invalid
@@ -84,7 +84,7 @@ class Served:
                 firsts = [text_request(engine, prompt, options) for prompt in question.prompts]
             else:
                 chat, thinks = self._chat(question, effort), engine.chat.thinks and effort != "off"
-                _refuse_if_far_too_long(engine, _texts(chat, thinks))
+                refuse_if_far_too_long(engine, _texts(chat, thinks))
                 firsts = [chat_request(engine, chat, options)]
                 guide = self.vocabulary.guide(question.format, question.calls, thinks)
         guides = [each for each in (partial(Leaner, leaning) if leaning else None, guide) if each]
