@@ -1,6 +1,7 @@
 """Fixtures for all tests: a clean environment, homes, tiny checkpoints and the reference data."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ settings.load_profile("seeded")
 os.environ["MLX_ENABLE_TF32"] = "0"
 # Or each of the hundreds of daemons and commands that the tests start compiles the source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell ignores Ctrl-C for a job in the background, and the commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in [name for name in os.environ if name.startswith(("DELTAFIN_", "K3_"))]:
     del os.environ[name]
 
