@@ -65,6 +65,10 @@ def is_repo(name: str) -> bool:
     return bool(_REPO.fullmatch(name))
 
 
+def is_commit(revision: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision))
+
+
 def short_name(name: str) -> str:
     """The alias of a repo, if it has one."""
     return next((alias for alias, repo in ALIASES.items() if repo == name), name)

@@ -1,6 +1,5 @@
 """Tells from a folder's looks what it holds, and of which repo."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,11 +7,10 @@ from typing import Literal
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.models import parse_config
-from deltafin.tiers.names import ALIASES, REVISIONS, find_origin, is_repo
+from deltafin.tiers.names import ALIASES, REVISIONS, find_origin, is_commit, is_repo
 from deltafin.tiers.upstream import is_upstream
 
 _LIKELIEST = {"granitemoe": ALIASES["granite"], "kimi_k3": ALIASES["kimi-k3"]}
-_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ def recognise(path: str, model: str | None) -> Recognised:
     folder = _snapshot(Path(find_origin(str(folder)).name))
     if is_upstream(folder):
         return Recognised(folder, "upstream", repo or ALIASES["kimi-k3"])
-    if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name):
+    if folder.parent.name == "snapshots" and is_commit(folder.name):
         cached = _cached_repo(folder.parent.parent)
         if cached and repo in (None, cached):
             return Recognised(folder, "shards", cached, folder.name)
@@ -61,7 +59,7 @@ def _cached_repo(folder: Path) -> str | None:
 def _snapshot(folder: Path) -> Path:
     """For a repo's folder in the hub's cache, the snapshot that is meant."""
     repo = _cached_repo(folder)
-    found = {p.name: p for p in folder.glob("snapshots/*") if _COMMIT.fullmatch(p.name)}
+    found = {p.name: p for p in folder.glob("snapshots/*") if is_commit(p.name)}
     if not repo or not found:
         return folder
     main = (Folder(folder).small_file("refs/main") or b"").decode(errors="replace").strip()

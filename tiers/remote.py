@@ -14,7 +14,7 @@ from deltafin.tiers import payload
 from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.headers import LARGEST_SMALL_FILE
-from deltafin.tiers.names import Hub
+from deltafin.tiers.names import Hub, is_commit
 from deltafin.tiers.payload import Starts
 from deltafin.tiers.web import Failure, Response, Web, finishing
 
@@ -26,7 +26,6 @@ TRIES_WHILE_UNREACHED = 2  # With no answer so far there is probably no network:
 LONGEST_PAUSE = 300.0
 CHUNK = 512 * 1024
 
-_COMMIT = "[0-9a-f]{40}"
 
 Result = TypeVar("Result")
 
@@ -86,7 +85,7 @@ class Repo:
             return next(filter(None, (hop.headers.get("X-Repo-Commit") for hop in hops)), "")
 
         commit = self._retrying(ask)
-        if not re.fullmatch(_COMMIT, commit):
+        if not is_commit(commit):
             raise StoreError(
                 f"{self._endpoint} did not name the revision of {self.name}: check HF_ENDPOINT."
             )
@@ -204,7 +203,7 @@ class Repo:
             location = response.get_redirect_location()
             onward = urljoin(url, location) if location else None
             commit = response.headers.get("X-Repo-Commit", self.revision)
-            is_other = commit != self.revision and re.fullmatch(_COMMIT, self.revision)
+            is_other = commit != self.revision and is_commit(self.revision)
             is_passing = response.status in (408, 429) or response.status >= 500
             # The hub's own redirect to a signed address is the one that gives the size.
             is_signed = method == "HEAD" and "X-Linked-Size" in response.headers

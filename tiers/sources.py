@@ -177,16 +177,23 @@ class RepoSource:
         self, unit: int, data: memoryview, starts: Starts, drives: Sequence[Drive] = ()
     ) -> bool:
         """Stores what was fetched, unless that is local already. Raises OSError if it cannot."""
-        checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
+        checksum = self._checksum(unit, data, starts)
         if self.copies.ledger.recorded(unit) == checksum and self.is_local(unit):
             return False
         self.store(unit, data, starts, drives, checksum)
         return True
 
     def store(
-        self, unit: int, data: memoryview, starts: Starts, drives: Sequence[Drive], checksum: int
+        self,
+        unit: int,
+        data: memoryview,
+        starts: Starts,
+        drives: Sequence[Drive] = (),
+        checksum: int | None = None,
     ) -> None:
         """In place of its copies, if it has any. Other bytes than before undo a shard's proof."""
+        if checksum is None:
+            checksum = self._checksum(unit, data, starts)
         if self.copies.ledger.recorded(unit) not in (None, checksum):
             terms = self.install.terms
             left = set(terms.checked) - self._proofs(unit)
@@ -230,8 +237,7 @@ class RepoSource:
             raise StoreError(f"{why} {lack}".strip()) from error
         try:
             if is_unreadable:
-                checksum = payload.checksum(slot, starts, self.catalog.extents_of(unit))
-                self.store(unit, slot, starts, is_unreadable, checksum)
+                self.store(unit, slot, starts, is_unreadable)
             else:
                 self.admit(unit, slot, starts)
         except OSError as error:
@@ -243,13 +249,13 @@ class RepoSource:
             notes.append(str(error))
         return Loaded(starts, Tier.REMOTE, " ".join(notes) or None)
 
-    def check(self, unit: int, slot: memoryview, set_aside: bool = False) -> list[str]:
+    def check(self, unit: int, slot: memoryview) -> list[str]:
         notes: list[str] = []
         holders = self.copies.holders(unit)
         for drive in holders:
-            self.copies.is_good(drive, unit, slot, notes, set_aside)
+            self.copies.is_good(drive, unit, slot, notes, set_aside=False)
         for each in [] if holders else self.imports:
-            if each.read(unit, slot, notes, set_aside):
+            if each.read(unit, slot, notes, set_aside=False):
                 break
         return notes
 
@@ -264,6 +270,9 @@ class RepoSource:
         with contextlib.suppress(StoreError):
             self.install.change(rate=round(self.link.speed) or None)
 
+    def _checksum(self, unit: int, data: memoryview, starts: Starts) -> int:
+        return payload.checksum(data, starts, self.catalog.extents_of(unit))
+
     def _proofs(self, unit: int) -> set[str]:
         """Its shards that were found to have the hub's SHA-256."""
         files = {self.catalog.files[extent.file] for extent in self.catalog.extents_of(unit)}
@@ -276,7 +285,7 @@ class RepoSource:
             starts = self._fetch(unit, slot, hub, is_guess)
             if recorded is None:
                 return starts
-            checksum = payload.checksum(slot, starts, self.catalog.extents_of(unit))
+            checksum = self._checksum(unit, slot, starts)
             if checksum == recorded or (checksum == before and not self._proofs(unit)):
                 return starts
             before = checksum

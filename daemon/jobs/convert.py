@@ -56,7 +56,8 @@ def _convert(files: Upstream, unit: int, slot: memoryview) -> str | None:
         data = files.unpack(unit)
     except OSError as error:
         return f"{legacy} stays, since {error.strerror}."
-    if not files.has_raw(unit):
+    is_new = not files.has_raw(unit)
+    if is_new:
         status = legacy.stat()
         with atomic_file(raw) as file:
             file.write(data)
@@ -65,9 +66,6 @@ def _convert(files: Upstream, unit: int, slot: memoryview) -> str | None:
             os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
         with contextlib.suppress(OSError):  # exFAT has no modes.
             raw.chmod(stat.S_IMODE(status.st_mode))
-        is_new = True
-    else:
-        is_new = False
     (start,) = read_spans([[Span(raw, 0, len(data))]], slot)
     if bytes(slot[start : start + len(data)]) != data:
         if is_new:

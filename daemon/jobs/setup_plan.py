@@ -112,15 +112,13 @@ def project(job: Job, model: Model, planned: Planned, request: Setup) -> SetupPl
     speeds = {drive: drive.entry.speed or own for drive in planned.layout.targets}
     experts = catalog.of_kind(Kind.EXPERT)
 
+    targets = planned.layout.targets
+    placed = np.any(list(targets.values()), axis=0)
+
     def speed_of(units: Mask) -> float:
-        shares = {
-            d: int(catalog.sizes @ (mask & units)) for d, mask in planned.layout.targets.items()
-        }
-        if not (
-            total := int(
-                catalog.sizes @ (units & np.any(list(planned.layout.targets.values()), axis=0))
-            )
-        ):
+        shares = {drive: int(catalog.sizes @ (mask & units)) for drive, mask in targets.items()}
+        total = int(catalog.sizes @ (units & placed))
+        if not total:
             return max(speeds.values())
         # All drives at once, unless one of them alone has more than its share.
         seconds = total / sum(speeds[drive] for drive, share in shares.items() if share)

@@ -7,7 +7,6 @@ from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
-from deltafin.tiers import payload
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.payload import Starts
@@ -79,8 +78,7 @@ def _heal(job: Job, model: Model, source: RepoSource, units: list[int]) -> str:
             lost.append(unit)
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
-        source.store(unit, data, starts, (), checksum)
+        source.store(unit, data, starts)
         return True
 
     download(job, source, lost, "Downloading what was damaged", store=store)

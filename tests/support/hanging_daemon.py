@@ -4,16 +4,11 @@ Arguments: the cache's size, and a folder. The next read after `hang` appears th
 file away, and hangs until `return` appears.
 """
 
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from deltafin.daemon import opening
-from deltafin.daemon.process import run_daemon
-from deltafin.daemon.server import Options
-from deltafin.daemon.settings import find_home
 from deltafin.tiers.errors import SlotHeld
+from support.wrapped_daemon import run_wrapped
 
 
 def _scribble(slot, until):
@@ -35,12 +30,4 @@ def _hanging(load, signals):
 
 
 if __name__ == "__main__":
-    opened = opening.Opener.open
-
-    def open_hanging(*args):
-        model = opened(*args)
-        model.source.load = _hanging(model.source.load, Path(sys.argv[2]))
-        return model
-
-    opening.Opener.open = open_hanging
-    run_daemon(find_home(), Options(memory=int(sys.argv[1])))
+    run_wrapped(_hanging)

@@ -21,9 +21,13 @@ REAL_ENDPOINT = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
 
 
 def find_granite(download: bool) -> Path | None:
-    paths = [try_to_load_from_cache(REPO, file, revision=REVISION) for file in FILES]
+    return find_snapshot(REPO, REVISION, download)
+
+
+def find_snapshot(repo: str, revision: str, download: bool) -> Path | None:
+    paths = [try_to_load_from_cache(repo, file, revision=revision) for file in FILES]
     if all(isinstance(path, str) for path in paths):
         return Path(paths[0]).parent
     if download:
-        return Path(snapshot_download(REPO, revision=REVISION, allow_patterns=list(FILES)))
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(FILES)))
     return None
