@@ -68,7 +68,6 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
     found = _Sorted()
     uses = {matrix: use for use, matrix in enumerate(layout.matrices)}
     spine: set[str] = set()
-    stacked = "id" not in layout.expert.groupindex
     shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
     for tensor in tensors:
         match = layout.layer.fullmatch(tensor.name)
@@ -78,7 +77,7 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
         if tensor.dtype not in ITEM_SIZES:
             raise _unsupported(name, tensor)
         if expert := layout.expert.fullmatch(rest):
-            if stacked:
+            if expert.groupdict().get("id") is None:
                 for number, part in enumerate(_unstack(tensor, expert["part"], layout, name)):
                     found.experts[layer, number].append(part)
             else:
