@@ -52,11 +52,27 @@ def experts(
 def mix(y: _Floats, weights: _Floats, out: _Floats, /) -> None:
     """out [n, D] = the sum, in order, of weights [n, top_k] * y [n, top_k, D], all strided."""
 
-def attend(q: _Floats, keys: _Floats, values: _Floats, scale: float, out: _Floats, /) -> None:
+def attend(
+    q: _Floats,
+    keys: _Floats,
+    values: _Floats,
+    scale: float,
+    out: _Floats,
+    sinks: _Floats | None = None,
+    window: int = 0,
+    /,
+) -> None:
     """Causal attention, in which q [n, H, dk] holds the last n of T positions.
 
-    keys are [G, T, dk], values [G, T, dv] and out [n, H, dv], all strided.
+    keys are [G, T, dk], values [G, T, dv] and out [n, H, dv], all strided. Each of `sinks` [H] is
+    a score without a value. With a `window`, a query sees that many positions, counting its own.
     """
+
+def normalize(x: _Floats, weight: _Floats, epsilon: float, out: _Floats, /) -> None:
+    """The RMS norm of x [n, H, d] by weight [d]. x and out are strided, and may be the same."""
+
+def rotate(x: _Floats, cos: _Floats, sin: _Floats, /) -> None:
+    """Turns channels i and i + p of strided x [n, H, d] in place, by the angles [n, p]."""
 
 def convolve(x: _Floats, weight: _Floats, state: _Floats, out: _Floats, /) -> None:
     """Causal convolution of x [n, C] by weight [taps, C], then SiLU. Updates state [taps-1, C]."""

@@ -1,8 +1,11 @@
 // Causal attention for a block of queries that share their keys, with a running softmax.
 //
 // Blocks of keys start at fixed positions, and a query takes nothing from a key after its own, not
-// even a product with zero. So its result is the same whichever queries keep it company.
+// even a product with zero. Keys before its window add exact zeros. So its result is the same
+// whichever queries keep it company.
 #pragma once
+
+#include <float.h>
 
 #include "exponential.h"
 
@@ -163,12 +166,18 @@ static void attend(const Attention *a, ptrdiff_t group, ptrdiff_t first, ptrdiff
         for (ptrdiff_t i = 0; i < dk; i += LANES)
             store(q + j * q_stride + i, load_some(query + i, dk - i) * a->scale);
         end = ends[j] = a->length - a->rows + row + 1;
-        softmax[j] = (Softmax){splat(0), -INFINITY};
+        // The peak is finite, since a block may lie wholly before the window.
+        softmax[j] = (Softmax){splat(0), a->sinks ? a->sinks[head] : -FLT_MAX};
+        softmax[j].total[0] = a->sinks ? 1 : 0;
     }
-    for (ptrdiff_t start = 0; start < end; start += KEY_BLOCK) {
+    ptrdiff_t window = a->window ? a->window : end;
+    ptrdiff_t earliest = most(0, ends[0] - window) / KEY_BLOCK * KEY_BLOCK;
+    for (ptrdiff_t start = earliest; start < end; start += KEY_BLOCK) {
         score_keys(a, group, start, least(KEY_BLOCK, end - start), q, count, scores);
         for (ptrdiff_t j = 0; j < count; j++) {
             visible[j] = most(0, least(KEY_BLOCK, ends[j] - start));
+            ptrdiff_t hidden = least(visible[j], ends[j] - window - start);
+            for (ptrdiff_t i = 0; i < hidden; i++) scores[j][i] = -INFINITY;
             weigh(&softmax[j], scores[j], visible[j], sums + j * sum_stride, dv);
         }
         add_values(a, group, start, scores, visible, count, sums);

@@ -66,7 +66,22 @@ typedef struct {
     Strided q, keys, values, out;
     ptrdiff_t rows, heads, groups, length, key_width, value_width;
     float scale;
+    const float *sinks;  // NULL, or for each head a score that only joins the softmax's sum
+    ptrdiff_t window;    // the positions that a query sees, with its own; 0 for all
 } Attention;
+
+typedef struct {
+    Strided x, out;
+    const float *weight;
+    ptrdiff_t rows, heads, width;
+    float epsilon;
+} Norm;
+
+typedef struct {
+    Strided x;
+    const float *cos, *sin;
+    ptrdiff_t rows, heads, pairs;
+} Rotation;
 
 typedef struct {
     const float *x, *weight;
@@ -99,5 +114,7 @@ bool run_glu(const float *gate, const float *up, float *out, ptrdiff_t count,
              Activation activation);
 bool run_mix(const Mixture *mixture);
 bool run_attend(const Attention *attention);
+bool run_normalize(const Norm *norm);
+bool run_rotate(const Rotation *rotation);
 bool run_convolve(const Convolution *convolution);
 bool run_delta_rule(const DeltaRule *rule);

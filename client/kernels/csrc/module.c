@@ -115,20 +115,56 @@ static bool mix(Loans *loans, PyObject *args) {
 }
 
 static bool attend(Loans *loans, PyObject *args) {
-    PyObject *q, *keys, *values, *out;
+    PyObject *q, *keys, *values, *out, *sinks_in = Py_None;
     ptrdiff_t n = UNKNOWN, h = UNKNOWN, g = UNKNOWN, t = UNKNOWN, dk = UNKNOWN, dv = UNKNOWN;
     Attention a;
-    if (!PyArg_ParseTuple(args, "OOOfO:attend", &q, &keys, &values, &a.scale, &out) ||
+    Strided sinks = {NULL};
+    Py_ssize_t window = 0;
+    if (!PyArg_ParseTuple(args, "OOOfO|On:attend", &q, &keys, &values, &a.scale, &out, &sinks_in,
+                          &window) ||
         !borrow_floats(loans, q, "q", STRIDED, SHAPE(&n, &h, &dk), &a.q) ||
         !borrow_floats(loans, keys, "keys", STRIDED, SHAPE(&g, &t, &dk), &a.keys) ||
         !borrow_floats(loans, values, "values", STRIDED, SHAPE(&g, &t, &dv), &a.values) ||
-        !borrow_floats(loans, out, "out", STRIDED | WRITABLE, SHAPE(&n, &h, &dv), &a.out))
+        !borrow_floats(loans, out, "out", STRIDED | WRITABLE, SHAPE(&n, &h, &dv), &a.out) ||
+        (sinks_in != Py_None &&
+         !borrow_floats(loans, sinks_in, "sinks", CONTIGUOUS, SHAPE(&h), &sinks)))
         return false;
+    if (window < 0) return FAIL(ValueError, "window must not be negative");
     if (g == 0 || h % g != 0)
         return FAIL(ValueError, "the heads of q must be a multiple of the groups of keys");
     if (n > t) return FAIL(ValueError, "keys must include a position for each row of q");
     a.rows = n, a.heads = h, a.groups = g, a.length = t, a.key_width = dk, a.value_width = dv;
+    a.sinks = sinks.data, a.window = window;
     COMPUTE(run_attend(&a));
+}
+
+static bool normalize(Loans *loans, PyObject *args) {
+    PyObject *x, *weight_in, *out;
+    Norm n = {.rows = UNKNOWN, .heads = UNKNOWN, .width = UNKNOWN};
+    Strided weight;
+    if (!PyArg_ParseTuple(args, "OOfO:normalize", &x, &weight_in, &n.epsilon, &out) ||
+        !borrow_floats(loans, x, "x", STRIDED, SHAPE(&n.rows, &n.heads, &n.width), &n.x) ||
+        !borrow_floats(loans, weight_in, "weight", CONTIGUOUS, SHAPE(&n.width), &weight) ||
+        !borrow_floats(loans, out, "out", STRIDED | WRITABLE, SHAPE(&n.rows, &n.heads, &n.width),
+                       &n.out))
+        return false;
+    n.weight = weight.data;
+    COMPUTE(run_normalize(&n));
+}
+
+static bool rotate(Loans *loans, PyObject *args) {
+    PyObject *x, *cos_in, *sin_in;
+    Rotation r = {.rows = UNKNOWN, .heads = UNKNOWN, .pairs = UNKNOWN};
+    ptrdiff_t width = UNKNOWN;
+    Strided cos, sin;
+    if (!PyArg_ParseTuple(args, "OOO:rotate", &x, &cos_in, &sin_in) ||
+        !borrow_floats(loans, x, "x", STRIDED | WRITABLE, SHAPE(&r.rows, &r.heads, &width), &r.x) ||
+        !borrow_floats(loans, cos_in, "cos", CONTIGUOUS, SHAPE(&r.rows, &r.pairs), &cos) ||
+        !borrow_floats(loans, sin_in, "sin", CONTIGUOUS, SHAPE(&r.rows, &r.pairs), &sin))
+        return false;
+    if (r.pairs > width / 2) return FAIL(ValueError, "x must have two channels for each angle");
+    r.cos = cos.data, r.sin = sin.data;
+    COMPUTE(run_rotate(&r));
 }
 
 static bool convolve(Loans *loans, PyObject *args) {
@@ -170,8 +206,9 @@ static bool delta_rule(Loans *loans, PyObject *args) {
     COMPUTE(run_delta_rule(&rule));
 }
 
-#define EACH_KERNEL(X) \
-    X(matmul) X(matmul_heads) X(glu) X(experts) X(mix) X(attend) X(convolve) X(delta_rule)
+#define EACH_KERNEL(X)                                                                  \
+    X(matmul) X(matmul_heads) X(glu) X(experts) X(mix) X(attend) X(normalize) X(rotate) \
+    X(convolve) X(delta_rule)
 
 // However a kernel's function ends, what it borrowed is returned.
 #define X(name)                                                  \
