@@ -37,3 +37,7 @@ class BudgetError(DeltafinError):
 
 class DaemonError(DeltafinError):
     """The daemon cannot be started or reached."""
+
+
+class PoolError(DeltafinError):
+    """A host of a pool is lost, or does not fit the others."""

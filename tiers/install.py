@@ -9,6 +9,7 @@ import msgspec
 
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.files import read_record, write_record
+from deltafin.tiers.host_share import WHOLE, HostShare
 
 VERSION = 1
 INSTALL = "install.json"
@@ -39,6 +40,8 @@ class Terms(msgspec.Struct, frozen=True):
     """And those that were found not to. The model is not run until they are repaired."""
     mends: int = 0
     """Goes up when a unit gets other bytes than it had. Saved state is keyed by it."""
+    host_share: HostShare = WHOLE
+    """What `setup` installs here."""
 
 
 class Install:
