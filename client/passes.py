@@ -6,7 +6,7 @@ Rows may leave between any two layers, and rejoin a later pass where they left.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -95,7 +95,7 @@ def _compute(network: Network, parts: Parts, layer: int, steps: list[Step]) -> N
                 chosen[1][span.rows].astype(WEIGHT),
             )
         if layer in step.taps:
-            step.residuals[layer] = stream[0][0, span.rows]
+            step.residuals[layer] = mx.array(stream[0][0, span.rows])
     _move(steps, layer + 1, stream)
 
 
@@ -124,8 +124,9 @@ def _gather(found: Sequence[_Place | None]) -> Stream:
     in_order = [place.rows.start for place in places] == ends[:-1]
     if in_order and ends[-1] == first[0].shape[-2] and all(p.stream is first for p in places):
         return first
+    join: Any = np.concatenate if isinstance(first[0], np.ndarray) else mx.concatenate
     return [
-        mx.concatenate([place.stream[part][..., place.rows, :] for place in places], axis=-2)
+        join([place.stream[part][..., place.rows, :] for place in places], axis=-2)
         for part in range(len(first))
     ]
 

@@ -1,30 +1,41 @@
 """Linear layers and embeddings whose matrices stay in the store."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from deltafin.client.blocks.parts import Parts
-from deltafin.client.kernels.backend import Rows
 from deltafin.client.weights import Matrix
 
 
 class StoredLinear:
-    """Several matrices act as one, where mlx-lm fuses them."""
+    """Several matrices act as one. It answers in the kind of array that it is given."""
 
     def __init__(self, parts: Parts, matrices: list[Matrix], bias: mx.array | None = None) -> None:
         self.bias = bias
         self.width = sum(matrix.tensor.shape[0] for matrix in matrices)
         self._parts = parts
         self._matrices = matrices
+        self._host_bias = None if bias is None else np.array(bias.astype(mx.float32))
 
-    def rows(self) -> Iterator[Rows]:
-        return self._parts.weights.rows(self._matrices)
+    @staticmethod
+    def fused(linears: list["StoredLinear"]) -> "StoredLinear":
+        """One that gives their outputs side by side."""
+        bias = None
+        if any(each.bias is not None for each in linears):
+            bias = mx.concatenate(
+                [mx.zeros(e.width) if e.bias is None else e.bias for e in linears]
+            )
+        matrices = [matrix for each in linears for matrix in each._matrices]
+        return StoredLinear(linears[0]._parts, matrices, bias)
 
-    def __call__(self, x: mx.array) -> mx.array:
-        y = self._parts.backend.linear(x, self.rows(), self.width)
-        return y if self.bias is None else y + self.bias
+    def __call__(self, x: Any) -> Any:
+        parts = self._parts
+        y = parts.backend.linear(x, parts.weights.rows(self._matrices), self.width)
+        if self.bias is None:
+            return y
+        return y + (self._host_bias if isinstance(x, np.ndarray) else self.bias)
 
 
 class StoredEmbedding:

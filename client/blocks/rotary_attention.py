@@ -1,68 +1,82 @@
-"""Grouped-query attention with rotary positions, whole on the host: one MLX sync, not six."""
+"""Grouped-query attention with rotary positions, whole on the host."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from deltafin.client.blocks.host_norm import HostNorm
 from deltafin.client.blocks.linear import StoredLinear
 from deltafin.client.blocks.spans import Span, history_of
+from deltafin.client.kernels import _native
 from deltafin.client.kernels.caches import History
-from deltafin.client.kernels.native_backend import NativeBackend
 from deltafin.client.kernels.native_cores import attend, on_host
 from deltafin.client.leases import Array
 
 
+class _Rope(NamedTuple):
+    frequencies: bytes
+    """Float32, one for each pair of channels."""
+    stretch: float
+    """Multiplies the positions."""
+    gain: float
+
+
 class RotaryAttention:
-    def __init__(self, stock: Any, backend: NativeBackend) -> None:
-        self._backend = backend
-        self._projections: list[StoredLinear] = [getattr(stock, f"{name}_proj") for name in "qkvo"]
-        self._biases = [None if p.bias is None else on_host(p.bias) for p in self._projections]
-        self._width, self._base, self._scale = stock.head_dim, stock.rope.base, stock.scale
+    """Takes and gives NumPy arrays. `stock` may have `q_norm` and `k_norm`, and `sinks`."""
+
+    def __init__(self, stock: Any, width: int, scale: float, window: int) -> None:
+        self._qkv = StoredLinear.fused([stock.q_proj, stock.k_proj, stock.v_proj])
+        self._out = stock.o_proj
+        self._width, self._scale, self._window = width, scale, window
+        self._heads = stock.q_proj.width // width
+        self._turned = self._heads + stock.k_proj.width // width
+        self._norms = [HostNorm(stock[name]) for name in ("q_norm", "k_norm") if name in stock]
+        self._sinks = on_host(stock.sinks.astype(mx.float32)) if "sinks" in stock else None
+        self._rope = _describe(stock.rope)
 
     @staticmethod
     def can_replace(stock: Any) -> bool:
-        rope = stock.rope
-        return type(rope).__name__ == "RoPE" and rope.scale == 1 and not rope.traditional
+        known = type(stock.rope).__name__ in ("RoPE", "Llama3RoPE", "YarnRoPE")
+        return known and not stock.rope.traditional
 
     def make_cache(self) -> History:
         return History()
 
-    def __call__(self, x: mx.array, mask: None, spans: list[Span]) -> mx.array:
-        hidden = on_host(x)[0]
-        rows, width = len(hidden), self._width
-        q, k, v = (self._project(index, hidden).reshape(rows, -1, width) for index in range(3))
-        runs = tuple((span.before.offset, span.rows.stop - span.rows.start) for span in spans)
-        turns = _turns(runs, width, self._base)
-        q, k = _rotate(q, *turns), _rotate(k, *turns)
-        mixed = [
-            attend(q[span.rows], keys, values, self._scale)
-            for span in spans
-            for keys, values in [history_of(span).extend(k[span.rows], v[span.rows])]
-        ]
-        return mx.array(self._project(3, np.concatenate(mixed).reshape(rows, -1))[None])
+    def __call__(self, x: Array, mask: None, spans: list[Span]) -> Array:
+        rows, heads, turned = x.shape[1], self._heads, self._turned
+        qkv = self._qkv(x).reshape(rows, -1, self._width)
+        q, k, v = qkv[:, :heads], qkv[:, heads:turned], qkv[:, turned:]
+        for norm, part in zip(self._norms, (q, k), strict=False):
+            norm.in_place(part)
+        runs = tuple([(span.before.offset, span.rows.stop - span.rows.start) for span in spans])
+        _native.rotate(qkv[:, :turned], *_turns(runs, self._rope))
+        mixed = np.empty(q.shape, np.float32)
+        for span in spans:
+            own = span.rows
+            keys, values = history_of(span).extend(k[own], v[own])
+            attend(q[own], keys, values, self._scale, mixed[own], self._sinks, self._window)
+        return self._out(mixed.reshape(1, rows, -1))  # type: ignore[no-any-return]
 
-    def _project(self, index: int, x: Array) -> Array:
-        projection, bias = self._projections[index], self._biases[index]
-        y = self._backend.project(x, projection.rows(), projection.width)
-        return y if bias is None else y + bias
+
+def _describe(rope: Any) -> _Rope:
+    if "_freqs" in rope:
+        frequencies = 1 / np.array(rope._freqs, np.float64)
+    else:
+        frequencies = rope.base ** -(np.arange(0, rope.dims, 2) / rope.dims)
+    stretch, gain = getattr(rope, "scale", 1.0), getattr(rope, "mscale", 1.0)
+    return _Rope(frequencies.astype(np.float32).tobytes(), stretch, gain)
 
 
 @functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same.
-def _turns(runs: tuple[tuple[int, int], ...], width: int, base: float) -> tuple[Array, Array]:
-    """The cosines, and the signed sines, as [rows, 1, 2, width / 2]. Float32, as in training.
+def _turns(runs: tuple[tuple[int, int], ...], rope: _Rope) -> tuple[Array, Array]:
+    """The cosines and sines as [rows, pairs], of angles that are float32, as in training.
 
     `runs` has each sequence's first position and its count of rows.
     """
-    frequencies = (base ** -(np.arange(0, width, 2) / width)).astype(np.float32)
     positions = [np.arange(first, first + rows, dtype=np.float32) for first, rows in runs]
-    angles = np.concatenate(positions)[:, None] * frequencies
-    cos, sin = (turn(angles.astype(np.float64)).astype(np.float32) for turn in (np.cos, np.sin))
-    return np.stack([cos, cos], axis=1)[:, None], np.stack([-sin, sin], axis=1)[:, None]
-
-
-def _rotate(x: Array, cos: Array, sin: Array) -> Array:
-    halves = x.reshape(*x.shape[:2], 2, -1)
-    turned: Array = halves * cos + halves[:, :, ::-1] * sin
-    return turned.reshape(x.shape)
+    stretched = np.concatenate(positions) * np.float32(rope.stretch)
+    angles = (stretched[:, None] * np.frombuffer(rope.frequencies, np.float32)).astype(np.float64)
+    cos, sin = ((rope.gain * turn(angles)).astype(np.float32) for turn in (np.cos, np.sin))
+    return cos, sin

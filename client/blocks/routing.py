@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -74,5 +75,6 @@ def _look_ahead(router: _Router, x: mx.array) -> list[list[int]]:
     if router.rescale is None:
         return []
     rows = np.asarray(x).reshape(-1, x.shape[-1])[-STEP_ROWS:]
-    ids, _ = router.choose(mx.array(rows * router.rescale))
+    guessed: Any = rows * router.rescale
+    ids, _ = router.choose(guessed if isinstance(x, np.ndarray) else mx.array(guessed))
     return list(ids.tolist())

@@ -14,8 +14,9 @@ from deltafin.client.planning import Footprint
 from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.tokenizer import Tokenizer
 
-Stream = list[mx.array]
-"""What goes from layer to layer, each [..., rows, width]. The first is the residual stream."""
+Stream = list[Any]
+"""What goes from layer to layer, in MLX or NumPy, each [..., rows, width]. The first is the
+residual stream."""
 
 
 @dataclass(frozen=True)

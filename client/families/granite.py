@@ -9,6 +9,7 @@ from mlx_lm.models import granitemoe
 
 from deltafin.client.blocks.experts import RoutedExperts, best
 from deltafin.client.blocks.grouped_attention import GroupedAttention
+from deltafin.client.blocks.host_layer import can_stay_on_host, move_to_host
 from deltafin.client.blocks.metered import metered
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase
@@ -79,41 +80,32 @@ def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
     assemble(model, resident, parts, lambda path: [f"{path}.weight"])
     args, meter = model.args, parts.weights.meter
     caches = []
+    on_host = can_stay_on_host(model.layers[0], parts)
     for number, layer in enumerate(model.layers):
-        attention = _attention(layer.self_attn, parts)
+        stock, norm = layer.self_attn, layer.post_attention_layernorm.weight
+        if on_host:
+            attention = move_to_host(layer, stock.head_dim, stock.scale)
+        else:
+            attention = GroupedAttention(stock)
         caches.append(attention.make_cache)
         layer.self_attn = metered(attention, meter, Phase.ATTENTION)
-        mixture = Mixture(
-            layer.block_sparse_moe, number, parts, layer.post_attention_layernorm.weight
-        )
+        mixture = Mixture(layer.block_sparse_moe, number, parts, norm)
         layer.block_sparse_moe = metered(mixture, meter, Phase.EXPERTS)
     body = model.model
     head = body.embed_tokens.as_linear if args.tie_word_embeddings else model.lm_head
+    place: Any = np.array if on_host else mx.array
     return Network(
         stock=model,
         embed=body.embed_tokens,
-        enter=lambda ids: [body.embed_tokens(ids) * body.embedding_multiplier],
+        enter=lambda ids: [place(body.embed_tokens(ids)) * body.embedding_multiplier],
         layer=lambda number, stream, spans: [body.layers[number](stream[0], None, spans)],
-        leave=lambda stream: body.norm(stream[0]),
+        leave=lambda stream: body.norm(mx.array(stream[0])),
         head=lambda hidden: head(hidden) / args.logits_scaling,
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
         vocabulary=args.vocab_size,
         context=count(vars(args), "max_position_embeddings", most=1 << 31),
     )
-
-
-def _attention(stock: Any, parts: Parts) -> Any:
-    if parts.backend.name != "native":
-        return GroupedAttention(stock)
-    # Imported here, since the native kernels may be missing.
-    from deltafin.client.blocks.rotary_attention import RotaryAttention
-    from deltafin.client.kernels.native_backend import NativeBackend
-
-    assert isinstance(parts.backend, NativeBackend)
-    if RotaryAttention.can_replace(stock):
-        return RotaryAttention(stock, parts.backend)
-    return GroupedAttention(stock)
 
 
 FAMILY = Family(_stock, _footprint, _build, TemplateChat)

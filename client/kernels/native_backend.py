@@ -1,6 +1,7 @@
 """The native back end: threaded SIMD on the CPU, which reads slots where they lie."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -15,8 +16,12 @@ from deltafin.client.kernels.native_cores import (
 )
 from deltafin.client.leases import Array
 
+Values = TypeVar("Values", mx.array, Array)
+
 
 class NativeBackend:
+    """It takes activations in NumPy as well as in MLX, and answers in kind."""
+
     name = "native"
     device = mx.Device(mx.cpu)
     most_rows = 4096
@@ -26,20 +31,16 @@ class NativeBackend:
         plural = "s" * (threads > 1)
         self.description = f"{_native.selected()} on {threads} thread{plural}"
 
-    def project(self, x: Array, pieces: Iterable[Rows], width: int) -> Array:
-        """`linear` for blocks that stay on the host."""
-        out = np.empty((len(x), width), np.float32)
+    def linear(self, x: Values, pieces: Iterable[Rows], width: int) -> Values:
+        rows = _as_rows(x)
+        out = np.empty((len(rows), width), np.float32)
         for first, weight, _ in pieces:
-            _native.matmul(x, weight, out[:, first : first + len(weight.data)])
-        return out
-
-    def linear(self, x: mx.array, pieces: Iterable[Rows], width: int) -> mx.array:
-        out = self.project(_as_rows(x), pieces, width)
-        return mx.array(out.reshape(*x.shape[:-1], width))
+            _native.matmul(rows, weight, out[:, first : first + len(weight.data)])
+        return _like(x, out)
 
     def experts(
-        self, x: mx.array, batches: Iterable[list[Job]], weights: Array, activation: Activation
-    ) -> mx.array:
+        self, x: Values, batches: Iterable[list[Job]], weights: Array, activation: Activation
+    ) -> Values:
         rows = _as_rows(x)
         outputs = np.empty((*weights.shape, rows.shape[1]), np.float32)
         for jobs in batches:
@@ -52,17 +53,17 @@ class NativeBackend:
                     group, work = [], 0
         mixed = np.empty_like(rows)
         _native.mix(outputs, weights, mixed)
-        return mx.array(mixed.reshape(x.shape))
+        return _like(x, mixed)
 
-    def glu(self, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+    def glu(self, gate: Values, up: Values, activation: Activation) -> Values:
         out = np.empty(gate.shape, np.float32)
         _native.glu(on_host(gate), on_host(up), out, activation.beta, activation.linear_beta)
-        return mx.array(out)
+        return _like(gate, out)
 
     def router(self, weight: mx.array) -> Router:
         data = on_host(weight)
 
-        def logits(x: mx.array) -> Array:
+        def logits(x: mx.array | Array) -> Array:
             rows = _as_rows(x)
             out = np.empty((len(rows), len(data)), np.float32)
             _native.matmul(rows, (data, None), out)
@@ -77,5 +78,10 @@ class NativeBackend:
         return NativeAttention(latent)
 
 
-def _as_rows(x: mx.array) -> Array:
+def _as_rows(x: mx.array | Array) -> Array:
     return on_host(x).reshape(-1, x.shape[-1])
+
+
+def _like(x: Values, rows: Array) -> Values:
+    shaped = rows.reshape(*x.shape[:-1], rows.shape[-1])
+    return shaped if isinstance(x, np.ndarray) else mx.array(shaped)

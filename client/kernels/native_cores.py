@@ -13,21 +13,37 @@ WORK_PER_CALL = 4_000_000_000
 LATENT_ROWS = 64  # An absorbed row is 0.4 MB at K3's width.
 
 
-def on_host(array: mx.array) -> Array:
+def on_host(array: mx.array | Array) -> Array:
     """Evaluates the array, and views it without a copy where it is contiguous."""
+    if isinstance(array, np.ndarray):
+        return array
     if array.dtype == mx.bfloat16:
         array = array.view(mx.uint16)
     return np.ascontiguousarray(array)
 
 
-def attend(queries: Array, keys: Array, values: Array, scale: float) -> Array:
+def attend(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    scale: float,
+    out: Array | None = None,
+    sinks: Array | None = None,
+    window: int = 0,
+) -> Array:
     """Causal attention of queries [rows, heads, width], which are the last positions."""
     rows, heads, width = queries.shape
     positions = keys.shape[1]
-    out = np.empty((rows, heads, values.shape[2]), np.float32)
-    for part in row_slices(rows, WORK_PER_CALL // (2 * heads * width * positions)):
-        seen = positions - rows + part.stop
-        _native.attend(queries[part], keys[:, :seen], values[:, :seen], scale, out[part])
+    out = np.empty((rows, heads, values.shape[2]), np.float32) if out is None else out
+    step = max(1, WORK_PER_CALL // (2 * heads * width * positions))
+    if rows <= step:
+        _native.attend(queries, keys, values, scale, out, sinks, window)
+        return out
+    for part in row_slices(rows, step):
+        seen = slice(positions - rows + part.stop)
+        _native.attend(
+            queries[part], keys[:, seen], values[:, seen], scale, out[part], sinks, window
+        )
     return out
 
 
