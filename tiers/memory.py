@@ -3,10 +3,10 @@
 import _posixshmem  # shm_open itself: `multiprocessing` unlinks what any process attached.
 import contextlib
 import errno
-import mmap
 import os
 import sys
 
+from deltafin.tiers import huge_pages
 from deltafin.tiers.errors import BudgetError
 
 
@@ -18,16 +18,15 @@ class Segment:
         self._descriptor = -1
         try:
             try:
-                self._descriptor = _reserve(_create(name), size)
+                self._descriptor, self.view = _reserve(_create(name), size)
             except OSError:
                 unlink(name)
                 if sys.platform != "linux":
                     raise
                 # A container's /dev/shm is often 64 MB. Anonymous memory has no such limit.
-                self._descriptor = _reserve(os.memfd_create(name.lstrip("/")), size)
+                self._descriptor, self.view = _reserve(os.memfd_create(name.lstrip("/")), size)
                 os.fchmod(self._descriptor, 0o600)
                 self.address = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-            self.view = memoryview(mmap.mmap(self._descriptor, size))
         except OSError as error:
             unlink(name)
             if self._descriptor >= 0:
@@ -44,7 +43,7 @@ class Segment:
         self.view = memoryview(b"")
 
 
-def attach(address: str, name: str, size: int, writable: bool = False) -> mmap.mmap:
+def attach(address: str, name: str, size: int, writable: bool = False) -> memoryview:
     """Maps the segment called `name`. Raises FileNotFoundError if it is gone."""
     flags = os.O_RDWR if writable else os.O_RDONLY
     descriptor = os.open(address, flags) if _is_path(address) else _posixshmem.shm_open(name, flags)
@@ -54,8 +53,7 @@ def attach(address: str, name: str, size: int, writable: bool = False) -> mmap.m
             target = os.readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
             if not target.startswith(f"/memfd:{name.lstrip('/')} "):
                 raise FileNotFoundError(errno.ENOENT, "The segment is gone", name)
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return mmap.mmap(descriptor, size, access=access)
+        return huge_pages.map_shared(descriptor, size, writable)
     finally:
         os.close(descriptor)
 
@@ -73,13 +71,15 @@ def _create(name: str) -> int:
     return int(_posixshmem.shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
 
 
-def _reserve(descriptor: int, size: int) -> int:
+def _reserve(descriptor: int, size: int) -> tuple[int, memoryview]:
     try:
         os.ftruncate(descriptor, size)
+        view = huge_pages.map_shared(descriptor, size, writable=True)
+        huge_pages.request(descriptor, view)
         if hasattr(os, "posix_fallocate"):
             # Else a page beyond the file system's room is a SIGBUS when it is touched.
             os.posix_fallocate(descriptor, 0, size)
     except OSError:
         os.close(descriptor)
         raise
-    return descriptor
+    return descriptor, view

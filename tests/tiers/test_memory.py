@@ -1,13 +1,18 @@
 import contextlib
 import errno
+import mmap
 import os
+import re
 import secrets
 import sys
+from pathlib import Path
 
 import pytest
 
-from deltafin.tiers import machine, memory
+from deltafin.tiers import huge_pages, machine, memory
 from deltafin.tiers.errors import BudgetError
+
+LARGE = 2 * huge_pages.SIZE + 16384
 
 
 @pytest.fixture
@@ -15,15 +20,54 @@ def name():
     return f"/deltafin-test-{secrets.token_hex(4)}"
 
 
-def test_a_client_sees_the_daemons_writes_and_cannot_write(name):
-    with contextlib.closing(memory.Segment(name, 16384)) as segment:
-        mapped = memory.attach(segment.address, name, 16384)
-        segment.view[:2] = b"hi"
-        assert mapped[:2] == b"hi"
+@pytest.mark.parametrize("size", [16384, LARGE])
+def test_a_client_sees_the_daemons_writes_and_cannot_write(name, size):
+    with contextlib.closing(memory.Segment(name, size)) as segment:
+        mapped = memory.attach(segment.address, name, size)
+        assert mapped == bytes(size)
+        segment.view[:2] = segment.view[-2:] = b"hi"
+        assert mapped[:2] == mapped[-2:] == b"hi"
         with pytest.raises(TypeError):
             mapped[0] = 0
     with pytest.raises(FileNotFoundError):
-        memory.attach(segment.address, name, 16384)
+        memory.attach(segment.address, name, size)
+
+
+def mappings_of(name):
+    """For each mapping in this process, its permissions and its bytes on large pages."""
+    pattern = rf" (\S+) \S+ \S+ \d+ +/dev/shm{name}\b.*?ShmemPmdMapped: +(\d+)"
+    found = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL)
+    return sorted((permissions, int(size) * 1024) for permissions, size in found)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has such pages.")
+def test_both_sides_map_the_same_large_pages_until_their_last_view_is_dropped(name):
+    with contextlib.closing(memory.Segment(name, LARGE)) as segment:
+        part = memory.attach(segment.address, name, LARGE)[1:]
+        assert part == segment.view[1:]
+        (client, seen), (daemon, granted) = mappings_of(name)
+        assert (client, daemon, seen) == ("r--s", "rw-s", granted)
+    assert len(mappings_of(name)) == 1
+    del part
+    assert not mappings_of(name)
+    if not granted and not grants_large_pages():
+        pytest.skip("This system grants no large pages now.")
+    assert granted in (huge_pages.SIZE, 2 * huge_pages.SIZE)  # Free memory may be in pieces.
+
+
+def grants_large_pages():
+    with mmap.mmap(-1, LARGE, mmap.MAP_PRIVATE) as private, contextlib.suppress(OSError):
+        private.write(bytes(LARGE))
+        private.madvise(25)
+        return "[deny]" not in Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled").read_text()
+    return False
+
+
+def test_a_segment_works_where_large_pages_are_refused(name, monkeypatch):
+    monkeypatch.setattr(huge_pages, "_MADV_COLLAPSE", 9999)
+    with contextlib.closing(memory.Segment(name, LARGE)) as segment:
+        segment.view[-2:] = b"hi"
+        assert memory.attach(segment.address, name, LARGE) == bytes(LARGE - 2) + b"hi"
 
 
 def test_full_shared_memory_falls_back_on_linux_and_is_a_sentence_elsewhere(name, monkeypatch):
