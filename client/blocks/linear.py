@@ -32,7 +32,7 @@ class StoredLinear:
 
     def __call__(self, x: Any) -> Any:
         parts = self._parts
-        y = parts.backend.linear(x, parts.weights.rows(self._matrices), self.width)
+        y: Any = parts.backend.linear(x, parts.weights.rows(self._matrices), self.width)
         if self.bias is None:
             return y
         return y + (self._host_bias if isinstance(x, np.ndarray) else self.bias)

@@ -1,7 +1,7 @@
 """The native back end: threaded SIMD on the CPU, which reads slots where they lie."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +16,7 @@ from deltafin.client.kernels.native_cores import (
 )
 from deltafin.client.leases import Array
 
-Values = TypeVar("Values", mx.array, Array)
+Values = TypeVar("Values", bound=mx.array | Array)
 
 
 class NativeBackend:
@@ -44,7 +44,8 @@ class NativeBackend:
         rows = _as_rows(x)
         outputs = np.empty((*weights.shape, rows.shape[1]), np.float32)
         for jobs in batches:
-            group, work = [], 0
+            group: list[Any] = []
+            work = 0
             for job in jobs:
                 group.append((*job.expert, job.positions))
                 work += 3 * len(job.positions) * len(job.expert.gate.data) * rows.shape[1]
@@ -84,4 +85,4 @@ def _as_rows(x: mx.array | Array) -> Array:
 
 def _like(x: Values, rows: Array) -> Values:
     shaped = rows.reshape(*x.shape[:-1], rows.shape[-1])
-    return shaped if isinstance(x, np.ndarray) else mx.array(shaped)
+    return cast(Values, shaped if isinstance(x, np.ndarray) else mx.array(shaped))
