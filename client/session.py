@@ -124,11 +124,14 @@ class Session:
             self._leases.drop(units)
             self._flush()
 
-    def take(self, units: Collection[int]) -> list[Lease]:
-        """Waits for at least one of the units, and gives all that have come. `finish` them."""
+    def take(self, units: Collection[int], idle: Callable[[], None] | None = None) -> list[Lease]:
+        """Waits for at least one of the units, and gives all that have come. `finish` them.
+
+        `idle` is called before any wait, and may `finish` leases.
+        """
         with self._lock:
             if not self._leases.holds_all(units):
-                self._surviving(lambda: self._wait(units))
+                self._surviving(lambda: self._wait(units, idle))
             held = self._leases.held
             leases = [held[unit] for unit in units if unit in held]
             for lease in leases:
@@ -296,7 +299,7 @@ class Session:
             self._apply(reply)
         return reply
 
-    def _wait(self, units: Collection[int]) -> None:
+    def _wait(self, units: Collection[int], idle: Callable[[], None] | None) -> None:
         link, leases = self._link, self._leases
         assert link
         self._drain(link)
@@ -306,6 +309,8 @@ class Session:
                 raise StoreError(leases.failed.pop(failed[0]))
             if any(unit in leases.held for unit in units):
                 return
+            if idle:
+                idle()
             self._flush()
             self._apply(link.receive())
             self._drain(link)

@@ -15,6 +15,7 @@ import platformdirs
 from deltafin.tiers.default import default_name
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.home import Home
+from deltafin.tiers.hosts import hosted_name, is_hosted, parse_address, split_hosted
 from deltafin.tiers.names import Hub, Origin, find_origin
 from deltafin.tiers.sizes import parse_size
 from deltafin.tiers.text_files import decode_text
@@ -45,6 +46,12 @@ class Settings:
     """`auto`, `off`, `ngram` or a model."""
     saved_state: int | None = None
     """The most that saved conversations take on the disk. None picks a size; 0 saves none."""
+    gpu_memory: int | None = None
+    """The most weights kept on a GPU with memory of its own. None picks a size; 0 keeps none."""
+    store: str | None = None
+    """The address of another host's daemon, which the model is read from."""
+    listen: str | None = None
+    """Where this host's daemon serves other hosts."""
     api_key: str | None = field(default=None, repr=False)
     """What the clients of `deltafin serve` must show."""
     server_max_tokens: int | None = None
@@ -54,6 +61,10 @@ class Settings:
 
     def origin(self) -> Origin:
         """The model that was named, else the one last set up, else Granite."""
+        if self.model and is_hosted(self.model):
+            return Origin(hosted_name(*split_hosted(self.model)))
+        if self.store:
+            return Origin(hosted_name(self.store, self.model))
         if self.model is not None:
             return find_origin(self.model)
         name = default_name(self.home.models)
@@ -107,7 +118,7 @@ def _draft(text: str) -> str:
     return text.lower() if text.lower() in ("auto", "off", "ngram") else text
 
 
-def _saved_state(text: str) -> int | None:
+def _size_or_off(text: str) -> int | None:
     words: dict[str, int | None] = {"auto": None, "off": 0, "false": 0, "no": 0, "0": 0}
     return words[text.lower()] if text.lower() in words else parse_size(text)
 
@@ -139,7 +150,10 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     ),
     "trace_path": _trace_file,
     "draft": _draft,
-    "saved_state": _saved_state,
+    "saved_state": _size_or_off,
+    "gpu_memory": _size_or_off,
+    "store": lambda text: None if text.lower() in ("local", "off") else parse_address(text),
+    "listen": lambda text: None if text.lower() == "off" else parse_address(text, to_listen=True),
     "api_key": _api_key,
     "server_max_tokens": _count,
 }
@@ -240,6 +254,9 @@ def daemon_environment(home: Home) -> dict[str, str]:
 def require_true_float32() -> None:
     """On CUDA and M5-class GPUs MLX rounds float32 products by default, which changes tokens."""
     os.environ["MLX_ENABLE_TF32"] = "0"
+    # CUDA graphs pay only where one repeats, and MLX raises once it has seen 800 different ones.
+    os.environ.setdefault("MLX_USE_CUDA_GRAPHS", "0")
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 
 def _spelled(flag: object) -> object:

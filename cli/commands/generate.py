@@ -6,91 +6,25 @@ from typing import Annotated, Any
 
 import typer
 
-from deltafin.cli.shell import Json, Memory, ModelName, announced_settings, print_json, say
+from deltafin.cli.flags import OPTIONS, SETTINGS, given, with_flags
+from deltafin.cli.shell import Json, announced_settings, print_json, say
 from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
 
-MaxNew = Annotated[int | None, typer.Option(metavar="N", min=1, help="The most tokens to make.")]
-Backend = Annotated[str | None, typer.Option(metavar="auto|mlx|native", help="What computes.")]
-Spine = Annotated[
-    str | None,
-    typer.Option(
-        metavar="auto|int8|original", help="The lossy int8 spine, or the unchanged weights."
-    ),
-]
-Draft = Annotated[
-    str | None,
-    typer.Option(
-        metavar="auto|off|ngram|MODEL",
-        help="What guesses tokens, such as a small model (alias, repo or folder).",
-    ),
-]
-Trace = Annotated[bool, typer.Option("--trace", help="Write the routers' choices to a file.")]
-TracePath = Annotated[str | None, typer.Option(metavar="FILE", help="Where that trace goes.")]
-Profile = Annotated[bool, typer.Option("--profile", help="Show where the time and bytes went.")]
 Prompt = Annotated[str | None, typer.Argument(help="Read from standard input if that is piped.")]
-Effort = Annotated[str | None, typer.Option(metavar="low|high|max|off", help="How much K3 thinks.")]
-ThinkBudget = Annotated[
-    int | None, typer.Option(metavar="N", min=0, help="End the thinking after N tokens.")
-]
-Temperature = Annotated[
-    float | None, typer.Option(metavar="T", min=0, help="Sample. Without it, decoding is greedy.")
-]
-TopP = Annotated[
-    float | None,
-    typer.Option(metavar="P", min=0, max=1, help="Sample among the likeliest tokens that have P."),
-]
-Seed = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same sample.")]
-Stop = Annotated[
-    list[str] | None, typer.Option(metavar="TEXT", help="End before this text. It may be repeated.")
-]
-Logprobs = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N", min=0, help="Add log-probabilities to the JSON, with N alternatives."
-    ),
-]
-
-_SETTINGS = (
-    "model",
-    "memory",
-    "backend",
-    "spine",
-    "draft",
-    "effort",
-    "trace_path",
-    "trace",
-    "profile",
-)
-_OPTIONS = "max_new", "think_budget", "temperature", "top_p", "seed", "stop", "logprobs"
 
 
 @app.command()
+@with_flags(SETTINGS | OPTIONS)
 def chat(
-    context: typer.Context,
     prompt: Prompt = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     go_on: Annotated[
         bool, typer.Option("--continue", help="Go on with the last conversation, or its answer.")
     ] = False,
-    model: ModelName = None,
-    max_new: MaxNew = None,
-    effort: Effort = None,
-    think_budget: ThinkBudget = None,
-    temperature: Temperature = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    stop: Stop = None,
-    logprobs: Logprobs = None,
-    memory: Memory = None,
-    backend: Backend = None,
-    spine: Spine = None,
-    draft: Draft = None,
-    trace: Trace = False,
-    trace_path: TracePath = None,
-    profile: Profile = False,
     json: Json = False,
+    **flags: Any,
 ) -> None:
     """Answer one prompt, or without one hold a conversation."""
     from deltafin.cli.answers import Answers
@@ -99,7 +33,7 @@ def chat(
 
     is_interactive = prompt is None and sys.stdin and sys.stdin.isatty()
     text = None if is_interactive else _prompt(prompt, may_be_absent=go_on)
-    flags, options = _given(context, _SETTINGS), _options(context, json)
+    flags, options = given(flags, SETTINGS), _options(flags, json)
     past = read_last_chat(load_settings(**flags)) if go_on else Record()
     if go_on and not (is_interactive or text or past.unfinished):
         raise InputError("The last answer is complete: give a prompt to go on from it.")
@@ -115,36 +49,23 @@ def chat(
 
 
 @app.command()
+@with_flags(SETTINGS | OPTIONS, without=("effort", "think_budget"), max_new=256)
 def complete(
-    context: typer.Context,
     prompt: Prompt = None,
-    model: ModelName = None,
-    max_new: MaxNew = 256,
-    temperature: Temperature = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    stop: Stop = None,
-    logprobs: Logprobs = None,
-    memory: Memory = None,
-    backend: Backend = None,
-    spine: Spine = None,
-    draft: Draft = None,
-    trace: Trace = False,
-    trace_path: TracePath = None,
-    profile: Profile = False,
     json: Json = False,
+    **flags: Any,
 ) -> None:
     """Continue a text, with no chat format."""
     from deltafin.cli.answers import Answers
 
-    text, options = _prompt(prompt, may_be_blank=True), _options(context, json)
-    with Answers(json, **_given(context, _SETTINGS)) as answers:
+    text, options = _prompt(prompt, may_be_blank=True), _options(flags, json)
+    with Answers(json, **given(flags, SETTINGS)) as answers:
         answers.show_only(lambda: answers.model.complete(text, **options))
 
 
 @app.command()
+@with_flags(SETTINGS | OPTIONS, without=("profile",))
 def batch(
-    context: typer.Context,
     source: Annotated[
         Path, typer.Argument(metavar="IN.jsonl", help="A JSON request on each line.")
     ],
@@ -152,27 +73,13 @@ def batch(
     parallel: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most requests that share a pass.")
     ] = 8,
-    model: ModelName = None,
-    max_new: MaxNew = None,
-    effort: Effort = None,
-    think_budget: ThinkBudget = None,
-    temperature: Temperature = None,
-    top_p: TopP = None,
-    seed: Seed = None,
-    stop: Stop = None,
-    logprobs: Logprobs = None,
-    memory: Memory = None,
-    backend: Backend = None,
-    spine: Spine = None,
-    draft: Draft = None,
-    trace: Trace = False,
-    trace_path: TracePath = None,
     json: Json = False,
+    **flags: Any,
 ) -> None:
     """Answer a file of requests in shared passes. Run it again to go on where it stopped."""
     from deltafin.cli.batch import run_batch
 
-    run_batch(source, target, parallel, _given(context, _OPTIONS), _given(context, _SETTINGS), json)
+    run_batch(source, target, parallel, given(flags, OPTIONS), given(flags, SETTINGS), json)
 
 
 @app.command()
@@ -188,30 +95,24 @@ def forget(json: Json = False) -> None:
         say(f"Deleted {format_size(size)} of saved state." if size else "Nothing was saved.")
 
 
-def _given(context: typer.Context, names: tuple[str, ...]) -> dict[str, Any]:
-    """Those of the command's flags that were given."""
-    values = {name: context.params.get(name) for name in names}
-    return {name: v for name, v in values.items() if v is not None and v is not False and v != ()}
-
-
-def _options(context: typer.Context, as_json: bool) -> dict[str, Any]:
+def _options(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
     from deltafin.client.decoding.request import Options
 
-    options = _given(context, _OPTIONS)
+    options = given(flags, OPTIONS)
     Options(**options)  # Refused now, and not after the model has loaded.
     if "logprobs" in options and not as_json:
         raise InputError("Only the JSON shows log-probabilities: add --json.")
     return options
 
 
-def _prompt(given: str | None, may_be_blank: bool = False, may_be_absent: bool = False) -> str:
-    if given is None and sys.stdin and not sys.stdin.isatty():
+def _prompt(text: str | None, may_be_blank: bool = False, may_be_absent: bool = False) -> str:
+    if text is None and sys.stdin and not sys.stdin.isatty():
         from deltafin.tiers.text_files import decode_text
 
         # The last line break belongs to `echo` or the editor, not to the prompt.
-        given = decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
-    if not given and may_be_absent:
+        text = decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+    if not text and may_be_absent:
         return ""
-    if not given or (given.isspace() and not may_be_blank):
+    if not text or (text.isspace() and not may_be_blank):
         raise InputError("The prompt is empty: give one as an argument or on standard input.")
-    return given
+    return text

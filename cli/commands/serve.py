@@ -5,16 +5,15 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.commands.generate import Backend, Draft, Effort, Spine
-from deltafin.cli.shell import Memory, ModelName
+from deltafin.cli.flags import SETTINGS, with_flags
 from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
 
 
 @app.command()
+@with_flags(SETTINGS, without=("trace", "trace_path", "profile"))
 def serve(
-    model: ModelName = None,
     host: Annotated[
         str, typer.Option(metavar="H", help="Any but a loopback address needs an API key.")
     ] = "127.0.0.1",
@@ -34,11 +33,7 @@ def serve(
     parked_memory: Annotated[
         str, typer.Option(metavar="SIZE", help="For the work of clients that have hung up.")
     ] = "auto",
-    effort: Effort = None,
-    memory: Memory = None,
-    backend: Backend = None,
-    spine: Spine = None,
-    draft: Draft = None,
+    **flags: object,
 ) -> None:
     """Answer OpenAI's API over HTTP, for chat front ends, SDKs and coding agents."""
     from deltafin.cli.interrupts import exit_on_interrupt
@@ -50,8 +45,7 @@ def serve(
         from deltafin.daemon.settings import load_settings
 
         limits = Limits(parallel, queue, _parked_memory(parked_memory))
-        flags = {"effort": effort, "memory": memory, "backend": backend, "spine": spine}
-        settings = load_settings(model=model, api_key=api_key, draft=draft, **flags)
+        settings = load_settings(api_key=api_key, **flags)
 
         from deltafin.client.server.serving import Server
 

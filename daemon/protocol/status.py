@@ -49,6 +49,33 @@ class ClientReport(msgspec.Struct, frozen=True):
     is_job: bool
 
 
+class RemoteReport(msgspec.Struct, frozen=True):
+    """Another host that has asked for something. The counts run from the listener's start."""
+
+    name: str
+    """What its key was allowed as."""
+    host: str
+    models: list[str]
+    """Those that it is reading now."""
+    units_sent: int
+    bytes_sent: int
+    under_way: int
+    idle_s: float
+
+
+class ListenerReport(msgspec.Struct, frozen=True):
+    address: str
+    key: str = ""
+    """This host's public key."""
+    allowed: int = 0
+    """How many keys may connect."""
+    refused: int = 0
+    """Connections that came with another key."""
+    clients: list[RemoteReport] = []
+    problem: str | None = None
+    """Why it does not listen, or admits nobody."""
+
+
 class Report(Message, frozen=True):
     pid: int
     uptime_s: float
@@ -65,3 +92,4 @@ class Report(Message, frozen=True):
     connected: list[ClientReport] = []
     jobs: list[JobState] = []
     drives: list[Health] = []
+    listener: ListenerReport | None = None

@@ -1,0 +1,43 @@
+"""How a daemon on another host, and a model there, are named."""
+
+import re
+
+from deltafin.tiers.errors import InputError
+from deltafin.tiers.names import ALIASES, is_repo
+
+SCHEME = "tcp://"
+PORT = 7433
+
+_ADDRESS = re.compile(r"(\*|\w[\w.-]{0,252}|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?", re.ASCII)
+
+
+def parse_address(text: str, to_listen: bool = False) -> str:
+    """As `tcp://host:port`. Only a listener may have `*` for all interfaces, or 0 for any port."""
+    if match := _ADDRESS.fullmatch(text.lower().removeprefix(SCHEME)):
+        host, port = match[1], int(match[2] or PORT)
+        is_named = text.lower().startswith(SCHEME) or match[2]
+        if is_named and port < 1 << 16 and (to_listen or (port and host != "*")):
+            return f"{SCHEME}{host}:{port}"
+    example = "*" if to_listen else "studio.local"
+    raise InputError(f"{text!r} is not an address like {SCHEME}{example}:{PORT}.")
+
+
+def is_hosted(name: str) -> bool:
+    return name.startswith(SCHEME)
+
+
+def hosted_name(address: str, model: str | None) -> str:
+    """`tcp://host:port/model`. Without a model, it means that host's default."""
+    name = ALIASES.get((model or "").lower(), model or "")
+    if name.startswith(("/", "~", "./", "../")) or ("/" in name and not is_repo(name)):
+        raise InputError(
+            f"{name} is a path, and {address} takes only names: give an alias, a repo or the "
+            "last part of a folder's path there, or use --store local."
+        )
+    return f"{address}/{name}"
+
+
+def split_hosted(name: str) -> tuple[str, str]:
+    """The address, and the model there."""
+    host, _, model = name.removeprefix(SCHEME).partition("/")
+    return parse_address(SCHEME + host), model
