@@ -23,6 +23,7 @@ from deltafin.daemon.settings import Settings
 from deltafin.tiers import int8
 from deltafin.tiers.catalog import CATALOG, Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError, StoreError
+from deltafin.tiers.host_share import WHOLE, HostShare
 from deltafin.tiers.machine import raise_file_limit
 from deltafin.tiers.names import Origin
 
@@ -36,17 +37,22 @@ Take = Callable[[Collection[int]], list[Lease]]
 
 
 class Session:
-    def __init__(self, settings: Settings, origin: Origin, observer: Observer) -> None:
+    def __init__(
+        self, settings: Settings, origin: Origin, observer: Observer, host_share: HostShare = WHOLE
+    ) -> None:
         for warning in settings.warnings:
             observer.warn(warning)
         self.settings = settings
         self.origin = origin
+        self.host_share = host_share
         self.delivered: Counter[str] = Counter()
         """Payload bytes used so far, by the tier that they came from."""
         self.joins = 0
         """Goes up with each daemon joined, which knows nothing of earlier announcements."""
         self._observer = observer
-        self._request = replace(open_request(settings, origin), spine=settings.spine)
+        self._request = replace(
+            open_request(settings, origin), spine=settings.spine, host_share=host_share
+        )
         self._memory = settings.memory
         self._reserve: Reserve | None = None
         self._link: Link | None = None
@@ -68,6 +74,8 @@ class Session:
             self._close_link()
             raise
         self.sizes: list[int] = self.catalog.sizes.tolist()
+        self.owned = host_share.units(self.catalog)
+        """For each unit, whether this host is the one to use it."""
         self._leases = Leases(self.catalog, self.model.slot_size)
         stopped = threading.Event()
         self._stop_tending = weakref.finalize(self, stopped.set)

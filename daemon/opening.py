@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 
 from deltafin.daemon.protocol import Open, Opened
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog import Catalog, Indices, Kind
 from deltafin.tiers.copies import Copies
 from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import ModelError, StoreError
@@ -21,6 +21,7 @@ from deltafin.tiers.files import NewerFormatError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.headers import Checkpoint
 from deltafin.tiers.home import Home
+from deltafin.tiers.host_share import WHOLE, HostShare
 from deltafin.tiers.install import Install
 from deltafin.tiers.int8_source import ID_SUFFIX, Int8Source, is_begun, is_built
 from deltafin.tiers.layouts import layout_for
@@ -35,7 +36,7 @@ from deltafin.tiers.models import (
     parse_config,
 )
 from deltafin.tiers.names import REVISIONS, Hub, Origin, is_repo, short_name
-from deltafin.tiers.payload import slot_size
+from deltafin.tiers.payload import Mask, slot_size
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import FolderSource, RepoSource, Source
@@ -60,17 +61,32 @@ class Model:
     heat: Heat
     original: "Model | None" = None
     """For a model with its int8 spine, the same model without."""
+    host_share: HostShare = WHOLE
+    whole: "Model | None" = None
+    """For a host's share, the model that it is a share of."""
 
     @property
     def id(self) -> str:
+        if self.whole:
+            return f"{self.whole.id}-{self.host_share}"
         return self.manifest.id + (ID_SUFFIX if self.original else "")
 
+    @functools.cached_property
+    def owned(self) -> Mask:
+        """The units that its clients use."""
+        return self.host_share.units(self.catalog)
+
+    def own(self, kind: Kind) -> Indices:
+        units = self.catalog.of_kind(kind)
+        return np.asarray(units[self.owned[units]])
+
     def opened(self) -> Opened:
-        absent, first_expert = ~self.source.local(), len(self.catalog) - self.heat.values.size
+        absent = self.owned & ~self.source.local()
+        first_expert = len(self.catalog) - self.heat.values.size
         source = (self.original or self).source
         repo = source if isinstance(source, RepoSource) else None
         return Opened(
-            self.id,
+            (self.whole or self).id,
             self.manifest.family,
             str(self.folder),
             self.slot_size,
@@ -116,8 +132,8 @@ class Opener:
             if known and (catalog := self._stored_catalog(known)):
                 model = self._model(known, catalog)
                 if purpose == "use":
-                    _check_usable(model)
-                return self._with_spine(model, request.spine)
+                    _check_usable(self._for_host(model, request.host_share))
+                return self._for_host(self._with_spine(model, request.spine), request.host_share)
             revision = (known and known.revision) or REVISIONS.get(name) or revision
             manifest, description = _describe(request, revision, on_header, local)
             model = self._model(manifest, description.catalog)
@@ -125,13 +141,15 @@ class Opener:
             size = description.catalog.total_bytes
             is_large = manifest.revision and size > LARGEST_UNASKED_DOWNLOAD
             if purpose == "use" and not known and is_large:
+                share = "" if request.host_share.is_whole else f" --share {request.host_share}"
                 raise ModelError(
                     f"{short_name(name)} is {format_size(size)}, too much to fetch unasked: "
-                    f"run `deltafin setup {short_name(name)}`, with --dry-run to see the cost."
+                    f"run `deltafin setup {short_name(name)}{share}`, with --dry-run to see the "
+                    "cost."
                 )
             if known or purpose != "look":
                 self.install(model)
-            return self._with_spine(model, request.spine)
+            return self._for_host(self._with_spine(model, request.spine), request.host_share)
 
     def with_int8(self, model: Model) -> Model:
         """The same model with its int8 spine, built or not."""
@@ -195,6 +213,12 @@ class Opener:
                 "--spine int8`, or use --spine original."
             )
         return model
+
+    def _for_host(self, model: Model, share: HostShare) -> Model:
+        if share.is_whole:
+            return model
+        variant = replace(model, host_share=share, whole=model)
+        return self._in_use.setdefault(variant.id, variant)
 
     def _lock(self, name: str) -> "threading.RLock":
         return self._locks.setdefault(name, threading.RLock())
@@ -262,6 +286,14 @@ def _check_usable(model: Model) -> None:
         raise StoreError(
             f"{wrong[0]} of {name} differs from the hub's, and could change tokens: "
             f"run `deltafin verify {name} --repair`."
+        )
+    installed, asked = source.install.terms.host_share, model.host_share
+    if installed not in (WHOLE, asked) and (model.owned & ~source.local()).any():
+        use = "all of it" if asked.is_whole else f"share {asked}"
+        raise ModelError(
+            f"Share {installed} of {name} is installed here, and this run needs {use}: make this "
+            f"host number {installed.host} of {installed.hosts} in `mlx.launch`, or run "
+            f"`deltafin setup {name} --share {asked}`."
         )
     spine = int(model.catalog.sizes[model.opened().absent_spine].sum())
     if spine > LARGEST_UNASKED_DOWNLOAD and source.problems:

@@ -234,6 +234,12 @@ def upstream_root() -> str | None:
     return os.environ.get("DELTAFIN_ROOT") or None
 
 
+def launch_variables() -> tuple[str, str | None] | None:
+    """Under `mlx.launch`: this process's rank, and on the ring back end the file of addresses."""
+    rank = os.environ.get("MLX_RANK")
+    return (rank, os.environ.get("MLX_HOSTFILE")) if rank else None
+
+
 def hub_token() -> str | None:
     """From HF_TOKEN, or the file that `hf auth login` writes."""
     from huggingface_hub import get_token  # Slow to import, and folders do not need it.

@@ -1,6 +1,7 @@
 """The messages that open a model."""
 
 from deltafin.daemon.protocol.base import Message
+from deltafin.tiers.host_share import WHOLE, HostShare
 from deltafin.tiers.names import Hub
 
 
@@ -13,6 +14,8 @@ class Open(Message, frozen=True):
     """Where the endpoint has the files, if not where the hub has them."""
     spine: str = "original"
     """Or `int8`, or `auto` for that one if it is built."""
+    host_share: HostShare = WHOLE
+    """The units that the client will use. Only they are planned for, guessed, or told absent."""
 
     @property
     def hub(self) -> Hub:
