@@ -8,12 +8,14 @@ import os
 import statistics
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-from benchmarks import k3_shaped
+from benchmarks import k3_kernels, k3_shaped
 from benchmarks.measuring import Sampler, fio, fresh_home, run_deltafin, spread
 from deltafin.client import ExpertStore, load
 from deltafin.client.control import ask_daemon, stop_daemon
@@ -23,6 +25,7 @@ from deltafin.tiers.sizes import format_size
 from support.running import Notes
 
 PROMPT = "The drive"
+TOKENS = 6
 HOG_STEP = 200_000_000
 HOG_FLOOR = 700_000_000
 """The other process waits while less than this is free, so that nothing gets killed."""
@@ -74,21 +77,80 @@ def _reads(home, model):
     tally["read"], tally["used"] = np.subtract(read(), before)
 
 
-def drive_share(folder):
-    shards = sorted(folder.glob("*.safetensors"))
-    shards = [shard for shard in shards if shard.stat().st_size > 10**9]
-    limits, rates = [fio(shards)], []
+class Targets(NamedTuple):
+    """An entry for each round. Of the two `fio` runs around a round, the faster one counts."""
+
+    fio: list[float]
+    """Bytes a second, before the first round and after each."""
+    decode: list[float]
+    """Bytes a second from the drive that decoding uses."""
+    token_s: list[float]
+    decode_share: list[float]
+    prompt_s: list[float]
+    drive_s: list[float]
+    """The prompt's bytes from the drive, at the speed of `fio`."""
+    kernels_s: list[float]
+    """The prompt's native calls alone, on weights in memory."""
+    prompt_share: list[float]
+    """Of the tighter of those two limits."""
+
+
+def targets(folder: Path, rounds: int = 3, fio_s: int = 15) -> Targets:
+    """Decoding and a 64-token prompt with `--memory 2GB`, each beside its limits."""
+    shards = [shard for shard in sorted(folder.glob("*.safetensors")) if shard.stat().st_size > 1e9]
+    answers, measured = set(), []
+    with fresh_home(), load(folder, memory="2GB", backend="native") as model:
+        with k3_kernels.recorded() as calls:
+            expected = _prompt(model)
+        speeds = [fio(shards, fio_s)]
+        for _ in range(rounds):
+            reply = model.complete(PROMPT, max_new=100)
+            next(reply)  # So that the read-ahead is as full at the start as at the end.
+            before = len(reply.output_ids)
+            decode_s, decoded, _ = _drawing(model, partial(list, itertools.islice(reply, TOKENS)))
+            token_s = decode_s / (len(reply.output_ids) - before)
+            answers.add(tuple(reply.output_ids))
+            reply.close()
+            prompt_s, prompted, ids = _drawing(model, partial(_prompt, model))
+            if ids != expected or len(answers) > 1:
+                raise SystemExit(f"The rounds gave different ids: {answers}, {expected}, {ids}")
+            kernels_s = k3_kernels.replay(calls)
+            speeds.append(fio(shards, fio_s))
+            speed, rate = max(speeds[-2:]), decoded / decode_s
+            limits = prompted / speed, kernels_s
+            measured.append(
+                (rate, token_s, rate / speed, prompt_s, *limits, max(limits) / prompt_s)
+            )
+    return Targets(speeds, *map(list, zip(*measured, strict=True)))
+
+
+def _prompt(model):
+    return model.complete(_ids(64), max_new=1).finish().output_ids
+
+
+def _drawing(model, action):
+    """The seconds that it takes, the bytes that it uses from the drive, and its result."""
+    delivered = model._engine.session.delivered
+    before = delivered["drive"]
+    seconds, result = _timed(action)
+    return seconds, delivered["drive"] - before, result
+
+
+def print_targets(folder, **options):
+    found = targets(folder, **options)
+    print(f"fio: {spread([speed / 1e9 for speed in found.fio])} GB/s")
+    print(f"Decoding: {spread(found.token_s)} s a token")
+    print(f"  {spread([rate / 1e9 for rate in found.decode])} GB/s from the drive")
+    print(f"  {spread([100 * share for share in found.decode_share], 0)}% of fio")
+    print(f"A 64-token prompt: {spread(found.prompt_s)} s")
+    print(f"  the drive alone {spread(found.drive_s)} s, the kernels {spread(found.kernels_s)} s")
+    print(f"  {spread([100 * share for share in found.prompt_share], 0)}% of the tighter limit")
+
+
+def reads(folder):
     with fresh_home() as home, load(folder, memory="2GB") as model:
         reply = model.complete(PROMPT, max_new=100)
         next(reply), next(reply)
-        for _ in range(3):
-            with _reads(home, model) as tally:
-                seconds, _ = _timed(lambda: [next(reply) for _ in range(6)])
-            rates.append(tally["used"] / seconds)
-            limits.append(fio(shards))
-        print(f"Decoding uses {spread([rate / 1e9 for rate in rates])} GB/s from the drive")
-        print(f"fio before, between and after: {spread([limit / 1e9 for limit in limits])} GB/s")
-        print(f"Share of fio's best: {statistics.median(rates) / max(limits):.0%}")
         # Between passes the read-ahead is full, at the start as at the end.
         time.sleep(2)
         with _reads(home, model) as tally:
@@ -183,7 +245,8 @@ def pressure(folder):
 
 CASES = {
     "full-size": ("sparse", full_size),
-    "drive": ("filled", drive_share),
+    "targets": ("filled", print_targets),
+    "reads": ("filled", reads),
     "rows": ("filled", rows),
     "budgets": ("filled", budgets),
     "pressure": ("filled", pressure),
