@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deltafin.client.diagnostics.profile import Meter, Phase
-from deltafin.client.kernels.backend import Rows, Weight, to_float32
+from deltafin.client.kernels.backend import Rows, Weight
 from deltafin.client.leases import DTYPES, Array, Lease
 from deltafin.client.session import Session
+from deltafin.client.stored import floats_of, stand_in, weight_in
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog import Kind, Tensor
 from deltafin.tiers.int8 import SCALES
+from deltafin.tiers.quantized import COMPANIONS
 
 HORIZON = 96
 """Spine units announced ahead. The daemon reads as many of them as it has room for."""
@@ -26,6 +28,10 @@ class Matrix:
     """A large matrix, cut by rows."""
 
     tensor: Tensor
+    form: Weight
+    """Stand-ins for the whole of its arrays."""
+    name: str
+    """Of its module."""
     units: list[int] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     """The first row in each unit."""
@@ -39,9 +45,13 @@ class Weights:
         self.matrices: dict[str, Matrix] = {}
         catalog = session.catalog
         for unit in catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
-            pieces = [p for p in catalog.pieces_of(unit) if not p.tensor.name.endswith(SCALES)]
+            every = catalog.pieces_of(unit)
+            pieces = [p for p in every if not p.tensor.name.endswith((SCALES, *COMPANIONS))]
             for piece in pieces:
-                matrix = self.matrices.setdefault(piece.tensor.name, Matrix(piece.tensor))
+                if (matrix := self.matrices.get(piece.tensor.name)) is None:
+                    name = piece.tensor.name.removesuffix(".weight")
+                    form = weight_in({p.tensor.name: stand_in(p.tensor) for p in every}, name)
+                    matrix = self.matrices[piece.tensor.name] = Matrix(piece.tensor, form, name)
                 matrix.units.append(unit)
                 matrix.rows.append(piece.row)
                 matrix.ends_last_unit = piece is pieces[-1]
@@ -68,9 +78,9 @@ class Weights:
                         yield tensor, arrays.pop(tensor).reshape(tensor.shape)
                 on_bytes(self.session.sizes[lease.unit])
 
-    def look_up(self, matrix: Matrix, ids: Array) -> Array:
+    def look_up(self, matrix: Matrix, columns: int, ids: Array) -> Array:
         """Some rows as float32. Only the units that hold them are read."""
-        found = np.empty((len(ids), matrix.tensor.shape[1]), np.float32)
+        found = np.empty((len(ids), columns), np.float32)
         wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for position, row in enumerate(ids.tolist()):
             index = bisect.bisect_right(matrix.rows, row) - 1
@@ -78,10 +88,7 @@ class Weights:
         for leases in self.arrivals(wanted, Phase.SPINE_WAIT):
             for lease in leases:
                 positions, rows = map(list, zip(*wanted[lease.unit], strict=True))
-                data, scales = _weight(lease, matrix)
-                found[positions] = to_float32(data[rows])
-                if scales is not None:
-                    found[positions] *= scales[rows, None]
+                found[positions] = floats_of(_weight(lease, matrix), columns, rows)
         return found
 
     def rows(self, matrices: list[Matrix]) -> Iterator[Rows]:
@@ -155,5 +162,8 @@ class Weights:
 
 
 def _weight(lease: Lease, matrix: Matrix) -> Weight:
-    name = matrix.tensor.name
-    return Weight(lease.tensors[name], lease.tensors.get(name + SCALES))
+    found: dict[str, Weight] = lease.prepared or {}
+    if matrix.name not in found:
+        found[matrix.name] = weight_in(lease.tensors, matrix.name)
+        lease.prepared = found
+    return found[matrix.name]

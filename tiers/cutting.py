@@ -4,7 +4,7 @@ import array
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,7 @@ from deltafin.tiers.catalog import EXTENT, PIECE, UNIT, Catalog, Kind, Table, Te
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.headers import ITEM_SIZES, Stored
 from deltafin.tiers.layouts.layout import Layout
+from deltafin.tiers.quantized import PACKED, companions_of
 from deltafin.tiers.sizes import KIB, MIB
 
 SMALLEST_UNIT = 16 * KIB
@@ -35,24 +36,28 @@ class _Sorted:
     matrices: dict[int, dict[int, Stored]] = field(default_factory=lambda: defaultdict(dict))
     experts: dict[tuple[int, int], list[Stored]] = field(default_factory=lambda: defaultdict(list))
     ends: dict[str, Stored] = field(default_factory=dict)
+    companions: dict[str, list[Stored]] = field(default_factory=dict)
+    """The scales and offsets of each quantized matrix."""
 
 
 def cut(layout: Layout, files: list[str], tensors: Iterable[Stored], name: str) -> Catalog:
     found = _sort(layout, tensors, name)
     _check_whole(layout, found, name)
+    _claim_companions(found, name)
     # Spine units take the size of an expert, so that one slot size serves both.
     expert_size = max(sum(part.length for part in parts) for parts in found.experts.values())
     size = max(expert_size, SMALLEST_UNIT)
 
-    tables = Tables()
+    tables, beside = Tables(), found.companions
     for layer, small in sorted(found.resident.items()):
         tables.add_all(Kind.RESIDENT, layer, pack(sorted(small, key=_place), size))
     if layout.head != layout.embedding:
-        lookup = pack([found.ends[layout.embedding]], min(size, LARGEST_LOOKUP))
+        lookup = pack([found.ends[layout.embedding]], min(size, LARGEST_LOOKUP), beside)
         tables.add_all(Kind.LOOKUP, -1, lookup)
     for layer, by_use in sorted(found.matrices.items()):
-        tables.add_all(Kind.MATRIX, layer, pack([by_use[use] for use in sorted(by_use)], size))
-    tables.add_all(Kind.MATRIX, -1, pack([found.ends[layout.head]], size))
+        in_order = [by_use[use] for use in sorted(by_use)]
+        tables.add_all(Kind.MATRIX, layer, pack(in_order, size, beside))
+    tables.add_all(Kind.MATRIX, -1, pack([found.ends[layout.head]], size, beside))
     for layer in layout.expert_layers:
         experts = (sorted(found.experts[layer, i], key=_place) for i in range(layout.experts))
         whole = ([(part, 0, _row_count(part)) for part in parts] for parts in experts)
@@ -92,13 +97,28 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
         is_end = tensor.name in (layout.embedding, layout.head)
         if not is_end and rest not in uses:
             found.resident[layer].append(tensor)
-        elif tensor.dtype not in FLOATS or len(tensor.shape) != 2:
+        elif tensor.dtype not in (*FLOATS, PACKED) or len(tensor.shape) != 2:
             raise _unsupported(name, tensor)
         elif is_end:
             found.ends[tensor.name] = tensor
         else:
             found.matrices[layer][uses[rest]] = tensor
     return found
+
+
+def _claim_companions(found: _Sorted, name: str) -> None:
+    """Takes them from among the resident tensors, where no layout's names leave them."""
+    small = {each.name: (each, group) for group in found.resident.values() for each in group}
+    in_layers = (matrix for by_use in found.matrices.values() for matrix in by_use.values())
+    for matrix in (*found.ends.values(), *in_layers):
+        if matrix.dtype != PACKED:
+            continue
+        own = [small[each] for each in companions_of(matrix.name) if each in small]
+        if not own or any(each.shape[:-1] != matrix.shape[:1] for each, _ in own):
+            raise _mismatch(name, f"the scales of {matrix.name} are missing or misshapen")
+        found.companions[matrix.name] = [each for each, _ in own]
+        for each, resident in own:
+            resident.remove(each)
 
 
 def _unstack(tensor: Stored, part: str, layout: Layout, name: str) -> Iterator[Stored]:
@@ -115,8 +135,8 @@ def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
             raise _mismatch(name, f"it lacks {end}")
     if not layout.expert_layers:
         raise ModelError(f"{name} is a dense model: Deltafin runs mixture-of-experts models.")
-    first = None
     for layer in layout.expert_layers:
+        first = None  # Layers may be quantized differently.
         for number in range(layout.experts):
             form = sorted(map(_form, found.experts.get((layer, number), ())))
             first = first or form
@@ -125,13 +145,19 @@ def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
                 raise _mismatch(name, why)
 
 
-def pack(tensors: list[Stored], size: int) -> Iterator[list[Rows]]:
-    """Fills units of at most `size` bytes with the tensors' rows, in order."""
+def pack(
+    tensors: list[Stored], size: int, companions: Mapping[str, list[Stored]] | None = None
+) -> Iterator[list[Rows]]:
+    """Fills units of at most `size` bytes with the tensors' rows, in order.
+
+    The same rows of a tensor's companions go with it, and their extents count as one with its own.
+    """
     unit: list[Rows] = []
     room, extents, end = size, 0, (-1, -1)
     for tensor in tensors:
         total = _row_count(tensor)
-        width = tensor.length // total
+        parts = [tensor, *(companions or {}).get(tensor.name, ())]
+        width = sum(part.length for part in parts) // total
         row = 0
         while row < total:
             joins = end == _place(tensor) and (size - room) % 8 == 0
@@ -141,11 +167,11 @@ def pack(tensors: list[Stored], size: int) -> Iterator[list[Rows]]:
                 yield unit
                 unit, room, extents, joins = [], size, 0, False
             rows = min(total - row, max(1, room // width))
-            unit.append((tensor, row, rows))
+            unit += [(part, row, rows) for part in parts]
             row += rows
             room -= rows * width
             extents += not joins
-            end = (tensor.file, tensor.offset + row * width)
+            end = (tensor.file, tensor.offset + row * width) if len(parts) == 1 else (-1, -1)
     if unit:
         yield unit
 

@@ -17,6 +17,7 @@ from deltafin.tiers.cutting import SMALLEST_UNIT, Rows, Tables, pack
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.headers import Stored
 from deltafin.tiers.payload import Starts
+from deltafin.tiers.quantized import refuse_int8
 
 CODES = ".i8"
 SCALES = ".sc"
@@ -32,6 +33,7 @@ Array = npt.NDArray[Any]
 
 def derive(original: Catalog) -> Catalog:
     """The same resident, lookup and expert units, around matrix units of int8 rows and scales."""
+    refuse_int8(original)
     matrices = original.of_kind(Kind.MATRIX).tolist()
     by_layer: dict[int, dict[Tensor, None]] = defaultdict(dict)
     for unit in matrices:

@@ -9,7 +9,8 @@ import numpy as np
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase
 from deltafin.client.kernels.backend import Activation, Expert, Job
-from deltafin.client.leases import DTYPES, Array
+from deltafin.client.leases import Array
+from deltafin.client.stored import fits, stand_in
 from deltafin.tiers.errors import ModelError
 
 Split = Callable[[Mapping[str, Array]], Expert]
@@ -50,23 +51,14 @@ class RoutedExperts:
             yield jobs
 
     def _check(self, stock: Any) -> None:
-        """The catalog has seen to it that all experts are like the first."""
-        tensors: dict[str, Array] = {
-            tensor.name: np.broadcast_to(np.zeros((), DTYPES[tensor.dtype]), tensor.shape)
-            for tensor, *_ in self._parts.weights.session.catalog.pieces_of(self._units[0])
-        }
-        expected = [
-            part.weight.shape[1:] for part in (stock.gate_proj, stock.up_proj, stock.down_proj)
-        ]
+        """The catalog has seen to it that all of a layer's experts are like the first."""
+        pieces = self._parts.weights.session.catalog.pieces_of(self._units[0])
+        tensors = {piece.tensor.name: stand_in(piece.tensor) for piece in pieces}
         try:
-            expert = self._split(tensors)
-            fits = [weight.shape for weight in expert] == expected and all(map(_is_known, expert))
-            # A tensor that is left over, such as a scale or a bias, would be ignored in silence.
-            used = sum(array.nbytes for weight in expert for array in weight if array is not None)
-            fits = fits and used == sum(array.nbytes for array in tensors.values())
+            is_usable = _is_usable(self._split(tensors), stock, tensors)
         except (KeyError, ValueError, TypeError):
-            fits = False
-        if not fits:
+            is_usable = False
+        if not is_usable:
             found = ", ".join(f"{name} {list(array.shape)}" for name, array in tensors.items())
             raise ModelError(
                 f"The experts ({found}) are in an unsupported format, or do not match "
@@ -74,9 +66,14 @@ class RoutedExperts:
             )
 
 
-def _is_known(weight: Any) -> bool:
-    data, scales = weight
-    if scales is None:
-        return data.dtype in (np.uint16, np.float16, np.float32)
-    rows, columns = weight.shape
-    return bool(data.dtype == scales.dtype == np.uint8 and scales.shape == (rows, columns / 32))
+def _is_usable(expert: Expert, stock: Any, tensors: Mapping[str, Array]) -> bool:
+    _, inner, outer = stock.gate_proj.weight.shape
+    expected = [(expert.down, outer, inner), (expert.gate, inner * (1 if expert.up else 2), outer)]
+    expected += [(expert.up, inner, outer)] if expert.up else []
+    weights = [weight for weight, _, _ in expected]
+    return (
+        all(fits(*each) for each in expected)
+        and all((weight.bias is not None) == ("bias" in stock.down_proj) for weight in weights)
+        # A tensor that is left over would be ignored in silence.
+        and sum(weight.nbytes for weight in weights) == sum(a.nbytes for a in tensors.values())
+    )

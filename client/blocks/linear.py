@@ -39,12 +39,13 @@ class StoredLinear:
 
 
 class StoredEmbedding:
-    def __init__(self, parts: Parts, matrix: Matrix) -> None:
+    def __init__(self, parts: Parts, matrix: Matrix, width: int) -> None:
         self.as_linear = StoredLinear(parts, [matrix])
         self._weights = parts.weights
         self._matrix = matrix
+        self._width = width
 
     def __call__(self, ids: mx.array) -> mx.array:
         """In float32, which makes every activation after it float32."""
-        rows = self._weights.look_up(self._matrix, np.array(ids).reshape(-1))
+        rows = self._weights.look_up(self._matrix, self._width, np.array(ids).reshape(-1))
         return mx.array(rows.reshape(*ids.shape, -1))

@@ -10,14 +10,17 @@ from mlx.utils import tree_flatten
 
 from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
 from deltafin.client.blocks.parts import Parts
+from deltafin.client.kernels.backend import to_numpy
+from deltafin.client.stored import fits, floats_of, weight_in
 from deltafin.tiers.errors import ModelError
+from deltafin.tiers.quantized import companions_of
 
 Sources = Callable[[str], list[str]]
 """The checkpoint's matrices that make up the module at a path, one below the other."""
 
 
 def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: Sources) -> None:
-    """Empties `resident`. Afterwards only each `switch_mlp` is left for the family to replace."""
+    """Empties `resident`. Afterwards only the experts are left for the family to replace."""
     try:
         weights = model.sanitize(dict(resident))
     except (KeyError, ValueError) as error:
@@ -28,16 +31,19 @@ def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: S
     for path, module in modules.items():
         if not isinstance(module, Linear | Embedding):
             continue
-        names = sources(path)
+        # A checkpoint that mlx-lm saved has its names, whatever the original's were.
+        names = [f"{path}.weight"] if f"{path}.weight" in unused else sources(path)
         if not all(name in unused for name in names):
             continue
         matrices = [unused.pop(name) for name in names]
-        rows, columns = zip(*(matrix.tensor.shape for matrix in matrices), strict=True)
-        if {(sum(rows), width) for width in columns} != {module.weight.shape}:
+        rows, columns = module.weight.shape
+        if sum(len(each.form.data) for each in matrices) != rows or not all(
+            fits(each.form, len(each.form.data), columns) for each in matrices
+        ):
             raise _mismatch(f"{names[0]} has the wrong shape")
         stored: object
         if isinstance(module, Embedding):
-            stored = StoredEmbedding(parts, matrices[0])
+            stored = StoredEmbedding(parts, matrices[0], columns)
         else:
             bias = _pop(weights, f"{path}.bias", module.bias) if "bias" in module else None
             stored = StoredLinear(parts, matrices, bias)
@@ -45,7 +51,7 @@ def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: S
         setattr(modules[parent], name, stored)
     # Whatever is missed here would keep mlx-lm's random initial values.
     initial: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
-    names = [name for name in initial if ".switch_mlp." not in name]
+    names = [name for name in initial if ".switch_mlp." not in name and ".experts." not in name]
     loaded = [(name, _pop(weights, name, initial[name])) for name in names]
     if left := [name for name in (*unused, *weights) if not name.endswith("inv_freq")]:
         raise _mismatch(f"it has no use for {left[0]}")
@@ -62,12 +68,27 @@ def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array
     if name not in weights:
         raise _mismatch(f"it lacks {name}")
     array = weights.pop(name)
+    if array.dtype == mx.uint32 and array.ndim > 1:
+        array = _unpack(weights, name, array, initial.shape[-1])
     if array.shape != initial.shape or not mx.issubdtype(array.dtype, mx.floating):
         raise _mismatch(f"{name} has the wrong shape or type")
     # A vector would be converted at every use, and is small.
     array = array.astype(mx.float32) if array.ndim == 1 else array
     mx.eval(array)
     return array
+
+
+def _unpack(weights: dict[str, mx.array], name: str, codes: mx.array, columns: int) -> mx.array:
+    """A small quantized matrix, or a stack of them, as float32: so no family needs to know."""
+    parts = {each: weights.pop(each) for each in companions_of(name) if each in weights}
+    flat = {
+        each: to_numpy(array).reshape(-1, *array.shape[-1:])
+        for each, array in (parts | {name: codes}).items()
+    }
+    weight = weight_in(flat, name.removesuffix(".weight"))
+    if not fits(weight, len(weight.data), columns):
+        raise _mismatch(f"{name} or its scales have the wrong shape")
+    return mx.array(floats_of(weight, columns).reshape(*codes.shape[:-1], columns))
 
 
 def _mismatch(why: str) -> ModelError:

@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 # [M, K] uint16 (BF16 bits), float16 or float32, with None; or MXFP4: uint8 [M, K/2], [M, K/32].
 # Or int8 [M, K], with a float16 scale [M] for each row.
-_Weight: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
-_Job: TypeAlias = tuple[_Weight, _Weight, _Weight, NDArray[np.int64]]
+# Or affine: uint32 [M, K * bits / 32], with scales and offsets [M, K / group] of one such float.
+# A fourth item is a bias [M] of such floats. The third and fourth may be None or left out.
+_Weight: TypeAlias = tuple[NDArray[Any] | None, ...]
+_Job: TypeAlias = tuple[_Weight, _Weight | None, _Weight, NDArray[np.int64]]
 
 def variants() -> list[str]:
     """The variants that this CPU runs, best first."""
@@ -38,15 +40,14 @@ def matmul(x: _Floats, weight: _Weight, out: _Floats, /) -> None:
 def matmul_heads(x: _Floats, data: NDArray[Any], out: _Floats, /) -> None:
     """For each head, out [n, H, M] = x [n, H, K] @ data [H, M, K].T, with x and out strided."""
 
-def glu(gate: _Floats, up: _Floats, out: _Floats, beta: float, linear_beta: float, /) -> None:
-    """SwiGLU if beta is 0, else SiTU, which leaves `up` unbounded if linear_beta is 0."""
+def glu(gate: _Floats, up: _Floats, out: _Floats, /, *activation: float) -> None:
+    """`activation` is beta and linear_beta, then perhaps limit and alpha: see `Activation`."""
 
-def experts(
-    x: _Floats, jobs: Sequence[_Job], out: _Floats, beta: float, linear_beta: float, /
-) -> None:
+def experts(x: _Floats, jobs: Sequence[_Job], out: _Floats, /, *activation: float) -> None:
     """Run each (gate, up, down, positions) on strided x [n, K], into out [n, top_k, D].
 
     A position is a flat index into n * top_k and occurs at most once. Other rows are untouched.
+    Where up is None, the odd rows of gate take its place.
     """
 
 def mix(y: _Floats, weights: _Floats, out: _Floats, /) -> None:

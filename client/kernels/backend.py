@@ -11,15 +11,26 @@ from deltafin.client.leases import Array, Slot
 
 
 class Weight(NamedTuple):
-    """A matrix [out, in] of floats (uint16 is BF16), or with scales: MXFP4 bytes, or int8."""
+    """A matrix [out, in], whose format shows in the type of `data`.
+
+    Floats, of which uint16 is BF16; uint8 for MXFP4; int8 with a scale for each row; or uint32
+    for MLX's affine codes, where a weight is its code times a group's scale, plus its offset.
+    """
 
     data: Array
-    scales: Array | None
+    scales: Array | None = None
+    offsets: Array | None = None
+    bias: Array | None = None
+    """[out], added to the product."""
 
     @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = self.data.shape
-        return rows, 2 * columns if self.data.dtype == np.uint8 else columns
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self if array is not None)
+
+    def grouping(self, columns: int) -> tuple[int, int]:
+        """An affine matrix's group size and bits, which its arrays alone do not tell."""
+        assert self.scales is not None
+        return columns // self.scales.shape[1], 32 * self.data.shape[1] // columns
 
 
 class Rows(NamedTuple):
@@ -32,7 +43,8 @@ class Rows(NamedTuple):
 
 class Expert(NamedTuple):
     gate: Weight
-    up: Weight
+    up: Weight | None
+    """None where `gate` has the rows of both in turn, its own first."""
     down: Weight
 
 
@@ -44,12 +56,15 @@ class Job(NamedTuple):
     slot: Slot
 
 
-@dataclass(frozen=True)
-class Activation:
-    """SwiGLU, or with `beta` SiTU. A `linear_beta` of 0 leaves the up branch unbounded."""
+class Activation(NamedTuple):
+    """SwiGLU; or with `beta` SiTU; or with `limit` gpt-oss's clamped SwiGLU."""
 
     beta: float = 0.0
     linear_beta: float = 0.0
+    """0 leaves SiTU's up branch unbounded."""
+    limit: float = 0.0
+    alpha: float = 0.0
+    """Steepens the sigmoid of the clamped SwiGLU."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +147,11 @@ def to_mlx(data: Array) -> mx.array:
     """A copy."""
     array = mx.array(data)
     return array.view(mx.bfloat16) if data.dtype == np.uint16 else array
+
+
+def to_numpy(array: mx.array) -> Array:
+    """A view."""
+    return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
 
 
 def row_slices(rows: int, step: int) -> Iterator[slice]:

@@ -1,6 +1,7 @@
 """Runs every operation of a back end on a small input, to compare it with the reference."""
 
 import itertools
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -25,10 +26,16 @@ TOLERANCE = 5e-5
 WIDTH, WIDE, HEADS, ROWS = 64, 512, 2, 9
 
 
-def disagreement(backend: Backend, reference: dict[str, Array], int8: bool) -> str | None:
+Groupings = Sequence[tuple[int, int]]
+"""The group size and bits of each affine format to check."""
+
+
+def disagreement(
+    backend: Backend, reference: dict[str, Array], int8: bool, affine: Groupings = ()
+) -> str | None:
     """The first operation that differs from the reference's `results`, if any."""
     try:
-        ours = results(backend, int8)
+        ours = results(backend, int8, affine)
     except (RuntimeError, TypeError, ValueError) as error:
         return f"it failed with {error}"
     for name, expected in reference.items():
@@ -41,9 +48,9 @@ def disagreement(backend: Backend, reference: dict[str, Array], int8: bool) -> s
 class _Inputs:
     """Seeded values, with the weights in a slot as a daemon's would be."""
 
-    def __init__(self) -> None:
+    def __init__(self, pages: int) -> None:
         self._random = np.random.default_rng(0)
-        size = 10 * SLOT_MULTIPLE
+        size = pages * SLOT_MULTIPLE
         room = np.zeros(size + SLOT_MULTIPLE, np.uint8)
         self.slot = Slot(room[-room.ctypes.data % SLOT_MULTIPLE :][:size])
         self._used = 8  # Slots promise no better alignment.
@@ -60,8 +67,17 @@ class _Inputs:
             levels = self._random.integers(-127, 128, (WIDTH, columns), np.int8)
             steps = self._random.uniform(0.002, 0.01, WIDTH).astype(np.float16)
             return Weight(self._placed(levels), self._placed(steps))
-        values = self.floats(WIDTH, columns)
-        return Weight(self._placed(_bf16(values) if kind == "BF16" else values.astype(kind)), None)
+        return Weight(self._placed(_stored(self.floats(WIDTH, columns), kind)))
+
+    def affine(self, group: int, bits: int, scale_kind: str) -> Weight:
+        codes = self._random.integers(0, 1 << 32, (WIDTH, WIDE * bits // 32), np.uint32)
+        offsets = self.floats(WIDTH, WIDE // group)
+        scales = -offsets / np.float32(1 << bits - 1)
+        levels = (self._placed(_stored(each, scale_kind)) for each in (scales, offsets))
+        return Weight(self._placed(codes), *levels)
+
+    def biased(self, weight: Weight) -> Weight:
+        return weight._replace(bias=self._placed(_bf16(self.floats(len(weight.data)))))
 
     def _placed(self, data: Array) -> Array:
         start, self._used = self._used, self._used + data.nbytes
@@ -70,15 +86,22 @@ class _Inputs:
         return view
 
 
+def _stored(values: Array, kind: str) -> Array:
+    return _bf16(values) if kind == "BF16" else values.astype(kind)
+
+
 def _bf16(values: Array) -> Array:
     return (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
-def results(backend: Backend, int8: bool) -> dict[str, Array]:
-    inputs, quantized = _Inputs(), ("MXFP4", "int8") if int8 else ("MXFP4",)
+def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, Array]:
+    inputs, quantized = _Inputs(11 + 6 * len(affine)), ("MXFP4", "int8") if int8 else ("MXFP4",)
     weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", *quantized)}
-    wide = {kind: Rows(0, inputs.weight(kind, WIDE), inputs.slot) for kind in quantized}
+    wide = {kind: inputs.weight(kind, WIDE) for kind in quantized}
+    for (group, bits), kind in itertools.product(affine, ("BF16", "float16")):
+        wide[f"{bits}-bit by {group} {kind}"] = inputs.affine(group, bits, kind)
     bf16, packed = weights["BF16"], weights["MXFP4"]
+    paired = Expert(inputs.biased(packed), None, inputs.biased(inputs.weight("MXFP4", WIDTH // 2)))
     found: dict[str, Array] = {}
     with mx.stream(backend.device):
         convolution = ShortConv1d(3 * WIDTH, 4)
@@ -102,12 +125,16 @@ def results(backend: Backend, int8: bool) -> dict[str, Array]:
                 for kind, weight in weights.items()
             }
             step["experts"] = backend.experts(x, [jobs], inputs.floats(rows, 2), Activation(4, 25))
+            jobs = [Job(paired, np.arange(rows), inputs.slot)]
+            clamped = Activation(limit=1, alpha=1.7)
+            step["biased experts"] = backend.experts(x, [jobs], inputs.floats(rows, 1), clamped)
             step["activation"] = backend.glu(x, x, Activation())
             step["recurrence"] = recurrence(qkv, x, b, state)
             step["attention"] = attention(x, latent, history)
             found |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
         # Metal picks a quantized kernel by width and by rows, and these reach those that K3 does.
-        for kind, rows in itertools.product(quantized, (1, 4, 40)):
-            out = backend.linear(mx.array(inputs.floats(1, rows, WIDE)), [wide[kind]], WIDTH)
+        for kind, rows in itertools.product(wide, (1, 4, 40)):
+            x = mx.array(inputs.floats(1, rows, WIDE))
+            out = backend.linear(x, [Rows(0, wide[kind], inputs.slot)], WIDTH)
             found[f"wide {kind} product of {rows} rows"] = np.array(out)
     return found

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.activations import swiglu
+from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.kimi_k3 import SiTU
 
 from deltafin.client.kernels.backend import (
@@ -62,10 +62,14 @@ class MlxBackend:
             unevaluated = 0
             for (gate, up, down), where, slot in jobs:
                 own = flat if rows == 1 else flat[mx.array((where // top_k).astype(np.uint32))]
-                gated, raised = self._multiply(own, gate, slot), self._multiply(own, up, slot)
+                gated = self._multiply(own, gate, slot)
+                if up is None:
+                    gated, raised = gated[..., ::2], gated[..., 1::2]
+                else:
+                    raised = self._multiply(own, up, slot)
                 outputs.append(self._multiply(self.glu(gated, raised, activation), down, slot))
                 positions.append(where)
-                unevaluated += 3 * gate.data.nbytes
+                unevaluated += 3 * down.data.nbytes
                 if unevaluated > BYTES_PER_SYNC or where is jobs[-1].positions:
                     mx.eval(outputs[evaluated:])
                     evaluated, unevaluated = len(outputs), 0
@@ -77,7 +81,9 @@ class MlxBackend:
 
     def glu(self, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
         result: mx.array
-        if activation.beta:
+        if activation.limit:
+            result = swiglu_oai(gate, up, activation.alpha, activation.limit)
+        elif activation.beta:
             result = SiTU(activation.beta, activation.linear_beta or None)(up, gate)
         else:
             result = swiglu(gate, up)
@@ -93,11 +99,20 @@ class MlxBackend:
         return MlxAttention(latent)
 
     def _multiply(self, x: mx.array, weight: Weight, slot: Slot) -> mx.array:
+        y = self._product(x, weight, slot)
+        return y if weight.bias is None else y + self._array(weight.bias, slot)
+
+    def _product(self, x: mx.array, weight: Weight, slot: Slot) -> mx.array:
         if weight.scales is None:
             # MLX converts the matrix to float32 first, a temporary of one unit.
             return x @ self._array(weight.data, slot).T
         if weight.data.dtype == np.int8:
             return self._multiply_int8(x, weight.data, weight.scales, slot)
+        if weight.offsets is not None:
+            group, bits = weight.grouping(x.shape[-1])
+            codes, scales = self._array(weight.data, slot), self._array(weight.scales, slot)
+            offsets = self._array(weight.offsets, slot)
+            return mx.quantized_matmul(x, codes, scales, offsets, group_size=group, bits=bits)
         return mx.quantized_matmul(
             x,
             self._array(weight.data.view(np.uint32), slot),

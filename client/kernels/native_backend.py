@@ -47,10 +47,11 @@ class NativeBackend:
             group: list[Any] = []
             work = 0
             for job in jobs:
-                group.append((*job.expert, job.positions))
-                work += 3 * len(job.positions) * len(job.expert.gate.data) * rows.shape[1]
+                gate, up, down = job.expert
+                group.append((gate, up, down, job.positions))
+                work += 3 * len(job.positions) * len(gate.data) * rows.shape[1]
                 if work > WORK_PER_CALL or job is jobs[-1]:
-                    _native.experts(rows, group, outputs, activation.beta, activation.linear_beta)
+                    _native.experts(rows, group, outputs, *activation)
                     group, work = [], 0
         mixed = np.empty_like(rows)
         _native.mix(outputs, weights, mixed)
@@ -58,7 +59,7 @@ class NativeBackend:
 
     def glu(self, gate: Values, up: Values, activation: Activation) -> Values:
         out = np.empty(gate.shape, np.float32)
-        _native.glu(on_host(gate), on_host(up), out, activation.beta, activation.linear_beta)
+        _native.glu(on_host(gate), on_host(up), out, *activation)
         return _like(gate, out)
 
     def router(self, weight: mx.array) -> Router:

@@ -32,7 +32,8 @@ def test_a_kernel_with_reduced_precision_is_not_used(home, tiny_granite, monkeyp
 
     def like_tf32(*args):
         real(*args)
-        args[-1][...] = args[-1].astype(np.float16)
+        out = [each for each in args if isinstance(each, np.ndarray)][-1]
+        out[...] = out.astype(np.float16)
 
     monkeypatch.setattr(_native, kernel, like_tf32)
     _falls_back(tiny_granite, "is off by")

@@ -24,6 +24,11 @@ static __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int picks) {
     LANEWISE(__m512, (i % 4 < 2 ? a : b)[i / 4 * 4 + (picks >> i % 4 * 2 & 3)]);
 }
 static __m512 _mm512_permutexvar_ps(__m512i picks, __m512 a) { LANEWISE(__m512, a[picks[i] % 16]); }
+static __m512i _mm512_broadcast_i32x4(__m128i a) {
+    uint32_t words[4];
+    memcpy(words, &a, sizeof words);
+    LANEWISE(__m512i, words[i % 4]);
+}
 static __m512i _mm512_cvtepu8_epi32(__m128i a) { LANEWISE(__m512i, a[i]); }
 static __m512i _mm512_cvtepi8_epi32(__m128i a) { LANEWISE(__m512i, (int8_t)a[i]); }
 // Only for normal numbers.

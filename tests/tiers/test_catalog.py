@@ -128,7 +128,7 @@ FAULTS = {
     "no count": (_config(num_local_experts="many"), "no usable num_local_experts"),
     "unsupported": (_config(model_type="jamba"), r"an unsupported model \(jamba\)"),
     "dense": (_rewrite("config.json", lambda _: b'{"model_type": "llama"}'), "a dense model"),
-    "quantized": (_config(quantization={"bits": 4}), "quantized by MLX"),
+    "quantized": (_config(quantization={"mode": "nvfp4"}), "quantized by MLX in the mode nvfp4"),
 }
 
 

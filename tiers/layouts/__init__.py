@@ -5,6 +5,7 @@ from collections.abc import Callable
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.layouts import granite, kimi_k3
 from deltafin.tiers.layouts.layout import Config, Layout
+from deltafin.tiers.quantized import check_quantization
 
 _LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     "granitemoe": granite.layout,
@@ -23,8 +24,5 @@ def layout_for(config: Config, name: str) -> Layout:
             f"{name} is {kind} model ({family}): "
             f"Deltafin runs mixture-of-experts models of type {supported}."
         )
-    if config.get("quantization"):
-        raise ModelError(
-            f"{name} was quantized by MLX, which is not supported: use the original checkpoint."
-        )
+    check_quantization(config, name)
     return _LAYOUTS[family](config)

@@ -119,7 +119,7 @@ static bool find_plain_format(const Py_buffer *view, const char *name, Format *f
     if (holds(view, "H", 2)) *format = BF16;
     else if (holds(view, "e", 2)) *format = F16;
     else if (holds(view, "f", 4)) *format = F32;
-    else return FAIL(TypeError, "%s without scales must be uint16, float16 or float32", name);
+    else return FAIL(TypeError, "%s must be uint16, float16 or float32", name);
     return true;
 }
 
@@ -150,28 +150,76 @@ static bool check_int8(const Py_buffer *data, const Py_buffer *scales, const cha
            check_layout(scales, "scales", CONTIGUOUS);
 }
 
-bool borrow_weight(Loans *loans, PyObject *pair, const char *name, ptrdiff_t *outputs,
+static bool find_affine_format(ptrdiff_t words, ptrdiff_t inputs, Format *format) {
+#define X(name, bytes)                                                                \
+    if (is_affine(name) && inputs % GROUP == 0 && 4 * words == inputs / GROUP * bytes) \
+        return *format = name, true;
+    EACH_FORMAT(X)
+#undef X
+    return false;
+}
+
+// The arrays do not tell the bits and the group size apart, so both follow from `inputs`.
+static bool check_affine(Loans *loans, const Py_buffer *data, const Py_buffer *scales,
+                         PyObject *offsets_in, const char *name, ptrdiff_t *outputs,
+                         ptrdiff_t inputs, Weight *weight) {
+    const Py_buffer *offsets = borrow(loans, offsets_in, "offsets");
+    ptrdiff_t words = UNKNOWN, groups = UNKNOWN;
+    Format offset_format;
+    if (!offsets || !find_plain_format(scales, "scales", &weight->scale_format) ||
+        !find_plain_format(offsets, "offsets", &offset_format))
+        return false;
+    if (!holds(data, "IL", 4) || offset_format != weight->scale_format)
+        return FAIL(TypeError, "%s is affine: uint32, with scales and offsets of one type", name);
+    if (!check_shape(data, name, SHAPE(outputs, &words)) ||
+        !check_shape(scales, "scales", SHAPE(outputs, &groups)) ||
+        !check_shape(offsets, "offsets", SHAPE(outputs, &groups)))
+        return false;
+    while (weight->sharing <= 2 && (GROUP << weight->sharing) * groups != inputs) weight->sharing++;
+    if (weight->sharing > 2 || !find_affine_format(words, inputs, &weight->format)) {
+        return FAIL(ValueError, "%s must have %zd inputs, at 2 to 6 or 8 bits in groups of 32, 64 "
+                    "or 128", name, (Py_ssize_t)inputs);
+    }
+    weight->offsets = offsets->buf;
+    return check_layout(scales, "scales", CONTIGUOUS) &&
+           check_layout(offsets, "offsets", CONTIGUOUS);
+}
+
+static bool borrow_bias(Loans *loans, PyObject *object, Weight *weight) {
+    const Py_buffer *bias = borrow(loans, object, "bias");
+    if (!bias || !find_plain_format(bias, "bias", &weight->bias_format)) return false;
+    weight->bias = bias->buf;
+    return check_shape(bias, "bias", SHAPE(&weight->outputs)) &&
+           check_layout(bias, "bias", CONTIGUOUS);
+}
+
+bool borrow_weight(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
                    ptrdiff_t *inputs, Weight *weight) {
-    if (!PyTuple_Check(pair) || PyTuple_GET_SIZE(pair) != 2)
-        return FAIL(TypeError, "%s must be a tuple (data, scales)", name);
-    const Py_buffer *data = borrow(loans, PyTuple_GET_ITEM(pair, 0), name);
+    PyObject *data_in, *scales_in, *offsets = Py_None, *bias = Py_None;
+    if (!PyTuple_Check(tuple))
+        return FAIL(TypeError, "%s must be a tuple (data, scales, offsets, bias)", name);
+    if (!PyArg_UnpackTuple(tuple, name, 2, 4, &data_in, &scales_in, &offsets, &bias)) return false;
+    const Py_buffer *data = borrow(loans, data_in, name);
     if (!data) return false;
     *weight = (Weight){.data = data->buf};
-    if (PyTuple_GET_ITEM(pair, 1) == Py_None) {
-        if (!find_plain_format(data, name, &weight->format)) return false;
-        if (!check_shape(data, name, SHAPE(outputs, inputs))) return false;
+    bool fits;
+    if (scales_in == Py_None && offsets == Py_None) {
+        fits = find_plain_format(data, name, &weight->format) &&
+               check_shape(data, name, SHAPE(outputs, inputs));
     } else {
-        const Py_buffer *scales = borrow(loans, PyTuple_GET_ITEM(pair, 1), "scales");
-        weight->format = holds(data, "b", 1) ? INT8 : MXFP4;
+        const Py_buffer *scales = borrow(loans, scales_in, "scales");
         if (!scales) return false;
-        bool fits = weight->format == INT8 ? check_int8(data, scales, name, outputs, inputs)
-                                           : check_mxfp4(data, scales, name, outputs, inputs);
-        if (!fits) return false;
         weight->scales = scales->buf;
+        weight->format = holds(data, "b", 1) ? INT8 : MXFP4;
+        if (offsets != Py_None)
+            fits = check_affine(loans, data, scales, offsets, name, outputs, *inputs, weight);
+        else if (weight->format == INT8) fits = check_int8(data, scales, name, outputs, inputs);
+        else fits = check_mxfp4(data, scales, name, outputs, inputs);
     }
     weight->outputs = *outputs;
     weight->inputs = *inputs;
-    return check_layout(data, name, CONTIGUOUS);
+    return fits && check_layout(data, name, CONTIGUOUS) &&
+           (bias == Py_None || borrow_bias(loans, bias, weight));
 }
 
 bool borrow_heads(Loans *loans, PyObject *object, ptrdiff_t *heads, ptrdiff_t *outputs,

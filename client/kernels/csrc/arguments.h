@@ -27,7 +27,8 @@ bool borrow_floats(Loans *loans, PyObject *object, const char *name, int flags,
 // A contiguous array of any shape, which must be that of `*like` unless that is NULL.
 bool borrow_flat(Loans *loans, PyObject *object, const char *name, int flags,
                  const Py_buffer **like, float **floats);
-bool borrow_weight(Loans *loans, PyObject *pair, const char *name, ptrdiff_t *outputs,
+// An affine weight needs `inputs` to be known.
+bool borrow_weight(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
                    ptrdiff_t *inputs, Weight *weight);
 // One unquantised matrix for each head; `weight` describes the first.
 bool borrow_heads(Loans *loans, PyObject *object, ptrdiff_t *heads, ptrdiff_t *outputs,

@@ -42,6 +42,8 @@ INLINE __m256i load_twice(const uint8_t *bytes) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)bytes));
 }
 
+INLINE uvec load_repeated(const uint8_t *data) { return (uvec)load_twice(data); }
+
 // There is no 16-entry look-up of floats, so look up the two bytes of each BF16 value. The lower
 // half of the register takes the low nibbles, and the upper half the high ones.
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {

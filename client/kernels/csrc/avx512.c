@@ -34,6 +34,10 @@ INLINE vec decode_f16(const uint8_t *data) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)data));
 }
 
+INLINE uvec load_repeated(const uint8_t *data) {
+    return (uvec)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)data));
+}
+
 INLINE vec decode_int8(const uint8_t *data, int part) {
     __m128i bytes = _mm_loadu_si128((const __m128i *)(data + part * LANES));
     return __builtin_convertvector((ivec)_mm512_cvtepi8_epi32(bytes), vec);

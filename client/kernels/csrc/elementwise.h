@@ -6,8 +6,16 @@
 static void glu(const float *gate, const float *up, float *out, ptrdiff_t count, Activation f) {
     for (ptrdiff_t i = 0; i < count; i += LANES) {
         vec g = load_some(gate + i, count - i), u = load_some(up + i, count - i);
-        if (f.beta != 0 && f.linear_beta != 0) u = soft_cap(u, f.linear_beta);
-        g = f.beta != 0 ? soft_cap(g, f.beta) * sigmoid(g) : silu(g);
+        if (f.limit != 0) {
+            g = choose(g > f.limit, splat(f.limit), g);
+            u = choose(u > f.limit, splat(f.limit), choose(u < -f.limit, splat(-f.limit), u)) + 1;
+            g *= sigmoid(g * f.alpha);
+        } else if (f.beta != 0) {
+            if (f.linear_beta != 0) u = soft_cap(u, f.linear_beta);
+            g = soft_cap(g, f.beta) * sigmoid(g);
+        } else {
+            g = silu(g);
+        }
         store_some(out + i, g * u, count - i);
     }
 }

@@ -1,27 +1,55 @@
 // How each weight format becomes floats, a group at a time.
 //
-// Decoding is exact, but leaves a group in whatever order costs least. The activations, being far
-// fewer, are packed into the same order.
+// Decoding is exact, save for the rounding of an affine weight to a float. It leaves a group in
+// whatever order costs least. The activations, being far fewer, are packed into the same order.
 #pragma once
 
-#include "vector.h"
+#include "affine.h"
 
-// `scales` is the row's, from the first group of `data` on.
-INLINE vec decode(Format format, const uint8_t *data, const uint8_t *scales, ptrdiff_t group,
-                  int part) {
+// Converts `count` of BF16, F16 or F32 to floats, of which it writes whole vectors.
+static void widen(Format format, const uint8_t *from, ptrdiff_t count, float *to) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+    const ptrdiff_t size = group_bytes(format) / GROUP;
+    uint8_t padded[sizeof(vec)];
+    for (ptrdiff_t i = 0; i < count; i += LANES, from += LANES * size) {
+        if (count - i < LANES) {
+            memset(padded, 0, sizeof padded);
+            from = memcpy(padded, from, (size_t)((count - i) * size));
+        }
+        if (format == BF16)
+            store(to + i, (vec)(__builtin_convertvector(*(const halves *)from, uvec) << 16));
+        else
+            store(to + i, format == F16 ? decode_f16(from) : load(from));
+    }
+}
+
+// Of one affine row, over one chunk.
+typedef struct {
+    float scales[CHUNK / GROUP], offsets[CHUNK / GROUP];
+} Levels;
+
+// `scales` is the row's, from the first group of `data` on: MXFP4's bytes, or Levels.
+INLINE vec decode(Format format, const uint8_t *data, const void *scales, int sharing,
+                  ptrdiff_t group, int part) {
     data += group * group_bytes(format);
     switch (format) {
     case BF16: return widen_bf16((uvec)load(data + part / 2 * sizeof(vec)), part % 2);
     case F16: return decode_f16(data + part * sizeof(vec) / 2);
     case F32: return load(data + part * sizeof(vec));
-    case MXFP4: return decode_mxfp4(data, scales[group], part);
+    case MXFP4: return decode_mxfp4(data, ((const uint8_t *)scales)[group], part);
     case INT8: return decode_int8(data, part);
+    default: {
+        const Levels *levels = scales;
+        return mul_add(affine_codes(affine_bits(format), data, part),
+                       splat(levels->scales[group >> sharing]),
+                       splat(levels->offsets[group >> sharing]));
     }
-    __builtin_unreachable();
+    }
 }
 
 // Which of a group's inputs a decoded lane belongs to.
 INLINE int input_of(Format format, int part, int lane) {
+    if (is_affine(format)) return affine_input(affine_bits(format), part, lane);
     switch (format) {
     case BF16: return part / 2 * 2 * LANES + 2 * lane + part % 2;
     case MXFP4: return mxfp4_input(part, lane);
@@ -29,7 +57,7 @@ INLINE int input_of(Format format, int part, int lane) {
     }
 }
 
-INLINE bool has_group_scales(Format format) { return format == MXFP4; }
+INLINE bool has_group_scales(Format format) { return format == MXFP4 || is_affine(format); }
 
 INLINE void pack_group(Format format, const float *restrict x, float *restrict packed) {
     UNROLL for (int i = 0; i < GROUP; i++) packed[i] = x[input_of(format, i / LANES, i % LANES)];
@@ -38,7 +66,7 @@ INLINE void pack_group(Format format, const float *restrict x, float *restrict p
 INLINE void pack_as(Format format, const float *x, ptrdiff_t count, float *packed) {
     ptrdiff_t whole = count / GROUP * GROUP;
     for (ptrdiff_t i = 0; i < whole; i += GROUP) pack_group(format, x + i, packed + i);
-    if (whole < count) {
+    if (whole < count && !has_group_scales(format)) {
         float last[GROUP] = {0};
         memcpy(last, x + whole, (size_t)(count - whole) * sizeof(float));
         pack_group(format, last, packed + whole);

@@ -10,7 +10,11 @@
 
 // A new format needs a line here, its decoding in formats.h and its dtypes in arguments.c.
 // The second column is the size in bytes of a group of weights.
-#define EACH_FORMAT(X) X(BF16, 64) X(F16, 64) X(F32, 128) X(MXFP4, 16) X(INT8, 32)
+#define EACH_COMMON_FORMAT(X) \
+    X(BF16, 64) X(F16, 64) X(F32, 128) X(MXFP4, 16) X(INT8, 32) X(AFFINE4, 16) X(AFFINE8, 32)
+// These get fewer specialised kernels, since every user compiles them all.
+#define EACH_RARE_FORMAT(X) X(AFFINE2, 8) X(AFFINE3, 12) X(AFFINE5, 20) X(AFFINE6, 24)
+#define EACH_FORMAT(X) EACH_COMMON_FORMAT(X) EACH_RARE_FORMAT(X)
 
 enum { GROUP = 32 };
 
@@ -19,6 +23,9 @@ typedef enum {
     EACH_FORMAT(X)
 #undef X
 } Format;
+
+// MLX's quantization: a weight is scale * code + offset, and a row's codes are one run of bits.
+static inline bool is_affine(Format format) { return format >= AFFINE4; }
 
 static inline ptrdiff_t group_bytes(Format format) {
 #define X(name, bytes) bytes,
@@ -31,6 +38,11 @@ typedef struct {
     Format format;
     const uint8_t *data, *scales;  // MXFP4 has a byte for each group, INT8 an F16 for each row
     ptrdiff_t outputs, inputs;
+    const uint8_t *offsets;  // affine: a scale and an offset serve 2^sharing groups
+    int sharing;
+    Format scale_format;  // affine: of both
+    const uint8_t *bias;  // NULL, or a float for each row, added to its product
+    Format bias_format;
 } Weight;
 
 static inline ptrdiff_t row_bytes(const Weight *weight) {
@@ -48,13 +60,14 @@ static inline float *vector_at(Strided array, ptrdiff_t outer, ptrdiff_t inner) 
 }
 
 typedef struct {
-    float beta, linear_beta;
+    float beta, linear_beta, limit, alpha;
 } Activation;
 
 typedef struct {
     Weight gate, up, down;
     const int64_t *positions;
     ptrdiff_t rows;
+    bool interleaved;  // the odd rows of `gate` take the place of `up`
 } Job;
 
 typedef struct {

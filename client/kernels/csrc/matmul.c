@@ -75,16 +75,36 @@ static void pack_task(const void *context, ptrdiff_t row, int thread) {
         pack_row(wave, &piece->expert->up, piece, row, piece->up_input);
 }
 
+// The products of gate and up at [first, first + columns), where one weight has their rows in turn.
+static void interleaved_products(const Wave *wave, const Piece *piece, ptrdiff_t first,
+                                 ptrdiff_t columns, BlockRow *gate, BlockRow *up) {
+    _Alignas(64) BlockRow both[BLOCK_ROWS];
+    for (ptrdiff_t done = 0; done < columns; done += BLOCK_COLUMNS / 2) {
+        ptrdiff_t pairs = least(BLOCK_COLUMNS / 2, columns - done);
+        wave->variant->product(&piece->expert->gate, 2 * (first + done), 2 * pairs,
+                               wave->scratch + piece->gate_input, piece->rows, both);
+        for (ptrdiff_t row = 0; row < piece->rows; row++) {
+            for (ptrdiff_t i = 0; i < pairs; i++)
+                gate[row][done + i] = both[row][2 * i], up[row][done + i] = both[row][2 * i + 1];
+        }
+    }
+}
+
 static void hidden_task(const void *context, ptrdiff_t index, int thread) {
     const Wave *wave = context;
     const Variant *variant = wave->variant;
     const Piece *piece = piece_of(wave, &index);
     const Job *expert = piece->expert;
-    ptrdiff_t width = expert->gate.outputs, first = index * task_columns(piece);
+    ptrdiff_t width = expert->down.inputs, first = index * task_columns(piece);
     ptrdiff_t columns = least(task_columns(piece), width - first), rows = piece->rows;
     _Alignas(64) BlockRow gate[BLOCK_ROWS], up[BLOCK_ROWS];
-    variant->product(&expert->gate, first, columns, wave->scratch + piece->gate_input, rows, gate);
-    variant->product(&expert->up, first, columns, wave->scratch + piece->up_input, rows, up);
+    if (expert->interleaved) {
+        interleaved_products(wave, piece, first, columns, gate, up);
+    } else {
+        const float *x = wave->scratch;
+        variant->product(&expert->gate, first, columns, x + piece->gate_input, rows, gate);
+        variant->product(&expert->up, first, columns, x + piece->up_input, rows, up);
+    }
     for (ptrdiff_t row = 0; row < rows; row++) {
         float *hidden = wave->scratch + piece->last_input + packed_offset(rows, row, first);
         variant->glu(gate[row], up[row], gate[row], columns, wave->activation);
@@ -116,7 +136,8 @@ static void run_stage(Wave *wave, Stage stage) {
             count += piece->rows;
             work += piece->rows * weight->inputs;
         } else if (stage == OUTPUT || piece->expert) {
-            count += ceil_div(weight->outputs, task_columns(piece));
+            ptrdiff_t width = stage == OUTPUT ? piece->last.outputs : piece->last.inputs;
+            count += ceil_div(width, task_columns(piece));
             work += piece->rows * weight->inputs * weight->outputs;
         }
         wave->task_ends[i] = count;
@@ -151,7 +172,7 @@ static Piece *add_piece(Wave *wave, const Job *expert, const Weight *last, ptrdi
     piece->last_input = reserve(wave, last, piece->rows);
     if (expert) {
         piece->gate_input = piece->up_input = reserve(wave, &expert->gate, piece->rows);
-        if (expert->up.format != expert->gate.format)
+        if (!expert->interleaved && expert->up.format != expert->gate.format)
             piece->up_input = reserve(wave, &expert->up, piece->rows);
     }
     return piece;

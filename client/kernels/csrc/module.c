@@ -18,8 +18,8 @@ static bool matmul(Loans *loans, PyObject *args) {
     Strided x, out;
     Weight weight;
     if (!PyArg_ParseTuple(args, "OOO:matmul", &x_in, &weight_in, &out_in) ||
-        !borrow_weight(loans, weight_in, "weight", &m, &k, &weight) ||
         !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &k), &x) ||
+        !borrow_weight(loans, weight_in, "weight", &m, &k, &weight) ||
         !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &m), &out))
         return false;
     COMPUTE(run_matmul(x, &weight, out, n, 1));
@@ -42,8 +42,9 @@ static bool glu(Loans *loans, PyObject *args) {
     PyObject *gate_in, *up_in, *out_in;
     const Py_buffer *like = NULL;
     float *gate, *up, *out;
-    Activation f;
-    if (!PyArg_ParseTuple(args, "OOOff:glu", &gate_in, &up_in, &out_in, &f.beta, &f.linear_beta) ||
+    Activation f = {0};
+    if (!PyArg_ParseTuple(args, "OOOff|ff:glu", &gate_in, &up_in, &out_in, &f.beta, &f.linear_beta,
+                          &f.limit, &f.alpha) ||
         !borrow_flat(loans, gate_in, "gate", CONTIGUOUS, &like, &gate) ||
         !borrow_flat(loans, up_in, "up", CONTIGUOUS, &like, &up) ||
         !borrow_flat(loans, out_in, "out", WRITABLE, &like, &out))
@@ -68,9 +69,14 @@ static bool run_jobs(Loans *loans, Routing r, PyObject *tuple, Job *jobs, int64_
         PyObject **parts = PySequence_Fast_ITEMS(item);
         Job *job = &jobs[i];
         ptrdiff_t hidden = UNKNOWN;
-        if (!borrow_weight(loans, parts[0], "gate", &hidden, &r.inputs, &job->gate) ||
-            !borrow_weight(loans, parts[1], "up", &hidden, &r.inputs, &job->up) ||
-            !borrow_weight(loans, parts[2], "down", &r.outputs, &hidden, &job->down) ||
+        if (!borrow_weight(loans, parts[0], "gate", &hidden, &r.inputs, &job->gate)) return false;
+        if ((job->interleaved = parts[1] == Py_None)) {
+            if (hidden % 2) return FAIL(ValueError, "without up, gate must have pairs of rows");
+            hidden /= 2;
+        } else if (!borrow_weight(loans, parts[1], "up", &hidden, &r.inputs, &job->up)) {
+            return false;
+        }
+        if (!borrow_weight(loans, parts[2], "down", &r.outputs, &hidden, &job->down) ||
             !copy_positions(loans, parts[3], r.rows * r.top_k, seen, positions, &job->rows))
             return false;
         job->positions = positions;
@@ -82,8 +88,8 @@ static bool run_jobs(Loans *loans, Routing r, PyObject *tuple, Job *jobs, int64_
 static bool experts(Loans *loans, PyObject *args) {
     PyObject *x_in, *jobs_in, *out_in;
     Routing r = {.rows = UNKNOWN, .top_k = UNKNOWN, .inputs = UNKNOWN, .outputs = UNKNOWN};
-    if (!PyArg_ParseTuple(args, "OOOff:experts", &x_in, &jobs_in, &out_in, &r.activation.beta,
-                          &r.activation.linear_beta) ||
+    if (!PyArg_ParseTuple(args, "OOOff|ff:experts", &x_in, &jobs_in, &out_in, &r.activation.beta,
+                          &r.activation.linear_beta, &r.activation.limit, &r.activation.alpha) ||
         !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&r.rows, &r.inputs), &r.x) ||
         !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&r.rows, &r.top_k, &r.outputs),
                        &r.out))

@@ -26,6 +26,8 @@ INLINE vec decode_f16(const uint8_t *data) {
     return (vec)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(data)));
 }
 
+INLINE uvec load_repeated(const uint8_t *data) { return (uvec)load(data); }
+
 INLINE vec decode_int8(const uint8_t *data, int part) {
     int16x8_t eight = vmovl_s8(vreinterpret_s8_u8(vld1_u8(data + part / 2 * 8)));
     return (vec)vcvtq_f32_s32(part % 2 ? vmovl_high_s16(eight) : vmovl_s16(vget_low_s16(eight)));

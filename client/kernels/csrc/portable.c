@@ -27,6 +27,8 @@ INLINE vec decode_f16(const uint8_t *data) {
     return (vec)(value | not_finite | ((uvec)bits & 0x8000) << 16);
 }
 
+INLINE uvec load_repeated(const uint8_t *data) { return (uvec)load(data); }
+
 INLINE vec decode_int8(const uint8_t *data, int part) {
     const int8_t *four = (const int8_t *)data + part * LANES;
     return __builtin_convertvector((ivec){four[0], four[1], four[2], four[3]}, vec);

@@ -11,7 +11,9 @@ enum { LINE = 64 };
 
 // Four weight rows, over the inputs of one chunk.
 typedef struct {
-    const uint8_t *data[4], *scales[4];
+    const uint8_t *data[4];
+    const void *scales[4];
+    int sharing;
     ptrdiff_t groups, tail_bytes;  // whole groups, and what there is of one more
 } Strip;
 
@@ -22,9 +24,40 @@ INLINE Strip strip_at(Format format, const Weight *weight, ptrdiff_t row, ptrdif
     UNROLL for (int c = 0; c < 4; c++) {
         size_t offset = (size_t)(least(row + c, weight->outputs - 1) * weight->inputs + start);
         strip.data[c] = weight->data + offset * (size_t)bytes / GROUP;
-        if (has_group_scales(format)) strip.scales[c] = weight->scales + offset / GROUP;
+        if (format == MXFP4) strip.scales[c] = weight->scales + offset / GROUP;
     }
     return strip;
+}
+
+static void fill_levels(const Weight *weight, ptrdiff_t row, ptrdiff_t start, int width,
+                        Levels *levels) {
+    const Format format = weight->scale_format;
+    const int sharing = weight->sharing;
+    ptrdiff_t count = least(CHUNK, weight->inputs - start) / GROUP >> sharing;
+    ptrdiff_t size = group_bytes(format) / GROUP, stride = weight->inputs / GROUP >> sharing;
+    for (int c = 0; c < width; c++) {
+        ptrdiff_t at = least(row + c, weight->outputs - 1) * stride + (start / GROUP >> sharing);
+        prefetch(weight->scales, (at + 8 * stride) * size);
+        prefetch(weight->offsets, (at + 8 * stride) * size);
+        widen(format, weight->scales + at * size, count, levels[c].scales);
+        widen(format, weight->offsets + at * size, count, levels[c].offsets);
+    }
+}
+
+// A strip whose first `width` rows can be decoded, for as long as `levels` lives.
+INLINE Strip ready_strip(Format format, const Weight *weight, ptrdiff_t row, ptrdiff_t start,
+                         int width, Levels levels[4]) {
+    Strip strip = strip_at(format, weight, row, start);
+    if (is_affine(format)) {
+        fill_levels(weight, row, start, width, levels);
+        UNROLL for (int c = 0; c < 4; c++) strip.scales[c] = levels + c;
+        strip.sharing = weight->sharing;
+    }
+    return strip;
+}
+
+INLINE vec strip_part(Format format, Strip strip, int c, ptrdiff_t group, int part) {
+    return decode(format, strip.data[c], strip.scales[c], strip.sharing, group, part);
 }
 
 typedef uint8_t PaddedGroups[4][GROUP * sizeof(float)];
@@ -60,7 +93,7 @@ INLINE void direct_tile(Format format, int rows, int width, Strip strip, const f
             if (first > 0 && rows * PARTS > REGISTERS / 4) x = afresh(x);
             UNROLL for (int part = 0; part < PARTS; part++) {
                 UNROLL for (int c = first; c < first + together; c++) {
-                    vec w = decode(format, strip.data[c], strip.scales[c], group, part);
+                    vec w = strip_part(format, strip, c, group, part);
                     UNROLL for (int r = 0; r < rows; r++) {
                         vec input = load(x + r * CHUNK_STRIDE + part * LANES);
                         sums[r][c] = mul_add(w, input, sums[r][c]);
@@ -103,8 +136,9 @@ INLINE void direct_product(Format format, int rows, const Weight *weight, ptrdif
         for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
             const float *x = packed + packed_offset(rows, 0, start);
             for (int c = 0; c < 4; c += width) {
-                Strip strip = strip_at(format, weight, first + column + c, start);
-                if (has_group_scales(format)) {
+                Levels levels[4];
+                Strip strip = ready_strip(format, weight, first + column + c, start, width, levels);
+                if (format == MXFP4) {
                     UNROLL for (int i = 0; i < width * CHUNK / GROUP; i += LINE)
                         prefetch(weight->scales, next / GROUP + i);
                 }
@@ -123,7 +157,7 @@ INLINE void decode_strip(Format format, Strip strip, PanelGroup *panel) {
         UNROLL for (int c = 0; c < 4; c++) {
             vec w[PARTS];  // decoded before any store, which might alias the weights
             UNROLL for (int part = 0; part < PARTS; part++)
-                w[part] = decode(format, strip.data[c], strip.scales[c], group, part);
+                w[part] = strip_part(format, strip, c, group, part);
             UNROLL for (int part = 0; part < PARTS; part++) panel[group][part][c] = w[part];
         }
     }
@@ -181,7 +215,8 @@ INLINE void panel_product(Format format, const Weight *weight, ptrdiff_t first, 
     PanelGroup panel[CHUNK / GROUP];
     for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
         for (ptrdiff_t column = 0; column < columns; column += 4) {
-            Strip strip = strip_at(format, weight, first + column, start);
+            Levels levels[4];
+            Strip strip = ready_strip(format, weight, first + column, start, 4, levels);
             decode_strip(format, strip, panel);
             if (has_tail(format, strip)) {
                 PaddedGroups padded;
@@ -198,15 +233,16 @@ INLINE void panel_product(Format format, const Weight *weight, ptrdiff_t first, 
     }
 }
 
-// A row's scale multiplies its finished sum: one rounding, the same for any number of rows.
-static void scale_columns(const uint8_t *scales, ptrdiff_t columns, ptrdiff_t rows,
-                          BlockRow *block) {
-    uint8_t padded[BLOCK_COLUMNS * sizeof(uint16_t)] = {0};
-    memcpy(padded, scales, (size_t)columns * sizeof(uint16_t));
-    for (ptrdiff_t column = 0; column < columns; column += LANES) {
-        vec scale = decode_f16(padded + column * sizeof(uint16_t));
-        for (ptrdiff_t row = 0; row < rows; row++)
-            store(block[row] + column, load(block[row] + column) * scale);
+// A row's scale or bias meets its finished sum: one rounding, the same for any number of rows.
+static void finish_columns(bool adds, Format format, const uint8_t *values, ptrdiff_t first,
+                           ptrdiff_t columns, ptrdiff_t rows, BlockRow *block) {
+    BlockRow wide;
+    widen(format, values + first * group_bytes(format) / GROUP, columns, wide);
+    for (ptrdiff_t row = 0; row < rows; row++) {
+        for (ptrdiff_t column = 0; column < columns; column += LANES) {
+            vec sum = load(block[row] + column), value = load(wide + column);
+            store(block[row] + column, adds ? sum + value : sum * value);
+        }
     }
 }
 
@@ -220,23 +256,31 @@ static void scale_columns(const uint8_t *scales, ptrdiff_t columns, ptrdiff_t ro
         direct_product(format, n, weight, first, columns, packed, block); \
     }
 #define X(format, bytes)                                                    \
-    DIRECT(format, 1) DIRECT(format, 2) DIRECT(format, 3) DIRECT(format, 4) \
+    DIRECT(format, 1)                                                       \
     static void product_##format##_many(PARAMETERS) {                       \
         panel_product(format, weight, first, columns, packed, rows, block); \
     }
 EACH_FORMAT(X)
+#undef X
+#define X(format, bytes) DIRECT(format, 2) DIRECT(format, 3) DIRECT(format, 4)
+EACH_COMMON_FORMAT(X)
 #undef X
 
 static void product(PARAMETERS) {
     static void (*const products[][DIRECT_ROWS + 1])(PARAMETERS) = {
 #define X(f, bytes) \
     {product_##f##_1, product_##f##_2, product_##f##_3, product_##f##_4, product_##f##_many},
-        EACH_FORMAT(X)
+        EACH_COMMON_FORMAT(X)
+#undef X
+#define X(f, bytes) {product_##f##_1, [1 ... DIRECT_ROWS] = product_##f##_many},
+        EACH_RARE_FORMAT(X)
 #undef X
     };
     memset(block, 0, (size_t)rows * sizeof(BlockRow));
     ptrdiff_t kind = least(rows - 1, DIRECT_ROWS);
     products[weight->format][kind](weight, first, columns, packed, rows, block);
     if (weight->format == INT8)
-        scale_columns(weight->scales + first * sizeof(uint16_t), columns, rows, block);
+        finish_columns(false, F16, weight->scales, first, columns, rows, block);
+    if (weight->bias)
+        finish_columns(true, weight->bias_format, weight->bias, first, columns, rows, block);
 }

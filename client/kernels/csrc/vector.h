@@ -22,6 +22,8 @@ INLINE vec mul_add(vec a, vec b, vec c);
 // The sums of four vectors' lanes, all added in the same order.
 INLINE quad sum_each(vec a, vec b, vec c, vec d);
 INLINE vec decode_f16(const uint8_t *data);
+// The same 16 bytes in every four lanes.
+INLINE uvec load_repeated(const uint8_t *data);
 // One of a group's PARTS vectors, in order and not yet scaled.
 INLINE vec decode_int8(const uint8_t *data, int part);
 // One of a group's PARTS vectors, in any order that is cheap; mxfp4_input says which.
