@@ -81,16 +81,16 @@ class Cache:
         self._reserves.pop(client, None)
 
     def plan_for(self, share: Share) -> Plan:
-        catalog, size = share.model.catalog, share.model.slot_size
-        spine = catalog.of_kind(Kind.MATRIX)
+        model = share.model
+        sizes, size, spine = model.catalog.sizes, model.slot_size, model.own(Kind.MATRIX)
         terms = terms_for(share.quota, share.pool.reserved, len(spine))
         is_streamed = terms.pinned < len(spine)
         experts = 0 if is_streamed else (share.quota - terms.pinned) * size
         reading = self._read_memory()
         return Plan(
             cache=share.quota * size,
-            pinned=catalog.bytes_of(Kind.MATRIX) * terms.pinned // len(spine),
-            experts=min(experts, catalog.bytes_of(Kind.EXPERT)),
+            pinned=int(sizes[spine].sum()) * terms.pinned // max(1, len(spine)),
+            experts=min(experts, int(sizes[model.own(Kind.EXPERT)].sum())),
             setting=self.budget.setting,
             budget=self.plant.limit,
             available=reading.available + self.plant.segments.used,

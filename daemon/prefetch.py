@@ -58,8 +58,8 @@ class Prefetch:
     def refill(self) -> None:
         """Fills the slots that are unused, as after a restart, with the hottest experts."""
         heat = self._model.heat.values.ravel()
-        hot = np.flatnonzero(heat)
         units = self._model.catalog.of_kind(Kind.EXPERT)
+        hot = np.flatnonzero(heat * self._model.owned[units])
         self._refill = units[hot[np.argsort(heat[hot], kind="stable")]].tolist()
 
     def end_refill(self) -> None:
@@ -128,8 +128,9 @@ class Prefetch:
         return self._guesses(target, Basis.TRACES, ranks)
 
     def _guesses(self, layer: int, basis: Basis, ranks: dict[int, int]) -> list[Guess]:
-        units = self._units[layer]
-        return [Guess(units[n], basis, rank, self._tier(units[n])) for n, rank in ranks.items()]
+        units, owned = self._units[layer], self._model.owned
+        own = [(units[number], rank) for number, rank in ranks.items() if owned[units[number]]]
+        return [Guess(unit, basis, rank, self._tier(unit)) for unit, rank in own]
 
     def _tier(self, unit: int) -> Tier:
         if unit in self._pool.entries:

@@ -58,8 +58,9 @@ class Plant:
 class Share:
     def __init__(self, model: Model, plant: Plant) -> None:
         self.model = model
-        self.pool = Pool(model.catalog.kinds, model.catalog.layers, self)
+        self.pool = Pool(_kinds(model), model.catalog.layers, self)
         self.quota = 0
+        self._units = int(model.owned.sum())
         self.reads: dict[Entry, tuple[Tier, Read]] = {}
         self._plant = plant
         self._lanes = {tier: Lane(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
@@ -85,7 +86,7 @@ class Share:
 
     def need(self) -> Need:
         least = self.pool.reserved
-        most = len(self.model.catalog) + least + SLACK if least else sum(self._live.values())
+        most = self._units + least + SLACK if least else sum(self._live.values())
         return Need(self.model.slot_size, least, most, in_use=bool(least))
 
     def set_quota(self, slots: int) -> None:
@@ -219,3 +220,11 @@ class Share:
         log.warning("Memory is held and not given back: using %s more", format_size(size))
         self._overdraft.append(number)
         self.pool.add_slots([Slot(number, 0)])
+
+
+def _kinds(model: Model) -> list[Kind]:
+    """Another host's matrix units count as looked up, so that none of them is pinned here."""
+    return [
+        Kind.LOOKUP if kind is Kind.MATRIX and not is_owned else kind
+        for kind, is_owned in zip(model.catalog.kinds, model.owned.tolist(), strict=True)
+    ]
