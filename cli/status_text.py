@@ -142,7 +142,8 @@ def _model(model: ModelState, is_drive_away: bool) -> Iterator[_Entry]:
     holding, use = model.holding, model.use
     size = holding.bytes_total and format_size(holding.bytes_total)
     cap = holding.cap and f"capped at {format_size(holding.cap)}"
-    yield _Entry("Model", _listed(holding.name, size, size and holding.mode, cap))
+    share = holding.share and f"share {holding.share}"
+    yield _Entry("Model", _listed(holding.name, share, size, size and holding.mode, cap))
     if holding.int8 == "built":
         yield _Entry("  spine", "an int8 copy is built (lossy)")
     elif holding.int8:

@@ -18,6 +18,7 @@ from deltafin.daemon.settings import load_settings, upstream_root
 from deltafin.tiers.census import census, survey
 from deltafin.tiers.errors import InputError, ModelError, StoreError
 from deltafin.tiers.health import UNREADABLE
+from deltafin.tiers.host_share import HostShare
 from deltafin.tiers.names import Origin, find_origin, short_name
 from deltafin.tiers.recognition import recognise
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
@@ -33,6 +34,8 @@ class SetupOptions:
     rate_limit: str | None
     dry_run: bool
     spine: str | None = None
+    share: str | None = None
+    prune: bool = False
 
 
 def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
@@ -56,19 +59,23 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         settings.memory,
         # Only the flag deletes: the setting may be there for a comparison.
         "int8" if spine == "int8" else "original" if options.spine and spine != "auto" else None,
+        _share(options.share),
+        options.prune,
     )
     with Terminal() as terminal:
 
         def on_plan(plan: SetupPlan) -> None:
             plans.append(plan)
-            for line in _describe(plan, short_name(origin.name)):
+            for line in _describe(plan, short_name(origin.name), options.prune):
                 print(line) if dry_run and not as_json else terminal.inform(line)
 
         done = run_job(settings, request, terminal, on_plan)
     for line in done.lines:
         say(line)
+    share = plans[0].host_share
     if not dry_run:
-        say(f"{short_name(origin.name)} is ready, and is now the default model.")
+        ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
+        say(f"{short_name(origin.name)} is {ready}, and is now the default model.")
     if as_json:
         keys = (
             "mode",
@@ -78,12 +85,15 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             "cap",
             "seconds_per_token",
             "bytes_to_build",
+            "bytes_outside_share",
         )
-        print_json({key: getattr(plans[0], key) for key in keys})
+        told = {key: getattr(plans[0], key) for key in keys}
+        print_json(told | {"share": None if share.is_whole else str(share)})
 
 
-def _describe(plan: SetupPlan, name: str) -> list[str]:
+def _describe(plan: SetupPlan, name: str, prune: bool) -> list[str]:
     what = "the spine of " if plan.mode == "stream" else ""
+    what += "" if plan.host_share.is_whole else f"share {plan.host_share} of "
     size = plan.bytes_to_fetch
     fetch = format_download(size, plan.rate) if plan.rate and size else format_size(size)
     lines = [
@@ -91,6 +101,9 @@ def _describe(plan: SetupPlan, name: str) -> list[str]:
     ]
     if plan.bytes_to_build:
         lines.append(f"To build for the int8 spine: {format_size(plan.bytes_to_build)}.")
+    if plan.bytes_outside_share:
+        fate = "To delete" if prune else "Kept until you add --prune"
+        lines.append(f"{fate}: {format_size(plan.bytes_outside_share)} outside the share.")
     for drive, (spine, experts) in plan.placed.items():
         lines.append(
             f"{drive} gets {format_size(spine)} of spine and {format_size(experts)} of experts."
@@ -107,8 +120,9 @@ def _describe(plan: SetupPlan, name: str) -> list[str]:
             f"Or add --drive {shlex.quote(volume)}, which has room for {format_size(room)}."
         )
     if plan.seconds_per_token:
+        whose = "its" if plan.host_share.is_whole else "this host's"
         lines.append(
-            f"Projected from its reads alone, a token takes {plan.seconds_per_token:.3g} s."
+            f"Projected from {whose} reads alone, a token takes {plan.seconds_per_token:.3g} s."
         )
     elif plan.seconds_per_token == 0:
         lines.append("It fits in memory, so reads will not set its speed.")
@@ -134,6 +148,13 @@ def import_folder(path: str | None, model: str | None, convert: bool, forget: bo
     for line in done.lines:
         say(line)
     say(f"{short_name(done.model or folder)} is ready, and is now the default model.")
+
+
+def _share(text: str | None) -> HostShare | None:
+    try:
+        return None if text is None else HostShare.parse(text)
+    except InputError as error:
+        raise InputError(f"--share: {error}") from None
 
 
 def _layers(text: str | None) -> tuple[int, int] | None:

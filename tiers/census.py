@@ -15,6 +15,7 @@ from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.health import Health
 from deltafin.tiers.home import Home
+from deltafin.tiers.host_share import WHOLE
 from deltafin.tiers.install import Install
 from deltafin.tiers.int8 import derive
 from deltafin.tiers.int8_source import ID_SUFFIX, INT8_LEDGER, is_begun, is_built
@@ -50,6 +51,8 @@ class Holding:
     """`built` or `unfinished`. Its bytes count in `bytes_on_drives`."""
     is_place_away: bool = False
     """A folder that is read in place cannot be read now."""
+    share: str | None = None
+    """Such as `1/2`, where that is what is installed. The totals above are then of the share."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def _count(
         catalog = models.catalog(manifest)
     except StoreError as error:
         return Holding(*names, problem=f"{error} The model's next use rebuilds it.")
-    sizes, experts, holding = catalog.sizes, catalog.of_kind(Kind.EXPERT), Holding(*names)
+    holding, share = Holding(*names), WHOLE
     if manifest.revision:
         copies = Copies(drives, manifest.id, catalog, Ledger(folder / LEDGER))
         try:
@@ -90,6 +93,7 @@ def _count(
         except StoreError as error:
             return replace(holding, problem=str(error))
         local, holding = source.local(), _with_terms(holding, source)
+        share = source.install.terms.host_share
     elif _is_unchanged(manifest):
         local = np.ones(len(catalog), bool)
         holding = replace(holding, bytes_in_place=catalog.total_bytes)
@@ -100,12 +104,15 @@ def _count(
     if is_begun(folder):
         holding = _with_int8(holding, catalog, drives, folder)
     units[manifest.id] = catalog, local
+    wanted = share.installed(catalog, is_begun(folder))
+    experts = wanted & (catalog.units["kind"][:-1] == Kind.EXPERT)
     return replace(
         holding,
-        experts_total=len(experts),
+        share=None if share.is_whole else str(share),
+        experts_total=int(experts.sum()),
         experts_local=int(local[experts].sum()),
-        bytes_total=catalog.total_bytes,
-        bytes_missing=int(sizes @ ~local),
+        bytes_total=int(catalog.sizes @ wanted),
+        bytes_missing=int(catalog.sizes @ (wanted & ~local)),
     )
 
 

@@ -11,6 +11,7 @@ from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.census import Holding, survey
 from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
+from deltafin.tiers.host_share import HostShare
 from deltafin.tiers.models import Models
 from deltafin.tiers.names import Origin, short_name
 from deltafin.warmer.follows import Scores
@@ -86,6 +87,8 @@ def make_plan(
     # Not their sum: heat may hold the very same uses, counted live or left by an earlier fetch.
     scores = np.maximum(heat.values, uses).astype(np.float32).ravel()
     heat.raise_to(uses)
+    if holding.share:
+        scores *= HostShare.parse(holding.share).units(catalog)[-len(scores) :]
 
     size, room = int(catalog.sizes[-1]), None
     if holding.cap is not None:

@@ -36,13 +36,21 @@ def setup(
         str | None,
         typer.Option(metavar="int8|original", help="Build the lossy int8 spine, or delete it."),
     ] = None,
+    share: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Install only what host I of N needs.")
+    ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete what is stored outside that share.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it takes.")] = False,
     json: Json = False,
 ) -> None:
     """Install a model, whole if it fits, and make it the default. Run it again to resume."""
     from deltafin.cli import store
 
-    options = store.SetupOptions(full, stream, drive or [], cap, layers, rate_limit, dry_run, spine)
+    options = store.SetupOptions(
+        full, stream, drive or [], cap, layers, rate_limit, dry_run, spine, share, prune
+    )
     store.set_up(model, options, json)
 
 

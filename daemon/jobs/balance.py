@@ -10,8 +10,10 @@ from deltafin.daemon.opening import Model
 from deltafin.tiers.copies import Copies
 from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import StoreError
+from deltafin.tiers.host_share import WHOLE, HostShare
 from deltafin.tiers.payload import Mask
 from deltafin.tiers.placement import Site, place
+from deltafin.tiers.sources import RepoSource
 from deltafin.tiers.volumes import READERS
 
 
@@ -133,12 +135,20 @@ def _site(copies: Copies, drive: Drive, sharers: int) -> Site:
     return Site(drive.speed, room, sizes, held)
 
 
-def spare_experts(model: Model, cap: int | None, coming: Mask | None = None) -> int:
-    """How many experts may yet be fetched on demand."""
+def spare_experts(
+    model: Model, cap: int | None, coming: Mask | None = None, wanted: Mask | None = None
+) -> int:
+    """How many experts may yet be fetched on demand, by default of the installed share."""
     copies, sizes = model.source.copies, model.catalog.sizes
     local = model.source.local() if coming is None else model.source.local() | coming
-    absent = int((~local[-model.heat.values.size :]).sum())
+    wanted = _installed_share(model).units(model.catalog) if wanted is None else wanted
+    absent = int((wanted & ~local)[-model.heat.values.size :].sum())
     if cap is None or copies is None:
         return absent
     stored = copies.mask() if coming is None else copies.mask() | coming
     return min(absent, max(0, cap - int(sizes @ stored)) // int(sizes[-1]))
+
+
+def _installed_share(model: Model) -> HostShare:
+    source = (model.original or model).source
+    return source.install.terms.host_share if isinstance(source, RepoSource) else WHOLE

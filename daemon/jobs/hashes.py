@@ -122,10 +122,14 @@ def replace_differing(
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
         checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
+        differs = checksum != source.copies.ledger.recorded(unit)
         # First, so that no crash leaves int8 units that were made from the wrong bytes.
-        if lossy and checksum != source.copies.ledger.recorded(unit):
+        if lossy and differs:
             lossy.disown(unit)
-        return source.keep(unit, data, starts)
+        is_due = differs or not source.is_local(unit)
+        if is_due:
+            source.store(unit, data, starts, checksum=checksum)
+        return is_due
 
     try:
         return download(job, source, units, label, rate_limit, store)

@@ -10,7 +10,8 @@ from deltafin.daemon.jobs import drives as drive_jobs
 from deltafin.daemon.jobs import hashes, int8
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.job import Cancelled, Job
-from deltafin.daemon.jobs.setup_plan import Planned, plan_setup, project, wanted_layers
+from deltafin.daemon.jobs.setup_plan import Planned, plan_setup, wanted_layers
+from deltafin.daemon.jobs.setup_speed import project
 from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers import guard
@@ -43,21 +44,28 @@ def set_up(job: Job, request: Setup) -> Done:
         lines += int8.delete(job, model)
     planned = plan_setup(model, source, [*drives.all, *tried], request, int8.sizes_to_store(lossy))
     plan = planned.plan
-    job.tell(project(job, model, planned, request) if request.dry_run else plan)
+    job.tell(project(job, model, source, planned, request) if request.dry_run else plan)
     if request.dry_run:
         return Done()
     if plan.lacking and plan.bytes_to_build and not plan.bytes_to_fetch:
         raise int8.no_room(plan.lacking)
     if plan.lacking:
         what = "the whole model" if plan.mode == "full" else "even the spine"
+        if plan.mode == "full" and not plan.host_share.is_whole:
+            what = f"share {plan.host_share}"
         what += " with its int8 copy" * bool(plan.bytes_to_build)
         remedy = "use --stream, or add a --drive" if plan.mode == "full" else "add a --drive"
+        if plan.bytes_outside_share and not request.prune:
+            remedy = f"use --prune, {remedy}"
         raise StoreError(
             f"There is no room for {what}: free {format_need(plan.lacking)}, {remedy}."
         )
     job.opener.install(model)
-    source.install.change(mode=plan.mode, cap=plan.cap)
+    source.install.change(mode=plan.mode, cap=plan.cap, host_share=plan.host_share)
     set_default(job.home.models, model.manifest.name)
+    if request.prune:
+        lines.append(_prune(job, source, planned))
+        planned = _placed_anew(job, model, source, planned, request)
     lines += planned.layout.apply(job)
     if lossy:
         # Before the experts, which take days and would fill the fastest drive.
@@ -65,9 +73,33 @@ def set_up(job: Job, request: Setup) -> Done:
         store = onto(source, planned.layout.drives_of)
         download(job, source, spine, "Downloading the spine", request.rate_limit, store)
         lines += int8.build(job, lossy)
-        rest = plan_setup(model, source, drives.all, replace(request, mode=plan.mode))
-        planned = Planned(plan, planned.units, rest.layout)
+        planned = _placed_anew(job, model, source, planned, request)
     return Done([*lines, *_fetch(job, model, source, planned, request.rate_limit)])
+
+
+def _placed_anew(
+    job: Job, model: Model, source: RepoSource, planned: Planned, request: Setup
+) -> Planned:
+    """The same plan, for drives whose room has changed."""
+    rest = replace(request, mode=planned.plan.mode)
+    layout = plan_setup(model, source, job.opener.drives.all, rest).layout
+    return Planned(planned.plan, planned.units, layout, planned.wanted)
+
+
+def _prune(job: Job, source: RepoSource, planned: Planned) -> str:
+    copies = source.copies
+    for unit in np.flatnonzero(copies.mask() & ~planned.wanted).tolist():
+        job.check()
+        for drive in copies.holders(unit):
+            try:
+                copies.delete(drive, unit)
+            except OSError as error:
+                raise StoreError(
+                    f"Cannot delete from {drive.name} ({error.strerror}): mend that, and run the "
+                    "command again."
+                ) from error
+    job.opener.drives.look()
+    return f"Deleted {format_size(planned.plan.bytes_outside_share)} outside the share."
 
 
 def _set_up_folder(job: Job, model: Model, request: Setup) -> Done:
@@ -75,6 +107,11 @@ def _set_up_folder(job: Job, model: Model, request: Setup) -> Done:
         raise InputError(
             "A folder is read in place, so --stream, --cap, --layers and --drive do not apply: "
             "`deltafin import` joins a folder to its repo."
+        )
+    if request.host_share or request.prune:
+        raise InputError(
+            "A folder is read in place, so --share and --prune do not apply: in a pool, each host "
+            "reads only its share of its own copy."
         )
     drives, lossy = job.opener.drives, None
     if request.spine == "int8":
@@ -140,4 +177,9 @@ def _fetch(
     job.opener.drives.require_all()
     if checked := len(source.install.terms.checked):
         lines.append(f"{checked} of {len(catalog.files)} shards have the hub's SHA-256.")
+    if checked < len(catalog.files) and not planned.plan.host_share.is_whole:
+        lines.append(
+            "The hub has hashes only of whole shards: `deltafin verify --refetch` downloads the "
+            "share again to compare it."
+        )
     return lines

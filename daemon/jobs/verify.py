@@ -9,6 +9,7 @@ from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.payload import Starts
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import RepoSource
@@ -38,7 +39,8 @@ def _verify_original(job: Job, model: Model, request: Verify) -> Done:
 
     job.each(local, check, source.readers)
     if isinstance(source, RepoSource) and not source.problems:
-        damaged |= {unit: [f"Unit {model.catalog.key(unit)} is missing."] for unit in _lost(source)}
+        lost = _lost(model, source)
+        damaged |= {unit: [f"Unit {model.catalog.key(unit)} is missing."] for unit in lost}
     lines = [f"Checked {len(local):,} units ({format_size(total)}), {len(damaged):,} damaged."]
     problems = list(dict.fromkeys(note for unit in sorted(damaged) for note in damaged[unit]))
     problems = problems[:MOST_NAMED]
@@ -56,10 +58,11 @@ def _verify_original(job: Job, model: Model, request: Verify) -> Done:
     return _compare(job, model, source, request, lines)
 
 
-def _lost(source: RepoSource) -> list[int]:
+def _lost(model: Model, source: RepoSource) -> list[int]:
     """Those that were here once. A streaming install may have evicted its experts."""
-    absent, catalog = ~source.local(), source.catalog
-    if source.install.terms.mode == "stream":
+    catalog, terms = source.catalog, source.install.terms
+    absent = terms.host_share.installed(catalog, is_begun(model.folder)) & ~source.local()
+    if terms.mode == "stream":
         absent[catalog.of_kind(Kind.EXPERT)] = False
     recorded = source.copies.ledger.recorded
     return [unit for unit in np.flatnonzero(absent).tolist() if recorded(unit) is not None]
@@ -121,6 +124,11 @@ def _compare(job: Job, model: Model, source: RepoSource, request: Verify, lines:
         lines.append(
             f"{format_size(imported)} of imported weights are unverified, since a hash needs a "
             "whole shard: `--refetch` downloads them to compare."
+        )
+    elif unproven.any() and not source.install.terms.host_share.is_whole:
+        lines.append(
+            f"{format_size(int(catalog.sizes @ unproven))} of the share are as they were fetched, "
+            "but a hash needs a whole shard: `--refetch` downloads them to compare."
         )
     differing = source.install.terms.wrong
     return Done(lines, [f"{name} differs from the hub's SHA-256." for name in differing])

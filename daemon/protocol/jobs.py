@@ -7,6 +7,7 @@ import msgspec
 from deltafin.daemon.protocol.base import Count, Message
 from deltafin.daemon.protocol.opening import Open
 from deltafin.daemon.protocol.warm import Warm
+from deltafin.tiers.host_share import WHOLE, HostShare
 
 EVERY_MODEL = "*"
 
@@ -27,6 +28,10 @@ class Setup(Message, frozen=True):
     """The client's setting, for the projection."""
     spine: Literal["int8", "original"] | None = None
     """Builds the int8 spine, or deletes it. None leaves it as it is."""
+    host_share: HostShare | None = None
+    """What to install for a pool. None keeps the install's."""
+    prune: bool = False
+    """Deletes what is stored outside that share."""
 
 
 class Verify(Message, frozen=True):
@@ -85,6 +90,9 @@ class SetupPlan(Message, frozen=True):
     """A dry run's projection, from the reads alone."""
     bytes_to_build: int = 0
     """Of the int8 spine."""
+    host_share: HostShare = WHOLE
+    bytes_outside_share: int = 0
+    """Stored here, and of no use to this host."""
 
 
 class Progress(Message, frozen=True):

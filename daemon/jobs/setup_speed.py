@@ -1,0 +1,93 @@
+"""Measures what a dry run does not know yet, and says what speed to expect."""
+
+import time
+
+import numpy as np
+from msgspec.structs import replace
+
+from deltafin.daemon.jobs.balance import spare_experts
+from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.projection import seconds_per_token
+from deltafin.daemon.jobs.setup_plan import Planned
+from deltafin.daemon.opening import Model
+from deltafin.daemon.planner import headroom
+from deltafin.daemon.protocol.jobs import Setup, SetupPlan
+from deltafin.tiers.catalog import Catalog, Kind
+from deltafin.tiers.drive import Drive
+from deltafin.tiers.int8_source import is_built
+from deltafin.tiers.machine import read_memory
+from deltafin.tiers.payload import Mask
+from deltafin.tiers.sizes import GIB, MIB
+from deltafin.tiers.sources import RepoSource
+
+LINK_SAMPLE = 2 * MIB
+LINK_SAMPLE_S = 1.0
+
+
+def project(
+    job: Job, model: Model, source: RepoSource, planned: Planned, request: Setup
+) -> SetupPlan:
+    """The plan, with the seconds that a token's reads would take."""
+    plan, catalog, drives = planned.plan, model.catalog, job.opener.drives
+    own = drives.own.entry.speed or drives.measure_own() or drives.own.speed
+    spine_speed, expert_speed = (
+        _speed_of(kind, catalog, planned.layout.targets, own) for kind in (Kind.MATRIX, Kind.EXPERT)
+    )
+    local = _local_part(model, planned)
+    rate = source.install.terms.rate
+    if not rate and (plan.bytes_to_fetch or local < 1):
+        rate = _sample_link(job, source)
+    is_lossy = request.spine == "int8" or (request.spine is None and is_built(model.folder))
+    seconds = seconds_per_token(
+        job.opener.with_int8(model).catalog if is_lossy else catalog,
+        job.opener.top_k(model),
+        _cache_size(catalog, request.memory),
+        (spine_speed, expert_speed, rate or 1.0),
+        local,
+        plan.host_share.hosts,
+    )
+    slowest = min(filter(None, (rate, request.rate_limit)), default=None)
+    return replace(plan, rate=slowest, seconds_per_token=seconds)
+
+
+def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasured: float) -> float:
+    """Bytes a second at which the drives would give the units of one kind."""
+    speeds = {drive: drive.entry.speed or unmeasured for drive in targets}
+    sizes = catalog.sizes * (catalog.units["kind"][:-1] == kind)
+    held = {drive: int(sizes @ mask) for drive, mask in targets.items()}
+    total = int(sizes @ np.any(list(targets.values()), axis=0))
+    if not total:
+        return max(speeds.values())
+    # All drives at once, unless one of them alone has more than its part.
+    together = total / sum(speeds[drive] for drive, size in held.items() if size)
+    alone = [(total - sum(held.values()) + size) / speeds[drive] for drive, size in held.items()]
+    return total / max(together, *alone)
+
+
+def _local_part(model: Model, planned: Planned) -> float:
+    """Of the host's experts, once the install is done and has grown to its cap."""
+    experts = planned.wanted & (model.catalog.units["kind"][:-1] == Kind.EXPERT)
+    count = int((model.source.local() | planned.units)[experts].sum())
+    if planned.plan.cap is not None:
+        count += spare_experts(model, planned.plan.cap, planned.units, planned.wanted)
+    return count / int(experts.sum()) if experts.any() else 1.0
+
+
+def _cache_size(catalog: Catalog, setting: int | None) -> int:
+    memory = read_memory()
+    free = memory.available - headroom(memory.total) - catalog.bytes_of(Kind.RESIDENT) - GIB // 2
+    return max(0, min(setting or free, free))
+
+
+def _sample_link(job: Job, source: RepoSource) -> float:
+    catalog, repo, done = source.catalog, source.repo(job.hub), list[int]()
+    extents = [catalog.extents_of(unit)[0] for unit in catalog.of_kind(Kind.EXPERT)[:24].tolist()]
+    started = time.perf_counter()
+
+    def fetch(extent: tuple[int, int, int]) -> None:
+        file, offset, length = extent
+        if not done or time.perf_counter() - started < LINK_SAMPLE_S:
+            done.append(len(repo.read(catalog.files[file], offset, min(length, LINK_SAMPLE))))
+
+    job.each(extents, fetch, workers=6)
+    return sum(done) / (time.perf_counter() - started)
