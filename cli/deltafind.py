@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from deltafin.cli import hosts
 from deltafin.cli.shell import Json, Memory, announced_settings, new_app, run, say
 
 if TYPE_CHECKING:
+    from deltafin.daemon.protocol import Address
     from deltafin.daemon.settings import Settings
 
 app = new_app("Holds the weights of Deltafin's models, and serves them to its clients.")
+app.add_typer(hosts.app)
 
 
 class Manager(enum.StrEnum):
@@ -27,6 +30,10 @@ def warn(text: str) -> None:
 @app.command()
 def start(
     memory: Memory = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="tcp://*:PORT|off", help="Serve installed models to allowed hosts."),
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
     exit_after: Annotated[float | None, typer.Option(hidden=True)] = None,
@@ -38,7 +45,7 @@ def start(
 
         os._exit(run_service(service_log))
 
-    settings = announced_settings(memory=memory)
+    settings = announced_settings(memory=memory, listen=listen)
     wishes = _wishes(settings)
     if not detach:
         if wishes.get("trace") == "off" or wishes.get("prefetch"):
@@ -50,7 +57,9 @@ def start(
         from deltafin.daemon.server import Options
         from deltafin.daemon.sessions import Wishes
 
-        options = Options(settings.memory, exit_after, wishes=Wishes(**wishes))
+        options = Options(
+            settings.memory, exit_after, wishes=Wishes(**wishes), listen=settings.listen
+        )
         run_daemon(settings.home, options, echo=not quiet)
         # A normal exit would wait for downloads that hang. What they write is atomic.
         os._exit(0)
@@ -72,6 +81,25 @@ def start(
     if report and (warning := other_setting(settings.memory, report.memory_setting)):
         lasting = f" The service takes its size from {settings.home.config}."
         warn(warning + lasting * address.is_service)
+    if listen or settings.listen:
+        _listen(settings, address)
+
+
+def _listen(settings: "Settings", address: "Address") -> None:
+    """Tells a running daemon, so that one which was there before listens too."""
+    from deltafin.client.link import PATIENCE_S, Link
+    from deltafin.daemon.protocol import Listen, Report
+    from deltafin.daemon.remote.keys import invitation
+    from deltafin.daemon.settings import config_settings
+
+    with Link(settings.home, address) as link:
+        link.send(Listen(settings.listen))
+        report = link.receive(PATIENCE_S)
+    assert isinstance(report, Report)
+    listener = report.listener
+    say(invitation(listener.address, listener.key) if listener else "It serves no other host.")
+    if address.is_service and settings.listen != config_settings(settings.home).listen:
+        warn(f"When the service starts again, it follows `listen` in {settings.home.config}.")
 
 
 def _wishes(settings: "Settings") -> dict[str, Any]:

@@ -12,6 +12,7 @@ from deltafin.client.observer import Observer
 from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, SetupPlan
 from deltafin.daemon.settings import Settings, hub_token
 from deltafin.tiers.errors import DaemonError
+from deltafin.tiers.hosts import is_hosted
 from deltafin.tiers.names import ALIASES, Origin
 from deltafin.tiers.sizes import format_duration, format_size
 
@@ -19,7 +20,7 @@ RATE_WINDOW_S = 30.0
 
 
 def open_request(settings: Settings, origin: Origin) -> Open:
-    token = None if origin.is_folder else hub_token()
+    token = None if origin.is_folder or is_hosted(origin.name) else hub_token()
     path = settings.mirror_path if origin.name == ALIASES["kimi-k3"] else None
     return Open(origin.name, settings.endpoint, token, path)
 

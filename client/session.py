@@ -68,8 +68,9 @@ class Session:
             self.catalog = Catalog.load(self.folder / CATALOG)
             if self.model.spine == "int8":
                 self.catalog = int8.derive(self.catalog)
+            self.origin = Origin(self.model.name or origin.name)
             # A later daemon must give the same spine, even if the int8 one was built meanwhile.
-            self._request = replace(self._request, spine=self.model.spine)
+            self._request = replace(self._request, model=self.origin.name, spine=self.model.spine)
         except BaseException:
             self._close_link()
             raise

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from deltafin.tiers.catalog import Kind
+from deltafin.tiers.hosts import is_hosted, split_hosted
 from deltafin.tiers.names import short_name
 from deltafin.tiers.sizes import format_download, format_size
 
@@ -16,7 +17,10 @@ def announce_model(session: "Session", observer: "Observer") -> None:
     experts = catalog.of_kind(Kind.EXPERT)
     spine = sum(session.sizes[unit] for unit in model.absent_spine)
     later = model.absent_experts * session.sizes[experts[0]]
-    if session.origin.is_folder:
+    if is_hosted(name):
+        address, hosted = split_hosted(name)
+        name, where = short_name(hosted), f"read from {address} into this host's cache"
+    elif session.origin.is_folder:
         where = "read in place"
     elif spine or later:
         local = 100 * (len(experts) - model.absent_experts) // len(experts)

@@ -36,16 +36,20 @@ class ExpertStore:
         *,
         memory: int | str | None = None,
         home: str | Path | None = None,
+        store: str | None = None,
     ) -> Self:
-        """Opens an alias, a hub repo or a folder, and starts a daemon if none runs."""
-        settings = load_settings(model=model, memory=memory, home=home)
-        store = cls(Session(settings, settings.origin(), Observer()))
+        """Opens an alias, a hub repo or a folder, and starts a daemon if none runs.
+
+        With `store`, an address like `tcp://host:port`, the model is read from that host.
+        """
+        settings = load_settings(model=model, memory=memory, home=home, store=store)
+        experts = cls(Session(settings, settings.origin(), Observer()))
         try:
-            store._reserve(1)
+            experts._reserve(1)
         except BaseException:
-            store.close()
+            experts.close()
             raise
-        return store
+        return experts
 
     def __enter__(self) -> Self:
         return self

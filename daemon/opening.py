@@ -13,6 +13,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 
 from deltafin.daemon.protocol import Open, Opened
+from deltafin.daemon.remote.borrowing import CONFIG, Borrowed, HostedSource
+from deltafin.daemon.remote.keys import Keys
+from deltafin.tiers import int8
 from deltafin.tiers.catalog import Catalog, Indices, Kind
 from deltafin.tiers.copies import Copies
 from deltafin.tiers.drives import Drives
@@ -22,6 +25,7 @@ from deltafin.tiers.folder import Folder
 from deltafin.tiers.headers import Checkpoint
 from deltafin.tiers.home import Home
 from deltafin.tiers.host_share import WHOLE, HostShare
+from deltafin.tiers.hosts import is_hosted
 from deltafin.tiers.install import Install
 from deltafin.tiers.int8_source import ID_SUFFIX, Int8Source, is_begun, is_built
 from deltafin.tiers.layouts import layout_for
@@ -45,7 +49,8 @@ from deltafin.warmer.heat import Heat
 log = logging.getLogger(__name__)
 
 LARGEST_UNASKED_DOWNLOAD = 10_000_000_000
-CONFIG = "config.json"
+NO_HUB = ""
+"""The endpoint of whatever is read for another host, which may cause no download."""
 
 Purpose = Literal["use", "look", "known"]
 """To run it, installing it if it is small; to plan, writing nothing; or only if it is installed."""
@@ -81,6 +86,11 @@ class Model:
         return np.asarray(units[self.owned[units]])
 
     def opened(self) -> Opened:
+        spine = "int8" if self.original else "original"
+        if isinstance(self.source, HostedSource):  # Nothing of it is to be downloaded first.
+            manifest, notes = self.manifest, self.source.borrowed.notes
+            known = self.id, manifest.family, str(self.folder), self.slot_size
+            return Opened(*known, [], 0, notes=notes, spine=spine, name=manifest.name)
         absent = self.owned & ~self.source.local()
         first_expert = len(self.catalog) - self.heat.values.size
         source = (self.original or self).source
@@ -94,7 +104,7 @@ class Model:
             int(absent[first_expert:].sum()),
             repo.install.terms.rate if repo else None,
             repo.problems if repo else [],
-            spine="int8" if self.original else "original",
+            spine=spine,
         )
 
 
@@ -102,6 +112,7 @@ class Opener:
     """Runs on worker threads. All who use a model at one time get the same `Model`."""
 
     def __init__(self, home: Home) -> None:
+        self._home = home
         self._models = Models(home.models)
         self.drives = Drives(home)
         self.drives.watch()
@@ -120,6 +131,8 @@ class Opener:
     ) -> Model:
         """An import gives the `revision` that it has, and a `local` stand-in for the hub."""
         name = request.model
+        if is_hosted(name) and purpose == "use":
+            return self._hosted(request)
         if not Origin(name).is_folder and not is_repo(name):
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
         self.drives.look()
@@ -202,6 +215,25 @@ class Opener:
             for model in models:
                 model.source.forget()
             return models
+
+    def _hosted(self, request: Open) -> Model:
+        borrowed = Borrowed.ask_for(request.model, request.spine, Keys(self._home))
+        with self._lock(borrowed.line.address):
+            manifest, folder, catalog = borrowed.describe(self._home.models)
+            if not (model := self._in_use.get(manifest.id)):
+                source, heat = HostedSource(borrowed.original(), catalog), Heat(catalog, folder)
+                model = Model(manifest, folder, catalog, source, slot_size(catalog), heat)
+            if borrowed.offer.spine == "int8":
+                self._in_use[model.id] = model
+                catalog = int8.derive(catalog)
+                source, size = HostedSource(borrowed, catalog), slot_size(catalog)
+                model = replace(
+                    model, catalog=catalog, source=source, slot_size=size, original=model
+                )
+            model = self._in_use.setdefault(model.id, model)
+            assert isinstance(model.source, HostedSource)
+            model.source.borrowed = borrowed  # What the host lacks may have changed.
+            return model
 
     def _with_spine(self, model: Model, spine: str) -> Model:
         if spine != "original" and is_built(model.folder):
@@ -303,4 +335,11 @@ def _check_usable(model: Model) -> None:
         )
 
 
-_connect = functools.lru_cache(maxsize=8)(Repo)
+@functools.lru_cache(maxsize=8)
+def _connect(name: str, revision: str, hub: Hub) -> Repo:
+    if hub.endpoint == NO_HUB:
+        raise StoreError(
+            f"nothing is downloaded for another host: run `deltafin verify {short_name(name)} "
+            "--repair`."
+        )
+    return Repo(name, revision, hub)

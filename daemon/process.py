@@ -69,7 +69,8 @@ def run_service(log_path: Path) -> int:
             for warning in settings.warnings:
                 log.warning(warning)
             # As if on demand, so that the first client's --memory holds, but it never leaves.
-            run_daemon(settings.home, Options(settings.memory, math.inf), is_service=True)
+            options = Options(settings.memory, math.inf, listen=settings.listen)
+            run_daemon(settings.home, options, is_service=True)
         except Crashed:
             return 1
         except DeltafinError as error:

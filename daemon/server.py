@@ -17,6 +17,10 @@ from deltafin.daemon.jobs.idle import IdleWarmer
 from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
 from deltafin.daemon.protocol.routes import Flush, Record
+from deltafin.daemon.remote.hosting import Hosting
+from deltafin.daemon.remote.keys import Keys
+from deltafin.daemon.remote.lending import Lender
+from deltafin.daemon.remote.offers import make_offer
 from deltafin.daemon.reports import report_client, report_model
 from deltafin.daemon.segments import Segments
 from deltafin.daemon.sessions import Sessions, Wishes
@@ -26,6 +30,7 @@ from deltafin.daemon.watching import Watcher, mount_folders
 from deltafin.tiers import machine
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
+from deltafin.tiers.hosts import parse_address
 from deltafin.tiers.names import Hub
 from deltafin.tiers.sizes import format_size
 from deltafin.warmer.intake import Intake
@@ -45,6 +50,8 @@ class Options:
     """How long without a request before the cache is given back."""
     read_memory: Callable[[], machine.MemoryReading] = machine.read_memory
     wishes: Wishes = field(default_factory=Wishes)
+    listen: str | None = None
+    """Where to serve other hosts."""
 
 
 class Server:
@@ -75,6 +82,15 @@ class Server:
             self._socket.bind(f"ipc://{address.socket}")
         except zmq.ZMQError as error:
             raise DaemonError(f"Cannot listen at {address.socket} ({error}).") from error
+        self._poller = zmq.Poller()
+        offer = partial(make_offer, home, self._sessions.opener)
+        self.hosting = Hosting(
+            Keys(home),
+            self._poller,
+            lambda listener: Lender(listener, self._cache, offer, self._sessions.note_use),
+        )
+        # A daemon that nobody watches start must serve its own host, whatever the network does.
+        self.hosting.listen(options.listen, or_later=options.exit_after_s is not None)
 
     def stop(self) -> None:
         """Safe from any thread, and from a signal handler."""
@@ -82,7 +98,7 @@ class Server:
         self._post(lambda: None)
 
     def run(self, owns_home: Callable[[], bool]) -> None:
-        poller = zmq.Poller()
+        poller, hosting = self._poller, self.hosting
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._bell, zmq.POLLIN)
         next_tick = 0.0
@@ -104,15 +120,19 @@ class Server:
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + TICK_S
                     self._tick(now, owns_home)
-                self._sessions.serve(self._send)
-                ready = dict(poller.poll(max(1, round((next_tick - now) * 1000))))
+                with hosting.turn():
+                    self._sessions.serve(self._send)
+                wait_s = min(next_tick - now, hosting.longest_wait_s)
+                ready = dict(poller.poll(max(1, round(wait_s * 1000))))
                 if self._bell in ready:
                     os.read(self._bell, 4096)
                 while self._posted:
                     self._posted.popleft()()
                 if self._socket in ready:
                     self._receive()
+                hosting.receive(ready)
         finally:
+            hosting.close()
             self._socket.close()
             self._plant.segments.unlink_all()
             self._sessions.stop()
@@ -127,6 +147,10 @@ class Server:
 
     def _follow_settings(self, before: Settings, now: Settings) -> None:
         """Clients read the other settings for themselves."""
+        if now.listen != before.listen and self.hosting.address == before.listen:
+            self.hosting.listen(now.listen, or_later=True)
+        elif now.listen != before.listen:
+            log.warning("The listen in config.toml has changed, but the daemon's --listen holds.")
         if now.memory == before.memory:
             return
         if self._cache.budget.setting == before.memory:
@@ -152,8 +176,10 @@ class Server:
         if any(share.reads for share in cache.shares.values()):
             sessions.last_active = now
         idle = now - sessions.last_active
-        if options.exit_after_s is not None and not sessions.all and idle > options.exit_after_s:
+        is_needed = sessions.all or self.hosting.address
+        if options.exit_after_s is not None and not is_needed and idle > options.exit_after_s:
             self.stop()
+        self.hosting.tick(now)
         cache.is_resting = idle > options.rest_after_s
         cache.follow_pressure(now)
         cache.rebalance()
@@ -185,6 +211,9 @@ class Server:
         if epoch != self._address.epoch:
             return protocol.Unknown()
         if isinstance(request, protocol.Status):
+            return self._report()
+        if isinstance(request, protocol.Listen):
+            self.hosting.listen(request.address and parse_address(request.address, to_listen=True))
             return self._report()
         if isinstance(request, protocol.Open):
             sessions.open(identity, request)
@@ -233,4 +262,5 @@ class Server:
             connected=[report_client(session) for session in clients],
             jobs=self._sessions.jobs.describe(),
             drives=self._sessions.opener.drives.health(),
+            listener=self.hosting.report(),
         )

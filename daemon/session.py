@@ -11,6 +11,8 @@ from deltafin.daemon.segments import Segments
 from deltafin.daemon.share import Share
 
 MOST_NOTES = 8
+MOST_REPLIES = 64
+"""Waiting for one client, beyond what its socket holds."""
 
 
 @dataclass(eq=False)
@@ -31,10 +33,15 @@ class Session:
     noted: set[str] = field(default_factory=set)
 
     def tell(self, reply: Reply) -> None:
-        # A client that does not read needs only the latest progress.
-        if isinstance(reply, Progress) and self.outbox and isinstance(self.outbox[-1], Progress):
-            self.outbox.pop()
-        self.outbox.append(reply)
+        # A client that does not read gets only the latest progress, and in the end of all kinds.
+        outbox, kind = self.outbox, type(reply)
+        if kind is Progress and outbox and type(outbox[-1]) is kind:
+            outbox.pop()
+        elif len(outbox) >= MOST_REPLIES:
+            alike = [place for place, earlier in enumerate(outbox) if type(earlier) is kind]
+            if alike:
+                del outbox[alike[0]]
+        outbox.append(reply)
 
     def note(self, warning: str) -> None:
         if warning not in self.noted and len(self.noted) < MOST_NOTES:

@@ -32,8 +32,9 @@ from deltafin.daemon.protocol.routes import Flushed, Record
 from deltafin.daemon.recorder import Recorder
 from deltafin.daemon.session import Session
 from deltafin.daemon.share import Share
-from deltafin.tiers.errors import DaemonError, DeltafinError, StoreError
+from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError
 from deltafin.tiers.home import Home
+from deltafin.tiers.hosts import is_hosted
 from deltafin.tiers.locks import is_held
 
 log = logging.getLogger(__name__)
@@ -74,11 +75,17 @@ class Sessions:
         if len(waiting) == 1:
             self._start_opening(request)
 
+    def note_use(self) -> None:
+        self._wake()
+        self.last_asked = self.last_active
+
     def unasked_s(self) -> float:
         return time.monotonic() - self.last_asked
 
     def start_job(self, identity: bytes, request: JobRequest) -> None:
         name, post = request.open.model, self._cache.plant.post
+        if is_hosted(name):
+            raise InputError(f"{name} is on another host: run this there, or set `store` to local.")
         if isinstance(request, Remove) and any(s.name == name for s in self.all.values()):
             raise StoreError(f"{name} is in use: end the commands that use it first.")
         session = self._join(identity, name)
@@ -103,7 +110,7 @@ class Sessions:
         cache.rebalance()
         if request.prefetch and self._wishes.prefetch:
             share.prefetch.join(session.holder)
-        session.outbox.append(cache.plan_for(share))
+        session.tell(cache.plan_for(share))
 
     def ask(self, session: Session, request: Ask) -> None:
         share, holder = _share_of(session), session.holder
@@ -115,8 +122,7 @@ class Sessions:
         for step in request.steps:
             share.prefetch.check(step)
         if request.used or request.want:
-            self._wake()
-            self.last_asked = self.last_active
+            self.note_use()
         pool.used(request.used)
         pool.release(holder, request.release)
         if request.unmapped:
@@ -248,7 +254,7 @@ class Sessions:
 
     def _tell_opening(self, name: str, progress: protocol.Opening) -> None:
         for session, _ in self._opening.get(name, ()):
-            session.outbox.append(progress)
+            session.tell(progress)
 
     def _opened(self, request: Open, result: tuple[Model, Opened] | Refused) -> None:
         waiting = [w for w in self._opening.pop(request.model) if w[0].identity in self.all]
@@ -257,12 +263,12 @@ class Sessions:
             self._opening[request.model] = others
         for session in (session for session, own in waiting if own == request):
             if isinstance(result, Refused):
-                session.outbox.append(result)
+                session.tell(result)
                 continue
             log.info("Client %s opened %s", session.identity.decode(), request.model)
             session.share = self._cache.share_of(result[0])
             session.share.pool.holders.append(session.holder)
-            session.outbox.append(result[1])
+            session.tell(result[1])
         if others:
             self._start_opening(others[0][1])
 

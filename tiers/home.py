@@ -43,6 +43,11 @@ class Home:
         return self.root / "warm.json"
 
     @property
+    def keys(self) -> Path:
+        """Holds this host's secret key, and other hosts' public ones."""
+        return self.root / "keys"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 
@@ -69,7 +74,7 @@ class Home:
 
     def prepare(self) -> None:
         ours = {self.config, self.models, self.drive, self.logs, self.run}
-        ours |= {self.drives, self.traces, self.states, self.idle_warming}
+        ours |= {self.drives, self.traces, self.states, self.idle_warming, self.keys}
         is_shared = False
         with contextlib.suppress(OSError):
             is_shared = any(

@@ -1,12 +1,14 @@
 """How a daemon on another host, and a model there, are named."""
 
 import re
+from pathlib import PurePath
 
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names import ALIASES, is_repo
 
 SCHEME = "tcp://"
 PORT = 7433
+LONGEST_NAME = 255
 
 _ADDRESS = re.compile(r"(\*|\w[\w.-]{0,252}|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?", re.ASCII)
 
@@ -34,7 +36,18 @@ def hosted_name(address: str, model: str | None) -> str:
             f"{name} is a path, and {address} takes only names: give an alias, a repo or the "
             "last part of a folder's path there, or use --store local."
         )
+    if len(name) > LONGEST_NAME or not name.isprintable():
+        raise InputError(f"{name[:40]!r} is not the name of a model.")
     return f"{address}/{name}"
+
+
+def plain_name(name: str) -> str:
+    """A model's name without its place. In the hub's cache, a folder's own is only a revision."""
+    if is_hosted(name):
+        return split_hosted(name)[1]
+    if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", name):
+        return f"{cached[1]}/{cached[2]}"
+    return PurePath(name).name if name.startswith("/") else name
 
 
 def split_hosted(name: str) -> tuple[str, str]:

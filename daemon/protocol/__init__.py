@@ -24,7 +24,7 @@ from deltafin.daemon.protocol.leases import (
     Want,
 )
 from deltafin.daemon.protocol.opening import Open, Opened, Opening
-from deltafin.daemon.protocol.status import Report, Status
+from deltafin.daemon.protocol.status import Listen, Report, Status
 from deltafin.daemon.protocol.wire import (
     LARGEST_REQUEST,
     VERSION,
@@ -46,6 +46,7 @@ __all__ = [
     "Failure",
     "Grant",
     "JobRequest",
+    "Listen",
     "Mapping",
     "Message",
     "Open",

@@ -7,7 +7,7 @@ from deltafin.tiers.names import Hub
 
 class Open(Message, frozen=True):
     model: str
-    """A repo, or a folder's absolute path."""
+    """A repo, a folder's absolute path, or `tcp://host:port/name`."""
     endpoint: str
     token: str | None = None
     path: str | None = None
@@ -43,3 +43,5 @@ class Opened(Message, frozen=True):
     """Warnings for the user."""
     spine: str = "original"
     """With `int8`, the catalog is what `tiers.int8.derive` makes of the folder's."""
+    name: str | None = None
+    """Of a model on another host, in full: that host has chosen, if the request named none."""

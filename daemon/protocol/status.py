@@ -11,6 +11,12 @@ class Status(Message, frozen=True):
     pass
 
 
+class Listen(Message, frozen=True):
+    """Has the daemon serve other hosts, or no longer. It is answered with a `Report`."""
+
+    address: str | None
+
+
 class Rank(msgspec.Struct, frozen=True):
     """The guesses of one rank, whether or not they were read."""
 

@@ -9,14 +9,15 @@ from deltafin.daemon.protocol.base import Message, Refused, Unknown
 from deltafin.daemon.protocol.jobs import JobReply, JobRequest
 from deltafin.daemon.protocol.leases import LeaseReply, LeaseRequest
 from deltafin.daemon.protocol.opening import Open, Opened, Opening
-from deltafin.daemon.protocol.status import Report, Status
+from deltafin.daemon.protocol.remote import RemoteReply, RemoteRequest
+from deltafin.daemon.protocol.status import Listen, Report, Status
 from deltafin.tiers import errors
 
 VERSION = 1
 LARGEST_REQUEST = 4_000_000
 
 Body = TypeVar("Body")
-Request = Open | LeaseRequest | Status | JobRequest
+Request = Open | LeaseRequest | Status | Listen | JobRequest
 Reply = Opening | Opened | LeaseReply | Report | JobReply | Refused | Unknown
 
 
@@ -32,6 +33,15 @@ def decode_request(data: bytes) -> tuple[str, Request]:
 
 def decode_reply(data: bytes) -> tuple[str, Reply]:
     return _decode(data, Reply)  # type: ignore[arg-type]
+
+
+def decode_remote_request(data: bytes) -> tuple[str, RemoteRequest]:
+    """Between hosts, the sender's release stands in place of the epoch."""
+    return _decode(data, RemoteRequest)  # type: ignore[arg-type]
+
+
+def decode_remote_reply(data: bytes) -> tuple[str, RemoteReply]:
+    return _decode(data, RemoteReply)  # type: ignore[arg-type]
 
 
 def version_mismatch(theirs: object) -> errors.DaemonError:

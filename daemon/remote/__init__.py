@@ -1,0 +1,1 @@
+"""Daemons on different hosts: one lends its installed models, and the other borrows them."""

@@ -1,0 +1,210 @@
+"""A model that lives on another host: a copy of its description, and a source of its units."""
+
+import contextlib
+import shutil
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import numpy as np
+import xxhash
+
+from deltafin.daemon.protocol import Unknown
+from deltafin.daemon.protocol.remote import (
+    FetchFile,
+    FetchUnit,
+    Look,
+    Offer,
+    Parcel,
+)
+from deltafin.daemon.remote.keys import Keys
+from deltafin.daemon.remote.line import Connection, Line
+from deltafin.tiers import payload
+from deltafin.tiers.catalog import CATALOG, Catalog
+from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.files import (
+    NewerFormatError,
+    atomic_file,
+    private_folder,
+    read_record,
+    write_record,
+)
+from deltafin.tiers.hosts import split_hosted
+from deltafin.tiers.layouts import layout_for
+from deltafin.tiers.models import SMALL_FILES, VERSION, Manifest, parse_config
+from deltafin.tiers.names import Hub
+from deltafin.tiers.payload import Mask, Starts
+from deltafin.tiers.sizes import GIB
+from deltafin.tiers.sources import Loaded, Tier
+
+CONFIG = "config.json"
+FILES = (CATALOG, CONFIG, *SMALL_FILES)
+"""All that is sent of a model's folder, and all that is accepted."""
+RECORD = "hosted.json"
+"""In place of a manifest, so that the model does not count as installed here."""
+LARGEST_FILE = GIB
+LOOK_S = 30.0
+"""The other daemon may have drives to wake and to scan."""
+FIRST_PATIENCE_S = 1.0
+
+
+class Borrowed:
+    """One edition of a model, which it asks for again whenever the other daemon has forgotten."""
+
+    def __init__(self, line: Line, offer: Offer) -> None:
+        self.line = line
+        self.offer = offer
+        self._renewing = threading.Lock()
+        self._renewals = 0
+
+    @classmethod
+    def ask_for(cls, name: str, spine: str, keys: Keys) -> Self:
+        address, model = split_hosted(name)
+        line, look = Line(address, keys), msgspec.convert({"model": model, "spine": spine}, Look)
+        return cls(line, line.use(partial(_look, look), FIRST_PATIENCE_S)[0])
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.offer.absent:
+            return []
+        return [
+            f"{self.line.address} lacks {self.offer.absent:,} of the model's units, and an answer "
+            "fails when it needs one: run `deltafin setup --full` for this model there."
+        ]
+
+    def original(self) -> "Borrowed":
+        """The same edition with its original spine."""
+        return Borrowed(self.line, msgspec.structs.replace(self.offer, spine="original"))
+
+    def describe(self, models: Path) -> tuple[Manifest, Path, Catalog]:
+        """Brings the copy of the model's files up to date. They are kept for the next time."""
+        name, edition = f"{self.line.address}/{self.offer.name}", self.offer.edition
+        folder = models / Manifest(VERSION, name, "", edition).id
+        try:
+            private_folder(models)
+            record = _record_in(private_folder(folder))
+            for file, checksum in self.offer.files.items():
+                if _checksum_of(folder / file) != checksum:
+                    data, _ = self.line.use(partial(self._file, file), FIRST_PATIENCE_S)
+                    with atomic_file(folder / file) as stored:
+                        stored.write(data)
+            config = parse_config((folder / CONFIG).read_bytes(), f"{CONFIG} of {name}")
+            layout_for(config, name)
+            manifest = Manifest(VERSION, name, config["model_type"], edition)
+            if record != manifest:
+                write_record(folder / RECORD, manifest)
+                _forget_earlier(folder, name)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot write to {models} ({error.strerror}): free some space or set "
+                "DELTAFIN_HOME."
+            ) from error
+        return manifest, folder, Catalog.load(folder / CATALOG)
+
+    def parcel(self, connection: Connection, request: FetchFile | FetchUnit) -> Parcel:
+        renewals, reply = self._renewals, connection.ask(request)
+        if isinstance(reply, Unknown):
+            with self._renewing:
+                if renewals == self._renewals:  # Else another reader has just done it.
+                    self._renew(connection)
+            reply = connection.ask(request)
+        if not isinstance(reply, Parcel):
+            raise connection.lost("does not answer what was asked")
+        return reply
+
+    def _renew(self, connection: Connection) -> None:
+        offer = self.offer
+        if _look(Look(offer.name, offer.spine), connection).loan != offer.loan:
+            raise ModelError(f"{offer.name} has changed on {self.line.address}: load it again.")
+        self._renewals += 1
+
+    def _file(self, name: str, connection: Connection) -> bytearray:
+        parcel = self.parcel(connection, FetchFile(self.offer.loan, name))
+        if len(parcel.lengths) != 1 or parcel.lengths[0] > LARGEST_FILE:
+            raise connection.damaged()
+        data = bytearray(parcel.lengths[0])
+        connection.fill([memoryview(data)])
+        if xxhash.xxh3_64_intdigest(data) != self.offer.files[name]:
+            raise connection.damaged()
+        return data
+
+
+class HostedSource:
+    """It stores nothing: only this daemon's cache keeps a unit."""
+
+    readers = 1
+    copies = None
+
+    def __init__(self, borrowed: Borrowed, catalog: Catalog) -> None:
+        self.borrowed = borrowed
+        self._catalog = catalog
+
+    def is_local(self, unit: int) -> bool:
+        return False
+
+    def local(self) -> Mask:
+        return np.zeros(len(self._catalog), bool)
+
+    def would_keep(self, unit: int) -> bool:
+        return False
+
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
+        line = self.borrowed.line
+        starts, was_lost = line.use(partial(self._read, unit, slot))
+        note = f"The connection to {line.address} was lost, and is back." if was_lost else None
+        return Loaded(starts, Tier.REMOTE, note)
+
+    def check(self, unit: int, slot: memoryview) -> list[str]:
+        return []
+
+    def forget(self) -> None:
+        pass
+
+    def _read(self, unit: int, slot: memoryview, connection: Connection) -> Starts:
+        extents = self._catalog.extents_of(unit)
+        starts, lengths = payload.packed(extents)[0], [extent.length for extent in extents]
+        parcel = self.borrowed.parcel(connection, FetchUnit(self.borrowed.offer.loan, unit))
+        if parcel.lengths != lengths:
+            raise connection.damaged()
+        connection.fill(slot[at : at + length] for at, length in zip(starts, lengths, strict=True))
+        if payload.checksum(slot, starts, extents) != parcel.checksum:
+            raise connection.damaged()
+        return starts
+
+
+def _look(look: Look, connection: Connection) -> Offer:
+    offer = connection.ask(look, LOOK_S)
+    if not (
+        isinstance(offer, Offer)
+        and {CATALOG, CONFIG} <= set(offer.files) <= set(FILES)
+        and look.spine in ("auto", offer.spine)
+        and look.model in ("", offer.name)
+        and offer.name.isprintable()
+    ):
+        raise connection.lost("does not answer what was asked")
+    return offer
+
+
+def _checksum_of(path: Path) -> int | None:
+    try:
+        return xxhash.xxh3_64_intdigest(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def _record_in(folder: Path) -> Manifest | None:
+    try:
+        return read_record(folder / RECORD, Manifest, VERSION)
+    except NewerFormatError:
+        raise
+    except (OSError, StoreError):
+        return None
+
+
+def _forget_earlier(folder: Path, name: str) -> None:
+    for other in (path.parent for path in folder.parent.glob(f"*/{RECORD}")):
+        with contextlib.suppress(NewerFormatError):
+            if other != folder and (record := _record_in(other)) and record.name == name:
+                shutil.rmtree(other, ignore_errors=True)

@@ -1,0 +1,106 @@
+"""Whether and where the daemon listens for other hosts, which can change while it runs."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable, Container, Iterator
+
+import zmq
+
+from deltafin.daemon.protocol.status import ListenerReport
+from deltafin.daemon.remote.keys import Keys, invitation
+from deltafin.daemon.remote.lending import Lender
+from deltafin.daemon.remote.listener import Listener
+from deltafin.tiers.errors import DeltafinError
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 5.0
+"""A service may start before the network has its address."""
+SENDING_S = 0.005
+"""How often to look whether a send is done, since a tracker cannot wake the loop."""
+
+
+class Hosting:
+    def __init__(
+        self, keys: Keys, poller: zmq.Poller, lender_for: Callable[[Listener], Lender]
+    ) -> None:
+        self.address: str | None = None
+        self.lender: Lender | None = None
+        self._keys = keys
+        self._poller = poller
+        self._lender_for = lender_for
+        self._problem: str | None = None
+        self._retry_at = 0.0
+
+    def listen(self, address: str | None, or_later: bool = False) -> None:
+        """Unless `or_later`, a failure is raised, and the daemon listens where it did before."""
+        if self.lender and address in (self.address, self.lender.listener.address):
+            return
+        before = self.address
+        self.close()
+        self.address = address
+        if (error := self._try()) and not or_later:
+            self.listen(before, or_later=True)
+            raise error
+
+    def close(self) -> None:
+        if lender := self.lender:
+            self.lender = None
+            self._poller.unregister(lender.listener.socket)
+            lender.close()
+
+    @property
+    def longest_wait_s(self) -> float:
+        return SENDING_S if self.lender and self.lender.is_sending else math.inf
+
+    def receive(self, ready: Container[object]) -> None:
+        if self.lender and self.lender.listener.socket in ready:
+            self.lender.receive()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """The block has the pools serve."""
+        if self.lender:
+            self.lender.begin()
+        yield
+        if self.lender:
+            self.lender.deliver()
+
+    def tick(self, now: float) -> None:
+        if self.lender:
+            self.lender.tick(now)
+        elif now > self._retry_at:
+            self._try()
+
+    def report(self) -> ListenerReport | None:
+        if not self.lender:
+            return ListenerReport(self.address, problem=self._problem) if self.address else None
+        listener = self.lender.listener
+        doorman = listener.doorman
+        doorman.refresh()
+        return ListenerReport(
+            address=listener.address,
+            key=listener.key,
+            allowed=len(doorman.names),
+            refused=doorman.refused,
+            clients=self.lender.report(),
+            problem=doorman.problem,
+        )
+
+    def _try(self) -> DeltafinError | None:
+        self._retry_at = time.monotonic() + RETRY_S
+        if self.address is None:
+            return None
+        try:
+            listener = Listener(self.address, self._keys)
+        except DeltafinError as error:
+            if str(error) != self._problem:
+                log.warning("%s", error)
+            self._problem = str(error)
+            return error
+        self.lender, self._problem = self._lender_for(listener), None
+        self._poller.register(listener.socket, zmq.POLLIN)
+        log.info("%s", invitation(listener.address, listener.key))
+        return None

@@ -1,0 +1,308 @@
+"""Answers other hosts from this daemon's cache, each within its credit."""
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import xxhash
+
+from deltafin.daemon.cache import Cache
+from deltafin.daemon.leases import Holder
+from deltafin.daemon.opening import NO_HUB, Model
+from deltafin.daemon.protocol import Grant, Refused, Reserve, Unknown, Urgency
+from deltafin.daemon.protocol.address import RELEASE
+from deltafin.daemon.protocol.remote import (
+    FetchFile,
+    FetchUnit,
+    Look,
+    Offer,
+    Parcel,
+    RemoteReply,
+)
+from deltafin.daemon.protocol.status import RemoteReport
+from deltafin.daemon.protocol.wire import decode_remote_request
+from deltafin.daemon.remote.listener import Caller, Listener, Shipment
+from deltafin.daemon.remote.offers import Declined
+from deltafin.daemon.share import Share
+from deltafin.tiers import payload
+from deltafin.tiers.errors import BudgetError, DeltafinError
+from deltafin.tiers.names import Hub
+
+log = logging.getLogger(__name__)
+
+CREDIT = 8
+"""A host's requests that are being read or sent at one time, over all its connections."""
+MOST_WAITING = 64
+REQUESTS_PER_TURN = 64
+STALL_S = 15.0
+"""A connection that takes nothing for this long is cut, which frees its slot."""
+LOAN_S = 30.0
+"""A model that a host has not read for this long no longer has a slot reserved for it."""
+
+FAILED = "The daemon could not read this: see its log there."
+
+Result = TypeVar("Result")
+
+
+@dataclass(eq=False)
+class Loan:
+    """One host's use of one model. To the pool, it is a client like any other."""
+
+    offer: Offer
+    share: Share
+    used_at: float
+    holder: Holder = field(default_factory=lambda: Holder(reserve=1, hub=Hub(NO_HUB)))
+    callers: dict[int, list[Caller]] = field(default_factory=dict)
+    """Who waits for each unit's grant."""
+    users: Counter[int] = field(default_factory=Counter)
+    """Each unit's requests, until their bytes have left the slot."""
+
+    def finish(self, unit: int) -> None:
+        self.users[unit] -= 1
+        self.used_at = time.monotonic()
+        if not self.users[unit]:
+            del self.users[unit]
+            self.share.pool.release(self.holder, [unit])
+
+
+@dataclass(eq=False)
+class Guest:
+    key: str
+    host: str = ""
+    seen_at: float = 0.0
+    waiting: deque[tuple[Caller, list[bytes]]] = field(default_factory=deque)
+    under_way: int = 0
+    shipments: dict[Shipment, Callable[[], None]] = field(default_factory=dict)
+    """Each with what follows when it has left."""
+    loans: dict[str, Loan] = field(default_factory=dict)
+    units_sent: int = 0
+    bytes_sent: int = 0
+
+
+class Lender:
+    """Every request that is begun takes one credit, which returns when its one answer has left."""
+
+    def __init__(
+        self,
+        listener: Listener,
+        cache: Cache,
+        make_offer: Callable[[Look], tuple[Model, Offer]],
+        on_use: Callable[[], None],
+    ) -> None:
+        self.listener = listener
+        self._cache = cache
+        self._make_offer = make_offer
+        self._on_use = on_use
+        self._guests: dict[str, Guest] = {}
+        self._is_closed = False
+
+    @property
+    def is_sending(self) -> bool:
+        return any(guest.shipments for guest in self._guests.values())
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.listener.close()
+        for guest in self._guests.values():
+            for loan in list(guest.loans.values()):
+                self._end(guest, loan)
+
+    def receive(self) -> None:
+        for _ in range(REQUESTS_PER_TURN):
+            if not (message := self.listener.receive()):
+                return
+            caller = message[0]
+            guest = self._guests.setdefault(caller.key, Guest(caller.key))
+            guest.host, guest.seen_at = (caller.peer or (guest.host,))[0], time.monotonic()
+            if len(guest.waiting) < MOST_WAITING and len(message[1]) == 1:
+                guest.waiting.append(message)
+            else:
+                caller.cut()
+
+    def begin(self) -> None:
+        """Takes back the credit of what has left, and spends it. The pools must serve next."""
+        now = time.monotonic()
+        for guest in self._guests.values():
+            for shipment in [each for each in guest.shipments if each.is_done(now)]:
+                guest.shipments.pop(shipment)()
+                guest.under_way -= 1
+            while guest.waiting and guest.under_way < CREDIT:
+                caller, (data,) = guest.waiting.popleft()
+                if caller.key not in self.listener.doorman.names:  # Revoked since it connected.
+                    caller.cut()
+                    continue
+                guest.under_way += 1
+                try:
+                    self._begin(guest, caller, data)
+                except Exception as error:
+                    self._refuse(guest, caller, error)
+
+    def deliver(self) -> None:
+        """Sends what the pools have granted."""
+        for guest in self._guests.values():
+            for loan in guest.loans.values():
+                holder = loan.holder
+                grants, failed = list(holder.grants.values()), list(holder.failures)
+                for news in (holder.grants, holder.failures, holder.recalls):
+                    news.clear()
+                for grant in grants:
+                    self._send_unit(guest, loan, grant)
+                for unit in failed:
+                    for caller in loan.callers.pop(unit, ()):
+                        refusal = Refused.of(Declined(FAILED))
+                        self._answer(guest, caller, refusal, then=partial(loan.finish, unit))
+
+    def tick(self, now: float) -> None:
+        """Timers are safe here, since the other host computes on its own copy."""
+        self.listener.doorman.refresh()
+        for guest in self._guests.values():
+            for shipment in guest.shipments:
+                if not shipment.is_done(now) and now - shipment.moved_at > STALL_S:
+                    log.warning("%s has stopped reading, so its connection is cut", guest.host)
+                    shipment.moved_at = now
+                    shipment.caller.cut()
+            for loan in list(guest.loans.values()):
+                if not loan.users and now - loan.used_at > LOAN_S:
+                    self._end(guest, loan)
+
+    def report(self) -> list[RemoteReport]:
+        names = self.listener.doorman.names
+        return [
+            RemoteReport(
+                name=names[guest.key],
+                host=guest.host,
+                models=sorted({loan.offer.name for loan in guest.loans.values()}),
+                units_sent=guest.units_sent,
+                bytes_sent=guest.bytes_sent,
+                under_way=guest.under_way,
+                idle_s=round(time.monotonic() - guest.seen_at, 1),
+            )
+            for guest in self._guests.values()
+            if guest.key in names
+        ]
+
+    def _begin(self, guest: Guest, caller: Caller, data: bytes) -> None:
+        try:
+            release, request = decode_remote_request(data)
+        except DeltafinError:
+            raise Declined(
+                f"Other hosts can only read installed models, as release {RELEASE} asks for them."
+            ) from None
+        if release != RELEASE:
+            raise Declined(f"The daemon there is release {RELEASE}: use one on both hosts.")
+        if isinstance(request, Look):
+            self._work(guest, caller, partial(self._make_offer, request), self._lend)
+        elif not (loan := guest.loans.get(request.loan)):
+            self._answer(guest, caller, Unknown())
+        elif isinstance(request, FetchFile):
+            if request.name not in loan.offer.files:
+                raise Declined("That is none of the model's files.")
+            path = loan.share.model.folder / request.name
+            self._work(guest, caller, path.read_bytes, self._send_file)
+        else:
+            self._want(loan, caller, request)
+
+    def _want(self, loan: Loan, caller: Caller, request: FetchUnit) -> None:
+        model, unit = loan.share.model, request.unit
+        if unit >= len(model.catalog):
+            raise Declined(f"The model has only {len(model.catalog)} units.")
+        if not model.source.is_local(unit):
+            raise Declined(
+                f"Unit {model.catalog.key(unit)} is not on the drives, and other hosts cause no "
+                "downloads: run `deltafin setup --full` for this model there."
+            )
+        self._on_use()
+        loan.share.pool.want(loan.holder, [unit], 0, Urgency.NOW)
+        loan.callers.setdefault(unit, []).append(caller)
+        loan.users[unit] += 1
+
+    def _work(
+        self,
+        guest: Guest,
+        caller: Caller,
+        work: Callable[[], Result],
+        then: Callable[[Guest, Caller, Result], None],
+    ) -> None:
+        """On a thread of its own, since a drive can hang."""
+
+        def finish(action: Callable[[], None]) -> None:
+            try:
+                if not self._is_closed:
+                    action()
+            except Exception as error:
+                self._refuse(guest, caller, error)
+
+        def run() -> None:
+            try:
+                action = partial(then, guest, caller, work())
+            except Exception as error:
+                action = partial(self._refuse, guest, caller, error)
+            self._cache.plant.post(partial(finish, action))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _lend(self, guest: Guest, caller: Caller, made: tuple[Model, Offer]) -> None:
+        cache, (model, offer) = self._cache, made
+        self._on_use()
+        if offer.loan not in guest.loans:
+            loan = Loan(offer, cache.share_of(model), time.monotonic())
+            try:
+                cache.admit(_client(guest, loan), loan.share, 1, Reserve(1))
+                loan.share.pool.holders.append(loan.holder)
+            except BudgetError as error:
+                raise Declined("The daemon's cache is too small: raise its --memory.") from error
+            finally:
+                cache.rebalance()
+            guest.loans[offer.loan] = loan
+            log.info("%s reads %s", guest.host, offer.name)
+        guest.loans[offer.loan].used_at = time.monotonic()
+        self._answer(guest, caller, offer)
+
+    def _end(self, guest: Guest, loan: Loan) -> None:
+        del guest.loans[loan.offer.loan]
+        loan.share.pool.leave(loan.holder)
+        self._cache.forget(_client(guest, loan))
+        self._cache.rebalance()
+
+    def _send_file(self, guest: Guest, caller: Caller, data: bytes) -> None:
+        parcel = Parcel([len(data)], xxhash.xxh3_64_intdigest(data))
+        self._answer(guest, caller, parcel, [memoryview(data)])
+
+    def _send_unit(self, guest: Guest, loan: Loan, grant: Grant) -> None:
+        model = loan.share.model
+        extents = model.catalog.extents_of(grant.unit)
+        slot = self._cache.plant.segments.view(grant.segment, grant.offset, model.slot_size)
+        lengths = [extent.length for extent in extents]
+        parcel = Parcel(lengths, payload.checksum(slot, grant.starts, extents))
+        views = [slot[at : at + length] for at, length in zip(grant.starts, lengths, strict=True)]
+        for caller in loan.callers.pop(grant.unit, ()):
+            self._answer(guest, caller, parcel, views, partial(loan.finish, grant.unit))
+            guest.units_sent += 1
+            guest.bytes_sent += sum(lengths)
+
+    def _refuse(self, guest: Guest, caller: Caller, error: Exception) -> None:
+        if not isinstance(error, Declined):
+            is_expected = isinstance(error, DeltafinError | OSError)
+            trace = None if is_expected else error
+            log.warning("A request of %s failed: %s", guest.host, error, exc_info=trace)
+            error = Declined(FAILED)
+        self._answer(guest, caller, Refused.of(error))
+
+    def _answer(
+        self,
+        guest: Guest,
+        caller: Caller,
+        reply: RemoteReply,
+        extents: Iterable[memoryview] = (),
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        guest.shipments[self.listener.send(caller, reply, extents)] = then
+
+
+def _client(guest: Guest, loan: Loan) -> bytes:
+    return f"{guest.key} {loan.offer.loan}".encode()

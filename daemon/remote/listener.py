@@ -1,0 +1,153 @@
+"""The TCP socket that other hosts reach: it admits allowed keys, and sends without a copy."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import zmq
+
+from deltafin.daemon import protocol
+from deltafin.daemon.protocol.address import RELEASE
+from deltafin.daemon.protocol.remote import CHUNK, LARGEST_REMOTE_REQUEST, RemoteReply
+from deltafin.daemon.remote.keys import Keys, as_z85, from_z85
+from deltafin.daemon.remote.network import new_context, new_socket, resolve
+from deltafin.tiers.errors import DaemonError, DeltafinError
+
+log = logging.getLogger(__name__)
+
+LOGGED_STRANGERS = 20
+
+
+@dataclass(frozen=True)
+class Caller:
+    """One connection."""
+
+    route: bytes
+    key: str
+    descriptor: int
+    peer: tuple[str, int] | None
+
+    def cut(self) -> None:
+        """ZeroMQ cannot drop one connection, but it drops one that is shut down under it."""
+        with contextlib.suppress(OSError), _borrowed(self.descriptor) as connection:
+            # The descriptor may be another connection's by now.
+            if connection.getpeername()[:2] == self.peer:
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+@dataclass(eq=False)
+class Shipment:
+    """An answer that ZeroMQ may still be reading from."""
+
+    caller: Caller
+    trackers: deque[zmq.MessageTracker] = field(default_factory=deque)
+    moved_at: float = field(default_factory=time.monotonic)
+
+    def is_done(self, now: float) -> bool:
+        while self.trackers and self.trackers[0].done:
+            self.trackers.popleft()
+            self.moved_at = now
+        return not self.trackers
+
+
+class Doorman:
+    """Knows the allowed keys. ZeroMQ's authenticator calls `callback` on a thread of its own."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.names: dict[str, str] = {}
+        self.problem: str | None = None
+        self.refused = 0
+        self._keys = keys
+        self.refresh()
+
+    def refresh(self) -> None:
+        try:
+            self.names = {key: name for name, key in self._keys.peers().allowed.items()}
+            self.problem = None
+        except DeltafinError as error:
+            self.names, self.problem = {}, f"No host is let in. {error}"
+
+    def callback(self, domain: str, z85_key: bytes) -> bool:
+        self.refresh()
+        if (key := from_z85(z85_key)) in self.names:
+            return True
+        self.refused += 1
+        if self.refused <= LOGGED_STRANGERS:
+            log.warning("Refused a host with the key %s, which is not allowed", key)
+        return False
+
+
+class Listener:
+    def __init__(self, address: str, keys: Keys) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # It imports asyncio, which is slow.
+
+        secret, self.key, self.doorman = keys.secret(), keys.public(), Doorman(keys)
+        self._context = new_context()
+        self._authenticator = ThreadAuthenticator(self._context)
+        self._authenticator.start()
+        self._authenticator.configure_curve_callback(credentials_provider=self.doorman)
+        self.socket = new_socket(self._context, zmq.ROUTER)
+        try:
+            endpoint = resolve(address)
+            self.socket.curve_secretkey = as_z85(secret)
+            self.socket.curve_server = True
+            self.socket.ipv6 = "[" in endpoint
+            self.socket.router_mandatory = True
+            self.socket.maxmsgsize = LARGEST_REMOTE_REQUEST
+            self.socket.rcvhwm = 16
+            self.socket.sndhwm = 0  # Each host's credit bounds what is queued for it.
+            self.socket.bind(endpoint)
+        except (zmq.ZMQError, OSError) as error:
+            self.close()
+            why = (error.strerror or "").partition(" (addr")[0]
+            raise DaemonError(
+                f"Cannot listen at {address} ({why}): "
+                "give a free port, and one of this host's addresses or * for all."
+            ) from error
+        self.address = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def close(self) -> None:
+        """When it returns, ZeroMQ reads from no slot."""
+        self.socket.close()
+        self._authenticator.stop()
+        self._context.term()
+
+    def receive(self) -> tuple[Caller, list[bytes]] | None:
+        try:
+            route, *frames = self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return None
+        descriptor, peer = int(frames[0].get(zmq.SRCFD)), None
+        with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
+            if connection.family in (socket.AF_INET, socket.AF_INET6):
+                peer = connection.getpeername()[:2]
+        key = from_z85(str(frames[0].get("User-Id")))
+        return Caller(route.bytes, key, descriptor, peer), [frame.bytes for frame in frames]
+
+    def send(
+        self, caller: Caller, reply: RemoteReply, extents: Iterable[memoryview] = ()
+    ) -> Shipment:
+        chunks = [part[at : at + CHUNK] for part in extents for at in range(0, len(part), CHUNK)]
+        shipment = Shipment(caller)
+        with contextlib.suppress(zmq.ZMQError):  # The caller is gone.
+            for chunk in (memoryview(protocol.encode(RELEASE, reply)), *chunks):
+                self.socket.send(caller.route, zmq.NOBLOCK | zmq.SNDMORE)
+                frame = zmq.Frame(chunk, track=True, copy=False)
+                assert frame.tracker
+                shipment.trackers.append(frame.tracker)
+                self.socket.send(frame, zmq.NOBLOCK, copy=False)
+        return shipment
+
+
+def _borrowed(descriptor: int) -> socket.socket:
+    duplicate = os.dup(descriptor)
+    try:
+        return socket.socket(fileno=duplicate)
+    except OSError:
+        os.close(duplicate)
+        raise

@@ -1,0 +1,63 @@
+"""Which installed model another host means, and what it is told of it. Runs on worker threads."""
+
+import xxhash
+
+from deltafin.daemon.opening import NO_HUB, Model, Opener
+from deltafin.daemon.protocol import Open
+from deltafin.daemon.protocol.remote import Look, Offer
+from deltafin.daemon.remote.borrowing import FILES
+from deltafin.tiers.default import default_name
+from deltafin.tiers.errors import ModelError
+from deltafin.tiers.folder import Folder
+from deltafin.tiers.home import Home
+from deltafin.tiers.hosts import plain_name
+from deltafin.tiers.install import Install
+from deltafin.tiers.int8_source import is_built
+from deltafin.tiers.models import Manifest, Models
+from deltafin.tiers.names import ALIASES, short_name
+
+
+class Declined(ModelError):
+    """Worded for another host. No other error's text is sent there, since it may have a path."""
+
+
+def choose(installed: list[Manifest], asked: str, default: str | None) -> Manifest:
+    names = sorted({plain_name(manifest.name) for manifest in installed})
+    if not asked:
+        if chosen := next((m for m in installed if m.name == default), None):
+            return chosen
+        asked = names[0] if len(names) == 1 else ALIASES["granite"]
+    found = [manifest for manifest in installed if plain_name(manifest.name) == asked]
+    found = [manifest for manifest in found if manifest.revision] or found
+    if len(found) > 1:
+        raise Declined(f"Several folders are called {asked}: `deltafin remove` all but one there.")
+    if not found:
+        has = f", or name one of {', '.join(map(short_name, names))}" if names else ""
+        raise Declined(f"{short_name(asked)} is not installed: run `deltafin setup` there{has}.")
+    return found[0]
+
+
+def make_offer(home: Home, opener: Opener, look: Look) -> tuple[Model, Offer]:
+    models = Models(home.models)
+    installed = [m for m in models.manifests() if Folder.is_unchanged(m.name, m.stamps)]
+    manifest = choose(installed, look.model, default_name(home.models))
+    name, folder = plain_name(manifest.name), models.folder(manifest)
+    if look.spine == "int8" and not is_built(folder):
+        raise Declined(
+            f"{short_name(name)} has no int8 spine: run `deltafin setup --spine int8` there, "
+            "or use --spine original."
+        )
+    model = opener.open(Open(manifest.name, NO_HUB, spine=look.spine), lambda *_: None, "known")
+    terms = Install(folder).terms
+    if terms.wrong:
+        raise Declined(
+            f"{short_name(name)} differs from the hub's: run `deltafin verify --repair` there."
+        )
+    files = {
+        file: xxhash.xxh3_64_intdigest((folder / file).read_bytes())
+        for file in FILES
+        if (folder / file).exists()
+    }
+    absent = int((~model.source.local()).sum())
+    edition = f"{manifest.id}.{terms.mends}"
+    return model, Offer(name, edition, "int8" if model.original else "original", files, absent)
