@@ -18,7 +18,7 @@ def _value(kind: type, metavar: str, summary: str, **limits: Any) -> Any:
 SETTINGS: dict[str, Any] = {
     "model": ModelName,
     "store": _value(str, "tcp://HOST:PORT|local", "Read the model from another host's daemon."),
-    "effort": _value(str, "low|high|max|off", "How much K3 thinks."),
+    "effort": _value(str, "low|medium|high|max|off", "How much the model thinks."),
     "memory": Memory,
     "backend": _value(str, "auto|mlx|native", "What computes."),
     "spine": _value(str, "auto|int8|original", "The lossy int8 spine, or the unchanged weights."),

@@ -21,7 +21,7 @@ from deltafin.tiers.sizes import parse_size
 from deltafin.tiers.text_files import decode_text
 
 BACKENDS = ("auto", "mlx", "native")
-EFFORTS = ("low", "high", "max", "off")
+EFFORTS = ("low", "medium", "high", "max", "off")
 _DIGITS = {"0": "off", "1": "buffered"}
 
 
