@@ -53,9 +53,13 @@ class NativeBackend:
                 if work > WORK_PER_CALL or job is jobs[-1]:
                     _native.experts(rows, group, outputs, *activation)
                     group, work = [], 0
-        mixed = np.empty_like(rows)
+        return _like(x, self.mix(outputs, weights))
+
+    def mix(self, outputs: Array, weights: Array) -> Array:
+        """The sum that `experts` ends with, of outputs [rows, top_k, width]."""
+        mixed = np.empty((len(outputs), outputs.shape[2]), np.float32)
         _native.mix(outputs, weights, mixed)
-        return _like(x, mixed)
+        return mixed
 
     def glu(self, gate: Values, up: Values, activation: Activation) -> Values:
         out = np.empty(gate.shape, np.float32)
