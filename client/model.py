@@ -103,9 +103,13 @@ def load(
     trace: str | bool | None = None,
     trace_path: str | Path | None = None,
     home: str | Path | None = None,
+    store: str | None = None,
     observer: Observer | None = None,
 ) -> Model:
-    """Opens an alias, a hub repo or a folder, and starts a daemon if none runs."""
+    """Opens an alias, a hub repo or a folder, and starts a daemon if none runs.
+
+    With `store`, an address like `tcp://host:port`, the model is read from that host.
+    """
     settings = load_settings(
         model=model,
         memory=memory,
@@ -117,6 +121,7 @@ def load(
         trace=trace,
         trace_path=trace_path,
         home=home,
+        store=store,
     )
     return load_with(settings, observer or Observer())
 
