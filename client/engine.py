@@ -40,6 +40,7 @@ class Engine:
         self.stop_ids = _stop_ids(session.folder, config)
         self.tokenizer = load_tokenizer(session.folder)
         self.chat = family.chat(session.folder, self.tokenizer)
+        self.stop_ids |= self.chat.stop_ids
 
         choice = choose_backend(
             session.settings.backend, observer, int8=session.model.spine == "int8"

@@ -6,11 +6,9 @@ allow as well as MLX's.
 
 from typing import Any
 
-from deltafin.client.blocks.parts import Parts
 
-
-def can_stay_on_host(layer: Any, parts: Parts) -> bool:
-    if parts.backend.name != "native":
+def can_stay_on_host(layer: Any, backend: str) -> bool:
+    if backend != "native":
         return False
     # Imported here, since the native kernels may be missing.
     from deltafin.client.blocks.rotary_attention import RotaryAttention

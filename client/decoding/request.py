@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Protocol
 
 from deltafin.client.decoding.raw import RawParser
-from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
+from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser, fitted_effort
 from deltafin.tiers.errors import InputError
 
 if TYPE_CHECKING:
@@ -91,6 +91,7 @@ class Request:
 def chat_request(engine: "Engine", chat: ChatRequest, options: Options) -> Request:
     if chat.effort is None and engine.chat.thinks:
         chat = replace(chat, effort=engine.session.settings.effort)
+    chat = replace(chat, effort=fitted_effort(engine.chat, chat.effort, engine.observer.warn))
     if options.think_budget is not None and (chat.effort == "off" or not engine.chat.thinks):
         engine.observer.warn("There is no thinking, so the thinking budget has no effect.")
     refuse_if_far_too_long(engine, _texts(chat.messages))

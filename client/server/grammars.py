@@ -2,9 +2,18 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from deltafin.client.text.chat import ChatFormat
+from deltafin.client.text.harmony_chat import HarmonyChat
+from deltafin.client.text.k3_chat import K3Chat
 from deltafin.client.text.k3_markup import Markup, escape
+from deltafin.client.text.kimi_linear_chat import CALL, SECTION, KimiLinearChat
+from deltafin.client.text.qwen3_calls import TAGS
+from deltafin.client.text.qwen3_chat import THINK, Qwen3Chat
+from deltafin.client.text.template_chat import TemplateChat
+from deltafin.client.text.tokenizer import Tokenizer
 
 # A model that is free to write blank space may write nothing else, and each token is dear.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -30,6 +39,21 @@ class Shape(NamedTuple):
 
 
 Grammar = Callable[[Shape], str]
+CallForm = Callable[[str, str], str]
+"""One call's rule, from the tool's name and the rule for its arguments."""
+
+
+def grammar_of(chat: ChatFormat, tokenizer: Tokenizer) -> Grammar:
+    if isinstance(chat, K3Chat):
+        return partial(k3_grammar, chat.markup)
+    if isinstance(chat, Qwen3Chat):
+        return partial(qwen3_grammar, chat)
+    if isinstance(chat, KimiLinearChat):
+        return partial(kimi_linear_grammar, chat)
+    if isinstance(chat, HarmonyChat):
+        return partial(harmony_grammar, chat)
+    # It also serves the families that make no calls.
+    return partial(granite_grammar, tokenizer.controls.get("<|tool_call|>"))
 
 
 def json_rule(name: str, schema: dict[str, Any]) -> str:
@@ -53,13 +77,75 @@ def granite_grammar(marker: int | None, shape: Shape) -> str:
         rules.append(json_rule("answer", shape.schema))
     if shape.calls:
         rules.append('calls: "[" call' + ' (", " call)*' * shape.is_parallel + ' "]"')
-        forms = []
-        for index, call in enumerate(shape.calls):
-            head = _literal(f'{{"name": {json.dumps(call.name)}, "arguments": ')
-            forms.append(f'{head} arguments_{index} "}}"')
-            rules.append(json_rule(f"arguments_{index}", call.schema))
-        rules.append(f"call: {' | '.join(forms)}")
+        rules += _call_rules(shape, _json_call)
     return "\n".join([f"start: {start}", *rules])
+
+
+def qwen3_grammar(chat: Qwen3Chat, shape: Shape) -> str:
+    """Calls are JSON, also for Qwen3-Coder, since no schema can be kept to in its own form."""
+    thinking, calls = "", ""
+    if shape.thinks:
+        opening, closing = _tokens(chat, *THINK)
+        thinking = f'{"" if chat.opens_thinking else opening} TEXT {closing} "\\n\\n"'
+    if shape.calls:
+        opening, closing = _tokens(chat, *TAGS)
+        one = f'{opening} "\\n" call "\\n" {closing}'
+        calls = one + f' ("\\n" {one})*' * shape.is_parallel
+    return _grammar(shape, thinking, "", calls, _json_call)
+
+
+def kimi_linear_grammar(chat: TemplateChat, shape: Shape) -> str:
+    def call(name: str, arguments: str) -> str:
+        begin, middle, end = _tokens(chat, *CALL)
+        return f"{begin} {_literal(f'functions.{name}:')} /[0-9]{{1,4}}/ {middle} {arguments} {end}"
+
+    calls = f" call{'+' * shape.is_parallel} ".join(_tokens(chat, *SECTION)) if shape.calls else ""
+    return _grammar(shape, "", "", calls, call)
+
+
+def harmony_grammar(chat: TemplateChat, shape: Shape) -> str:
+    """A call ends the reply, so there is at most one."""
+    names = ("start", "end", "channel", "constrain", "message")
+    start, end, channel, constrain, message = _tokens(chat, *(f"<|{name}|>" for name in names))
+
+    def call(name: str, arguments: str) -> str:
+        header = _literal(f"commentary to=functions.{name} ")
+        return f'{channel} {header} {constrain} "json" {message} {arguments}'
+
+    thinking = f'({channel} "analysis" {message} TEXT {end} {start} "assistant")?' * shape.thinks
+    final = f'{channel} "final" {message}'
+    return _grammar(shape, thinking, final, "call", call, has_preamble=False)
+
+
+def _grammar(
+    shape: Shape, thinking: str, lead: str, calls: str, call: CallForm, has_preamble: bool = True
+) -> str:
+    """Thinking, then calls or an answer that `lead` opens. Free text may come before calls."""
+    rules, replies = [_TEXT], []
+    if not shape.must_call:
+        replies.append(f"{lead} {'TEXT' if shape.schema is None else 'answer'}")
+    if shape.schema is not None:
+        rules.append(json_rule("answer", shape.schema))
+    if shape.calls:
+        is_free = has_preamble and shape.schema is None and not shape.must_call
+        replies.append("TEXT " * is_free + calls)
+        rules += _call_rules(shape, call)
+    return "\n".join([f"start: {thinking} ({' | '.join(replies)})", *rules])
+
+
+def _call_rules(shape: Shape, form: CallForm) -> list[str]:
+    named = {f"arguments_{index}": call for index, call in enumerate(shape.calls)}
+    forms = " | ".join(form(call.name, rule) for rule, call in named.items())
+    return [f"call: {forms}", *(json_rule(rule, call.schema) for rule, call in named.items())]
+
+
+def _json_call(name: str, arguments: str) -> str:
+    head = _literal(f'{{"name": {json.dumps(name)}, "arguments": ')
+    return f'{head} {arguments} "}}"'
+
+
+def _tokens(chat: TemplateChat, *markers: str) -> list[str]:
+    return [f"<[{chat.id_of(marker)}]>" for marker in markers]
 
 
 def k3_grammar(markup: Markup, shape: Shape) -> str:

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from deltafin.client.server.errors import invalid, unsupported
 from deltafin.client.server.grammars import Call, Shape
 from deltafin.client.server.limits import MOST_SCHEMA
 from deltafin.client.server.question import Calls, Format, Leaning, Tool
-from deltafin.client.text.json_tokenizer import JsonTokenizer
-from deltafin.client.text.k3_markup import Markup
 from deltafin.client.text.k3_tokenizer import K3Tokenizer
 from deltafin.client.text.tokenizer_files import read_text
 from deltafin.tiers.errors import InputError
@@ -35,17 +32,12 @@ class Vocabulary:
     def __init__(self, engine: "Engine") -> None:
         tokenizer, folder = engine.tokenizer, engine.session.folder
         stops = sorted(engine.stop_ids) or None
-        self._grammar: grammars.Grammar
+        self._grammar = grammars.grammar_of(engine.chat, tokenizer)
         if isinstance(tokenizer, K3Tokenizer):
-            markup = Markup(folder, tokenizer)
-            wrapper = TokenizerWrapper(_Wrapped(tokenizer, markup.end_of_msg))
+            wrapper = TokenizerWrapper(_Wrapped(tokenizer, (stops or tokenizer.control_ids)[0]))
             self._tokens = LLTokenizer(wrapper, eos_token=stops)
-            self._grammar = partial(grammars.k3_grammar, markup)
         else:
-            assert isinstance(tokenizer, JsonTokenizer)
             self._tokens = LLTokenizer(read_text(folder / "tokenizer.json"), eos_token=stops)
-            marker = tokenizer.controls.get("<|tool_call|>")
-            self._grammar = partial(grammars.granite_grammar, marker)
 
     def bytes_of(self, token: int) -> bytes:
         return self._tokens.decode_bytes([token]) if token < self._tokens.vocab_size else b""
@@ -71,7 +63,7 @@ class Vocabulary:
 
 
 class _Wrapped:
-    """K3's tokenizer as llguidance takes it."""
+    """Kimi's tokenizer as llguidance takes it."""
 
     bos_token_id = None
 

@@ -21,7 +21,7 @@ from deltafin.client.server.errors import ApiError, invalid
 from deltafin.client.server.guides import Leaner, Vocabulary
 from deltafin.client.server.question import Question
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import OPENAI_EFFORTS, ChatRequest
+from deltafin.client.text.chat import OPENAI_EFFORTS, ChatRequest, fitted_effort
 from deltafin.client.text.conversation import read_conversation
 from deltafin.client.text.k3_chat import K3Chat
 from deltafin.tiers.errors import InputError, ModelError
@@ -84,7 +84,9 @@ class Served:
                 firsts = [text_request(engine, prompt, options) for prompt in question.prompts]
             else:
                 chat, thinks = self._chat(question, effort), engine.chat.thinks and effort != "off"
-                refuse_if_far_too_long(engine, _texts(chat, thinks))
+                # Templates drop past reasoning.
+                has_reasoning = thinks and isinstance(engine.chat, K3Chat)
+                refuse_if_far_too_long(engine, _texts(chat, has_reasoning))
                 firsts = [chat_request(engine, chat, options)]
                 guide = self.vocabulary.guide(question.format, question.calls, thinks)
         guides = [each for each in (partial(Leaner, leaning) if leaning else None, guide) if each]
@@ -114,7 +116,8 @@ class Served:
     def _effort(self, question: Question) -> str | None:
         effort = question.effort and OPENAI_EFFORTS.get(question.effort, question.effort)
         if self._engine.chat.thinks:
-            return effort or self._engine.session.settings.effort
+            effort = effort or self._engine.session.settings.effort
+            return fitted_effort(self._engine.chat, effort, self._warn)
         if effort not in (None, "off"):
             self._warn("This model does not think, so a request's reasoning effort has no effect.")
         return None
@@ -153,12 +156,12 @@ def _full_name(origin: Origin) -> str:
     return PurePath(origin.name).name if origin.is_folder else origin.name
 
 
-def _texts(chat: ChatRequest, thinks: bool) -> Iterator[str]:
+def _texts(chat: ChatRequest, has_reasoning: bool) -> Iterator[str]:
     """What its prompt is sure to hold, each at its shortest."""
     conversation = read_conversation(chat)
     values: list[object] = [*conversation.tools, conversation.schema or ""]
     for message in conversation.messages:
-        values += ["".join(message.parts), message.reasoning * thinks, *message.tools]
+        values += ["".join(message.parts), message.reasoning * has_reasoning, *message.tools]
         for call in message.calls:
             given = call.arguments
             values += given.values() if isinstance(given, dict) else [given]

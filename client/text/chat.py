@@ -1,16 +1,17 @@
 """What every chat format offers: a request turned into ids, and a reply turned back into parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-OPENAI_EFFORTS = {"none": "off", "minimal": "low", "medium": "high", "xhigh": "max"}
-"""What stands in for each of OpenAI's levels that K3 lacks."""
+LEVELS = ("low", "medium", "high", "max")
+OPENAI_EFFORTS = {"none": "off", "minimal": "low", "xhigh": "max"}
+"""What stands in for each of OpenAI's levels that Deltafin lacks."""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """OpenAI-style messages and options. Effort is low, high, max, off, or the family's default."""
+    """OpenAI-style messages and options. Without an effort, the family's default holds."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -58,10 +59,26 @@ class ReplyParser(Protocol):
 class ChatFormat(Protocol):
     """How one family writes conversations."""
 
-    thinks: bool
+    @property
+    def thinks(self) -> bool: ...
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """Ids that end a reply, whether or not the model's config names them."""
+
+    def nearest_effort(self, effort: str) -> str | None:
+        """The level itself, or what stands in for one that the model lacks. None is its default."""
 
     def encode(self, request: ChatRequest) -> list[int]:
         """The prompt, up to where the model starts its reply."""
 
     def parser(self, request: ChatRequest) -> ReplyParser:
         """A fresh parser for the reply to this request."""
+
+
+def fitted_effort(form: ChatFormat, effort: str | None, warn: Callable[[str], None]) -> str | None:
+    """The level at which the model will think."""
+    level = effort and form.nearest_effort(effort)
+    if level != effort:
+        warn(f"This model has no effort {effort}, so it thinks at {level or 'its only level'}.")
+    return level

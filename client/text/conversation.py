@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import ChatRequest
+from deltafin.client.text.chat import LEVELS, ChatRequest
 from deltafin.tiers.errors import InputError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_EFFORTS = ("low", "high", "max", "off")
+_EFFORTS = (*LEVELS, "off")
 _TOOL_CHOICES = ("auto", "none", "required")
 _RESPONSE_TYPES = ("text", "json_object", "json_schema")
 

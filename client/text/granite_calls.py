@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from deltafin.client.text import json_text
+from deltafin.client.text.call_reader import json_call
 from deltafin.client.text.chat import ToolCall
 
 # The template asks for the control token, but the model often writes the tag in ordinary tokens.
@@ -18,18 +19,13 @@ _CUT_SHORT = re.compile(
 )
 
 
-class GraniteCalls:
-    """Writes calls with the control token, and reads them with either marker."""
-
-    def write(self, calls: Sequence[ToolCall], controls: Collection[str]) -> str:
-        entries = (
-            f'{{"name": {json_text.spaced(call.name)}, "arguments": {call.arguments}}}'
-            for call in calls
-        )
-        return f"{_CONTROL if _CONTROL in controls else _TAG}[{', '.join(entries)}]"
-
-    def reader(self) -> "GraniteCallReader":
-        return GraniteCallReader()
+def write_calls(calls: Sequence[ToolCall], controls: Collection[str]) -> str:
+    """Past calls, with the control token if it is on offer."""
+    entries = (
+        f'{{"name": {json_text.spaced(call.name)}, "arguments": {call.arguments}}}'
+        for call in calls
+    )
+    return f"{_CONTROL if _CONTROL in controls else _TAG}[{', '.join(entries)}]"
 
 
 class GraniteCallReader:
@@ -96,21 +92,10 @@ def _read_calls(text: str) -> tuple[list[ToolCall] | None, int]:
     try:
         _, end = json.JSONDecoder().raw_decode(text, start)
         value = json_text.parse(text[start:end])
-        return [_call(entry) for entry in (value if isinstance(value, list) else [value])], end
+        return [json_call(entry) for entry in (value if isinstance(value, list) else [value])], end
     except json.JSONDecodeError as error:
         if error.msg.startswith("Unterminated string") or _CUT_SHORT.fullmatch(text, error.pos):
             return None, 0
         return [], 0
     except (ValueError, RecursionError):
         return [], 0
-
-
-def _call(entry: object) -> ToolCall:
-    if isinstance(entry, dict) and isinstance(name := entry.get("name"), str) and name:
-        # With other keys beside it, a lone name may have its arguments somewhere unexpected.
-        arguments = entry.get("arguments", {} if len(entry) == 1 else None)
-        if isinstance(arguments, str):
-            arguments = json_text.parse(arguments)
-        if isinstance(arguments, dict):
-            return ToolCall(name, json_text.spaced(arguments))
-    raise ValueError("not a call")

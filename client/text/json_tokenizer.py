@@ -36,6 +36,7 @@ class JsonTokenizer:
         self._byte_level = (description.get("decoder") or {}).get("type") == "ByteLevel"
         _keep_spaces(self._marked.decoder)
         self._added = self._marked.get_added_tokens_decoder()
+        self.added: dict[str, int] = {entry.content: token for token, entry in self._added.items()}
         self.controls: dict[str, int] = {
             entry.content: token for token, entry in self._added.items() if entry.special
         }
@@ -52,11 +53,9 @@ class JsonTokenizer:
         return self._as_text(encoding)
 
     def encode_markup(self, text: str) -> list[int]:
-        """The ids of a text in which every spelling of a control token is meant as one."""
         return list(_encode(self._marked, text).ids)
 
     def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
-        """The ids of ordinary texts with control ids between them."""
         # One pass, with secret aliases for the control tokens. Encoding each text alone would
         # differ wherever a tokenizer marks the start of a text or strips beside a control token.
         inner, aliases = self._aliased

@@ -58,17 +58,23 @@ class K3Chat:
     """Thinks at effort `max` unless the request says otherwise."""
 
     thinks: bool = True
+    stop_ids: frozenset[int] = frozenset()
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._markup = Markup(folder, tokenizer)
+        self.markup = Markup(folder, tokenizer)
+
+    def nearest_effort(self, effort: str) -> str:
+        return "high" if effort == "medium" else effort
 
     def encode(self, request: ChatRequest) -> list[int]:
         return [token for ids in self._prompt(read_conversation(request)) for token in ids]
 
     def parser(self, request: ChatRequest) -> ReplyParser:
-        return K3Parser(self._markup, thinking=request.effort != "off")
+        return K3Parser(self.markup, thinking=request.effort != "off")
 
     def _prompt(self, conversation: Conversation) -> Iterator[list[int]]:
+        if conversation.effort == "medium":
+            raise InputError("K3's effort cannot be 'medium'; use low, high, max or off.")
         thinking = conversation.effort != "off"
         if conversation.tools:
             yield self._notice("tool-declare", _TOOLS + _fenced(conversation.tools))
@@ -82,11 +88,11 @@ class K3Chat:
             if conversation.schema is not None:
                 text += _SCHEMA + _fenced(conversation.schema)
             yield self._notice("response-format", text)
-        yield self._markup.opening("message", role="assistant")
-        yield self._markup.opening("think" if thinking else "response")
+        yield self.markup.opening("message", role="assistant")
+        yield self.markup.opening("think" if thinking else "response")
 
     def _history(self, messages: list[Message], thinking: bool) -> Iterator[list[int]]:
-        markup = self._markup
+        markup = self.markup
         calls: list[PastCall] = []
         results = 0
         for role, run in groupby(messages, key=lambda message: message.role):
@@ -107,7 +113,7 @@ class K3Chat:
                         yield markup.message(role, body, name=message.name)
 
     def _assistant(self, message: Message, response: list[int], thinking: bool) -> list[int]:
-        markup = self._markup
+        markup = self.markup
         body: list[int] = []
         if thinking:
             reasoning = message.reasoning if message.reasoning.strip() else ""
@@ -122,7 +128,7 @@ class K3Chat:
         return markup.message("assistant", body, name=message.name)
 
     def _arguments(self, call: PastCall) -> list[int]:
-        markup = self._markup
+        markup = self.markup
         if isinstance(call.arguments, str):
             return markup.element("json", markup.text(call.arguments), type="object")
         ids: list[int] = []
@@ -133,7 +139,7 @@ class K3Chat:
         return ids
 
     def _notice(self, kind: str, text: str) -> list[int]:
-        return self._markup.message("system", self._markup.text(text), type=kind)
+        return self.markup.message("system", self.markup.text(text), type=kind)
 
 
 def _fenced(value: object) -> str:

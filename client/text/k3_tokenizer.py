@@ -1,12 +1,13 @@
-"""Kimi K3's tokenizer: tiktoken ranks, then 256 control tokens."""
+"""The tokenizer of Kimi K3 and Kimi Linear: tiktoken ranks, then 256 control tokens."""
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tiktoken
 
+from deltafin.client.text.disguise import Disguise
 from deltafin.client.text.tokenizer_files import malformed, read_control_names, read_text
 from deltafin.client.text.utf8 import ByteStream, check_text
 
@@ -45,6 +46,7 @@ class K3Tokenizer:
             raise malformed(
                 folder / "tiktoken.model", "the control ids in the config do not follow its ranks"
             )
+        self.controls = self.added = {name: token for token, name in names.items()}
         self._bytes = sorted(ranks, key=ranks.__getitem__)
         self._bytes += [
             names.get(token, f"<|reserved_token_{token}|>").encode() for token in controls
@@ -56,6 +58,13 @@ class K3Tokenizer:
     def encode(self, text: str) -> list[int]:
         pieces = cut(check_text(text))
         return [token for piece in pieces for token in self._encoding.encode_ordinary(piece)]
+
+    def encode_markup(self, text: str) -> list[int]:
+        return self.encode_pieces(Disguise(self.controls).pieces(text))
+
+    def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
+        encoded = (self.encode(piece) if isinstance(piece, str) else [piece] for piece in pieces)
+        return [token for ids in encoded for token in ids]
 
     def stream(self) -> ByteStream:
         return ByteStream(self.bytes_of)

@@ -41,13 +41,15 @@ class Template:
         self.renders_tools = "tools" in names
         self.renders_calls = "tool_calls" in source
 
-    def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], **options: object
+    ) -> str:
         """The conversation followed by the generation prompt."""
         try:
             return self._compiled.render(
-                self._special_tokens,
+                self._special_tokens | options,
                 messages=messages,
-                tools=tools,
+                tools=tools or None,
                 documents=None,
                 add_generation_prompt=True,
             )

@@ -1,111 +1,179 @@
 """The chat format of families that come with a Jinja template."""
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from deltafin.client.text import json_text
-from deltafin.client.text.call_syntax import CallReader, CallSyntax
+from deltafin.client.text.call_reader import CallReader
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
 from deltafin.client.text.conversation import Conversation, Message, read_conversation
 from deltafin.client.text.disguise import Disguise
-from deltafin.client.text.granite_calls import GraniteCalls
-from deltafin.client.text.json_tokenizer import JsonTokenizer
 from deltafin.client.text.template import Template, load_template
 from deltafin.client.text.tokenizer import TextStream, Tokenizer
+from deltafin.client.text.tokenizer_files import malformed
 from deltafin.tiers.errors import InputError
+
+Fields = dict[str, Any]
+"""A message as a template reads it. Its text spells no control token."""
+Tools = Sequence[Mapping[str, Any]]
 
 
 class TemplateChat:
-    """Reads no file until the first chat, so a model without a template can still complete text."""
+    """For a model that neither thinks nor calls tools. The other families extend it.
 
-    thinks: bool = False
+    It reads no file until the first chat, so a model without a template can still complete text.
+    """
 
-    def __init__(
-        self, folder: Path, tokenizer: Tokenizer, syntax: CallSyntax | None = None
-    ) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder = folder
         self._tokenizer = tokenizer
-        self._syntax: CallSyntax = syntax or GraniteCalls()
         self._templates: dict[bool, Template] = {}
+
+    @property
+    def thinks(self) -> bool:
+        return False
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return frozenset()
+
+    def nearest_effort(self, effort: str) -> str | None:
+        return effort
 
     def encode(self, request: ChatRequest) -> list[int]:
         conversation = read_conversation(request)
         # A template cannot forbid calls, but a model that sees no tools makes none.
         tools = conversation.tools if conversation.tool_choice != "none" else []
         template = self._template(bool(tools))
-        _check_options(conversation)
+        self._check(conversation, tools)
         if tools and not template.renders_tools:
             raise InputError("This model's chat template has no place for tools; leave them out.")
         disguise = self._disguise
-        messages = [self._fields(message, template) for message in conversation.messages]
+        messages = [disguise.hide(_fields(message)) for message in conversation.messages]
         try:
-            text = template.render(messages, disguise.hide(tools) or None)
+            text = self._render(template, messages, disguise.hide(tools), conversation.effort)
         except InputError as error:
             raise InputError(disguise.reveal(str(error))) from error
         if disguise.is_in(text):
-            return self._encoder.encode_pieces(disguise.pieces(text))
-        return self._encoder.encode_markup(text)
+            return self._tokenizer.encode_pieces(disguise.pieces(text))
+        return self._tokenizer.encode_markup(text)
 
     def parser(self, request: ChatRequest) -> ReplyParser:
-        may_call = request.tools and request.tool_choice != "none"
-        return _TextParser(self._tokenizer.stream(), self._syntax.reader() if may_call else None)
+        tools = offered(request)
+        return TextParser(self._tokenizer.stream(), self._reader(tools) if tools else None)
 
-    @cached_property
-    def _encoder(self) -> JsonTokenizer:
-        if isinstance(self._tokenizer, JsonTokenizer):
-            return self._tokenizer
-        return JsonTokenizer(self._folder)
+    def id_of(self, marker: str) -> int:
+        """The token of one of the format's markers."""
+        if marker not in self._tokenizer.added:
+            raise malformed(self._folder, f"its tokenizer lacks the marker {marker}")
+        return self._tokenizer.added[marker]
+
+    def _render(
+        self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
+    ) -> str:
+        """The prompt as text."""
+        return template.render(messages, tools)
+
+    def _reader(self, tools: Tools) -> CallReader | None:
+        """For one reply. None if the family's calls cannot be read."""
+        return None
+
+    @property
+    def _takes_tools(self) -> bool:
+        return self._reader(()) is not None
 
     @cached_property
     def _disguise(self) -> Disguise:
-        return Disguise(self._encoder.controls)
+        return Disguise(self._tokenizer.controls)
 
     def _template(self, with_tools: bool) -> Template:
         if with_tools not in self._templates:
             self._templates[with_tools] = load_template(self._folder, with_tools)
         return self._templates[with_tools]
 
-    def _fields(self, message: Message, template: Template) -> dict[str, Any]:
-        """The message as templates expect it: content a string, arguments an object."""
-        # Joined before they are hidden, since a spelling may span two parts.
-        content = "".join(message.parts)
-        fields: dict[str, Any] = message.fields | {"role": message.role, "content": content}
-        calls = fields.pop("tool_calls", None)
-        if calls:
-            fields["tool_calls"] = [
-                sent | {"function": {"name": call.name, "arguments": call.arguments}}
-                for sent, call in zip(calls, message.calls, strict=True)
-            ]
-        hidden: dict[str, Any] = self._disguise.hide(fields)
-        if calls and not template.renders_calls:
-            functions = (call["function"] for call in hidden["tool_calls"])
-            hidden["content"] += self._syntax.write(
-                [ToolCall(each["name"], json_text.spaced(each["arguments"])) for each in functions],
-                self._encoder.controls,
+    def _check(self, conversation: Conversation, tools: Tools) -> None:
+        messages = conversation.messages
+        # A template that knows no tools would drop these turns without a word.
+        has_calls = any(message.calls or message.role == "tool" for message in messages)
+        if (tools or has_calls) and not self._takes_tools:
+            raise InputError(
+                "Tool calls are not supported for this model's family; "
+                "leave out the tools, and the calls and their results."
             )
-        return hidden
+        if conversation.effort not in (None, "off") and not self.thinks:
+            raise InputError(
+                f"This model does not think, so effort cannot be {conversation.effort!r}; "
+                "leave it out or use off."
+            )
+        if conversation.tool_choice == "required":
+            raise InputError(
+                "This model cannot be made to call a tool; use tool_choice auto or none."
+            )
+        if conversation.response_type != "text":
+            raise InputError(
+                "This model has no JSON mode; "
+                "leave out response_format and ask for JSON in a message."
+            )
+        if any(message.tools for message in messages):
+            raise InputError(
+                "This model cannot take tools in a system message; put them in the request's tools."
+            )
 
 
-def _check_options(conversation: Conversation) -> None:
-    if conversation.effort not in (None, "off"):
-        raise InputError(
-            f"This model does not think, so effort cannot be {conversation.effort!r}; "
-            "leave it out or use off."
-        )
-    if conversation.tool_choice == "required":
-        raise InputError("This model cannot be made to call a tool; use tool_choice auto or none.")
-    if conversation.response_type != "text":
-        raise InputError(
-            "This model has no JSON mode; leave out response_format and ask for JSON in a message."
-        )
-    if any(message.tools for message in conversation.messages):
-        raise InputError(
-            "This model cannot take tools in a system message; put them in the request's tools."
-        )
+class OneSystemChat(TemplateChat):
+    """For a template that takes a system message only as the first."""
+
+    def _render(
+        self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
+    ) -> str:
+        return template.render(with_one_system(messages), tools)
 
 
-class _TextParser:
+def with_one_system(messages: list[Fields]) -> list[Fields]:
+    """The same, with all system messages joined at the front."""
+    system = [each["content"] for each in messages if each["role"] == "system"]
+    others = [each for each in messages if each["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+
+
+def offered(request: ChatRequest) -> Tools:
+    return (request.tools or ()) if request.tool_choice != "none" else ()
+
+
+def answered(messages: list[Fields]) -> dict[int, Fields]:
+    """The call that each tool message answers, by the message's place."""
+    found: dict[int, Fields] = {}
+    waiting: list[Fields] = []
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant":
+            waiting = list(message.get("tool_calls", ()))
+        elif message["role"] == "tool":
+            if not waiting:
+                raise InputError(
+                    f"The tool message messages[{place}] answers no call; "
+                    "put it after the assistant's message that has the call."
+                )
+            ids, wanted = [call.get("id") for call in waiting], message.get("tool_call_id")
+            found[place] = waiting.pop(ids.index(wanted) if wanted in ids else 0)
+    return found
+
+
+def _fields(message: Message) -> Fields:
+    """The message as templates expect it: content a string, arguments an object."""
+    # Joined before they are hidden, since a spelling may span two parts.
+    fields: Fields = message.fields | {"role": message.role, "content": "".join(message.parts)}
+    if message.reasoning:
+        fields["reasoning_content"] = message.reasoning
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = [
+            sent | {"function": {"name": call.name, "arguments": call.arguments}}
+            for sent, call in zip(calls, message.calls, strict=True)
+        ]
+    return fields
+
+
+class TextParser:
     """A reply without reasoning: text, and calls if there is a reader for them."""
 
     def __init__(self, stream: TextStream, reader: CallReader | None) -> None:

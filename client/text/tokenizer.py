@@ -1,5 +1,6 @@
 """What every tokenizer offers, and the choice of one by the files in a model's folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -22,8 +23,19 @@ class TextStream(Protocol):
 class Tokenizer(Protocol):
     """Turns text into ids and back."""
 
+    controls: dict[str, int]
+    """By spelling, the tokens that only a template may write."""
+    added: dict[str, int]
+    """Those, and the markers that the tokenizer takes for ordinary text."""
+
     def encode(self, text: str) -> list[int]:
         """The ids of ordinary text: spelling a control token does not produce it."""
+
+    def encode_markup(self, text: str) -> list[int]:
+        """The ids of a text in which every spelling of a control token is meant as one."""
+
+    def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
+        """The ids of ordinary texts with control ids between them."""
 
     def stream(self) -> TextStream:
         """A fresh decoder, which gives control ids as their spelling."""

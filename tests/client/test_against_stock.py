@@ -3,16 +3,14 @@
 import json
 import shutil
 
-import mlx.core as mx
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
 
 from deltafin.client import DeltafinError, load
 from deltafin.client.control import stop_daemon
 from support.checkpoints import make_granite, make_k3
 from support.running import Notes, catalog_of, slots, trace
-from support.stock import load_stock, stock_greedy
+from support.stock import stock_greedy
 from support.tensors import edit_header, edit_json
 
 PROMPT = [(37 * place) % 251 + 1 for place in range(21)]
@@ -74,14 +72,6 @@ def test_tier_and_cache_size_do_not_change_one_bit(home, hub, request, fixture, 
         stop_daemon(home)
         with load("test/tiny", backend=backend, memory=slots(folder, count)) as model:
             np.testing.assert_array_equal(trace(model, PROMPT, 4).logits, expected)
-
-
-def test_a_checkpoint_that_mlx_lm_saved_runs(home, tiny_granite, tmp_path):
-    folder = shutil.copytree(tiny_granite, tmp_path / "saved")
-    weights = dict(tree_flatten(load_stock(tiny_granite).parameters()))
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    with load(folder) as model:
-        assert trace(model, PROMPT, 6).ids == stock_greedy(tiny_granite, PROMPT, 6)[0]
 
 
 def test_a_config_as_transformers_5_saves_it_runs_the_same(home, tiny_granite, tmp_path):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from support import granite_plan, k3_plan
+from support import family_plans, granite_plan, k3_plan
+from support.chat_files import write_chat_files
 from support.shards import Shard, Tensor, draw, encode, write_index, write_json
 from support.vocabularies import K3_CONTROL_IDS, granite_control_ids, write_granite_tokenizer
 
@@ -69,6 +70,27 @@ def make_k3(folder: Path | str, *, seed: int = 0, mxfp4: bool = True, **text_con
 
     _write_shards(folder, planned, values)
     k3_plan.write_small_files(folder, text, planned)
+    return folder
+
+
+def make_family(folder: Path | str, family: str, *, seed: int = 0, **config) -> Path:
+    """Writes a model of a type in `family_plans.CONFIGS`. Keywords override keys of its config."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = family_plans.CONFIGS[family] | {"model_type": family} | config
+    controls = write_chat_files(folder, family, config["vocab_size"])
+    head = family_plans.EMBEDDING if config["tie_word_embeddings"] else family_plans.HEAD
+    rng = np.random.default_rng(seed)
+
+    def values(tensor: Tensor) -> np.ndarray:
+        drawn = draw(rng, tensor)
+        if tensor.name == head:
+            drawn[controls] *= _CONTROL_GAIN
+        return drawn
+
+    shard = Shard("model.safetensors", family_plans.plan(config), metadata={"format": "pt"})
+    _write_shards(folder, [shard], values)
+    write_json(folder / "config.json", config)
     return folder
 
 

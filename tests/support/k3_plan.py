@@ -76,7 +76,7 @@ _ARCHITECTURE = {
 _KDA = {"short_conv_kernel_size": 4, "gate_lower_bound": -5.0, "use_full_rank_gate": True}
 
 _MXFP4_GROUP = 32
-_MXFP4_DEVIATION = 2.93  # Of the sixteen values that a code stands for.
+MXFP4_DEVIATION = 2.93  # Of the sixteen values that a code stands for.
 _MXFP4_FORMAT = "mxfp4-pack-quantized"
 _QUANTIZATION = {
     "quant_method": "compressed-tensors",
@@ -258,7 +258,7 @@ def _moe(prefix: str, text: dict) -> Iterator[Tensor]:
 def _mxfp4(name: str, rows: int, columns: int) -> Iterator[Tensor]:
     if columns % _MXFP4_GROUP:
         raise ValueError(f"MXFP4 needs widths that divide by {_MXFP4_GROUP}, not {columns}.")
-    scale = 127 - round(math.log2(_MXFP4_DEVIATION * math.sqrt(columns)))
+    scale = 127 - round(math.log2(MXFP4_DEVIATION * math.sqrt(columns)))
     groups = columns // _MXFP4_GROUP
     yield Tensor(f"{name}.weight_packed", "U8", (rows, columns // 2), 0, 255)
     yield Tensor(f"{name}.weight_scale", "U8", (rows, groups), scale - 1, scale + 1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import load_model
+from mlx_lm.utils import load_model, save_config, save_model
 
 
 def load_stock(folder: Path | str) -> nn.Module:
@@ -22,6 +23,16 @@ def load_stock(folder: Path | str) -> nn.Module:
     model.set_dtype(mx.float32)
     mx.eval(model.parameters())
     return model
+
+
+def resave(folder: Path, target: Path) -> Path:
+    """The checkpoint in the names that `mlx_lm.convert` gives it."""
+    model, config = load_model(folder, lazy=True)
+    weights = shutil.ignore_patterns("*.safetensors*")
+    shutil.copytree(folder, target, ignore=weights, dirs_exist_ok=True)
+    save_model(target, model)
+    save_config(config, target / "config.json")
+    return target
 
 
 def stock_greedy(
@@ -33,7 +44,7 @@ def stock_greedy(
     cache = make_prompt_cache(model)
     ids, logits = [], []
     fed = [int(id_) for id_ in prompt_ids]
-    with _uncompiled():
+    with uncompiled():
         for _ in range(max_new):
             logits.append(np.array(model(mx.array([fed]), cache=cache)[0, -1]))
             fed = [int(logits[-1].argmax())]
@@ -52,7 +63,7 @@ def _stop_ids(folder: Path) -> list[int]:
 
 
 @contextmanager
-def _uncompiled() -> Iterator[None]:
+def uncompiled() -> Iterator[None]:
     """On the CPU, MLX runs a C++ compiler for each fused graph, which takes seconds."""
     was_compiling = _is_compiling()
     mx.disable_compile()

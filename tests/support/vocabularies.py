@@ -43,21 +43,31 @@ def granite_control_ids(vocab_size: int) -> list[int]:
 
 
 def write_granite_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Byte b has the id b + 1."""
-    ids = granite_control_ids(vocab_size)
-    controls = dict(zip(ids, (_GRANITE_STOP, *_GRANITE_MARKERS), strict=True))
+    write_json_tokenizer(folder, vocab_size, _GRANITE_TEMPLATE, (_GRANITE_STOP, *_GRANITE_MARKERS))
+
+
+def write_json_tokenizer(
+    folder: Path, vocab_size: int, template: str, special: tuple[str, ...], plain=()
+) -> list[int]:
+    """Gives the added ids. The first of `special` has the id 0, and byte b has b + 1."""
+    stop, *markers = *special, *plain
+    ids = [0, *range(vocab_size - len(markers), vocab_size)]
+    controls = {
+        id_: _added_token(text, text in special)
+        for id_, text in zip(ids, (stop, *markers), strict=True)
+    }
     tokens = [_visible(token) for token in _tokens(vocab_size - len(controls))]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     tokenizer = {
         "version": "1.0",
-        "added_tokens": [{"id": id_, **_added_token(text)} for id_, text in controls.items()],
+        "added_tokens": [{"id": id_, **entry} for id_, entry in controls.items()],
         "normalizer": None,
         "pre_tokenizer": byte_level,
         "post_processor": byte_level,
         "decoder": byte_level,
         "model": {
             "type": "BPE",
-            "vocab": {token: id_ for id_, token in enumerate([_GRANITE_STOP, *tokens])},
+            "vocab": {token: id_ for id_, token in enumerate([stop, *tokens])},
             "merges": [[token[:-1], token[-1]] for token in tokens[256:]],
         },
     }
@@ -65,17 +75,18 @@ def write_granite_tokenizer(folder: Path, vocab_size: int) -> None:
         "tokenizer_class": "GPT2Tokenizer",
         "add_bos_token": False,
         "add_prefix_space": False,
-        "added_tokens_decoder": {str(id_): _added_token(text) for id_, text in controls.items()},
-        "additional_special_tokens": _GRANITE_MARKERS,
-        **{f"{role}_token": _GRANITE_STOP for role in ("bos", "eos", "pad", "unk")},
-        "chat_template": _GRANITE_TEMPLATE,
+        "added_tokens_decoder": {str(id_): entry for id_, entry in controls.items()},
+        "additional_special_tokens": special[1:],
+        **{f"{role}_token": stop for role in ("bos", "eos", "pad", "unk")},
+        "chat_template": template,
     }
     write_json(folder / "tokenizer.json", tokenizer)
     write_json(folder / "tokenizer_config.json", config)
+    return ids
 
 
-def write_k3_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Byte b has the id b, and the last 256 ids are control ids."""
+def write_k3_tokenizer(folder: Path, vocab_size: int, controls=_K3_CONTROLS) -> list[int]:
+    """Gives the control ids, which are the last 256. Byte b has the id b."""
     ranks = vocab_size - K3_CONTROL_IDS
     lines = (b"%s %d\n" % (base64.b64encode(t), rank) for rank, t in enumerate(_tokens(ranks)))
     (folder / "tiktoken.model").write_bytes(b"".join(lines))
@@ -83,11 +94,12 @@ def write_k3_tokenizer(folder: Path, vocab_size: int) -> None:
         "tokenizer_class": "TikTokenTokenizer",
         "added_tokens_decoder": {
             str(ranks + offset): _added_token(text, special=offset not in _K3_TAG_MARKERS)
-            for offset, text in _K3_CONTROLS.items()
+            for offset, text in controls.items()
         },
         **{f"{role}_token": f"[{role.upper()}]" for role in ("bos", "eos", "pad", "unk")},
     }
     write_json(folder / "tokenizer_config.json", config)
+    return list(range(ranks, vocab_size))
 
 
 def _added_token(text: str, special: bool = True) -> dict:

@@ -3,26 +3,31 @@
 from collections.abc import Callable
 
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.layouts import granite, kimi_k3
+from deltafin.tiers.layouts import gpt_oss, granite, kimi_k3, kimi_linear, mixtral, olmoe, qwen3
 from deltafin.tiers.layouts.layout import Config, Layout
 from deltafin.tiers.quantized import check_quantization
 
 _LAYOUTS: dict[str, Callable[[Config], Layout]] = {
+    "gpt_oss": gpt_oss.layout,
     "granitemoe": granite.layout,
     "kimi_k3": kimi_k3.layout,
+    "kimi_linear": kimi_linear.layout,
+    "mixtral": mixtral.layout,
+    "olmoe": olmoe.layout,
+    "qwen3_moe": qwen3.layout,
 }
 
 
 def layout_for(config: Config, name: str) -> Layout:
     family = str(config.get("model_type"))
-    supported = " or ".join(_LAYOUTS)
+    supported = ", ".join(_LAYOUTS)
     if family not in _LAYOUTS:
         text = config.get("text_config")
         keys = [*config, *(text if isinstance(text, dict) else ())]
         kind = "an unsupported" if any("expert" in key for key in keys) else "a dense"
         raise ModelError(
             f"{name} is {kind} model ({family}): "
-            f"Deltafin runs mixture-of-experts models of type {supported}."
+            f"Deltafin runs mixture-of-experts models of the types {supported}."
         )
     check_quantization(config, name)
     return _LAYOUTS[family](config)

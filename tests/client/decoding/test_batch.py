@@ -123,6 +123,6 @@ def test_a_stopped_batch_goes_on_in_the_middle_of_its_answers(
     assert [each.name for each in tmp_path.iterdir()] == ["out.jsonl"]
 
 
-def test_openais_efforts_become_k3s():
+def test_openais_efforts_become_deltafins():
     asked = ({"messages": [], "reasoning_effort": each} for each in ("none", "medium", "high"))
-    assert [line.fields["effort"] for line in lines_of(*asked)] == ["off", "high", "high"]
+    assert [line.fields["effort"] for line in lines_of(*asked)] == ["off", "medium", "high"]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from deltafin.client.text.chat import ToolCall
-from deltafin.client.text.granite_calls import GraniteCalls
+from deltafin.client.text.granite_calls import GraniteCallReader, write_calls
 
 ARGUMENTS = {"s": 'é🙂 "]}\\ <tool_call>', "n": [-1.5e-30, 0], "l": [True, False, None]}
 LIST = json.dumps([{"arguments": ARGUMENTS, "name": "f"}, {"name": "g"}], indent=1)
@@ -13,7 +13,7 @@ CALLS = [ToolCall("f", json.dumps(ARGUMENTS, ensure_ascii=False)), ToolCall("g",
 
 
 def read(*pieces):
-    reader = GraniteCalls().reader()
+    reader = GraniteCallReader()
     return "".join(map(reader.feed, pieces)) + reader.finish(), reader.calls
 
 
@@ -56,13 +56,13 @@ def test_a_call_cut_anywhere_comes_out_as_text():
     ],
 )
 def test_text_is_released_as_soon_as_it_cannot_be_a_call(reply):
-    reader = GraniteCalls().reader()
+    reader = GraniteCallReader()
     assert "".join(map(reader.feed, reply)) == reply
     assert (reader.finish(), reader.calls) == ("", [])
 
 
 @pytest.mark.parametrize("controls", [[], ["<|tool_call|>"]])
 def test_written_calls_read_back(controls):
-    text = GraniteCalls().write(CALLS, controls)
+    text = write_calls(CALLS, controls)
     assert text.startswith("<|") == bool(controls)
     assert read(text) == ("", CALLS)

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 from deltafin.client.text.chat import ChatRequest, ToolCall
-from deltafin.client.text.template_chat import TemplateChat
+from deltafin.client.text.granite_chat import GraniteChat
 from deltafin.client.text.tokenizer import load_tokenizer
 from deltafin.tiers.errors import InputError, ModelError
 
@@ -28,7 +28,7 @@ class Model:
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
         self.inner = inner
         self.tokenizer = load_tokenizer(folder)
-        self.chat = TemplateChat(folder, self.tokenizer)
+        self.chat = GraniteChat(folder, self.tokenizer)
 
     def ids(self, *messages, **options):
         return self.chat.encode(ChatRequest(messages, **options))

@@ -1,0 +1,147 @@
+"""What most families share: pre-norm layers of rotary attention and softmax-routed experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.rope_utils import initialize_rope
+
+from deltafin.client.blocks.dense import dense
+from deltafin.client.blocks.experts import RoutedExperts, Split, best
+from deltafin.client.blocks.grouped_attention import GroupedAttention
+from deltafin.client.blocks.host_layer import can_stay_on_host, move_to_host
+from deltafin.client.blocks.metered import Block, metered
+from deltafin.client.blocks.parts import Parts
+from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.families.assembly import assemble, check_top_k
+from deltafin.client.families.configs import require, with_rotary_keys
+from deltafin.client.families.family import Network
+from deltafin.client.families.splitting import named
+from deltafin.client.kernels.backend import Activation
+from deltafin.client.leases import Array
+from deltafin.client.planning import Footprint
+from deltafin.tiers.layouts.layout import count
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What sets a family apart, beyond what mlx-lm's modules show."""
+
+    block: str = "mlp"
+    """mlx-lm's name for a layer's feed-forward block. The next two are paths within it."""
+    router: str = "gate"
+    experts: str = "switch_mlp"
+    split: Split = named
+    activation: Activation = field(default_factory=Activation)
+    renormalizes: bool = True
+    """Whether the softmax is over the chosen experts, and not over all."""
+    windows: Sequence[int] = (0,)
+    """The positions that each layer sees, in a pattern that repeats. 0 is all."""
+    embedding_gain: float = 1.0
+    logit_divisor: float = 1.0
+
+
+class Mixture:
+    def __init__(self, model: Any, layer: int, parts: Parts) -> None:
+        traits, stock = model.traits, model.layers[layer]
+        router, experts = attrgetter(traits.router, traits.experts)(stock[traits.block])
+        self._router = parts.backend.router(router.weight)
+        self._bias = np.array(router.bias) if "bias" in router else None
+        self._top_k, self._renormalizes = model.args.num_experts_per_tok, traits.renormalizes
+        self._experts = RoutedExperts(parts, layer, experts, traits.split, traits.activation)
+        self._route = parts.routing.add(layer, self.choose, stock.post_attention_layernorm.weight)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._experts(x, *self._route(x))
+
+    def choose(self, x: mx.array) -> tuple[Array, Array]:
+        logits = self._router(x)
+        if self._bias is not None:
+            logits = logits + self._bias
+        ids = best(logits, self._top_k)
+        chosen = logits[np.arange(len(ids))[:, None], ids]
+        weights = np.exp(chosen - chosen[:, :1])
+        shares = weights if self._renormalizes else np.exp(logits - chosen[:, :1])
+        return ids, weights / shares.sum(axis=-1, keepdims=True)
+
+
+def frame(module: ModuleType, config: dict[str, Any], traits: Traits) -> Any:
+    """The model of that module of mlx-lm, for `footprint` and `build`."""
+    require(config, hidden_act="silu", partial_rotary_factor=1)
+    config = with_rotary_keys(config)
+    args = module.ModelArgs.from_dict(config)
+    args.max_position_embeddings = config.get("max_position_embeddings")
+    check_top_k(args.num_experts_per_tok, config.get("num_experts") or args.num_local_experts)
+    if args.num_attention_heads % args.num_key_value_heads:
+        raise ValueError("its heads do not divide into groups")
+    model = module.Model(args)
+    model.traits = traits
+    # Some of mlx-lm's models pass over the scaling, which users add for longer contexts.
+    for layer in model.layers if args.rope_scaling else ():
+        layer.self_attn.rope = initialize_rope(
+            _head_width(args),
+            args.rope_theta,
+            getattr(args, "rope_traditional", False),
+            args.rope_scaling,
+            args.max_position_embeddings,
+        )
+    return model
+
+
+def _head_width(args: Any) -> int:
+    return int(getattr(args, "head_dim", None) or args.hidden_size // args.num_attention_heads)
+
+
+def footprint(model: Any, backend: str) -> Footprint:
+    args = model.args
+    hidden, head = args.hidden_size, _head_width(args)
+    inner = getattr(args, "moe_intermediate_size", args.intermediate_size)
+    experts = 3 * max(args.num_experts_per_tok * (hidden + inner), args.intermediate_size)
+    on_host = can_stay_on_host(model.layers[0], backend)
+    return Footprint(
+        state=0,
+        per_position=4 * args.num_hidden_layers * 2 * args.num_key_value_heads * head,
+        per_row=4 * (16 * max(hidden, args.num_attention_heads * head) + experts),
+        per_draft=8 * args.vocab_size,
+        per_score=0 if on_host else 4 * 2 * args.num_attention_heads,
+    )
+
+
+def build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
+    assemble(model, resident, parts, lambda path: [f"{path}.weight"])
+    args, traits, meter = model.args, model.traits, parts.weights.meter
+    on_host, width = can_stay_on_host(model.layers[0], parts.backend.name), _head_width(args)
+    caches = []
+    for number, layer in enumerate(model.layers):
+        block: Block
+        if traits.experts in layer[traits.block]:
+            block = Mixture(model, number, parts)
+        else:
+            block = dense(layer[traits.block], parts.backend, traits.activation)
+        setattr(layer, traits.block, metered(block, meter, Phase.EXPERTS))
+        scale = getattr(layer.self_attn, "scale", width**-0.5)
+        form = width, scale, traits.windows[number % len(traits.windows)]
+        attention = (
+            move_to_host(layer, *form) if on_host else GroupedAttention(layer.self_attn, *form)
+        )
+        caches.append(attention.make_cache)
+        layer.self_attn = metered(attention, meter, Phase.ATTENTION)
+    body = model.model
+    head = getattr(model, "lm_head", None) or body.embed_tokens.as_linear
+    place: Any = np.array if on_host else mx.array
+    return Network(
+        stock=model,
+        embed=body.embed_tokens,
+        enter=lambda ids: [place(body.embed_tokens(ids)) * traits.embedding_gain],
+        layer=lambda number, stream, spans: [body.layers[number](stream[0], None, spans)],
+        leave=lambda stream: body.norm(mx.array(stream[0])),
+        head=lambda hidden: head(hidden) / traits.logit_divisor,
+        make_cache=lambda: [make() for make in caches],
+        layers=args.num_hidden_layers,
+        vocabulary=args.vocab_size,
+        context=count(vars(args), "max_position_embeddings", most=1 << 31),
+    )

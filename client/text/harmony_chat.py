@@ -1,0 +1,66 @@
+"""gpt-oss's chat format, Harmony: its template, and what that would drop or refuse."""
+
+from deltafin.client.text.chat import ChatRequest
+from deltafin.client.text.harmony_parser import NO_THINKING, HarmonyParser
+from deltafin.client.text.template import Template
+from deltafin.client.text.template_chat import (
+    Fields,
+    TemplateChat,
+    answered,
+    offered,
+    with_one_system,
+)
+
+_LEVELS = {None: "medium", "off": "low", "max": "high"}
+
+
+class HarmonyChat(TemplateChat):
+    @property
+    def thinks(self) -> bool:
+        return True
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """config.json names only the first, and without the second a call would not end a reply."""
+        added = self._tokenizer.added
+        return frozenset(added[name] for name in ("<|return|>", "<|call|>") if name in added)
+
+    def nearest_effort(self, effort: str) -> str:
+        return "high" if effort == "max" else effort
+
+    def parser(self, request: ChatRequest) -> HarmonyParser:
+        may_call, is_thinking = bool(offered(request)), request.effort != "off"
+        return HarmonyParser(self._tokenizer, self.id_of, may_call, is_thinking)
+
+    def _render(
+        self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
+    ) -> str:
+        for tool in tools:
+            if isinstance(function := tool.get("function"), dict):
+                # The template fails without one, and the API does not ask for it.
+                function["description"] = function.get("description") or ""
+        turns = with_one_system(_one_call_a_turn(messages))
+        text = template.render(turns, tools, reasoning_effort=_LEVELS.get(effort, effort))
+        return text + NO_THINKING if effort == "off" else text
+
+    @property
+    def _takes_tools(self) -> bool:
+        return True
+
+
+def _one_call_a_turn(messages: list[Fields]) -> list[Fields]:
+    """The template writes only a message's first call, and gives each result to the latest."""
+    results = {id(call): messages[place] for place, call in answered(messages).items()}
+    turns = []
+    for message in messages:
+        calls = message.get("tool_calls", ())
+        if not calls and message["role"] != "tool":
+            turns.append({"role": message["role"], "content": message["content"]})
+        # It has one place for what came before a call.
+        thought = message.get("reasoning_content")
+        before = "\n\n".join(filter(None, [thought, message["content"]])) if calls else ""
+        for call in calls:
+            turns.append({"role": "assistant", "thinking": before, "tool_calls": [call]})
+            turns += [results[id(call)]] if id(call) in results else []
+            before = ""
+    return turns

@@ -1,0 +1,104 @@
+"""Qwen3's chat format. Its template tells whether a model thinks always, on request, or never."""
+
+from functools import cached_property, partial
+
+from deltafin.client.text.call_reader import TaggedReader
+from deltafin.client.text.chat import LEVELS, ChatRequest, Delta, ReplyParser, ToolCall
+from deltafin.client.text.qwen3_calls import TAGS, parse_call
+from deltafin.client.text.template import Template
+from deltafin.client.text.template_chat import Fields, TemplateChat, Tools
+from deltafin.client.text.tokenizer import Tokenizer
+from deltafin.tiers.errors import InputError, ModelError
+
+THINK = ("<think>", "</think>")
+_OPENING, _CLOSING = f"{THINK[0]}\n", f"\n{THINK[1]}\n\n"
+
+
+class Qwen3Chat(TemplateChat):
+    @cached_property
+    def thinks(self) -> bool:
+        return self.opens_thinking or self._prompt(False).endswith(f"{THINK[1]}\n\n")
+
+    @cached_property
+    def opens_thinking(self) -> bool:
+        """Whether the prompt ends inside the reasoning."""
+        return self._prompt(True).endswith(_OPENING)
+
+    def nearest_effort(self, effort: str) -> str | None:
+        return None if self.thinks and effort in LEVELS else effort
+
+    def parser(self, request: ChatRequest) -> ReplyParser:
+        answer = super().parser(request)
+        if not self.thinks or request.effort == "off":
+            return answer
+        opening, closing = map(self.id_of, THINK)
+        return _Parser(self._tokenizer, opening, closing, self.opens_thinking, answer)
+
+    def _render(
+        self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
+    ) -> str:
+        text = template.render(messages, tools, enable_thinking=effort != "off")
+        if effort == "off" and self.opens_thinking:
+            return text + _CLOSING
+        return text
+
+    def _reader(self, tools: Tools) -> TaggedReader:
+        return TaggedReader(*TAGS, partial(parse_call, tools))
+
+    def _prompt(self, is_thinking: bool) -> str:
+        messages = [{"role": "user", "content": "Hello"}]
+        try:
+            return self._template(False).render(messages, [], enable_thinking=is_thinking)
+        except (InputError, ModelError):
+            return ""  # The first chat says why.
+
+
+class _Parser:
+    """Reasoning between two tags, without the line ends that pad it, and then the answer."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, opening: int, closing: int, is_open: bool, answer: ReplyParser
+    ) -> None:
+        self.tool_calls: list[ToolCall] = []
+        self.thinking = True
+        self._tokenizer, self._stream = tokenizer, tokenizer.stream()
+        self._opening, self._closing, self._is_open = opening, closing, is_open
+        self._answer = answer
+        self._has_begun = False
+        """Whether the present part has had more than line ends."""
+        self._held = ""
+
+    def push(self, token: int) -> Delta:
+        if self.thinking and not self._is_open:
+            self._is_open = self.thinking = token == self._opening
+            if self.thinking:
+                return Delta()
+        if not self.thinking:
+            return Delta(self._trimmed(self._answer.push(token).text))
+        if token != self._closing:
+            return self._reason(self._stream.push(token))
+        last = self._reason(self._stream.flush())
+        self.thinking = self._has_begun = False
+        return last
+
+    def finish(self) -> Delta:
+        if self.thinking:
+            return self._reason(self._stream.flush())
+        text = self._trimmed(self._answer.finish().text)
+        self.tool_calls = self._answer.tool_calls
+        return Delta(text)
+
+    def end_thinking(self) -> list[int]:
+        text = _CLOSING if self._is_open else _OPENING + _CLOSING
+        return self._tokenizer.encode_markup(text) if self.thinking else []
+
+    def _reason(self, text: str) -> Delta:
+        text = self._held + self._trimmed(text)
+        kept = text.rstrip("\n")
+        self._held = text[len(kept) :]
+        return Delta(reasoning=kept)
+
+    def _trimmed(self, text: str) -> str:
+        text = text if self._has_begun else text.lstrip("\n")
+        self._has_begun |= bool(text)
+        return text

@@ -1,0 +1,163 @@
+"""Mixtral, OLMoE, Qwen3-MoE, gpt-oss and Kimi Linear, against stock mlx-lm."""
+
+import dataclasses
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models.base import create_causal_mask
+from mlx_lm.models.rope_utils import initialize_rope
+
+from deltafin.client import DeltafinError, load
+from deltafin.client.control import stop_daemon
+from deltafin.client.decoding.saved import open_saved
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.passes import Step
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.home import Home
+from support.checkpoints import make_family
+from support.drafting import Eager, knowing
+from support.family_plans import CONFIGS
+from support.running import Notes, catalog_of, trace
+from support.stock import load_stock, resave, stock_greedy, uncompiled
+from support.tensors import edit_json
+
+PROMPT = [(37 * place) % 251 + 1 for place in range(17)]
+ATOL = 1e-3
+BACKENDS = ("native", "mlx")
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    home = Home(tmp_path_factory.mktemp("home"))
+    off = {"draft": "off", "saved_state": "off"}
+    yield lambda folder, **options: load(folder, home=home.root, **off, **options)
+    stop_daemon(home)
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def folder(request, tmp_path_factory):
+    return make_family(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    ids, logits = stock_greedy(folder, PROMPT, 7)
+    assert len(ids) == 7 and len(set(ids)) > 2
+    return ids, logits
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def model(request, folder, opened):
+    notes = Notes()
+    with opened(folder, backend=request.param, observer=notes) as model:
+        assert notes.said("Back end").startswith(request.param) and notes.warned == []
+        yield model
+
+
+def test_a_prompt_in_any_chunks_gives_stock_logits(model, expected):
+    for chunk in (None, 4):
+        np.testing.assert_allclose(trace(model, PROMPT, 7, chunk).logits, expected[1], atol=ATOL)
+
+
+def test_rejected_drafts_change_no_id(model, expected, monkeypatch):
+    means = model._scheduler.means
+    monkeypatch.setattr(means, "drafter", knowing(PROMPT + expected[0], lambda at: at % 3 == 0))
+    monkeypatch.setattr(means, "pace", Eager())
+    reply = model.complete(PROMPT, max_new=7).finish()
+    assert reply.output_ids == expected[0]
+    assert 0 < reply.stats.accepted < reply.stats.drafted
+
+
+def test_sequences_at_different_positions_share_a_pass(model, expected):
+    engine, (ids, logits) = model._engine, expected
+    state = engine.network.make_cache()
+    engine.forward(PROMPT, state, Profile())
+    steps = [Step(ids[:3], state, scored=3), Step(PROMPT, engine.network.make_cache())]
+    engine.run(steps, Profile())
+    np.testing.assert_allclose(steps[0].logits, logits[1:4], atol=ATOL)
+    np.testing.assert_allclose(steps[1].logits, logits[:1], atol=ATOL)
+
+
+def test_state_from_the_disk_continues_a_sequence(model, expected, tmp_path, monkeypatch):
+    means, session, ids = model._scheduler.means, model._engine.session, expected[0]
+    settings = dataclasses.replace(session.settings, home=Home(tmp_path), saved_state=None)
+    monkeypatch.setattr(session, "settings", settings)
+    for done in (0, 4):
+        monkeypatch.setattr(means, "saved", open_saved(model._engine, None))
+        reply = model.complete(PROMPT + ids[:done], max_new=3).finish()
+        means.saved.close()
+        assert reply.output_ids == ids[done : done + 3]
+    assert reply.stats.cached_tokens >= len(PROMPT)
+
+
+def test_a_chat_is_answered(model):
+    reply = model.chat([{"role": "user", "content": "Hi"}], max_new=3).finish()
+    assert len(reply.output_ids) == 3 and reply.text + reply.reasoning
+
+
+def _resident_bytes(folder):
+    return catalog_of(folder).bytes_of(Kind.RESIDENT)
+
+
+def _runs_in_mlx_lms_names(opened, folder, saved, logits):
+    resave(folder, saved)
+    # A matrix under a name that the layout lacks would be resident, and still give these logits.
+    assert _resident_bytes(saved) <= _resident_bytes(folder)
+    with opened(saved) as model:
+        np.testing.assert_allclose(trace(model, PROMPT, len(logits)).logits, logits, atol=ATOL)
+
+
+def test_the_names_that_mlx_lm_saves_run_the_same(opened, folder, expected, tmp_path):
+    _runs_in_mlx_lms_names(opened, folder, tmp_path, expected[1])
+
+
+@pytest.mark.parametrize("fixture", ["tiny_granite", "tiny_k3"])
+def test_so_do_those_of_granite_and_k3(opened, request, fixture, tmp_path):
+    folder = request.getfixturevalue(fixture)
+    _runs_in_mlx_lms_names(opened, folder, tmp_path, stock_greedy(folder, PROMPT, 2)[1])
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+OPTIONS = [
+    ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False, "tie_word_embeddings": True}),
+    ("qwen3_moe", {"rope_scaling": YARN}),
+    ("olmoe", {"norm_topk_prob": True, "attention_bias": True, "num_key_value_heads": 2}),
+    ("mixtral", {"sliding_window": 5}),
+]
+
+
+@pytest.mark.parametrize(("family", "options"), OPTIONS)
+def test_a_configs_options_hold_also_where_mlx_lm_passes_over_them(
+    opened, tmp_path, family, options
+):
+    stock = load_stock(make_family(tmp_path, family, **options))
+    hidden = stock.model.embed_tokens(mx.array([PROMPT]))
+    mask = create_causal_mask(len(PROMPT), window_size=options.get("sliding_window"))
+    with uncompiled():
+        for layer in stock.layers:
+            if "rope_scaling" in options:
+                layer.self_attn.rope = initialize_rope(32, 10000.0, False, YARN)
+            hidden = layer(hidden, mask)
+        head = stock.get("lm_head") or stock.model.embed_tokens.as_linear
+        logits = np.array(head(stock.model.norm(hidden))[0, -1:])
+    for backend in BACKENDS:
+        with opened(tmp_path, backend=backend) as model:
+            np.testing.assert_allclose(trace(model, PROMPT, 1, 8).logits, logits, atol=ATOL)
+
+
+UNSUPPORTED = {
+    "mixtral": {"hidden_act": "gelu"},
+    "olmoe": {"clip_qkv": 8.0},
+    "qwen3_moe": {"use_sliding_window": True},
+    "gpt_oss": {"swiglu_limit": 5.0},
+    "kimi_linear": {"hidden_act": "situ"},
+}
+
+
+def test_an_option_that_would_be_ignored_is_refused_by_name(opened, folder, tmp_path):
+    changes = next(each for name, each in UNSUPPORTED.items() if folder.name.startswith(name))
+    edit_json(shutil.copytree(folder, tmp_path / "changed") / "config.json", **changes)
+    with pytest.raises(DeltafinError, match=f"{next(iter(changes))} .* is not supported"):
+        opened(tmp_path / "changed")
