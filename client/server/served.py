@@ -1,12 +1,10 @@
 """The model that is served: its names, and a client's question as its requests."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
-from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from deltafin.client.decoding.request import (
@@ -25,7 +23,8 @@ from deltafin.client.text.chat import OPENAI_EFFORTS, ChatRequest, fitted_effort
 from deltafin.client.text.conversation import read_conversation
 from deltafin.client.text.k3_chat import K3Chat
 from deltafin.tiers.errors import InputError, ModelError
-from deltafin.tiers.names import Origin, short_name
+from deltafin.tiers.hosts import plain_name
+from deltafin.tiers.names import short_name
 
 if TYPE_CHECKING:
     from deltafin.client.engine import Engine
@@ -48,7 +47,7 @@ class Served:
     """Any thread may use it, since nothing here computes."""
 
     def __init__(self, engine: "Engine") -> None:
-        full_name = _full_name(engine.session.origin)
+        full_name = plain_name(engine.session.origin.name)
         self.name = short_name(full_name)
         self.vocabulary = Vocabulary(engine)
         self.context = engine.network.context
@@ -147,13 +146,6 @@ class Served:
         if text not in self._warned and len(self._warned) < MOST_WARNINGS:
             self._warned.add(text)
             self._engine.observer.warn(text)
-
-
-def _full_name(origin: Origin) -> str:
-    """A folder's last name, unless it is in the hub's cache, where that is only a revision."""
-    if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$", origin.name):
-        return f"{cached[1]}/{cached[2]}"
-    return PurePath(origin.name).name if origin.is_folder else origin.name
 
 
 def _texts(chat: ChatRequest, has_reasoning: bool) -> Iterator[str]:
