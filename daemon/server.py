@@ -20,6 +20,7 @@ from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.remote.hosting import Hosting
 from deltafin.daemon.remote.keys import Keys
 from deltafin.daemon.remote.lending import Lender
+from deltafin.daemon.remote.network import MORE
 from deltafin.daemon.remote.offers import make_offer
 from deltafin.daemon.reports import report_client, report_model
 from deltafin.daemon.segments import Segments
@@ -38,6 +39,7 @@ from deltafin.warmer.intake import Intake
 log = logging.getLogger(__name__)
 
 TICK_S = 0.2
+SENDING_S = 0.005  # A tracker cannot wake the loop when its send is done.
 REQUESTS_PER_TURN = 64  # A client that floods the socket must not starve the rest of the loop.
 
 
@@ -120,9 +122,13 @@ class Server:
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + TICK_S
                     self._tick(now, owns_home)
-                with hosting.turn():
-                    self._sessions.serve(self._send)
-                wait_s = min(next_tick - now, hosting.longest_wait_s)
+                wait_s = next_tick - now
+                if lender := hosting.lender:
+                    lender.begin()
+                self._sessions.serve(self._send)
+                if lender:
+                    lender.deliver()
+                    wait_s = min(wait_s, SENDING_S) if lender.is_sending else wait_s
                 ready = dict(poller.poll(max(1, round(wait_s * 1000))))
                 if self._bell in ready:
                     os.read(self._bell, 4096)
@@ -130,7 +136,8 @@ class Server:
                     self._posted.popleft()()
                 if self._socket in ready:
                     self._receive()
-                hosting.receive(ready)
+                if (lender := hosting.lender) and lender.listener.socket in ready:
+                    lender.receive()
         finally:
             hosting.close()
             self._socket.close()
@@ -235,7 +242,7 @@ class Server:
 
     def _send(self, identity: bytes, reply: Reply) -> bool:
         try:
-            self._socket.send(identity, zmq.NOBLOCK | zmq.SNDMORE)
+            self._socket.send(identity, MORE)
             self._socket.send(protocol.encode(self._address.epoch, reply), zmq.NOBLOCK)
         except zmq.ZMQError:
             return False

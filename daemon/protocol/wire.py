@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import msgpack
 import msgspec
+from msgspec.msgpack import Decoder
 
 from deltafin.daemon.protocol.base import Message, Refused, Unknown
 from deltafin.daemon.protocol.jobs import JobReply, JobRequest
@@ -20,28 +21,35 @@ Body = TypeVar("Body")
 Request = Open | LeaseRequest | Status | Listen | JobRequest
 Reply = Opening | Opened | LeaseReply | Report | JobReply | Refused | Unknown
 
+# Prepared once, since working out a union takes far longer than decoding a message.
+_ENVELOPE = Decoder(tuple[int, str, msgspec.Raw])
+_REQUESTS: "Decoder[Request]" = Decoder(Request)
+_REPLIES: "Decoder[Reply]" = Decoder(Reply)
+_REMOTE_REQUESTS: "Decoder[RemoteRequest]" = Decoder(RemoteRequest)
+_REMOTE_REPLIES: "Decoder[RemoteReply]" = Decoder(RemoteReply)
+
 
 def encode(epoch: str, message: Message) -> bytes:
-    body = msgspec.to_builtins(message)
+    body = msgspec.to_builtins(message, builtin_types=(bytes,))
     # A sentence can quote a file's invalid text.
     return bytes(msgpack.packb([VERSION, epoch, body], unicode_errors="replace"))
 
 
 def decode_request(data: bytes) -> tuple[str, Request]:
-    return _decode(data, Request)  # type: ignore[arg-type]
+    return _decode(data, _REQUESTS)
 
 
 def decode_reply(data: bytes) -> tuple[str, Reply]:
-    return _decode(data, Reply)  # type: ignore[arg-type]
+    return _decode(data, _REPLIES)
 
 
 def decode_remote_request(data: bytes) -> tuple[str, RemoteRequest]:
     """Between hosts, the sender's release stands in place of the epoch."""
-    return _decode(data, RemoteRequest)  # type: ignore[arg-type]
+    return _decode(data, _REMOTE_REQUESTS)
 
 
 def decode_remote_reply(data: bytes) -> tuple[str, RemoteReply]:
-    return _decode(data, RemoteReply)  # type: ignore[arg-type]
+    return _decode(data, _REMOTE_REPLIES)
 
 
 def version_mismatch(theirs: object) -> errors.DaemonError:
@@ -51,11 +59,11 @@ def version_mismatch(theirs: object) -> errors.DaemonError:
     )
 
 
-def _decode(data: bytes, kind: type[Body]) -> tuple[str, Body]:
+def _decode(data: bytes, decoder: "Decoder[Body]") -> tuple[str, Body]:
     try:
-        version, epoch, body = msgpack.unpackb(data)
+        version, epoch, body = _ENVELOPE.decode(data)
         if version == VERSION:
-            return str(epoch), msgspec.convert(body, kind)
-    except (TypeError, ValueError, msgpack.UnpackException, msgspec.ValidationError) as error:
+            return epoch, decoder.decode(body)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise errors.DaemonError(f"A message is malformed ({error}).") from error
     raise version_mismatch(version)

@@ -1,10 +1,8 @@
 """Whether and where the daemon listens for other hosts, which can change while it runs."""
 
-import contextlib
 import logging
-import math
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable
 
 import zmq
 
@@ -18,8 +16,6 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 5.0
 """A service may start before the network has its address."""
-SENDING_S = 0.005
-"""How often to look whether a send is done, since a tracker cannot wake the loop."""
 
 
 class Hosting:
@@ -50,23 +46,6 @@ class Hosting:
             self.lender = None
             self._poller.unregister(lender.listener.socket)
             lender.close()
-
-    @property
-    def longest_wait_s(self) -> float:
-        return SENDING_S if self.lender and self.lender.is_sending else math.inf
-
-    def receive(self, ready: Container[object]) -> None:
-        if self.lender and self.lender.listener.socket in ready:
-            self.lender.receive()
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """The block has the pools serve."""
-        if self.lender:
-            self.lender.begin()
-        yield
-        if self.lender:
-            self.lender.deliver()
 
     def tick(self, now: float) -> None:
         if self.lender:

@@ -15,7 +15,7 @@ from deltafin.daemon import protocol
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.remote import CHUNK, LARGEST_REMOTE_REQUEST, RemoteReply
 from deltafin.daemon.remote.keys import Keys, as_z85, from_z85
-from deltafin.daemon.remote.network import new_context, new_socket, resolve
+from deltafin.daemon.remote.network import MORE, new_context, new_socket, resolve
 from deltafin.tiers.errors import DaemonError, DeltafinError
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ class Listener:
         shipment = Shipment(caller)
         with contextlib.suppress(zmq.ZMQError):  # The caller is gone.
             for chunk in (memoryview(protocol.encode(RELEASE, reply)), *chunks):
-                self.socket.send(caller.route, zmq.NOBLOCK | zmq.SNDMORE)
+                self.socket.send(caller.route, MORE)
                 frame = zmq.Frame(chunk, track=True, copy=False)
                 assert frame.tracker
                 shipment.trackers.append(frame.tracker)

@@ -9,6 +9,7 @@ from deltafin.tiers.machine import usable_cores
 
 MOST_IO_THREADS = 4
 KEEPALIVE_S = 30
+MORE = int(zmq.NOBLOCK | zmq.SNDMORE)  # Joining flags is slow.
 
 
 def new_context() -> "zmq.Context[zmq.Socket[bytes]]":
