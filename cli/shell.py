@@ -1,17 +1,15 @@
-"""What both commands owe the shell: results apart from notes, and sentences for failures."""
+"""What both commands take from the shell: their arguments, settings and input."""
 
 import fcntl
-import io
-import json
 import os
-import sys
 import termios
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.interrupts import INTERRUPTED
-from deltafin.tiers.errors import DeltafinError
+from deltafin.cli.output import explaining
+from deltafin.cli.output import print_json as print_json
+from deltafin.cli.output import say as say
 
 if TYPE_CHECKING:
     from deltafin.daemon.settings import Settings
@@ -49,28 +47,7 @@ def new_app(summary: str) -> typer.Typer:
 
 
 def run(app: typer.Typer, name: str) -> None:
-    # Python gives None for a stream that the shell has closed.
-    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="replace")
-    try:
-        app(prog_name=name)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
-    except DeltafinError as error:
-        say(f"error: {error}")
-        sys.exit(1)
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        say(f"error: {where}{error.strerror or error}.")
-        # Else Python tries standard output again as it exits, and complains.
-        os._exit(1)
-
-
-def say(text: str) -> None:
-    """Everything but results goes to standard error."""
-    print(text, file=sys.stderr, flush=True)
+    explaining(lambda: app(prog_name=name))
 
 
 def announced_settings(**flags: object) -> "Settings":
@@ -90,10 +67,6 @@ def has_unread_input() -> bool:
     except OSError:
         return False
     return any(waiting) and not os.isatty(0)
-
-
-def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps(result), flush=True)
 
 
 def _print_version(asked: bool) -> None:

@@ -5,15 +5,14 @@ import sys
 import time
 from collections.abc import Iterator
 
-import typer
-
 from deltafin.cli.expert_map import PLAIN_SHADES, SHADES
-from deltafin.cli.shell import print_json, say
+from deltafin.cli.output import print_json, say
 from deltafin.cli.status_text import describe
 from deltafin.client.state import Lookout, State
 
 WATCH_EVERY_S = 1.0
 WIDEST = 160
+ALARM = "\x1b[33m{}\x1b[0m"
 
 
 def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
@@ -29,8 +28,9 @@ def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
         else:
             width = min(shutil.get_terminal_size((100, 0)).columns, WIDEST)
             lines = describe(state, width, rates=rates, shades=_shades())
-            texts = (typer.style(text, "yellow") if alarm else text for text, alarm in lines)
-            typer.echo("\n".join(texts) + "\n" * watch)
+            form = ALARM if sys.stdout.isatty() else "{}"
+            texts = (form.format(text) if alarm else text for text, alarm in lines)
+            print("\n".join(texts) + "\n" * watch, flush=True)
         if not watch:
             return
 

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from deltafin.client.link import DaemonLost, Link
 from deltafin.client.service import Service, installed_service
 from deltafin.daemon.protocol import Address, Report, Status, find_daemon, read_address
 from deltafin.daemon.settings import daemon_environment
@@ -131,6 +130,8 @@ def ask_daemon(home: Home, patience_s: float = REPORT_S) -> Report | None:
     address = find_daemon(home)
     if address is None:
         return None
+    from deltafin.client.link import DaemonLost, Link  # Without a daemon, ZeroMQ is not needed.
+
     with contextlib.suppress(DaemonLost), Link(home, address) as link:
         link.send(Status())
         report = link.receive(patience_s)

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -146,11 +145,3 @@ def test_a_closed_pipe_ends_the_answer_quietly(home, tiny_k3):
         client.stdout.close()
         errors = client.stderr.read().decode()
     assert errors.splitlines()[-1].startswith("Memory: ")
-
-
-def test_status_and_help_do_not_import_mlx(home):
-    for argument in ("status", "--help"):
-        arguments = [sys.executable, "-X", "importtime", "-m", "deltafin.cli.deltafin", argument]
-        imported = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
-        assert "typer" in imported
-        assert "mlx" not in imported

@@ -1,0 +1,39 @@
+"""What `status` and `--help` may import, which is what keeps them quick."""
+
+import json
+import os
+
+import pytest
+
+from deltafin.client import ExpertStore
+from support.running import run
+
+HEAVY = {"mlx", "mlx_lm", "rich", "huggingface_hub", "urllib3", "fastapi", "tokenizers"}
+PARSER = {"typer", "pydantic"}
+
+
+def imported(*arguments):
+    result = run(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0, result.stderr
+    modules = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "deltafin.cli.entry" in modules
+    return {module.partition(".")[0] for module in modules}
+
+
+@pytest.mark.parametrize("name", ["deltafin", "deltafind"])
+def test_help_imports_nothing_that_does_the_work(home, name):
+    assert not imported(name, "--help") & {*HEAVY, "numpy", "zmq", "msgspec", "psutil"}
+
+
+def test_status_imports_neither_a_model_s_libraries_nor_the_parser(home, tiny_granite):
+    assert not imported("deltafin", "status") & {*HEAVY, *PARSER, "zmq"}
+    with ExpertStore.connect(tiny_granite):
+        assert not imported("deltafin", "status", "--json") & {*HEAVY, *PARSER}
+        assert not imported("deltafind", "status") & {*HEAVY, *PARSER, "numpy"}
+
+
+@pytest.mark.parametrize("name", ["deltafin", "deltafind"])
+def test_status_says_the_same_with_and_without_the_parser(home, name):
+    quick, parsed = (json.loads(run(name, "status", "--json", *end).stdout) for end in ([], ["--"]))
+    assert quick.keys() == parsed.keys()
+    assert quick["home"] == parsed["home"] == str(home.root)
