@@ -8,7 +8,9 @@ from typing import NamedTuple
 from deltafin.cli.expert_map import SHADES, draw_map, percent
 from deltafin.client.state import TIERS, ModelState, State
 from deltafin.daemon.protocol import Report
+from deltafin.daemon.protocol.status import ListenerReport
 from deltafin.tiers.health import UNREADABLE, Health
+from deltafin.tiers.hosts import is_hosted
 from deltafin.tiers.names import short_name
 from deltafin.tiers.sizes import format_duration, format_size
 
@@ -114,6 +116,11 @@ def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterato
     )
     if text := _listed(*reads):
         yield _Entry("Read", text)
+    for model in report.models:
+        if is_hosted(model.name):
+            yield _Entry(
+                "Hosted", _listed(model.name, f"{format_size(model.memory_bytes)} in memory")
+            )
     for client in clients:
         name = _brief(client.model)
         yield _Entry("Client", _listed(f"pid {client.pid}", name, _counted(client.leases, "lease")))
@@ -121,6 +128,22 @@ def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterato
         what = f"{job.kind} {_brief(job.model)}" if job.kind != "drives" else job.kind
         done = job.total and f"{percent(job.done, job.total)} of {format_size(job.total)}"
         yield _Entry("Job", _listed(what, job.label, done))
+    if report.listener:
+        yield from _listener(report.listener)
+
+
+def _listener(listener: ListenerReport) -> Iterator[_Entry]:
+    if listener.problem:
+        yield _Entry("Listener", listener.problem, is_alarm=True)
+    else:
+        keys = f"{_counted(listener.allowed, 'key')} allowed"
+        refused = listener.refused and f"{_counted(listener.refused, 'connection')} refused"
+        yield _Entry("Listener", _listed(listener.address, keys, refused))
+    for client in listener.clients:
+        who, sent = f"{client.name} at {client.host}", f"{format_size(client.bytes_sent)} sent"
+        reads = _counted(client.under_way, "read")
+        doing = reads if client.under_way else f"idle for {format_duration(client.idle_s)}"
+        yield _Entry("Remote", _listed(who, *map(_brief, client.models), sent, doing))
 
 
 def _drive(drive: Health, held: int) -> Iterator[_Entry]:

@@ -1,6 +1,7 @@
 """`deltafin status` and the library's `status`, on real homes in good and bad states."""
 
 import contextlib
+import dataclasses
 import fcntl
 import json
 import os
@@ -11,6 +12,7 @@ import subprocess
 import termios
 import threading
 
+import msgspec
 import psutil
 import pytest
 
@@ -23,6 +25,7 @@ from deltafin.client.diagnostics.doctor import CHECKS, examine
 from deltafin.client.jobs import open_request, run_job
 from deltafin.client.state import Lookout
 from deltafin.daemon.protocol.jobs import ChangeDrives, Setup
+from deltafin.daemon.protocol.status import ListenerReport, RemoteReport
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.names import Origin
 from support.running import catalog_of, command, run, run_json, started, wait_until
@@ -189,3 +192,18 @@ def test_watch_in_a_pipe_prints_an_object_a_line_and_ends_with_its_reader(home):
         watch.stdout.close()
         watch.wait(30)
         assert b"Traceback" not in watch.stderr.read()
+
+
+def test_a_listener_is_shown_with_its_clients_or_its_problem(home):
+    start_daemon(home, None, on_demand=False)
+    state = Lookout().look()
+
+    def shown(listener):
+        report = msgspec.structs.replace(state.report, listener=listener)
+        return describe(dataclasses.replace(state, report=report), 200)
+
+    client = RemoteReport("laptop", "127.0.0.1", ["test/tiny"], 3, 2_000_000, 1, 0.0)
+    lines = shown(ListenerReport("tcp://127.0.0.1:7433", allowed=2, refused=1, clients=[client]))
+    assert ("Listener  tcp://127.0.0.1:7433, 2 keys allowed, 1 connection refused", False) in lines
+    assert ("Remote    laptop at 127.0.0.1, test/tiny, 2 MB sent, 1 read", False) in lines
+    assert ("Listener  It is taken.", True) in shown(ListenerReport("", problem="It is taken."))
