@@ -1,13 +1,15 @@
-"""The commands that work from router traces."""
+"""The commands that measure, and those that work from router traces."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from deltafin.cli.flags import SETTINGS, given, with_flags
 from deltafin.cli.shell import Json, ModelName
+from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
-bench = typer.Typer(help="Measure what more memory would buy.", no_args_is_help=True)
+bench = typer.Typer(subcommand_metavar="[replay ...]")
 app.add_typer(bench, name="bench")
 
 
@@ -41,6 +43,27 @@ def warm(
 
     options = warming.WarmOptions(plan, fetch, model, trace or [], budget, convert)
     warming.warm(options, json) if idle is None else warming.set_idle(idle, options, json)
+
+
+@bench.callback(invoke_without_command=True)
+@with_flags({name: SETTINGS[name] for name in ("model", "store", "memory", "backend", "spine")})
+def measure(
+    context: typer.Context,
+    tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="How many to time. By default, ten seconds' worth."),
+    ] = None,
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Measure the drives, the memory and decoding, and say what limits the speed."""
+    flags = given(flags, SETTINGS)
+    if context.invoked_subcommand is None:
+        from deltafin.cli.bench import show_bench
+
+        show_bench(flags, tokens, json)
+    elif json or tokens or flags:
+        raise InputError("Options before `replay` do not reach it: put its own after it.")
 
 
 @bench.command()
