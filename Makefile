@@ -34,8 +34,10 @@ test-slow: dev-environment
 stress: dev-environment
 	$(BIN)/pytest -n 2 --dist worksteal -m stress $(PYTEST_ARGS)
 
-bench: dev-environment
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.granite
+# BENCH_ARGS names cases and folders; BENCH_ARGS=--help lists them, and what they need.
+bench:
+	@sh scripts/set_up.sh dev,bench
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.table $(BENCH_ARGS)
 
 bench-k3: dev-environment
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.k3

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the checkout into .venv, unless nothing has changed. `set_up.sh dev` adds the dev extra.
+# Installs the checkout into .venv, if anything has changed. An argument names extras: dev,bench.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -73,7 +73,7 @@ install() {
 
 sources=$(fingerprint)
 if venv_is_usable; then
-    case $(cat $stamp 2>/dev/null) in "$sources $extra" | "$sources dev") exit 0 ;; esac
+    case $(cat $stamp 2>/dev/null) in "$sources $extra"*) exit 0 ;; esac
     PYTHON=$venv_python sh scripts/check_prerequisites.sh >/dev/null
 else
     python=$(sh scripts/check_prerequisites.sh)

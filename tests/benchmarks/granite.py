@@ -1,73 +1,217 @@
-"""Granite's decoding beside stock mlx-lm in float32, in alternating order, with the ids checked."""
+"""Granite's rows of `make bench`: beside llama.cpp on the same weights, and beside stock mlx-lm."""
 
-import argparse
-import multiprocessing
-import statistics
+import json
+import os
 import time
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from pydoc_data.topics import topics
 
-from benchmarks.measuring import fresh_home, run_deltafin, spread
+from benchmarks.llama import Llama, Setting
+from benchmarks.measuring import Sampler, fresh_home, in_process
+from benchmarks.results import Row
+from benchmarks.turns import Run, Work, disagreements, require_ids, run_model, take_turns
+from benchmarks.wide_granite import leaving_free, make_wide, uncache
+from deltafin.client import load
+from deltafin.client.text.tokenizer import load_tokenizer
 from support.real_granite import find_granite
 
-QUESTION = "--system", "You are a helpful assistant.", "Explain how a drive stores data."
+GOLDEN = Path(__file__).resolve().parents[3] / "shared/granite/golden.json"
+OWN_QUESTIONS = {
+    "prose": "Explain how a drive stores data.",
+    "copy": "Return this text unchanged.\n\n" + " ".join(topics["truth"].split()[:70]),
+}
+"""For a checkout without the reference data."""
+RATE = "tokens a second"
+ALL_CACHED = "3GB"
+SETTINGS = Setting(flash_attention=True), Setting(flash_attention=False)
+DEPTH = 4000
 
 
-def _stock(folder, prompt_ids, tokens):
+class Granite:
+    """Each input is made when a case first needs it, and kept in `data`."""
+
+    def __init__(self, data: Path, llama: Path, rounds: int):
+        self._data, self._llama_folder, self._rounds = data, llama, rounds
+
+    def decode(self) -> list[Row]:
+        work, reference = self._case("prose", 64)
+        return [self._in_memory("decode", "Granite in memory, decode", 0.8, work, reference)]
+
+    def copy(self) -> list[Row]:
+        work, reference = self._case("copy", 128)
+        title = "Granite in memory, copying with drafts"
+        return [self._in_memory("copy", title, 1.2, work, reference, draft="ngram")]
+
+    def prompt(self) -> list[Row]:
+        work = Work(self._text[:256], 1, self._warm_up)
+        return [self._in_memory("prompt", "Granite in memory, 256-token prompt", 1.2, work)]
+
+    def depth(self) -> list[Row]:
+        """Each engine computes the context once, untimed, and restores it for its later turns."""
+        work = Work(self._text[:DEPTH], 33, self._warm_up)
+        title = f"Granite, decode after {DEPTH:,} tokens"
+        return [self._in_memory("depth", title, 1.0, work, saved_state="auto")]
+
+    def oversized(self) -> list[Row]:
+        """Every turn starts cold, and is timed once its cache has seen a prompt and some tokens."""
+        work = replace(self._case("prose", 25)[0], warm_up=[], settling=8)
+        folder = make_wide(self._folder, self._data / "wide")
+        files = folder / "model.safetensors", self._llama.convert(folder, self._data / "wide.gguf")
+        with fresh_home():
+            expected, plans = self._ours(work).ids, []
+
+        def ours():
+            uncache(*files)
+            with fresh_home(), load(folder, backend="native") as model:
+                plans.append(model.description["plan"])
+                return run_model(model, work)
+
+        def theirs():
+            uncache(*files)
+            return self._llama.run(files[1], SETTINGS[0], work, expected)
+
+        uncache(*files)
+        with leaving_free(files[0].stat().st_size // 2) as held:
+            runs = take_turns({"Deltafin": ours, "llama.cpp, mmap": theirs}, min(self._rounds, 2))
+        title = "Widened Granite, twice the free memory, decode"
+        row = _row("oversized", title, 2.0, runs, expected, "those of the real Granite")
+        row.details |= held | {"model_bytes": files[0].stat().st_size, "plans": plans}
+        return [row]
+
+    def stock(self) -> list[Row]:
+        """Stock mlx-lm holds all weights in float32, and takes 6 GB."""
+        work, peaks = replace(self._case("prose", 33)[0], warm_up=[]), {}
+
+        def ours(memory):
+            run, peak = in_process(_second_answer, self._folder, memory, work)
+            peaks[memory] = max(peaks.get(memory, 0), peak)
+            return run
+
+        titles = {ALL_CACHED: "Granite in memory", "600MB": "Granite with `--memory 600MB`"}
+        engines = {memory: partial(ours, memory) for memory in titles}
+        engines["stock"] = partial(in_process, _stock, self._folder, work)
+        runs = take_turns(engines, min(self._rounds, 2))
+        for name in runs:
+            require_ids(name, runs[name], runs["stock"][0].ids)
+        return [
+            Row(
+                name=f"stock-{memory}",
+                title=f"{title}, decode",
+                unit=RATE,
+                ours=[run.rate for run in runs[memory]],
+                peers={"stock mlx-lm": [run.rate for run in runs["stock"]]},
+                checked=f"All ids are stock mlx-lm's. Peak memory: {peaks[memory] / 1e9:.2f} GB.",
+            )
+            for memory, title in titles.items()
+        ]
+
+    def prepare(self, cases) -> None:
+        """All that takes minutes, and needs no idle machine."""
+        gguf = self._llama.convert(self._folder, self._data / "granite.gguf")
+        if "oversized" in cases:
+            wide = make_wide(self._folder, self._data / "wide")
+            self._llama.convert(wide, self._data / "wide.gguf")
+        if "depth" in cases:
+            for setting in SETTINGS:
+                work = Work(self._text[:DEPTH], 1, [])
+                self._llama.run(gguf, setting, work, [0], self._state(setting))
+
+    def _state(self, setting: Setting) -> Path:
+        return self._data / f"depth-flash-{setting.flash_attention:d}.state"
+
+    def _in_memory(self, name, title, target, work, reference=None, **options) -> Row:
+        gguf = self._llama.convert(self._folder, self._data / "granite.gguf")
+        with fresh_home():
+            # Without drafts. It also fills the daemon's cache.
+            first = self._ours(work, **options | {"draft": "off"})
+            expected = reference or first.ids
+            require_ids("Deltafin", [first], expected)
+            engines = {"Deltafin": partial(self._ours, work, **options)}
+            for setting in SETTINGS:
+                state = self._state(setting) if "saved_state" in options else None
+                engines[setting.name] = partial(
+                    self._llama.run, gguf, setting, work, expected, state
+                )
+            runs = take_turns(engines, self._rounds)
+        source = "those of transformers in float32" if reference else "the same in every run"
+        return _row(name, title, target, runs, expected, source)
+
+    def _ours(self, work: Work, **options) -> Run:
+        """A new client each time, so that its drafts have learnt nothing of the text."""
+        with load(self._folder, memory=ALL_CACHED, backend="native", **options) as model:
+            return run_model(model, work)
+
+    def _case(self, name: str, most: int) -> tuple[Work, list[int] | None]:
+        if GOLDEN.exists():
+            case = next(c for c in json.loads(GOLDEN.read_text())["cases"] if c["name"] == name)
+            ids = case["output_ids"][:most]
+            return Work(case["prompt_ids"], len(ids), self._warm_up), ids
+        system = {"role": "system", "content": "You are a helpful assistant."}
+        with fresh_home(), load(self._folder, memory="600MB") as model:
+            reply = model.chat([system, {"role": "user", "content": OWN_QUESTIONS[name]}])
+            return Work(reply.prompt_ids, most, self._warm_up), None
+
+    @cached_property
+    def _folder(self) -> Path:
+        return find_granite(download=True)
+
+    @cached_property
+    def _llama(self) -> Llama:
+        return Llama(self._llama_folder)
+
+    @cached_property
+    def _text(self) -> list[int]:
+        """English prose that every Python has: its language reference."""
+        words = " ".join(topics[name] for name in ("execmodel", "objects", "types")).split()
+        ids = load_tokenizer(self._folder).encode(" ".join(words))
+        assert len(ids) > DEPTH + 64
+        return ids
+
+    @property
+    def _warm_up(self) -> list[int]:
+        """Long enough to touch nearly every expert."""
+        return self._text[-64:]
+
+
+def _row(name, title, target, runs, expected, source) -> Row:
+    ours = runs.pop("Deltafin")
+    require_ids("Deltafin", ours, expected)
+    others = {peer: disagreements(peer, runs[peer], expected) for peer in runs}
+    row = Row(
+        name=name,
+        title=title,
+        unit=RATE,
+        ours=[run.rate for run in ours],
+        peers={peer: [run.rate for run in runs[peer]] for peer in runs},
+        target=target,
+        checked="",
+        details={"ids": expected, "peer_picks_others_at": others},
+    )
+    places = ", ".join(str(position + 1) for position in others[row.peer])
+    picks = f"picks another at token {places}" if places else "picks the same"
+    row.checked = f"Deltafin's ids ({len(expected)}) are {source}. llama.cpp {picks}."
+    return row
+
+
+def _second_answer(folder, memory, work) -> tuple[Run, int]:
+    """The second, so that the cache is as warm as its size allows. With the peak of memory."""
+    with fresh_home() as home, Sampler(home, os.getpid()) as sampler:
+        with load(folder, memory=memory) as model:
+            runs = [run_model(model, work) for _ in range(2)]
+        return runs[-1], max(sampler.samples)
+
+
+def _stock(folder, work) -> Run:
     import mlx.core as mx
     from mlx_lm.models.cache import make_prompt_cache
 
     from support.stock import load_stock
 
     model = load_stock(folder)
-    cache, ids, times = make_prompt_cache(model), [], []
-    for _ in range(tokens):
-        ids.append(int(model(mx.array([ids[-1:] or prompt_ids]), cache=cache)[0, -1].argmax()))
+    cache, ids, times, started = make_prompt_cache(model), [], [], time.perf_counter()
+    for _ in range(work.tokens):
+        ids.append(int(model(mx.array([ids[-1:] or work.prompt]), cache=cache)[0, -1].argmax()))
         times.append(time.perf_counter())
-    return ids, (tokens - 1) / (times[-1] - times[0]), None
-
-
-def _deltafin(folder, tokens, *options):
-    """The second of two runs, so that the cache is as warm as its size allows."""
-    with fresh_home() as home:
-        arguments = "chat", *QUESTION, "--model", folder, "--max-new", tokens, *options
-        first, second = (run_deltafin(home, *arguments) for _ in range(2))
-    rate = (len(second["output_ids"]) - 1) / second["stats"]["decode_s"]
-    return second, (second["output_ids"], rate, max(first["peak"], second["peak"]))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=4)
-    options = parser.parse_args()
-    folder, tokens = find_granite(download=True), options.tokens
-    prompt_ids = _deltafin(folder, 2)[0]["prompt_ids"]
-
-    def stock():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(_stock, folder, prompt_ids, tokens).result()
-
-    engines = {
-        "stock mlx-lm": stock,
-        "all cached": lambda: _deltafin(folder, tokens)[1],
-        "--memory 600MB": lambda: _deltafin(folder, tokens, "--memory", "600MB")[1],
-    }
-    runs = {name: [] for name in engines}
-    for number in range(options.rounds):
-        for name in list(engines)[:: -1 if number % 2 else 1]:
-            runs[name].append(engines[name]())
-    if len({tuple(ids) for results in runs.values() for ids, _, _ in results}) != 1:
-        raise SystemExit("The runs gave different ids.")
-
-    baseline = statistics.median(rate for _, rate, _ in runs["stock mlx-lm"])
-    print("| Engine | Tokens a second | Against stock | Peak memory |\n|---|---:|---:|---:|")
-    for name, results in runs.items():
-        _, rates, peaks = zip(*results, strict=True)
-        peak = f"{max(peaks) / 1e9:.2f} GB" if peaks[0] else ""
-        print(
-            f"| {name} | {spread(rates, 1)} | {statistics.median(rates) / baseline:.2f}x | {peak} |"
-        )
-
-
-if __name__ == "__main__":
-    main()
+    return work.timed(ids, started, times)

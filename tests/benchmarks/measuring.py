@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -32,6 +34,12 @@ def fresh_home() -> Iterator[Home]:
             yield home
         finally:
             stop_daemon(home)
+
+
+def in_process(function, *arguments):
+    """Calls it in a new process, whose memory and threads are gone afterwards."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def memory_of(pid: int) -> int:

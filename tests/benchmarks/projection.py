@@ -1,0 +1,91 @@
+"""Projects real K3's speed on two Macs from the shares that `make bench` measured. No Mac ran."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.results import load_results
+
+GB, GIB = 10**9, 2**30
+
+# The checkpoint.
+SPINES = {"original": 109.3 * GB, "int8, lossy": 55 * GB}
+"""The matrices that every token reads. The small tensors stay with the client."""
+EXPERT, LAYERS, EXPERTS, TOP_K = 17_547_264, 92, 896, 16
+HITS = {0: 0.0, 455: 0.150, 911: 0.243, 1367: 0.303, 1823: 0.340, 3647: 0.399, 7294: 0.426}
+"""By the experts that the cache holds: `deltafin bench replay` on a trace of twelve K3 tokens."""
+
+# Assumed.
+DRIVE = 6 * GB
+KEPT = 12 * GB
+"""For the system and the client."""
+MULTIPLYING = 200 * GB
+"""Bytes of weights a second in decoding: half of a Max chip's memory bandwidth."""
+PROMPT = 64
+
+
+@dataclass(frozen=True)
+class Mac:
+    memory_gib: int
+    drives: int
+
+
+MACS = Mac(64, 1), Mac(128, 4)
+
+
+@dataclass(frozen=True)
+class Projection:
+    pinned: float
+    """The share of the spine that is in memory."""
+    read: float
+    """Bytes from the drives for a token."""
+    token_s: float
+    prompt_s: float
+
+
+def project(mac: Mac, spine: float, decode_share: float, prompt_share: float) -> Projection:
+    """The spine gets the cache first. Reading and multiplying overlap, so the slower one counts."""
+    cache, speed = mac.memory_gib * GIB - KEPT, mac.drives * DRIVE
+    pinned = min(spine, cache)
+    slots, routed = (cache - pinned) // EXPERT, LAYERS * TOP_K * EXPERT
+    read = spine - pinned + routed * (1 - np.interp(slots, list(HITS), list(HITS.values())))
+    # A share above the whole is the measuring drive's noise, and promises nothing.
+    token_s = max(read / speed / min(1, decode_share), (spine + routed) / MULTIPLYING)
+    touched = LAYERS * EXPERTS * EXPERT * (1 - (1 - TOP_K / EXPERTS) ** PROMPT)
+    prompt_s = (spine - pinned + touched) / speed / min(1, prompt_share)
+    return Projection(pinned / spine, read, token_s, prompt_s)
+
+
+def markdown(decode_share: float, prompt_share: float) -> str:
+    lines = [
+        f"Projected from {decode_share:.0%} for decoding and {prompt_share:.0%} for a prompt:",
+        "",
+        "| Mac | Spine | Of it in memory | Read for a token | Tokens a second "
+        f"| A {PROMPT}-token prompt |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    for mac in MACS:
+        for name, spine in SPINES.items():
+            each = project(mac, spine, decode_share, prompt_share)
+            lines.append(
+                f"| {mac.memory_gib} GB, {mac.drives} drive{'s' * (mac.drives > 1)} | {name} "
+                f"| {each.pinned:.0%} | {each.read / GB:.0f} GB | {1 / each.token_s:.2f} "
+                f"| {each.prompt_s:.0f} s |"
+            )
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="the results.json of `make bench`")
+    path = parser.parse_args().results
+    shares = {row.name: row.ratio for row in load_results(path).rows}
+    if not {"k3-decode", "k3-prompt"} <= set(shares):
+        parser.error(f"{path} lacks K3's shares: run `make bench BENCH_ARGS=k3` first")
+    print(markdown(shares["k3-decode"], shares["k3-prompt"]))
+
+
+if __name__ == "__main__":
+    main()

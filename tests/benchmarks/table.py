@@ -1,0 +1,137 @@
+"""Deltafin beside its peers and the machine's limits: the table of docs/performance.md.
+
+It needs an idle machine with 8 GB of free memory, and:
+- for llama.cpp: cmake, a C++ compiler, and PyPI for its source, which is built once;
+- for `oversized`: 25 GB of disk, and either no swap or leave to lock memory (`ulimit -l`);
+- for `k3`: fio, and 22 GB of disk while it runs.
+Inputs are kept in --data, which may be deleted at any time between runs.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import itertools
+import shutil
+import signal
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from benchmarks import k3, k3_shaped
+from benchmarks.granite import Granite
+from benchmarks.results import Results, Row, load_results, markdown
+from benchmarks.start_up import start_up
+from deltafin.client.diagnostics.machine import describe_machine
+from deltafin.tiers.errors import DeltafinError
+
+CASES = "decode", "copy", "prompt", "depth", "oversized", "k3", "start-up"
+EXTRAS = ("stock",)
+ORDER = *CASES[:5], "k3-decode", "k3-prompt", "status-daemon", "status", "help"
+
+
+def k3_rows(folder: Path | None, data: Path) -> list[Row]:
+    with contextlib.nullcontext(folder) if folder else k3_shaped.temporary("filled", data) as made:
+        found = k3.targets(made)
+    is_drive = statistics.median(found.drive_s) > statistics.median(found.kernels_s)
+    tighter = "the drive's limit" if is_drive else "the kernels' limit"
+    common = {"is_share": True, "checked": "The ids are the same in every run."}
+    return [
+        Row(
+            name="k3-decode",
+            title="K3-shaped, `--memory 2GB`, decode",
+            unit="GB/s from the drive",
+            ours=[rate / 1e9 for rate in found.decode],
+            peers={"`fio`": [max(around) / 1e9 for around in itertools.pairwise(found.fio)]},
+            target=0.75,
+            details=found._asdict(),
+            **common,
+        ),
+        Row(
+            name="k3-prompt",
+            title="K3-shaped, 64-token prompt",
+            unit="tokens a second",
+            ours=[64 / seconds for seconds in found.prompt_s],
+            peers={tighter: [64 / seconds for seconds in map(max, found.drive_s, found.kernels_s)]},
+            target=0.70,
+            **common,
+        ),
+    ]
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"by default {', '.join(CASES)}; also stock")
+    add("--rounds", type=int, default=4, help="turns of each engine; the slow cases take two")
+    add("--data", type=Path, default=user_cache_path("deltafin-bench"), help="%(default)s")
+    add("--llama", type=Path, help="where llama.cpp's source and build are, or go; DATA/llama")
+    add("--k3", type=Path, help="a filled checkpoint that benchmarks.k3_shaped made")
+    add("--out", type=Path, default=Path("build/bench"), help="for the results; %(default)s")
+    add("--prepare", action="store_true", help="only build llama.cpp and make the cases' inputs")
+    options = parser.parse_args()
+    options.cases = options.cases or CASES
+    if unknown := set(options.cases) - {*CASES, *EXTRAS}:
+        parser.error(f"there is no case {unknown.pop()}: choose from {', '.join(CASES + EXTRAS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if "k3" in options.cases and not options.prepare and not shutil.which("fio"):
+        parser.error("the case k3 needs fio: install it, or name the other cases")
+    return options
+
+
+def _record(rows: list[Row], out: Path) -> Results:
+    """The rows of other cases stay as an earlier run left them."""
+    path = out / "results.json"
+    for row in rows:
+        row.when = time.strftime("%Y-%m-%d %H:%M")
+    by_name = {
+        row.name: row for row in [*(load_results(path).rows if path.exists() else []), *rows]
+    }
+    ordered = [by_name.pop(name) for name in ORDER if name in by_name] + list(by_name.values())
+    results = Results(describe_machine(), ordered)
+    results.save(path)
+    (out / "results.md").write_text(markdown(ordered) + "\n")
+    return results
+
+
+def main():
+    options = _options()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `kill` cleans up too.
+    data, out = options.data.resolve(), options.out
+    for folder in (data, out):
+        folder.mkdir(parents=True, exist_ok=True)
+    granite = Granite(data, (options.llama or data / "llama").resolve(), options.rounds)
+    if options.prepare:
+        return granite.prepare(options.cases)
+    results, rows, failed = _record([], out), [], []
+    others = {"k3": lambda: k3_rows(options.k3, data), "start-up": start_up}
+    for name in options.cases:
+        print(f"{time.strftime('%X')} {name}", file=sys.stderr, flush=True)
+        try:
+            measured = (others.get(name) or getattr(granite, name))()
+        except (SystemExit, DeltafinError, OSError, k3_shaped.CannotWrite) as error:
+            failed.append(name)
+            print(f"The case {name} failed: {error}", file=sys.stderr)
+        else:
+            results, rows = _record(measured, out), rows + measured
+    print(markdown(rows))
+    if importlib.util.find_spec("matplotlib"):
+        from benchmarks.chart import draw
+
+        draw(results.rows, out / "performance.svg")
+    else:
+        print("There is no chart without matplotlib, of the `bench` extra.", file=sys.stderr)
+    print(f"The results are in {out}.", file=sys.stderr)
+    return f"Failed, and not updated: {', '.join(failed)}." if failed else None
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The finished cases and inputs are kept.")
