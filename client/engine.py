@@ -49,7 +49,7 @@ class Engine:
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
         if choice.maps_writable:
             session.map_writable()
-        self._parts = Parts(self.weights, backend)
+        self.parts = Parts(self.weights, backend)
         with mx.stream(backend.device):
             try:
                 stock = family.stock(config)
@@ -62,14 +62,14 @@ class Engine:
             self.allowance = Allowance(session, footprint, choice.working_set, observer)
             observer.inform(f"Memory: {self.allowance.describe()}.")
             self._fetch_spine()
-            self.network = family.build(stock, self._resident(), self._parts)
+            self.network = family.build(stock, self._resident(), self.parts)
         mx.clear_cache()
         self.allowance.settle()
 
     def run(self, steps: Sequence[Step], profile: Profile, stays: Stays = lambda _: True) -> None:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
         with self.reading(profile):
-            sweep(self.network, self._parts, steps, stays)
+            sweep(self.network, self.parts, steps, stays)
 
     def forward(
         self,
@@ -113,11 +113,16 @@ class Engine:
         if self._passing.acquire(blocking=False):
             try:
                 self.weights.rest()
+                if self.parts.pool:
+                    self.parts.pool.rest()
             except BaseException:
                 self.weights.abandon()
                 raise
             finally:
                 self._passing.release()
+
+    def close(self) -> None:
+        self.session.close()
 
     def _fetch_spine(self) -> None:
         """Every token needs all of it, so it comes first and with progress shown."""

@@ -8,6 +8,7 @@ from deltafin.client.decoding.reply import Reply
 from deltafin.client.decoding.request import RAW_MAX_NEW, Options, chat_request, text_request
 from deltafin.client.diagnostics.machine import describe_machine
 from deltafin.client.observer import Observer
+from deltafin.client.pooling.joining import join, joined
 from deltafin.client.session import Session
 from deltafin.client.start_up import announce_model
 from deltafin.client.text.chat import ChatRequest
@@ -48,7 +49,7 @@ class Model:
         try:
             self._scheduler.close()
         finally:
-            self._engine.session.close()
+            self._engine.close()
 
     @property
     def description(self) -> dict[str, str]:
@@ -109,6 +110,7 @@ def load(
     """Opens an alias, a hub repo or a folder, and starts a daemon if none runs.
 
     With `store`, an address like `tcp://host:port`, the model is read from that host.
+    Under `mlx.launch` it returns only on the first host. The others work for that one.
     """
     settings = load_settings(
         model=model,
@@ -123,11 +125,16 @@ def load(
         home=home,
         store=store,
     )
+    join(lambda: settings)
     return load_with(settings, observer or Observer())
 
 
 def load_with(settings: Settings, observer: Observer) -> Model:
-    session = Session(settings, settings.origin(), observer)
+    if pool := joined():
+        from deltafin.client.pooling.leader import LeadingSession
+
+        leading = LeadingSession(settings, observer, pool)
+    session = leading if pool else Session(settings, settings.origin(), observer)
     try:
         announce_model(session, observer)
         if session.model.spine == "int8":
@@ -139,7 +146,7 @@ def load_with(settings: Settings, observer: Observer) -> Model:
         from deltafin.client.decoding.scheduler import Scheduler
         from deltafin.client.engine import Engine
 
-        engine = Engine(session, observer)
+        engine = leading.engine() if pool else Engine(session, observer)
         scheduler = Scheduler(engine)
     except BaseException:
         session.close()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 def announce_model(session: "Session", observer: "Observer") -> None:
     catalog, model, name = session.catalog, session.model, short_name(session.origin.name)
     experts = catalog.of_kind(Kind.EXPERT)
+    own = int(session.owned[experts].sum())
     spine = sum(session.sizes[unit] for unit in model.absent_spine)
     later = model.absent_experts * session.sizes[experts[0]]
     if is_hosted(name):
@@ -23,7 +24,7 @@ def announce_model(session: "Session", observer: "Observer") -> None:
     elif session.origin.is_folder:
         where = "read in place"
     elif spine or later:
-        local = 100 * (len(experts) - model.absent_experts) // len(experts)
+        local = 100 * (own - model.absent_experts) // max(1, own)
         now = f"downloading {format_size(spine)} now, " if spine else ""
         where = f"{now}{local}% of its experts local"
     else:

@@ -25,7 +25,7 @@ SLOTS_PER_STEP = 2
 
 @dataclass
 class Matrix:
-    """A large matrix, cut by rows."""
+    """A large matrix, cut by rows. In a pool, it lists only this host's units."""
 
     tensor: Tensor
     form: Weight
@@ -52,10 +52,12 @@ class Weights:
                     name = piece.tensor.name.removesuffix(".weight")
                     form = weight_in({p.tensor.name: stand_in(p.tensor) for p in every}, name)
                     matrix = self.matrices[piece.tensor.name] = Matrix(piece.tensor, form, name)
-                matrix.units.append(unit)
-                matrix.rows.append(piece.row)
-                matrix.ends_last_unit = piece is pieces[-1]
-        self._order: list[int] = catalog.of_kind(Kind.MATRIX).tolist()
+                if session.owned[unit]:
+                    matrix.units.append(unit)
+                    matrix.rows.append(piece.row)
+                    matrix.ends_last_unit = piece is pieces[-1]
+        spine = catalog.of_kind(Kind.MATRIX)
+        self._order: list[int] = spine[session.owned[spine]].tolist()
         self._places = {unit: place for place, unit in enumerate(self._order)}
         self._reach = min(HORIZON, len(self._order) - 1)
         self._joins = 0

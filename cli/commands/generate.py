@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from deltafin.cli.flags import OPTIONS, SETTINGS, given, with_flags
+from deltafin.cli.pooling import is_pooled, pooled
 from deltafin.cli.shell import Json, announced_settings, print_json, say
 from deltafin.tiers.errors import InputError
 
@@ -17,6 +18,7 @@ Prompt = Annotated[str | None, typer.Argument(help="Read from standard input if 
 
 @app.command()
 @with_flags(SETTINGS | OPTIONS)
+@pooled
 def chat(
     prompt: Prompt = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
@@ -31,7 +33,7 @@ def chat(
     from deltafin.client.decoding.last_chat import Chat, Record, read_last_chat
     from deltafin.daemon.settings import load_settings
 
-    is_interactive = prompt is None and sys.stdin and sys.stdin.isatty()
+    is_interactive = prompt is None and sys.stdin and (sys.stdin.isatty() or is_pooled())
     text = None if is_interactive else _prompt(prompt, may_be_absent=go_on)
     flags, options = given(flags, SETTINGS), _options(flags, json)
     past = read_last_chat(load_settings(**flags)) if go_on else Record()
@@ -50,6 +52,7 @@ def chat(
 
 @app.command()
 @with_flags(SETTINGS | OPTIONS, without=("effort", "think_budget"), max_new=256)
+@pooled
 def complete(
     prompt: Prompt = None,
     json: Json = False,
@@ -65,6 +68,7 @@ def complete(
 
 @app.command()
 @with_flags(SETTINGS | OPTIONS, without=("profile",))
+@pooled
 def batch(
     source: Annotated[
         Path, typer.Argument(metavar="IN.jsonl", help="A JSON request on each line.")
@@ -106,6 +110,8 @@ def _options(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
 
 
 def _prompt(text: str | None, may_be_blank: bool = False, may_be_absent: bool = False) -> str:
+    if text is None and is_pooled():
+        raise InputError("`mlx.launch` never ends standard input: give the prompt as an argument.")
     if text is None and sys.stdin and not sys.stdin.isatty():
         from deltafin.tiers.text_files import decode_text
 

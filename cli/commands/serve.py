@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from deltafin.cli.flags import SETTINGS, with_flags
+from deltafin.cli.pooling import pooled
 from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
@@ -13,6 +14,7 @@ app = typer.Typer()
 
 @app.command()
 @with_flags(SETTINGS, without=("trace", "trace_path", "profile"))
+@pooled
 def serve(
     host: Annotated[
         str, typer.Option(metavar="H", help="Any but a loopback address needs an API key.")
@@ -69,4 +71,5 @@ def _parked_memory(text: str) -> int | None:
 
 
 def _leave(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second must not break off the saving.
     raise SystemExit(0)

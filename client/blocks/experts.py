@@ -1,7 +1,7 @@
 """One layer's routed experts, computed as they arrive."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -33,8 +33,14 @@ class RoutedExperts:
         self._activation = activation
         self._units = parts.weights.session.catalog.expert_ranges[layer]
         self._check(stock)
+        parts.experts[layer] = self._here
 
     def __call__(self, x: mx.array, ids: Array, weights: Array) -> mx.array:
+        if pool := self._parts.pool:
+            return cast(mx.array, pool.experts(self._layer, x, ids, weights))
+        return self._here(x, ids, weights)
+
+    def _here(self, x: mx.array, ids: Array, weights: Array) -> mx.array:
         return self._parts.backend.experts(x, self._batches(ids), weights, self._activation)
 
     def _batches(self, ids: Array) -> Iterator[list[Job]]:

@@ -32,7 +32,10 @@ class StoredLinear:
 
     def __call__(self, x: Any) -> Any:
         parts = self._parts
-        y: Any = parts.backend.linear(x, parts.weights.rows(self._matrices), self.width)
+        if parts.pool:
+            y = parts.pool.linear(x, self._matrices)
+        else:
+            y = parts.backend.linear(x, parts.weights.rows(self._matrices), self.width)
         if self.bias is None:
             return y
         return y + (self._host_bias if isinstance(x, np.ndarray) else self.bias)
@@ -41,11 +44,12 @@ class StoredLinear:
 class StoredEmbedding:
     def __init__(self, parts: Parts, matrix: Matrix, width: int) -> None:
         self.as_linear = StoredLinear(parts, [matrix])
-        self._weights = parts.weights
+        self._parts = parts
         self._matrix = matrix
         self._width = width
 
     def __call__(self, ids: mx.array) -> mx.array:
         """In float32, which makes every activation after it float32."""
-        rows = self._weights.look_up(self._matrix, self._width, np.array(ids).reshape(-1))
+        source = self._parts.pool or self._parts.weights
+        rows = source.look_up(self._matrix, self._width, np.array(ids).reshape(-1))
         return mx.array(rows.reshape(*ids.shape, -1))

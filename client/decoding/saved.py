@@ -156,6 +156,7 @@ def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
     shapers = [session.model.id, engine.config_text, backend.name, backend.description]
     shapers += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
     shapers += [drafter.name] if drafter and drafter.start().histories else []
+    shapers += engine.parts.pool.shapers if engine.parts.pool else []
     shapers += [str(Install(session.folder).terms.mends)]
     digest = xxhash.xxh3_64_hexdigest("\n".join(shapers).encode())
     memory = min(MOST_IN_MEMORY, engine.allowance.plan.available // 32)

@@ -128,6 +128,9 @@ class Backend(Protocol):
     ) -> mx.array:
         """Each row's experts, summed by `weights` [rows, top_k] in router order."""
 
+    def mix(self, outputs: Array, weights: Array) -> mx.array | Array:
+        """The sum that `experts` ends with, of outputs [rows, top_k, width] on the host."""
+
     def glu(self, gate: mx.array, up: mx.array, activation: Activation) -> mx.array: ...
 
     def router(self, weight: mx.array) -> Router: ...

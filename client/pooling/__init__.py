@@ -1,0 +1,1 @@
+"""Pooled inference: the first host runs the model, and every host multiplies by its own units."""

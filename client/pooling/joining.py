@@ -1,0 +1,35 @@
+"""Joins the pool that `mlx.launch` has started, if it has. One host alone imports no more."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from deltafin.daemon.settings import Settings, launch_variables, require_true_float32
+
+if TYPE_CHECKING:
+    from deltafin.client.pooling.pool import Pool
+
+_pools: list["Pool"] = []
+"""One at most, as MLX has one ring for each process."""
+
+
+def joined() -> "Pool | None":
+    return _pools[0] if _pools else None
+
+
+def join(settings: Callable[[], Settings], ends_process: bool = False) -> "Pool | None":
+    """On every host but the first this never returns: it works until the first has finished."""
+    if _pools or not launch_variables():
+        return joined()
+    from deltafin.client.pooling.places import find_place
+
+    if not (place := find_place()):
+        return None
+    require_true_float32()
+    from deltafin.client.pooling.pool import Pool
+
+    _pools.append(pool := Pool(place, ends_process))
+    if pool.parent:
+        from deltafin.client.pooling.worker import work
+
+        work(pool, settings)
+    return pool

@@ -1,0 +1,191 @@
+"""The first host, which runs the model and has every large product made by the units' owners."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin.client.blocks.parts import Parts
+from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.engine import Engine
+from deltafin.client.leases import Array
+from deltafin.client.observer import Observer
+from deltafin.client.pooling import orders
+from deltafin.client.pooling.fingerprint import fingerprint
+from deltafin.client.pooling.links import NOTHING
+from deltafin.client.pooling.orders import Order, Part
+from deltafin.client.pooling.own import Own, Product
+from deltafin.client.pooling.places import LEADER
+from deltafin.client.pooling.pool import Pool
+from deltafin.client.pooling.watchdog import Note
+from deltafin.client.routes import Routes
+from deltafin.client.session import Session
+from deltafin.client.weights import Matrix
+from deltafin.daemon.protocol import Urgency
+from deltafin.daemon.protocol.leases import Step
+from deltafin.daemon.protocol.routes import ID
+from deltafin.daemon.settings import Settings
+from deltafin.tiers.errors import InputError, PoolError
+from deltafin.tiers.hosts import is_hosted
+
+
+class LeadingSession(Session):
+    """Whatever it tells its own daemon of the routing, the other hosts tell theirs."""
+
+    def __init__(self, settings: Settings, observer: Observer, pool: Pool) -> None:
+        origin, share = settings.origin(), pool.place.share
+        if is_hosted(origin.name):
+            raise InputError("In a pool each host uses its own daemon: leave out --store.")
+        if pool.is_in_use:
+            raise InputError("A pool runs one model at a time: close the other first.")
+        self.pool = pool
+        self.by_host: dict[int, Counter[str]] = defaultdict(Counter)
+        """The other hosts' part of `delivered`."""
+        self._has_workers = False
+        super().__init__(settings, origin, observer, share)
+
+        def show(note: Note) -> None:
+            (observer.warn if note.is_warning else observer.inform)(note.text)
+
+        pool.watchdog.on_note = show
+
+    def engine(self) -> Engine:
+        """The other hosts load while this one does."""
+        share = self.host_share
+        self._observer.inform(f"Pool: {share.hosts} hosts, of which this one has share {share}.")
+        self.ask_all(orders.Load(self.origin.name, self.model.spine, fingerprint(self)))
+        self._has_workers = self.pool.is_in_use = True
+        engine = Engine(self, self._observer)
+        engine.parts.pool = Leader(self, engine.parts)
+        return engine
+
+    def ask_all(self, task: orders.Task) -> None:
+        self.pool.branches.ask(Order(task, list(range(LEADER + 1, self.host_share.hosts + 1))))
+
+    def collect(self) -> list[tuple[Part, Array]]:
+        """Raises what another host could not do, after which the pool goes on."""
+        found = self.pool.branches.collect()
+        for part, _ in sorted(found, key=lambda each: each[0].host):
+            self.delivered.update(part.delivered)
+            self.by_host[part.host].update(part.delivered)
+            for note in part.notes:
+                self._observer.inform(note)
+        for part, _ in found:
+            if part.error:
+                raise part.error.error()
+        return found
+
+    def announce(self, units: Iterable[int], urgency: Urgency, at_once: bool = True) -> None:
+        units = list(units)
+        own = [unit for unit in units if self.owned[unit]]
+        if len(own) < len(units):
+            self.pool.branches.hint(orders.Soon(units))
+        super().announce(own, urgency, at_once)
+
+    def step(self, step: Step) -> None:
+        self.pool.branches.hint(orders.Routed(step))
+        super().step(step)
+
+    def report(
+        self,
+        routes: Routes,
+        requests: Sequence[int] = (),
+        positions: Sequence[int] = (),
+        kept: Sequence[bool] | None = None,
+    ) -> None:
+        ids = routes.ids if kept is None else routes.ids[np.array(kept, bool)]
+        if len(ids):
+            used = orders.Used(routes.layers, ids.shape[2], ids.astype(ID).tobytes())
+            self.pool.branches.hint(used)
+        super().report(routes, requests, positions, kept)
+
+    def reset(self, in_use: bool = False) -> None:
+        self.pool.branches.hint(orders.Abandoned())
+        super().reset(in_use)
+
+    def close(self) -> None:
+        has_workers, self._has_workers = self._has_workers, False
+        try:
+            # Hosts that are still at work are not waited for. The next `Load` unloads them.
+            if has_workers and self.pool.branches.is_idle and not self.pool.watchdog.ending:
+                with contextlib.suppress(PoolError):
+                    self.ask_all(orders.Unload())
+                    self.pool.branches.collect()
+        finally:
+            self.pool.is_in_use &= not has_workers
+            super().close()
+
+
+class Leader:
+    """The `Pooled` products. The hosts' results are disjoint, so nothing is rounded twice."""
+
+    def __init__(self, session: LeadingSession, parts: Parts) -> None:
+        self._session = session
+        self._parts = parts
+        self._own = Own(parts)
+        self._numbers = {name: number for number, name in enumerate(parts.weights.matrices)}
+        self.shapers = sorted(f"{part.host} {part.shaper}" for part, _ in session.collect())
+
+    def linear(self, x: Any, matrices: list[Matrix]) -> Any:
+        product = orders.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])
+        rows, hosts = _as_rows(x), self._own.hosts_of(product)
+        y = np.empty((len(rows), len(hosts)), np.float32)
+        runs = list(pairwise([0, *(np.flatnonzero(np.diff(hosts)) + 1).tolist(), len(hosts)]))
+        for host, values in self._gather(product, hosts, rows, Phase.SPINE_WAIT):
+            rest = values.reshape(len(rows), -1)
+            for start, stop in runs:
+                if hosts[start] == host:
+                    y[:, start:stop], rest = rest[:, : stop - start], rest[:, stop - start :]
+        return _like(x, y)
+
+    def look_up(self, matrix: Matrix, columns: int, ids: Array) -> Array:
+        product = orders.LookUp(self._numbers[matrix.tensor.name], columns, ids.tolist())
+        return self._stacked(product, NOTHING, Phase.SPINE_WAIT)
+
+    def experts(self, layer: int, x: Any, ids: Array, weights: Array) -> Any:
+        product = orders.Apply(layer, ids.astype(ID).tobytes())
+        outputs = self._stacked(product, _as_rows(x), Phase.EXPERT_WAIT)
+        return _like(x, self._parts.backend.mix(outputs.reshape(*ids.shape, -1), weights))
+
+    def rest(self) -> None:
+        pool = self._session.pool
+        if pool.branches.is_idle and not pool.watchdog.ending:
+            self._session.ask_all(orders.Rest())
+            self._session.collect()
+
+    def _stacked(self, product: Product, x: Array, waiting: Phase) -> Array:
+        hosts = self._own.hosts_of(product)
+        found = self._gather(product, hosts, x, waiting)
+        y = np.empty((len(hosts), sum(v.size for _, v in found) // len(hosts)), np.float32)
+        for host, values in found:
+            y[hosts == host] = values.reshape(-1, y.shape[1])
+        return y
+
+    def _gather(
+        self, product: Product, hosts: Array, x: Array, waiting: Phase
+    ) -> list[tuple[int, Array]]:
+        session, meter = self._session, self._parts.weights.meter
+        asked: list[int] = np.flatnonzero(np.bincount(hosts)).tolist()
+        session.pool.watchdog.check()
+        session.pool.branches.ask(Order(product, asked, x.shape if x.size else None), x)
+        own = [(LEADER, self._own.compute(product, x))] if LEADER in asked else []
+        working = meter.switch(waiting)
+        found = session.collect()
+        meter.count(sum(n for p, _ in found for tier, n in p.delivered.items() if tier != "memory"))
+        meter.switch(working)
+        return [*own, *((part.host, values) for part, values in found)]
+
+
+def _as_rows(x: Any) -> Array:
+    if isinstance(x, mx.array):
+        x = x.astype(mx.float32)
+    return np.asarray(x, np.float32).reshape(-1, x.shape[-1])
+
+
+def _like(x: Any, rows: Any) -> Any:
+    shaped = rows.reshape(*x.shape[:-1], -1)
+    return np.asarray(shaped) if isinstance(x, np.ndarray) else mx.array(shaped)

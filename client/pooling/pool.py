@@ -1,0 +1,73 @@
+"""This process's membership of a pool, which lasts as long as the process."""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+from deltafin.client.pooling.links import Branches, Link, Traffic
+from deltafin.client.pooling.meeting import meet
+from deltafin.client.pooling.places import Place
+from deltafin.client.pooling.watchdog import LAST_WORDS_S, Ending, Watchdog
+
+GRACE_S = 2.0
+"""For a command to notice by itself that the pool has ended."""
+
+
+class Pool:
+    def __init__(self, place: Place, ends_process: bool) -> None:
+        """With `ends_process`, a loss also ends a leader that is idle or busy by itself."""
+        met = meet(place)
+        self.place = place
+        self.watchdog = watchdog = Watchdog(place, met.pulses)
+        self.is_in_use = False
+        self._ring = met.ring
+        self._ends_process = ends_process
+        self._is_leaving = threading.Event()
+        self._links = {h: Link(h, wire, met.ring, watchdog) for h, wire in met.wires.items()}
+        self.parent = self._links[place.parent] if place.parent else None
+        self.branches = Branches({self._links[hosts[0]]: hosts for hosts in place.branches})
+        if threading.current_thread() is threading.main_thread():
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, self._on_terminate)
+            if self.parent:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)  # The leader decides what it means.
+        atexit.register(self._leave)
+        watchdog.start(_exit if self.parent else self._on_end)
+
+    @property
+    def traffic(self) -> Traffic:
+        counts = [link.traffic for link in self._links.values()]
+        return Traffic(sum(c.messages for c in counts), sum(c.bytes for c in counts))
+
+    def _leave(self) -> None:
+        self._is_leaving.set()
+        name = self.place.name(self.place.host)
+        self.watchdog.end(Ending(f"{name} has exited: see what it said." if self.parent else None))
+        self.watchdog.wait(2 * LAST_WORDS_S)
+
+    def _on_end(self, ending: Ending) -> None:
+        self._ring.sever()
+        for link in self._links.values():
+            link.sever()
+        if ending.problem and self._ends_process and not self._is_leaving.wait(GRACE_S):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _on_terminate(self, *_: object) -> None:
+        """`mlx.launch` sends this to all hosts when one has failed, so the cause is on its way."""
+        problem = f"{self.place.name(self.place.host)} was told to stop: start the pool again."
+        self.watchdog.end(Ending(problem), after_s=LAST_WORDS_S)
+        # A second error would break off the saving of unfinished work.
+        if not self.parent and not self.watchdog.has_raised:
+            raise self.watchdog.error()
+
+
+def _exit(ending: Ending) -> NoReturn:
+    """At once, whatever a worker is in: its daemon sees the client's lock come free."""
+    if ending.cuts_off:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"error: {ending.problem}", file=sys.stderr, flush=True)
+    os._exit(1 if ending.cuts_off else 0)

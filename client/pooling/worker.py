@@ -1,0 +1,188 @@
+"""Every host but the first: it multiplies by its own units as it is told, and decides nothing."""
+
+import contextlib
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
+
+import numpy as np
+
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.engine import Engine
+from deltafin.client.leases import Array
+from deltafin.client.observer import Observer
+from deltafin.client.planning import Claim
+from deltafin.client.pooling import orders
+from deltafin.client.pooling.fingerprint import fingerprint
+from deltafin.client.pooling.links import NOTHING
+from deltafin.client.pooling.orders import Answer, Order, Part
+from deltafin.client.pooling.own import Own, Product
+from deltafin.client.pooling.pool import Pool
+from deltafin.client.pooling.watchdog import Ending, Note
+from deltafin.client.routes import Routes
+from deltafin.client.session import Session
+from deltafin.client.start_up import announce_model
+from deltafin.daemon.protocol import Refused, Urgency
+from deltafin.daemon.protocol.routes import ID
+from deltafin.daemon.settings import Settings
+from deltafin.tiers.errors import DeltafinError, PoolError
+from deltafin.tiers.install import Install
+from deltafin.tiers.names import Origin, short_name
+
+PROGRESS_EVERY_S = 15.0
+COPIES = 4
+"""Of a product's activations, on their way through the back end and the ring."""
+
+
+def work(pool: Pool, settings: Callable[[], Settings]) -> NoReturn:
+    """The watchdog ends the process."""
+    name = pool.place.name(pool.place.host)
+    try:
+        worker = _Worker(pool, settings())
+        while True:
+            worker.answer()
+    except DeltafinError as error:
+        pool.watchdog.end(Ending(f"{name}: {error}"))
+    except Exception as error:
+        pool.watchdog.note(Note(f"{name}: {traceback.format_exc()}", is_warning=True))
+        pool.watchdog.end(Ending(f"{name} has failed ({error!r}): please report it."))
+    pool.watchdog.wait()
+    raise SystemExit(1)
+
+
+class _Messenger(Observer):
+    """Only the leader prints."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.name = pool.place.name(pool.place.host)
+        self.notes: list[str] = []
+        self._watchdog = pool.watchdog
+        self._due: float | None = None
+
+    def inform(self, text: str) -> None:
+        self.notes.append(f"{self.name}: {text}")
+
+    def warn(self, text: str) -> None:
+        self._watchdog.note(Note(f"{self.name}: {text}", is_warning=True))
+
+    def progress(self, label: str, done: float, total: float) -> None:
+        now = time.monotonic()
+        if done >= total:
+            self._due = None
+        elif self._due is None or now >= self._due:
+            if self._due:
+                self._watchdog.note(Note(f"{self.name}: {label}: {done / total:.0%}", False))
+            self._due = now + PROGRESS_EVERY_S
+
+
+class _Worker:
+    def __init__(self, pool: Pool, settings: Settings) -> None:
+        self._pool = pool
+        self._settings = settings
+        self._messenger = _Messenger(pool)
+        self._model: _Model | None = None
+
+    def answer(self) -> None:
+        pool = self._pool
+        assert pool.parent
+        order, x = pool.parent.receive(Order)
+        for hint in order.hints:
+            pool.branches.hint(hint)
+        pool.branches.ask(order, x)
+        if self._model:
+            for hint in order.hints:
+                self._model.heed(hint)
+        found = [self._do(order.task, x)] if pool.place.host in order.hosts else []
+        found += pool.branches.collect()
+        values = np.concatenate([values.ravel() for _, values in found])
+        pool.parent.send(Answer([part for part, _ in found]), values)
+
+    def _do(self, task: orders.Task, x: Array) -> tuple[Part, Array]:
+        values, error, shaper, delivered = NOTHING, None, "", {}
+        if isinstance(task, orders.Load | orders.Unload):
+            if self._model:
+                self._model.close()
+            self._model = None
+            if isinstance(task, orders.Load):
+                self._model = _Model(self._pool, self._settings, task, self._messenger)
+                shaper = self._model.shaper
+        else:
+            assert self._model
+            try:
+                values = self._model.do(task, x)
+            except DeltafinError as failure:
+                refused = Refused.of(failure)
+                error = Refused(refused.kind, f"{self._messenger.name}: {refused.message}")
+            delivered = self._model.newly_delivered()
+        notes, self._messenger.notes = self._messenger.notes, []
+        return Part(self._pool.place.host, values.size, delivered, notes, error, shaper), values
+
+
+class _Model:
+    def __init__(
+        self, pool: Pool, settings: Settings, load: orders.Load, observer: Observer
+    ) -> None:
+        settings = replace(settings, spine=load.spine, store=None, trace="off", trace_path=None)
+        self._session = session = Session(settings, Origin(load.model), observer, pool.place.share)
+        if fingerprint(session) != load.fingerprint:
+            raise PoolError(
+                f"Its {short_name(load.model)} has other weights than the first host's: "
+                "give all hosts one revision, which `deltafin status --json` shows."
+            )
+        announce_model(session, observer)
+        # It is built as on one host, so a family's experts need nothing more for a pool.
+        self._engine = engine = Engine(session, observer)
+        self._own = Own(engine.parts)
+        mends, backend = Install(session.folder).terms.mends, engine.backend
+        self.shaper = f"{backend.name} {backend.description} {mends}"
+        self._told = Counter(session.delivered)
+        self._reading: contextlib.ExitStack | None = None
+
+    def close(self) -> None:
+        self._end_reading()
+        self._engine.close()
+
+    def heed(self, hint: orders.Hint) -> None:
+        session = self._session
+        if isinstance(hint, orders.Soon):
+            session.announce([unit for unit in hint.units if session.owned[unit]], Urgency.SOON)
+        elif isinstance(hint, orders.Routed):
+            if session.settings.prefetch:
+                session.step(hint.step)
+        elif isinstance(hint, orders.Used):
+            ids = np.frombuffer(hint.ids, ID).reshape(-1, len(hint.layers), hint.top_k)
+            session.report(Routes(hint.layers, ids, np.ones(ids.shape, np.float32)))
+        else:
+            self._end_reading()
+            self._engine.weights.abandon()
+
+    def do(self, task: Product | orders.Rest, x: Array) -> Array:
+        engine = self._engine
+        if isinstance(task, orders.Rest):
+            self._end_reading()
+            engine.rest()
+            engine.allowance.settle(1)
+            return NOTHING
+        engine.allowance.chunk_rows(
+            max(1, len(x)), 0, 1, Claim(COPIES * self._own.size_of(task, x))
+        )
+        # One block for many products, since a unit may end one matrix and begin the next.
+        reading, self._reading = self._reading, None
+        with reading or contextlib.ExitStack() as stack:
+            if not reading:
+                stack.enter_context(engine.reading(Profile()))
+            values = self._own.compute(task, x)
+            self._reading = stack.pop_all()
+        return values
+
+    def newly_delivered(self) -> dict[str, int]:
+        told, self._told = self._told, Counter(self._session.delivered)
+        return dict(self._told - told)
+
+    def _end_reading(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.close()
