@@ -26,6 +26,7 @@ from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError, StoreE
 from deltafin.tiers.host_share import WHOLE, HostShare
 from deltafin.tiers.machine import raise_file_limit
 from deltafin.tiers.names import Origin
+from deltafin.tiers.owners import owned_by
 
 MOST_RESTARTS = 5
 """In a row, without a unit arriving."""
@@ -75,7 +76,7 @@ class Session:
             self._close_link()
             raise
         self.sizes: list[int] = self.catalog.sizes.tolist()
-        self.owned = host_share.units(self.catalog)
+        self.owned = owned_by(host_share, self.catalog)
         """For each unit, whether this host is the one to use it."""
         self._leases = Leases(self.catalog, self.model.slot_size)
         stopped = threading.Event()

@@ -40,6 +40,7 @@ from deltafin.tiers.models import (
     parse_config,
 )
 from deltafin.tiers.names import REVISIONS, Hub, Origin, is_repo, short_name
+from deltafin.tiers.owners import owned_by
 from deltafin.tiers.payload import Mask, slot_size
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.sizes import format_size
@@ -79,7 +80,7 @@ class Model:
     @functools.cached_property
     def owned(self) -> Mask:
         """The units that its clients use."""
-        return self.host_share.units(self.catalog)
+        return owned_by(self.host_share, self.catalog)
 
     def own(self, kind: Kind) -> Indices:
         units = self.catalog.of_kind(kind)

@@ -22,6 +22,7 @@ from deltafin.tiers.int8_source import ID_SUFFIX, INT8_LEDGER, is_begun, is_buil
 from deltafin.tiers.ledger import LEDGER, Ledger
 from deltafin.tiers.models import Manifest, Models
 from deltafin.tiers.names import Hub, short_name
+from deltafin.tiers.owners import installed_for
 from deltafin.tiers.payload import Mask
 from deltafin.tiers.sources import RepoSource
 from deltafin.tiers.volumes import glance
@@ -104,7 +105,7 @@ def _count(
     if is_begun(folder):
         holding = _with_int8(holding, catalog, drives, folder)
     units[manifest.id] = catalog, local
-    wanted = share.installed(catalog, is_begun(folder))
+    wanted = installed_for(share, catalog, is_begun(folder))
     experts = wanted & (catalog.units["kind"][:-1] == Kind.EXPERT)
     return replace(
         holding,

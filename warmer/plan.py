@@ -14,6 +14,7 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.host_share import HostShare
 from deltafin.tiers.models import Models
 from deltafin.tiers.names import Origin, short_name
+from deltafin.tiers.owners import owned_by
 from deltafin.warmer.follows import Scores
 from deltafin.warmer.heat import Heat, count_uses
 from deltafin.warmer.intake import take_in, trace_files
@@ -88,7 +89,7 @@ def make_plan(
     scores = np.maximum(heat.values, uses).astype(np.float32).ravel()
     heat.raise_to(uses)
     if holding.share:
-        scores *= HostShare.parse(holding.share).units(catalog)[-len(scores) :]
+        scores *= owned_by(HostShare.parse(holding.share), catalog)[-len(scores) :]
 
     size, room = int(catalog.sizes[-1]), None
     if holding.cap is not None:

@@ -12,7 +12,7 @@ from deltafin.client.leases import Array
 from deltafin.client.pooling.orders import Apply, LookUp, Multiply
 from deltafin.daemon.protocol.routes import ID
 from deltafin.tiers.catalog import Indices, Kind
-from deltafin.tiers.host_share import owners
+from deltafin.tiers.owners import owners
 
 Product = Multiply | LookUp | Apply
 

@@ -11,6 +11,7 @@ from deltafin.tiers.copies import Copies
 from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.host_share import WHOLE, HostShare
+from deltafin.tiers.owners import owned_by
 from deltafin.tiers.payload import Mask
 from deltafin.tiers.placement import Site, place
 from deltafin.tiers.sources import RepoSource
@@ -141,7 +142,7 @@ def spare_experts(
     """How many experts may yet be fetched on demand, by default of the installed share."""
     copies, sizes = model.source.copies, model.catalog.sizes
     local = model.source.local() if coming is None else model.source.local() | coming
-    wanted = _installed_share(model).units(model.catalog) if wanted is None else wanted
+    wanted = owned_by(_installed_share(model), model.catalog) if wanted is None else wanted
     absent = int((wanted & ~local)[-model.heat.values.size :].sum())
     if cap is None or copies is None:
         return absent

@@ -14,6 +14,7 @@ from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.models import MANIFEST
+from deltafin.tiers.owners import installed_for
 from deltafin.tiers.payload import Mask
 from deltafin.tiers.sizes import format_need
 from deltafin.tiers.sources import RepoSource
@@ -52,7 +53,7 @@ def plan_setup(
     catalog, copies = model.catalog, source.copies
     host_share = request.host_share or source.install.terms.host_share
     with_int8 = request.spine == "int8" if request.spine else is_begun(model.folder)
-    wanted = host_share.installed(catalog, with_int8)
+    wanted = installed_for(host_share, catalog, with_int8)
     sizes, absent = catalog.sizes, wanted & ~source.local()
     outside = int(sizes @ (copies.mask() & ~wanted))
     layers, is_spine = catalog.units["layer"][:-1], catalog.units["kind"][:-1] != Kind.EXPERT

@@ -10,6 +10,7 @@ from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.int8_source import is_begun
+from deltafin.tiers.owners import installed_for
 from deltafin.tiers.payload import Starts
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import RepoSource
@@ -61,7 +62,7 @@ def _verify_original(job: Job, model: Model, request: Verify) -> Done:
 def _lost(model: Model, source: RepoSource) -> list[int]:
     """Those that were here once. A streaming install may have evicted its experts."""
     catalog, terms = source.catalog, source.install.terms
-    absent = terms.host_share.installed(catalog, is_begun(model.folder)) & ~source.local()
+    absent = installed_for(terms.host_share, catalog, is_begun(model.folder)) & ~source.local()
     if terms.mode == "stream":
         absent[catalog.of_kind(Kind.EXPERT)] = False
     recorded = source.copies.ledger.recorded

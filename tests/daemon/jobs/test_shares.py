@@ -10,7 +10,8 @@ from deltafin.tiers.census import census
 from deltafin.tiers.cutting import Tables
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.headers import Stored
-from deltafin.tiers.host_share import WHOLE, HostShare, owners
+from deltafin.tiers.host_share import WHOLE, HostShare
+from deltafin.tiers.owners import owned_by, owners
 from deltafin.warmer.plan import make_plan
 from support.running import catalog_of
 from support.store import REPO, unit_files
@@ -53,7 +54,7 @@ def test_the_assignment_never_changes_since_installs_depend_on_it():
 @pytest.mark.parametrize("hosts", [2, 3, 4, 7])
 def test_shares_are_disjoint_but_for_the_resident_units_and_even(tiny_k3, hosts):
     catalog = catalog_of(tiny_k3)
-    masks = np.array([HostShare(host + 1, hosts).units(catalog) for host in range(hosts)])
+    masks = np.array([owned_by(HostShare(host + 1, hosts), catalog) for host in range(hosts)])
     assert masks.sum(axis=0).tolist() == [hosts if k is Kind.RESIDENT else 1 for k in catalog.kinds]
     spine = catalog.of_kind(Kind.MATRIX)
     assert np.ptp(masks[:, spine] @ catalog.sizes[spine]) <= catalog.sizes[spine].max()
@@ -69,7 +70,7 @@ def test_a_share_that_cannot_be_is_refused_with_an_example(text):
 
 def test_a_share_is_planned_installed_counted_and_verified_by_itself(store, home):
     catalog = catalog_of(store.checkpoint)
-    own = SECOND.units(catalog)
+    own = owned_by(SECOND, catalog)
     size, experts = catalog.sizes @ own, catalog.of_kind(Kind.EXPERT)
     store.run(Setup, dry_run=True, memory=1)
     alone = store.plan.seconds_per_token
@@ -101,7 +102,7 @@ def test_a_share_is_planned_installed_counted_and_verified_by_itself(store, home
 
 def test_another_share_fetches_only_what_is_new_and_deletes_only_when_told(store, home):
     catalog, third = catalog_of(store.checkpoint), HostShare(1, 3)
-    before, after = FIRST.units(catalog), third.units(catalog)
+    before, after = owned_by(FIRST, catalog), owned_by(third, catalog)
     store.run(Setup, host_share=FIRST)
     store.run(Setup, host_share=third)
     assert store.plan.bytes_to_fetch == catalog.sizes @ (after & ~before)
