@@ -79,6 +79,11 @@ class MlxBackend:
         mx.eval(mixed)
         return mixed
 
+    def mix(self, outputs: Array | mx.array, weights: Array) -> mx.array:
+        """Experts' outputs [rows, top_k, width], summed by `weights` [rows, top_k]."""
+        y = outputs if isinstance(outputs, mx.array) else mx.array(outputs)
+        return (y * mx.array(weights)[..., None]).sum(axis=1)
+
     def glu(self, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
         result: mx.array
         if activation.limit:
