@@ -37,6 +37,12 @@ def weights(kind, m, k):
         data = memory()[: count * m * k // 2].reshape(count, m, k // 2)
         scales = rng.integers(119, 124, (count, m, k // 32), np.uint8)
         return itertools.cycle(zip(data, scales, strict=True))
+    if kind.startswith("affine"):
+        data = memory().view(np.uint32)
+        words = k * int(kind[-1]) // 32
+        data = data[: data.size // (m * words) * m * words].reshape(-1, m, words)
+        levels = rng.integers(0x3A00, 0x3C00, (2, len(data), m, k // 64), np.uint16)
+        return itertools.cycle(zip(data, *levels, strict=True))
     items = memory().view({"bf16": np.uint16, "f16": np.float16, "f32": np.float32}[kind])
     data = items[: items.size // (m * k) * m * k].reshape(-1, m, k)
     return itertools.cycle((matrix, None) for matrix in data)
@@ -117,9 +123,14 @@ CASES = [
     ("matmul f16 1280x7168", matmul, ("f16", 1280, 7168), (1,)),
     ("matmul f32 1280x7168", matmul, ("f32", 1280, 7168), (1,)),
     ("matmul mxfp4 3072x3584", matmul, ("mxfp4", 3072, 3584), (1, 2, 3, 4, 8, 64)),
+    ("matmul affine4 3072x3584", matmul, ("affine4", 3072, 3584), (1, 2, 4, 64)),
+    ("matmul affine8 3072x3584", matmul, ("affine8", 3072, 3584), (1, 4, 64)),
+    ("matmul affine3 3072x3584", matmul, ("affine3", 3072, 3584), (1, 2)),
+    ("matmul affine6 3072x3584", matmul, ("affine6", 3072, 3584), (1, 2)),
     ("matmul_heads 512x128", matmul_heads, (512, 128), (1, 64)),
     ("matmul_heads 128x512", matmul_heads, (128, 512), (1, 64)),
     ("experts granite, 8 jobs", experts, ("bf16", 512, 1024, 8), (1, 64)),
+    ("experts granite affine4", experts, ("affine4", 512, 1024, 8), (1, 64)),
     ("experts k3, 1 job", experts, ("mxfp4", 3072, 3584, 1), (1, 16)),
     ("experts k3, 16 jobs", experts, ("mxfp4", 3072, 3584, 16), (1,)),
     ("attend granite, T=512", attend, (16, 8, 64, 64, 512), (1, 512)),

@@ -1,0 +1,148 @@
+"""What the native kernels refuse, since C trusts every size that gets past them."""
+
+import numpy as np
+import pytest
+
+from deltafin.client.kernels import _native as native
+from support.native import attend, blank
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+def affine(words=4, groups=1, data=np.uint32, rows=4, offsets=np.float32):
+    return zeros(4, words, dtype=data), zeros(4, groups), zeros(rows, groups, dtype=offsets)
+
+
+def valid_arguments():
+    weight = zeros(32, 32), None
+    return {
+        "matmul": [zeros(2, 32), weight, zeros(2, 32)],
+        "matmul_heads": [zeros(2, 3, 4), zeros(3, 5, 4), zeros(2, 3, 5)],
+        "glu": [zeros(2, 3), zeros(2, 3), zeros(2, 3), 0, 0],
+        "experts": [zeros(2, 32), [(weight, weight, weight, np.arange(4))], zeros(2, 2, 32), 0, 0],
+        "mix": [zeros(2, 3, 4), zeros(2, 3), zeros(2, 4)],
+        "attend": [zeros(2, 4, 3), zeros(2, 5, 3), zeros(2, 5, 6), 1, zeros(2, 4, 6)],
+        "normalize": [zeros(2, 3, 4), zeros(4), 1e-6, zeros(2, 3, 4)],
+        "convolve": [zeros(2, 5), zeros(4, 5), zeros(3, 5), zeros(2, 5)],
+        "delta_rule": [
+            *(zeros(2, 3, 4, 5), zeros(2, 4, 5), zeros(2, 4), zeros(4), zeros(4, 5)),
+            *(-5, zeros(4, 5, 5), zeros(2, 4, 5)),
+        ],
+    }
+
+
+def spoiled(array):
+    """Arrays that are each wrong in one way, with the error that each should raise."""
+    yield array.astype(np.float64), TypeError
+    yield array.astype(">f4"), TypeError
+    yield array.tolist(), TypeError
+    yield array[None], ValueError
+    yield np.repeat(array, 2, axis=-1)[..., ::2], ValueError
+    yield zeros(array.nbytes + 1, dtype=np.uint8)[1:].view("f").reshape(array.shape), ValueError
+    for axis in range(array.ndim):
+        yield np.delete(array, 0, axis), ValueError
+
+
+@pytest.mark.parametrize("name", valid_arguments())
+def test_a_wrong_dtype_shape_or_stride_in_any_array_is_refused(name):
+    kernel, arguments = getattr(native, name), valid_arguments()[name]
+    kernel(*arguments)
+    arrays = [i for i, argument in enumerate(arguments) if isinstance(argument, np.ndarray)]
+    for i in arrays:
+        for wrong, error in spoiled(arguments[i]):
+            with pytest.raises(error):
+                kernel(*arguments[:i], wrong, *arguments[i + 1 :])
+    arguments[arrays[-1]].flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        kernel(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("weight", "error"),
+    [
+        (zeros(4, 32), TypeError),
+        ((zeros(4, 32),), TypeError),
+        ((zeros(4, 32, dtype=np.int16), None), TypeError),
+        ((zeros(4, 16, dtype=np.uint8), None), TypeError),
+        ((zeros(4, 32), zeros(4, 1, dtype=np.uint8)), TypeError),
+        ((zeros(4, 16, dtype=np.uint8), zeros(4, 1)), TypeError),
+        ((zeros(4, 16, dtype=np.uint8), zeros(3, 1, dtype=np.uint8)), ValueError),
+        ((zeros(4, 16, dtype=np.uint8), zeros(4, 2, dtype=np.uint8)[:, :1]), ValueError),
+        ((zeros(4, 17, dtype=np.uint8), zeros(4, 1, dtype=np.uint8)), ValueError),
+        ((zeros(4, 32, dtype=np.uint8), zeros(4, 2, dtype=np.uint8)), ValueError),
+        ((zeros(4, 40)[:, :32], None), ValueError),
+        ((zeros(4, 32, dtype=np.int8), None), TypeError),
+        ((zeros(4, 32, dtype=np.int8), zeros(4)), TypeError),
+        ((zeros(4, 32, dtype=np.int8), zeros(3, dtype=np.float16)), ValueError),
+        ((zeros(4, 32, dtype=np.int8), zeros(4, 1, dtype=np.float16)), ValueError),
+        ((zeros(4, 32, dtype=np.int8), zeros(8, dtype=np.float16)[::2]), ValueError),
+        ((zeros(4, 31, dtype=np.int8), zeros(4, dtype=np.float16)), ValueError),
+        (affine()[:2], TypeError),
+        ((affine()[0], None, affine()[2]), TypeError),
+        (affine(data=np.int32), TypeError),
+        (affine(offsets=np.float16), TypeError),
+        (affine(rows=3), ValueError),
+        (affine(words=7), ValueError),
+        (affine(words=16), ValueError),
+        (affine(groups=2), ValueError),
+        (affine(groups=0), ValueError),
+        ((*affine()[:2], zeros(4, 2)[:, :1]), ValueError),
+        ((*affine(), zeros(3)), ValueError),
+        ((*affine(), zeros(8)[::2]), ValueError),
+        ((*affine(), zeros(4, dtype=np.float64)), TypeError),
+        ((*affine(), None, None), TypeError),
+    ],
+)
+def test_a_malformed_weight_is_refused(weight, error):
+    native.matmul(zeros(1, 32), (*affine(), zeros(4)), zeros(1, 4))
+    with pytest.raises(error):
+        native.matmul(zeros(1, 32), weight, zeros(1, 4))
+
+
+@pytest.mark.parametrize(
+    ("positions", "error"),
+    [
+        (np.array([4]), ValueError),
+        (np.array([-1]), ValueError),
+        (np.array([1, 1]), ValueError),
+        (np.array([[1]]), ValueError),
+        (np.array([1], np.int32), TypeError),
+    ],
+)
+def test_bad_positions_are_refused_before_anything_is_written(positions, error):
+    weights, out = [(zeros(8, 8), None)] * 3, blank(2, 2, 8)
+    with pytest.raises(error, match="position"):
+        native.experts(zeros(2, 8), [(*weights, np.array([0])), (*weights, positions)], out, 0, 0)
+    assert np.isnan(out).all()
+
+
+def test_impossible_settings_are_refused():
+    with pytest.raises(ValueError, match="no variant"):
+        native.select("abacus")
+    with pytest.raises(ValueError, match="at least 1"):
+        native.set_threads(0)
+    with pytest.raises(ValueError, match="multiple"):
+        attend(zeros(1, 3, 4), zeros(2, 5, 4), zeros(2, 5, 4))
+    with pytest.raises(ValueError, match="position"):
+        attend(zeros(6, 2, 4), zeros(2, 5, 4), zeros(2, 5, 4))
+    with pytest.raises(ValueError, match="sinks"):
+        native.attend(*valid_arguments()["attend"], zeros(3))
+    with pytest.raises(ValueError, match="negative"):
+        native.attend(*valid_arguments()["attend"], None, -1)
+    with pytest.raises(ValueError, match="sin"):
+        native.rotate(zeros(2, 3, 4), zeros(2, 2), zeros(1, 2))
+    job = (zeros(7, 8), None), None, (zeros(8, 3), None), np.arange(1)
+    with pytest.raises(ValueError, match="pairs of rows"):
+        native.experts(zeros(1, 8), [job], zeros(1, 1, 8), 0, 0)
+
+
+def test_no_buffer_stays_borrowed_after_a_call_or_a_refusal():
+    memory = bytearray(128)
+    weight = memoryview(memory).cast("f", (1, 32))
+    native.matmul(zeros(1, 32), (weight, None), zeros(1, 1))
+    with pytest.raises(ValueError):
+        native.matmul(zeros(1, 31), (weight, None), zeros(1, 1))
+    weight.release()
+    memory.clear()

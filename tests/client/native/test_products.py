@@ -1,0 +1,125 @@
+"""The native products against float64, and the promise that their bits never move."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from deltafin.client.kernels import _native as native
+from deltafin.tiers.quantized import BITS, GROUP_SIZES
+from support.native import (
+    CODES,
+    FORMATS,
+    PLAIN_FORMATS,
+    as_stored,
+    assert_close,
+    assert_same_bits,
+    blank,
+    fit,
+    make_weight,
+    matmul,
+    normal,
+    pack_codes,
+    shifted,
+)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_matmul_matches_float64_on_odd_shapes(variant, rng, kind):
+    shapes = [(1, 1, 1), (2, 3, 31), (3, 67, 33), (4, 33, 1061), (7, 130, 2100), (140, 9, 70)]
+    for n, m, k in [*shapes, (1, 5, 33792), (0, 4, 32), (2, 0, 32), (2, 3, 0), (9, 3, 0)]:
+        weight, exact = make_weight(rng, kind, m, fit(kind, k))
+        x = normal(rng, n, fit(kind, k))
+        # Against the size of its terms, since a single sum may cancel to almost nothing.
+        size = np.sqrt(x**2 @ (exact**2).T)
+        assert (np.abs(matmul(x, weight) - x @ exact.T) <= 3e-6 * size).all()
+
+
+def test_every_16_bit_weight_decodes_exactly(variant):
+    bits = np.arange(65536, dtype=np.uint16)[:, None]
+    one = np.ones((1, 1), np.float32)
+    half = bits.view(np.float16)
+    assert_array_equal(matmul(one, (half, None)).T, half.astype(np.float32))
+    assert_array_equal(matmul(one, (bits, None)).T, (bits.astype(np.uint32) << 16).view(np.float32))
+
+
+def test_every_mxfp4_code_decodes_exactly_under_every_finite_scale(variant):
+    scales = np.arange(253, dtype=np.uint8)[:, None]
+    codes = (np.arange(32) * 7 + np.arange(32) // 16 + scales) % 16
+    data = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
+    decoded = matmul(np.eye(32, dtype=np.float32), (data, scales))
+    assert_array_equal(decoded.T, CODES[codes] * 2.0 ** (scales - 127.0))
+
+
+def test_every_int8_code_decodes_exactly_and_so_does_every_finite_scale(variant):
+    codes = np.arange(-128, 128, dtype=np.int8)[None]
+    assert_array_equal(matmul(np.eye(256, dtype="f"), (codes, np.float16([1]))).T, codes)
+    scales = np.arange(0x7C00, dtype=np.uint16).view(np.float16)
+    column = np.full((len(scales), 1), -127, np.int8)
+    assert_array_equal(matmul(np.ones((1, 1), "f"), (column, scales))[0], scales.astype("f") * -127)
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_every_affine_code_decodes_exactly_in_every_place_group_and_type_of_scale(
+    variant, rng, bits
+):
+    for group, plain in itertools.product(GROUP_SIZES, PLAIN_FORMATS):
+        codes = (np.arange(1 << bits)[:, None] + rng.integers(0, 256, 256)) % (1 << bits)
+        steps, starts = (rng.integers(-99, 99, (len(codes), 256 // group)) / 8 for _ in range(2))
+        levels = (as_stored(each.astype("f"), plain)[0] for each in (steps, starts))
+        weight, x = (pack_codes(codes, bits), *levels), np.eye(256, dtype="f")
+        expected = codes * steps.repeat(group, 1) + starts.repeat(group, 1)
+        assert_array_equal(matmul(x, weight).T, expected)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int8", "4/64/bf16"])
+def test_a_bias_of_any_type_is_added_to_the_finished_product(variant, rng, kind):
+    weight, _ = make_weight(rng, kind, 77, 64)
+    for n, plain in itertools.product((1, 9), PLAIN_FORMATS):
+        x, (bias, exact) = normal(rng, n, 64), as_stored(normal(rng, 77), plain)
+        biased = matmul(x, (*(*weight, None)[:3], bias))
+        assert_same_bits(biased, matmul(x, weight) + exact.astype("f"))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_matmul_bits_ignore_rows_threads_cuts_and_alignment(variant, rng, kind):
+    weight, _ = make_weight(rng, kind, 103, fit(kind, 2093))
+    x = normal(rng, 71, fit(kind, 2093))
+    whole = matmul(x, weight)
+    for n in range(1, 15):
+        assert_same_bits(matmul(x[n : 2 * n], weight), whole[n : 2 * n])
+    for threads in (1, 2, 5):
+        native.set_threads(threads)
+        assert_same_bits(matmul(x, weight), whole)
+    for n in (1, 3, 9):
+        out = blank(n, 103)
+        for cut in (slice(0, 1), slice(1, 38), slice(38, 103)):
+            part = tuple(None if array is None else shifted(array[cut], 8) for array in weight)
+            native.matmul(shifted(x[:n], 4), part, out[:, cut])
+        assert_same_bits(out, whole[:n])
+
+
+def test_matmul_follows_row_strides_and_writes_only_its_own_columns(variant, rng):
+    weight, exact = make_weight(rng, "bf16", 7, 45)
+    x, wide = normal(rng, 12, 60)[::-2, 5:50], blank(6, 20)
+    native.matmul(x, weight, wide[:, 3:10])
+    assert_close(wide[:, 3:10], x @ exact.T)
+    assert np.isnan(wide[:, :3]).all() and np.isnan(wide[:, 10:]).all()
+
+
+def test_matmul_is_right_when_its_rows_outgrow_the_scratch(rng):
+    weight, exact = make_weight(rng, "bf16", 5, 9000)
+    x = normal(rng, 300, 9000)
+    assert_close(matmul(x, weight), x @ exact.T)
+
+
+@pytest.mark.parametrize("kind", PLAIN_FORMATS)
+@pytest.mark.parametrize(("n", "heads"), [(1, 131), (8, 3), (0, 2)])
+def test_matmul_heads_equals_a_matmul_for_each_head(variant, rng, kind, n, heads):
+    (data, _), _ = make_weight(rng, kind, heads * 37, 50)
+    data = data.reshape(heads, 37, 50)
+    x, out = normal(rng, n, heads, 70)[..., 20:], blank(heads, n, 40).transpose(1, 0, 2)[..., :37]
+    native.matmul_heads(x, data, out)
+    for head in range(heads):
+        assert_same_bits(out[:, head], matmul(x[:, head], (data[head], None)))

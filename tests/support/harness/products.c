@@ -1,0 +1,182 @@
+// Checks the products in every format, the experts and what they are made of.
+#include "harness.h"
+
+static double reference_glu(double g, double u, Activation f) {
+    if (f.limit != 0) {
+        g = fmin(g, f.limit);
+        return g * sigmoid(f.alpha * g) * (fmax(fmin(u, f.limit), -f.limit) + 1);
+    }
+    if (f.beta == 0) return g * sigmoid(g) * u;
+    return f.beta * tanh(g / f.beta) * sigmoid(g) * f.linear_beta * tanh(u / f.linear_beta);
+}
+
+typedef struct {
+    Weight weight;
+    float *values, *bias;
+} Matrix;
+
+static Matrix make_matrix(Format format, ptrdiff_t m, ptrdiff_t k);
+
+// Each call takes the next type of scale, and the largest groups that divide `k`.
+static Matrix make_affine_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
+    static int calls;
+    const int bits = group_bytes(format) * 8 / GROUP, sharing = k % 128 ? k % 64 == 0 : 2;
+    const ptrdiff_t group = GROUP << sharing;
+    const Format plain = calls++ % 3;
+    Matrix scales = make_matrix(plain, m, k / group), offsets = make_matrix(plain, m, k / group);
+    uint8_t *data = memset(allocate(m * k * bits / 8), 0, m * k * bits / 8);
+    float *values = floats(m * k);
+    EACH(i, m * k) {
+        int code = random_bits() % (1 << bits);
+        EACH(bit, bits) data[(i * bits + bit) / 8] |= (code >> bit & 1) << (i * bits + bit) % 8;
+        values[i] = code * scales.values[i / group] + offsets.values[i / group];
+    }
+    const uint8_t *steps = scales.weight.data, *starts = offsets.weight.data;
+    return (Matrix){{format, data, steps, m, k, starts, sharing, plain}, values};
+}
+
+static Matrix make_int8_matrix(ptrdiff_t m, ptrdiff_t k) {
+    int8_t *data = allocate(m * k);
+    uint16_t *scales = allocate(m * sizeof(uint16_t));
+    float *values = floats(m * k);
+    EACH(row, m) {
+        int exponent = -10 - (int)(random_bits() % 4), fraction = random_bits() % 1024;
+        scales[row] = (exponent + 15) << 10 | fraction;
+        EACH(i, k) {
+            int code = data[row * k + i] = (int)(random_bits() % 256) - 128;
+            values[row * k + i] = code * ldexpf(1 + fraction / 1024.0f, exponent);
+        }
+    }
+    return (Matrix){{INT8, (uint8_t *)data, (uint8_t *)scales, m, k}, values};
+}
+
+static Matrix make_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
+    if (format == INT8) return make_int8_matrix(m, k);
+    if (is_affine(format)) return make_affine_matrix(format, m, k);
+    static const float magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    uint8_t *data = allocate(m * k * group_bytes(format) / GROUP);
+    uint8_t *scales = format == MXFP4 ? allocate(m * k / GROUP) : NULL;
+    float *values = floats(m * k);
+    EACH(i, m * k) {
+        int negative = random_bits() & 1, exponent = -3 - (int)(random_bits() % 4);
+        int fraction = random_bits() % 128, code = random_bits() % 8;
+        float magnitude = ldexpf(1 + fraction / 128.0f, exponent);
+        if (format == MXFP4) {
+            if (i % GROUP == 0) scales[i / GROUP] = 125 + exponent;
+            data[i / 2] = i % 2 ? data[i / 2] | (negative << 3 | code) << 4 : negative << 3 | code;
+            magnitude = ldexpf(magnitudes[code], scales[i / GROUP] - 127);
+        }
+        values[i] = negative ? -magnitude : magnitude;
+        if (format == BF16)
+            ((uint16_t *)data)[i] = negative << 15 | (exponent + 127) << 7 | fraction;
+        if (format == F16)
+            ((uint16_t *)data)[i] = negative << 15 | (exponent + 15) << 10 | fraction << 3;
+        if (format == F32) ((float *)data)[i] = values[i];
+    }
+    return (Matrix){{format, data, scales, m, k}, values};
+}
+
+static ptrdiff_t fit(Format format, ptrdiff_t k) {
+    return format == MXFP4 || is_affine(format) ? (k + 31) / 32 * 32 : k;
+}
+
+static Matrix with_bias(Matrix matrix, Format format) {
+    Matrix bias = make_matrix(format, 1, matrix.weight.outputs);
+    matrix.weight.bias = bias.weight.data, matrix.weight.bias_format = format;
+    matrix.bias = bias.values;
+    return matrix;
+}
+
+static double output(const Matrix *matrix, ptrdiff_t row, const float *x) {
+    ptrdiff_t k = matrix->weight.inputs;
+    return dot(x, matrix->values + row * k, k) + (matrix->bias ? matrix->bias[row] : 0);
+}
+
+// Affine weights here reach 2^bits times the others' size. Smaller inputs make up for it.
+static float *inputs_for(Format format, ptrdiff_t count) {
+    float *x = floats(count);
+    if (is_affine(format)) EACH(i, count) x[i] = ldexpf(x[i], -group_bytes(format) * 8 / GROUP);
+    return x;
+}
+
+static void check_matmul(Format format, ptrdiff_t n, ptrdiff_t heads, ptrdiff_t m, ptrdiff_t k) {
+    begin("matmul");
+    k = fit(format, k);
+    Matrix matrix = make_matrix(format, heads * m, k);
+    matrix.weight.outputs = m;
+    if (heads == 1 && n % 2) matrix = with_bias(matrix, n % 3);
+    Strided x = {inputs_for(format, n * heads * k), heads * k, k};
+    Strided out = {floats(n * heads * m), heads * m, m}, alone = {floats(heads * m), 0, m};
+    run_matmul(x, &matrix.weight, out, n, heads);
+    EACH(row, n) {
+        EACH(i, heads * m) {
+            double expected = output(&matrix, i, vector_at(x, row, i / m));
+            require_close(out.data[row * out.outer + i], expected);
+        }
+        run_matmul((Strided){x.data + row * x.outer, 0, k}, &matrix.weight, alone, 1, heads);
+        require_same(alone.data, out.data + row * out.outer, heads * m);
+    }
+}
+
+static void check_experts(Format format, Activation f, bool interleaved) {
+    begin("experts");
+    const ptrdiff_t n = 6, top_k = 2, k = fit(format, 45), width = fit(format, 70), d = 37;
+    static const int64_t positions[] = {11, 0, 3, 5, 1, 2, 4, 6, 7, 8, 9, 10};
+    Matrix gate = make_matrix(format, width << interleaved, k), up = {0};
+    Matrix down = make_matrix(format, d, width);
+    if (interleaved) gate = with_bias(gate, BF16), down = with_bias(down, F16);
+    else up = make_matrix(BF16, width, k);
+    Job jobs[] = {{gate.weight, up.weight, down.weight, positions, 1, interleaved},
+                  {gate.weight, up.weight, down.weight, positions + 1, 3, interleaved},
+                  {gate.weight, up.weight, down.weight, positions + 4, 8, interleaved}};
+    float *x = inputs_for(format, n * k), *out = floats(n * top_k * d), *hidden = floats(width);
+    run_experts((Strided){x, k, 0}, jobs, 3, (Strided){out, top_k * d, d}, top_k, f);
+    EACH(p, n * top_k) {
+        const float *row = x + p / top_k * k;
+        EACH(i, width) {
+            double u = interleaved ? output(&gate, 2 * i + 1, row) : output(&up, i, row);
+            hidden[i] = reference_glu(output(&gate, i << interleaved, row), u, f);
+        }
+        // Rounding errors grow with the weights.
+        double size = is_affine(format) ? 1 << group_bytes(format) * 8 / GROUP : 1;
+        EACH(i, d) require_close(out[p * d + i] / size, output(&down, i, hidden) / size);
+        if (p % top_k) require_same(out + p * d, out + (p - 1) * d, d);
+    }
+}
+
+static void check_glu(ptrdiff_t count, Activation f) {
+    begin("glu");
+    float *gate = floats(count), *up = floats(count), *out = floats(count);
+    EACH(i, count) gate[i] *= i % 200;
+    run_glu(gate, up, out, count, f);
+    EACH(i, count) require_close(out[i], reference_glu(gate[i], up[i], f));
+}
+
+static void check_mix(ptrdiff_t n, ptrdiff_t top_k, ptrdiff_t d) {
+    begin("mix");
+    float *y = floats(n * top_k * d), *weights = floats(n * top_k), *out = floats(n * d);
+    run_mix(&(Mixture){{y, top_k * d, d}, {weights, top_k, 0}, {out, d, 0}, n, top_k, d});
+    EACH(row, n) EACH(i, d) {
+        double sum = 0;
+        EACH(k, top_k) sum += (double)weights[row * top_k + k] * y[(row * top_k + k) * d + i];
+        require_close(out[row * d + i], sum);
+    }
+}
+
+void check_products(void) {
+    const Activation activations[] = {{0}, {4, 25}, {.limit = 0.5f, .alpha = 1.702f}};
+#define X(name, bytes) name,
+    const Format formats[] = {EACH_FORMAT(X)};
+    EACH(f, (ptrdiff_t)(sizeof formats / sizeof *formats)) {
+        Format format = formats[f];
+        EACH(n, 14) check_matmul(format, n, 1, 1 + 5 * n % 9, 1 + 11 * n);
+        EACH(n, 5) check_matmul(format, n + 1, 1, 67, 1061);
+        check_matmul(format, 70, 1, 9, 1024);
+        check_matmul(format, 5, 1, 35, 2304);
+        if (format <= F32) check_matmul(format, 2, 131, 5, 19);
+        check_experts(format, activations[f % 3], false);
+        check_experts(format, activations[(f + 1) % 3], true);
+    }
+    EACH(i, 3) check_glu(5003, activations[i]);
+    check_mix(3, 5, 37);
+}

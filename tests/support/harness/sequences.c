@@ -1,0 +1,128 @@
+// Checks attention with its norm and rotation, and KDA's convolution and delta rule.
+#include "harness.h"
+
+static void check_normalize(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d) {
+    begin("normalize");
+    float *x = floats(n * h * d), *weight = floats(d), *out = floats(n * h * d);
+    run_normalize(&(Norm){{x, h * d, d}, {out, h * d, d}, weight, n, h, d, 1e-3f});
+    EACH(v, n * h) {
+        double root = sqrt(dot(x + v * d, x + v * d, d) / d + 1e-3);
+        EACH(i, d) require_close(out[v * d + i], x[v * d + i] / root * weight[i]);
+    }
+}
+
+static void check_rotate(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d, ptrdiff_t pairs) {
+    begin("rotate");
+    float *before = floats(n * h * d), *x = copy_of(before, n * h * d);
+    float *cos = floats(n * pairs), *sin = floats(n * pairs);
+    run_rotate(&(Rotation){{x, h * d, d}, cos, sin, n, h, pairs});
+    EACH(v, n * h) {
+        EACH(i, pairs) {
+            double a = before[v * d + i], b = before[v * d + pairs + i];
+            double c = cos[v / h * pairs + i], s = sin[v / h * pairs + i];
+            require_close(x[v * d + i], a * c - b * s);
+            require_close(x[v * d + pairs + i], b * c + a * s);
+        }
+        require_same(x + v * d + 2 * pairs, before + v * d + 2 * pairs, d - 2 * pairs);
+    }
+}
+
+static void check_attend(ptrdiff_t n, ptrdiff_t h, ptrdiff_t g, ptrdiff_t t, ptrdiff_t dk,
+                         ptrdiff_t dv, bool has_sinks, ptrdiff_t window) {
+    begin("attend");
+    Attention a = {{floats(n * h * dk), h * dk, dk}, {floats(g * t * dk), t * dk, dk},
+                   {floats(g * t * dv), t * dv, dv}, {floats(n * h * dv), h * dv, dv},
+                   n, h, g, t, dk, dv, 0.5f, has_sinks ? floats(h) : NULL, window};
+    float *weights = floats(t), *alone = floats(h * dv);
+    run_attend(&a);
+    EACH(row, n) {
+        ptrdiff_t visible = t - n + row + 1;
+        EACH(head, h) {
+            ptrdiff_t group = head / (h / g);
+            const float *q = vector_at(a.q, row, head);
+            double total = has_sinks ? exp(a.sinks[head]) : 0;
+            EACH(j, visible) {
+                double score = a.scale * dot(q, vector_at(a.keys, group, j), dk);
+                total += weights[j] = window && j < visible - window ? 0 : exp(score);
+            }
+            EACH(i, dv) {
+                double sum = 0;
+                EACH(j, visible) sum += (double)weights[j] * vector_at(a.values, group, j)[i];
+                require_close(vector_at(a.out, row, head)[i], sum / total);
+            }
+        }
+        Attention one = a;
+        one.q.data = vector_at(a.q, row, 0), one.out.data = alone;
+        one.rows = 1, one.length = visible;
+        run_attend(&one);
+        require_same(alone, vector_at(a.out, row, 0), h * dv);
+    }
+}
+
+static void check_convolve(ptrdiff_t n, ptrdiff_t c, ptrdiff_t taps) {
+    begin("convolve");
+    ptrdiff_t kept = (taps - 1) * c;
+    float *inputs = floats(kept + n * c), *weight = floats(taps * c), *out = floats(n * c);
+    float *state = copy_of(inputs, kept);
+    run_convolve(&(Convolution){copy_of(inputs + kept, n * c), weight, state, out, n, c, taps});
+    EACH(i, n * c) {
+        double sum = 0;
+        EACH(tap, taps) sum += (double)weight[tap * c + i % c] * inputs[i + tap * c];
+        require_close(out[i], sum * sigmoid(sum));
+    }
+    require_same(state, inputs + n * c, kept);
+}
+
+// Advances one head of `state` by the rule's first row, and checks that row of its output.
+static void check_delta_step(const DeltaRule *r, ptrdiff_t head, float *state) {
+    ptrdiff_t d = r->width, at = head * d;
+    const float *q = r->qkv + at, *k = q + r->heads * d, *v = k + r->heads * d;
+    double q_norm = sqrt((dot(q, q, d) + 1e-6) * d), k_norm = sqrt(dot(k, k, d) + 1e-6);
+    double rate = exp(r->a_log[head]);
+    EACH(j, d) {
+        double a = r->a[at + j] + r->dt_bias[at + j];
+        double decay = exp(r->bounded ? r->lower_bound * sigmoid(rate * a) : -rate * log1p(exp(a)));
+        EACH(i, d) state[(at + i) * d + j] *= decay;
+    }
+    EACH(i, d) {
+        float *s = state + (at + i) * d;
+        double change = sigmoid(r->b[head]) * (v[i] - dot(s, k, d) / k_norm);
+        EACH(j, d) s[j] += change * k[j] / k_norm;
+        require_close(r->out[at + i], dot(s, q, d) / q_norm);
+    }
+}
+
+static void check_delta_rule(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d, bool bounded) {
+    begin("delta_rule");
+    DeltaRule all = {floats(n * 3 * h * d), floats(n * h * d), floats(n * h), floats(h),
+                     floats(h * d), floats(h * d * d), floats(n * h * d), n, h, d, bounded, -5};
+    DeltaRule one = all;
+    one.rows = 1, one.state = copy_of(all.state, h * d * d), one.out = floats(h * d);
+    float *expected = copy_of(all.state, h * d * d);
+    run_delta_rule(&all);
+    EACH(row, n) {
+        run_delta_rule(&one);
+        require_same(one.out, all.out + row * h * d, h * d);
+        EACH(head, h) check_delta_step(&one, head, expected);
+        one.qkv += 3 * h * d, one.a += h * d, one.b += h;
+    }
+    require_same(one.state, all.state, h * d * d);
+}
+
+void check_sequences(void) {
+    check_normalize(1, 1, 1);
+    check_normalize(70, 3, 1031);
+    check_rotate(1, 1, 2, 1);
+    check_rotate(300, 3, 75, 21);
+    check_attend(1, 1, 1, 1, 1, 1, false, 0);
+    check_attend(30, 4, 2, 141, 19, 70, false, 0);
+    check_attend(3, 7, 1, 259, 48, 64, true, 0);
+    check_attend(30, 4, 2, 141, 19, 21, true, 7);
+    check_attend(9, 2, 2, 390, 8, 5, false, 131);
+    check_attend(5, 3, 1, 5, 3, 17, true, 1);
+    check_convolve(2, 37, 4);
+    check_convolve(5, 1061, 4);
+    check_convolve(3, 5, 1);
+    check_delta_rule(11, 5, 21, false);
+    check_delta_rule(11, 5, 32, true);
+}

@@ -1,0 +1,104 @@
+"""Inputs for the native kernels with their exact values, and ways to compare results."""
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+from deltafin.client.kernels import _native as native
+
+PLAIN_FORMATS = ["bf16", "f16", "f32"]
+# Bits, group size and the type of the scales.
+AFFINE_FORMATS = ["2/128/bf16", "3/64/f16", "4/64/bf16", "5/32/f32", "6/64/bf16", "8/32/f16"]
+FORMATS = [*PLAIN_FORMATS, "mxfp4", "int8", *AFFINE_FORMATS]
+CODES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, dtype=np.float32)
+
+
+def blank(*shape):
+    return np.full(shape, np.nan, np.float32)
+
+
+def as_stored(values, kind):
+    """Float32 values in a plain format, and exactly what they become."""
+    if kind == "bf16":
+        data = (values.view(np.uint32) >> 16).astype(np.uint16)
+        return data, (data.astype(np.uint32) << 16).view(np.float32).astype(float)
+    data = values.astype(np.float16 if kind == "f16" else np.float32)
+    return data, data.astype(float)
+
+
+def pack_codes(codes, bits):
+    """Each row as one run of bits, lowest first."""
+    run = codes[..., None] >> np.arange(bits) & 1
+    run = run.reshape(len(codes), codes.shape[1] * bits)
+    return np.packbits(run, axis=-1, bitorder="little").view(np.uint32)
+
+
+def _make_affine(rng, kind, m, k):
+    bits, group, plain = int(kind[0]), *kind.split("/")[1:]
+    codes, middles = rng.integers(0, 1 << bits, (m, k)), normal(rng, m, k // int(group))
+    middles /= np.float32(max(k, 1) ** 0.5)
+    scales, steps = as_stored(middles / np.float32(1 << bits - 1), plain)
+    offsets, starts = as_stored(-middles, plain)
+    steps, starts = (np.repeat(each, int(group), axis=1) for each in (steps, starts))
+    return (pack_codes(codes, bits), scales, offsets), codes * steps + starts
+
+
+def make_weight(rng, kind, m, k):
+    """A weight and its exact values."""
+    if "/" in kind:
+        return _make_affine(rng, kind, m, k)
+    if kind == "mxfp4":
+        data = rng.integers(0, 256, (m, k // 2), np.uint8)
+        scales = rng.integers(119, 124, (m, k // 32), np.uint8)
+        codes = np.stack([data & 15, data >> 4], axis=-1).reshape(m, k)
+        return (data, scales), CODES[codes] * np.repeat(2.0 ** (scales - 127.0), 32, axis=1)
+    if kind == "int8":
+        data = rng.integers(-128, 128, (m, k), np.int8)
+        scales = rng.uniform(1e-4, 3e-3, m).astype(np.float16)
+        return (data, scales), data * scales.astype(float)[:, None]
+    data, exact = as_stored(normal(rng, m, k) / np.float32(max(k, 1) ** 0.5), kind)
+    return (data, None), exact
+
+
+def fit(kind, k):
+    group = int(kind.split("/")[1]) if "/" in kind else 32 if kind == "mxfp4" else 1
+    return -(-k // group) * group
+
+
+def shifted(array, offset):
+    """A read-only copy that starts `offset` bytes into a cache line."""
+    if array is None:
+        return None
+    raw = np.empty(array.nbytes + 128, np.uint8)
+    start = -raw.ctypes.data % 64 + offset
+    copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    copy.flags.writeable = False
+    return copy
+
+
+def assert_close(actual, expected, tolerance=3e-6):
+    assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=1e-30))
+
+
+def assert_same_bits(actual, expected):
+    assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def matmul(x, weight):
+    out = blank(len(x), len(weight[0]))
+    native.matmul(x, weight, out)
+    return out
+
+
+def attend(q, keys, values, scale=0.2):
+    out = blank(*q.shape[:2], values.shape[2])
+    native.attend(q, keys, values, scale, out)
+    return out
