@@ -1,10 +1,10 @@
 """The client's side of its leases on one daemon: what it holds, wants and has yet to say."""
 
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +13,7 @@ from deltafin.client.link import DaemonLost
 from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
 from deltafin.daemon.protocol.leases import Step
 from deltafin.tiers import memory
-from deltafin.tiers.catalog import Catalog, Tensor
+from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.errors import BudgetError
 
 Array = npt.NDArray[Any]
@@ -28,6 +28,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "U32": np.dtype("<u4"),
     "I64": np.dtype("<i8"),
 }
+MOST_REMEMBERED = 8192
+"""Units whose tensors' places need no working out again."""
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +56,14 @@ class Lease:
     """Whatever its user derives from `tensors`, kept for the next use."""
 
 
+class _View(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    extent: int
+    offset: int
+
+
 @dataclass
 class _Mapped:
     mapping: Mapping
@@ -67,7 +77,7 @@ class Leases:
         self.failed: dict[int, str] = {}
         self.writable = False
         """Whether to map segments for writing, which Metal may need in order to read them."""
-        self._catalog = catalog
+        self._views_of = lru_cache(MOST_REMEMBERED)(partial(_views_of, catalog))
         self._slot_size = slot_size
         self._wanted: dict[int, tuple[int, Urgency]] = {}
         self._recalled: set[int] = set()
@@ -160,10 +170,8 @@ class Leases:
     def _lease(self, grant: Grant) -> Lease:
         slot = self._slot(grant.segment, grant.offset)
         tensors = {
-            piece.tensor.name: _view(
-                slot, grant.starts[piece.extent] + piece.offset, piece.tensor, piece.rows
-            )
-            for piece in self._catalog.pieces_of(grant.unit)
+            name: np.ndarray(shape, dtype, slot.bytes, grant.starts[extent] + offset)
+            for name, shape, dtype, extent, offset in self._views_of(grant.unit)
         }
         return Lease(grant.unit, slot, tensors, grant.tier, grant.keep)
 
@@ -188,7 +196,8 @@ class Leases:
         return mapped.slots[offset]
 
 
-def _view(slot: Slot, start: int, tensor: Tensor, rows: int) -> Array:
-    shape = (rows, *tensor.shape[1:]) if tensor.shape else ()
-    dtype = DTYPES[tensor.dtype]
-    return slot.bytes[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+def _views_of(catalog: Catalog, unit: int) -> list[_View]:
+    return [
+        _View(name, (rows, *shape[1:]) if shape else (), DTYPES[dtype], extent, offset)
+        for (name, dtype, shape), _, rows, extent, offset in catalog.pieces_of(unit)
+    ]

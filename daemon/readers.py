@@ -1,5 +1,6 @@
 """Worker threads that fill slots, the most urgent read first. They touch no shared state."""
 
+import heapq
 import itertools
 import logging
 import queue
@@ -40,7 +41,10 @@ class Lane:
     """Each model has one for its drive and one for its remote, so none waits for a slow other."""
 
     def __init__(self, name: str) -> None:
-        self._queue: queue.PriorityQueue[tuple[int, int, Read | None]] = queue.PriorityQueue()
+        # A PriorityQueue does its waiting in Python, which took a tenth of the daemon's time.
+        self._heap: list[tuple[int, int, Read | None]] = []
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
         self._order = itertools.count()
         self._name = name
         self._workers = 0
@@ -50,20 +54,30 @@ class Lane:
             # A read can hang for ever, and must not keep the daemon from stopping.
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
         for _ in range(workers, self._workers):
-            self._queue.put((-1, next(self._order), None))
+            self._put(-1, None)
         self._workers = workers
 
     def submit(self, read: Read, urgency: int) -> None:
         """Queues a read, or queues it again further forward."""
         if read.urgency is None or urgency < read.urgency:
             read.urgency = urgency
-            self._queue.put((urgency, next(self._order), read))
+            self._put(urgency, read)
 
     def close(self) -> None:
         self.resize(0)
 
+    def _put(self, urgency: int, read: Read | None) -> None:
+        with self._lock:
+            heapq.heappush(self._heap, (urgency, next(self._order), read))
+        self._tokens.put(None)
+
+    def _next(self) -> Read | None:
+        self._tokens.get()
+        with self._lock:
+            return heapq.heappop(self._heap)[2]
+
     def _work(self) -> None:
-        while read := self._queue.get()[2]:
+        while read := self._next():
             self._run(read)
             del read  # It holds a view, which would keep a retired segment mapped.
 

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from deltafin.tiers import payload
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog import Catalog, Extent
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.headers import LARGEST_SMALL_FILE
 from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.payload import Starts
-from deltafin.tiers.spans import Span, read_spans
+from deltafin.tiers.spans import Route, Span, follow, route_for
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
+MOST_ROUTES = 8192
+"""More than the units of K3's spine, and a few megabytes."""
 
 
 class Folder:
@@ -76,14 +78,14 @@ class InPlace:
         self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
         self._ledger = ledger
+        self._routes: dict[tuple[int, int], tuple[list[Extent], Route]] = {}
 
     def read(self, unit: int, slot: memoryview) -> Starts:
-        extents, key = self._catalog.extents_of(unit), self._catalog.key
-        spans = [[Span(self._paths[file], offset, length)] for file, offset, length in extents]
+        (extents, route), key = self._route(unit, len(slot)), self._catalog.key
         # Twice, since a drive can return wrong bytes once and the right ones after.
         for _ in range(2):
             try:
-                starts = read_spans(spans, slot, self._check_stamp)
+                starts = follow(route, slot, self._check_stamp)
             except OSError as error:
                 raise StoreError(
                     f"Cannot read unit {key(unit)} from {error.filename} ({error.strerror}): "
@@ -95,6 +97,16 @@ class InPlace:
             f"Unit {key(unit)} in {self._paths[extents[0].file]} differs from "
             "when it was first read: check the drive, and download that file again."
         )
+
+    def _route(self, unit: int, slot_size: int) -> tuple[list[Extent], Route]:
+        if (known := self._routes.get((unit, slot_size))) is None:
+            extents = self._catalog.extents_of(unit)
+            spans = [[Span(self._paths[file], offset, length)] for file, offset, length in extents]
+            known = extents, route_for(spans, slot_size)
+            # Nothing is evicted: a pass is a cycle, which would push out what it needs next.
+            if len(self._routes) < MOST_ROUTES:
+                self._routes[unit, slot_size] = known
+        return known
 
     def _check_stamp(self, path: Path, status: os.stat_result) -> None:
         if _stamp(status) != self._stamps[path]:

@@ -1,5 +1,6 @@
 """Reads a unit from files that are not ours, whose offsets are unaligned."""
 
+import itertools
 import mmap
 import os
 from collections.abc import Callable, Sequence
@@ -19,40 +20,70 @@ class Span(NamedTuple):
     length: int
 
 
+class _Move(NamedTuple):
+    """A span's way into the slot."""
+
+    span: Span
+    start: int
+    page: int | None
+    """Where its aligned superset is read, or None if that is outside the slot."""
+
+
+class Route(NamedTuple):
+    """How a unit gets into a slot of some size."""
+
+    starts: Starts
+    moves: list[tuple[Path, list[_Move]]]
+    """In order, since a superset may cover the place of a later span. Neighbours share a file."""
+
+
 def read_spans(
     extents: Sequence[Sequence[Span]], slot: memoryview, on_file: OnFile = lambda *_: None
 ) -> Starts:
     """Each extent is its spans end to end. Raises OSError, with the file's name."""
+    return follow(route_for(extents, len(slot)), slot, on_file)
+
+
+def route_for(extents: Sequence[Sequence[Span]], slot_size: int) -> Route:
     lengths = [sum(span.length for span in spans) for spans in extents]
-    starts, used = [], 0
+    starts, moves, used = [], [], 0
     for number, (spans, length) in enumerate(zip(extents, lengths, strict=True)):
         later = sum(round_up(n, EXTENT_ALIGNMENT) for n in lengths[number + 1 :])
         page, (_, room) = round_up(used, ALIGNMENT), superset(spans[0].offset, length)
-        if len(spans) == 1 and page + room + later <= len(slot):
-            start = page + _read(spans[0], slot[page : page + room], on_file)
+        if len(spans) == 1 and page + room + later <= slot_size:
+            start = page + spans[0].offset % ALIGNMENT
             if start % 8:
-                aligned = start - start % EXTENT_ALIGNMENT
-                slot[aligned : aligned + length] = slot[start : start + length]
-                start = aligned
+                start -= start % EXTENT_ALIGNMENT
+            moves.append(_Move(spans[0], start, page))
         else:
             start = end = used
             for span in spans:
-                bounce = memoryview(mmap.mmap(-1, superset(span.offset, span.length)[1]))
-                lead = _read(span, bounce, on_file)
-                slot[end : end + span.length] = bounce[lead : lead + span.length]
+                moves.append(_Move(span, end, None))
                 end += span.length
         starts.append(start)
         used = round_up(start + length, EXTENT_ALIGNMENT)
-    return starts
+    by_file = itertools.groupby(moves, lambda move: move.span.path)
+    return Route(starts, [(path, list(own)) for path, own in by_file])
 
 
-def _read(span: Span, target: memoryview, on_file: OnFile) -> int:
-    """Reads the aligned superset, and gives where the span starts in it."""
-    lead = span.offset % ALIGNMENT
-    try:
-        with DirectFile(span.path) as file:
-            file.read_into(target, span.offset - lead, lead + span.length)
-            on_file(span.path, file.stat())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(span.path)) from error
-    return lead
+def follow(route: Route, slot: memoryview, on_file: OnFile) -> Starts:
+    """`on_file` sees each file after it was read. Raises OSError, with the file's name."""
+    for path, moves in route.moves:
+        try:
+            with DirectFile(path) as file:
+                for move in moves:
+                    _read(file, move, slot)
+                on_file(path, file.stat())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from error
+    return list(route.starts)
+
+
+def _read(file: DirectFile, move: _Move, slot: memoryview) -> None:
+    (_, offset, length), start, page = move
+    first, room = superset(offset, length)
+    lead = offset - first
+    target = memoryview(mmap.mmap(-1, room)) if page is None else slot[page : page + room]
+    file.read_into(target, first, lead + length)
+    if page is None or start != page + lead:
+        slot[start : start + length] = target[lead : lead + length]

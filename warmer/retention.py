@@ -32,6 +32,8 @@ class Retention:
         self._counts = [0] * layers
         self._layer = 0
         self._visit: dict[int, None] = {}
+        self._visit_by_score: list[int] = []
+        """The coldest first. It is worked out again when it is shorter than the visit."""
         self._is_routed = False
         self._uses = 0
 
@@ -39,7 +41,7 @@ class Retention:
         """Gives a visit's experts, best first. Without it, the order of use stands in."""
         self._enter(numbers[0] // self._experts, is_new=self._is_routed)
         self._visit = dict.fromkeys(numbers) | self._visit
-        self._is_routed = True
+        self._visit_by_score, self._is_routed = [], True
 
     def use(self, number: int) -> None:
         # One use can be told twice. More repeats mean that a client keeps to one layer.
@@ -77,9 +79,11 @@ class Retention:
                 yield from cached
                 continue
             yield from (number for number in cached if number not in visit)
-            numbers = np.fromiter(visit, np.intp, len(visit))
-            order = np.argsort(sum(self._after_use(numbers)), kind="stable")
-            yield from (number for number in numbers[order].tolist() if number in cached)
+            if len(self._visit_by_score) < len(visit):
+                numbers = np.fromiter(visit, np.intp, len(visit))
+                order = np.add(*self._after_use(numbers)).argsort(kind="stable")
+                self._visit_by_score = numbers[order].tolist()
+            yield from (number for number in self._visit_by_score if number in cached)
 
     def _sort(self, layer: int) -> None:
         numbers = np.fromiter(self._cached[layer], np.intp, len(self._cached[layer]))
@@ -97,6 +101,7 @@ class Retention:
         if self._visit:
             self._end_visit()
         self._layer, self._visit, self._is_routed, self._uses = layer, {}, False, 0
+        self._visit_by_score = []
 
     def _end_visit(self) -> None:
         row = slice(self._layer * self._experts, (self._layer + 1) * self._experts)
