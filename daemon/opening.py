@@ -42,6 +42,7 @@ from deltafin.tiers.models import (
 from deltafin.tiers.names import REVISIONS, Hub, Origin, is_repo, short_name
 from deltafin.tiers.owners import owned_by
 from deltafin.tiers.payload import Mask, slot_size
+from deltafin.tiers.quantized import refuse_int8
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import FolderSource, RepoSource, Source
@@ -240,6 +241,7 @@ class Opener:
         if spine != "original" and is_built(model.folder):
             return self.with_int8(model)
         if spine == "int8":
+            refuse_int8(model.catalog)
             name = short_name(model.manifest.name)
             raise ModelError(
                 f"{name} has no int8 spine yet: run `deltafin setup {shlex.quote(name)} "
