@@ -6,7 +6,7 @@ Rows may leave between any two layers, and rejoin a later pass where they left.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -20,12 +20,18 @@ from deltafin.client.leases import Array
 from deltafin.client.routes import Routes
 from deltafin.daemon.protocol.routes import ID, WEIGHT
 
+UNENTERED = -1
 
-class _Place(NamedTuple):
+
+@dataclass(eq=False)
+class _Group:
+    """Rows that go through the layers in one stream, for as long as none leaves or joins."""
+
     layer: int
     """The next to be computed."""
     stream: Stream
-    rows: slice
+    rows: list[slice]
+    """Each step's."""
 
 
 @dataclass(eq=False)
@@ -47,16 +53,21 @@ class Step:
     """By tapped layer, [rows, hidden]."""
     _chosen: dict[int, tuple[Array, Array]] = field(default_factory=dict)
     _after: dict[int, Callable[[int], Cache]] = field(default_factory=dict)
-    _place: _Place | None = None
+    _group: _Group = field(default_factory=lambda: _Group(UNENTERED, [], []))
+    _rows: slice = field(default_factory=lambda: slice(0))
 
     @property
     def layer(self) -> int:
         """How many layers it has been through."""
-        return self._place.layer if self._place else 0
+        return max(0, self._group.layer)
 
     def routes(self) -> Routes:
         ids, weights = zip(*self._chosen.values(), strict=True)
-        return Routes(list(self._chosen), np.stack(ids, axis=1), np.stack(weights, axis=1))
+        return Routes(
+            list(self._chosen),
+            np.array(ids, ID).swapaxes(0, 1),
+            np.array(weights, WEIGHT).swapaxes(0, 1),
+        )
 
     def state_after(self, rows: int) -> list[Cache]:
         """As a pass over only the first rows would have left it. This reads no weights."""
@@ -68,11 +79,11 @@ Stays = Callable[[Step], bool]
 
 
 def sweep(network: Network, parts: Parts, steps: Sequence[Step], stays: Stays) -> None:
-    if fresh := [step for step in steps if step._place is None and stays(step)]:
+    if fresh := [step for step in steps if step._group.layer == UNENTERED and stays(step)]:
         ids = mx.array([[token for step in fresh for token in step.ids]])
-        _move(fresh, 0, network.enter(ids))
+        _group(fresh, 0, network.enter(ids))
     for layer in range(network.layers + 1):
-        here = [step for step in steps if step._place and step.layer == layer and stays(step)]
+        here = [step for step in steps if step._group.layer == layer and stays(step)]
         if here and layer < network.layers:
             _compute(network, parts, layer, here)
         elif here:
@@ -81,52 +92,46 @@ def sweep(network: Network, parts: Parts, steps: Sequence[Step], stays: Stays) -
 
 
 def _compute(network: Network, parts: Parts, layer: int, steps: list[Step]) -> None:
-    spans = [
-        Span(rows, step.state[layer], step.marks, step.scored > 1)
-        for step, rows in zip(steps, _slices(len(step.ids) for step in steps), strict=True)
-    ]
-    stream = network.layer(layer, _gather([step._place for step in steps]), spans)
+    group = steps[0]._group
+    if [step._group is group and step._rows for step in steps] != group.rows:
+        group = _group(steps, layer, _gather([(step._group, step._rows) for step in steps]))
+    spans = [Span(step._rows, step.state[layer], step.marks, step.scored > 1) for step in steps]
+    stream = network.layer(layer, group.stream, spans)
     chosen = parts.routing.chosen(layer)
     for step, span in zip(steps, spans, strict=True):
         step._after[layer] = span.after
         if chosen:
-            step._chosen[layer] = (
-                chosen[0][span.rows].astype(ID),
-                chosen[1][span.rows].astype(WEIGHT),
-            )
+            step._chosen[layer] = chosen[0][span.rows], chosen[1][span.rows]
         if layer in step.taps:
             step.residuals[layer] = mx.array(stream[0][0, span.rows])
-    _move(steps, layer + 1, stream)
+    group.layer, group.stream = layer + 1, stream
 
 
 def _score(network: Network, steps: list[Step]) -> None:
     places = [
-        place._replace(rows=slice(place.rows.stop - step.scored, place.rows.stop))
+        (step._group, slice(step._rows.stop - step.scored, step._rows.stop))
         for step in steps
-        if step.scored and (place := step._place)
+        if step.scored
     ]
     logits = np.empty((0, network.vocabulary), np.float32)
     if places:
         logits = np.array(network.head(network.leave(_gather(places))))[0]
     for step, rows in zip(steps, _slices(step.scored for step in steps), strict=True):
-        step.logits, step._place = logits[rows], _Place(network.layers + 1, [], rows)
+        step.logits, step._group = logits[rows], _Group(network.layers + 1, [], [])
 
 
-def _move(steps: list[Step], layer: int, stream: Stream) -> None:
-    for step, rows in zip(steps, _slices(len(step.ids) for step in steps), strict=True):
-        step._place = _Place(layer, stream, rows)
+def _group(steps: list[Step], layer: int, stream: Stream) -> _Group:
+    group = _Group(layer, stream, _slices(len(step.ids) for step in steps))
+    for step, rows in zip(steps, group.rows, strict=True):
+        step._group, step._rows = group, rows
+    return group
 
 
-def _gather(found: Sequence[_Place | None]) -> Stream:
-    """The places' rows as one stream, which mostly they already are."""
-    places = [place for place in found if place]
-    first, ends = places[0].stream, [0, *(place.rows.stop for place in places)]
-    in_order = [place.rows.start for place in places] == ends[:-1]
-    if in_order and ends[-1] == first[0].shape[-2] and all(p.stream is first for p in places):
-        return first
+def _gather(places: Sequence[tuple[_Group, slice]]) -> Stream:
+    first = places[0][0].stream
     join: Any = np.concatenate if isinstance(first[0], np.ndarray) else mx.concatenate
     return [
-        join([place.stream[part][..., place.rows, :] for place in places], axis=-2)
+        join([group.stream[part][..., rows, :] for group, rows in places], axis=-2)
         for part in range(len(first))
     ]
 

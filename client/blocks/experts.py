@@ -19,7 +19,8 @@ Split = Callable[[Mapping[str, Array]], Expert]
 
 def best(scores: Array, count: int) -> Array:
     """Each row's `count` highest, best first. A tie goes to the lower id on every back end."""
-    return np.argsort(-scores, axis=-1, kind="stable")[:, :count]
+    # A copy, since a pass keeps these and a view would keep every expert's rank.
+    return np.argsort(-scores, axis=-1, kind="stable")[:, :count].copy()
 
 
 class RoutedExperts:

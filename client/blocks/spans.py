@@ -30,7 +30,7 @@ class Span:
 def history_of(span: Span) -> History:
     """The history that the span's rows are to extend."""
     start: int = span.before.offset
-    history: History = copy.copy(span.before)
+    history: History = span.before.cut(start)
     span.after = lambda count: history.cut(start + count)
     return history
 

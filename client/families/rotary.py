@@ -11,11 +11,12 @@ import numpy as np
 from mlx_lm.models.rope_utils import initialize_rope
 
 from deltafin.client.blocks.dense import dense
-from deltafin.client.blocks.experts import RoutedExperts, Split, best
+from deltafin.client.blocks.experts import RoutedExperts, Split
 from deltafin.client.blocks.grouped_attention import GroupedAttention
 from deltafin.client.blocks.host_layer import can_stay_on_host, move_to_host
 from deltafin.client.blocks.metered import Block, metered
 from deltafin.client.blocks.parts import Parts
+from deltafin.client.blocks.softmax_top import softmax_top
 from deltafin.client.diagnostics.profile import Phase
 from deltafin.client.families.assembly import assemble, check_top_k
 from deltafin.client.families.configs import require, with_rotary_keys
@@ -51,7 +52,8 @@ class Mixture:
         router, experts = attrgetter(traits.router, traits.experts)(stock[traits.block])
         self._router = parts.backend.router(router.weight)
         self._bias = np.array(router.bias) if "bias" in router else None
-        self._top_k, self._renormalizes = model.args.num_experts_per_tok, traits.renormalizes
+        top_k = model.args.num_experts_per_tok
+        self._top = softmax_top(top_k, traits.renormalizes, parts.backend.name)
         self._experts = RoutedExperts(parts, layer, experts, traits.split, traits.activation)
         self._route = parts.routing.add(layer, self.choose, stock.post_attention_layernorm.weight)
 
@@ -60,13 +62,7 @@ class Mixture:
 
     def choose(self, x: mx.array) -> tuple[Array, Array]:
         logits = self._router(x)
-        if self._bias is not None:
-            logits = logits + self._bias
-        ids = best(logits, self._top_k)
-        chosen = logits[np.arange(len(ids))[:, None], ids]
-        weights = np.exp(chosen - chosen[:, :1])
-        shares = weights if self._renormalizes else np.exp(logits - chosen[:, :1])
-        return ids, weights / shares.sum(axis=-1, keepdims=True)
+        return self._top(logits if self._bias is None else logits + self._bias)
 
 
 def frame(module: ModuleType, config: dict[str, Any], traits: Traits) -> Any:

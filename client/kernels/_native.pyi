@@ -75,6 +75,14 @@ def normalize(x: _Floats, weight: _Floats, epsilon: float, out: _Floats, /) -> N
 def rotate(x: _Floats, cos: _Floats, sin: _Floats, /) -> None:
     """Turns channels i and i + p of strided x [n, H, d] in place, by the angles [n, p]."""
 
+def softmax_top(
+    logits: _Floats, renormalizes: bool, ids: NDArray[np.int64], weights: _Floats, /
+) -> None:
+    """The ids [n, k] of the highest of logits [n, E], best first and a tie to the lower id.
+
+    Their weights [n, k] are a softmax over them if it `renormalizes`, and else over all.
+    """
+
 def convolve(x: _Floats, weight: _Floats, state: _Floats, out: _Floats, /) -> None:
     """Causal convolution of x [n, C] by weight [taps, C], then SiLU. Updates state [taps-1, C]."""
 

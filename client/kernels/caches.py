@@ -27,11 +27,14 @@ class History:
     def extend(self, *arrays: Any) -> list[Any]:
         """Takes arrays [rows, groups, width], and gives each one's [groups, positions, width]."""
         start, end = self.offset, self.offset + len(arrays[0])
-        self._make_room(end, [new.shape[1:] for new in arrays])
+        if not self._buffers or end > self._buffers[0].shape[1]:
+            self._make_room(end, [new.shape[1:] for new in arrays])
+        whole = []
         for buffer, new in zip(self._buffers, arrays, strict=True):
             buffer[:, start:end] = new.swapaxes(0, 1)
+            whole.append(buffer[:, :end])
         self.offset = end
-        return [buffer[:, :end] for buffer in self._buffers]
+        return whole
 
     def cut(self, positions: int) -> Self:
         shorter = type(self)(self._allocate)

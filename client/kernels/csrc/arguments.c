@@ -231,6 +231,14 @@ bool borrow_heads(Loans *loans, PyObject *object, ptrdiff_t *heads, ptrdiff_t *o
            check_layout(data, "data", CONTIGUOUS);
 }
 
+bool borrow_ids(Loans *loans, PyObject *object, ptrdiff_t *const *shape, int64_t **ids) {
+    const Py_buffer *view = borrow(loans, object, "ids");
+    if (!view) return false;
+    if (!holds(view, "lq", 8)) return FAIL(TypeError, "ids must be int64");
+    *ids = view->buf;
+    return check_shape(view, "ids", shape) && check_layout(view, "ids", WRITABLE);
+}
+
 // Copied, because another thread could change them after the check.
 bool copy_positions(Loans *loans, PyObject *object, ptrdiff_t limit, bool *seen,
                     int64_t *positions, ptrdiff_t *count) {

@@ -33,6 +33,8 @@ bool borrow_weight(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *o
 // One unquantised matrix for each head; `weight` describes the first.
 bool borrow_heads(Loans *loans, PyObject *object, ptrdiff_t *heads, ptrdiff_t *outputs,
                   ptrdiff_t *inputs, Weight *weight);
+// A contiguous int64 array that is to be written.
+bool borrow_ids(Loans *loans, PyObject *object, ptrdiff_t *const *shape, int64_t **ids);
 // Copies to `positions` those of `object`, which must be below `limit` and not yet `seen`.
 bool copy_positions(Loans *loans, PyObject *object, ptrdiff_t limit, bool *seen,
                     int64_t *positions, ptrdiff_t *count);

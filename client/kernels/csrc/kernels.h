@@ -97,6 +97,14 @@ typedef struct {
 } Rotation;
 
 typedef struct {
+    const float *logits;
+    int64_t *ids;
+    float *weights;
+    ptrdiff_t rows, experts, top_k;
+    bool renormalizes;
+} SoftmaxTop;
+
+typedef struct {
     const float *x, *weight;
     float *state, *out;
     ptrdiff_t rows, channels, taps;
@@ -129,5 +137,6 @@ bool run_mix(const Mixture *mixture);
 bool run_attend(const Attention *attention);
 bool run_normalize(const Norm *norm);
 bool run_rotate(const Rotation *rotation);
+bool run_softmax_top(const SoftmaxTop *top);
 bool run_convolve(const Convolution *convolution);
 bool run_delta_rule(const DeltaRule *rule);

@@ -173,6 +173,23 @@ static bool rotate(Loans *loans, PyObject *args) {
     COMPUTE(run_rotate(&r));
 }
 
+static bool softmax_top(Loans *loans, PyObject *args) {
+    PyObject *logits_in, *ids, *weights_in;
+    SoftmaxTop t = {.rows = UNKNOWN, .experts = UNKNOWN, .top_k = UNKNOWN};
+    Strided logits, weights;
+    int renormalizes;
+    if (!PyArg_ParseTuple(args, "OpOO:softmax_top", &logits_in, &renormalizes, &ids, &weights_in) ||
+        !borrow_floats(loans, logits_in, "logits", CONTIGUOUS, SHAPE(&t.rows, &t.experts),
+                       &logits) ||
+        !borrow_ids(loans, ids, SHAPE(&t.rows, &t.top_k), &t.ids) ||
+        !borrow_floats(loans, weights_in, "weights", WRITABLE, SHAPE(&t.rows, &t.top_k), &weights))
+        return false;
+    if (t.top_k < 1 || t.top_k > t.experts)
+        return FAIL(ValueError, "ids must have room for at least one expert, and at most for all");
+    t.logits = logits.data, t.weights = weights.data, t.renormalizes = renormalizes;
+    COMPUTE(run_softmax_top(&t));
+}
+
 static bool convolve(Loans *loans, PyObject *args) {
     PyObject *x_in, *weight_in, *state_in, *out_in;
     ptrdiff_t n = UNKNOWN, c = UNKNOWN, taps = UNKNOWN;
@@ -214,7 +231,7 @@ static bool delta_rule(Loans *loans, PyObject *args) {
 
 #define EACH_KERNEL(X)                                                                  \
     X(matmul) X(matmul_heads) X(glu) X(experts) X(mix) X(attend) X(normalize) X(rotate) \
-    X(convolve) X(delta_rule)
+    X(softmax_top) X(convolve) X(delta_rule)
 
 // However a kernel's function ends, what it borrowed is returned.
 #define X(name)                                                  \

@@ -1,5 +1,5 @@
-// The RMS norm and rotary positions: too little work for a variant to matter, but as calls into
-// NumPy or MLX they would cost a small model a tenth of its speed.
+// The RMS norm, rotary positions and routing: too little work for a variant to matter, but as
+// calls into NumPy or MLX they would cost a small model a tenth of its speed.
 #include <math.h>
 
 #include "pool.h"
@@ -39,6 +39,28 @@ static void rotate_task(const void *context, ptrdiff_t row, int thread) {
     }
 }
 
+// Best first, a tie to the lower id, and NaN last.
+static void softmax_top_task(const void *context, ptrdiff_t row, int thread) {
+    const SoftmaxTop *t = context;
+    const float *logits = t->logits + row * t->experts;
+    int64_t *ids = t->ids + row * t->top_k;
+    float *weights = t->weights + row * t->top_k, total = 0;
+    for (ptrdiff_t id = 0; id < t->experts; id++) {
+        ptrdiff_t place = least(id, t->top_k);
+        for (; place > 0 && !isnan(logits[id]) && !(logits[id] <= logits[ids[place - 1]]); place--)
+            if (place < t->top_k) ids[place] = ids[place - 1];
+        if (place < t->top_k) ids[place] = id;
+    }
+    float peak = logits[ids[0]];
+    for (ptrdiff_t k = 0; k < t->top_k; k++) weights[k] = expf(logits[ids[k]] - peak);
+    if (t->renormalizes) {
+        for (ptrdiff_t k = 0; k < t->top_k; k++) total += weights[k];
+    } else {
+        for (ptrdiff_t id = 0; id < t->experts; id++) total += expf(logits[id] - peak);
+    }
+    for (ptrdiff_t k = 0; k < t->top_k; k++) weights[k] /= total;
+}
+
 static bool run_rows(Task *task, const void *context, ptrdiff_t rows, ptrdiff_t floats) {
     pool_enter();
     pool_run(task, context, rows, rows * floats);
@@ -52,4 +74,8 @@ bool run_normalize(const Norm *n) {
 
 bool run_rotate(const Rotation *r) {
     return run_rows(rotate_task, r, r->rows, 2 * r->heads * r->pairs);
+}
+
+bool run_softmax_top(const SoftmaxTop *t) {
+    return run_rows(softmax_top_task, t, t->rows, t->experts * t->top_k);
 }
