@@ -3,27 +3,19 @@
 from deltafin.client.text.chat import ChatRequest
 from deltafin.client.text.harmony_parser import NO_THINKING, HarmonyParser
 from deltafin.client.text.template import Template
-from deltafin.client.text.template_chat import (
-    Fields,
-    TemplateChat,
-    answered,
-    offered,
-    with_one_system,
-)
+from deltafin.client.text.template_chat import TemplateChat, offered
+from deltafin.client.text.turns import Fields, answered, with_one_system
 
 _LEVELS = {None: "medium", "off": "low", "max": "high"}
 
 
 class HarmonyChat(TemplateChat):
+    # Some releases name only the first, and a call would then not end its reply.
+    _STOPS = ("<|return|>", "<|call|>")
+
     @property
     def thinks(self) -> bool:
         return True
-
-    @property
-    def stop_ids(self) -> frozenset[int]:
-        """config.json names only the first, and without the second a call would not end a reply."""
-        added = self._tokenizer.added
-        return frozenset(added[name] for name in ("<|return|>", "<|call|>") if name in added)
 
     def nearest_effort(self, effort: str) -> str:
         return "high" if effort == "max" else effort

@@ -94,7 +94,7 @@ class HarmonyParser:
         self._read(self._stream.flush())
         if self._place is _Place.CALL:
             self._end_call()
-        elif self._place is _Place.HEADER:
+        elif self._place is _Place.HEADER and not "assistant".startswith(self._held):
             self._write(_Place.TEXT, _MARKUP.sub("", self._held).strip())
         self._place, self._held = _Place.HEADER, ""
         self._gaps |= dict.fromkeys(self._written, "\n\n")

@@ -6,7 +6,8 @@ import re
 from deltafin.client.text.call_reader import TaggedReader, named_call
 from deltafin.client.text.chat import ToolCall
 from deltafin.client.text.template import Template
-from deltafin.client.text.template_chat import Fields, TemplateChat, Tools, answered
+from deltafin.client.text.template_chat import TemplateChat, Tools
+from deltafin.client.text.turns import Fields, answered
 
 SECTION = ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>")
 CALL = ("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>")
@@ -18,6 +19,8 @@ _CALL = re.compile(
 
 
 class KimiLinearChat(TemplateChat):
+    _STOPS = ("<|im_end|>",)
+
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
     ) -> str:

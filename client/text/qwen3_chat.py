@@ -6,7 +6,8 @@ from deltafin.client.text.call_reader import TaggedReader
 from deltafin.client.text.chat import LEVELS, ChatRequest, Delta, ReplyParser, ToolCall
 from deltafin.client.text.qwen3_calls import TAGS, parse_call
 from deltafin.client.text.template import Template
-from deltafin.client.text.template_chat import Fields, TemplateChat, Tools
+from deltafin.client.text.template_chat import TemplateChat, Tools
+from deltafin.client.text.turns import Fields, in_call_order
 from deltafin.client.text.tokenizer import Tokenizer
 from deltafin.tiers.errors import InputError, ModelError
 
@@ -15,6 +16,8 @@ _OPENING, _CLOSING = f"{THINK[0]}\n", f"\n{THINK[1]}\n\n"
 
 
 class Qwen3Chat(TemplateChat):
+    _STOPS = ("<|im_end|>",)
+
     @cached_property
     def thinks(self) -> bool:
         return self.opens_thinking or self._prompt(False).endswith(f"{THINK[1]}\n\n")
@@ -37,10 +40,8 @@ class Qwen3Chat(TemplateChat):
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
     ) -> str:
-        text = template.render(messages, tools, enable_thinking=effort != "off")
-        if effort == "off" and self.opens_thinking:
-            return text + _CLOSING
-        return text
+        text = template.render(in_call_order(messages), tools, enable_thinking=effort != "off")
+        return text + _CLOSING if effort == "off" and text.endswith(_OPENING) else text
 
     def _reader(self, tools: Tools) -> TaggedReader:
         return TaggedReader(*TAGS, partial(parse_call, tools))

@@ -12,10 +12,9 @@ from deltafin.client.text.disguise import Disguise
 from deltafin.client.text.template import Template, load_template
 from deltafin.client.text.tokenizer import TextStream, Tokenizer
 from deltafin.client.text.tokenizer_files import malformed
+from deltafin.client.text.turns import Fields, with_one_system
 from deltafin.tiers.errors import InputError
 
-Fields = dict[str, Any]
-"""A message as a template reads it. Its text spells no control token."""
 Tools = Sequence[Mapping[str, Any]]
 
 
@@ -24,6 +23,8 @@ class TemplateChat:
 
     It reads no file until the first chat, so a model without a template can still complete text.
     """
+
+    _STOPS: tuple[str, ...] = ()
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder = folder
@@ -36,7 +37,8 @@ class TemplateChat:
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        return frozenset()
+        added = self._tokenizer.added
+        return frozenset(added[name] for name in self._STOPS if name in added)
 
     def nearest_effort(self, effort: str) -> str | None:
         return effort
@@ -122,41 +124,25 @@ class TemplateChat:
 
 
 class OneSystemChat(TemplateChat):
-    """For a template that takes a system message only as the first."""
+    """For a template that takes a system message only as the first, or not at all."""
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
     ) -> str:
-        return template.render(with_one_system(messages), tools)
-
-
-def with_one_system(messages: list[Fields]) -> list[Fields]:
-    """The same, with all system messages joined at the front."""
-    system = [each["content"] for each in messages if each["role"] == "system"]
-    others = [each for each in messages if each["role"] != "system"]
-    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+        turns = with_one_system(messages)
+        try:
+            return template.render(turns, tools)
+        except InputError:
+            if [turn["role"] for turn in turns[:2]] != ["system", "user"]:
+                raise
+        # Where Mixtral's later templates put it.
+        system, first, *rest = turns
+        first = first | {"content": f"{system['content']}\n\n{first['content']}"}
+        return template.render([first, *rest], tools)
 
 
 def offered(request: ChatRequest) -> Tools:
     return (request.tools or ()) if request.tool_choice != "none" else ()
-
-
-def answered(messages: list[Fields]) -> dict[int, Fields]:
-    """The call that each tool message answers, by the message's place."""
-    found: dict[int, Fields] = {}
-    waiting: list[Fields] = []
-    for place, message in enumerate(messages):
-        if message["role"] == "assistant":
-            waiting = list(message.get("tool_calls", ()))
-        elif message["role"] == "tool":
-            if not waiting:
-                raise InputError(
-                    f"The tool message messages[{place}] answers no call; "
-                    "put it after the assistant's message that has the call."
-                )
-            ids, wanted = [call.get("id") for call in waiting], message.get("tool_call_id")
-            found[place] = waiting.pop(ids.index(wanted) if wanted in ids else 0)
-    return found
 
 
 def _fields(message: Message) -> Fields:

@@ -13,7 +13,7 @@ from deltafin.client.text.qwen3_chat import Qwen3Chat
 from deltafin.client.text.template_chat import OneSystemChat, TemplateChat
 from deltafin.client.text.tokenizer import load_tokenizer
 from deltafin.tiers.errors import InputError
-from support.chat_files import QWEN3_INSTRUCT, QWEN3_THINKING, write_chat_files
+from support.chat_files import QWEN3_HYBRID, QWEN3_INSTRUCT, QWEN3_THINKING, write_chat_files
 
 FORMATS = {
     "qwen3_moe": Qwen3Chat,
@@ -113,6 +113,7 @@ REPLIES = [
     ("gpt_oss", f"<|channel|>commentary<|message|>So.<|end|>{TO_F}{{}}", "", "So.", [call()]),
     ("gpt_oss", f'{TO_F}{{"n', "", 'functions.f({"n)', []),
     ("gpt_oss", "<|channel|>analysis to=python<|message|>{}", "", "python({})", []),
+    ("gpt_oss", THOUGHT[:-3], "Hm 世.", "", []),
     ("gpt_oss", "Bare words", "", "Bare words", []),
     ("gpt_oss", "<|channel|>final Lost words", "", "Lost words", []),
     ("gpt_oss", f"{THOUGHT}<|channel|>fin", "Hm 世.", "", []),
@@ -157,6 +158,7 @@ def test_a_budget_ends_the_thinking_and_the_answer_follows(talk, read_reply, fam
     [
         (None, True, "assistant\n", "<think>\nHm\n</think>\n\nYes"),
         (QWEN3_THINKING, True, "assistant\n<think>\n", "Hm\n</think>\n\nYes"),
+        (QWEN3_HYBRID + "{{ '<think>\\n' if enable_thinking }}", True, "<think>\n", "Hm</think>Yes"),
         (QWEN3_INSTRUCT, False, "assistant\n", "Yes"),
     ],
 )
@@ -189,6 +191,11 @@ def test_harmony_keeps_every_call_with_its_own_result(talk):
     ]
 
 
+def test_qwen3_gets_results_in_the_order_of_the_calls(talk):
+    prompt = talk("qwen3_moe").prompt(TWO_CALLS, tools=TOOLS)
+    assert prompt.index("Ask both.") < prompt.index("of f") < prompt.index("of g")
+
+
 def test_kimi_linear_sees_the_names_of_past_calls_in_their_ids(talk):
     prompt = talk("kimi_linear").prompt(TWO_CALLS, tools=TOOLS)
     assert all(text in prompt for text in ("|>functions.f:0<|", "|>functions.g:1 of g"))
@@ -205,6 +212,12 @@ def test_a_family_without_tool_calls_says_so(talk, family):
     for request in ({"tools": TOOLS}, {"messages": TWO_CALLS[:2]}, {"messages": TWO_CALLS[2:]}):
         with pytest.raises(InputError, match="Tool calls are not supported"):
             talk(family).prompt(**request)
+
+
+def test_a_template_that_refuses_system_messages_gets_it_in_the_first_question(talk):
+    strict = "{% for m in messages %}{{ m.content if m.role == 'user' else raise_exception('no') }}"
+    model = talk("mixtral", strict + "|{% endfor %}")
+    assert model.prompt([{"role": "system", "content": "Be brief."}, *HI]) == "Be brief.\n\nHi|"
 
 
 @pytest.mark.parametrize("family", FORMATS)
