@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from deltafin.client import ExpertStore, load
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.tiers.catalog import CATALOG, Catalog, Kind
+from deltafin.tiers.direct import DirectFile
+from deltafin.tiers.memory import Segment
 from deltafin.tiers.sizes import format_size
 from support.running import Notes
 
@@ -147,6 +150,50 @@ def print_targets(folder, **options):
     print(f"  {spread([100 * share for share in found.prompt_share], 0)}% of the tighter limit")
 
 
+def floor(folder):
+    """What a prompt cannot beat: its kernels and its reads at once, with no checksum or Python.
+
+    A virtual drive may take its time from the same cores, and then the two do not overlap.
+    """
+    shard = max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    with (
+        fresh_home(),
+        load(folder, memory="2GB", backend="native") as model,
+        k3_kernels.recorded() as calls,
+    ):
+        _, size, _ = _drawing(model, partial(_prompt, model))
+    read = partial(_read_bare, shard, size)
+    shares = []
+    with ThreadPoolExecutor() as threads:
+        for _ in range(2):
+            alone = k3_kernels.replay(calls), _timed(read)[0]
+            stolen, started, reading = _stolen_s(), time.perf_counter(), threads.submit(read)
+            k3_kernels.replay(calls)
+            reading.result()
+            both = time.perf_counter() - started
+            print(f"The kernels {alone[0]:.2f} s, the reads {alone[1]:.2f} s, both {both:.2f} s")
+            print(f"  of which the host took {_stolen_s() - stolen:.2f} s of the cores' time")
+            shares.append(100 * max(alone) / both)
+    print(f"At best {spread(shares, 0)}% of the tighter limit")
+
+
+def _read_bare(path, size):
+    block, name = 16 << 20, f"/deltafin-floor-{os.getpid()}"
+    offsets = itertools.cycle(range(0, path.stat().st_size - block, block))
+    with contextlib.closing(Segment(name, 4 * block)) as segment, DirectFile(path) as file:
+
+        def read(slot):
+            for _ in range(size // (4 * block)):
+                file.read_into(segment.view[slot * block :][:block], next(offsets), block)
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(read, range(4)))
+
+
+def _stolen_s():
+    return getattr(psutil.cpu_times(), "steal", 0.0)
+
+
 def reads(folder):
     with fresh_home() as home, load(folder, memory="2GB") as model:
         reply = model.complete(PROMPT, max_new=100)
@@ -246,6 +293,7 @@ def pressure(folder):
 CASES = {
     "full-size": ("sparse", full_size),
     "targets": ("filled", print_targets),
+    "floor": ("filled", floor),
     "reads": ("filled", reads),
     "rows": ("filled", rows),
     "budgets": ("filled", budgets),
