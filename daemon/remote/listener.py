@@ -21,6 +21,7 @@ from deltafin.tiers.errors import DaemonError, DeltafinError
 log = logging.getLogger(__name__)
 
 LOGGED_STRANGERS = 20
+HANDSHAKE_MS = 10_000
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Listener:
             self.socket.ipv6 = "[" in endpoint
             self.socket.router_mandatory = True
             self.socket.maxmsgsize = LARGEST_REMOTE_REQUEST
+            self.socket.handshake_ivl = HANDSHAKE_MS
             self.socket.rcvhwm = 16
             self.socket.sndhwm = 0  # Each host's credit bounds what is queued for it.
             self.socket.bind(endpoint)

@@ -1,0 +1,189 @@
+"""A model on another host gives the same bytes and tokens, and what arrives is checked."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import xxhash
+
+from deltafin.client import DeltafinError, ExpertStore, load
+from deltafin.client.control import ask_daemon
+from deltafin.client.jobs import open_request, run_job
+from deltafin.daemon.opening import Opener
+from deltafin.daemon.protocol import Open, Setup, Verify
+from deltafin.daemon.protocol.remote import FetchUnit, Look, Offer, Parcel
+from deltafin.daemon.protocol.wire import decode_remote_request
+from deltafin.daemon.remote import borrowing, line
+from deltafin.daemon.remote.keys import Keys
+from deltafin.daemon.remote.listener import Listener
+from deltafin.daemon.remote.offers import choose
+from deltafin.daemon.settings import load_settings
+from deltafin.tiers.catalog import Catalog, Kind
+from deltafin.tiers.home import Home
+from deltafin.tiers.models import Manifest
+from deltafin.tiers.names import Hub
+from support.hosts import Host, Relay
+from support.running import Notes, catalog_of, run_json, slots
+from support.tensors import as_bytes, k3_expert, raw_tensors
+
+
+@pytest.mark.shared
+def test_the_tiny_k3_gives_the_reference_ids_within_its_memory(home, shared, tmp_path):
+    folder = shared / "k3/tiny"
+    cases = json.loads((shared / "k3/tiny-golden.json").read_text())["cases"]
+    case = next(case for case in cases if case["name"] == "five")
+    with Host(tmp_path / "host", slots(folder, 60)) as host:
+        host.install(folder)
+        host.admit(home)
+        memory = slots(folder, len(catalog_of(folder).of_kind(Kind.MATRIX)) + 60)
+        with load(store=host.address, memory=memory) as model:
+            reply = model.complete(case["prompt"], max_new=24).finish()
+            assert reply.output_ids == case["greedy_ids"]
+            assert reply.stats.bytes["remote"] > 0 == reply.stats.bytes["drive"]
+            assert ask_daemon(home).memory_used <= memory
+            # The spine came once, and stays.
+            session = model._engine.session
+            before = session.delivered["remote"]
+            for _ in session.arrivals(session.catalog.of_kind(Kind.MATRIX).tolist()):
+                assert session.delivered["remote"] == before
+            assert session.delivered["remote"] > session.catalog.total_bytes  # Experts came again.
+
+
+@pytest.mark.shared
+@pytest.mark.granite
+@pytest.mark.slow
+def test_granite_gives_the_reference_ids(home, shared, granite_files, tmp_path):
+    cases = json.loads((shared / "granite/golden.json").read_text())["cases"]
+    case = next(case for case in cases if case["name"] == "capital")
+    with Host(tmp_path / "host", 200_000_000) as host:
+        host.install(granite_files)
+        host.admit(home)
+        options = "--store", host.address, "--memory", "2GB", "--max-new", case["max_new"]
+        result = run_json("deltafin", "complete", case["prompt"], *options)
+    assert result["output_ids"] == case["output_ids"]
+    assert result["stats"]["bytes"]["remote"] > 1e9
+
+
+def test_experts_are_the_checkpoints_and_nothing_travels_in_the_clear(home, host, tiny_k3):
+    tensors = raw_tensors(tiny_k3)
+    with Relay(host.address) as relay:
+        host.admit(home, relay.address)
+        relay.is_watched = True
+        with ExpertStore.connect(host.model, store=relay.address) as store:
+            layer = store.layers[0]
+            got = {number: as_bytes(views) for number, views in store.stream(layer, range(8))}
+            folder = store._session.folder
+    assert got == {number: k3_expert(tensors, layer, number) for number in range(8)}
+    assert len(relay.seen) > sum(len(data) for expert in got.values() for data in expert.values())
+    for clear in (host.model.encode(), b"model_type", max(got[0].values(), key=len)[:32]):
+        assert clear not in relay.seen
+    assert folder.parent == home.models
+    assert (folder / "config.json").read_bytes() == (tiny_k3 / "config.json").read_bytes()
+
+    settings = load_settings(store=host.address)
+    with pytest.raises(DeltafinError, match="is on another host"):
+        run_job(settings, Verify(open_request(settings, settings.origin())), Notes())
+
+
+def _open(home, name, spine="original"):
+    return Opener(home).open(Open(name, "", spine=spine), lambda *_: None, "use")
+
+
+def _bytes_of(model, unit):
+    slot = memoryview(bytearray(model.slot_size))
+    starts = model.source.load(unit, slot, Hub()).starts
+    extents = model.catalog.extents_of(unit)
+    return [bytes(slot[at : at + e.length]) for at, e in zip(starts, extents, strict=True)]
+
+
+def test_the_int8_spine_is_lent_and_a_changed_model_is_not_mixed_in(home, tiny_granite, tmp_path):
+    folder = shutil.copytree(tiny_granite, tmp_path / "small")
+    with Host(tmp_path / "host") as host:
+        name = f"{host.address}/{host.install(folder)}"
+        host.admit(home)
+        with pytest.raises(DeltafinError, match="has no int8 spine"):
+            _open(home, name, "int8")
+        settings = load_settings(home=host.home.root, model=folder)
+        run_job(settings, Setup(open_request(settings, settings.origin()), spine="int8"), Notes())
+        int8, original = _open(home, name, "auto"), _open(home, name)
+        assert (int8.opened().spine, original.opened().spine) == ("int8", "original")
+        unit = int(int8.catalog.of_kind(Kind.MATRIX)[0])
+        assert _bytes_of(int8, unit) != _bytes_of(original, unit)
+
+        (original.folder / "config.json").write_text("damaged")
+        assert json.loads((_open(home, name).folder / "config.json").read_text())
+
+        host.kill()
+        next(folder.glob("*.safetensors")).touch()
+        host.start()
+        host.install(folder)
+        with pytest.raises(DeltafinError, match="small has changed on"):
+            _bytes_of(original, unit)
+        assert list(home.models.iterdir()) == [original.folder]
+        assert [_open(home, name).folder] == list(home.models.iterdir()) != [original.folder]
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [
+        ("name", "does not answer what was asked"),
+        ("file", "sends damaged bytes"),
+        ("length", "sends damaged bytes"),
+        ("checksum", "sends damaged bytes"),
+        ("silence", "does not answer"),
+    ],
+)
+def test_wrong_answers_are_not_believed(home, host, tmp_path, monkeypatch, fault, why):
+    monkeypatch.setattr(borrowing, "FIRST_PATIENCE_S", 0.01)
+    monkeypatch.setattr(line, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(line, "RETRY_S", 0.01)
+    monkeypatch.setattr(line, "SILENCE_S", 0.1 if fault == "silence" else 30)
+    described = next(host.home.models.glob("*/catalog.npz")).parent
+    files = {name: (described / name).read_bytes() for name in ("catalog.npz", "config.json")}
+    files |= {"../stray": b"?"} if fault == "name" else {}
+    keys, is_over = Keys(Home(tmp_path / "faulty")), threading.Event()
+    keys.allow(Keys(home).public())
+    listener = Listener("tcp://127.0.0.1:0", keys)
+    Keys(home).trust(listener.address, keys.public())
+    lengths = [extent.length for extent in Catalog.load(described / "catalog.npz").extents_of(0)]
+
+    def answer(caller, request):
+        if isinstance(request, Look):
+            sums = {name: xxhash.xxh3_64_intdigest(data) for name, data in files.items()}
+            listener.send(caller, Offer("k3", "1", "original", sums))
+        elif not isinstance(request, FetchUnit):
+            data = files[request.name][:: -1 if fault == "file" else 1]
+            listener.send(caller, Parcel([len(data)], 0), [memoryview(data)])
+        elif fault != "silence":
+            parts = [bytes(length + 8 * (fault == "length")) for length in lengths]
+            checksum = xxhash.xxh3_64_intdigest(bytes(sum(lengths))) + (fault == "checksum")
+            listener.send(caller, Parcel(lengths, checksum), map(memoryview, parts))
+
+    def serve():
+        while not is_over.is_set():
+            if listener.socket.poll(10) and (message := listener.receive()):
+                answer(message[0], decode_remote_request(message[1][0])[1])
+        listener.close()
+
+    threading.Thread(target=serve, daemon=True).start()
+    try:
+        with pytest.raises(DeltafinError, match=why):
+            _bytes_of(_open(home, f"{listener.address}/k3"), 0)
+    finally:
+        is_over.set()
+    assert not list(home.root.rglob("stray"))
+
+
+def test_a_host_picks_the_named_model_then_its_default_then_its_only_one():
+    repo, here, there = (
+        Manifest(1, name, "", revision)
+        for name, revision in (("a/b", "1"), ("/here/k3", None), ("/there/k3", None))
+    )
+    assert choose([repo, here], "k3", "a/b") is here
+    assert choose([repo, here, there], "", "/there/k3") is there
+    assert choose([here], "", None) is here
+    with pytest.raises(DeltafinError, match=r"granite is not installed.*one of a/b, k3"):
+        choose([repo, here], "", None)
+    with pytest.raises(DeltafinError, match="Several folders are called k3"):
+        choose([here, there], "k3", None)
