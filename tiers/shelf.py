@@ -4,13 +4,14 @@ import contextlib
 import os
 import struct
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from deltafin.tiers import payload
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog import Catalog, Extent
 from deltafin.tiers.direct import ALIGNMENT, DirectFile
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.files import PARTIAL, atomic_file, check_version
@@ -20,6 +21,7 @@ from deltafin.tiers.sizes import round_up
 VERSION = 1
 SUFFIX = ".unit"
 SET_ASIDE = ".bad"
+MOST_FORMS = 8192
 
 # Model, key, digest of the extents, payload length, checksum, version, magic.
 _TRAILER = struct.Struct("<32s32sQQQI8s")
@@ -30,21 +32,40 @@ class BadCopyError(StoreError):
     """A stored unit is not what was written."""
 
 
+class _Form(NamedTuple):
+    """What a unit's file holds, apart from its payload."""
+
+    key: str
+    extents: list[Extent]
+    starts: tuple[int, ...]
+    end: int
+    origin: int
+    """Tells a unit from one of the same key in a catalog that was cut otherwise."""
+
+
+def _form_of(catalog: Catalog, unit: int) -> _Form:
+    extents = catalog.extents_of(unit)
+    starts, end = payload.packed(extents)
+    origin = xxhash.xxh3_64_intdigest(b"".join(struct.pack("<QQQ", *e) for e in extents))
+    return _Form(catalog.key(unit), extents, tuple(starts), end, origin)
+
+
 class Shelf:
     """The methods take a drive's `root`, since its path can change."""
 
     def __init__(self, model: str, catalog: Catalog) -> None:
         self._model = model
         self._catalog = catalog
+        self._form = lru_cache(MOST_FORMS)(partial(_form_of, catalog))
 
     def path(self, root: Path, unit: int) -> Path:
-        key = self._catalog.key(unit)
+        key = self._form(unit).key
         # A folder a layer, since exFAT searches a folder from its start for every name.
         layer, dash, _ = key.partition("-")
-        return root / self._model / (layer if dash else "ends") / f"{key}{SUFFIX}"
+        return root.joinpath(self._model, layer if dash else "ends", f"{key}{SUFFIX}")
 
     def file_size(self, unit: int) -> int:
-        return payload.packed(self._catalog.extents_of(unit))[1] + _TRAILER.size
+        return self._form(unit).end + _TRAILER.size
 
     def units(self, root: Path, sweep: bool) -> Iterator[int]:
         """Those that have a file. `sweep` deletes the half-written files that a crash left."""
@@ -66,9 +87,9 @@ class Shelf:
 
     def checked(self, unit: int, slot: memoryview) -> tuple[Starts, int]:
         """The starts and checksum of a file that was read whole."""
-        extents = self._catalog.extents_of(unit)
-        starts, end = payload.packed(extents)
-        checksum = payload.checksum(slot, starts, extents)
+        form = self._form(unit)
+        starts, end = list(form.starts), form.end
+        checksum = payload.checksum(slot, starts, form.extents)
         found, expected = bytes(slot[end : end + _TRAILER.size]), self._trailer(unit, checksum)
         if found != expected:
             *fields, version, magic = _TRAILER.unpack(found)
@@ -99,11 +120,9 @@ class Shelf:
         return {f"{self._catalog.key(unit)}{SUFFIX}": unit for unit in range(len(self._catalog))}
 
     def _trailer(self, unit: int, checksum: int) -> bytes:
-        extents = self._catalog.extents_of(unit)
-        # The digest tells a unit from one of the same key in a catalog that was cut otherwise.
-        origin = xxhash.xxh3_64_intdigest(b"".join(struct.pack("<QQQ", *e) for e in extents))
-        key, length = self._catalog.key(unit).encode(), sum(e.length for e in extents)
-        return _TRAILER.pack(self._model.encode(), key, origin, length, checksum, VERSION, _MAGIC)
+        key, extents, _, _, origin = self._form(unit)
+        names, length = (self._model.encode(), key.encode()), sum(e.length for e in extents)
+        return _TRAILER.pack(*names, origin, length, checksum, VERSION, _MAGIC)
 
 
 def _unless_absent(error: OSError) -> None:
