@@ -1,6 +1,8 @@
 """The installed commands start here, where Ctrl-C during the first imports prints no traceback."""
 
+import gc
 import importlib
+import os
 import signal
 import sys
 from types import ModuleType
@@ -16,12 +18,19 @@ def deltafind() -> None:
 
 def _start(module: str, with_models: bool) -> None:
     arguments = sys.argv[1:]
-    if arguments not in (["status"], ["status", "--json"]):
+    if arguments in (["status"], ["status", "--json"]):
+        _show_status("--json" in arguments, with_models)
+    else:
         _imported(module).main()
-        return
-    # Scripts and prompts poll this, and typer's parser takes longer to load than the whole look.
+
+
+def _show_status(as_json: bool, with_models: bool) -> None:
+    """Scripts poll this, and typer's parser takes longer to load than the whole look."""
+    gc.disable()
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or importing NumPy starts a thread for each core.
     show = _imported("deltafin.cli.status").show_status
-    _imported("deltafin.cli.output").explaining(lambda: show("--json" in arguments, with_models))
+    _imported("deltafin.cli.output").explaining(lambda: show(as_json, with_models))
+    gc.freeze()  # Spares the collection at exit.
 
 
 def _imported(module: str) -> ModuleType:

@@ -24,11 +24,12 @@ def draw(rows: list[Row], path: Path) -> None:
     plt.rcParams.update({"svg.hashsalt": "deltafin", "svg.fonttype": "none", "font.size": 10})
     figure, panels = plt.subplots(
         len(groups),
-        figsize=(8.5, 0.42 * len(rows) + 0.75 * len(groups) + 0.4),
+        figsize=(8.5, 0.42 * len(rows) + 0.9 * len(groups) + 0.4),
         height_ratios=[len(group) for group in groups.values()],
         layout="constrained",
         squeeze=False,
     )
+    figure.get_layout_engine().set(w_pad=0.15, h_pad=0.1)
     for panel, (title, group) in zip(panels[:, 0], groups.items(), strict=True):
         _draw_panel(panel, title, group)
     figure.supxlabel(
