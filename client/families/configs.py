@@ -1,4 +1,4 @@
-"""Reads what mlx-lm would pass over in a config.json. A fault is a ValueError."""
+"""Reads what mlx-lm would ignore in a config.json. A fault is a ValueError."""
 
 from typing import Any
 

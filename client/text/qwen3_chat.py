@@ -7,8 +7,8 @@ from deltafin.client.text.chat import LEVELS, ChatRequest, Delta, ReplyParser, T
 from deltafin.client.text.qwen3_calls import TAGS, parse_call
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat, Tools
-from deltafin.client.text.turns import Fields, in_call_order
 from deltafin.client.text.tokenizer import Tokenizer
+from deltafin.client.text.turns import Fields, in_call_order
 from deltafin.tiers.errors import InputError, ModelError
 
 THINK = ("<think>", "</think>")

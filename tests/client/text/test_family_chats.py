@@ -158,7 +158,12 @@ def test_a_budget_ends_the_thinking_and_the_answer_follows(talk, read_reply, fam
     [
         (None, True, "assistant\n", "<think>\nHm\n</think>\n\nYes"),
         (QWEN3_THINKING, True, "assistant\n<think>\n", "Hm\n</think>\n\nYes"),
-        (QWEN3_HYBRID + "{{ '<think>\\n' if enable_thinking }}", True, "<think>\n", "Hm</think>Yes"),
+        (
+            QWEN3_HYBRID + "{{ '<think>\\n' if enable_thinking }}",
+            True,
+            "<think>\n",
+            "Hm</think>Yes",
+        ),
         (QWEN3_INSTRUCT, False, "assistant\n", "Yes"),
     ],
 )
