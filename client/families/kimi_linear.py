@@ -7,7 +7,7 @@ from mlx_lm.models import kimi_k3, kimi_linear
 
 from deltafin.client.families import kimi
 from deltafin.client.families.assembly import check_top_k
-from deltafin.client.families.configs import require
+from deltafin.client.families.configs import require, with_rotary_keys
 from deltafin.client.families.family import Family
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.text.kimi_linear_chat import KimiLinearChat
@@ -15,7 +15,7 @@ from deltafin.client.text.kimi_linear_chat import KimiLinearChat
 
 def _stock(config: dict[str, Any]) -> Any:
     require(config, hidden_act="silu", q_lora_rank=None)
-    own = kimi_linear.ModelArgs.from_dict(config)
+    own = kimi_linear.ModelArgs.from_dict(with_rotary_keys(config))
     check_top_k(own.num_experts_per_token, own.num_experts)
     args = kimi_k3.TextArgs.from_dict(vars(own) | {"max_position_embeddings": own.model_max_length})
     model = kimi_k3.LanguageModel(args)

@@ -1,6 +1,7 @@
 """Mixtral, OLMoE, Qwen3-MoE, gpt-oss and Kimi Linear, against stock mlx-lm."""
 
 import dataclasses
+import json
 import shutil
 
 import mlx.core as mx
@@ -16,6 +17,7 @@ from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.passes import Step
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.home import Home
+from deltafin.tiers.layouts import layout_for
 from support.checkpoints import make_family
 from support.drafting import Eager, knowing
 from support.family_plans import CONFIGS
@@ -145,6 +147,25 @@ def test_a_configs_options_hold_also_where_mlx_lm_passes_over_them(
     for backend in BACKENDS:
         with opened(tmp_path, backend=backend) as model:
             np.testing.assert_allclose(trace(model, PROMPT, 1, 8).logits, logits, atol=ATOL)
+
+
+def test_a_config_as_transformers_5_saves_it_runs_the_same(opened, folder, expected, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "saved") / "config.json"
+    config = json.loads(path.read_text())
+    rope = config.pop("rope_scaling", None) or {"rope_type": "default"}
+    config["rope_parameters"] = rope | {"rope_theta": config.pop("rope_theta")}
+    if config["model_type"] == "qwen3_moe":
+        config["num_local_experts"] = config.pop("num_experts")
+    path.write_text(json.dumps(config))
+    with opened(path.parent) as model:
+        np.testing.assert_allclose(trace(model, PROMPT, 1).logits, expected[1][:1], atol=ATOL)
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq", "fp8"])
+def test_another_tools_quantization_is_refused_by_name_before_any_download(method):
+    config = CONFIGS["qwen3_moe"] | {"quantization_config": {"quant_method": method}}
+    with pytest.raises(DeltafinError, match=f"quantized with {method}, which is not supported"):
+        layout_for(config | {"model_type": "qwen3_moe"}, "model")
 
 
 UNSUPPORTED = {

@@ -30,4 +30,16 @@ def layout_for(config: Config, name: str) -> Layout:
             f"Deltafin runs mixture-of-experts models of the types {supported}."
         )
     check_quantization(config, name)
+    _check_method(config, name)
     return _LAYOUTS[family](config)
+
+
+def _check_method(config: Config, name: str) -> None:
+    """Other tools' formats, whose tensor names would only look like a damaged checkpoint's."""
+    table = config.get("quantization_config")
+    method = table.get("quant_method") if isinstance(table, dict) else None
+    if method not in (None, "mxfp4", "compressed-tensors") and not config.get("quantization"):
+        raise ModelError(
+            f"{name} is quantized with {method!s:.40}, which is not supported: use the original "
+            "checkpoint, or one that `mlx_lm.convert -q` wrote."
+        )
