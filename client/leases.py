@@ -1,7 +1,7 @@
 """The client's side of its leases on one daemon: what it holds, wants and has yet to say."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -86,7 +86,20 @@ class Leases:
         self._news = Ask()
 
     def holds_all(self, units: Iterable[int]) -> bool:
-        return all(unit in self.held for unit in units)
+        return all(map(self.held.__contains__, units))
+
+    def reuse(self, units: Collection[int]) -> list[Lease] | None:
+        """As `use` of every unit, if each is kept and has been used before."""
+        leases = []
+        for unit in units:
+            lease = self.held.get(unit)
+            if lease is None or lease.is_new or not lease.keep:
+                return None
+            leases.append(lease)
+        for lease in leases:
+            lease.users += 1
+        self._news.used.extend(units)
+        return leases
 
     def want(self, units: Iterable[int], urgency: Urgency) -> None:
         new = []
@@ -117,7 +130,8 @@ class Leases:
 
     def finish(self, lease: Lease) -> None:
         lease.users -= 1
-        if self.held.get(lease.unit) is lease:
+        # A kept lease that was recalled meanwhile ends in `news`.
+        if not lease.keep and self.held.get(lease.unit) is lease:
             self.drop([lease.unit])
 
     def drop(self, units: Iterable[int] | None = None) -> None:

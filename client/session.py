@@ -152,6 +152,13 @@ class Session:
             self._observer.warn(note)
         return leases
 
+    def take_kept(self, units: Collection[int]) -> list[Lease] | None:
+        """As `take` of all the units, if that needs neither a wait nor a message."""
+        with self._lock:
+            if leases := self._leases.reuse(units):
+                self.delivered["memory"] += sum(map(self.sizes.__getitem__, units))
+        return leases
+
     def take_one(self, units: Collection[int]) -> list[Lease]:
         """As `take`, but only the unit that it gives can come out of the reserve."""
         with self._lock:

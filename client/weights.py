@@ -60,7 +60,7 @@ class Weights:
         self._order: list[int] = spine[session.owned[spine]].tolist()
         self._places = {unit: place for place, unit in enumerate(self._order)}
         self._reach = min(HORIZON, len(self._order) - 1)
-        self._joins = 0
+        self._joins = self._kept_in_a_row = 0
         self._place: int | None = None
         self._current: Lease | None = None
 
@@ -110,7 +110,13 @@ class Weights:
 
     def arrivals(self, units: Collection[int], waiting: Phase) -> Iterator[list[Lease]]:
         """As `Session.arrivals`, with the waits and the bytes on the meter."""
-        return self.session.arrivals(units, lambda units: self._take(units, waiting))
+        if kept := self.session.take_kept(units):
+            try:
+                yield kept
+            finally:
+                self.session.finish(kept)
+        else:
+            yield from self.session.arrivals(units, lambda units: self._take(units, waiting))
 
     def end_pass(self) -> None:
         self._let_go()
@@ -140,6 +146,12 @@ class Weights:
         self._let_go()
         before, place, count = self._place, self._places[unit], len(self._order)
         self._place = place
+        # With the whole spine kept, there is nothing to read ahead.
+        if self._kept_in_a_row >= count:
+            if kept := self.session.take_kept((unit,)):
+                (self._current,) = kept
+                return self._current
+            self._kept_in_a_row = self._joins = 0
         joins = self.session.joins
         if before is not None and place == (before + 1) % count and joins == self._joins:
             ahead = self._horizon(place, skip=self._reach - 1)
@@ -150,6 +162,7 @@ class Weights:
             self._joins = joins
         self.session.announce(ahead, Urgency.AHEAD, at_once=False)
         (self._current,) = self._take([unit], Phase.SPINE_WAIT)
+        self._kept_in_a_row = self._kept_in_a_row + 1 if self._current.keep else 0
         return self._current
 
     def _horizon(self, place: int, skip: int = 0) -> list[int]:
