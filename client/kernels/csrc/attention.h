@@ -46,6 +46,11 @@ static __attribute__((noinline)) void score_keys(const Attention *a, ptrdiff_t g
         const float *keys[4];
         UNROLL for (int c = 0; c < 4; c++)
             keys[c] = vector_at(a->keys, group, start + least(column + c, length - 1));
+        // A long history comes from memory, and the values are then read in strides.
+        UNROLL for (int c = 0; c < 4; c++) {
+            const float *value = vector_at(a->values, group, start + least(column + c, length - 1));
+            for (ptrdiff_t i = 0; i < a->value_width; i += MAX_LANES) prefetch(value + i, 0);
+        }
         for (ptrdiff_t row = 0; row < count; row += TILE_ROWS) {
             switch (least(TILE_ROWS, count - row)) {
 #define CASE(n) \
