@@ -12,7 +12,7 @@ INK, MET, MISSED = "#24292f", "#2b6cb0", "#c9772b"
 
 def draw(rows: list[Row], path: Path) -> None:
     """The format follows the file's suffix."""
-    rows = [row for row in rows if row.target is not None and not row.is_time]
+    rows = [row for row in rows if row.target and not row.is_time and not row.is_void]
     groups = {
         "Speed, as a multiple of llama.cpp's": [row for row in rows if not row.is_share],
         "Share of the physical limit": [row for row in rows if row.is_share],

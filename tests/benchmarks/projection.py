@@ -51,10 +51,9 @@ def project(mac: Mac, spine: float, decode_share: float, prompt_share: float) ->
     pinned = min(spine, cache)
     slots, routed = (cache - pinned) // EXPERT, LAYERS * TOP_K * EXPERT
     read = spine - pinned + routed * (1 - np.interp(slots, list(HITS), list(HITS.values())))
-    # A share above the whole is the measuring drive's noise, and promises nothing.
-    token_s = max(read / speed / min(1, decode_share), (spine + routed) / MULTIPLYING)
+    token_s = max(read / speed / decode_share, (spine + routed) / MULTIPLYING)
     touched = LAYERS * EXPERTS * EXPERT * (1 - (1 - TOP_K / EXPERTS) ** PROMPT)
-    prompt_s = (spine - pinned + touched) / speed / min(1, prompt_share)
+    prompt_s = (spine - pinned + touched) / speed / prompt_share
     return Projection(pinned / spine, read, token_s, prompt_s)
 
 
@@ -81,9 +80,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the results.json of `make bench`")
     path = parser.parse_args().results
-    shares = {row.name: row.ratio for row in load_results(path).rows}
+    shares = {row.name: row.ratio for row in load_results(path).rows if not row.is_void}
     if not {"k3-decode", "k3-prompt"} <= set(shares):
-        parser.error(f"{path} lacks K3's shares: run `make bench BENCH_ARGS=k3` first")
+        parser.error(
+            f"{path} lacks K3's shares, or they are void: run `make bench BENCH_ARGS=k3` first"
+        )
     print(markdown(shares["k3-decode"], shares["k3-prompt"]))
 
 

@@ -45,9 +45,14 @@ class Row(msgspec.Struct, kw_only=True):
         return min(self.ours) / max(theirs), max(self.ours) / min(theirs)
 
     @property
+    def is_void(self) -> bool:
+        """Nothing beats a limit, so the drive was slower while that was measured."""
+        return self.is_share and self.ratio > 1
+
+    @property
     def is_met(self) -> bool:
-        if self.target is None:
-            return True
+        if self.target is None or self.is_void:
+            return not self.is_void
         return self.ratio < self.target if self.is_time else self.ratio >= self.target
 
     def show(self, ratio: float) -> str:
@@ -81,7 +86,9 @@ def markdown(rows: list[Row]) -> str:
         target = ""
         if row.target is not None:
             bound = f"{row.target:.0%}" if row.is_share else f"{row.target:.1f}x"
-            target = f"{'under ' * row.is_time}{bound}: {'met' if row.is_met else '**missed**'}"
+            verdict = "met" if row.is_met else "**missed**"
+            verdict = "**void**, as the limit was measured too low" if row.is_void else verdict
+            target = f"{'under ' * row.is_time}{bound}: {verdict}"
         ours, theirs = _figure(row.ours), _figure(row.peers[row.peer])
         cells = f"{row.title}, {row.unit}", ours, row.peer, theirs, row.show(row.ratio), target
         lines.append(f"| {' | '.join(cells)} |")

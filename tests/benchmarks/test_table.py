@@ -45,6 +45,8 @@ def test_a_row_is_judged_against_the_hardest_peer(tmp_path):
     time = Row(peers=peers, target=4.0, is_time=True, **common)
     assert (speed.ratio, speed.is_met, time.ratio, time.is_met) == (0.7, False, 3.5, True)
     assert "| high | 10.0 (1.0 to 10.0) | 0.70x | 0.8x: **missed** |" in markdown([speed])
+    beyond = Row(peers={"fio": [4]}, target=0.75, is_share=True, **common)
+    assert not beyond.is_met and "**void**" in markdown([beyond])
     Results({}, [speed]).save(path := tmp_path / "results.json")
     assert load_results(path).rows == [speed]
     Results({}, [], version=99).save(path)
