@@ -60,11 +60,15 @@ class Settings:
     """About whatever was set and has no effect."""
 
     def origin(self) -> Origin:
-        """The model that was named, else the one last set up, else Granite."""
+        """The model to run, which may be on another host."""
         if self.model and is_hosted(self.model):
             return Origin(hosted_name(*split_hosted(self.model)))
         if self.store:
             return Origin(hosted_name(self.store, self.model))
+        return self.local_origin()
+
+    def local_origin(self) -> Origin:
+        """The model that was named, else the one last set up, else Granite."""
         if self.model is not None:
             return find_origin(self.model)
         name = default_name(self.home.models)

@@ -3,17 +3,14 @@
 import logging
 import threading
 import time
-from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 import xxhash
 
 from deltafin.daemon.cache import Cache
-from deltafin.daemon.leases import Holder
-from deltafin.daemon.opening import NO_HUB, Model
+from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol import Grant, Refused, Reserve, Unknown, Urgency
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.remote import (
@@ -26,12 +23,11 @@ from deltafin.daemon.protocol.remote import (
 )
 from deltafin.daemon.protocol.status import RemoteReport
 from deltafin.daemon.protocol.wire import decode_remote_request
-from deltafin.daemon.remote.listener import Caller, Listener, Shipment
+from deltafin.daemon.remote.guests import Guest, Loan
+from deltafin.daemon.remote.listener import Caller, Listener
 from deltafin.daemon.remote.offers import Declined
-from deltafin.daemon.share import Share
 from deltafin.tiers import payload
 from deltafin.tiers.errors import BudgetError, DeltafinError
-from deltafin.tiers.names import Hub
 
 log = logging.getLogger(__name__)
 
@@ -47,41 +43,6 @@ LOAN_S = 30.0
 FAILED = "The daemon could not read this: see its log there."
 
 Result = TypeVar("Result")
-
-
-@dataclass(eq=False)
-class Loan:
-    """One host's use of one model. To the pool, it is a client like any other."""
-
-    offer: Offer
-    share: Share
-    used_at: float
-    holder: Holder = field(default_factory=lambda: Holder(reserve=1, hub=Hub(NO_HUB)))
-    callers: dict[int, list[Caller]] = field(default_factory=dict)
-    """Who waits for each unit's grant."""
-    users: Counter[int] = field(default_factory=Counter)
-    """Each unit's requests, until their bytes have left the slot."""
-
-    def finish(self, unit: int) -> None:
-        self.users[unit] -= 1
-        self.used_at = time.monotonic()
-        if not self.users[unit]:
-            del self.users[unit]
-            self.share.pool.release(self.holder, [unit])
-
-
-@dataclass(eq=False)
-class Guest:
-    key: str
-    host: str = ""
-    seen_at: float = 0.0
-    waiting: deque[tuple[Caller, list[bytes]]] = field(default_factory=deque)
-    under_way: int = 0
-    shipments: dict[Shipment, Callable[[], None]] = field(default_factory=dict)
-    """Each with what follows when it has left."""
-    loans: dict[str, Loan] = field(default_factory=dict)
-    units_sent: int = 0
-    bytes_sent: int = 0
 
 
 class Lender:

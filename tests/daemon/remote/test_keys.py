@@ -121,6 +121,7 @@ def test_a_store_takes_names_and_no_paths(home, monkeypatch):
     assert name == "tcp://studio:7433/moonshotai/Kimi-K3"
     assert load_settings(model=name, store="local").origin().name == name
     assert load_settings(model="kimi-k3", store="local").origin().name == "moonshotai/Kimi-K3"
+    assert load_settings(model="kimi-k3").local_origin().name == "moonshotai/Kimi-K3"
     for path in ("/models/k3", "./k3", "~/k3", "a/b/c"):
         with pytest.raises(DeltafinError, match="takes only names"):
             load_settings(model=path).origin()

@@ -1,0 +1,48 @@
+"""The records of another host: what it has asked for, and what it holds."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from deltafin.daemon.leases import Holder
+from deltafin.daemon.opening import NO_HUB
+from deltafin.daemon.protocol.remote import Offer
+from deltafin.daemon.remote.listener import Caller, Shipment
+from deltafin.daemon.share import Share
+from deltafin.tiers.names import Hub
+
+
+@dataclass(eq=False)
+class Loan:
+    """One host's use of one model. To the pool, it is a client like any other."""
+
+    offer: Offer
+    share: Share
+    used_at: float
+    holder: Holder = field(default_factory=lambda: Holder(reserve=1, hub=Hub(NO_HUB)))
+    callers: dict[int, list[Caller]] = field(default_factory=dict)
+    """Who waits for each unit's grant."""
+    users: Counter[int] = field(default_factory=Counter)
+    """Each unit's requests, until their bytes have left the slot."""
+
+    def finish(self, unit: int) -> None:
+        self.users[unit] -= 1
+        self.used_at = time.monotonic()
+        if not self.users[unit]:
+            del self.users[unit]
+            self.share.pool.release(self.holder, [unit])
+
+
+@dataclass(eq=False)
+class Guest:
+    key: str
+    host: str = ""
+    seen_at: float = 0.0
+    waiting: deque[tuple[Caller, list[bytes]]] = field(default_factory=deque)
+    under_way: int = 0
+    shipments: dict[Shipment, Callable[[], None]] = field(default_factory=dict)
+    """Each with what follows when it has left."""
+    loans: dict[str, Loan] = field(default_factory=dict)
+    units_sent: int = 0
+    bytes_sent: int = 0
