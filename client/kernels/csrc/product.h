@@ -163,19 +163,31 @@ INLINE void decode_strip(Format format, Strip strip, PanelGroup *panel) {
     }
 }
 
-// Two rows of the next strip, fetched while this one is multiplied.
+// A tile's part of the next strip, fetched while this one is multiplied.
 typedef struct {
     const uint8_t *first, *second;
     ptrdiff_t step;
 } Lookahead;
+
+// Spread over the tiles: a burst would outrun the memory, and hold up the activations behind it.
+INLINE Lookahead lookahead(const Strip *next, ptrdiff_t groups, ptrdiff_t step, ptrdiff_t tile,
+                           ptrdiff_t tiles) {
+    if (tiles < 4) return (Lookahead){next->data[tile % 2 * 2], next->data[tile % 2 * 2 + 1], step};
+    // Each row of the strip gets 2^shift tiles, up to four.
+    int shift = (tiles >= 8) + (tiles >= 16);
+    ptrdiff_t turn = least(tile, (4 << shift) - 1), small = step >> shift;
+    ptrdiff_t done = (turn & ((1 << shift) - 1)) * groups * small;
+    const uint8_t *from = displaced(next->data[turn >> shift], done);
+    return (Lookahead){from, from, small};
+}
 
 INLINE void panel_tile(int rows, PanelGroup *panel, ptrdiff_t groups, const float *x,
                        Lookahead ahead, BlockRow *block, ptrdiff_t column) {
     vec sums[TILE_ROWS][4];
     UNROLL for (int i = 0; i < rows * 4; i++) sums[i / 4][i % 4] = splat(0);
     for (ptrdiff_t group = 0; group < groups; group++, x += GROUP) {
-        prefetch(ahead.first, group * ahead.step);
-        prefetch(ahead.second, group * ahead.step);
+        prefetch_far(ahead.first, group * ahead.step);
+        prefetch_far(ahead.second, group * ahead.step);
         UNROLL for (int part = 0; part < PARTS; part++) {
             vec inputs[TILE_ROWS];
             UNROLL for (int r = 0; r < rows; r++)
@@ -198,7 +210,7 @@ multiply_panel(PanelGroup *panel, ptrdiff_t groups, const float *x, ptrdiff_t ro
     // At least two tiles, which between them fetch all of the next strip.
     ptrdiff_t tiles = most(2, ceil_div(rows, TILE_ROWS));
     for (ptrdiff_t tile = 0, row = 0; tile < tiles; tile++) {
-        Lookahead ahead = {next->data[tile % 2 * 2], next->data[tile % 2 * 2 + 1], step};
+        Lookahead ahead = lookahead(next, groups, step, tile, tiles);
         ptrdiff_t height = tile == tiles - 2 ? (rows - row + 1) / 2 : least(TILE_ROWS, rows - row);
         switch (height) {
 #define CASE(n) \

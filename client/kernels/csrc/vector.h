@@ -83,3 +83,8 @@ INLINE const void *displaced(const void *base, ptrdiff_t bytes) {
 INLINE void prefetch(const void *base, ptrdiff_t bytes) {
     __builtin_prefetch(displaced(base, bytes));
 }
+
+// Into the L2 cache only, which leaves the L1 cache to what is being multiplied.
+INLINE void prefetch_far(const void *base, ptrdiff_t bytes) {
+    __builtin_prefetch(displaced(base, bytes), 0, 2);
+}
