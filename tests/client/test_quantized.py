@@ -94,6 +94,8 @@ def test_streamed_or_installed_it_gives_the_same_bits_and_refuses_an_int8_spine(
     hub.publish("test/quantized", tied)
     with load("test/quantized") as model:
         np.testing.assert_array_equal(trace(model, PROMPT, 3).logits, expected)
+    with pytest.raises(DeltafinError, match="already quantized"):
+        load(tied, spine="int8")
     assert "already quantized" in run("deltafin", "setup", tied, "--spine", "int8").stderr
     assert run("deltafin", "setup", "test/quantized").returncode == 0
     assert run("deltafind", "stop").returncode == 0

@@ -51,6 +51,12 @@ def require_sanitizer(folder, flag):
             pytest.skip(f"cc has no working {flag}")
 
 
+def with_portable(folder, text):
+    """The sources, with this text in place of the portable variant's."""
+    (folder / "stand_in.c").write_text(text)
+    return [folder / "stand_in.c", *(source for source in SOURCES if source.stem != "portable")]
+
+
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     """Links the harness. A source is compiled once for each compiler and flags."""
@@ -77,10 +83,13 @@ def test_every_variant_of_this_cpu_passes_under_a_sanitizer(tmp_path, build, fla
     assert run(build("cc", "-O0", flag)).split() == native.variants()
 
 
-def test_the_neon_variant_passes_on_an_emulated_cpu_under_the_address_sanitizer(build):
+def test_the_neon_variant_passes_on_an_emulated_cpu_under_the_address_sanitizer(tmp_path, build):
     require(ARM_CC, "qemu-aarch64")
     libraries = Path(run(ARM_CC, "-print-file-name=libc.so.6").strip()).resolve().parents[1]
-    harness = build(ARM_CC, "-O1", ADDRESS)
+    unused = '#include "variant.h"\nconst Variant portable_variant = {.name = "unused"};\n'
+    # Checks of scopes would keep the tiles out of registers, and take minutes to compile.
+    flags = "-O1", ADDRESS, "-fno-sanitize-address-use-after-scope"
+    harness = build(ARM_CC, *flags, sources=with_portable(tmp_path, unused))
     assert run("qemu-aarch64", "-L", libraries, harness, "neon").split() == ["neon"]
 
 
@@ -91,7 +100,5 @@ def test_the_avx512_variant_passes_on_stand_ins_under_the_address_sanitizer(tmp_
     text = re.sub(r"^#pragma .*$", "", text, flags=re.MULTILINE)
     text = text.replace("defined(__x86_64__)", "1").replace("avx512_variant", "portable_variant")
     text = text.replace('"avx512"', '"stand-in"').replace("<immintrin.h>", '"avx512_stand_ins.h"')
-    stand_in = tmp_path / "stand_in.c"
-    stand_in.write_text(text)
-    sources = [stand_in, *(source for source in SOURCES if source.stem != "portable")]
-    assert run(build("cc", "-O0", ADDRESS, sources=sources), "stand-in").split() == ["stand-in"]
+    harness = build("cc", "-O0", ADDRESS, sources=with_portable(tmp_path, text))
+    assert run(harness, "stand-in").split() == ["stand-in"]

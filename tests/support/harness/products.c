@@ -163,6 +163,26 @@ static void check_mix(ptrdiff_t n, ptrdiff_t top_k, ptrdiff_t d) {
     }
 }
 
+static void check_softmax_top(ptrdiff_t n, ptrdiff_t experts, ptrdiff_t top_k, bool renormalizes) {
+    begin("softmax_top");
+    float *logits = floats(n * experts), *weights = floats(n * top_k);
+    int64_t *ids = allocate(n * top_k * sizeof(int64_t));
+    EACH(i, n * experts) logits[i] = roundf(8 * logits[i]);  // with ties
+    run_softmax_top(&(SoftmaxTop){logits, ids, weights, n, experts, top_k, renormalizes});
+    EACH(row, n) {
+        const float *own = logits + row * experts;
+        double total = 0;
+        EACH(i, renormalizes ? top_k : experts)
+            total += exp(own[renormalizes ? ids[row * top_k + i] : i]);
+        EACH(place, top_k) {
+            int64_t id = ids[row * top_k + place], better = 0;
+            EACH(i, experts) better += own[i] > own[id] || (own[i] == own[id] && i < id);
+            require_close(better, place);
+            require_close(weights[row * top_k + place], exp(own[id]) / total);
+        }
+    }
+}
+
 void check_products(void) {
     const Activation activations[] = {{0}, {4, 25}, {.limit = 0.5f, .alpha = 1.702f}};
 #define X(name, bytes) name,
@@ -179,4 +199,6 @@ void check_products(void) {
     }
     EACH(i, 3) check_glu(5003, activations[i]);
     check_mix(3, 5, 37);
+    check_softmax_top(3, 7, 7, true);
+    check_softmax_top(70, 131, 9, false);
 }
