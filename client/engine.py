@@ -16,6 +16,7 @@ from deltafin.client.kernels.backend import to_mlx
 from deltafin.client.kernels.caches import Cache
 from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.leases import Array
+from deltafin.client.lending import lender_for
 from deltafin.client.observer import Observer
 from deltafin.client.passes import Stays, Step, sweep
 from deltafin.client.planning import Allowance
@@ -25,6 +26,7 @@ from deltafin.client.weights import Weights
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.models import parse_config
+from deltafin.tiers.quantized import affine_groupings
 from deltafin.tiers.sizes import format_size
 
 
@@ -43,12 +45,16 @@ class Engine:
         self.stop_ids |= self.chat.stop_ids
 
         choice = choose_backend(
-            session.settings.backend, observer, int8=session.model.spine == "int8"
+            session.settings.backend,
+            observer,
+            int8=session.model.spine == "int8",
+            affine=affine_groupings(config),
         )
         self.backend = backend = choice.backend
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
         if choice.maps_writable:
             session.map_writable()
+        self.weights.lender = lender = lender_for(session, choice)
         self.parts = Parts(self.weights, backend)
         with mx.stream(backend.device):
             try:
@@ -59,7 +65,9 @@ class Engine:
                     f"The model's config.json is incomplete or unsupported ({error}): "
                     "use the original checkpoint."
                 ) from error
-            self.allowance = Allowance(session, footprint, choice.working_set, observer)
+            self.allowance = Allowance(
+                session, footprint, choice.working_set, observer, lender.keep
+            )
             observer.inform(f"Memory: {self.allowance.describe()}.")
             self._fetch_spine()
             self.network = family.build(stock, self._resident(), self.parts)
@@ -123,6 +131,7 @@ class Engine:
 
     def close(self) -> None:
         self.session.close()
+        self.weights.lender.close()
 
     def _fetch_spine(self) -> None:
         """Every token needs all of it, so it comes first and with progress shown."""

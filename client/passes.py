@@ -97,6 +97,8 @@ def _compute(network: Network, parts: Parts, layer: int, steps: list[Step]) -> N
         group = _group(steps, layer, _gather([(step._group, step._rows) for step in steps]))
     spans = [Span(step._rows, step.state[layer], step.marks, step.scored > 1) for step in steps]
     stream = network.layer(layer, group.stream, spans)
+    # Rows may wait after this layer, and then must depend on no lease.
+    parts.weights.lender.settle()
     chosen = parts.routing.chosen(layer)
     for step, span in zip(steps, spans, strict=True):
         step._after[layer] = span.after

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 import psutil
 
+from deltafin.client.keeping import Keep
 from deltafin.client.observer import Observer
 from deltafin.client.session import Session
 from deltafin.client.weights import SLOTS_PER_STEP
 from deltafin.daemon.protocol import Plan
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.sizes import MIB, format_size
+from deltafin.tiers.quantized import resident_bytes
+from deltafin.tiers.sizes import GIB, MIB, format_size
 
 DAEMON = 128 * MIB
 """Its own Python and catalog, which are told as part of the client's memory."""
@@ -25,6 +27,8 @@ QUIET_CHANGE = 0.02  # Free memory flickers, and the cache with it.
 LEAST_WORKING = 64 * MIB  # So that a small model's plan is not announced anew for every prompt.
 PROMPT_SHARE = 4
 """A chunk may take this part of the free memory. Each further chunk reads the spine again."""
+TRANSFERS = 32
+"""Units on their way to a GPU, or in use there: the daemon's window, and two groups of work."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +67,31 @@ class Claim:
 ALONE = Claim()
 
 
+def gpu_room(memory: int, state: int, slot_size: int) -> int:
+    """For weights to keep on a GPU that had `memory` free. A margin is left to MLX and others."""
+    return max(0, memory - max(GIB, memory // 10) - state - TRANSFERS * slot_size)
+
+
 class Allowance:
     """Grows when a request needs more, and the daemon's cache makes way."""
 
     def __init__(
-        self, session: Session, footprint: Footprint, device: int | None, observer: Observer
+        self,
+        session: Session,
+        footprint: Footprint,
+        device: int | None,
+        observer: Observer,
+        keep: Keep | None = None,
     ) -> None:
+        """`device` is Metal's working set, and `keep` is for a GPU with memory of its own."""
+        if keep is None and session.settings.gpu_memory is not None:
+            observer.warn("The gpu_memory setting has no effect, since CUDA is not in use.")
+        self._keep = keep
         self._session = session
         self.footprint = footprint
         self._device = device
         self._observer = observer
-        self._resident = session.catalog.bytes_of(Kind.RESIDENT)
+        self._resident = resident_bytes(session.catalog)
         # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
         self._runtime = psutil.Process().memory_info().rss + DAEMON
         self._growth = self._most_announced = 0
@@ -100,6 +118,7 @@ class Allowance:
         return (
             f"{format_size(plan.cache)} of cache ({why}) holds {spine} of the spine and "
             f"{experts} of the experts; the client takes up to {format_size(self.size)}"
+            + (self._describe_gpu(self._keep) if self._keep else "")
         )
 
     @contextlib.contextmanager
@@ -132,6 +151,12 @@ class Allowance:
             self._announced = self.plan.cache
             self._observer.inform(f"Memory: {self.describe()}.")
 
+    def shed(self) -> None:
+        """For a pool's worker, which keeps neither resident tensors nor any sequence's state."""
+        self.footprint, self._resident = Footprint(state=0, per_position=0, per_row=1), 0
+        self._least = self._working = LEAST_WORKING
+        self.settle()
+
     def chunk_rows(self, prompt: int, positions: int, most_rows: int, beside: Claim = ALONE) -> int:
         """Makes room for a prompt and `positions` of context, or raises before any work is done."""
         footprint, rows = self.footprint, min(prompt, most_rows)
@@ -141,6 +166,8 @@ class Allowance:
         free = plan.available - plan.headroom + beside.in_use - beside.size
         if self._device is not None:
             free = min(free, self._device - self._state(beside.size))
+        if self._keep:
+            free = min(free, self._keep.memory - self._state(beside.size))
         room = min(free, footprint.working(positions, 0) + free // PROMPT_SHARE)
         room = max(room, self._working - beside.size)
         rows = min(rows, max(FEWEST_ROWS, footprint.rows_within(room, positions)))
@@ -157,8 +184,21 @@ class Allowance:
             working = footprint.working(later, 1) + beside.size
             self._grow(working, f"{later:,} tokens of context", in_use)
 
+    def _describe_gpu(self, keep: Keep) -> str:
+        setting, (spine, experts) = self._session.settings.gpu_memory, keep.rooms
+        why = f"from {format_size(keep.memory)} free"
+        if setting is not None:
+            why = f"gpu_memory {format_size(setting)}, {why}"
+        return (
+            f"; {format_size(spine + experts)} on the GPU ({why}) holds "
+            f"{self._part(spine, Kind.MATRIX)} of the spine and "
+            f"{self._part(experts, Kind.EXPERT)} of the experts"
+        )
+
     def _part(self, size: int, kind: Kind) -> str:
-        whole = self._session.catalog.bytes_of(kind)
+        session = self._session
+        units = session.catalog.of_kind(kind)
+        whole = int(session.catalog.sizes[units] @ session.owned[units])
         if size >= whole or not size:
             return "all" if size else "none"
         return f"{100 * size // whole}%" if 100 * size >= whole else "under 1%"
@@ -183,8 +223,16 @@ class Allowance:
         return SCRATCH + self._resident + working
 
     def _declare(self, working: int, growth: int) -> Plan:
-        plan = self._session.reserve(
-            SLOTS_PER_STEP, self._state(working), SCRATCH + growth, self._device
-        )
+        session, keep, state = self._session, self._keep, self._state(working)
+        if keep and state > keep.memory:
+            raise BudgetError(
+                f"The GPU has {format_size(keep.memory)} free, and {format_size(state)} is needed: "
+                "close what else uses it, or use --backend native."
+            )
+        plan = session.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
+        if keep:
+            room = gpu_room(keep.memory, state, session.model.slot_size)
+            setting = session.settings.gpu_memory
+            keep.resize(room if setting is None else min(room, setting))
         self._growth = growth
         return plan

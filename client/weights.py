@@ -1,6 +1,7 @@
 """A model's weights as its layers need them: copied once, looked up, or leased in turn."""
 
 import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ import numpy as np
 from deltafin.client.diagnostics.profile import Meter, Phase
 from deltafin.client.kernels.backend import Rows, Weight
 from deltafin.client.leases import DTYPES, Array, Lease
-from deltafin.client.session import Session
+from deltafin.client.lending import Lender
+from deltafin.client.session import Session, Take
 from deltafin.client.stored import floats_of, stand_in, weight_in
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog import Kind, Tensor
@@ -41,6 +43,8 @@ class Matrix:
 class Weights:
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.lender = Lender(session)
+        """A GPU has one of its own."""
         self.meter = Meter()
         self.matrices: dict[str, Matrix] = {}
         catalog = session.catalog
@@ -87,7 +91,10 @@ class Weights:
         for position, row in enumerate(ids.tolist()):
             index = bisect.bisect_right(matrix.rows, row) - 1
             wanted[matrix.units[index]].append((position, row - matrix.rows[index]))
-        for leases in self.arrivals(wanted, Phase.SPINE_WAIT):
+        # Past the lender, since the host reads these.
+        self.lender.settle()
+        take = functools.partial(self._take, self.session.take, Phase.SPINE_WAIT)
+        for leases in self.session.arrivals(wanted, take):
             for lease in leases:
                 positions, rows = map(list, zip(*wanted[lease.unit], strict=True))
                 found[positions] = floats_of(_weight(lease, matrix), columns, rows)
@@ -109,35 +116,40 @@ class Weights:
             base += matrix.tensor.shape[0]
 
     def arrivals(self, units: Collection[int], waiting: Phase) -> Iterator[list[Lease]]:
-        """As `Session.arrivals`, with the waits and the bytes on the meter."""
-        if kept := self.session.take_kept(units):
+        """As `Lender.arrivals`, with the waits and the bytes on the meter."""
+        if kept := self.lender.take_kept(units):
             try:
                 yield kept
             finally:
-                self.session.finish(kept)
+                self.lender.finish(kept)
         else:
-            yield from self.session.arrivals(units, lambda units: self._take(units, waiting))
+            take = functools.partial(self._take, self.lender.take, waiting)
+            yield from self.lender.arrivals(units, take)
 
     def end_pass(self) -> None:
         self._let_go()
+        self.lender.settle()
 
     def rest(self) -> None:
         """Stops reading ahead."""
-        self._let_go()
+        self.end_pass()
         if self._place is not None:
-            self.session.drop(self._horizon(self._place))
+            self.lender.drop(self._horizon(self._place))
             self._place = None
 
     def abandon(self) -> None:
         """After an exception in a pass, whose results nobody will see."""
         self._current = self._place = None
-        self.session.reset()
+        try:
+            self.lender.abandon()
+        finally:
+            self.session.reset()
 
-    def _take(self, units: Collection[int], waiting: Phase) -> list[Lease]:
-        session, delivered = self.session, self.session.delivered
+    def _take(self, take: Take, waiting: Phase, units: Collection[int]) -> list[Lease]:
+        delivered = self.session.delivered
         working = self.meter.switch(waiting)
         before = delivered["drive"] + delivered["remote"]
-        leases = session.take(units)
+        leases = take(units)
         self.meter.count(delivered["drive"] + delivered["remote"] - before)
         self.meter.switch(working)
         return leases
@@ -148,7 +160,7 @@ class Weights:
         self._place = place
         # With the whole spine kept, there is nothing to read ahead.
         if self._kept_in_a_row >= count:
-            if kept := self.session.take_kept((unit,)):
+            if kept := self.lender.take_kept((unit,)):
                 (self._current,) = kept
                 return self._current
             self._kept_in_a_row = self._joins = 0
@@ -158,10 +170,10 @@ class Weights:
         else:
             ahead = self._horizon(place)
             if before is not None:
-                self.session.drop(set(self._horizon(before)) - {unit, *ahead})
+                self.lender.drop(set(self._horizon(before)) - {unit, *ahead})
             self._joins = joins
-        self.session.announce(ahead, Urgency.AHEAD, at_once=False)
-        (self._current,) = self._take([unit], Phase.SPINE_WAIT)
+        self.lender.announce(ahead, Urgency.AHEAD, at_once=False)
+        (self._current,) = self._take(self.lender.take, Phase.SPINE_WAIT, [unit])
         self._kept_in_a_row = self._kept_in_a_row + 1 if self._current.keep else 0
         return self._current
 
@@ -173,7 +185,7 @@ class Weights:
     def _let_go(self) -> None:
         if lease := self._current:
             self._current = None
-            self.session.finish([lease])
+            self.lender.finish([lease])
 
 
 def _weight(lease: Lease, matrix: Matrix) -> Weight:

@@ -37,4 +37,4 @@ class Parts:
     """By layer, the routed experts as this host alone computes them."""
 
     def __post_init__(self) -> None:
-        self.routing = Routing(self.weights.session)
+        self.routing = Routing(self.weights.session, self.weights.lender)

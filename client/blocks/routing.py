@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.leases import Array
+from deltafin.client.lending import Lender
 from deltafin.client.session import Session
 from deltafin.daemon.protocol import Urgency
 from deltafin.daemon.protocol.leases import STEP_ROWS, Step
@@ -33,7 +34,8 @@ class _Router:
 
 
 class Routing:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, lender: Lender) -> None:
+        self._lender = lender
         self._session = session
         self._routers: list[_Router] = []
         self._chosen: dict[int, tuple[Array, Array]] = {}
@@ -57,11 +59,11 @@ class Routing:
         session, router = self._session, self._routers[place]
         ids, weights = self._chosen[router.layer] = router.choose(x)
         units = [router.units[number] for number in dict.fromkeys(ids.ravel().tolist())]
-        if session.holds_all(units):
+        if self._lender.holds_all(units):
             router.wary = max(0, router.wary - 1)
         else:
             router.wary = WARY_PASSES
-            session.announce(units, Urgency.SOON)
+            self._lender.announce(units, Urgency.SOON)
         following = self._routers[(place + 1) % len(self._routers)]
         if session.settings.prefetch and (router.is_awaited or following.wary):
             ahead = _look_ahead(following, x) if following.wary else []

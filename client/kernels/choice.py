@@ -1,19 +1,36 @@
 """Picks the back end by what the machine can do, checks it, and says why."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from deltafin.client.kernels.adoption import Adoption, adopt, probe_adoption
 from deltafin.client.kernels.backend import Backend
-from deltafin.client.kernels.check import disagreement, results
+from deltafin.client.kernels.check import Groupings, disagreement, results
+from deltafin.client.kernels.gpu_product import GpuProduct
 from deltafin.client.kernels.mlx_backend import MlxBackend
+from deltafin.client.kernels.pending import Pending
+from deltafin.client.kernels.upload import Upload
+from deltafin.client.leases import Array, Slot
 from deltafin.client.observer import Observer
 from deltafin.tiers.machine import usable_cores
 from deltafin.tiers.sizes import MIB
 
 MLX_CACHE = 128 * MIB
+CUDA_CACHE = 512 * MIB
+"""Of the device's memory. Every transfer takes a buffer, and a fresh one is slow to get."""
+TEMPORARIES = 32 * MIB
+"""Of a group of pending work. Two groups, each overshooting by a unit, fit the plan's scratch."""
 GPU = mx.Device(mx.gpu)
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU with memory of its own."""
+
+    free: int
+    upload: Callable[[Array, Slot], mx.array]
 
 
 @dataclass(frozen=True)
@@ -23,9 +40,14 @@ class Choice:
     maps_writable: bool = False
     working_set: int | None = None
     """The most that Metal should wire, where it shares the system's memory."""
+    pending: Pending | None = None
+    """On a GPU."""
+    card: Card | None = None
 
 
-def choose_backend(asked: str, observer: Observer, int8: bool = True) -> Choice:
+def choose_backend(
+    asked: str, observer: Observer, int8: bool = True, affine: Groupings = ()
+) -> Choice:
     """Without `int8`, a fault in that product does not cost the model its back end."""
     # By default MLX keeps freed buffers until memory is full, outside any plan.
     mx.set_cache_limit(MLX_CACHE)
@@ -33,14 +55,15 @@ def choose_backend(asked: str, observer: Observer, int8: bool = True) -> Choice:
     reference = MlxBackend(mx.Device(mx.cpu), "on the CPU, which is slow")
     # On the CPU, compiling runs a C++ compiler for seconds, and gains nothing here.
     mx.disable_compile()
-    expected = results(reference, int8)
+    expected = results(reference, int8, affine)
     order = {"auto": (_gpu, _native), "mlx": (_gpu,), "native": (_native, _gpu)}[asked]
     candidates = [candidate for candidate in order if has_gpu or candidate is not _gpu]
     for failures, candidate in enumerate(candidates):
         if choice := candidate(observer):
             if candidate is _gpu:
                 mx.enable_compile()
-            if not (wrong := disagreement(choice.backend, expected, int8)):
+            if not (wrong := disagreement(choice.backend, expected, int8, affine)):
+                mx.set_cache_limit(CUDA_CACHE if choice.card else MLX_CACHE)
                 reason = "as asked" if asked == choice.backend.name else choice.reason
                 return replace(choice, reason="as a fallback" if failures else reason)
             mx.disable_compile()
@@ -68,16 +91,26 @@ def _gpu(observer: Observer) -> Choice | None:
         observer.warn(f"The GPU cannot be used ({error}).")
         return None
     name = device.get("device_name", "the GPU")
+    product = GpuProduct(observer.warn)
     if not mx.metal.is_available():
         observer.inform("On its first use here, CUDA compiles kernels for a minute or two.")
-        return Choice(MlxBackend(GPU, f"on {name} with CUDA"), "since there is a GPU")
+        upload, pending = Upload(observer.warn), Pending(CUDA_CACHE // 4)
+        return Choice(
+            MlxBackend(GPU, f"on {name} with CUDA", None, product, pending),
+            "since there is a GPU",
+            maps_writable=upload.mode is Adoption.WRITABLE,
+            pending=pending,
+            card=Card(int(device["free_memory"]), upload),
+        )
     adoption = probe_adoption()
     if adoption is Adoption.NONE:
         observer.warn("Metal cannot use the daemon's memory in place, so weights are copied.")
     limit = device.get("max_recommended_working_set_size")
+    wrap, pending = None if adoption is Adoption.NONE else adopt, Pending(TEMPORARIES)
     return Choice(
-        MlxBackend(GPU, f"on {name} with Metal", None if adoption is Adoption.NONE else adopt),
+        MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending),
         "since there is a GPU",
         maps_writable=adoption is Adoption.WRITABLE,
         working_set=int(limit) if limit else None,
+        pending=pending,
     )

@@ -18,11 +18,10 @@ from deltafin.client.kernels.backend import (
     to_mlx,
 )
 from deltafin.client.kernels.mlx_cores import MlxAttention, MlxRecurrence
+from deltafin.client.kernels.pending import Pending
 from deltafin.client.leases import Array, Slot
-from deltafin.tiers.sizes import MIB
 
-BYTES_PER_SYNC = 24 * MIB
-"""Of experts: few syncs for small ones, and a bound on their copies and conversions."""
+Product = Callable[[mx.array, mx.array], mx.array | None]
 
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
@@ -36,20 +35,28 @@ class MlxBackend:
         device: mx.Device,
         description: str,
         adopt: Callable[[Array], mx.array | None] | None = None,
+        product: Product = lambda x, w: None,
+        pending: Pending | None = None,
     ) -> None:
-        """`adopt` wraps a whole slot in place. Where it is or gives None, weights are copied."""
+        """`adopt` wraps a whole slot in place. Where it is or gives None, weights are copied.
+
+        `product` goes before MLX's own, and `pending` takes the work on the slots that it is lent.
+        """
         self.device = device
         self.description = description
         # On the CPU a longer pass is no faster, and Ctrl-C would have to wait for it.
         self.most_rows = 4096 if device == mx.gpu else 64
         self._adopt = adopt
+        self._own_product = product
+        self._pending = pending
+        self._temporaries = 0
+        """Bytes of the copies and conversions in the graph that is being built."""
 
     def linear(self, x: mx.array, pieces: Iterable[Rows], width: int) -> mx.array:
         parts = []
         for _, weight, slot in pieces:
             parts.append(self._multiply(x, weight, slot))
-            # Released only after eval: until then the graph still reads this slot.
-            mx.eval(parts[-1])
+            self._submit(parts[-1], slot)
         return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis=-1)
 
     def experts(
@@ -57,9 +64,8 @@ class MlxBackend:
     ) -> mx.array:
         rows, top_k = weights.shape
         flat = x.reshape(rows, -1)
-        outputs, positions, evaluated = [], [], 0
+        outputs, positions = [], []
         for jobs in batches:
-            unevaluated = 0
             for (gate, up, down), where, slot in jobs:
                 own = flat if rows == 1 else flat[mx.array((where // top_k).astype(np.uint32))]
                 gated = self._multiply(own, gate, slot)
@@ -69,14 +75,12 @@ class MlxBackend:
                     raised = self._multiply(own, up, slot)
                 outputs.append(self._multiply(self.glu(gated, raised, activation), down, slot))
                 positions.append(where)
-                unevaluated += 3 * down.data.nbytes
-                if unevaluated > BYTES_PER_SYNC or where is jobs[-1].positions:
-                    mx.eval(outputs[evaluated:])
-                    evaluated, unevaluated = len(outputs), 0
+                self._submit(outputs[-1], slot)
         order = mx.array(np.argsort(np.concatenate(positions)).astype(np.uint32))
         y = mx.concatenate(outputs)[order].reshape(rows, top_k, -1)
-        mixed = (y * mx.array(weights)[..., None]).sum(axis=1).reshape(*x.shape[:-1], -1)
-        mx.eval(mixed)
+        mixed = self.mix(y, weights).reshape(*x.shape[:-1], -1)
+        # Or it would keep every expert's output alive for as long as its rows wait.
+        (self._pending.add if self._pending else mx.eval)(mixed)
         return mixed
 
     def mix(self, outputs: Array | mx.array, weights: Array) -> mx.array:
@@ -95,13 +99,34 @@ class MlxBackend:
         return result
 
     def router(self, weight: mx.array) -> Router:
-        return lambda x: np.array(x.reshape(-1, x.shape[-1]) @ weight.T)
+        def logits(x: mx.array) -> Array:
+            found = np.array(self.times(x.reshape(-1, x.shape[-1]), weight))
+            if self._pending:
+                self._pending.settle()  # Free after that sync, and the experts need the slots.
+            return found
+
+        return logits
 
     def recurrence(self, delta: Delta) -> MlxRecurrence:
         return MlxRecurrence(delta)
 
     def latent_attention(self, latent: Latent) -> MlxAttention:
-        return MlxAttention(latent)
+        return MlxAttention(latent, self.times)
+
+    def times(self, x: mx.array, w: mx.array) -> mx.array:
+        """[..., rows, in] times a matrix [..., out, in] that is in MLX."""
+        if (y := self._own_product(x, w)) is not None:
+            return y
+        self._temporaries += 4 * w.size * (w.dtype != mx.float32)
+        return x @ w.astype(mx.float32).swapaxes(-1, -2)
+
+    def _submit(self, result: mx.array, slot: Slot) -> None:
+        """Until the result is evaluated, its graph reads the slot."""
+        temporaries, self._temporaries = self._temporaries, 0
+        if self._pending and slot in self._pending.lent:
+            self._pending.add(result, temporaries=temporaries)
+        else:
+            mx.eval(result)
 
     def _multiply(self, x: mx.array, weight: Weight, slot: Slot) -> mx.array:
         y = self._product(x, weight, slot)
@@ -109,8 +134,7 @@ class MlxBackend:
 
     def _product(self, x: mx.array, weight: Weight, slot: Slot) -> mx.array:
         if weight.scales is None:
-            # MLX converts the matrix to float32 first, a temporary of one unit.
-            return x @ self._array(weight.data, slot).T
+            return self.times(x, self._array(weight.data, slot))
         if weight.data.dtype == np.int8:
             return self._multiply_int8(x, weight.data, weight.scales, slot)
         if weight.offsets is not None:
@@ -131,12 +155,16 @@ class MlxBackend:
     def _multiply_int8(self, x: mx.array, data: Array, scales: Array, slot: Slot) -> mx.array:
         rows, columns = data.shape
         scale = self._array(scales, slot).astype(mx.float32)
+        codes = self._array(data, slot)
+        if (y := self._own_product(x, codes)) is not None:
+            return y * scale
         group = next((size for size in (128, 64, 32) if columns % size == 0), None)
         if group is None:
             # MLX has no kernel for such a width, so the unit is converted, as one of floats is.
-            return (x @ self._array(data, slot).T) * scale
+            return self.times(x, codes) * scale
         # MLX's 8-bit codes are unsigned. Flipping a sign bit adds 128, which the bias takes back.
-        unsigned = self._array(data.view(np.uint32), slot) ^ mx.array(0x80808080, mx.uint32)
+        unsigned = codes.view(mx.uint32) ^ mx.array(0x80808080, mx.uint32)
+        self._temporaries += data.nbytes
         scale = mx.contiguous(mx.broadcast_to(scale[:, None], (rows, columns // group)))
         return mx.quantized_matmul(
             x, unsigned, scale, -128 * scale, transpose=True, group_size=group, bits=8
@@ -145,8 +173,12 @@ class MlxBackend:
     def _array(self, view: Array, slot: Slot) -> mx.array:
         if self._adopt and slot.wrapped is None:
             slot.wrapped = self._adopt(slot.bytes)
-        if slot.wrapped is None:
+        whole, start = slot.wrapped, view.ctypes.data - slot.bytes.ctypes.data
+        if isinstance(whole, dict):  # Copies of the unit's tensors, by where each starts.
+            first = start if start in whole else max(each for each in whole if each < start)
+            whole, start = whole[first], start - first
+        if not isinstance(whole, mx.array):
+            self._temporaries += view.nbytes
             return to_mlx(view)
-        start = view.ctypes.data - slot.bytes.ctypes.data
-        inside: mx.array = slot.wrapped[start : start + view.nbytes]
+        inside = whole if whole.size == view.nbytes else whole[start : start + view.nbytes]
         return inside.view(_DTYPES[view.dtype.name]).reshape(view.shape)

@@ -1,5 +1,7 @@
 """KDA's recurrence and MLA's attention in MLX, a bounded number of rows at a time."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
@@ -9,6 +11,11 @@ from deltafin.client.kernels.caches import History, Recurrent
 
 RECURRENCE_ROWS = 8  # Without Metal's kernel, each unevaluated row holds a state of its own.
 SCORES_PER_STEP = 1 << 23
+
+
+def _evaluate(*arrays: mx.array, is_last: bool) -> None:
+    """Frees a step's temporaries before the next step's are made. Nothing waits for the last."""
+    (mx.async_eval if is_last and mx.default_device() == mx.gpu else mx.eval)(*arrays)
 
 
 class MlxRecurrence:
@@ -40,23 +47,23 @@ class MlxRecurrence:
                 lower_bound=delta.lower_bound,
             )
             # The convolution's state too, or its graph would keep every layer's input alive.
-            mx.eval(output, last, memory)
+            _evaluate(output, last, memory, is_last=part.stop == rows)
             outputs.append(output)
         cache.arrays = last, memory
         return mx.concatenate(outputs, axis=1)
 
 
 class MlxAttention:
-    def __init__(self, latent: Latent) -> None:
+    def __init__(self, latent: Latent, times: Callable[[mx.array, mx.array], mx.array]) -> None:
         self._latent = latent
+        self._times = times
 
     def make_cache(self) -> History:
         return History(mx.zeros)
 
     def __call__(self, queries: mx.array, latent: mx.array, cache: History) -> mx.array:
-        embed = self._latent.embed.astype(mx.float32).swapaxes(1, 2)
-        unembed = self._latent.unembed.astype(mx.float32).swapaxes(1, 2)
-        heads, key_width, width = embed.shape
+        embed, unembed = self._latent.embed, self._latent.unembed
+        heads, width, key_width = embed.shape
         rows, past = queries.shape[1], cache.offset
         fetched = cache.extend(latent[0, :, None, :width], latent[0, :, None, width:])
         latents, shared = (array[0] for array in fetched)
@@ -64,10 +71,10 @@ class MlxAttention:
         outputs = []
         for part in row_slices(rows, SCORES_PER_STEP // (heads * max(past + rows, width))):
             own, seen = by_head[:, part], past + part.stop
-            scores = (own[..., :key_width] @ embed) @ latents[:seen].T
+            scores = self._times(own[..., :key_width], embed) @ latents[:seen].T
             scores = scores + own[..., key_width:] @ shared[:seen].T
             mask = create_causal_mask(part.stop - part.start, past + part.start)
             weights = mx.softmax(mx.where(mask, scores, -mx.inf), axis=-1, precise=True)
-            outputs.append((weights @ latents[:seen]) @ unembed)
-            mx.eval(outputs[-1])
+            outputs.append(self._times(weights @ latents[:seen], unembed))
+            _evaluate(outputs[-1], is_last=part.stop == rows)
         return mx.concatenate(outputs, axis=1).swapaxes(0, 1).reshape(1, rows, -1)

@@ -148,7 +148,8 @@ class _Model:
     def heed(self, hint: orders.Hint) -> None:
         session = self._session
         if isinstance(hint, orders.Soon):
-            session.announce([unit for unit in hint.units if session.owned[unit]], Urgency.SOON)
+            owned = [unit for unit in hint.units if session.owned[unit]]
+            self._engine.weights.lender.announce(owned, Urgency.SOON)
         elif isinstance(hint, orders.Routed):
             if session.settings.prefetch:
                 session.step(hint.step)
@@ -175,6 +176,7 @@ class _Model:
             if not reading:
                 stack.enter_context(engine.reading(Profile()))
             values = self._own.compute(task, x)
+            engine.weights.lender.settle()
             self._reading = stack.pop_all()
         return values
 

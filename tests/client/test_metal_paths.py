@@ -10,12 +10,13 @@ import types
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.models import kimi_k3  # noqa: F401  It builds Metal kernels if imported under the patch.
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.kernels import adoption, choice, mlx_backend
+from deltafin.client.kernels import adoption, choice, pending
 from deltafin.client.kernels.adoption import Adoption, probe_adoption
-from deltafin.client.leases import Leases
+from support.gpus import lazy_product, read_late
 from support.running import Notes, slots, trace
 from support.stock import stock_greedy
 
@@ -25,24 +26,13 @@ PROMPT = [5, 80, 113, 7, 42, 200, 9]
 @pytest.fixture
 def metal(home, monkeypatch):
     """Call it to switch Metal on. It gives the addresses of the slots that were wrapped."""
-    wrapped, grant, finish = [], Leases._lease, Leases.finish
+    wrapped = []
 
     def asarray(slot, copy):
         assert copy is False
         assert slot.ctypes.data % 4096 == len(slot) % 16384 == 0
         wrapped.append(slot.ctypes.data)
         return mx.array(slot)
-
-    def granted(self, message):
-        lease = grant(self, message)
-        if lease.slot.wrapped is not None:
-            np.array(lease.slot.wrapped, copy=False)[:] = lease.slot.bytes
-        return lease
-
-    def finished(self, lease):
-        finish(self, lease)
-        if lease.unit not in self.held and lease.slot.wrapped is not None:
-            np.array(lease.slot.wrapped, copy=False)[:] = 0xFF
 
     def switch_on(mode=Adoption.READ_ONLY, working_set=10**10):
         device = {"device_name": "a stand-in", "max_recommended_working_set_size": working_set}
@@ -51,8 +41,8 @@ def metal(home, monkeypatch):
         monkeypatch.setattr(mx, "asarray", asarray)
         monkeypatch.setattr(choice, "GPU", mx.Device(mx.cpu))
         monkeypatch.setattr(choice, "probe_adoption", lambda: mode)
-        monkeypatch.setattr(Leases, "_lease", granted)
-        monkeypatch.setattr(Leases, "finish", finished)
+        monkeypatch.setattr(choice, "GpuProduct", lazy_product)
+        read_late(monkeypatch)
         return wrapped
 
     yield switch_on
@@ -82,9 +72,22 @@ def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, mo
     metal()
     with load(tiny_k3, memory=slots(tiny_k3, 5)) as model:
         lazy = types.SimpleNamespace(**vars(mx) | {"eval": lambda *arrays: None})
-        monkeypatch.setattr(mlx_backend, "mx", lazy)
+        monkeypatch.setattr(pending, "mx", lazy)
         with pytest.raises(DeltafinError, match="NaN"):
             trace(model, PROMPT, 2)
+
+
+def test_the_host_waits_for_the_gpu_a_few_times_a_layer(metal, tiny_k3, monkeypatch):
+    metal()
+    with load(tiny_k3) as model:
+        trace(model, PROMPT, 2)
+        layers, waits, evaluate = model._engine.network.layers, [], mx.eval
+        monkeypatch.setattr(
+            mx, "eval", lambda *arrays: (waits.append(tree_flatten(arrays)), evaluate(*arrays))
+        )
+        trace(model, PROMPT, 2)
+    # At its router and at its end, and for its attention's state, which a real GPU leaves queued.
+    assert 2 * layers < sum(map(bool, waits)) <= 2 * (3 * layers + 1)
 
 
 def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_granite):

@@ -2,6 +2,7 @@
 
 import weakref
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -9,8 +10,10 @@ from deltafin.client import load
 from deltafin.client.control import stop_daemon
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.kernels.caches import History, Recurrent
+from deltafin.client.kernels.check import TOLERANCE
 from deltafin.client.passes import Step
 from deltafin.tiers.home import Home
+from support.running import Notes
 from support.stock import stock_greedy
 
 PROMPTS = [5, 80, 113, 7, 42, 200, 9], [11], [3, 3, 90, 14]
@@ -30,7 +33,9 @@ def own_home(tmp_path_factory):
 )
 def engine(request, own_home):
     fixture, backend = request.param
-    with load(request.getfixturevalue(fixture), backend=backend, home=own_home) as model:
+    folder, notes = request.getfixturevalue(fixture), Notes()
+    with load(folder, backend=backend, home=own_home, observer=notes) as model:
+        assert not notes.warned
         yield model._engine
 
 
@@ -40,12 +45,34 @@ def through(engine, ids, state=None, **options):
     return step
 
 
-def bits(state):
+def contents(state):
     return [
-        np.array(array).tobytes()
+        np.array(array)
         for cache in state
         for array in (cache.export(0, cache.offset) if isinstance(cache, History) else cache.arrays)
     ]
+
+
+def bits(state):
+    return [array.tobytes() for array in contents(state)]
+
+
+def assert_same(engine, got, expected):
+    """For arrays from passes with other counts of rows, by which MLX picks a GPU's kernels.
+
+    The CPU promises equal bits. A GPU promises float32's rounding, which TF32 would exceed.
+    """
+    for one, other in zip(got, expected, strict=True):
+        assert (one.dtype, one.shape) == (other.dtype, other.shape)
+        if engine.backend.device == mx.gpu:
+            np.testing.assert_allclose(one, other, rtol=0, atol=TOLERANCE * abs(other).max())
+        else:
+            assert one.tobytes() == other.tobytes()
+
+
+def assert_same_logits(engine, got, expected):
+    assert_same(engine, got, expected)
+    np.testing.assert_array_equal(got.argmax(axis=-1), expected.argmax(axis=-1))
 
 
 def test_sequences_in_one_pass_get_the_logits_and_routes_that_they_get_alone(engine):
@@ -56,8 +83,10 @@ def test_sequences_in_one_pass_get_the_logits_and_routes_that_they_get_alone(eng
     engine.run(shared, Profile())
     for one, other in zip(alone, shared, strict=True):
         assert len(other.logits) == other.scored
-        np.testing.assert_array_equal(other.logits, one.logits)
-        np.testing.assert_equal(vars(other.routes()), vars(one.routes()))
+        assert_same_logits(engine, other.logits, one.logits)
+        got, expected = other.routes(), one.routes()
+        np.testing.assert_equal((got.layers, got.ids), (expected.layers, expected.ids))
+        assert_same(engine, [got.weights], [expected.weights])
 
 
 def test_each_scored_row_has_the_logits_of_stock_decoding(engine):
@@ -78,13 +107,14 @@ def test_a_rejection_lets_go_of_the_state_after_all_the_rows(engine):
 
 
 @pytest.mark.parametrize("accepted", [1, 2, 4])
-def test_a_rejection_leaves_the_bits_of_a_pass_over_the_accepted_rows(engine, accepted):
+def test_a_rejection_leaves_the_state_of_a_pass_over_the_accepted_rows(engine, accepted):
     state, rows = through(engine, PROMPTS[0]).state_after(7), [4, 60, 61, 62, 63]
     before = bits(state)
-    expected = bits(through(engine, rows[:accepted], state).state_after(accepted))
+    expected = contents(through(engine, rows[:accepted], state).state_after(accepted))
     step = through(engine, rows, state, scored=5)
     delivered = engine.session.delivered.copy()
-    assert bits(step.state_after(accepted)) == expected
+    with engine.on_device():
+        assert_same(engine, contents(step.state_after(accepted)), expected)
     assert engine.session.delivered == delivered
     assert bits(state) == before
 
@@ -93,7 +123,7 @@ def test_a_mark_gives_the_state_in_the_middle_of_a_pass(engine):
     marked = through(engine, PROMPTS[0], marks=[2, 6])
     for rows in (2, 6, 7):
         alone = through(engine, PROMPTS[0][:rows])
-        assert bits(marked.state_after(rows)) == bits(alone.state_after(rows))
+        assert_same(engine, contents(marked.state_after(rows)), contents(alone.state_after(rows)))
 
 
 def test_rows_that_leave_at_any_layer_rejoin_a_later_pass_there(engine):
@@ -105,8 +135,8 @@ def test_rows_that_leave_at_any_layer_rejoin_a_later_pass_there(engine):
         engine.run([leaver, stayer], Profile(), lambda s: s is stayer or s.layer < layer)  # noqa: B023
         assert (leaver.layer, leaver.logits) == (layer, None)
         engine.run([joiner, leaver], Profile())
-        np.testing.assert_array_equal(leaver.logits, first)
-        np.testing.assert_array_equal([stayer.logits, joiner.logits], [second, second])
+        for step, expected in ((leaver, first), (stayer, second), (joiner, second)):
+            assert_same_logits(engine, step.logits, expected)
 
 
 def test_a_pass_that_fails_inside_a_layer_can_be_taken_up_again(engine, monkeypatch):

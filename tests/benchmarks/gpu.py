@@ -1,0 +1,194 @@
+"""The MLX back end on a GPU, on the filled K3-shaped checkpoint, beside what limits it."""
+
+import argparse
+import collections
+import contextlib
+import ctypes
+import mmap
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from benchmarks import k3_shaped
+from benchmarks.measuring import fresh_home, spread
+from deltafin.client import load
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.daemon.settings import require_true_float32
+from support.running import Notes
+
+MATRIX = 12288, 7168
+"""A whole projection of K3, since a launch takes as long as the product with one unit."""
+READ = 16 << 20
+PLANS = {
+    "drive": ("2GB", "off"),
+    "link": ("24GB", "off"),
+    "part": ("2GB", "7GB"),
+    "kept": ("2GB", "auto"),
+}
+"""The daemon's memory and the GPU's. Only CUDA has the second."""
+
+
+def _seconds(action):
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def _median_seconds(action, runs=5):
+    action()
+    return statistics.median(_seconds(action) for _ in range(runs))
+
+
+def drive_rate(folder, seconds=3):
+    """Random direct reads of 16 MiB, four at a time, as in the fio job of the other benchmarks."""
+    shards = [shard for shard in folder.glob("*.safetensors") if shard.stat().st_size > 10**9]
+
+    def read(seed):
+        random, buffer, done = np.random.default_rng(seed), mmap.mmap(-1, READ), 0
+        while time.perf_counter() < started + seconds:
+            shard = shards[random.integers(len(shards))]
+            descriptor = os.open(shard, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+            offset = int(random.integers(shard.stat().st_size // READ)) * READ
+            done += os.preadv(descriptor, [buffer], offset)
+            os.close(descriptor)
+        return done
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(4) as pool:
+        return sum(pool.map(read, range(4))) / (time.perf_counter() - started)
+
+
+def link_rate(size=1 << 30):
+    """CUDA's own copy of a gigabyte of pinned memory."""
+    cuda, context, host, device = ctypes.CDLL("libcuda.so.1"), *(ctypes.c_void_p() for _ in "123")
+
+    def call(name, *arguments):
+        assert not getattr(cuda, name)(*arguments), name
+
+    call("cuInit", 0)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call("cuCtxSetCurrent", context)
+    call("cuMemAllocHost_v2", ctypes.byref(host), ctypes.c_size_t(size))
+    call("cuMemAlloc_v2", ctypes.byref(device), ctypes.c_size_t(size))
+    seconds = _median_seconds(lambda: call("cuMemcpyHtoD_v2", device, host, ctypes.c_size_t(size)))
+    call("cuMemFreeHost", host)
+    call("cuMemFree_v2", device)
+    return size / seconds
+
+
+def products():
+    import mlx.core as mx
+
+    from deltafin.client.kernels.gpu_product import GpuProduct
+
+    product = GpuProduct(sys.exit)
+    pieces = [mx.random.normal(MATRIX).astype(mx.bfloat16) for _ in range(8)]
+    print(f"Microseconds for a BF16 matrix of {pieces[0].nbytes / 1e6:.0f} MB that is on the GPU")
+    for rows in (1, 4, 8, 16):
+        x = mx.random.normal((rows, MATRIX[1]))
+        mx.eval(x, pieces)
+        ours, theirs = (
+            _median_seconds(lambda: mx.eval([times(x, w) for w in pieces])) / len(pieces)  # noqa: B023
+            for times in (product, lambda x, w: x @ w.T)
+        )
+        print(f"  {rows:2} rows: {ours * 1e6:.0f}, against {theirs * 1e6:.0f} for MLX's product")
+
+
+@contextlib.contextmanager
+def _syncs():
+    """Counts the waits after which the GPU has nothing queued, other than a router's."""
+    import mlx.core as mx
+
+    count, evaluate = collections.Counter(), mx.eval
+
+    def counting(*arrays):
+        caller = sys._getframe(1)
+        if not caller.f_code.co_filename.endswith("pending.py"):
+            count["syncs"] += 1
+        elif len(caller.f_locals["self"]._groups) == 2:
+            count["syncs"] += caller.f_back.f_back.f_code.co_name != "logits"
+        evaluate(*arrays)
+
+    with mock.patch.object(mx, "eval", counting):
+        yield count
+
+
+def answer(folder, name, tokens, limits):
+    """Answers twice, so that kernels are compiled and caches full, and times the second."""
+    import mlx.core as mx
+
+    backend, notes = "native" if name == "native" else "mlx", Notes()
+    memory, on_gpu = PLANS.get(name, PLANS["drive"])
+    variables = {"DELTAFIN_GPU_MEMORY": on_gpu} if mx.cuda.is_available() else {}
+    prompt = np.random.default_rng(0).integers(0, 256, 84).tolist()
+    with (
+        mock.patch.dict(os.environ, variables if backend == "mlx" else {}),
+        fresh_home(),
+        load(folder, memory=memory, backend=backend, observer=notes) as model,
+    ):
+        engine = model._engine
+        session, layers = engine.session, engine.network.layers
+        if backend == "native":
+            return model.complete(prompt, max_new=tokens).finish().output_ids
+        model.complete(prompt, max_new=tokens).finish()
+        state, ids, profile = engine.network.make_cache(), [], Profile()
+
+        def advance(fed, profile):
+            ids.append(int(engine.forward(fed, state, profile).argmax()))
+
+        first = _seconds(lambda: advance(prompt, Profile()))
+        before = session.delivered.copy()
+        with _syncs() as count:
+            times = [_seconds(lambda: advance(ids[-1:], profile)) for _ in range(tokens - 1)]
+        moved = session.delivered - before
+    drive, whole = moved["drive"] / sum(times), moved.total() / sum(times)
+    print(f"## {name}: {notes.said('Back end')} {notes.said('Memory')}", *notes.warned, sep="\n")
+    print(f"  {len(prompt)}-token prompt: {first:.2f} s; a new token: {spread(times, 3)} s")
+    print(f"  from the drive: {drive / 1e9:.1f} GB/s, {drive / limits['drive']:.0%} of its limit")
+    share = f", {whole / limits['link']:.0%} of the link" if on_gpu == "off" and variables else ""
+    print(f"  weights used: {whole / 1e9:.1f} GB/s{share}")
+    print(f"  syncs a layer, besides the router's: {count['syncs'] / len(times) / layers:.1f}")
+    phases = (f"{phase} {seconds / len(times):.3f}" for phase, seconds in profile.seconds.items())
+    print(f"  seconds a token: {', '.join(phases)}")
+    print(f"  ids: {ids}", flush=True)
+    return ids
+
+
+def main():
+    cases = ["products", *PLANS, "native"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(cases)}")
+    parser.add_argument("--filled", type=Path, help="a checkpoint that k3_shaped made")
+    parser.add_argument("--tokens", type=int, default=9)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(cases):
+        parser.error(f"there is no case {unknown.pop()}")
+    require_true_float32()
+    import mlx.core as mx
+
+    if mx.default_device() != mx.gpu:
+        sys.exit("MLX has no GPU here.")
+    cases = options.cases or cases
+    if "products" in cases:
+        products()
+    if not (plans := [name for name in cases if name != "products"]):
+        return
+    with contextlib.ExitStack() as stack:
+        folder = options.filled or stack.enter_context(k3_shaped.temporary("filled"))
+        limits = {"drive": max(drive_rate(folder) for _ in range(2))}
+        limits |= {"link": link_rate()} if mx.cuda.is_available() else {}
+        print("Limits:", *(f"{name} {rate / 1e9:.1f} GB/s" for name, rate in limits.items()))
+        answers = {tuple(answer(folder, name, options.tokens, limits)) for name in plans}
+    if len(answers) != 1:
+        sys.exit(f"The ids differ: {answers}")
+    print(f"The ids are equal in: {', '.join(plans)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""A GPU with memory of its own: the real one under CUDA, and else a stand-in that reads late."""
+
+import itertools
+import os
+import signal
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deltafin.client import DeltafinError, load
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.keeping import Keep
+from deltafin.client.kernels import choice
+from deltafin.client.kernels.mlx_backend import MlxBackend
+from deltafin.client.kernels.pending import Pending
+from deltafin.client.leases import Lease
+from deltafin.client.passes import Step
+from deltafin.daemon.protocol import find_daemon
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.sizes import GIB
+from support.gpus import lazy_product, lazy_upload, read_late
+from support.running import Notes, catalog_of, slots, trace
+from support.stock import stock_greedy
+
+PROMPT = [5, 80, 113, 7, 42, 200, 9]
+
+
+@pytest.fixture
+def card(home, monkeypatch):
+    """Call it to load a model, with that `gpu_memory` and that much free on the GPU."""
+    real, is_real = choice._gpu, mx.cuda.is_available()
+    if not is_real:
+        read_late(monkeypatch)
+        monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(mx, "enable_compile", lambda: None)
+
+    def loaded(folder, gpu_memory="auto", free=8 * GIB, **options):
+        def gpu(observer):
+            if is_real:
+                found = real(observer)
+                return choice.replace(found, card=choice.Card(free, found.card.upload))
+            pending = Pending(1 << 20)
+            backend = MlxBackend(mx.Device(mx.cpu), "", None, lazy_product(None), pending)
+            return choice.Choice(backend, "", pending=pending, card=choice.Card(free, lazy_upload))
+
+        monkeypatch.setattr(choice, "_gpu", gpu)
+        monkeypatch.setenv("DELTAFIN_GPU_MEMORY", str(gpu_memory))
+        return load(folder, **options)
+
+    return loaded
+
+
+def held(model):
+    """The bytes of the arrays that are kept on the GPU."""
+    copies = model._engine.weights.lender.keep.copies.values()
+    return sum(array.nbytes for copy in copies for array in copy.slot.wrapped.values())
+
+
+@pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
+def test_what_is_kept_stays_within_the_setting_and_changes_no_bit(card, request, fixture):
+    folder, traces = request.getfixturevalue(fixture), []
+    catalog, (ids, logits) = catalog_of(folder), stock_greedy(folder, PROMPT, 4)
+    spine, experts = catalog.bytes_of(Kind.MATRIX), catalog.bytes_of(Kind.EXPERT)
+    for size in (0, spine // 2, spine + experts // 3):
+        with card(folder, f"{size}B" if size else "off", memory=slots(folder, 2)) as model:
+            traces.append(trace(model, PROMPT, 4))
+            assert size // 2 <= held(model) <= size
+        assert not held(model)
+        np.testing.assert_array_equal(traces[-1].logits, traces[0].logits)
+    assert traces[0].ids == ids
+    np.testing.assert_allclose(traces[0].logits, logits, atol=1e-3)
+
+
+def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
+    notes = Notes()
+    with card(tiny_k3, memory=slots(tiny_k3, 12), observer=notes) as model:
+        first, session, asked = trace(model, PROMPT, 3), model._engine.session, set()
+        want = session._leases.want
+        monkeypatch.setattr(session._leases, "want", lambda u, how: (asked.update(u), want(u, how)))
+        np.testing.assert_array_equal(trace(model, PROMPT, 3).logits, first.logits)
+        assert {session.catalog.kinds[unit] for unit in asked} == {Kind.LOOKUP}
+    assert notes.said("Memory").endswith("free) holds all of the spine and all of the experts.")
+    assert not notes.warned
+
+
+def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
+    """Its next use is announced while the GPU still holds the lease of the last."""
+    with card(tiny_granite, "off", memory=slots(tiny_granite, 8)) as model:
+        engine = model._engine
+        engine.forward(PROMPT, engine.network.make_cache(), Profile())
+        leases, spine = engine.session._leases, engine.session.catalog.of_kind(Kind.MATRIX)
+        with engine.session._lock:
+            assert {*leases._wanted, *leases.held} >= set(spine[:-1].tolist())
+            assert not any(lease.users for lease in leases.held.values())
+
+
+def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card, home, tiny_k3):
+    with card(tiny_k3, memory=slots(tiny_k3, 12)) as model:
+        engine, lender = model._engine, model._engine.weights.lender
+        expected, upload = trace(model, PROMPT, 1).logits, lender._upload
+        for at in (0, 7, 30, 61):
+            lender.keep.resize(0)
+            lender.keep.resize(GIB)
+            calls, step = itertools.count(), Step(PROMPT, engine.network.make_cache())
+
+            def failing(view, slot, at=at, calls=calls):
+                call = next(calls)
+                if call == at:
+                    raise KeyboardInterrupt
+                if call == at + 5 == 35:
+                    os.kill(find_daemon(home).pid, signal.SIGKILL)
+                return upload(view, slot)
+
+            lender._upload = failing
+            with pytest.raises(KeyboardInterrupt):
+                engine.run([step], Profile())
+            engine.run([step], Profile())
+            np.testing.assert_array_equal(step.logits, expected)
+        np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, expected)
+
+
+def test_a_prompt_takes_its_room_from_what_is_kept_and_gives_it_back(card, home, tiny_k3):
+    with card(tiny_k3) as model:
+        state = model._engine.session._reserve.state
+    with card(tiny_k3, free=GIB + state + slots(tiny_k3, 32 + 20)) as model:
+        trace(model, PROMPT, 1)
+        allowance, before = model._engine.allowance, held(model)
+        assert slots(tiny_k3, 10) < before <= slots(tiny_k3, 20)
+        allowance.chunk_rows(4096, 100_000, 4096)
+        assert not held(model)
+        allowance.settle(7)
+        trace(model, PROMPT, 1)
+        assert held(model) == before
+    with pytest.raises(DeltafinError, match=r"The GPU has .* free.*--backend native"):
+        card(tiny_k3, free=state // 2)
+
+
+def test_the_setting_is_not_ignored_in_silence(home, tiny_granite, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_GPU_MEMORY", "1GB")
+    with load(tiny_granite, backend="native", observer=(notes := Notes())):
+        assert notes.warned == ["The gpu_memory setting has no effect, since CUDA is not in use."]
+
+
+def use(keep, units, pinned=()):
+    for unit in units:
+        keep.use(unit)
+        keep.offer(Lease(unit, None, {}, "memory", True), unit in pinned)
+
+
+def test_the_kept_spine_is_spread_evenly_over_what_the_daemon_does_not_pin():
+    keep = Keep(0, [10] * 400, range(400), [])
+    keep.resize(1000)
+    use(keep, range(400), pinned=range(0, 400, 2))
+    kept = sorted(keep.copies)
+    assert len(kept) == 100 and all(unit % 2 for unit in kept)
+    assert np.diff([0, *kept, 400]).max() <= 12
+    use(keep, range(400), pinned=range(0, 400, 2))
+    assert sorted(keep.copies) == kept
+
+
+def test_each_layer_keeps_the_experts_that_it_has_used_most_of_late():
+    keep = Keep(0, [10] * 17, [16], [list(range(8)), list(range(8, 16))])
+    keep.resize(50)
+    use(keep, [16, 8, 9, *[0, 1] * 20, *range(2, 8)])
+    assert set(keep.copies) == {16, 8, 9, 0, 1}
+    use(keep, [4, 5] * 20)
+    assert set(keep.copies) == {16, 8, 9, 4, 5}
+
+
+@given(st.lists(st.tuples(st.integers(0, 120), st.lists(st.integers(0, 11), max_size=30))))
+def test_it_never_holds_more_than_its_budget(steps):
+    sizes = [3, 17, 9, 12, *[8] * 8]
+    keep = Keep(0, sizes, range(4), [[4, 5, 6, 7], [8, 9, 10], []])
+    for budget, units in steps:
+        keep.resize(budget)
+        for unit in [11, *units]:
+            use(keep, [unit])
+            assert sum(sizes[unit] for unit in keep.copies) <= sum(keep.rooms) <= budget
