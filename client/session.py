@@ -153,10 +153,11 @@ class Session:
         return leases
 
     def take_kept(self, units: Collection[int]) -> list[Lease] | None:
-        """As `take` of all the units, if that needs neither a wait nor a message."""
+        """As `take` of all the units, if that needs no wait and has no warning to show."""
         with self._lock:
-            if leases := self._leases.reuse(units):
+            if leases := None if self._notes else self._leases.reuse(units):
                 self.delivered["memory"] += sum(map(self.sizes.__getitem__, units))
+                self._flush()
         return leases
 
     def take_one(self, units: Collection[int]) -> list[Lease]:

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.control import ask_daemon
+from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.text.chat import ChatRequest
 from deltafin.tiers.catalog import Kind
 from support.checkpoints import make_granite
@@ -95,6 +95,26 @@ def test_a_pass_reads_no_unit_twice_and_not_the_whole_embedding(home, tiny_k3, c
     assert sum(catalog.kinds[u] is Kind.LOOKUP for u in taken) < len(catalog.of_kind(Kind.LOOKUP))
     # Beyond those, only the start of the next pass, which is read ahead.
     assert len(taken) <= read <= len(taken) + count // 3
+
+
+def test_a_model_that_is_all_kept_still_hears_warnings_and_outlives_its_daemon(home, tiny_granite):
+    notes = Notes()
+    with load(tiny_granite, observer=notes, draft="off", saved_state=False) as model:
+
+        def answer():
+            return model.complete([1, 2, 3], max_new=5).finish()
+
+        first, warm = answer(), answer()
+        assert warm.stats.bytes["drive"] == 0
+        assert warm.stats.bytes["memory"] == sum(first.stats.bytes.values())
+        model._engine.session._notes.append("A drive is slow.")
+        assert answer().output_ids == first.output_ids
+        assert notes.warned == ["A drive is slow."]
+        stop_daemon(home)
+        wait_until(lambda: model._engine.session._link is None)
+        again = answer()
+    assert again.output_ids == first.output_ids
+    assert again.stats.bytes["drive"] > 0
 
 
 def test_the_profile_accounts_for_the_time_and_the_bytes(home, tiny_k3):
