@@ -31,7 +31,7 @@ def warm(options: WarmOptions, as_json: bool) -> None:
         raise InputError("--plan changes nothing, so it goes with neither --fetch nor --convert.")
     budget = None if options.budget is None else parse_size(options.budget)
     settings = announced_settings(model=options.model)
-    origin, traces = settings.origin(), [Path(trace).expanduser() for trace in options.traces]
+    origin, traces = settings.local_origin(), [Path(trace).expanduser() for trace in options.traces]
     plan = make_plan(settings.home, origin.name, traces, budget)
     for warning in plan.warnings:
         say(f"warning: {warning}")

@@ -80,7 +80,7 @@ def check_hub(settings: Settings, scratch: Path) -> Iterator[Finding]:
 
 def _try_hub(settings: Settings) -> Finding:
     """Asks for a few bytes of the default model, or of Granite if that is a folder."""
-    origin = settings.origin()
+    origin = settings.local_origin()
     origin = Origin(ALIASES["granite"]) if origin.is_folder else origin
     hub, revision = open_request(settings, origin).hub, REVISIONS.get(origin.name)
     files = ["model.safetensors", "model.safetensors.index.json"]
