@@ -31,9 +31,11 @@ def test_matmul_matches_float64_on_odd_shapes(variant, rng, kind):
     for n, m, k in [*shapes, (1, 5, 33792), (0, 4, 32), (2, 0, 32), (2, 3, 0), (9, 3, 0)]:
         weight, exact = make_weight(rng, kind, m, fit(kind, k))
         x = normal(rng, n, fit(kind, k))
-        # Against the size of its terms, since a single sum may cancel to almost nothing.
-        size = np.sqrt(x**2 @ (exact**2).T)
-        assert (np.abs(matmul(x, weight) - x @ exact.T) <= 3e-6 * size).all()
+        found, expected = matmul(x, weight), x @ exact.T
+        assert (np.abs(found - expected) <= 3e-6 * np.sqrt(x**2 @ (exact**2).T)).all()
+        # An affine group's one sum may cancel to nothing, and then says nothing of its size.
+        if expected.size > 1 or kind in (*PLAIN_FORMATS, "mxfp4", "int8"):
+            assert_close(found, expected)
 
 
 def test_every_16_bit_weight_decodes_exactly(variant):
