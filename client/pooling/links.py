@@ -14,8 +14,11 @@ from deltafin.client.leases import Array
 from deltafin.client.pooling.orders import Answer, Hint, Order, Part
 from deltafin.client.pooling.ring import Ring
 from deltafin.client.pooling.watchdog import LAST_WORDS_S, Ending, Watchdog
+from deltafin.tiers.sizes import KIB
 
 _LENGTH = struct.Struct("<Q")
+BUFFERED = 32 * KIB
+"""An array that any TCP buffer holds goes before its message, so the receiver never spins."""
 NOTHING: Array = np.zeros(0, np.float32)
 
 Message = TypeVar("Message", Order, Answer)
@@ -41,8 +44,10 @@ class Link:
     def send(self, message: Order | Answer, values: Array = NOTHING) -> None:
         data = msgspec.msgpack.encode(message)
         with self._whole():
+            if 0 < values.nbytes <= BUFFERED:
+                self._ring.send(values, self.host)
             self._wire.sendall(_LENGTH.pack(len(data)) + data)
-            if values.size:
+            if values.nbytes > BUFFERED:
                 self._ring.send(values, self.host)
             self.is_answer_due = isinstance(message, Order)
         self._count(data, values)

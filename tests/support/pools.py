@@ -72,8 +72,8 @@ class Hosts:
             for rank, (command, home) in enumerate(zip(commands, self.homes, strict=False))
         ]
 
-    def pid(self, host: int) -> int:
-        return int((self.root / f"pid{host - 1}").read_text())
+    def kill(self, host: int) -> None:
+        os.kill(int((self.root / f"pid{host - 1}").read_text()), signal.SIGKILL)
 
     def _start(self, command, variables) -> subprocess.Popen:
         variables = {name: str(value) for name, value in variables.items()}

@@ -1,0 +1,146 @@
+"""A pool, started by the real `mlx.launch`, answers as one host does."""
+
+import json
+import urllib.request
+
+import numpy as np
+import pytest
+
+from deltafin.client import Observer, load
+from deltafin.client.jobs import open_request, run_job
+from deltafin.daemon.protocol import Setup
+from deltafin.daemon.settings import load_settings
+from deltafin.tiers.catalog import Kind
+from deltafin.tiers.census import census
+from deltafin.tiers.host_share import HostShare
+from deltafin.tiers.names import Origin
+from deltafin.tiers.owners import owned_by
+from support.pools import TRACER
+from support.running import catalog_of, command, slots, trace
+from support.store import REPO, unit_files
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def traced(pool, runs):
+    """Each run's results, once its logits are seen to have the bits of one host's."""
+    (pool.root / "runs.json").write_text(json.dumps(runs))
+    out, err = pool.run(*TRACER, pool.root / "runs.json", pool.root / "logits.npz")
+    assert not err
+    logits = np.load(pool.root / "logits.npz")
+    for number, run in enumerate(runs):
+        with load(**run["load"]) as alone:
+            for index, (prompt, steps) in enumerate(run["prompts"]):
+                expected = trace(alone, prompt, steps).logits
+                np.testing.assert_array_equal(logits[f"{number}-{index}"], expected)
+    return json.loads(out)
+
+
+def assert_even(used, tier=None):
+    sizes = np.array([each.get(tier, 0) if tier else sum(each.values()) for each in used])
+    assert sizes.min() > 0
+    np.testing.assert_allclose(sizes, sizes.mean(), rtol=0.1)
+
+
+def cases_of(path):
+    return {case["name"]: case for case in json.loads(path.read_text())["cases"]}
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.stress), 4])
+def test_installed_shares_give_the_tiny_k3s_reference_ids_and_read_evenly(
+    hosts, hub, shared, count
+):
+    folder, pool = shared / "k3/tiny", hosts(count)
+    case, catalog = cases_of(shared / "k3/tiny-golden.json")["medium"], catalog_of(folder)
+    hub.publish(REPO, folder)
+    shares = [HostShare(host + 1, count) for host in range(count)]
+    for home, share in zip(pool.homes, shares, strict=True):
+        settings = load_settings(home=home.root, memory=slots(folder, 12))
+        request = Setup(open_request(settings, Origin(REPO)), "full", host_share=share)
+        run_job(settings, request, Observer())
+    run = {"load": {"model": REPO, "backend": "native"}, "prompts": [(case["prompt_ids"], 8)]}
+    (result,) = traced(pool, [run])
+    assert result["ids"] == [case["greedy_ids"][:8]]
+    assert_even(result["bytes"], "drive")
+    for home, share, used in zip(pool.homes, shares, result["bytes"], strict=True):
+        assert "remote" not in used
+        assert len(unit_files(home.root)) == owned_by(share, catalog).sum()
+
+
+@pytest.mark.shared
+@pytest.mark.granite
+@pytest.mark.parametrize(
+    "count", [pytest.param(2, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.stress)]
+)
+def test_granite_gives_its_reference_ids_and_each_host_reads_its_share(
+    hosts, shared, granite_files, count
+):
+    cases = list(cases_of(shared / "granite/golden.json").values())[:2]
+    prompts = [(case["prompt_ids"], 6) for case in cases]
+    options = {"model": str(granite_files), "backend": "native", "memory": "600MB"}
+    (result,) = traced(hosts(count), [{"load": options, "prompts": prompts}])
+    assert result["ids"] == [case["output_ids"][:6] for case in cases]
+    assert_even(result["bytes"])
+    assert_even(result["bytes"], "drive")
+
+
+@pytest.mark.stress
+def test_other_models_back_ends_and_spines_follow_each_other_in_one_pool(
+    hosts, home, hub, tiny_granite, tiny_k3
+):
+    pool, prompts = hosts(3), [([5, 6, 7, 8, 9], 4)]
+    hub.publish(REPO, tiny_k3)
+    for number, each in enumerate([home, *pool.homes]):
+        settings, share = load_settings(home=each.root), HostShare(number, 3) if number else None
+        request = Setup(open_request(settings, Origin(REPO)), spine="int8", host_share=share)
+        run_job(settings, request, Observer())
+    # The first `load` has the workers' settings too.
+    options = [{"model": model, "backend": "mlx"} for model in (str(tiny_granite), REPO)]
+    results = traced(pool, [{"load": each, "prompts": prompts} for each in options])
+    assert any(line.startswith("Spine: int8") for line in results[1]["said"])
+    assert sum("Back end: mlx" in line for line in results[1]["said"]) == 3
+
+
+@pytest.mark.stress
+def test_a_streaming_host_fetches_pins_and_guesses_nothing_of_anothers(hosts, hub, tiny_k3):
+    pool, catalog = hosts(2), catalog_of(tiny_k3)
+    hub.publish(REPO, tiny_k3)
+    # Room for half of the spine, but not for all.
+    memory = slots(tiny_k3, len(catalog.of_kind(Kind.MATRIX)) * 9 // 10)
+    arguments = "--model", REPO, "--max-new", 24, "--memory", memory
+    _, err = pool.run(*command("deltafin", "complete", "Hello there", *arguments))
+    assert err.count("holds all of the spine") == 2
+    for number, home in enumerate(pool.homes):
+        own = np.flatnonzero(owned_by(HostShare(number + 1, 2), catalog))
+        assert census(home)[0].experts_local
+        assert set(unit_files(home.root)) <= {catalog.key(unit) for unit in own}
+
+
+@pytest.mark.stress
+def test_a_conversation_a_batch_and_a_server_sample_as_one_host_does(hosts, tiny_granite, tmp_path):
+    pool, messages = hosts(2), [{"role": "user", "content": "Hello"}]
+    with load(tiny_granite) as alone:
+        expected = alone.chat(messages, max_new=8, temperature=1.0, seed=3).finish()
+    flags = "--model", tiny_granite, "--max-new", 8, "--temperature", 1, "--seed", 3, "--json"
+
+    chat = pool.launch(*command("deltafin", "chat", *flags))
+    out, err = chat.communicate("Hello\n/exit\n", timeout=240)
+    assert json.loads(out)["output_ids"] == expected.output_ids and "[WARN]" not in err
+
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps({"messages": messages}) + "\n" + json.dumps({"prompt": "Hi"}))
+    pool.run(*command("deltafin", "batch", source, target, *flags))
+    results = [json.loads(line) for line in target.read_text().splitlines()]
+    assert len(results) == 2 and expected.output_ids in [each["output_ids"] for each in results]
+
+    server = pool.launch(*command("deltafin", "serve", "--model", tiny_granite, "--port", 0))
+    url = next(line for line in server.stderr if "Serving" in line).split(" at ")[1].split(",")[0]
+    body = {"model": "any", "messages": messages, "max_tokens": 8, "temperature": 1, "seed": 3}
+    request = urllib.request.Request(
+        f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        assert json.load(reply)["choices"][0]["message"]["content"] == expected.text
+    pool.kill(2)
+    assert "error: Host 2 of 2 (127.0.0.1) is lost" in server.communicate(timeout=60)[1]
