@@ -136,7 +136,7 @@ def test_a_conversation_a_batch_and_a_server_sample_as_one_host_does(hosts, tiny
 
     server = pool.launch(*command("deltafin", "serve", "--model", tiny_granite, "--port", 0))
     url = next(line for line in server.stderr if "Serving" in line).split(" at ")[1].split(",")[0]
-    body = {"model": "any", "messages": messages, "max_tokens": 8, "temperature": 1, "seed": 3}
+    body = {"model": tiny_granite.name, "messages": messages, "max_tokens": 8, "temperature": 1, "seed": 3}
     request = urllib.request.Request(
         f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
