@@ -39,7 +39,7 @@ CACHES = {"64 GB": 45e9, "128 GB": 90e9}
 DRIVE = 6e9
 MULTIPLY = 300e9
 LINK = 2e9
-ROUND_TRIP_S = 0.5e-3
+ROUND_TRIP_S = 1e-3  # About what `measure` finds on loopback.
 
 
 @dataclass
