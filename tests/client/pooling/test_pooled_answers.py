@@ -15,6 +15,9 @@ from deltafin.tiers.census import census
 from deltafin.tiers.host_share import HostShare
 from deltafin.tiers.names import Origin
 from deltafin.tiers.owners import owned_by
+from support.checkpoints import make_family, make_granite
+from support.family_plans import CONFIGS
+from support.quantizing import quantize
 from support.pools import TRACER
 from support.running import catalog_of, command, slots, trace
 from support.store import REPO, unit_files
@@ -100,6 +103,15 @@ def test_other_models_back_ends_and_spines_follow_each_other_in_one_pool(
     results = traced(pool, [{"load": each, "prompts": prompts} for each in options])
     assert any(line.startswith("Spine: int8") for line in results[1]["said"])
     assert sum("Back end: mlx" in line for line in results[1]["said"]) == 3
+
+
+@pytest.mark.stress
+def test_every_family_and_a_quantized_checkpoint_have_one_hosts_logits(hosts, tmp_path):
+    folders = [make_family(tmp_path / family, family) for family in CONFIGS]
+    wide = make_granite(tmp_path / "wide", hidden_size=128, intermediate_size=64)
+    options = [{"model": str(each)} for each in (*folders, quantize(wide, tmp_path / "4bit"))]
+    results = traced(hosts(2), [{"load": each, "prompts": [([5, 6, 7], 3)]} for each in options])
+    assert all(all(result["bytes"]) for result in results)
 
 
 @pytest.mark.stress

@@ -13,7 +13,7 @@ from deltafin.tiers.headers import Stored
 from deltafin.tiers.host_share import WHOLE, HostShare
 from deltafin.tiers.owners import owned_by, owners
 from deltafin.warmer.plan import make_plan
-from support.running import catalog_of
+from support.running import catalog_of, run, run_json
 from support.store import REPO, unit_files
 
 FIRST, SECOND = HostShare(1, 2), HostShare(2, 2)
@@ -134,3 +134,12 @@ def test_a_share_with_an_int8_spine_has_every_original_that_it_is_rounded_from(s
     done = store.run(Verify)
     assert not done.problems and not any("not compared" in line for line in done.lines)
     assert census(home)[0].experts_local == census(home)[0].experts_total
+
+
+def test_the_commands_name_the_share(home, hub, tiny_k3):
+    hub.publish(REPO, tiny_k3)
+    result = run("deltafin", "setup", REPO, "--share", "1/2")
+    assert "share 1/2 of test/k3" in result.stderr and "ready for host 1 of 2" in result.stderr
+    assert "share 1/2" in run("deltafin", "status").stdout
+    plan = run_json("deltafin", "setup", REPO, "--share", "1/4", "--dry-run")
+    assert plan["share"] == "1/4" and plan["bytes_outside_share"] > plan["bytes_to_fetch"]
