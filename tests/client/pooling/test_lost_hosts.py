@@ -10,15 +10,15 @@ import time
 import pytest
 
 from deltafin.client import Observer, load
-from deltafin.client.pooling.fingerprint import fingerprint
-from deltafin.client.session import Session
-from deltafin.daemon.settings import load_settings
-from deltafin.tiers.names import Origin
 from deltafin.client.pooling import watchdog
+from deltafin.client.pooling.fingerprint import fingerprint
 from deltafin.client.pooling.places import Place, find_place
 from deltafin.client.pooling.watchdog import Ending, Note, Watchdog
+from deltafin.client.session import Session
+from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import PoolError
 from deltafin.tiers.host_share import HostShare
+from deltafin.tiers.names import Origin
 from support.checkpoints import make_granite
 from support.running import command
 
@@ -93,6 +93,7 @@ def test_the_leader_hears_through_a_neighbour_which_host_is_gone(monkeypatch, is
         leader.check()
 
 
+@pytest.mark.slow
 def test_a_killed_host_ends_the_launch_with_its_name_and_the_tokens_so_far(hosts, tiny_granite):
     pool = hosts(2)
     script = 'faults=(none dies-within); exec "$0" -m support.pool_host ${faults[MLX_RANK]} "$@"'
@@ -115,7 +116,9 @@ def test_a_killed_host_ends_the_launch_with_its_name_and_the_tokens_so_far(hosts
 )
 def test_the_leader_says_what_is_wrong_with_another_host(hosts, tiny_granite, fault, said):
     arguments = completing(tiny_granite, 200)
-    leader, worker = hosts(2).start_each(host_with("none", *arguments), host_with(fault, *arguments))
+    leader, worker = hosts(2).start_each(
+        host_with("none", *arguments), host_with(fault, *arguments)
+    )
     code, _, err = ended(leader)
     assert code == 1 and err.splitlines()[-1].startswith(said)
     if not fault.startswith("stops"):
@@ -161,7 +164,9 @@ def test_a_conversation_goes_on_after_a_host_could_not_read(hosts, tiny_granite)
 @pytest.mark.stress
 def test_a_host_with_another_revision_is_refused(hosts, hub, tiny_granite, tmp_path):
     pool = hosts(2)
-    for home, folder in zip(pool.homes, (tiny_granite, make_granite(tmp_path / "b", seed=1)), strict=True):
+    for home, folder in zip(
+        pool.homes, (tiny_granite, make_granite(tmp_path / "b", seed=1)), strict=True
+    ):
         hub.publish("test/granite", folder)
         load("test/granite", home=home.root).close()
     _, out, err = ended(pool.launch(*command("deltafin", *completing("test/granite"))))

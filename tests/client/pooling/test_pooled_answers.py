@@ -1,5 +1,6 @@
 """A pool, started by the real `mlx.launch`, answers as one host does."""
 
+import contextlib
 import json
 import urllib.request
 
@@ -8,6 +9,7 @@ import pytest
 
 from deltafin.client import Observer, load
 from deltafin.client.jobs import open_request, run_job
+from deltafin.client.session import Session
 from deltafin.daemon.protocol import Setup
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog import Kind
@@ -17,8 +19,8 @@ from deltafin.tiers.names import Origin
 from deltafin.tiers.owners import owned_by
 from support.checkpoints import make_family, make_granite
 from support.family_plans import CONFIGS
-from support.quantizing import quantize
 from support.pools import TRACER
+from support.quantizing import quantize
 from support.running import catalog_of, command, slots, trace
 from support.store import REPO, unit_files
 
@@ -119,12 +121,15 @@ def test_a_streaming_host_fetches_pins_and_guesses_nothing_of_anothers(hosts, hu
     pool, catalog = hosts(2), catalog_of(tiny_k3)
     hub.publish(REPO, tiny_k3)
     # Room for half of the spine, but not for all.
-    memory = slots(tiny_k3, len(catalog.of_kind(Kind.MATRIX)) * 9 // 10)
-    arguments = "--model", REPO, "--max-new", 24, "--memory", memory
-    _, err = pool.run(*command("deltafin", "complete", "Hello there", *arguments))
-    assert err.count("holds all of the spine") == 2
+    spine = catalog.of_kind(Kind.MATRIX)
+    arguments = "--model", REPO, "--max-new", 24, "--memory", slots(tiny_k3, len(spine) * 9 // 10)
+    pool.run(*command("deltafin", "complete", "Hello there", *arguments))
     for number, home in enumerate(pool.homes):
-        own = np.flatnonzero(owned_by(HostShare(number + 1, 2), catalog))
+        share = HostShare(number + 1, 2)
+        session = Session(load_settings(home=home.root), Origin(REPO), Observer(), share)
+        with contextlib.closing(session):
+            assert session.reserve(2).pinned == catalog.sizes[spine] @ session.owned[spine]
+        own = np.flatnonzero(session.owned)
         assert census(home)[0].experts_local
         assert set(unit_files(home.root)) <= {catalog.key(unit) for unit in own}
 
@@ -148,7 +153,13 @@ def test_a_conversation_a_batch_and_a_server_sample_as_one_host_does(hosts, tiny
 
     server = pool.launch(*command("deltafin", "serve", "--model", tiny_granite, "--port", 0))
     url = next(line for line in server.stderr if "Serving" in line).split(" at ")[1].split(",")[0]
-    body = {"model": tiny_granite.name, "messages": messages, "max_tokens": 8, "temperature": 1, "seed": 3}
+    body = {
+        "model": tiny_granite.name,
+        "messages": messages,
+        "max_tokens": 8,
+        "temperature": 1,
+        "seed": 3,
+    }
     request = urllib.request.Request(
         f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
