@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 
 from deltafin.tiers.catalog import Kind
+from deltafin.tiers.spread import spread
 from deltafin.warmer.retention import Retention
-
-_GOLDEN = 0.6180339887498949
 
 Queue = dict[int, None]
 """Units, the least recently used first."""
@@ -18,9 +17,9 @@ class Eviction:
     def __init__(self, kinds: Sequence[Kind], layers: Sequence[int]) -> None:
         self._kinds = kinds
         spine = [unit for unit, kind in enumerate(kinds) if kind is Kind.MATRIX]
-        # Every prefix of this order is spread evenly over a pass, so the drive never idles,
+        # What is pinned is spread evenly over a pass, so the drive never idles,
         # and a change in the number pinned moves no other unit.
-        order = sorted(range(len(spine)), key=lambda place: place * _GOLDEN % 1)
+        order = spread(len(spine)).tolist()
         self._ranks = {spine[place]: rank for rank, place in enumerate(order)}
         self._pinned_count = 0
         self._streamed: Queue = {}

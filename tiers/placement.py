@@ -8,8 +8,8 @@ import numpy.typing as npt
 
 from deltafin.tiers.catalog import Indices
 from deltafin.tiers.payload import Mask
+from deltafin.tiers.spread import spread
 
-GOLDEN = 0.6180339887498949
 TOLERANCE = 1.1
 """A drive keeps this much more than its share, so that noise in a speed moves nothing."""
 HOT_PART = 20
@@ -37,8 +37,7 @@ def place(
     experts will come, whose room the replicas leave alone.
     """
     first = len(units) - len(heat)
-    # Every stretch of this order is spread over the layers, so each layer uses all drives.
-    order = np.argsort(np.arange(len(units)) * GOLDEN % 1)
+    order = spread(len(units))  # So that each layer uses all drives.
     order = order[units[order]]
     spine, experts = order[order < first], order[order >= first]
     plan = _Plan(sites)
