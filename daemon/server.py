@@ -27,11 +27,12 @@ from deltafin.daemon.segments import Segments
 from deltafin.daemon.sessions import Sessions, Wishes
 from deltafin.daemon.settings import Settings
 from deltafin.daemon.share import Plant
-from deltafin.daemon.watching import Watcher, mount_folders
+from deltafin.daemon.watching import Watcher
 from deltafin.tiers import machine
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
 from deltafin.tiers.hosts import parse_address
+from deltafin.tiers.mounts import mount_folders
 from deltafin.tiers.names import Hub
 from deltafin.tiers.sizes import format_size
 from deltafin.warmer.intake import Intake

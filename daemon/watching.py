@@ -1,9 +1,6 @@
 """Notices when config.toml changes, and when a volume is mounted."""
 
 import logging
-import os
-import pwd
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -24,13 +21,6 @@ SWEEP_S = 10.0
 
 OnSettings = Callable[[Settings, Settings], None]
 """Told what config.toml said before, and what it says now."""
-
-
-def mount_folders() -> list[Path]:
-    if sys.platform == "darwin":
-        return [Path("/Volumes")]
-    own = [Path(root, name) for root in ("/media", "/run/media") for name in _user_names()]
-    return [Path("/media"), Path("/mnt"), *own]
 
 
 class _Bell(FileSystemEventHandler):
@@ -102,10 +92,3 @@ class Watcher:
             return None
         self._complaint = None
         return settings
-
-
-def _user_names() -> list[str]:
-    try:
-        return [pwd.getpwuid(os.getuid()).pw_name]
-    except KeyError:
-        return []

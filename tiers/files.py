@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from deltafin.tiers.errors import StoreError
+from deltafin.tiers.mounts import absent_volume
 
 PARTIAL = ".partial"
 
@@ -21,6 +22,11 @@ Record = TypeVar("Record", bound=msgspec.Struct)
 def private_folder(path: Path) -> Path:
     """Makes `path` a folder that only this user can enter."""
     try:
+        if not path.exists() and (point := absent_volume(path)):
+            raise StoreError(
+                f"Nothing is mounted on {point}: plug its drive in, or make the folder {path} "
+                "if it is meant to be on the boot disk."
+            )
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = path.stat()
         if status.st_uid != os.geteuid():

@@ -1,5 +1,6 @@
 """Appends records to a trace file, without ever holding up or failing an answer."""
 
+import errno
 import logging
 import os
 import threading
@@ -12,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from deltafin.tiers.files import open_private, sync
+from deltafin.tiers.mounts import absent_volume
 from deltafin.warmer.routing import Routing
 from deltafin.warmer.traces import VERSION, Ids
 
@@ -86,6 +88,8 @@ class TraceWriter:
 
     def _append(self, data: bytes) -> None:
         """Opens the file each time, so that it can be moved, emptied or deleted meanwhile."""
+        if not self.path.parent.exists() and (point := absent_volume(self.path.parent)):
+            raise OSError(errno.ENODEV, f"nothing is mounted on {point}")
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(self.path, "a+b", opener=open_private) as file:
             size = os.fstat(file.fileno()).st_size
