@@ -1,10 +1,9 @@
-"""One model's slots: admits wants, grants and recalls leases, and evicts. No I/O.
+"""Lends out one model's slots: admits wants, and grants and recalls leases. No I/O.
 
 A slot is reused only when no lease and no read is on it. Leases outside the reserves are
 capped, so a client always gets its reserve, whatever the others hold and however long.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -12,6 +11,7 @@ from deltafin.daemon.eviction import Eviction
 from deltafin.daemon.leases import Cause, Entry, Hold, Holder, Lease, Slot, Standing, Tally
 from deltafin.daemon.planner import Terms, terms_for
 from deltafin.daemon.protocol import Failure, Grant, Urgency
+from deltafin.daemon.slots import Slots
 from deltafin.tiers.catalog import Kind
 
 
@@ -39,18 +39,13 @@ class Pool:
         self.holders: list[Holder] = []
         self.terms = Terms()
         self.tally = Tally()
-        self.entries: dict[int, Entry] = {}
-        self.occupied: Counter[int] = Counter()
-        """Each segment's slots in use, including those of a segment that is being retired."""
-        self.held: dict[Slot, bool] = {}
-        """The slots of hung reads, and whether each can be used again afterwards."""
         self.is_starved = False
         """A want has room in its reserve, and yet no slot."""
         self._kinds = kinds
         self._effects = effects
         self._eviction = Eviction(kinds, layers)
-        self._free: list[Slot] = []
-        self._experts = 0
+        self.slots = Slots(kinds, self._eviction, effects.grow)
+        self.entries = self.slots.entries
 
     @property
     def reserved(self) -> int:
@@ -70,16 +65,11 @@ class Pool:
             if is_unfit or (is_over and standing.is_extra and not standing.is_settled):
                 self._recall(entry)
 
-    def add_slots(self, slots: list[Slot]) -> None:
-        self._free += reversed(slots)
-
     def retire(self, segment: int) -> None:
         """Empties a segment. Leases on it stay good until they are released."""
-        self._free = [slot for slot in self._free if slot.segment != segment]
-        self.held.update({slot: False for slot in self.held if slot.segment == segment})
-        for entry in [e for e in self.entries.values() if e.slot.segment == segment]:
+        for entry in self.slots.retire(segment):
             self._recall(entry)
-            self._detach(entry)
+            self.slots.detach(entry)
             self._settle(entry)
 
     def leave(self, holder: Holder) -> None:
@@ -133,10 +123,10 @@ class Pool:
     def refill(self, holder: Holder, unit: int) -> bool:
         """Reads an absent expert into a slot that neither the spine nor another unit needs."""
         terms = self.terms
-        is_full = self._experts >= terms.kept + terms.window - terms.pinned
-        if is_full or self.tally.extra >= terms.extra or not self._has_unused_slot():
+        is_full = self.slots.experts >= terms.kept + terms.window - terms.pinned
+        if is_full or self.tally.extra >= terms.extra or not (slot := self.slots.take_unused()):
             return False
-        self._read_unasked(holder, Entry(unit, self._free.pop(), cause=Cause.REFILL))
+        self._read_unasked(holder, Entry(unit, slot, cause=Cause.REFILL))
         return True
 
     def release(self, holder: Holder, units: Iterable[int]) -> None:
@@ -164,20 +154,12 @@ class Pool:
         for holder, lease in list(entry.leases.items()):
             holder.failures[entry.unit] = Failure(entry.unit, lease.ticket, message)
             self._end(holder, lease)
-        self._vacate(entry)
+        self.slots.vacate(entry)
 
     def hung(self, entry: Entry) -> None:
         """Its read may yet write to the slot. Those who wait are served first, through another."""
         self._want_again(entry)
-        self.held[entry.slot] = self.entries.get(entry.unit) is entry
-        if self.held[entry.slot]:
-            self._detach(entry)
-
-    def returned(self, slot: Slot) -> None:
-        """A hung read has ended."""
-        self.occupied[slot.segment] -= 1
-        if self.held.pop(slot):
-            self._free.append(slot)
+        self.slots.set_aside(entry)
 
     def refuse_waiting(self, message: str) -> None:
         for holder in self.holders:
@@ -214,7 +196,7 @@ class Pool:
             if slot is None:
                 self.is_starved = True
                 return False
-            self._enter(entry := Entry(unit, slot))
+            self.slots.enter(entry := Entry(unit, slot))
         lease = Lease(entry, queue.pop(unit), hold, urgency)
         entry.leases[holder] = holder.leases[unit] = lease
         holder.holds[hold] += 1
@@ -226,13 +208,8 @@ class Pool:
             self._grant(holder, lease, entry.starts, entry.tier)
         return True
 
-    def _enter(self, entry: Entry) -> None:
-        self.entries[entry.unit] = entry
-        self.occupied[entry.slot.segment] += 1
-        self._experts += self._kinds[entry.unit] is Kind.EXPERT
-
     def _read_unasked(self, holder: Holder, entry: Entry) -> None:
-        self._enter(entry)
+        self.slots.enter(entry)
         self.tally.recount(entry)
         # A guess is the first to go once it is no longer awaited, unless it was used.
         self._eviction.guess(entry.unit, is_wrong=entry.cause is Cause.GUESS)
@@ -269,22 +246,11 @@ class Pool:
             return self.terms.kept > self.terms.pinned
         return self._eviction.is_among_first(unit, min(self.terms.pinned, self.terms.kept))
 
-    def _has_unused_slot(self) -> bool:
-        if not self._free:
-            self.add_slots(self._effects.grow())
-        return bool(self._free)
-
     def _take_slot(self, for_reserve: bool) -> Slot | None:
-        if not self._has_unused_slot():
-            entries, coldest = self.entries, self._eviction.coldest
-            awaited = {unit for holder in self.holders for unit in holder.awaited}
-            unit = coldest(lambda u: entries[u].is_idle and u not in awaited, even_pinned=False)
-            if unit is None and for_reserve:
-                unit = coldest(lambda u: entries[u].is_idle, even_pinned=True)
-            if unit is None:
-                return None
-            self._vacate(entries[unit])
-        return self._free.pop()
+        if slot := self.slots.take_unused():
+            return slot
+        awaited = {unit for holder in self.holders for unit in holder.awaited}
+        return self.slots.evict(awaited, for_reserve)
 
     def _grant(self, holder: Holder, lease: Lease, starts: list[int], tier: str) -> None:
         self._effects.count(lease.entry, tier)
@@ -319,18 +285,6 @@ class Pool:
         if entry.starts is None:
             if self._effects.cancel(entry):
                 self._want_again(entry)
-                self._vacate(entry)
-        elif self.entries.get(entry.unit) is not entry:
-            self._vacate(entry)
-
-    def _detach(self, entry: Entry) -> None:
-        del self.entries[entry.unit]
-        self._experts -= self._kinds[entry.unit] is Kind.EXPERT
-        self._eviction.forget(entry.unit)
-
-    def _vacate(self, entry: Entry) -> None:
-        self.occupied[entry.slot.segment] -= 1
-        # An entry that was detached before lies in a retired segment.
-        if self.entries.get(entry.unit) is entry:
-            self._detach(entry)
-            self._free.append(entry.slot)
+                self.slots.vacate(entry)
+        elif not self.slots.is_attached(entry):
+            self.slots.vacate(entry)

@@ -93,10 +93,10 @@ class Share:
         self.quota = slots
         while sum(self._live.values()) > slots:
             self._retire(self._live.popitem()[0])
-        held = sum(slot.segment in self._live for slot in self.pool.held)
-        capacity = sum(self._live.values()) + self._room() - held
+        hung = sum(slot.segment in self._live for slot in self.pool.slots.hung)
+        capacity = sum(self._live.values()) + self._room() - hung
         self.pool.resize(capacity)
-        if self._overdraft and not held:  # Or each larger reserve would starve for a second.
+        if self._overdraft and not hung:  # Or each larger reserve would starve for a second.
             busy = sum(not entry.is_idle for entry in self.pool.entries.values())
             if capacity - busy >= self.pool.reserved:
                 while self._overdraft:
@@ -104,10 +104,10 @@ class Share:
 
     def drained(self) -> list[int]:
         """Takes the retired segments that have become empty."""
-        empty = [number for number in self._retiring if not self.pool.occupied[number]]
+        empty = [number for number in self._retiring if not self.pool.slots.occupied[number]]
         for number in empty:
             self._retiring.remove(number)
-            del self.pool.occupied[number]
+            del self.pool.slots.occupied[number]
         return empty
 
     def relieve(self, now: float) -> None:
@@ -121,7 +121,7 @@ class Share:
             self._starved_since = now
         elif now - self._starved_since > STARVATION_S:
             self._starved_since = None
-            if len(self._overdraft) < self.pool.reserved + len(self.pool.held):
+            if len(self._overdraft) < self.pool.reserved + len(self.pool.slots.hung):
                 self._overdraw()
 
     def grow(self) -> list[Slot]:
@@ -198,7 +198,7 @@ class Share:
         self.pool.loaded(entry, result.starts, result.tier.value)
 
     def _returned(self, entry: Entry) -> None:
-        self.pool.returned(entry.slot)
+        self.pool.slots.returned(entry.slot)
         self.set_quota(self.quota)
 
     def _room(self) -> int:
@@ -219,7 +219,7 @@ class Share:
             return
         log.warning("Memory is held and not given back: using %s more", format_size(size))
         self._overdraft.append(number)
-        self.pool.add_slots([Slot(number, 0)])
+        self.pool.slots.add([Slot(number, 0)])
 
 
 def _kinds(model: Model) -> list[Kind]:

@@ -59,9 +59,9 @@ class World:
         self.held.remove(slot)
         if len(self.made) == self.slots:
             self.pool.retire(slot.segment)
-        elif self.pool.held[slot]:
+        elif self.pool.slots.hung[slot]:
             self.made.append(slot)
-        self.pool.returned(slot)
+        self.pool.slots.returned(slot)
 
     def cancel(self, entry):
         if entry not in self.begun:
@@ -160,7 +160,7 @@ def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
         world.views[holder].clear()
         world.pool.leave(holder)
     assert vars(world.pool.tally) == {"extra": 0, "kept": 0, "settled": 0}
-    assert sum(world.pool.occupied.values()) == len(world.pool.entries)
+    assert sum(world.pool.slots.occupied.values()) == len(world.pool.entries)
 
 
 def test_clients_that_want_the_same_unit_share_one_read():
