@@ -44,8 +44,9 @@ from deltafin.tiers.owners import owned_by
 from deltafin.tiers.payload import Mask, slot_size
 from deltafin.tiers.quantized import refuse_int8
 from deltafin.tiers.remote import Repo
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.sources import FolderSource, RepoSource, Source
+from deltafin.tiers.sources import FolderSource, Source
 from deltafin.warmer.heat import Heat
 
 log = logging.getLogger(__name__)

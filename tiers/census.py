@@ -24,7 +24,7 @@ from deltafin.tiers.models import Manifest, Models
 from deltafin.tiers.names import Hub, short_name
 from deltafin.tiers.owners import installed_for
 from deltafin.tiers.payload import Mask
-from deltafin.tiers.sources import RepoSource
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.volumes import glance
 
 

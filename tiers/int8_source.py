@@ -24,7 +24,8 @@ from deltafin.tiers.imports import Import
 from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import Mask, Starts
-from deltafin.tiers.sources import Loaded, RepoSource, Source, Tier
+from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.sources import Loaded, Source, Tier
 from deltafin.tiers.spans import Span, read_spans
 from deltafin.tiers.upstream import listing
 

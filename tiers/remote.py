@@ -1,13 +1,10 @@
 """The remote tier: one revision of a hub repo, read by Range requests."""
 
 import contextlib
-import logging
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 
 from deltafin.tiers import payload
@@ -16,30 +13,10 @@ from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.headers import LARGEST_SMALL_FILE
 from deltafin.tiers.names import Hub, is_commit
 from deltafin.tiers.payload import Starts
-from deltafin.tiers.web import Failure, Response, Web, finishing
+from deltafin.tiers.retries import Passing, Retries, asked_pause
+from deltafin.tiers.web import Response, Web, finishing
 
-log = logging.getLogger(__name__)
-
-PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)
-"""Seconds before each new try."""
-TRIES_WHILE_UNREACHED = 2  # With no answer so far there is probably no network: say so soon.
-LONGEST_PAUSE = 300.0
 CHUNK = 512 * 1024
-
-
-Result = TypeVar("Result")
-
-
-class Unreachable(StoreError):
-    """The network or the hub is down, which may pass."""
-
-
-class _Passing(Exception):
-    """A failure that another try may cure. One with a `pause` is the hub's own trouble."""
-
-    def __init__(self, why: str, pause: float | None = None) -> None:
-        super().__init__(why)
-        self.pause = pause
 
 
 @dataclass(frozen=True)
@@ -71,7 +48,7 @@ class Repo:
         self._path = path or f"{name}/resolve/{revision}"
         self._addresses: dict[str, _Address] = {}
         self._resolving = threading.Lock()
-        self._reached = False
+        self._retries = Retries(name, self._endpoint)
         self._web = Web()
 
     def commit(self) -> str:
@@ -84,7 +61,7 @@ class Repo:
             hops = (*answer.before, answer.response)
             return next(filter(None, (hop.headers.get("X-Repo-Commit") for hop in hops)), "")
 
-        commit = self._retrying(ask)
+        commit = self._retries.run(ask)
         if not is_commit(commit):
             raise StoreError(
                 f"{self._endpoint} did not name the revision of {self.name}: check HF_ENDPOINT."
@@ -103,15 +80,15 @@ class Repo:
                         raise ModelError(f"{file} in {self.name} is absurdly large.")
                 return bytes(data)
 
-        return self._retrying(fetch)
+        return self._retries.run(fetch)
 
     def size(self, file: str) -> int | None:
-        address = self._retrying(lambda: self._resolve(file))
+        address = self._retries.run(lambda: self._resolve(file))
         return address.size if address else None
 
     def sha256(self, file: str) -> str | None:
         """The hub's hash of a whole shard, if it gives one."""
-        address = self._retrying(lambda: self._resolve(file))
+        address = self._retries.run(lambda: self._resolve(file))
         return address.sha256 if address else None
 
     def read(self, file: str, offset: int, length: int) -> bytes:
@@ -130,15 +107,15 @@ class Repo:
             done = 0
             for chunk in self._range(file, offset, len(target)):
                 if done + len(chunk) > len(target):
-                    raise _Passing("it sent more than was asked for")
+                    raise Passing("it sent more than was asked for")
                 target[done : done + len(chunk)] = chunk
                 done += len(chunk)
                 if on_chunk:
                     on_chunk(len(chunk))
             if done < len(target):
-                raise _Passing("it sent less than was asked for")
+                raise Passing("it sent less than was asked for")
 
-        self._retrying(fetch)
+        self._retries.run(fetch)
 
     def read_unit(self, catalog: Catalog, unit: int, slot: memoryview) -> Starts:
         extents = catalog.extents_of(unit)
@@ -156,12 +133,12 @@ class Repo:
             if response.status in (401, 403, 404, 410):
                 if self._addresses.get(file) is address:
                     self._addresses.pop(file, None)
-                raise _Passing(f"it answered {response.status}")
+                raise Passing(f"it answered {response.status}")
             # A server that ignores Range would send the whole shard.
             if response.status != 206:
-                raise _Passing(f"it answered a Range request with {response.status}")
+                raise Passing(f"it answered a Range request with {response.status}")
             if response.headers.get("Content-Range") != f"bytes {span}/{address.size}":
-                raise _Passing("it sent another range than was asked for")
+                raise Passing("it sent another range than was asked for")
             yield from response.stream(CHUNK, decode_content=False)
 
     def _resolve(self, file: str) -> _Address | None:
@@ -179,7 +156,7 @@ class Repo:
                 with finishing(self._send("GET", url, "bytes=0-0").response) as probe:
                     size = probe.headers.get("Content-Range", "").rpartition("/")[2]
             if not size.isdecimal():
-                raise _Passing(f"it did not give the size of {file}")
+                raise Passing(f"it did not give the size of {file}")
             address = self._addresses[file] = _Address(url, int(size), _sha256(answer))
             return address
 
@@ -199,7 +176,7 @@ class Repo:
             if self._token and urlsplit(url)[:2] == urlsplit(self._endpoint)[:2]:
                 headers["Authorization"] = f"Bearer {self._token}"
             response = self._web.send(method, url, headers)
-            self._reached = True
+            self._retries.is_reached = True
             location = response.get_redirect_location()
             onward = urljoin(url, location) if location else None
             commit = response.headers.get("X-Repo-Commit", self.revision)
@@ -211,7 +188,7 @@ class Repo:
                 return _Answer(response, url, onward, before)
             with finishing(response):
                 if is_passing:
-                    raise _Passing(f"it answered {response.status}", _asked_pause(response))
+                    raise Passing(f"it answered {response.status}", asked_pause(response))
                 if is_other or not onward:
                     raise StoreError(
                         f"{self._endpoint} serves revision {commit[:40]} of {self.name} in place "
@@ -219,7 +196,7 @@ class Repo:
                     )
             before.append(response)
             url = onward
-        raise _Passing("it redirects in a loop")
+        raise Passing("it redirects in a loop")
 
     def _is_absent(self, response: Response, file: str) -> bool:
         """Whether the repo is there and lacks the file. Any other refusal raises."""
@@ -242,24 +219,6 @@ class Repo:
             "private."
         )
 
-    def _retrying(self, attempt: Callable[[], Result]) -> Result:
-        for tries, pause in enumerate((*PAUSES, None), start=1):
-            try:
-                return attempt()
-            except (_Passing, Failure, ValueError) as error:
-                asked = error.pause if isinstance(error, _Passing) else None
-                if pause is None or (not self._reached and tries >= TRIES_WHILE_UNREACHED):
-                    is_down = isinstance(error, Failure) or asked is not None
-                    raise (Unreachable if is_down else StoreError)(
-                        f"{self.name} cannot be downloaded from {self._endpoint} "
-                        f"({_why(error)}): "
-                        "check the network connection and try again."
-                    ) from error
-                wait = max(pause, asked or 0)
-                log.info("Trying %s again in %g s: %s", self.name, wait, _why(error))
-                time.sleep(wait)
-        raise AssertionError("The last try returns or raises.")
-
 
 @contextlib.contextmanager
 def _briefly(lock: threading.Lock) -> Iterator[None]:
@@ -272,14 +231,6 @@ def _briefly(lock: threading.Lock) -> Iterator[None]:
             lock.release()
 
 
-def _why(error: BaseException) -> str:
-    """The innermost cause, without an address: a signed one is long, and a secret."""
-    while cause := error.__cause__:
-        error = cause
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return re.sub(r"\?\S{20,}", "", text)
-
-
 def _sha256(answer: _Answer) -> str | None:
     """Past a redirect, an ETag is the storage service's own, and may be another kind of hash."""
     tag = answer.response.headers.get("X-Linked-Etag")
@@ -287,11 +238,3 @@ def _sha256(answer: _Answer) -> str | None:
         tag = answer.response.headers.get("ETag")
     match = re.fullmatch(r'(?:W/)?"?([0-9a-f]{64})"?', tag or "")
     return match[1] if match else None
-
-
-def _asked_pause(response: Response) -> float:
-    """The seconds that `Retry-After` or `RateLimit` asks for."""
-    asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "")) or re.search(
-        r"\bt=(\d+)", response.headers.get("RateLimit", "")
-    )
-    return min(float(asked[1]), LONGEST_PAUSE) if asked else 0.0

@@ -14,7 +14,7 @@ from deltafin.tiers.host_share import WHOLE, HostShare
 from deltafin.tiers.owners import owned_by
 from deltafin.tiers.payload import Mask
 from deltafin.tiers.placement import Site, place
-from deltafin.tiers.sources import RepoSource
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.volumes import READERS
 
 

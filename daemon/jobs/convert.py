@@ -10,7 +10,7 @@ from deltafin.daemon.jobs.job import Job
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.files import PARTIAL, atomic_file
 from deltafin.tiers.imports import Import
-from deltafin.tiers.sources import RepoSource
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.spans import Span, read_spans
 from deltafin.tiers.upstream import EXPERTS, Upstream
 

@@ -11,7 +11,7 @@ from deltafin.daemon.jobs.job import Job
 from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.payload import Starts
-from deltafin.tiers.sources import RepoSource
+from deltafin.tiers.repo_source import RepoSource
 
 WORKERS = 6
 YIELD_S = 0.1

@@ -9,8 +9,8 @@ from deltafin.daemon.opening import Model
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
 from deltafin.tiers.drive import MARKER, Drive
 from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_need, format_size
-from deltafin.tiers.sources import RepoSource
 
 
 def change_drives(job: Job, request: ChangeDrives) -> Done:

@@ -20,8 +20,8 @@ from deltafin.tiers.catalog import Catalog, Extent
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.payload import Mask, Starts
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import MIB
-from deltafin.tiers.sources import RepoSource
 
 LABEL = "Comparing with the hub's hashes"
 AHEAD = 4

@@ -21,8 +21,8 @@ from deltafin.tiers.install import Imported
 from deltafin.tiers.models import parse_config
 from deltafin.tiers.names import REVISIONS, Origin, short_name
 from deltafin.tiers.remote import Repo
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.sources import RepoSource
 from deltafin.tiers.upstream import Inventory, Upstream, times
 
 UPSTREAM_NOTE = (

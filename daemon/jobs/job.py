@@ -14,7 +14,7 @@ from deltafin.daemon.protocol import Opening, Progress, Reply
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names import Hub
-from deltafin.tiers.remote import Unreachable
+from deltafin.tiers.retries import Unreachable
 
 REPORT_EVERY_S = 0.2
 OUTAGE_PAUSE_S = 15.0

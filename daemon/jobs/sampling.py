@@ -15,8 +15,8 @@ from deltafin.tiers.folder import Folder
 from deltafin.tiers.guard import Guard
 from deltafin.tiers.headers import read_header
 from deltafin.tiers.install import Imported
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import KIB
-from deltafin.tiers.sources import RepoSource
 
 SAMPLES = 4
 SAMPLE = KIB

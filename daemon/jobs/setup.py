@@ -18,8 +18,8 @@ from deltafin.tiers import guard
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.default import set_default
 from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_need, format_size
-from deltafin.tiers.sources import RepoSource
 
 FOLLOW_S = 0.05
 

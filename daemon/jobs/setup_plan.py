@@ -16,8 +16,8 @@ from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.models import MANIFEST
 from deltafin.tiers.owners import installed_for
 from deltafin.tiers.payload import Mask
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_need
-from deltafin.tiers.sources import RepoSource
 
 CAP_SHARE = 0.75
 """Of the room for experts, by default: a cache must not quietly fill a disk."""

@@ -17,8 +17,8 @@ from deltafin.tiers.drive import Drive
 from deltafin.tiers.int8_source import is_built
 from deltafin.tiers.machine import read_memory
 from deltafin.tiers.payload import Mask
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import GIB, MIB
-from deltafin.tiers.sources import RepoSource
 
 LINK_SAMPLE = 2 * MIB
 LINK_SAMPLE_S = 1.0

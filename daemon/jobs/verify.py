@@ -12,8 +12,8 @@ from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.owners import installed_for
 from deltafin.tiers.payload import Starts
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.sources import RepoSource
 
 MOST_NAMED = 20
 

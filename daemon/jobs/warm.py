@@ -14,7 +14,7 @@ from deltafin.daemon.protocol import Done
 from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.errors import DaemonError, StoreError
 from deltafin.tiers.payload import Starts
-from deltafin.tiers.sources import RepoSource
+from deltafin.tiers.repo_source import RepoSource
 
 CHAT_LINGERS_S = 2.0
 

@@ -17,7 +17,7 @@ from deltafin.client.diagnostics import tiny_model
 from deltafin.client.diagnostics.checks import run_check
 from deltafin.client.diagnostics.doctor import CHECKS, examine
 from deltafin.client.diagnostics.finding import from_sentence, without_secrets
-from deltafin.tiers import direct, remote
+from deltafin.tiers import direct, retries
 from deltafin.tiers.home import Home
 from deltafin.tiers.names import ALIASES
 from support.running import run
@@ -119,7 +119,7 @@ def test_the_tiny_model_is_a_real_test(home, tmp_path, monkeypatch):
 
 
 def test_each_fault_of_the_hub_is_named(home, hub, tiny_granite, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0.0,))
+    monkeypatch.setattr(retries, "PAUSES", (0.0,))
     assert "was not found" in _only("hub", tmp_path).detail
     hub.publish(ALIASES["granite"], tiny_granite)
     hub.fail_next("ignore-range", 2)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import urllib3
 
-from deltafin.tiers import remote, web
+from deltafin.tiers import retries, web
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.copies import Copies
 from deltafin.tiers.drives import Drives
@@ -24,8 +24,9 @@ from deltafin.tiers.models import Manifest, describe
 from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import slot_size
 from deltafin.tiers.remote import Repo
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.shelf import Shelf
-from deltafin.tiers.sources import FolderSource, RepoSource
+from deltafin.tiers.sources import FolderSource
 from support.hub import FAULTS
 from support.loopback import Answer, LoopbackServer
 from support.running import catalog_of, flip_bit
@@ -57,7 +58,7 @@ class Bench:
 
 @pytest.fixture
 def bench(hub, tiny_granite, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0.0,) * 3)
+    monkeypatch.setattr(retries, "PAUSES", (0.0,) * 3)
     monkeypatch.setattr(web, "TIMEOUT", urllib3.Timeout(2.0))
     bench = Bench(tiny_granite)
     bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), Hub(hub.url, "secret"))
@@ -260,7 +261,7 @@ def test_a_proxy_carries_the_requests(monkeypatch):
 def test_a_429_is_given_the_pause_that_it_asks_for(monkeypatch, asking):
     answers, pauses = [Answer(200, {}, 2, [b"{}"]), Answer(429, asking)], []
     server = LoopbackServer(lambda request: answers.pop())
-    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
     assert Repo(REPO, "a" * 40, Hub(server.url)).small_file("config.json") == b"{}"
     assert pauses == [41]
     server.stop()

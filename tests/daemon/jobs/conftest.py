@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
-from deltafin.tiers import remote, volumes
+from deltafin.tiers import retries, volumes
 from support.store import REPO, Store
 
 
 @pytest.fixture
 def store(home, hub, tiny_k3, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0.0,))
+    monkeypatch.setattr(retries, "PAUSES", (0.0,))
     # Equal speeds, since the folders of a test share one noisy disk.
     monkeypatch.setattr(volumes, "measure", lambda folder: 1e9)
     store = Store(home, hub, tiny_k3)

@@ -8,8 +8,8 @@ from deltafin.daemon.jobs import job
 from deltafin.daemon.jobs.projection import seconds_per_token
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog import Kind
+from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_download
-from deltafin.tiers.sources import RepoSource
 from support.running import catalog_of
 from support.store import unit_files
 
