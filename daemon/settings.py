@@ -22,7 +22,7 @@ from deltafin.tiers.text_files import decode_text
 
 BACKENDS = ("auto", "mlx", "native")
 EFFORTS = ("low", "medium", "high", "max", "off")
-_DIGITS = {"0": "off", "1": "buffered"}
+_SWITCHES = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,12 @@ def _one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
 
 
 def _switch(text: str) -> bool:
-    synonyms = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
-    return _one_of("on", "off", **synonyms)(text) == "on"
+    return _one_of("on", "off", **_SWITCHES)(text) == "on"
+
+
+def _trace(text: str) -> str:
+    word = _one_of("off", "buffered", "sync", "on", **_SWITCHES)(text)
+    return "buffered" if word == "on" else word
 
 
 def _endpoint(text: str) -> str:
@@ -133,10 +137,22 @@ def _api_key(text: str) -> str:
     return text
 
 
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text) or not int(text):
-        raise InputError(f"{text!r} is not a whole number from 1 up.")
-    return int(text)
+def _limit(text: str) -> int | None:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise InputError(f"{text!r} is not a whole number, or 0 for no limit.")
+    return int(text) or None
+
+
+def _gigabytes(text: str) -> str:
+    return "auto" if re.fullmatch(r"0+\.?0*", text) else f"{text}GB"
+
+
+def _device(text: str) -> str:
+    if number := re.fullmatch(r"cuda:([0-9]+)", text.lower()):
+        if number[1].strip("0"):
+            raise InputError(f"set it to cuda, and CUDA_VISIBLE_DEVICES to {number[1]}.")
+        return "mlx"
+    return _one_of(*BACKENDS, cpu="native", mps="mlx", metal="mlx", cuda="mlx")(text)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
@@ -149,9 +165,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "mirror_path": _mirror_path,
     "spine": _one_of("auto", "int8", "original", bf16="original"),
     "prefetch": _switch,
-    "trace": _one_of(
-        "off", "buffered", "sync", on="buffered", true="buffered", false="off", **_DIGITS
-    ),
+    "trace": _trace,
     "trace_path": _trace_file,
     "draft": _draft,
     "saved_state": _size_or_off,
@@ -159,13 +173,13 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "store": lambda text: None if text.lower() in ("local", "off") else parse_address(text),
     "listen": lambda text: None if text.lower() == "off" else parse_address(text, to_listen=True),
     "api_key": _api_key,
-    "server_max_tokens": _count,
+    "server_max_tokens": _limit,
 }
 
 # Other programs' variables, each with its setting and a translation of its value.
 _ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
-    "K3_RAM_GB": ("memory", "{}GB".format),
-    "K3_DEV": ("backend", _one_of(*BACKENDS, cpu="native", mps="mlx", metal="mlx", cuda="mlx")),
+    "K3_RAM_GB": ("memory", _gigabytes),
+    "K3_DEV": ("backend", _device),
     "K3_PROFILE": ("profile", str),
     "K3_REASONING_EFFORT": ("effort", str),
     "K3_HF_HOST": ("endpoint", str),

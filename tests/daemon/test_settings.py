@@ -28,6 +28,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
     [
         ("K3_DEV", "mps", "backend", "mlx"),
         ("K3_DEV", "cpu", "backend", "native"),
+        ("K3_SERVER_MAX_TOKENS", "0", "server_max_tokens", None),
         ("K3_PROFILE", "1", "profile", True),
         ("K3_REASONING_EFFORT", "Low", "effort", "low"),
         ("K3_HF_HOST", "mirror.example", "endpoint", "https://mirror.example"),
@@ -36,6 +37,12 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
 def test_upstreams_variables_are_aliases(config, monkeypatch, variable, text, setting, value):
     monkeypatch.setenv(variable, text)
     assert getattr(load_settings(), setting) == value
+
+
+def test_another_gpu_than_the_first_is_not_taken_for_it(config, monkeypatch):
+    monkeypatch.setenv("K3_DEV", "cuda:1")
+    with pytest.raises(InputError, match=r"K3_DEV: .* CUDA_VISIBLE_DEVICES to 1"):
+        load_settings()
 
 
 def test_no_setting_is_ignored_in_silence(config, monkeypatch):
