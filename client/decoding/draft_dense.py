@@ -18,6 +18,7 @@ from deltafin.client.decoding.draft_weights import (
     load_tensors,
     new_history,
 )
+from deltafin.client.families.configs import with_rotary_keys
 from deltafin.client.kernels.backend import Backend
 from deltafin.client.kernels.caches import Cache, History
 from deltafin.client.leases import Array
@@ -34,10 +35,8 @@ def dense_frame(config: dict[str, Any]) -> Any:
     if config.keys() & {"quantization", "quantization_config"}:
         raise ValueError("its weights are quantized")
     count(config, "num_hidden_layers", most=1000)
-    if rope := config.get("rope_parameters"):
-        config = {"rope_theta": rope.get("rope_theta"), "rope_scaling": rope} | config
     module = importlib.import_module(f"mlx_lm.models.{MODULES[config['model_type']]}")
-    return module.Model(module.ModelArgs.from_dict(config))
+    return module.Model(module.ModelArgs.from_dict(with_rotary_keys(config)))
 
 
 class DenseModel:

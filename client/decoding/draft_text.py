@@ -68,7 +68,7 @@ class TextDrafter:
         self.footprint = footprint_of(model)
         self.close = model.close
         self.model, self.main = model, main
-        self.controls = {*model.stop_ids, *getattr(model.tokenizer, "controls", {}).values()}
+        self.controls = {*model.stop_ids, *model.tokenizer.controls.values()}
         self.decode_main, self.decode_own = Decoder(main), Decoder(model.tokenizer)
         self._spellings = [self.decode_own([token]) for token in range(model.vocabulary)]
         self._sorted = sorted(range(model.vocabulary), key=self._spellings.__getitem__)

@@ -59,11 +59,6 @@ def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: S
     model.eval()
 
 
-def check_top_k(top_k: int, experts: int) -> None:
-    if not 1 <= top_k <= experts:
-        raise ValueError(f"it picks {top_k} of {experts} experts")
-
-
 def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array:
     if name not in weights:
         raise _mismatch(f"it lacks {name}")
@@ -92,4 +87,7 @@ def _unpack(weights: dict[str, mx.array], name: str, codes: mx.array, columns: i
 
 
 def _mismatch(why: str) -> ModelError:
-    return ModelError(f"The checkpoint does not match its config.json ({why}): download it again.")
+    return ModelError(
+        f"The checkpoint does not match its config.json ({why}): use the publisher's own, or one "
+        "that `mlx_lm.convert` wrote."
+    )

@@ -10,9 +10,16 @@ def require(config: dict[str, Any], **supported: object) -> None:
             raise ValueError(f"{key} {config[key]} is not supported")
 
 
+def check_top_k(top_k: int, experts: int) -> None:
+    if not 1 <= top_k <= experts:
+        raise ValueError(f"it picks {top_k} of {experts} experts")
+
+
 def with_rotary_keys(config: dict[str, Any]) -> dict[str, Any]:
     """Since version 5, transformers saves the rotary settings in one table."""
-    if rope := config.get("rope_parameters"):
-        scaling = None if rope.get("rope_type", "default") == "default" else rope
-        return {"rope_theta": rope.get("rope_theta"), "rope_scaling": scaling} | config
-    return config
+    rope = config.get("rope_parameters") or {}
+    require(config, partial_rotary_factor=1)
+    require(rope, partial_rotary_factor=1)
+    is_scaled = (rope.get("type") or rope.get("rope_type", "default")) != "default"
+    found = {"rope_theta": rope.get("rope_theta"), "rope_scaling": rope if is_scaled else None}
+    return config | {key: value for key, value in found.items() if value and not config.get(key)}

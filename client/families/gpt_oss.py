@@ -15,7 +15,7 @@ from deltafin.client.stored import weight_in
 from deltafin.client.text.harmony_chat import HarmonyChat
 from deltafin.tiers.layouts.layout import count
 
-_LIMIT = 7.0
+_LIMIT, _ALPHA = 7.0, 1.702
 
 
 def _split(tensors: Mapping[str, Array]) -> Expert:
@@ -25,13 +25,13 @@ def _split(tensors: Mapping[str, Array]) -> Expert:
 
 
 def _stock(config: dict[str, Any]) -> Any:
-    require(config, swiglu_limit=_LIMIT, tie_word_embeddings=False)
+    require(config, swiglu_limit=_LIMIT, swiglu_alpha=_ALPHA, tie_word_embeddings=False)
     sizes = {"sliding_attention": count(config, "sliding_window", 128), "full_attention": 0}
     traits = rotary.Traits(
         router="router",
         experts="experts",
         split=_split,
-        activation=Activation(limit=_LIMIT, alpha=1.702),
+        activation=Activation(limit=_LIMIT, alpha=_ALPHA),
         windows=[sizes[kind] for kind in config.get("layer_types") or sizes],
     )
     return rotary.frame(gpt_oss, config, traits)

@@ -7,7 +7,7 @@ from mlx_lm.models import kimi_k3
 
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.families import kimi
-from deltafin.client.families.assembly import check_top_k
+from deltafin.client.families.configs import check_top_k, require
 from deltafin.client.families.family import Family, Network
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.text.k3_chat import K3Chat
@@ -15,6 +15,7 @@ from deltafin.client.text.k3_chat import K3Chat
 
 def _stock(config: dict[str, Any]) -> Any:
     args = kimi_k3.ModelArgs.from_dict(config)
+    require(vars(args.text_config), mla_use_nope=True)
     check_top_k(args.text_config.num_experts_per_token, args.text_config.num_experts)
     return kimi_k3.Model(args)
 

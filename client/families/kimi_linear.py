@@ -6,23 +6,18 @@ from typing import Any
 from mlx_lm.models import kimi_k3, kimi_linear
 
 from deltafin.client.families import kimi
-from deltafin.client.families.assembly import check_top_k
-from deltafin.client.families.configs import require, with_rotary_keys
+from deltafin.client.families.configs import check_top_k, require, with_rotary_keys
 from deltafin.client.families.family import Family
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.text.kimi_linear_chat import KimiLinearChat
 
 
 def _stock(config: dict[str, Any]) -> Any:
-    require(config, hidden_act="silu", q_lora_rank=None)
+    require(config, hidden_act="silu", q_lora_rank=None, mla_use_nope=True)
     own = kimi_linear.ModelArgs.from_dict(with_rotary_keys(config))
     check_top_k(own.num_experts_per_token, own.num_experts)
     args = kimi_k3.TextArgs.from_dict(vars(own) | {"max_position_embeddings": own.model_max_length})
-    model = kimi_k3.LanguageModel(args)
-    for layer in model.layers:
-        if not layer.is_linear:
-            layer.self_attn.kv_a_layernorm.eps = own.rms_norm_eps
-    return model
+    return kimi_k3.LanguageModel(args)
 
 
 FAMILY = Family(

@@ -11,8 +11,14 @@ from deltafin.client.text.qwen3_chat import Qwen3Chat
 
 
 def _stock(config: dict[str, Any]) -> Any:
-    require(config, use_sliding_window=False)
-    config = {"num_experts": config.get("num_local_experts")} | config
+    require(config, use_sliding_window=False, attention_bias=False)
+    # What transformers takes where a key is absent or null.
+    defaults = {
+        "num_experts": config.get("num_local_experts"),
+        "head_dim": config["hidden_size"] // config["num_attention_heads"],
+        "mlp_only_layers": [],
+    }
+    config = config | {key: value for key, value in defaults.items() if config.get(key) is None}
     return rotary.frame(qwen3_moe, config, rotary.Traits(renormalizes=config["norm_topk_prob"]))
 
 

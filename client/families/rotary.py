@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.rope_utils import initialize_rope
 
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import RoutedExperts, Split
@@ -18,9 +17,10 @@ from deltafin.client.blocks.metered import Block, metered
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.blocks.softmax_top import softmax_top
 from deltafin.client.diagnostics.profile import Phase
-from deltafin.client.families.assembly import assemble, check_top_k
-from deltafin.client.families.configs import require, with_rotary_keys
+from deltafin.client.families.assembly import assemble
+from deltafin.client.families.configs import check_top_k, require, with_rotary_keys
 from deltafin.client.families.family import Network
+from deltafin.client.families.rope_scaling import scaled_rope
 from deltafin.client.families.splitting import named
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.leases import Array
@@ -67,24 +67,22 @@ class Mixture:
 
 def frame(module: ModuleType, config: dict[str, Any], traits: Traits) -> Any:
     """The model of that module of mlx-lm, for `footprint` and `build`."""
-    require(config, hidden_act="silu", partial_rotary_factor=1)
+    require(config, hidden_act="silu")
     config = with_rotary_keys(config)
     args = module.ModelArgs.from_dict(config)
     args.max_position_embeddings = config.get("max_position_embeddings")
     check_top_k(args.num_experts_per_tok, config.get("num_experts") or args.num_local_experts)
     if args.num_attention_heads % args.num_key_value_heads:
         raise ValueError("its heads do not divide into groups")
+    width = _head_width(args)
+    if config.get("head_dim") not in (None, width):
+        raise ValueError(f"head_dim {config['head_dim']} is not supported")
     model = module.Model(args)
     model.traits = traits
-    # Some of mlx-lm's models pass over the scaling, which users add for longer contexts.
-    for layer in model.layers if args.rope_scaling else ():
-        layer.self_attn.rope = initialize_rope(
-            _head_width(args),
-            args.rope_theta,
-            getattr(args, "rope_traditional", False),
-            args.rope_scaling,
-            args.max_position_embeddings,
-        )
+    if args.rope_scaling:
+        rope, args.max_position_embeddings = scaled_rope(args, width)
+        for layer in model.layers:
+            layer.self_attn.rope = rope
     return model
 
 

@@ -14,10 +14,12 @@ from deltafin.client import DeltafinError, load
 from deltafin.client.control import stop_daemon
 from deltafin.client.decoding.saved import open_saved
 from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.families import FAMILIES
 from deltafin.client.passes import Step
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.home import Home
 from deltafin.tiers.layouts import layout_for
+from deltafin.tiers.layouts.layout import GLU
 from support.checkpoints import make_family
 from support.drafting import Eager, knowing
 from support.family_plans import CONFIGS
@@ -121,6 +123,25 @@ def test_so_do_those_of_granite_and_k3(opened, request, fixture, tmp_path):
     _runs_in_mlx_lms_names(opened, folder, tmp_path, stock_greedy(folder, PROMPT, 2)[1])
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "olmoe", "mixtral"])
+def test_so_do_experts_that_transformers_5_stacked_and_fused(opened, tmp_path, family):
+    logits = stock_greedy(make_family(tmp_path, family), PROMPT, 2)[1]
+    path = tmp_path / "model.safetensors"
+    tensors = mx.load(str(path))
+    gate, up, down = ("w1", "w3", "w2") if family == "mixtral" else GLU
+    for block in {name.partition("experts.")[0] for name in tensors if "experts." in name}:
+        stacks = [
+            mx.stack([tensors.pop(f"{block}experts.{n}.{part}.weight") for n in range(6)])
+            for part in (gate, up, down)
+        ]
+        tensors[f"{block}experts.gate_up_proj"] = mx.concatenate(stacks[:2], axis=1)
+        tensors[f"{block}experts.down_proj"] = stacks[2]
+    mx.eval(tensors)
+    mx.save_safetensors(str(path), tensors)
+    with opened(tmp_path) as model:
+        np.testing.assert_allclose(trace(model, PROMPT, 2).logits, logits, atol=ATOL)
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 OPTIONS = [
     ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False, "tie_word_embeddings": True}),
@@ -149,6 +170,62 @@ def test_a_configs_options_hold_also_where_mlx_lm_passes_over_them(
             np.testing.assert_allclose(trace(model, PROMPT, 1, 8).logits, logits, atol=ATOL)
 
 
+def _frame(family, **changes):
+    return FAMILIES[family].stock(CONFIGS[family] | {"model_type": family} | changes)
+
+
+def _both_back_ends_give(opened, folder, stock):
+    with uncompiled():
+        logits = np.array(stock(mx.array([PROMPT]))[0, -1:])
+        as_it_was = np.array(load_stock(folder)(mx.array([PROMPT]))[0, -1:])
+    assert np.abs(logits - as_it_was).max() > 10 * ATOL
+    for backend in BACKENDS:
+        with opened(folder, backend=backend) as model:
+            np.testing.assert_allclose(trace(model, PROMPT, 1).logits, logits, atol=ATOL)
+
+
+UNROUNDED = CONFIGS["gpt_oss"]["rope_scaling"] | {"truncate": False}
+
+
+def test_the_published_gpt_oss_slows_its_pairs_along_a_ramp_from_8_09_to_17_40():
+    scaling = UNROUNDED | {"original_max_position_embeddings": 4096}
+    rope = _frame("gpt_oss", head_dim=64, rope_scaling=scaling).layers[1].self_attn.rope
+    pairs = np.arange(32)
+    ramp = np.clip((pairs - 8.09278) / (17.39802 - 8.09278), 0, 1)
+    frequencies = 150000 ** (-pairs / 32) * (1 - ramp + ramp / 32)
+    np.testing.assert_allclose(1 / np.array(rope._freqs), frequencies, rtol=1e-4)
+    assert rope.mscale == pytest.approx(1.34657, abs=1e-5)
+
+
+@pytest.mark.parametrize("change", [{"truncate": False}, {"attention_factor": 1.0}])
+def test_what_mlx_lms_yarn_ignores_reaches_the_logits(opened, tmp_path, change):
+    scaling = CONFIGS["gpt_oss"]["rope_scaling"] | change
+    stock = load_stock(make_family(tmp_path, "gpt_oss", rope_scaling=scaling))
+    for layer, own in zip(
+        stock.layers, _frame("gpt_oss", rope_scaling=scaling).layers, strict=True
+    ):
+        layer.self_attn.rope = own.self_attn.rope
+    _both_back_ends_give(opened, tmp_path, stock)
+
+
+def test_kimi_linears_latent_has_the_publishers_epsilon_and_not_the_configs(opened, tmp_path):
+    stock = load_stock(make_family(tmp_path, "kimi_linear", rms_norm_eps=0.3))
+    stock.layers[2].self_attn.kv_a_layernorm.eps = 1e-6
+    _both_back_ends_give(opened, tmp_path, stock)
+
+
+def test_yarn_lengthens_the_context_by_itself_under_either_key():
+    yarn = YARN | {"original_max_position_embeddings": 2048}
+    for key in ("rope_scaling", "rope_parameters"):
+        assert _frame("qwen3_moe", **{key: yarn}).args.max_position_embeddings == 8192
+    assert _frame("qwen3_moe", rope_scaling=YARN).args.max_position_embeddings == 4096
+
+
+def test_qwen3_takes_the_defaults_of_transformers():
+    args = _frame("qwen3_moe", head_dim=None, mlp_only_layers=None).args
+    assert (args.head_dim, args.mlp_only_layers) == (16, [])
+
+
 def test_a_config_as_transformers_5_saves_it_runs_the_same(opened, folder, expected, tmp_path):
     path = shutil.copytree(folder, tmp_path / "saved") / "config.json"
     config = json.loads(path.read_text())
@@ -161,11 +238,18 @@ def test_a_config_as_transformers_5_saves_it_runs_the_same(opened, folder, expec
         np.testing.assert_allclose(trace(model, PROMPT, 1).logits, expected[1][:1], atol=ATOL)
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "fp8"])
+@pytest.mark.parametrize("method", ["awq", "gptq", "fp8", "mxfp4", "compressed-tensors"])
 def test_another_tools_quantization_is_refused_by_name_before_any_download(method):
     config = CONFIGS["qwen3_moe"] | {"quantization_config": {"quant_method": method}}
-    with pytest.raises(DeltafinError, match=f"quantized with {method}, which is not supported"):
+    with pytest.raises(DeltafinError, match=f"quantized with {method}.*, which is not supported"):
         layout_for(config | {"model_type": "qwen3_moe"}, "model")
+
+
+def test_so_is_a_k3_that_was_compressed_in_another_format(tiny_k3):
+    config = json.loads((tiny_k3 / "config.json").read_text())
+    config["text_config"]["quantization_config"]["format"] = "pack-quantized"
+    with pytest.raises(DeltafinError, match="with compressed-tensors pack-quantized, which"):
+        layout_for(config, "model")
 
 
 UNSUPPORTED = {
@@ -182,3 +266,20 @@ def test_an_option_that_would_be_ignored_is_refused_by_name(opened, folder, tmp_
     edit_json(shutil.copytree(folder, tmp_path / "changed") / "config.json", **changes)
     with pytest.raises(DeltafinError, match=f"{next(iter(changes))} .* is not supported"):
         opened(tmp_path / "changed")
+
+
+IGNORED = [
+    ("mixtral", {"head_dim": 32}, "head_dim 32"),
+    ("qwen3_moe", {"attention_bias": True}, "attention_bias True"),
+    ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha 1.0"),
+    ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope False"),
+    ("olmoe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+    ("olmoe", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor 0.5"),
+    ("mixtral", {"rope_scaling": {"type": "longrope"}}, "rope_scaling longrope"),
+]
+
+
+@pytest.mark.parametrize(("family", "changes", "named"), IGNORED)
+def test_so_are_the_rarer_ones(family, changes, named):
+    with pytest.raises(ValueError, match=f"{named} is not supported"):
+        _frame(family, **changes)

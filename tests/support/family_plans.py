@@ -43,7 +43,8 @@ CONFIGS = {
     | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
     | {"quantization_config": {"quant_method": "mxfp4"}, "rope_theta": 150000}
     | {
-        "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "truncate": False}
+        # The published one says False, which mlx-lm ignores. That has a test of its own.
+        "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "truncate": True}
         | {"beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 128}
     },
     "kimi_linear": {key: _COMMON[key] for key in ("hidden_size", "intermediate_size", "hidden_act")}

@@ -16,30 +16,34 @@ _LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     "olmoe": olmoe.layout,
     "qwen3_moe": qwen3.layout,
 }
+_PUBLISHED_IN = {"gpt_oss": "mxfp4", "kimi_k3": "compressed-tensors mxfp4-pack-quantized"}
 
 
 def layout_for(config: Config, name: str) -> Layout:
     family = str(config.get("model_type"))
     supported = ", ".join(_LAYOUTS)
+    text = config.get("text_config")
+    merged = {**(text if isinstance(text, dict) else {}), **config}
     if family not in _LAYOUTS:
-        text = config.get("text_config")
-        keys = [*config, *(text if isinstance(text, dict) else ())]
-        kind = "an unsupported" if any("expert" in key for key in keys) else "a dense"
+        kind = "an unsupported" if any("expert" in key for key in merged) else "a dense"
         raise ModelError(
             f"{name} is {kind} model ({family}): "
             f"Deltafin runs mixture-of-experts models of the types {supported}."
         )
     check_quantization(config, name)
-    _check_method(config, name)
+    _check_method(merged, _PUBLISHED_IN.get(family), name)
     return _LAYOUTS[family](config)
 
 
-def _check_method(config: Config, name: str) -> None:
+def _check_method(config: Config, published: str | None, name: str) -> None:
     """Other tools' formats, whose tensor names would only look like a damaged checkpoint's."""
     table = config.get("quantization_config")
-    method = table.get("quant_method") if isinstance(table, dict) else None
-    if method not in (None, "mxfp4", "compressed-tensors") and not config.get("quantization"):
+    if not isinstance(table, dict) or config.get("quantization"):
+        return
+    if (method := table.get("quant_method")) == "compressed-tensors":
+        method = f"{method} {table.get('format')}"
+    if method not in (None, published):
         raise ModelError(
-            f"{name} is quantized with {method!s:.40}, which is not supported: use the original "
+            f"{name} is quantized with {method!s:.60}, which is not supported: use the original "
             "checkpoint, or one that `mlx_lm.convert -q` wrote."
         )

@@ -73,8 +73,8 @@ def decoder(
 
 
 def either_naming(block: str) -> str:
-    """Matches a block's experts as transformers numbers them, and as mlx-lm stacks them."""
-    return rf"{block}\.(?:experts\.(?P<id>\d+)|switch_mlp)\.(?P<part>.+)"
+    """Matches a block's experts as transformers numbers or stacks them, and as mlx-lm does."""
+    return rf"{block}\.(?:experts(?:\.(?P<id>\d+))?|switch_mlp)\.(?P<part>.+)"
 
 
 def count(
