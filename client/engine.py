@@ -1,6 +1,7 @@
 """A model that is ready to run: builds it from the store, and makes passes over it."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.blocks.parts import Parts
+from deltafin.client.blocks.routing import Routing
 from deltafin.client.diagnostics.profile import Phase, Profile
 from deltafin.client.families import FAMILIES
 from deltafin.client.kernels.backend import to_mlx
@@ -128,6 +130,14 @@ class Engine:
                 raise
             finally:
                 self._passing.release()
+
+    def keep_only_products(self) -> None:
+        """For a pool's worker: the resident tensors and the state make way for the cache."""
+        del self.network
+        self.parts.routing = Routing(self.session, self.weights.lender)
+        gc.collect()  # The layers' modules refer to each other.
+        mx.clear_cache()
+        self.allowance.shed()
 
     def close(self) -> None:
         self.session.close()

@@ -58,6 +58,12 @@ class Own:
         return x.nbytes + 4 * count * (len(x) if isinstance(product, Multiply) else x.shape[1])
 
     def compute(self, product: Product, x: Array) -> Array:
+        values = self._compute(product, x)
+        # The GPU is done, and the drive can use its slots while this host waits for the others.
+        self._parts.weights.lender.settle()
+        return values
+
+    def _compute(self, product: Product, x: Array) -> Array:
         parts, places = self._parts, np.flatnonzero(self.hosts_of(product) == self._host)
         if isinstance(product, LookUp):
             matrix = self._matrices[product.matrix]

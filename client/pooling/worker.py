@@ -135,6 +135,7 @@ class _Model:
         announce_model(session, observer)
         # It is built as on one host, so a family's experts need nothing more for a pool.
         self._engine = engine = Engine(session, observer)
+        engine.keep_only_products()
         self._own = Own(engine.parts)
         mends, backend = Install(session.folder).terms.mends, engine.backend
         self.shaper = f"{backend.name} {backend.description} {mends}"
@@ -176,7 +177,6 @@ class _Model:
             if not reading:
                 stack.enter_context(engine.reading(Profile()))
             values = self._own.compute(task, x)
-            engine.weights.lender.settle()
             self._reading = stack.pop_all()
         return values
 
