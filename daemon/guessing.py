@@ -10,7 +10,7 @@ from typing import NamedTuple
 from deltafin.tiers.sources import Tier
 
 MEMORY = 200
-"""About how many of its latest guesses a precision stands for, and how many reads a pace."""
+"""About how many of its latest guesses a precision stands for, and how many reads a timing."""
 WASTE = 0.5
 """In reads, what a wrong guess costs even in idle time: its checksum, and the expert it evicts."""
 MOST_SPARE = 32.0
@@ -64,7 +64,7 @@ class Precision:
         return score.right / (score.judged + 1)
 
 
-class Pace:
+class Timing:
     """How long one tier's reads take, and for how long it could have run more than were needed."""
 
     def __init__(self) -> None:
@@ -133,7 +133,7 @@ class Guesser:
     """One client's guesses, each of which is for the layer that it comes to next."""
 
     precision: Precision
-    paces: dict[Tier, Pace]
+    timings: dict[Tier, Timing]
     _target: int | None = None
     _guesses: list[Guess] = field(default_factory=list)
     _idle_s: dict[Tier, float] = field(default_factory=dict)
@@ -145,10 +145,10 @@ class Guesser:
         is_expected = layer == self._target
         if is_expected:
             self.precision.judge(self._guesses, needed)
-        for tier, pace in self.paces.items():
-            idle_s = pace.idle_s(now)
+        for tier, timing in self.timings.items():
+            idle_s = timing.idle_s(now)
             if is_expected:
-                spare = min(pace.reads_in(idle_s - self._idle_s[tier]), MOST_SPARE)
+                spare = min(timing.reads_in(idle_s - self._idle_s[tier]), MOST_SPARE)
                 self._spare[layer, tier] = (3 * self._spare.get((layer, tier), spare) + spare) / 4
             self._idle_s[tier] = idle_s
         self._target, self._guesses = None, []
@@ -162,7 +162,7 @@ class Guesser:
             known = {guess.unit for guess in ahead}
             self._guesses = ahead + [guess for guess in traced() if guess.unit not in known]
         chosen = []
-        for tier in self.paces:
+        for tier in self.timings:
             ranked = [guess for guess in self._guesses if guess.tier is tier]
             ranked.sort(key=self.precision.of, reverse=True)
             precisions = [self.precision.of(guess) for guess in ranked]
@@ -178,4 +178,4 @@ class Guesser:
 
     def _has_time_left(self, layer: int, guesses: list[Guess]) -> bool:
         absent = sum(guess.tier is not Tier.MEMORY for guess in guesses)
-        return any(self._spare_before(layer, tier) > absent + 1 for tier in self.paces)
+        return any(self._spare_before(layer, tier) > absent + 1 for tier in self.timings)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from deltafin.daemon.guessing import Basis, Guess, Guesser, Pace, Precision
+from deltafin.daemon.guessing import Basis, Guess, Guesser, Precision, Timing
 from deltafin.daemon.leases import Holder
 from deltafin.daemon.opening import Model
 from deltafin.daemon.pool import Pool
@@ -31,13 +31,13 @@ class Prefetch:
         model: Model,
         pool: Pool,
         precision: Precision,
-        paces: dict[Tier, Pace],
+        timings: dict[Tier, Timing],
         readers: Callable[[Tier], int],
     ) -> None:
         self._model = model
         self._pool = pool
         self._precision = precision
-        self._paces = paces
+        self._timings = timings
         self._readers = readers
         self._units = model.catalog.expert_ranges
         layers = list(self._units)
@@ -49,7 +49,7 @@ class Prefetch:
     def join(self, holder: Holder) -> None:
         """Nothing is guessed for a client that has not joined."""
         if holder not in self._clients:
-            self._clients[holder] = _Client(Guesser(self._precision, self._paces))
+            self._clients[holder] = _Client(Guesser(self._precision, self._timings))
             self.refill()
 
     def leave(self, holder: Holder) -> None:
@@ -95,13 +95,13 @@ class Prefetch:
 
     def _has_reader(self, tier: Tier) -> bool:
         """Half of them are left to what is needed, however long the guesses take."""
-        pace, readers = self._paces[tier], self._readers(tier)
-        guessed = len(pace.guessed)
-        return guessed < readers // 2 and len(pace.needed) + guessed < readers
+        timing, readers = self._timings[tier], self._readers(tier)
+        guessed = len(timing.guessed)
+        return guessed < readers // 2 and len(timing.needed) + guessed < readers
 
     def _go_on_refilling(self, holder: Holder) -> None:
         units = self._refill
-        while units and not self._paces[Tier.DRIVE].needed and self._has_reader(Tier.DRIVE):
+        while units and not self._timings[Tier.DRIVE].needed and self._has_reader(Tier.DRIVE):
             unit = units.pop()
             if self._tier(unit) is Tier.DRIVE and not self._pool.refill(holder, unit):
                 units.clear()

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from deltafin.daemon.guessing import Pace, Precision
+from deltafin.daemon.guessing import Precision, Timing
 from deltafin.daemon.leases import Cause, Entry, Holder, Slot, Usage
 from deltafin.daemon.opening import Model
 from deltafin.daemon.planner import SLACK, Need
@@ -64,12 +64,12 @@ class Share:
         self.reads: dict[Entry, tuple[Tier, Read]] = {}
         self._plant = plant
         self._lanes = {tier: Lane(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
-        self._paces = {tier: Pace() for tier in self._lanes}
+        self._timings = {tier: Timing() for tier in self._lanes}
         manifest = model.manifest
         history = plant.histories.setdefault(model.id, History(model.id, manifest.name))
         self._usage = history.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
-        self.prefetch = Prefetch(model, self.pool, history.precision, self._paces, self._readers)
+        self.prefetch = Prefetch(model, self.pool, history.precision, self._timings, self._readers)
         self._live: dict[int, int] = {}
         """Each segment's number of slots, the newest last."""
         self._overdraft: list[int] = []
@@ -149,7 +149,7 @@ class Share:
     def cancel(self, entry: Entry) -> bool:
         cancelled = self.reads[entry][1].take()
         if cancelled:
-            self._paces[self.reads.pop(entry)[0]].end(entry, time.monotonic(), has_run=False)
+            self._timings[self.reads.pop(entry)[0]].end(entry, time.monotonic(), has_run=False)
         return cancelled
 
     def count(self, entry: Entry, tier: str) -> None:
@@ -173,13 +173,13 @@ class Share:
                 ),
             )
         tier, read = self.reads[entry]
-        self._paces[tier].begin(entry, urgency != GUESS, time.monotonic())
+        self._timings[tier].begin(entry, urgency != GUESS, time.monotonic())
         self._lanes[tier].resize(self._readers(tier))
         self._lanes[tier].submit(read, urgency)
 
     def _finish(self, entry: Entry, result: Outcome) -> None:
         tier, _ = self.reads.pop(entry)
-        self._paces[tier].end(entry, time.monotonic(), has_run=isinstance(result, Loaded))
+        self._timings[tier].end(entry, time.monotonic(), has_run=isinstance(result, Loaded))
         is_local = isinstance(result, Loaded) and result.tier is Tier.DRIVE
         if entry.cause is Cause.REFILL and not is_local:
             self.prefetch.end_refill()  # Or a drive that lost its files would have them fetched.

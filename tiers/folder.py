@@ -10,11 +10,11 @@ from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.headers import LARGEST_SMALL_FILE
 from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.payload import Starts
-from deltafin.tiers.spans import Route, Span, follow, route_for
+from deltafin.tiers.spans import ReadPlan, Span, follow, plan_read
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
-MOST_ROUTES = 8192
+MOST_PLANS = 8192
 """More than the units of K3's spine, and a few megabytes."""
 
 
@@ -36,7 +36,7 @@ class Folder:
 
     def stamp(self, file: str) -> Stamp | None:
         try:
-            return _stamp((self.path / file).stat())
+            return stamp_of((self.path / file).stat())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -78,14 +78,14 @@ class InPlace:
         self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
         self._ledger = ledger
-        self._routes: dict[tuple[int, int], tuple[list[Extent], Route]] = {}
+        self._plans: dict[tuple[int, int], tuple[list[Extent], ReadPlan]] = {}
 
     def read(self, unit: int, slot: memoryview) -> Starts:
-        (extents, route), key = self._route(unit, len(slot)), self._catalog.key
+        (extents, plan), key = self._plan(unit, len(slot)), self._catalog.key
         # Twice, since a drive can return wrong bytes once and the right ones after.
         for _ in range(2):
             try:
-                starts = follow(route, slot, self._check_stamp)
+                starts = follow(plan, slot, self._check_stamp)
             except OSError as error:
                 raise StoreError(
                     f"Cannot read unit {key(unit)} from {error.filename} ({error.strerror}): "
@@ -98,20 +98,20 @@ class InPlace:
             "when it was first read: check the drive, and download that file again."
         )
 
-    def _route(self, unit: int, slot_size: int) -> tuple[list[Extent], Route]:
-        if (known := self._routes.get((unit, slot_size))) is None:
+    def _plan(self, unit: int, slot_size: int) -> tuple[list[Extent], ReadPlan]:
+        if (known := self._plans.get((unit, slot_size))) is None:
             extents = self._catalog.extents_of(unit)
             spans = [[Span(self._paths[file], offset, length)] for file, offset, length in extents]
-            known = extents, route_for(spans, slot_size)
+            known = extents, plan_read(spans, slot_size)
             # Nothing is evicted: a pass is a cycle, which would push out what it needs next.
-            if len(self._routes) < MOST_ROUTES:
-                self._routes[unit, slot_size] = known
+            if len(self._plans) < MOST_PLANS:
+                self._plans[unit, slot_size] = known
         return known
 
     def _check_stamp(self, path: Path, status: os.stat_result) -> None:
-        if _stamp(status) != self._stamps[path]:
+        if stamp_of(status) != self._stamps[path]:
             raise StoreError(f"{path} changed while it was in use: load the model again.")
 
 
-def _stamp(status: os.stat_result) -> Stamp:
+def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns

@@ -14,7 +14,7 @@ import numpy as np
 from deltafin.tiers import payload
 from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.folder import Folder
+from deltafin.tiers.folder import Folder, stamp_of
 from deltafin.tiers.guard import Guard
 from deltafin.tiers.install import Imported
 from deltafin.tiers.ledger import Ledger
@@ -58,7 +58,7 @@ class Shards:
 
     def _check(self, path: Path, status: os.stat_result) -> None:
         name = path.relative_to(self._folder.path).as_posix()
-        if (status.st_size, status.st_mtime_ns) != self._stamps.get(name):
+        if stamp_of(status) != self._stamps.get(name):
             self.changed.add(name)
             raise OSError(errno.ESTALE, "it has changed since the import")
 

@@ -29,7 +29,7 @@ class _Move(NamedTuple):
     """Where its aligned superset is read, or None if that is outside the slot."""
 
 
-class Route(NamedTuple):
+class ReadPlan(NamedTuple):
     """How a unit gets into a slot of some size."""
 
     starts: Starts
@@ -41,10 +41,10 @@ def read_spans(
     extents: Sequence[Sequence[Span]], slot: memoryview, on_file: OnFile = lambda *_: None
 ) -> Starts:
     """Each extent is its spans end to end. Raises OSError, with the file's name."""
-    return follow(route_for(extents, len(slot)), slot, on_file)
+    return follow(plan_read(extents, len(slot)), slot, on_file)
 
 
-def route_for(extents: Sequence[Sequence[Span]], slot_size: int) -> Route:
+def plan_read(extents: Sequence[Sequence[Span]], slot_size: int) -> ReadPlan:
     lengths = [sum(span.length for span in spans) for spans in extents]
     starts, moves, used = [], [], 0
     for number, (spans, length) in enumerate(zip(extents, lengths, strict=True)):
@@ -63,12 +63,12 @@ def route_for(extents: Sequence[Sequence[Span]], slot_size: int) -> Route:
         starts.append(start)
         used = round_up(start + length, EXTENT_ALIGNMENT)
     by_file = itertools.groupby(moves, lambda move: move.span.path)
-    return Route(starts, [(path, list(own)) for path, own in by_file])
+    return ReadPlan(starts, [(path, list(own)) for path, own in by_file])
 
 
-def follow(route: Route, slot: memoryview, on_file: OnFile) -> Starts:
+def follow(plan: ReadPlan, slot: memoryview, on_file: OnFile) -> Starts:
     """`on_file` sees each file after it was read. Raises OSError, with the file's name."""
-    for path, moves in route.moves:
+    for path, moves in plan.moves:
         try:
             with DirectFile(path) as file:
                 for move in moves:
@@ -76,7 +76,7 @@ def follow(route: Route, slot: memoryview, on_file: OnFile) -> Starts:
                 on_file(path, file.stat())
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from error
-    return list(route.starts)
+    return list(plan.starts)
 
 
 def _read(file: DirectFile, move: _Move, slot: memoryview) -> None:

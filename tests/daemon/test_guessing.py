@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from deltafin.daemon.guessing import Basis, Guess, Guesser, Pace, Precision, depth
+from deltafin.daemon.guessing import Basis, Guess, Guesser, Precision, Timing, depth
 from deltafin.tiers.sources import Tier
 
 FALLING = [0.99, 0.97, 0.93, 0.88, 0.8, 0.7, 0.5, 0.3, 0.2]
@@ -17,12 +17,12 @@ def test_depth_grows_with_idle_time_and_with_precision():
     assert depth([precision / 2 for precision in FALLING], 3) < depth(FALLING, 3)
 
 
-def _wave(pace, now, reads, seconds):
+def _wave(timing, now, reads, seconds):
     """Reads that begin together, and end after these times."""
     for read in range(reads):
-        pace.begin(read, True, now)
+        timing.begin(read, True, now)
     for read in range(reads):
-        pace.end(read, now + seconds(read), has_run=True)
+        timing.end(read, now + seconds(read), has_run=True)
     return now + seconds(reads - 1)
 
 
@@ -30,24 +30,24 @@ def _wave(pace, now, reads, seconds):
     ("seconds", "width", "spare"), [(lambda read: read + 1, 1, 2), (lambda _: 1, 4, 8)]
 )
 def test_a_tier_that_is_bound_by_latency_has_more_room_than_its_idle_time(seconds, width, spare):
-    pace, now = Pace(), 0.0
+    timing, now = Timing(), 0.0
     for _ in range(300):
-        now = _wave(pace, now, 4, seconds)
-    before = pace.idle_s(now)
-    assert pace.width == pytest.approx(width, rel=0.1)
-    assert pace.reads_in(pace.idle_s(now + 2) - before) == pytest.approx(spare, rel=0.1)
+        now = _wave(timing, now, 4, seconds)
+    before = timing.idle_s(now)
+    assert timing.width == pytest.approx(width, rel=0.1)
+    assert timing.reads_in(timing.idle_s(now + 2) - before) == pytest.approx(spare, rel=0.1)
 
 
 def _read_per_layer(precisions, gap, tier=Tier.DRIVE, traced=list):
     """The guesses that are read at last, if each layer needs four reads of a second."""
-    rng, pace, now = random.Random(0), Pace(), 0.0
-    guesser = Guesser(Precision(), {tier: pace})
+    rng, timing, now = random.Random(0), Timing(), 0.0
+    guesser = Guesser(Precision(), {tier: timing})
     guesses = [Guess(rank, Basis.LOOKAHEAD, rank, tier) for rank in range(len(precisions))]
     for _ in range(400):
         needed = {rank for rank, precision in enumerate(precisions) if rng.random() < precision}
         guesser.arrive(0, needed | {100}, now)
         chosen = guesser.choose(0, guesses, traced)
-        now = _wave(pace, now, 4, lambda read: read + 1) + gap
+        now = _wave(timing, now, 4, lambda read: read + 1) + gap
     return [guess.unit for guess in chosen]
 
 
@@ -78,8 +78,8 @@ def test_guesses_are_judged_only_by_the_layer_that_they_were_for():
 
 
 def test_wrong_downloads_end_at_once_when_the_prompt_changes_and_begin_again_when_right():
-    pace, now = Pace(), 0.0
-    guesser = Guesser(Precision(), {Tier.REMOTE: pace})
+    timing, now = Timing(), 0.0
+    guesser = Guesser(Precision(), {Tier.REMOTE: timing})
     guesses = [Guess(rank, Basis.LOOKAHEAD, rank, Tier.REMOTE) for rank in range(3)]
 
     def downloads(layers, needed):
@@ -88,7 +88,7 @@ def test_wrong_downloads_end_at_once_when_the_prompt_changes_and_begin_again_whe
         for _ in range(layers):
             guesser.arrive(0, needed, now)
             count += len(guesser.choose(0, guesses, list))
-            now = _wave(pace, now, 1, lambda _: 1) + 20
+            now = _wave(timing, now, 1, lambda _: 1) + 20
         return count
 
     assert downloads(400, {0, 1, 2}) > 1000
@@ -96,9 +96,9 @@ def test_wrong_downloads_end_at_once_when_the_prompt_changes_and_begin_again_whe
     assert downloads(1, {0}) > 0
 
 
-def test_a_time_from_before_a_read_began_takes_nothing_from_the_pace():
-    pace = Pace()
-    _wave(pace, 0.0, 1, lambda _: 0.001)
-    pace.begin("guess", False, 5.0)
-    pace.idle_s(4.0)
-    assert pace.reads_in(1.0) == pytest.approx(1000, rel=0.01)
+def test_a_time_from_before_a_read_began_takes_nothing_from_the_timing():
+    timing = Timing()
+    _wave(timing, 0.0, 1, lambda _: 0.001)
+    timing.begin("guess", False, 5.0)
+    timing.idle_s(4.0)
+    assert timing.reads_in(1.0) == pytest.approx(1000, rel=0.01)

@@ -6,7 +6,7 @@ import pytest
 from deltafin.tiers.direct import ALIGNMENT
 from deltafin.tiers.payload import EXTENT_ALIGNMENT
 from deltafin.tiers.sizes import round_up
-from deltafin.tiers.spans import Span, follow, read_spans, route_for
+from deltafin.tiers.spans import Span, follow, plan_read, read_spans
 
 SIZE = 5 * ALIGNMENT + 123
 
@@ -32,10 +32,10 @@ def test_any_spans_arrive_whole_and_aligned_in_any_slot_that_holds_them_packed(f
         wanted = [b"".join(files[p][at : at + n] for p, at, n in spans) for spans in extents]
         size = sum(round_up(len(data), EXTENT_ALIGNMENT) for data in wanted)
         size += rng.randrange(6) * ALIGNMENT
-        route = route_for(extents, size)
-        for _ in range(2):  # A route is used again.
+        plan = plan_read(extents, size)
+        for _ in range(2):  # A plan is used again.
             slot = memoryview(mmap.mmap(-1, size))
-            starts = follow(route, slot, lambda *_: None)
+            starts = follow(plan, slot, lambda *_: None)
             assert [
                 slot[at:][: len(data)] for at, data in zip(starts, wanted, strict=True)
             ] == wanted
