@@ -80,6 +80,9 @@ def _reserve(descriptor: int, size: int) -> tuple[int, memoryview]:
             # Else a page beyond the file system's room is a SIGBUS when it is touched.
             os.posix_fallocate(descriptor, 0, size)
     except OSError:
+        # The traceback keeps the view, and so would keep its pages beside those of the next try.
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, 0)
         os.close(descriptor)
         raise
     return descriptor, view

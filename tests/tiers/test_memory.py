@@ -87,6 +87,25 @@ def test_full_shared_memory_falls_back_on_linux_and_is_a_sentence_elsewhere(name
             memory.attach(segment.address, "/deltafin-of-another-daemon", 16384)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux falls back.")
+def test_what_a_small_dev_shm_gave_is_free_before_other_memory_is_taken(name, monkeypatch):
+    allocate, tried, kept = os.posix_fallocate, [], []
+
+    def refuse_first(descriptor, offset, size):
+        if not tried:
+            tried.append(os.dup(descriptor))
+            raise OSError(errno.ENOSPC, "No space left on device")
+        kept.append(os.fstat(tried[0]).st_blocks)
+        allocate(descriptor, offset, size)
+
+    monkeypatch.setattr(os, "posix_fallocate", refuse_first)
+    with contextlib.closing(memory.Segment(name, LARGE)) as segment:
+        segment.view[-2:] = b"hi"
+        assert memory.attach(segment.address, name, LARGE) == bytes(LARGE - 2) + b"hi"
+    os.close(tried[0])
+    assert (kept, mappings_of(name)) == ([0], [])
+
+
 VERSION_2 = {
     "membership": "0::/outer/inner\n",
     "outer/memory.max": "1000000000\n",
