@@ -8,8 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from deltafin.client import ExpertStore, load
-from deltafin.client import session as sessions
+from deltafin.client import ExpertStore, attachment, load
 from deltafin.client.blocks import routing
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.routes import Routes
@@ -108,7 +107,7 @@ def test_a_refill_from_a_failing_drive_does_not_turn_into_a_download(home, hub, 
 
 
 def test_a_trace_that_the_daemon_does_not_confirm_is_warned_of(home, tiny_k3, monkeypatch):
-    monkeypatch.setattr(sessions, "FLUSH_S", 0.1)
+    monkeypatch.setattr(attachment, "FLUSH_S", 0.1)
     notes = Notes()
     with load(tiny_k3, trace="buffered", observer=notes, **PLAIN) as model:
         model.complete(PROMPT, max_new=2).finish()
