@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.planner import Budget, divide, headroom, terms_for
 from deltafin.daemon.protocol import Plan, Reserve
 from deltafin.daemon.share import Plant, Share

@@ -5,18 +5,17 @@ import logging
 import shlex
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-import numpy as np
-
-from deltafin.daemon.protocol import Open, Opened
+from deltafin.daemon.model import Model
+from deltafin.daemon.protocol import Open
 from deltafin.daemon.remote.borrowing import CONFIG, Borrowed, HostedSource
 from deltafin.daemon.remote.keys import Keys
 from deltafin.tiers import int8
-from deltafin.tiers.catalog import Catalog, Indices, Kind
+from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.copies import Copies
 from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import ModelError, StoreError
@@ -40,8 +39,7 @@ from deltafin.tiers.models import (
     parse_config,
 )
 from deltafin.tiers.names import REVISIONS, Hub, Origin, is_repo, short_name
-from deltafin.tiers.owners import owned_by
-from deltafin.tiers.payload import Mask, slot_size
+from deltafin.tiers.payload import slot_size
 from deltafin.tiers.quantized import refuse_int8
 from deltafin.tiers.remote import Repo
 from deltafin.tiers.repo_source import RepoSource
@@ -57,58 +55,6 @@ NO_HUB = ""
 
 Purpose = Literal["use", "look", "known"]
 """To run it, installing it if it is small; to plan, writing nothing; or only if it is installed."""
-
-
-@dataclass(frozen=True, eq=False)
-class Model:
-    manifest: Manifest
-    folder: Path
-    catalog: Catalog
-    source: Source
-    slot_size: int
-    heat: Heat
-    original: "Model | None" = None
-    """For a model with its int8 spine, the same model without."""
-    host_share: HostShare = WHOLE
-    whole: "Model | None" = None
-    """For a host's share, the model that it is a share of."""
-
-    @property
-    def id(self) -> str:
-        if self.whole:
-            return f"{self.whole.id}-{self.host_share}"
-        return self.manifest.id + (ID_SUFFIX if self.original else "")
-
-    @functools.cached_property
-    def owned(self) -> Mask:
-        """The units that its clients use."""
-        return owned_by(self.host_share, self.catalog)
-
-    def own(self, kind: Kind) -> Indices:
-        units = self.catalog.of_kind(kind)
-        return np.asarray(units[self.owned[units]])
-
-    def opened(self) -> Opened:
-        spine = "int8" if self.original else "original"
-        if isinstance(self.source, HostedSource):  # Nothing of it is to be downloaded first.
-            manifest, notes = self.manifest, self.source.borrowed.notes
-            known = self.id, manifest.family, str(self.folder), self.slot_size
-            return Opened(*known, [], 0, notes=notes, spine=spine, name=manifest.name)
-        absent = self.owned & ~self.source.local()
-        first_expert = len(self.catalog) - self.heat.values.size
-        source = (self.original or self).source
-        repo = source if isinstance(source, RepoSource) else None
-        return Opened(
-            (self.whole or self).id,
-            self.manifest.family,
-            str(self.folder),
-            self.slot_size,
-            np.flatnonzero(absent[:first_expert]).tolist(),
-            int(absent[first_expert:].sum()),
-            repo.install.terms.rate if repo else None,
-            repo.problems if repo else [],
-            spine=spine,
-        )
 
 
 class Opener:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.routes import ID, WEIGHT, Routed
 from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError

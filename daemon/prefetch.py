@@ -7,7 +7,7 @@ import numpy as np
 
 from deltafin.daemon.guessing import Basis, Guess, Guesser, Precision, Timing
 from deltafin.daemon.leases import Holder
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.pool import Pool
 from deltafin.daemon.protocol.leases import Step
 from deltafin.tiers.catalog import Kind

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.passes import Pass, Tracing
 
 log = logging.getLogger(__name__)

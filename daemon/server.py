@@ -14,7 +14,7 @@ import zmq
 from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
 from deltafin.daemon.jobs.idle import IdleWarmer
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
 from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.remote.hosting import Hosting

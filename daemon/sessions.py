@@ -16,7 +16,8 @@ from deltafin.daemon import protocol
 from deltafin.daemon.cache import Cache
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.jobs.running import Jobs
-from deltafin.daemon.opening import Model, Opener
+from deltafin.daemon.model import Model
+from deltafin.daemon.opening import Opener
 from deltafin.daemon.passes import TRACE, Tracing, checked
 from deltafin.daemon.protocol import (
     Ask,

@@ -10,7 +10,7 @@ from functools import partial
 
 from deltafin.daemon.guessing import Precision, Timing
 from deltafin.daemon.leases import Cause, Entry, Holder, Slot, Usage
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.planner import SLACK, Need
 from deltafin.daemon.pool import Pool
 from deltafin.daemon.prefetch import Prefetch

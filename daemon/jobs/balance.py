@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.tiers.copies import Copies
 from deltafin.tiers.drive import Drive
 from deltafin.tiers.errors import StoreError

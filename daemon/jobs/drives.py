@@ -5,7 +5,7 @@ from pathlib import Path
 
 from deltafin.daemon.jobs.balance import Layout, spare_experts
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
 from deltafin.tiers.drive import MARKER, Drive
 from deltafin.tiers.errors import InputError, StoreError

@@ -14,7 +14,7 @@ import numpy as np
 from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.tiers import guard, payload
 from deltafin.tiers.catalog import Catalog, Extent
 from deltafin.tiers.errors import StoreError

@@ -8,7 +8,7 @@ from deltafin.daemon.jobs import hashes
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.jobs.sampling import Foreign, differing_shards, differing_units, whole_shards
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, ForgetImport, Import
 from deltafin.daemon.protocol.opening import Open
 from deltafin.tiers import imports

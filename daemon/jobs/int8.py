@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers import payload
 from deltafin.tiers.catalog import Indices

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.tiers import imports
 from deltafin.tiers.catalog import Catalog
 from deltafin.tiers.errors import ModelError

@@ -12,7 +12,7 @@ from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.job import Cancelled, Job
 from deltafin.daemon.jobs.setup_plan import Planned, plan_setup, wanted_layers
 from deltafin.daemon.jobs.setup_speed import project
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers import guard
 from deltafin.tiers.catalog import Kind

@@ -6,7 +6,7 @@ import numpy as np
 
 from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.balance import Layout, spare_experts
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers import volumes
 from deltafin.tiers.catalog import Indices, Kind

@@ -9,7 +9,7 @@ from deltafin.daemon.jobs.balance import spare_experts
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.jobs.projection import seconds_per_token
 from deltafin.daemon.jobs.setup_plan import Planned
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.planner import headroom
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog import Catalog, Kind

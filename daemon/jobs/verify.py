@@ -5,7 +5,7 @@ import numpy as np
 from deltafin.daemon.jobs import hashes, int8
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import DeltafinError

@@ -9,7 +9,7 @@ from deltafin.daemon.jobs.batches import BATCH_BYTES
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.download import WORKERS, YIELD_S, download
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol import Done
 from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.errors import DaemonError, StoreError

@@ -10,7 +10,7 @@ from typing import TypeVar
 import xxhash
 
 from deltafin.daemon.cache import Cache
-from deltafin.daemon.opening import Model
+from deltafin.daemon.model import Model
 from deltafin.daemon.protocol import Grant, Refused, Reserve, Unknown, Urgency
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.remote import (

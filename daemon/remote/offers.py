@@ -2,7 +2,8 @@
 
 import xxhash
 
-from deltafin.daemon.opening import NO_HUB, Model, Opener
+from deltafin.daemon.model import Model
+from deltafin.daemon.opening import NO_HUB, Opener
 from deltafin.daemon.protocol import Open
 from deltafin.daemon.protocol.remote import Look, Offer
 from deltafin.daemon.remote.borrowing import FILES
