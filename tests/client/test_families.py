@@ -11,7 +11,6 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.rope_utils import initialize_rope
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.control import stop_daemon
 from deltafin.client.decoding.saved import open_saved
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.families import FAMILIES
@@ -23,6 +22,7 @@ from deltafin.tiers.layouts.layout import GLU
 from support.checkpoints import make_family
 from support.drafting import Eager, knowing
 from support.family_plans import CONFIGS
+from support.homes import shared_home
 from support.running import Notes, catalog_of, trace
 from support.stock import load_stock, resave, stock_greedy, uncompiled
 from support.tensors import edit_json
@@ -34,10 +34,9 @@ BACKENDS = ("native", "mlx")
 
 @pytest.fixture(scope="module")
 def opened(tmp_path_factory):
-    home = Home(tmp_path_factory.mktemp("home"))
-    off = {"draft": "off", "saved_state": "off"}
-    yield lambda folder, **options: load(folder, home=home.root, **off, **options)
-    stop_daemon(home)
+    with shared_home(tmp_path_factory) as home:
+        off = {"draft": "off", "saved_state": "off"}
+        yield lambda folder, **options: load(folder, home=home.root, **off, **options)
 
 
 @pytest.fixture(scope="module", params=CONFIGS)

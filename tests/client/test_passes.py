@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
-from deltafin.client.control import stop_daemon
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.kernels.caches import History, Recurrent
 from deltafin.client.kernels.check import TOLERANCE
 from deltafin.client.passes import Step
-from deltafin.tiers.home import Home
+from support.homes import shared_home
 from support.running import Notes
 from support.stock import stock_greedy
 
@@ -21,9 +20,8 @@ PROMPTS = [5, 80, 113, 7, 42, 200, 9], [11], [3, 3, 90, 14]
 
 @pytest.fixture(scope="module")
 def own_home(tmp_path_factory):
-    home = Home(tmp_path_factory.mktemp("home"))
-    yield home.root
-    stop_daemon(home)
+    with shared_home(tmp_path_factory) as home:
+        yield home.root
 
 
 @pytest.fixture(

@@ -3,17 +3,15 @@
 import pytest
 
 from deltafin.client import load
-from deltafin.client.control import stop_daemon
 from deltafin.client.decoding.scheduler import Scheduler
-from deltafin.tiers.home import Home
+from support.homes import shared_home
 from support.running import Notes
 
 
 @pytest.fixture(scope="package")
 def common_home(tmp_path_factory):
-    home = Home(tmp_path_factory.mktemp("home"))
-    yield home
-    stop_daemon(home)
+    with shared_home(tmp_path_factory) as home:
+        yield home
 
 
 @pytest.fixture(scope="package")

@@ -5,18 +5,16 @@ import re
 import pytest
 
 from deltafin.client import load
-from deltafin.client.control import stop_daemon
 from deltafin.client.decoding import writer
 from deltafin.client.text.k3_markup import Markup
-from deltafin.tiers.home import Home
+from support.homes import shared_home
 from support.serving import serving
 
 
 @pytest.fixture(scope="session")
 def server_home(tmp_path_factory):
-    home = Home(tmp_path_factory.mktemp("home"))
-    yield home
-    stop_daemon(home)
+    with shared_home(tmp_path_factory) as home:
+        yield home
 
 
 @pytest.fixture(scope="session")
