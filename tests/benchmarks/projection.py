@@ -41,20 +41,30 @@ class Projection:
     """The share of the spine that is in memory."""
     read: float
     """Bytes from the drives for a token."""
-    token_s: float
+    reading_s: float
+    multiplying_s: float
     prompt_s: float
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """Tokens a second, if reading and multiplying never overlap, and if they always do.
+
+        The spine is read ahead, but an expert's read waits for its router.
+        """
+        times = self.reading_s, self.multiplying_s
+        return 1 / sum(times), 1 / max(times)
 
 
 def project(mac: Mac, spine: float, decode_share: float, prompt_share: float) -> Projection:
-    """The spine gets the cache first. Reading and multiplying overlap, so the slower one counts."""
+    """The spine gets the cache first."""
     cache, speed = mac.memory_gib * GIB - KEPT, mac.drives * DRIVE
     pinned = min(spine, cache)
     slots, routed = (cache - pinned) // EXPERT, LAYERS * TOP_K * EXPERT
     read = spine - pinned + routed * (1 - np.interp(slots, list(HITS), list(HITS.values())))
-    token_s = max(read / speed / decode_share, (spine + routed) / MULTIPLYING)
+    reading_s, multiplying_s = read / speed / decode_share, (spine + routed) / MULTIPLYING
     touched = LAYERS * EXPERTS * EXPERT * (1 - (1 - TOP_K / EXPERTS) ** PROMPT)
     prompt_s = (spine - pinned + touched) / speed / prompt_share
-    return Projection(pinned / spine, read, token_s, prompt_s)
+    return Projection(pinned / spine, read, reading_s, multiplying_s, prompt_s)
 
 
 def markdown(decode_share: float, prompt_share: float) -> str:
@@ -68,9 +78,10 @@ def markdown(decode_share: float, prompt_share: float) -> str:
     for mac in MACS:
         for name, spine in SPINES.items():
             each = project(mac, spine, decode_share, prompt_share)
+            low, high = each.rates
             lines.append(
                 f"| {mac.memory_gib} GB, {mac.drives} drive{'s' * (mac.drives > 1)} | {name} "
-                f"| {each.pinned:.0%} | {each.read / GB:.0f} GB | {1 / each.token_s:.2f} "
+                f"| {each.pinned:.0%} | {each.read / GB:.0f} GB | {low:.2g} to {high:.2g} "
                 f"| {each.prompt_s:.0f} s |"
             )
     return "\n".join(lines)

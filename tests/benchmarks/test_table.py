@@ -69,6 +69,7 @@ def test_the_widened_model_routes_and_answers_as_the_original(home, tiny_granite
 def test_a_projection_reads_what_the_cache_cannot_hold():
     small, large = (project(mac, 109.3e9, 0.75, 0.7) for mac in MACS)
     assert small.read == pytest.approx(109.3e9 - (64 * 2**30 - 12e9) + 25.83e9, rel=1e-3)
-    assert small.token_s == pytest.approx(small.read / 6e9 / 0.75)
+    assert small.rates[1] == pytest.approx(6e9 * 0.75 / small.read)
     assert large.pinned == 1
     assert large.read == pytest.approx(25.83e9 * (1 - 0.243), rel=1e-2)
+    assert large.rates == pytest.approx((1 / (1.086 + 0.676), 1 / 1.086), rel=1e-2)
