@@ -65,7 +65,7 @@ def drive_rate(folder, seconds=3):
 
 
 def link_rate(size=1 << 30):
-    """CUDA's own copy of a gigabyte of pinned memory."""
+    """The best of CUDA's own copies of a gigabyte of pinned memory."""
     cuda, context, host, device = ctypes.CDLL("libcuda.so.1"), *(ctypes.c_void_p() for _ in "123")
 
     def call(name, *arguments):
@@ -76,7 +76,8 @@ def link_rate(size=1 << 30):
     call("cuCtxSetCurrent", context)
     call("cuMemAllocHost_v2", ctypes.byref(host), ctypes.c_size_t(size))
     call("cuMemAlloc_v2", ctypes.byref(device), ctypes.c_size_t(size))
-    seconds = _median_seconds(lambda: call("cuMemcpyHtoD_v2", device, host, ctypes.c_size_t(size)))
+    copy = "cuMemcpyHtoD_v2", device, host, ctypes.c_size_t(size)
+    seconds = min(_seconds(lambda: call(*copy)) for _ in range(20))
     call("cuMemFreeHost", host)
     call("cuMemFree_v2", device)
     return size / seconds
@@ -147,10 +148,13 @@ def answer(folder, name, tokens, limits):
         with _syncs() as count:
             times = [_seconds(lambda: advance(ids[-1:], profile)) for _ in range(tokens - 1)]
         moved = session.delivered - before
+    if moved["drive"]:  # A drive's speed wanders, so its limit is the best reading so far.
+        limits["drive"] = max(limits["drive"], drive_rate(folder), drive_rate(folder))
     drive, whole = moved["drive"] / sum(times), moved.total() / sum(times)
     print(f"## {name}: {notes.said('Back end')} {notes.said('Memory')}", *notes.warned, sep="\n")
     print(f"  {len(prompt)}-token prompt: {first:.2f} s; a new token: {spread(times, 3)} s")
-    print(f"  from the drive: {drive / 1e9:.1f} GB/s, {drive / limits['drive']:.0%} of its limit")
+    limit = f"{drive / limits['drive']:.0%} of its {limits['drive'] / 1e9:.1f}"
+    print(f"  from the drive: {drive / 1e9:.1f} GB/s, {limit}")
     share = f", {whole / limits['link']:.0%} of the link" if on_gpu == "off" and variables else ""
     print(f"  weights used: {whole / 1e9:.1f} GB/s{share}")
     print(f"  syncs a layer, besides the router's: {count['syncs'] / len(times) / layers:.1f}")

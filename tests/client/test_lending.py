@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from deltafin.client import DeltafinError, load
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.keeping import Keep
-from deltafin.client.kernels import choice
+from deltafin.client.kernels import choice, cuda
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.pending import Pending
-from deltafin.client.leases import Lease
+from deltafin.client.kernels.upload import Upload
+from deltafin.client.leases import Lease, Slot
 from deltafin.client.passes import Step
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.catalog import Kind
@@ -122,7 +123,7 @@ def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card
         np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, expected)
 
 
-def test_a_prompt_takes_its_room_from_what_is_kept_and_gives_it_back(card, home, tiny_k3):
+def test_a_prompt_takes_its_room_from_what_is_kept_and_gives_it_back(card, tiny_k3):
     with card(tiny_k3) as model:
         state = model._engine.session._reserve.state
     with card(tiny_k3, free=GIB + state + slots(tiny_k3, 32 + 20)) as model:
@@ -142,6 +143,18 @@ def test_the_setting_is_not_ignored_in_silence(home, tiny_granite, monkeypatch):
     monkeypatch.setenv("DELTAFIN_GPU_MEMORY", "1GB")
     with load(tiny_granite, backend="native", observer=(notes := Notes())):
         assert notes.warned == ["The gpu_memory setting has no effect, since CUDA is not in use."]
+
+
+def test_memory_that_cannot_be_pinned_is_copied_and_the_user_is_told(monkeypatch):
+    def refusing(data, is_read_only):
+        raise RuntimeError("error 801 from cuMemHostRegister_v2")
+
+    monkeypatch.setattr(cuda, "pin", refusing)
+    monkeypatch.setattr(mx, "new_stream", mx.default_stream if mx.cuda.is_available() else id)
+    warned, data = [], np.arange(64, dtype=np.uint16)
+    upload = Upload(warned.append)
+    assert bytes(upload(data[3:], Slot(data.view(np.uint8)))) == data[3:].tobytes()
+    assert len(warned) == 1 and "error 801" in warned[0]
 
 
 def use(keep, units, pinned=()):
