@@ -141,7 +141,7 @@ class MlxBackend:
             group, bits = weight.grouping(x.shape[-1])
             codes, scales = self._array(weight.data, slot), self._array(weight.scales, slot)
             offsets = self._array(weight.offsets, slot)
-            return mx.quantized_matmul(x, codes, scales, offsets, group_size=group, bits=bits)
+            return _affine(x, codes, scales, offsets, group, bits)
         return mx.quantized_matmul(
             x,
             self._array(weight.data.view(np.uint32), slot),
@@ -166,9 +166,7 @@ class MlxBackend:
         unsigned = codes.view(mx.uint32) ^ mx.array(0x80808080, mx.uint32)
         self._temporaries += data.nbytes
         scale = mx.contiguous(mx.broadcast_to(scale[:, None], (rows, columns // group)))
-        return mx.quantized_matmul(
-            x, unsigned, scale, -128 * scale, transpose=True, group_size=group, bits=8
-        )
+        return _affine(x, unsigned, scale, -128 * scale, group, 8)
 
     def _array(self, view: Array, slot: Slot) -> mx.array:
         if self._adopt and slot.wrapped is None:
@@ -182,3 +180,13 @@ class MlxBackend:
             return to_mlx(view)
         inside = whole if whole.size == view.nbytes else whole[start : start + view.nbytes]
         return inside.view(_DTYPES[view.dtype.name]).reshape(view.shape)
+
+
+def _affine(
+    x: mx.array, codes: mx.array, scales: mx.array, offsets: mx.array, group: int, bits: int
+) -> mx.array:
+    # For rows of one group, an H100 gets a tensor-core kernel, which the check at load does not
+    # reach, and which needs a header that MLX's wheels lack.
+    if group == x.shape[-1] > 32:
+        group, scales, offsets = group // 2, mx.repeat(scales, 2, 1), mx.repeat(offsets, 2, 1)
+    return mx.quantized_matmul(x, codes, scales, offsets, group_size=group, bits=bits)

@@ -72,3 +72,28 @@ def test_a_faulty_kernel_is_announced_once_and_mlx_takes_over(monkeypatch, right
         got = backend.linear(rows, [Rows(0, Weight(data, None), Slot(data))], 8)
         np.testing.assert_array_equal(got, rows @ w.T)
     assert len(warned) == 1 and fault in warned[0]
+
+
+@pytest.mark.parametrize("columns", [32, 64, 128])
+def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
+    """K3's `f_b_proj` is 128 wide."""
+    (x, w), real, groups = operands((), 3, 8, columns, mx.float32), mx.quantized_matmul, []
+    packed, codes, ones = (
+        mx.quantize(w, columns, 4),
+        np.array(w).astype(np.int8),
+        np.ones(8, np.float16),
+    )
+
+    def noting(*arrays, group_size, bits):
+        groups.append(group_size)
+        return real(*arrays, group_size=group_size, bits=bits)
+
+    monkeypatch.setattr(mx, "quantized_matmul", noting)
+    for weight, values in (
+        (Weight(*map(np.array, packed)), np.array(mx.dequantize(*packed, columns, 4))),
+        (Weight(codes, ones), codes),
+    ):
+        got = MlxBackend(mx.default_device(), "").linear(x, [Rows(0, weight, Slot(codes))], 8)
+        expected = np.array(x).astype(float) @ values.T
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    assert groups == [max(32, columns // 2)] * 2
