@@ -14,6 +14,9 @@ from deltafin.client.session import Session, Take
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog import Kind
 
+MOST_COPIES = 16
+"""Transfers that start together. With two groups of pending work, they fit the plan's room."""
+
 
 class Lender:
     """For a back end that is done with a slot when its call returns. See `Session`."""
@@ -135,6 +138,7 @@ class CopyLender(QueueLender):
         spine, *layers = ([unit for unit in units if owned[unit]] for units in groups)
         self.keep = Keep(card.free, session.sizes, spine, layers)
         self._upload = card.upload
+        self._waiting: dict[int, Lease] = {}
         self._originals: dict[Lease, Lease] = {}
         # A copy's host tensors give only places and shapes. Read by mistake, they are all NaN.
         self._blank = np.full(session.model.slot_size, 0xFF, np.uint8)
@@ -152,7 +156,11 @@ class CopyLender(QueueLender):
         if copies := [kept[unit] for unit in units if unit in kept]:
             session.delivered["memory"] += sum(session.sizes[copy.unit] for copy in copies)
         else:
-            copies = [self._copy(lease) for lease in super().take(units)]
+            # A host with much memory may hold a whole layer's experts, and they all come at once.
+            if not any(unit in self._waiting for unit in units):
+                self._waiting |= {lease.unit: lease for lease in super().take(units)}
+            ready = [unit for unit in units if unit in self._waiting][:MOST_COPIES]
+            copies = [self._copy(self._waiting.pop(unit)) for unit in ready]
         for copy in copies:
             self.keep.use(copy.unit)
             self._pending.lent.add(copy.slot)
@@ -166,6 +174,7 @@ class CopyLender(QueueLender):
             self._pending.then(ending, is_streamed=lease is not None)
 
     def abandon(self) -> None:
+        self._waiting.clear()
         self._originals.clear()
         super().abandon()
 

@@ -28,7 +28,7 @@ LEAST_WORKING = 64 * MIB  # So that a small model's plan is not announced anew f
 PROMPT_SHARE = 4
 """A chunk may take this part of the free memory. Each further chunk reads the spine again."""
 TRANSFERS = 32
-"""Units on their way to a GPU, or in use there: the daemon's window, and two groups of work."""
+"""Units on their way to a GPU, or in use there: one batch, and two groups of work."""
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,8 @@ class GpuProduct:
         """[n, rows, in] times [n, out, in], where an n of 1 may be left out. None if MLX should."""
         rows, columns = x.shape[-2:]
         is_paired = x.size * w.shape[-2] == w.size * rows and w.shape[-1] == columns
-        if not (self._is_sound and is_paired and w.dtype in _ELEMENTS and 0 < rows <= MOST_ROWS):
+        is_known = x.dtype == mx.float32 and w.dtype in _ELEMENTS
+        if not (self._is_sound and is_paired and is_known and 0 < rows <= MOST_ROWS):
             return None
         variant = _Variant(w.dtype, 1 if rows == 1 else 4, 1 if columns % 4 else 4)
         if variant not in self._kernels and (fault := self._fault(variant)):

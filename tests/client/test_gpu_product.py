@@ -53,9 +53,10 @@ def test_a_row_has_the_same_bits_alone_or_among_others(columns):
     np.testing.assert_array_equal(product(x, w), alone)
 
 
-def test_many_rows_and_broadcasts_are_left_to_mlx():
+def test_many_rows_broadcasts_and_other_activations_are_left_to_mlx():
     product, (x, w) = GpuProduct(pytest.fail), operands((2,), MOST_ROWS + 1, 4, 8)
     assert product(x, w) is product(x[:, :2], w[0]) is product(x[0, :2], w) is None
+    assert product(x[:, :2].astype(mx.float16), w) is None
 
 
 @pytest.mark.parametrize(

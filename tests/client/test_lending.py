@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import weakref
 
 import mlx.core as mx
 import numpy as np
@@ -18,10 +19,13 @@ from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.pending import Pending
 from deltafin.client.kernels.upload import Upload
 from deltafin.client.leases import Lease, Slot
+from deltafin.client.lending import MOST_COPIES
 from deltafin.client.passes import Step
+from deltafin.client.planning import TRANSFERS
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.sizes import GIB
+from support.checkpoints import make_granite
 from support.gpus import lazy_product, lazy_upload, read_late
 from support.running import Notes, catalog_of, slots, trace
 from support.stock import stock_greedy
@@ -85,6 +89,23 @@ def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
         assert {session.catalog.kinds[unit] for unit in asked} == {Kind.LOOKUP}
     assert notes.said("Memory").endswith("free) holds all of the spine and all of the experts.")
     assert not notes.warned
+
+
+def test_few_copies_are_alive_at_once_even_if_the_host_holds_every_expert(card, tmp_path):
+    folder = make_granite(tmp_path / "many", num_local_experts=64, num_experts_per_tok=48)
+    with card(folder, "off") as model:
+        first, lender, alive = trace(model, PROMPT, 1), model._engine.weights.lender, []
+        copy, counts = lender._copy, []
+
+        def counting(lease):
+            made = copy(lease)
+            alive.append(weakref.ref(next(iter(made.slot.wrapped.values()))))
+            counts.append(sum(each() is not None for each in alive))
+            return made
+
+        lender._copy = counting
+        np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, first.logits)
+    assert MOST_COPIES <= max(counts) <= TRANSFERS
 
 
 def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
