@@ -50,7 +50,7 @@ class Granite:
 
     def depth(self) -> list[Row]:
         """Each engine computes the context once, untimed, and restores it for its later turns."""
-        work = Work(self._text[:DEPTH], 33, self._warm_up)
+        work = Work(self._text[:DEPTH], 34, self._warm_up, closing=1)
         title = f"Granite, decode after {DEPTH:,} tokens"
         return [self._in_memory("depth", title, 1.0, work, saved_state="auto")]
 

@@ -16,6 +16,7 @@ import signal
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -27,9 +28,14 @@ from benchmarks.start_up import start_up
 from deltafin.client.diagnostics.machine import describe_machine
 from deltafin.tiers.errors import DeltafinError
 
-CASES = "decode", "copy", "prompt", "depth", "oversized", "k3", "start-up"
-EXTRAS = ("stock",)
-ORDER = *CASES[:5], "k3-decode", "k3-prompt", "status-daemon", "status", "help"
+ROWS = {name: (name,) for name in ("decode", "copy", "prompt", "depth", "oversized")} | {
+    "k3": ("k3-decode", "k3-prompt"),
+    "start-up": ("status-daemon", "status", "help"),
+    "stock": ("stock-3GB", "stock-600MB"),
+}
+"""Each case's, in the table's order."""
+CASES = [name for name in ROWS if name != "stock"]
+"""Those that run by default."""
 
 
 def k3_rows(folder: Path | None, data: Path) -> list[Row]:
@@ -75,8 +81,8 @@ def _options() -> argparse.Namespace:
     add("--prepare", action="store_true", help="only build llama.cpp and make the cases' inputs")
     options = parser.parse_args()
     options.cases = options.cases or CASES
-    if unknown := set(options.cases) - {*CASES, *EXTRAS}:
-        parser.error(f"there is no case {unknown.pop()}: choose from {', '.join(CASES + EXTRAS)}")
+    if unknown := set(options.cases) - set(ROWS):
+        parser.error(f"there is no case {unknown.pop()}: choose from {', '.join(ROWS)}")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if "k3" in options.cases and not options.prepare and not shutil.which("fio"):
@@ -84,19 +90,36 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _record(rows: list[Row], out: Path) -> Results:
-    """The rows of other cases stay as an earlier run left them."""
+def _record(out: Path, case: str, rows: list[Row]) -> None:
+    """Replaces the case's rows. Those of other cases stay as an earlier run left them."""
     path = out / "results.json"
     for row in rows:
         row.when = time.strftime("%Y-%m-%d %H:%M")
-    by_name = {
-        row.name: row for row in [*(load_results(path).rows if path.exists() else []), *rows]
-    }
-    ordered = [by_name.pop(name) for name in ORDER if name in by_name] + list(by_name.values())
-    results = Results(describe_machine(), ordered)
-    results.save(path)
-    (out / "results.md").write_text(markdown(ordered) + "\n")
-    return results
+    others = [
+        row
+        for row in (load_results(path).rows if path.exists() else [])
+        if row.name not in ROWS[case]
+    ]
+    order = list(itertools.chain(*ROWS.values()))
+    rows = sorted([*others, *rows], key=lambda row: order.index(row.name))
+    Results(describe_machine(), rows).save(path)
+    (out / "results.md").write_text(markdown(rows) + "\n")
+
+
+def measure(cases: dict[str, Callable[[], list[Row]]], out: Path) -> list[str]:
+    """Gives the cases that failed."""
+    failed = []
+    for name, case in cases.items():
+        print(f"{time.strftime('%X')} {name}", file=sys.stderr, flush=True)
+        _record(out, name, [])  # So that no failure leaves an older figure in its place.
+        try:
+            rows = case()
+        except (SystemExit, DeltafinError, OSError, k3_shaped.CannotWrite) as error:
+            failed.append(name)
+            print(f"The case {name} failed: {error}", file=sys.stderr)
+        else:
+            _record(out, name, rows)
+    return failed
 
 
 def main():
@@ -108,26 +131,18 @@ def main():
     granite = Granite(data, (options.llama or data / "llama").resolve(), options.rounds)
     if options.prepare:
         return granite.prepare(options.cases)
-    results, rows, failed = _record([], out), [], []
     others = {"k3": lambda: k3_rows(options.k3, data), "start-up": start_up}
-    for name in options.cases:
-        print(f"{time.strftime('%X')} {name}", file=sys.stderr, flush=True)
-        try:
-            measured = (others.get(name) or getattr(granite, name))()
-        except (SystemExit, DeltafinError, OSError, k3_shaped.CannotWrite) as error:
-            failed.append(name)
-            print(f"The case {name} failed: {error}", file=sys.stderr)
-        else:
-            results, rows = _record(measured, out), rows + measured
-    print(markdown(rows))
+    cases = {name: others.get(name) or getattr(granite, name) for name in options.cases}
+    failed, rows = measure(cases, out), load_results(out / "results.json").rows
+    print(markdown([row for row in rows if any(row.name in ROWS[name] for name in cases)]))
     if importlib.util.find_spec("matplotlib"):
         from benchmarks.chart import draw
 
-        draw(results.rows, out / "performance.svg")
+        draw(rows, out / "performance.svg")
     else:
         print("There is no chart without matplotlib, of the `bench` extra.", file=sys.stderr)
     print(f"The results are in {out}.", file=sys.stderr)
-    return f"Failed, and not updated: {', '.join(failed)}." if failed else None
+    return f"Failed, and left out: {', '.join(failed)}." if failed else None
 
 
 if __name__ == "__main__":

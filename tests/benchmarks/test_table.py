@@ -1,8 +1,11 @@
 """The parts of `make bench` that decide a figure: its clock, its checks, and its widened model."""
 
+import sys
+
 import numpy as np
 import pytest
 
+from benchmarks import table
 from benchmarks.projection import MACS, project
 from benchmarks.results import Results, Row, load_results, markdown
 from benchmarks.turns import Run, Work, disagreements, require_ids, take_turns
@@ -23,6 +26,7 @@ def test_only_the_tokens_after_the_first_timed_moment_count():
     assert Work([0] * 30, 1, []).timed([], 0.0, times[:1]).rate == 3
     assert Work([0], 5, []).timed([], 0.0, times).rate == 4 / 4
     assert Work([0], 5, [], settling=1).timed([], 0.0, times).rate == 2 / 3
+    assert Work([0], 5, [], closing=1).timed([], 0.0, times).rate == 3 / 2
 
 
 def test_other_ids_end_a_case_but_a_peer_may_differ_near_a_tie():
@@ -52,6 +56,16 @@ def test_a_row_is_judged_against_the_hardest_peer(tmp_path):
     Results({}, [], version=99).save(path)
     with pytest.raises(DeltafinError, match="format 99"):
         load_results(path)
+
+
+def test_a_case_that_fails_leaves_no_figure_of_an_earlier_run(tmp_path):
+    def row(name):
+        return Row(name=name, title=name, unit="u", checked="", ours=[1], peers={"peer": [1]})
+
+    Results({}, [*map(row, ("decode", "status", "help"))]).save(tmp_path / "results.json")
+    assert table.measure({"start-up": lambda: sys.exit("Wrong.")}, tmp_path) == ["start-up"]
+    assert load_results(tmp_path / "results.json").rows == [row("decode")]
+    assert "help" not in (tmp_path / "results.md").read_text()
 
 
 def test_the_widened_model_routes_and_answers_as_the_original(home, tiny_granite, tmp_path):

@@ -25,12 +25,14 @@ class Work:
     """Another prompt, which goes first and is not timed."""
     settling: int = 0
     """New tokens after the first that are not timed either, while a cache finds its contents."""
+    closing: int = 0
+    """Nor are these last ones, with which a reply ends and saves its state."""
 
     def timed(self, ids: list[int], started: float, times: list[float]) -> Run:
         """`times` tells when each of the ids was there."""
         if self.tokens == 1:
             return Run(ids, len(self.prompt) / (times[0] - started))
-        first = times[self.settling]
+        first, times = times[self.settling], times[: len(times) - self.closing]
         return Run(ids, sum(each > first for each in times) / (times[-1] - first))
 
 
