@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Self, TextIO
 import typer
 
 from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
-from deltafin.cli.shell import has_unread_input, print_json
+from deltafin.cli.output import print_json
+from deltafin.cli.shell import has_unread_input
 from deltafin.cli.terminal import Terminal
 from deltafin.client.decoding.answer import Answer, result_of
 from deltafin.tiers.errors import DeltafinError

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from deltafin.cli.interrupts import exit_on_interrupt
-from deltafin.cli.shell import print_json
+from deltafin.cli.output import print_json
 from deltafin.cli.terminal import Terminal
 from deltafin.tiers.sizes import format_size
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deltafin.cli import hosts
-from deltafin.cli.shell import Json, Memory, announced_settings, new_app, run, say
+from deltafin.cli.output import say
+from deltafin.cli.shell import Json, Memory, announced_settings, new_app, run
 
 if TYPE_CHECKING:
     from deltafin.daemon.protocol import Address

@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from deltafin.cli.shell import announced_settings, print_json, say
+from deltafin.cli.output import print_json, say
+from deltafin.cli.shell import announced_settings
 from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import run_job
 from deltafin.daemon.protocol.jobs import ChangeDrives

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.shell import Json, print_json, say
+from deltafin.cli.output import print_json, say
+from deltafin.cli.shell import Json
 
 if TYPE_CHECKING:
     from deltafin.daemon.remote.keys import Keys

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from deltafin.cli.shell import announced_settings, print_json, say
+from deltafin.cli.output import print_json, say
+from deltafin.cli.shell import announced_settings
 from deltafin.cli.terminal import Terminal
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names import find_origin

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.output import explaining
-from deltafin.cli.output import print_json as print_json
-from deltafin.cli.output import say as say
+from deltafin.cli.output import explaining, say
 
 if TYPE_CHECKING:
     from deltafin.daemon.settings import Settings

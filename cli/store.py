@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import typer
 
 from deltafin.cli.drives import absolute
-from deltafin.cli.shell import announced_settings, print_json, say
+from deltafin.cli.output import print_json, say
+from deltafin.cli.shell import announced_settings
 from deltafin.cli.terminal import Terminal
 from deltafin.client.decoding.saved_files import forget_removed
 from deltafin.client.jobs import open_request, run_job

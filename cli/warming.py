@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from deltafin.cli.shell import announced_settings, print_json, say
+from deltafin.cli.output import print_json, say
+from deltafin.cli.shell import announced_settings
 from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol.warm import Warm

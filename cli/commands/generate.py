@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from deltafin.cli.flags import OPTIONS, SETTINGS, given, with_flags
+from deltafin.cli.output import print_json, say
 from deltafin.cli.pooling import is_pooled, pooled
-from deltafin.cli.shell import Json, announced_settings, print_json, say
+from deltafin.cli.shell import Json, announced_settings
 from deltafin.tiers.errors import InputError
 
 app = typer.Typer()

@@ -1,16 +1,12 @@
-"""The commands that measure, and those that work from router traces."""
+"""The command that fetches experts before they are needed."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from deltafin.cli.flags import SETTINGS, given, with_flags
 from deltafin.cli.shell import Json, ModelName
-from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
-bench = typer.Typer(subcommand_metavar="[replay ...]")
-app.add_typer(bench, name="bench")
 
 
 @app.command()
@@ -42,45 +38,7 @@ def warm(
     from deltafin.cli import warming
 
     options = warming.WarmOptions(plan, fetch, model, trace or [], budget, convert)
-    warming.warm(options, json) if idle is None else warming.set_idle(idle, options, json)
-
-
-@bench.callback(invoke_without_command=True)
-@with_flags({name: SETTINGS[name] for name in ("model", "store", "memory", "backend", "spine")})
-def measure(
-    context: typer.Context,
-    tokens: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="How many to time. By default, ten seconds' worth."),
-    ] = None,
-    json: Json = False,
-    **flags: Any,
-) -> None:
-    """Measure the drives, the memory and decoding, and say what limits the speed."""
-    flags = given(flags, SETTINGS)
-    if context.invoked_subcommand is None:
-        from deltafin.cli.bench import show_bench
-
-        show_bench(flags, tokens, json)
-    elif json or tokens or flags:
-        raise InputError("Options before `replay` do not reach it: put its own after it.")
-
-
-@bench.command()
-def replay(
-    trace: Annotated[str, typer.Argument(help="A router trace: .jsonl, gzipped or not, or .npz.")],
-    slots: Annotated[
-        list[int] | None,
-        typer.Option(metavar="N", min=0, help="A cache's size in experts. May be repeated."),
-    ] = None,
-    size: Annotated[
-        list[str] | None,
-        typer.Option("--size", metavar="SIZE", help="The same in bytes, without the spine."),
-    ] = None,
-    model: ModelName = None,
-    json: Json = False,
-) -> None:
-    """Run the daemon's cache policy over a trace, beside per-layer LRU and Belady."""
-    from deltafin.cli.replay import show_replay
-
-    show_replay(trace, slots or [], size or [], model, json)
+    if idle is None:
+        warming.warm(options, json)
+    else:
+        warming.set_idle(idle, options, json)
