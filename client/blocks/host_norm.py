@@ -18,7 +18,7 @@ class HostNorm:
     def __call__(self, x: Array) -> Array:
         """Of x [1, rows, width]."""
         out = np.empty(x.shape, np.float32)
-        _native.normalize(x.swapaxes(0, 1), self.weight, self._epsilon, out.swapaxes(0, 1))
+        _native.normalize(x, self.weight, self._epsilon, out)
         return out
 
     def in_place(self, x: Array) -> None:

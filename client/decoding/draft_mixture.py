@@ -58,9 +58,10 @@ class MixtureModel:
 
 
 def _absent(session: Session) -> int:
-    model, expert = session.model, session.catalog.of_kind(Kind.EXPERT)[0]
+    model, catalog = session.model, session.catalog
+    largest = int(catalog.sizes[catalog.of_kind(Kind.EXPERT)].max())
     spine = sum(session.sizes[unit] for unit in model.absent_spine)
-    return 0 if session.origin.is_folder else spine + model.absent_experts * session.sizes[expert]
+    return 0 if session.origin.is_folder else spine + model.absent_experts * largest
 
 
 class _Aside(Observer):

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.kernels.backend import Backend, Rows, Weight, row_slices
+from deltafin.client.kernels.backend import Backend, Rows, Weight, row_slices, to_numpy
 from deltafin.client.kernels.caches import History
 from deltafin.client.leases import Slot
 from deltafin.tiers import headers
@@ -44,9 +44,8 @@ class Matrix:
         self._backend, self._weight, self._bias = backend, weight, bias
         self._rows: list[Rows] = []
         if backend.name == "native":
-            bits = weight.view(mx.uint16) if weight.dtype == mx.bfloat16 else weight
-            data = np.asarray(bits)
-            self._rows = [Rows(0, Weight(data, None), Slot(data))]
+            data = to_numpy(weight)
+            self._rows = [Rows(0, Weight(data), Slot(data))]
 
     def __call__(self, x: mx.array) -> mx.array:
         y = self._backend.linear(x, self._rows, len(self._weight)) if self._rows else self._mlx(x)

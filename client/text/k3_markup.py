@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from deltafin.client.text.tokenizer import Tokenizer
-from deltafin.client.text.tokenizer_files import CONFIG, malformed, read_control_names
+from deltafin.client.text.tokenizer_files import CONFIG, malformed
 
 
 class Markup:
     """Writes tags. Each piece is encoded alone, as in training: joined, they give other ids."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        ids = {name: token for token, name in read_control_names(folder).items()}
+        ids = tokenizer.controls
         try:
             self.open = ids["<|open|>"]
             self.close = ids["<|close|>"]

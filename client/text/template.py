@@ -67,16 +67,10 @@ def load_template(folder: Path, with_tools: bool) -> Template:
     """The folder's template, preferring one made for tools if the request has any."""
     config = read_object(folder / CONFIG) if is_present(folder / CONFIG) else {}
     special_tokens = _special_tokens(config)
-    files = {
-        "default": folder / "chat_template.jinja",
-        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
-    }
-    # Template files replace all that the config holds.
-    files = {name: path for name, path in files.items() if is_present(path)}
-    inline = {} if files else _inline_templates(folder / CONFIG, config.get("chat_template"))
+    if is_present(path := folder / "chat_template.jinja"):
+        return Template(path, read_text(path), special_tokens)
+    inline = _inline_templates(folder / CONFIG, config.get("chat_template"))
     for name in ("tool_use", "default") if with_tools else ("default",):
-        if name in files:
-            return Template(files[name], read_text(files[name]), special_tokens)
         if name in inline:
             return Template(folder / CONFIG, inline[name], special_tokens)
     raise ModelError(

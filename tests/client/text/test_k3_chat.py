@@ -4,6 +4,7 @@ import pytest
 
 from deltafin.client.text.chat import ChatRequest
 from deltafin.client.text.k3_chat import K3Chat
+from deltafin.client.text.tokenizer import load_tokenizer
 from deltafin.tiers.errors import InputError, ModelError
 
 USER = {"role": "user", "content": "Hi"}
@@ -101,4 +102,4 @@ def test_a_bad_request_is_refused_with_its_cause(fields, cause, k3):
 def test_a_config_without_the_markers_is_refused(k3):
     (k3.folder / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
     with pytest.raises(ModelError, match="lacks the marker"):
-        K3Chat(k3.folder, k3.tokenizer)
+        K3Chat(k3.folder, load_tokenizer(k3.folder))
