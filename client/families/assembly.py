@@ -62,9 +62,8 @@ def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: S
 def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array:
     if name not in weights:
         raise _mismatch(f"it lacks {name}")
+    unpack(weights, name, initial.shape[-1])
     array = weights.pop(name)
-    if array.dtype == mx.uint32 and array.ndim > 1:
-        array = _unpack(weights, name, array, initial.shape[-1])
     if array.shape != initial.shape or not mx.issubdtype(array.dtype, mx.floating):
         raise _mismatch(f"{name} has the wrong shape or type")
     # A vector would be converted at every use, and is small.
@@ -73,8 +72,10 @@ def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array
     return array
 
 
-def _unpack(weights: dict[str, mx.array], name: str, codes: mx.array, columns: int) -> mx.array:
-    """A small quantized matrix, or a stack of them, as float32: so no family needs to know."""
+def unpack(weights: dict[str, mx.array], name: str, columns: int) -> None:
+    """Makes a small quantized matrix, or a stack of them, float32. Any other tensor stays."""
+    if (codes := weights[name]).dtype != mx.uint32 or codes.ndim < 2:
+        return
     parts = {each: weights.pop(each) for each in companions_of(name) if each in weights}
     flat = {
         each: to_numpy(array).reshape(-1, *array.shape[-1:])
@@ -83,7 +84,7 @@ def _unpack(weights: dict[str, mx.array], name: str, codes: mx.array, columns: i
     weight = weight_in(flat, name.removesuffix(".weight"))
     if not fits(weight, len(weight.data), columns):
         raise _mismatch(f"{name} or its scales have the wrong shape")
-    return mx.array(floats_of(weight, columns).reshape(*codes.shape[:-1], columns))
+    weights[name] = mx.array(floats_of(weight, columns).reshape(*codes.shape[:-1], columns))
 
 
 def _mismatch(why: str) -> ModelError:

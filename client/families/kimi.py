@@ -14,7 +14,7 @@ from deltafin.client.blocks.metered import Block, metered
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.blocks.spans import Span
 from deltafin.client.diagnostics.profile import Phase
-from deltafin.client.families.assembly import assemble
+from deltafin.client.families.assembly import assemble, unpack
 from deltafin.client.families.family import Network, Stream
 from deltafin.client.families.splitting import named
 from deltafin.client.kernels.backend import Activation
@@ -98,9 +98,12 @@ def footprint(model: Any, backend: str) -> Footprint:
 def build(
     model: Any, resident: dict[str, mx.array], parts: Parts, activation: Activation
 ) -> Network:
-    assemble(model, resident, parts, _sources)
     text = _text(model)
     args, meter = text.args, parts.weights.meter
+    # mlx-lm would split it by head and quantize it anew, which changes the weights.
+    for name in [name for name in resident if name.endswith("kv_b_proj.weight")]:
+        unpack(resident, name, args.kv_lora_rank)
+    assemble(model, resident, parts, _sources)
     caches = []
     for number, layer in enumerate(model.layers):
         kind = DeltaAttention if layer.is_linear else LatentAttention

@@ -11,7 +11,7 @@ from deltafin.client.control import stop_daemon
 from support.checkpoints import make_granite, make_k3
 from support.running import Notes, catalog_of, slots, trace
 from support.stock import stock_greedy
-from support.tensors import edit_header, edit_json
+from support.tensors import with_config, without_tensor
 
 PROMPT = [(37 * place) % 251 + 1 for place in range(21)]
 ATOL = 1e-3
@@ -85,24 +85,22 @@ def test_a_config_as_transformers_5_saves_it_runs_the_same(home, tiny_granite, t
         assert model._engine.allowance.footprint.per_score == 0
 
 
-def _without(name):
-    return lambda folder: edit_header(folder / "model.safetensors", lambda header: header.pop(name))
-
-
-def _config(**changes):
-    return lambda folder: edit_json(folder / "config.json", **changes)
-
-
 MISMATCHES = [
-    (_without("model.layers.1.input_layernorm.weight"), "lacks model.layers.1.input_layernorm"),
-    (_without("model.layers.0.self_attn.k_proj.weight"), "lacks model.layers.0.self_attn.k_proj"),
-    (_config(attention_bias=True), r"lacks .*_proj.bias"),
-    (_config(vocab_size=99), "has the wrong shape"),
-    (_config(intermediate_size=8), "do not match config.json"),
-    (_config(hidden_act="gelu"), "gelu is not supported"),
-    (_config(num_experts_per_tok=0), "no usable num_experts_per_tok"),
-    (_config(max_position_embeddings=None), "no usable max_position_embeddings"),
-    (_config(num_attention_heads=0), "incomplete or unsupported"),
+    (
+        without_tensor("model.layers.1.input_layernorm.weight"),
+        "lacks model.layers.1.input_layernorm",
+    ),
+    (
+        without_tensor("model.layers.0.self_attn.k_proj.weight"),
+        "lacks model.layers.0.self_attn.k_proj",
+    ),
+    (with_config(attention_bias=True), r"lacks .*_proj.bias"),
+    (with_config(vocab_size=99), "has the wrong shape"),
+    (with_config(intermediate_size=8), "do not match config.json"),
+    (with_config(hidden_act="gelu"), "gelu is not supported"),
+    (with_config(num_experts_per_tok=0), "no usable num_experts_per_tok"),
+    (with_config(max_position_embeddings=None), "no usable max_position_embeddings"),
+    (with_config(num_attention_heads=0), "incomplete or unsupported"),
     (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
 ]
 

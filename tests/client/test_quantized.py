@@ -4,18 +4,25 @@ import itertools
 import json
 import shutil
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
 from deltafin.tiers.catalog import Kind
-from deltafin.tiers.quantized import BITS, GROUP_SIZES, affine_groupings, resident_bytes
+from deltafin.tiers.quantized import (
+    BITS,
+    GROUP_SIZES,
+    affine_groupings,
+    companions_of,
+    resident_bytes,
+)
 from support.checkpoints import make_family, make_granite, make_k3
 from support.family_plans import CONFIGS
 from support.quantizing import quantize
 from support.running import Notes, catalog_of, run, slots, trace
 from support.stock import stock_greedy
-from support.tensors import edit_header, edit_json
+from support.tensors import edit_json, with_config, without_tensor
 
 PROMPT = [(37 * place) % 251 + 1 for place in range(13)]
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_local_experts": 4}
@@ -28,8 +35,8 @@ def in_turn():
     return lambda path, module: next(turns)
 
 
-def agrees_with_stock(folder):
-    ids, logits = stock_greedy(folder, PROMPT, 5)
+def agrees_with_stock(folder, reference=None):
+    ids, logits = stock_greedy(reference or folder, PROMPT, 5)
     assert len(set(ids)) > 2
     for backend in ("native", "mlx"):
         notes = Notes()
@@ -74,6 +81,23 @@ def test_every_family_runs_once_mlx_lm_has_renamed_and_quantized_it(home, tmp_pa
     agrees_with_stock(quantize(original, tmp_path / "quantized", group=32))
 
 
+@pytest.mark.parametrize("family", ["mixtral", "kimi_linear"])
+def test_older_conversions_in_the_publishers_names_are_not_quantized_again(home, tmp_path, family):
+    """They have numbered experts, or `kv_b_proj` whole. The reference has their codes expanded."""
+    expanded = make_family(tmp_path / "expanded", family)
+    folder = shutil.copytree(expanded, tmp_path / "quantized")
+    floats, packed = (mx.load(str(expanded / "model.safetensors")) for _ in range(2))
+    for name in [name for name, array in floats.items() if array.ndim == 2]:
+        codes, *levels = mx.quantize(floats[name], 32, 4)
+        packed |= dict(zip([name, *companions_of(name)], [codes, *levels], strict=True))
+        floats[name] = mx.dequantize(codes, *(each.astype(mx.float32) for each in levels), 32, 4)
+    mx.eval(floats, packed)
+    mx.save_safetensors(str(expanded / "model.safetensors"), floats)
+    mx.save_safetensors(str(folder / "model.safetensors"), packed)
+    edit_json(folder / "config.json", quantization={"group_size": 32, "bits": 4})
+    agrees_with_stock(folder, expanded)
+
+
 def test_a_unit_holds_the_scales_and_offsets_of_just_its_rows(tied):
     catalog = catalog_of(tied)
     units = catalog.of_kind(Kind.MATRIX).tolist()
@@ -104,25 +128,20 @@ def test_streamed_or_installed_it_gives_the_same_bits_and_refuses_an_int8_spine(
         assert not model.complete(PROMPT, max_new=3).finish().stats.bytes.get("remote")
 
 
-def _without(name):
-    return lambda folder: edit_header(folder / "model.safetensors", lambda header: header.pop(name))
-
-
-def _settings(table):
-    return lambda folder: edit_json(folder / "config.json", quantization=table)
-
-
 LAYER = "model.layers.1"
 FAULTS = [
-    (_settings({"bits": 8, "group_size": 32, "mode": "mxfp8"}), "in the mode mxfp8"),
-    (_settings({"bits": 4, "lm_head": {"mode": "nvfp4"}}), "in the mode nvfp4"),
-    (_settings({"bits": 7, "group_size": 64}), "7 bits in groups of 64"),
-    (_settings({"bits": 4, "group_size": 16}), "4 bits in groups of 16"),
-    (_settings("yes"), "no usable quantization"),
-    (_without(f"{LAYER}.self_attn.q_proj.scales"), "q_proj.weight has the wrong shape"),
-    (_without(f"{LAYER}.self_attn.q_proj.biases"), "q_proj.weight has the wrong shape"),
-    (_without(f"{LAYER}.block_sparse_moe.router.layer.biases"), "its scales have the wrong shape"),
-    (_without(f"{LAYER}.block_sparse_moe.switch_mlp.up_proj.biases"), "unsupported format"),
+    (with_config(quantization={"bits": 8, "group_size": 32, "mode": "mxfp8"}), "in the mode mxfp8"),
+    (with_config(quantization={"bits": 4, "lm_head": {"mode": "nvfp4"}}), "in the mode nvfp4"),
+    (with_config(quantization={"bits": 7, "group_size": 64}), "7 bits in groups of 64"),
+    (with_config(quantization={"bits": 4, "group_size": 16}), "4 bits in groups of 16"),
+    (with_config(quantization="yes"), "no usable quantization"),
+    (without_tensor(f"{LAYER}.self_attn.q_proj.scales"), "q_proj.weight has the wrong shape"),
+    (without_tensor(f"{LAYER}.self_attn.q_proj.biases"), "q_proj.weight has the wrong shape"),
+    (
+        without_tensor(f"{LAYER}.block_sparse_moe.router.layer.biases"),
+        "its scales have the wrong shape",
+    ),
+    (without_tensor(f"{LAYER}.block_sparse_moe.switch_mlp.up_proj.biases"), "unsupported format"),
 ]
 
 

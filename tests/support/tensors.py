@@ -34,3 +34,12 @@ def edit_header(shard: Path, edit) -> None:
 
 def edit_json(path: Path, **changes) -> None:
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def without_tensor(name: str):
+    """A way to spoil a checkpoint's folder, as is `with_config`."""
+    return lambda folder: edit_header(folder / "model.safetensors", lambda header: header.pop(name))
+
+
+def with_config(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
