@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,10 +48,24 @@ class Terms(msgspec.Struct, frozen=True):
 class Install:
     def __init__(self, model_folder: Path) -> None:
         self._path = model_folder / INSTALL
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.terms = Terms()
         with contextlib.suppress(FileNotFoundError):
             self.terms = read_record(self._path, Terms, VERSION)
+
+    def note_mend(self, shards: Collection[str] = ()) -> None:
+        """A unit gets other bytes than it had, which undoes the proof of its shards."""
+        with self._lock:
+            self.change(checked=_without(self.terms.checked, shards), mends=self.terms.mends + 1)
+
+    def note_hash(self, shard: str, agrees: bool | None) -> None:
+        """Whether a shard has the hub's SHA-256. None where that is no longer known."""
+        with self._lock:
+            checked, wrong = (_without(s, [shard]) for s in (self.terms.checked, self.terms.wrong))
+            self.change(
+                checked=tuple(sorted((*checked, shard))) if agrees else checked,
+                wrong=tuple(sorted((*wrong, shard))) if agrees is False else wrong,
+            )
 
     def change(self, **fields: Any) -> None:
         with self._lock:
@@ -65,3 +80,7 @@ class Install:
                 raise StoreError(
                     f"Cannot write {self._path} ({error.strerror}): free some space."
                 ) from error
+
+
+def _without(shards: tuple[str, ...], others: Collection[str]) -> tuple[str, ...]:
+    return tuple(shard for shard in shards if shard not in others)

@@ -21,6 +21,7 @@ from deltafin.tiers.drives import Drives
 from deltafin.tiers.errors import SlotHeld, StoreError
 from deltafin.tiers.files import NewerFormatError, read_record, write_record
 from deltafin.tiers.imports import Import
+from deltafin.tiers.install import Install
 from deltafin.tiers.ledger import Ledger
 from deltafin.tiers.names import Hub
 from deltafin.tiers.payload import Mask, Starts
@@ -99,12 +100,14 @@ class Int8Source:
         self.copies = Copies(drives, self._id, self.catalog, self.ledger)
         self.imports: list[Import] = []
         self._folder = model_folder
+        self._install = (
+            original.install if isinstance(original, RepoSource) else Install(model_folder)
+        )
         self._buffer_size = payload.slot_size(catalog)
         self.scan_imports()
 
     def scan_imports(self) -> None:
-        source, catalog = self.original, self.catalog
-        records = source.install.terms.imports if isinstance(source, RepoSource) else ()
+        catalog, records = self.catalog, self._install.terms.imports
         roots = [Path(record.path) for record in records if record.kind == "upstream"]
         self.imports = [
             Import(root, UpstreamInt8(root, catalog), catalog, self.ledger) for root in roots
@@ -187,9 +190,16 @@ class Int8Source:
             with contextlib.suppress(OSError):
                 starts = each.guard.call(partial(each.files.read, unit, scratch))
                 if payload.checksum(scratch, starts, extents) == checksum:
+                    self._overrule(unit, checksum)
                     self.ledger.record(unit, checksum)
                     return True
         return False
+
+    def store(self, unit: int, data: memoryview, starts: Starts) -> None:
+        """What was rounded just now, in place of its copies. Raises OSError."""
+        checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
+        self._overrule(unit, checksum)
+        self.copies.write(unit, data, starts, self.copies.holders(unit), checksum)
 
     def disown(self, origin: int) -> None:
         """Makes every copy of what was rounded from this original unit fail its check."""
@@ -213,6 +223,12 @@ class Int8Source:
     def _is_compared(self, unit: int) -> bool:
         return self.ledger.recorded(unit) is not None
 
+    def _overrule(self, unit: int, checksum: int) -> None:
+        """If a unit was other bytes before, neither its copies nor saved states count any more."""
+        if self.ledger.recorded(unit) not in (None, checksum):
+            self._install.note_mend()
+            self.ledger.record(unit, checksum)
+
     def _rebuild(self, unit: int, slot: memoryview, hub: Hub, notes: list[str]) -> Loaded:
         reads: list[Loaded] = []
         try:
@@ -228,10 +244,14 @@ class Int8Source:
         # What an absent drive holds will come back, and a spine that was deleted must not.
         is_away = any(self.copies.held(drive)[unit] for drive in self.copies.drives.away)
         is_away = is_away or any(each.problem for each in self.imports)
-        if not is_away and is_built(self._folder):
-            try:
-                self.copies.write(unit, slot, starts, self.copies.holders(unit))
-            except OSError as error:
-                notes.append(f"They cannot be kept ({error.strerror}): free some space.")
+        try:
+            if not is_away and is_built(self._folder):
+                self.store(unit, slot, starts)
+            else:
+                self._overrule(unit, payload.checksum(slot, starts, self.catalog.extents_of(unit)))
+        except OSError as error:
+            notes.append(f"They cannot be kept ({error.strerror}): free some space.")
+        except StoreError as error:
+            notes.append(str(error))
         is_fetched = any(read.tier is Tier.REMOTE for read in reads)
         return Loaded(starts, Tier.REMOTE if is_fetched else Tier.DRIVE, " ".join(notes))

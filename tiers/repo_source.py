@@ -116,9 +116,7 @@ class RepoSource:
         if checksum is None:
             checksum = self._checksum(unit, data, starts)
         if self.copies.ledger.recorded(unit) not in (None, checksum):
-            terms = self.install.terms
-            left = set(terms.checked) - self._proofs(unit)
-            self.install.change(checked=tuple(sorted(left)), mends=terms.mends + 1)
+            self.install.note_mend(self._shards(unit))
         self.copies.write(unit, data, starts, self.copies.holders(unit) or drives, checksum)
 
     def admit(self, unit: int, data: memoryview, starts: Starts) -> bool:
@@ -194,10 +192,11 @@ class RepoSource:
     def _checksum(self, unit: int, data: memoryview, starts: Starts) -> int:
         return payload.checksum(data, starts, self.catalog.extents_of(unit))
 
-    def _proofs(self, unit: int) -> set[str]:
-        """Its shards that were found to have the hub's SHA-256."""
-        files = {self.catalog.files[extent.file] for extent in self.catalog.extents_of(unit)}
-        return files.intersection(self.install.terms.checked)
+    def _shards(self, unit: int) -> set[str]:
+        return {self.catalog.files[extent.file] for extent in self.catalog.extents_of(unit)}
+
+    def _is_proven(self, unit: int) -> bool:
+        return not self._shards(unit).isdisjoint(self.install.terms.checked)
 
     def _fetch_checked(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool) -> Starts:
         """A fetch overrules an earlier checksum only twice in a row, and never a proven one."""
@@ -207,7 +206,7 @@ class RepoSource:
             if recorded is None:
                 return starts
             checksum = self._checksum(unit, slot, starts)
-            if checksum == recorded or (checksum == before and not self._proofs(unit)):
+            if checksum == recorded or (checksum == before and not self._is_proven(unit)):
                 return starts
             before = checksum
         raise StoreError(f"{hub.endpoint} sends it damaged: check the mirror or proxy.")

@@ -86,10 +86,8 @@ def compare(
         count(extent.length)
     if size > end:
         digest.update(job.patiently(partial(repo.read, name, end, size - end)))
-    agrees, terms = digest.hexdigest() == expected, source.install.terms
-    checked, wrong = set(terms.checked) - {name}, set(terms.wrong) - {name}
-    (checked if agrees else wrong).add(name)
-    source.install.change(checked=tuple(sorted(checked)), wrong=tuple(sorted(wrong)))
+    agrees = digest.hexdigest() == expected
+    source.install.note_hash(name, agrees)
     return agrees
 
 
@@ -115,9 +113,10 @@ def replace_differing(
     units: Collection[int],
     label: str,
     rate_limit: int | None = None,
+    is_damaged: bool = False,
 ) -> list[int]:
     """Fetches units that were read before, and stores only those that differ: an imported
-    shard has no room for a second copy."""
+    shard has no room for a second copy. Damaged ones are stored in any case."""
     lossy = int8.source_of(job, model) if is_begun(model.folder) else None
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
@@ -126,15 +125,16 @@ def replace_differing(
         # First, so that no crash leaves int8 units that were made from the wrong bytes.
         if lossy and differs:
             lossy.disown(unit)
-        is_due = differs or not source.is_local(unit)
-        if is_due:
+        if not (differs or is_damaged) and source.is_local(unit):
+            return False
+        try:
             source.store(unit, data, starts, checksum=checksum)
-        return is_due
+        finally:
+            if differs:  # At once, or a new client would save states that came from the old bytes.
+                job.drop_cached(model)
+        return True
 
-    try:
-        return download(job, source, units, label, rate_limit, store)
-    finally:
-        job.drop_cached(model)
+    return download(job, source, units, label, rate_limit, store)
 
 
 def repair(
@@ -158,7 +158,7 @@ def repair_rest(job: Job, model: Model, source: RepoSource) -> list[str]:
         within = catalog.per_unit(1 * (catalog.extents["file"] == catalog.files.index(name))) > 0
         units = np.flatnonzero(within & source.local()).tolist()
         replace_differing(job, model, source, units, f"Downloading {name} again")
-        source.install.change(wrong=tuple(n for n in source.install.terms.wrong if n != name))
+        source.install.note_hash(name, None)
         lines.append(f"What is local of {name} now agrees with the hub.")
     return lines
 

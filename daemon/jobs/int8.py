@@ -124,7 +124,10 @@ def verify(job: Job, model: Model, repair: bool) -> Done:
         elif source.ledger.recorded(unit) != checksum:
             bad[unit] = f"{name} differs from the rounded original."
         if repair and unit in bad:
-            _write(source, unit, data, starts)
+            try:
+                _write(source, unit, data, starts)
+            finally:
+                job.drop_cached(model)
 
     _round_each(job, source, units, "Checking the int8 spine", compare)
     lines = [f"Compared {len(units):,} int8 units with the original, {len(bad):,} damaged."]
@@ -132,7 +135,6 @@ def verify(job: Job, model: Model, repair: bool) -> Done:
         lines.append(f"{skipped:,} more were not compared, since their original is not local.")
     problems = [bad[unit] for unit in sorted(bad)[:MOST_NAMED]]
     if repair and bad:
-        job.drop_cached(model)
         return Done([*lines, *problems, "They were made again."])
     return Done(lines, problems)
 
@@ -154,7 +156,7 @@ def _round_each(job: Job, source: Int8Source, units: list[int], label: str, then
 
 def _write(source: Int8Source, unit: int, data: memoryview, starts: Starts) -> None:
     try:
-        source.copies.write(unit, data, starts, source.copies.holders(unit))
+        source.store(unit, data, starts)
     except OSError as error:
         raise _unwritable(error) from error
 

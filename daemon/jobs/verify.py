@@ -3,7 +3,6 @@
 import numpy as np
 
 from deltafin.daemon.jobs import hashes, int8
-from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
@@ -11,7 +10,6 @@ from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.owners import installed_for
-from deltafin.tiers.payload import Starts
 from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_size
 
@@ -80,12 +78,8 @@ def _heal(job: Job, model: Model, source: RepoSource, units: list[int]) -> str:
                 copies.write(unit, slot, starts, bad)
         else:
             lost.append(unit)
-
-    def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        source.store(unit, data, starts)
-        return True
-
-    download(job, source, lost, "Downloading what was damaged", store=store)
+    label = "Downloading what was damaged"
+    hashes.replace_differing(job, model, source, lost, label, is_damaged=True)
     job.drop_cached(model)
     return (
         f"{len(units) - len(lost):,} came from another copy, and {len(lost):,} were fetched again."
