@@ -120,7 +120,10 @@ class Catalog:
         return np.asarray(np.add.reduceat(per_extent, self.units["extent"][:-1]))
 
     def of_kind(self, *kinds: Kind) -> Indices:
-        return np.flatnonzero(np.isin(self.units["kind"][:-1], kinds))
+        return np.flatnonzero(self.is_of(*kinds))
+
+    def is_of(self, *kinds: Kind) -> npt.NDArray[np.bool_]:
+        return np.isin(self.units["kind"][:-1], kinds)
 
     def bytes_of(self, *kinds: Kind) -> int:
         return int(self.sizes[self.of_kind(*kinds)].sum())
@@ -157,9 +160,8 @@ class Catalog:
     def load(cls, path: Path) -> Self:
         try:
             with zipfile.ZipFile(path) as archive:
-                # Read whole, because only then is each member's CRC checked.
                 names, *tables = (
-                    np.load(io.BytesIO(archive.read(f"{member}.npy")))
+                    read_array(archive, member)
                     for member in ("names", "units", "pieces", "extents")
                 )
             header = msgspec.json.decode(names.tobytes(), type=_Names)
@@ -167,3 +169,8 @@ class Catalog:
             raise StoreError(f"The catalog {path} cannot be read ({error}).") from error
         check_version(path, header.version, VERSION)
         return cls(header.files, header.tensors, *tables)
+
+
+def read_array(archive: zipfile.ZipFile, name: str) -> Table:
+    """Reads the member of an `.npz` whole, because only then is its CRC checked."""
+    return np.asarray(np.load(io.BytesIO(archive.read(f"{name}.npy"))))

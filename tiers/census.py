@@ -106,7 +106,7 @@ def _count(
         holding = _with_int8(holding, catalog, drives, folder)
     units[manifest.id] = catalog, local
     wanted = installed_for(share, catalog, is_begun(folder))
-    experts = wanted & (catalog.units["kind"][:-1] == Kind.EXPERT)
+    experts = wanted & catalog.is_of(Kind.EXPERT)
     return replace(
         holding,
         share=None if share.is_whole else str(share),

@@ -104,7 +104,7 @@ def write_record(path: Path, record: msgspec.Struct) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
-class _Versioned(msgspec.Struct):
+class Versioned(msgspec.Struct):
     version: int
 
 
@@ -112,7 +112,7 @@ def read_record(path: Path, kind: type[Record], version: int) -> Record:
     """Reads a JSON record, refusing one that a later release wrote."""
     data = path.read_bytes()
     try:
-        check_version(path, msgspec.json.decode(data, type=_Versioned).version, version)
+        check_version(path, msgspec.json.decode(data, type=Versioned).version, version)
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StoreError(f"{path} is damaged ({error}): move it away and try again.") from error

@@ -33,5 +33,5 @@ def owned_by(share: HostShare, catalog: Catalog) -> Mask:
 
 def installed_for(share: HostShare, catalog: Catalog, with_int8: bool) -> Mask:
     """An int8 unit is rounded from other hosts' originals too, so that takes all of them."""
-    is_matrix = catalog.units["kind"][:-1] == Kind.MATRIX
+    is_matrix = catalog.is_of(Kind.MATRIX)
     return np.asarray(owned_by(share, catalog) | (is_matrix & with_int8))

@@ -1,7 +1,6 @@
 """A model's history: each expert's heat, what followed what, and the traces counted in them."""
 
 import contextlib
-import io
 import logging
 import secrets
 import threading
@@ -14,7 +13,7 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog import Catalog, read_array
 from deltafin.tiers.files import atomic_file, check_version
 from deltafin.warmer.bookmarks import Bookmarks, Trail
 from deltafin.warmer.follows import Follows, Scores
@@ -155,13 +154,10 @@ def count_uses(rows: Rows, shape: tuple[int, ...]) -> npt.NDArray[np.intp]:
 def _read(path: Path, like: npt.NDArray[Any]) -> dict[str, npt.NDArray[Any]]:
     try:
         with zipfile.ZipFile(path) as archive:
-            version = int(np.load(io.BytesIO(archive.read("version.npy"))))
+            version = int(read_array(archive, "version"))
             if version <= VERSION:
-                # Read whole, because only then is each member's CRC checked.
-                saved = {
-                    name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)))
-                    for name in archive.namelist()
-                }
+                names = (name.removesuffix(".npy") for name in archive.namelist())
+                saved = {name: read_array(archive, name) for name in names}
                 if (saved["values"].shape, saved["values"].dtype) != (like.shape, like.dtype):
                     raise ValueError("it is another model's")
                 return saved

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.files import check_version
+from deltafin.tiers.files import Versioned, check_version
 from deltafin.tiers.names import short_name
 from deltafin.warmer.routing import Routing
 from deltafin.warmer.trace_lines import Block, blocks, open_trace
@@ -38,10 +38,6 @@ class Record(msgspec.Struct, gc=False):
     request: str | int | None = None
     rejected: tuple[_Index, ...] = ()
     """The rows of drafted tokens that were not accepted."""
-
-
-class _Versioned(msgspec.Struct):
-    version: int
 
 
 _DECODER = msgspec.json.Decoder(Record)
@@ -93,7 +89,7 @@ class Records:
         except _UNREADABLE as error:
             self.cause = self.cause or str(error)
             try:
-                version = msgspec.json.decode(line, type=_Versioned).version
+                version = msgspec.json.decode(line, type=Versioned).version
             except _UNREADABLE:
                 return False
             check_version(self.path, version, VERSION)

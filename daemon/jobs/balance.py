@@ -18,7 +18,7 @@ from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.volumes import READERS
 
 
-class Layout:
+class Placement:
     """Where the stored and the `coming` units of a model are to lie."""
 
     def __init__(

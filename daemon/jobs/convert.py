@@ -6,7 +6,7 @@ import stat
 from functools import partial
 from pathlib import Path
 
-from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.job import MOST_NAMED, Job
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.files import PARTIAL, atomic_file
 from deltafin.tiers.imports import Import
@@ -46,7 +46,7 @@ def _convert_folder(job: Job, source: RepoSource, found: Import, files: Upstream
         count(int(sizes[unit]))
 
     job.each(units, convert, WORKERS)
-    return [f"Converted {len(units) - len(left):,} legacy experts.", *sorted(left)[:20]]
+    return [f"Converted {len(units) - len(left):,} legacy experts.", *sorted(left)[:MOST_NAMED]]
 
 
 def _convert(files: Upstream, unit: int, slot: memoryview) -> str | None:

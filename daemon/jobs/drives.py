@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from deltafin.daemon.jobs.balance import Layout, spare_experts
+from deltafin.daemon.jobs.balance import Placement, spare_experts
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
@@ -18,7 +18,7 @@ def change_drives(job: Job, request: ChangeDrives) -> Done:
     if request.action in ("add", "rebalance"):
         lines = add(job, path) if request.action == "add" else []
         drives.require_all()
-        notes = [note for m in job.opener.installed() for note in _layout(job, m).apply(job)]
+        notes = [note for m in job.opener.installed() for note in _placement(job, m).apply(job)]
         return Done([*lines, *notes])
     drives.look()
     drive = drives.find(path)
@@ -46,11 +46,11 @@ def add(job: Job, path: Path) -> list[str]:
     return lines
 
 
-def _layout(job: Job, model: Model) -> Layout:
+def _placement(job: Job, model: Model) -> Placement:
     source = model.source
     assert source.copies
     spare = spare_experts(model, source.install.terms.cap) if isinstance(source, RepoSource) else 0
-    return Layout(model, source.copies, job.opener.drives.all, spare=spare)
+    return Placement(model, source.copies, job.opener.drives.all, spare=spare)
 
 
 def _drain(job: Job, drive: Drive) -> Done:
@@ -58,7 +58,7 @@ def _drain(job: Job, drive: Drive) -> Done:
     drives.require_all()
     models, notes = job.opener.installed(), []
     was_draining, drive.entry.is_draining = drive.entry.is_draining, True
-    if lacking := sum(_layout(job, model).lacking for model in models):
+    if lacking := sum(_placement(job, model).lacking for model in models):
         drive.entry.is_draining = was_draining
         raise StoreError(
             f"The other drives have no room for what {drive.name} holds: "
@@ -66,7 +66,7 @@ def _drain(job: Job, drive: Drive) -> Done:
         )
     drives.save()
     for model in models:
-        notes += _layout(job, model).apply(job)
+        notes += _placement(job, model).apply(job)
     drives.require_all()
     for model in models:
         assert model.source.copies

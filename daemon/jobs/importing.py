@@ -7,7 +7,12 @@ from msgspec.structs import replace
 from deltafin.daemon.jobs import hashes
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.jobs.sampling import Foreign, differing_shards, differing_units, whole_shards
+from deltafin.daemon.jobs.sampling import (
+    Foreign,
+    differing_shards,
+    differing_units,
+    finished_shards,
+)
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, ForgetImport, Import
 from deltafin.daemon.protocol.opening import Open
@@ -86,7 +91,7 @@ def _join(job: Job, request: Import) -> Done:
     if is_upstream:
         record = replace(record, newest=max(Guard(str(folder)).each(times(folder)), default=0))
     else:
-        record = replace(record, shards=whole_shards(job, model.catalog, folder, lines))
+        record = replace(record, shards=finished_shards(job, model.catalog, folder, lines))
     try:
         if is_upstream:
             differing = differing_units(job, model, source, record)

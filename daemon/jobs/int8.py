@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.job import MOST_NAMED, Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers import payload
@@ -20,7 +20,6 @@ from deltafin.tiers.volumes import Space
 
 MOST_WORKERS = 4
 """Each holds up to three units outside the cache."""
-MOST_NAMED = 20
 
 OnUnit = Callable[[int, memoryview, Starts, memoryview], None]
 """Given a unit, its fresh bytes and their starts, and a scratch slot."""

@@ -17,6 +17,8 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.names import Hub
 from deltafin.tiers.retries import Unreachable
 
+MOST_NAMED = 20
+"""Of the problems that a job found."""
 REPORT_EVERY_S = 0.2
 OUTAGE_PAUSE_S = 15.0
 OUTAGE_TRIES = 1500  # More than six hours.

@@ -48,9 +48,6 @@ class Jobs:
     def __init__(self) -> None:
         self._runs: list[_Run] = []
 
-    def is_at_work_on(self, name: str) -> bool:
-        return any(run.is_at_work for run in self._rivals(name))
-
     def describe(self) -> list[JobState]:
         return [JobState(r.kind, r.name, *r.job.progress) for r in self._runs if r.is_at_work]
 

@@ -27,7 +27,7 @@ class Foreign(ModelError):
     """The folder holds other weights than the repo."""
 
 
-def whole_shards(
+def finished_shards(
     job: Job, catalog: Catalog, path: Path, lines: list[str]
 ) -> tuple[tuple[str, int, int], ...]:
     """Each with its stamp. `lines` are told of those that are there and not whole."""

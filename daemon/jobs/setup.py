@@ -66,11 +66,11 @@ def set_up(job: Job, request: Setup) -> Done:
     if request.prune:
         lines.append(_prune(job, source, planned))
         planned = _placed_anew(job, model, source, planned, request)
-    lines += planned.layout.apply(job)
+    lines += planned.placement.apply(job)
     if lossy:
         # Before the experts, which take days and would fill the fastest drive.
         spine = np.flatnonzero(planned.units[: -model.heat.values.size]).tolist()
-        store = onto(source, planned.layout.drives_of)
+        store = onto(source, planned.placement.drives_of)
         download(job, source, spine, "Downloading the spine", request.rate_limit, store)
         lines += int8.build(job, lossy)
         planned = _placed_anew(job, model, source, planned, request)
@@ -82,8 +82,8 @@ def _placed_anew(
 ) -> Planned:
     """The same plan, for drives whose room has changed."""
     rest = replace(request, mode=planned.plan.mode)
-    layout = plan_setup(model, source, job.opener.drives.all, rest).layout
-    return Planned(planned.plan, planned.units, layout, planned.wanted)
+    placement = plan_setup(model, source, job.opener.drives.all, rest).placement
+    return Planned(planned.plan, planned.units, placement, planned.wanted)
 
 
 def _prune(job: Job, source: RepoSource, planned: Planned) -> str:
@@ -157,8 +157,8 @@ def _fetch(
 
     repaired: list[str] = []
     results = guard.start(lambda: [check(shard) for shard in shards])
-    store = onto(source, planned.layout.drives_of)
-    is_spine = catalog.units["kind"][:-1] != Kind.EXPERT
+    store = onto(source, planned.placement.drives_of)
+    is_spine = ~catalog.is_of(Kind.EXPERT)
     try:
         # The spine first: from then on the model can answer.
         for label, part in ("Downloading the spine", is_spine), ("Downloading experts", ~is_spine):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deltafin.daemon.jobs import int8
-from deltafin.daemon.jobs.balance import Layout, spare_experts
+from deltafin.daemon.jobs.balance import Placement, spare_experts
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers import volumes
@@ -29,7 +29,7 @@ class Planned:
     plan: SetupPlan
     units: Mask
     """To be fetched."""
-    layout: Layout
+    placement: Placement
     wanted: Mask
     """All of the host's share."""
 
@@ -56,14 +56,14 @@ def plan_setup(
     wanted = installed_for(host_share, catalog, with_int8)
     sizes, absent = catalog.sizes, wanted & ~source.local()
     outside = int(sizes @ (copies.mask() & ~wanted))
-    layers, is_spine = catalog.units["layer"][:-1], catalog.units["kind"][:-1] != Kind.EXPERT
+    layers, is_spine = catalog.units["layer"][:-1], ~catalog.is_of(Kind.EXPERT)
     first, last = wanted_layers(model, request)
     units = absent & (is_spine | ((first <= layers) & (layers <= last)))
-    layout = Layout(model, copies, drives, units, spare_experts(model, None, units, wanted))
+    placement = Placement(model, copies, drives, units, spare_experts(model, None, units, wanted))
 
     def lacking() -> int:
         both = int8.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
-        return max(0, max(both, layout.lacking if units.any() else 0) - outside * request.prune)
+        return max(0, max(both, placement.lacking if units.any() else 0) - outside * request.prune)
 
     to_free = lacking()
     # To change the spine of a streaming install is not to ask for all experts.
@@ -76,12 +76,14 @@ def plan_setup(
         least = int(sizes @ (is_spine & (units | copies.mask())))
         if request.cap is not None and request.cap < least:
             raise InputError(f"--cap: the spine alone takes {format_need(least)}.")
-        share = least + int(max(0, layout.room - least) * CAP_SHARE)
+        share = least + int(max(0, placement.room - least) * CAP_SHARE)
         cap = request.cap or source.install.terms.cap or min(catalog.total_bytes, share)
-        layout = Layout(model, copies, drives, units, spare_experts(model, cap, units, wanted))
+        placement = Placement(
+            model, copies, drives, units, spare_experts(model, cap, units, wanted)
+        )
     placed = {
         drive.name: (int(sizes @ (mask & is_spine)), int(sizes @ (mask & ~is_spine)))
-        for drive, mask in layout.targets.items()
+        for drive, mask in placement.targets.items()
         if mask.any() and len(drives) > 1
     }
     devices = {drive.space.device: drive.space.free for drive in drives if drive.takes(0, True)}
@@ -102,4 +104,4 @@ def plan_setup(
         host_share=host_share,
         bytes_outside_share=outside,
     )
-    return Planned(plan, units, layout, wanted)
+    return Planned(plan, units, placement, wanted)

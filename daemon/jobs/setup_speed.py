@@ -31,7 +31,8 @@ def project(
     plan, catalog, drives = planned.plan, model.catalog, job.opener.drives
     own = drives.own.entry.speed or drives.measure_own() or drives.own.speed
     spine_speed, expert_speed = (
-        _speed_of(kind, catalog, planned.layout.targets, own) for kind in (Kind.MATRIX, Kind.EXPERT)
+        _speed_of(kind, catalog, planned.placement.targets, own)
+        for kind in (Kind.MATRIX, Kind.EXPERT)
     )
     local = _local_part(model, planned)
     rate = source.install.terms.rate
@@ -53,7 +54,7 @@ def project(
 def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasured: float) -> float:
     """Bytes a second at which the drives would give the units of one kind."""
     speeds = {drive: drive.entry.speed or unmeasured for drive in targets}
-    sizes = catalog.sizes * (catalog.units["kind"][:-1] == kind)
+    sizes = catalog.sizes * catalog.is_of(kind)
     held = {drive: int(sizes @ mask) for drive, mask in targets.items()}
     total = int(sizes @ np.any(list(targets.values()), axis=0))
     if not total:
@@ -66,7 +67,7 @@ def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasur
 
 def _local_part(model: Model, planned: Planned) -> float:
     """Of the host's experts, once the install is done and has grown to its cap."""
-    experts = planned.wanted & (model.catalog.units["kind"][:-1] == Kind.EXPERT)
+    experts = planned.wanted & model.catalog.is_of(Kind.EXPERT)
     count = int((model.source.local() | planned.units)[experts].sum())
     if planned.plan.cap is not None:
         count += spare_experts(model, planned.plan.cap, planned.units, planned.wanted)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from deltafin.daemon.jobs import hashes, int8
-from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.job import MOST_NAMED, Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog import Kind
@@ -12,8 +12,6 @@ from deltafin.tiers.int8_source import is_begun
 from deltafin.tiers.owners import installed_for
 from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_size
-
-MOST_NAMED = 20
 
 
 def verify(job: Job, request: Verify) -> Done:
