@@ -57,6 +57,8 @@ class Entry:
     cause: Cause = Cause.WANT
     tier: str = "memory"
     """What its next use counts under: a guess remembers where it was read."""
+    hub: Hub | None = None
+    """Of the want that began its read."""
 
     @property
     def is_idle(self) -> bool:

@@ -149,11 +149,12 @@ class Pool:
         self._settle(entry)
 
     def failed(self, entry: Entry, message: str) -> None:
-        if entry.cause is not Cause.WANT:
-            self._want_again(entry)  # The guess may have gone through another's mirror.
+        """Whoever had joined a guess, or a read through another's hub, gets a try of its own."""
         for holder, lease in list(entry.leases.items()):
-            holder.failures[entry.unit] = Failure(entry.unit, lease.ticket, message)
-            self._end(holder, lease)
+            if holder.hub == entry.hub:
+                holder.failures[entry.unit] = Failure(entry.unit, lease.ticket, message)
+                self._end(holder, lease)
+        self._want_again(entry)
         self.slots.vacate(entry)
 
     def hung(self, entry: Entry) -> None:
@@ -196,7 +197,7 @@ class Pool:
             if slot is None:
                 self.is_starved = True
                 return False
-            self.slots.enter(entry := Entry(unit, slot))
+            self.slots.enter(entry := Entry(unit, slot, hub=holder.hub))
         lease = Lease(entry, queue.pop(unit), hold, urgency)
         entry.leases[holder] = holder.leases[unit] = lease
         holder.holds[hold] += 1

@@ -9,6 +9,7 @@ from deltafin.daemon.leases import Holder, Slot
 from deltafin.daemon.pool import Pool
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog import Kind
+from deltafin.tiers.names import Hub
 
 SPINE, LAYERS, EXPERTS = 12, 4, 8
 KINDS = [Kind.MATRIX] * SPINE + [Kind.EXPERT] * (LAYERS * EXPERTS)
@@ -226,6 +227,20 @@ def test_a_guess_stays_while_it_is_awaited_and_is_the_first_to_go_after():
     holder.awaited.clear()
     world.use(holder, [next(u for u in range(SPINE, len(KINDS)) if u not in world.pool.entries)])
     assert SPINE not in world.pool.entries
+
+
+def test_a_read_that_fails_through_one_hub_is_tried_through_the_next():
+    world = World(slots=20, clients=3)
+    first, alike, other = world.holders
+    other.hub = Hub("https://mirror.example")
+    for holder in (first, alike, other):
+        world.pool.want(holder, [SPINE], 1, Urgency.NOW)
+        world.pool.serve()
+    world.finish(*world.reads, fails=True)
+    assert [list(holder.failures) for holder in (first, alike, other)] == [[SPINE], [SPINE], []]
+    world.pool.serve()
+    world.finish(*world.reads)
+    assert list(world.listen(other)) == [SPINE]
 
 
 def test_a_client_that_lost_a_grant_is_told_again():
