@@ -1,6 +1,7 @@
 """Runs a file of requests, and says how it went."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from deltafin.client.decoding.batch import Batch, Totals, refuse
 from deltafin.client.decoding.batch_lines import Line, read_lines
 from deltafin.client.decoding.batch_results import Results
 from deltafin.client.decoding.request import Options
-from deltafin.daemon.settings import load_settings
+from deltafin.client.observer import Observer
+from deltafin.client.session import Session
+from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
+from deltafin.tiers.hosts import is_hosted, split_hosted
 
 
 def run_batch(
@@ -32,7 +36,12 @@ def run_batch(
     if target.exists() and target.samefile(source):
         raise InputError(f"The results cannot go into {source} itself: name another file.")
     totals, is_interrupted, started = Totals(), False, time.monotonic()
-    with Results(target, load_settings(**flags).origin().name) as results:
+    settings = load_settings(**flags)
+    name = settings.origin().name
+    if is_hosted(name) and not split_hosted(name)[1]:
+        name = _default_there(settings)  # It may be another by the time the batch is resumed.
+        flags = flags | {"model": name}
+    with Results(target, name) as results:
         due = [line for line in lines if line.key not in results.errors]
         warnings += [refuse(line, results, line.problem) for line in due if line.problem]
         for warning in warnings:
@@ -56,6 +65,12 @@ def run_batch(
         say(_summary(counts, totals.tokens, seconds))
     if counts["answered"] < len(lines):
         raise typer.Exit(INTERRUPTED if is_interrupted else 1)
+
+
+def _default_there(settings: Settings) -> str:
+    session = Session(replace(settings, warnings=()), settings.origin(), Observer())
+    session.close()
+    return session.origin.name
 
 
 def _counts(lines: list[Line], results: Results) -> dict[str, int]:

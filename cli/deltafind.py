@@ -46,33 +46,45 @@ def start(
 
         os._exit(run_service(service_log))
 
+    from deltafin.daemon.protocol import find_daemon
+
     settings = announced_settings(memory=memory, listen=listen)
+    # `setup` leaves a daemon behind, and that one can be told to listen.
+    if detach or (listen and not quiet and find_daemon(settings.home)):
+        _start_detached(settings, tells_listen=bool(listen or settings.listen))
+    else:
+        _run_here(settings, exit_after, quiet)
+
+
+def _run_here(settings: "Settings", exit_after: float | None, quiet: bool) -> None:
+    from deltafin.daemon.process import run_daemon
+    from deltafin.daemon.server import Options
+    from deltafin.daemon.sessions import Wishes
+
     wishes = _wishes(settings)
-    if not detach:
-        if wishes.get("trace") == "off" or wishes.get("prefetch"):
-            warn(
-                "The daemon's variables can only turn traces on and prefetch off: clients "
-                f"still follow {settings.home.config}."
-            )
-        from deltafin.daemon.process import run_daemon
-        from deltafin.daemon.server import Options
-        from deltafin.daemon.sessions import Wishes
-
-        options = Options(
-            settings.memory, exit_after, wishes=Wishes(**wishes), listen=settings.listen
+    if wishes.get("trace") == "off" or wishes.get("prefetch"):
+        warn(
+            "The daemon's variables can only turn traces on and prefetch off: clients "
+            f"still follow {settings.home.config}."
         )
-        run_daemon(settings.home, options, echo=not quiet)
-        # A normal exit would wait for downloads that hang. What they write is atomic.
-        os._exit(0)
+    options = Options(settings.memory, exit_after, wishes=Wishes(**wishes), listen=settings.listen)
+    run_daemon(settings.home, options, echo=not quiet)
+    # A normal exit would wait for downloads that hang. What they write is atomic.
+    os._exit(0)
 
+
+def _start_detached(settings: "Settings", tells_listen: bool) -> None:
     from deltafin.client.control import ask_daemon, other_setting, start_daemon
 
-    if wishes:
+    if wishes := _wishes(settings):
         warn(
             f"A detached daemon ignores the variables for {', '.join(wishes)}: "
             f"give them to the clients, or use {settings.home.config}."
         )
-    address, is_new = start_daemon(settings.home, settings.memory, on_demand=False, warn=warn)
+    flags = ("--listen", settings.listen or "off") if tells_listen else ()
+    address, is_new = start_daemon(
+        settings.home, settings.memory, on_demand=False, warn=warn, flags=flags
+    )
     if is_new:
         how = " as a service" * address.is_service
         say(f"deltafind is running{how} (pid {address.pid}), and logs to {settings.home.log}.")
@@ -82,7 +94,7 @@ def start(
     if report and (warning := other_setting(settings.memory, report.memory_setting)):
         lasting = f" The service takes its size from {settings.home.config}."
         warn(warning + lasting * address.is_service)
-    if listen or settings.listen:
+    if tells_listen:
         _listen(settings, address)
 
 

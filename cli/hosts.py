@@ -1,5 +1,6 @@
 """The commands of `deltafind` that let hosts read from each other."""
 
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,8 +22,7 @@ def trust(
     key: Key,
 ) -> None:
     """On a client: learn the key of a host to read models from."""
-    from deltafin.daemon.remote.keys import parse_key
-    from deltafin.daemon.remote.line import allow_command
+    from deltafin.daemon.remote.keys import allow_command, parse_key
     from deltafin.tiers.hosts import parse_address
 
     keys, address, key = _keys(), parse_address(address), parse_key(key)
@@ -30,7 +30,7 @@ def trust(
     instead = ", in place of its earlier key" * keys.trust(address, key)
     say(f"{address} is trusted{instead}. To let this host in, run there:")
     print(allow_command(own), flush=True)
-    say(f"Then, here: deltafin chat --store {address}")
+    say(f"Then, here: deltafin chat --store {shlex.quote(address)}")
 
 
 @app.command()
@@ -41,15 +41,20 @@ def allow(
     """On the host with the models: let another host read them."""
     from deltafin.daemon.remote.keys import parse_key
 
-    say(f"{_keys().allow(parse_key(key), name)} may read this host's installed models.")
+    name = _keys().allow(parse_key(key), name)
+    say(f"{name} may read every model that `deltafin status` lists here, folders included.")
 
 
 @app.command()
 def revoke(which: Annotated[str, typer.Argument(metavar="NAME|ADDRESS|KEY")]) -> None:
     """Forget an allowed or a trusted key. An allowed host is shut out at once."""
+    from deltafin.daemon.remote.borrowing import forget_host
+    from deltafin.daemon.settings import find_home
     from deltafin.tiers.hosts import is_hosted, parse_address
 
-    gone = _keys().revoke(parse_address(which) if is_hosted(which) else which)
+    gone = _keys().revoke(parse_address(which) if ":" in which else which.strip())
+    for address in filter(is_hosted, gone):
+        forget_host(find_home().models, address)
     say(f"Forgot the key of {' and '.join(gone)}.")
 
 

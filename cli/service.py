@@ -38,6 +38,9 @@ def install() -> None:
     if before and after and (size := before.memory_setting) not in (None, after.memory_setting):
         line = f'memory = "{format_size(size or 0)}"'
         say(f"warning: To keep the last daemon's cache size, add {line} to {home.config}.")
+    if before and before.listener and after and not after.listener:
+        line = f'listen = "{before.listener.address}"'
+        say(f"warning: To go on serving other hosts, add {line} to {home.config}.")
 
 
 def uninstall() -> None:

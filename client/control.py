@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO
 
 from deltafin.client.service import Service, installed_service
@@ -31,7 +31,11 @@ IDLE_EXIT_S = 600
 
 
 def start_daemon(
-    home: Home, memory: int | None, on_demand: bool, warn: Callable[[str], None] = log.warning
+    home: Home,
+    memory: int | None,
+    on_demand: bool,
+    warn: Callable[[str], None] = log.warning,
+    flags: Sequence[str] = (),
 ) -> tuple[Address, bool]:
     """The running daemon, and whether this call started it: through the service, if installed."""
     if address := find_daemon(home):
@@ -42,7 +46,7 @@ def start_daemon(
             return start_service(service), True
         except DaemonError as error:
             warn(f"{error} Meanwhile a daemon runs without the service.")
-    return _start_directly(home, memory, on_demand)
+    return _start_directly(home, memory, on_demand, flags)
 
 
 def start_service(service: Service) -> Address:
@@ -77,8 +81,10 @@ def _stale_address(home: Home) -> Address | None:
     return None if is_locked(home.lock) else read_address(home)
 
 
-def _start_directly(home: Home, memory: int | None, on_demand: bool) -> tuple[Address, bool]:
-    command = [*DELTAFIND, "start", "--quiet", "--memory", str(memory or "auto")]
+def _start_directly(
+    home: Home, memory: int | None, on_demand: bool, flags: Sequence[str]
+) -> tuple[Address, bool]:
+    command = [*DELTAFIND, "start", "--quiet", "--memory", str(memory or "auto"), *flags]
     command += ["--exit-after", str(IDLE_EXIT_S)] if on_demand else []
     for _ in range(2):  # Once more, since it may have lost to a daemon that was stopping.
         with tempfile.TemporaryFile(dir=home.run) as errors:

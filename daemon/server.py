@@ -74,7 +74,7 @@ class Server:
         )
         self._cache = Cache(self._plant, options.memory, options.read_memory)
         self._sessions: Sessions = Sessions(
-            home, self._cache, options.exit_after_s is not None, options.wishes
+            home, self._cache, options.exit_after_s is not None, options.wishes, self._drop
         )
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         # Without it, a reply past the high-water mark is dropped in silence.
@@ -87,7 +87,7 @@ class Server:
             raise DaemonError(f"Cannot listen at {address.socket} ({error}).") from error
         self._poller = zmq.Poller()
         offer = partial(make_offer, home, self._sessions.opener)
-        self.hosting = Hosting(
+        self.hosting: Hosting = Hosting(
             Keys(home),
             self._poller,
             lambda listener: Lender(listener, self._cache, offer, self._sessions.note_use),
@@ -147,6 +147,11 @@ class Server:
             idle.stop()
             watcher.stop()
             intake.stop()
+
+    def _drop(self, model: Model) -> None:
+        if lender := self.hosting.lender:
+            lender.withdraw(model)
+        self._cache.drop(model)
 
     def _open_installed(self, name: str) -> Model:
         return self._sessions.opener.open(

@@ -53,7 +53,15 @@ class Wishes:
 
 
 class Sessions:
-    def __init__(self, home: Home, cache: Cache, is_on_demand: bool, wishes: Wishes) -> None:
+    def __init__(
+        self,
+        home: Home,
+        cache: Cache,
+        is_on_demand: bool,
+        wishes: Wishes,
+        drop: Callable[[Model], None],
+    ) -> None:
+        """`drop` is told of a model that a job has removed or repaired."""
         self.all: dict[bytes, Session] = {}
         self.last_active = time.monotonic()
         self.last_asked = -math.inf
@@ -62,6 +70,7 @@ class Sessions:
         self._home = home
         self._wishes = wishes
         self._cache = cache
+        self._drop = drop
         self.opener = Opener(home)
         self.jobs = Jobs()
         self._opening: dict[str, list[tuple[Session, Open]]] = {}
@@ -95,7 +104,7 @@ class Sessions:
             self.opener,
             request.open.hub,
             lambda reply: post(partial(session.tell, reply)),
-            lambda model: post(partial(self._cache.drop, model)),
+            lambda model: post(partial(self._drop, model)),
             unasked_s=self.unasked_s,
         )
         self.jobs.start(session.job, request)

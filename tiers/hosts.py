@@ -1,5 +1,6 @@
 """How a daemon on another host, and a model there, are named."""
 
+import ipaddress
 import re
 from pathlib import PurePath
 
@@ -16,9 +17,10 @@ _ADDRESS = re.compile(r"(\*|\w[\w.-]{0,252}|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?
 def parse_address(text: str, to_listen: bool = False) -> str:
     """As `tcp://host:port`. Only a listener may have `*` for all interfaces, or 0 for any port."""
     if match := _ADDRESS.fullmatch(text.lower().removeprefix(SCHEME)):
-        host, port = match[1], int(match[2] or PORT)
+        host, port = _spelled(match[1]), int(match[2] or PORT)
         is_named = text.lower().startswith(SCHEME) or match[2]
-        if is_named and port < 1 << 16 and (to_listen or (port and host != "*")):
+        is_one_place = port and host not in ("*", "0.0.0.0", "[::]")
+        if host and is_named and port < 1 << 16 and (to_listen or is_one_place):
             return f"{SCHEME}{host}:{port}"
     example = "*" if to_listen else "studio.local"
     raise InputError(f"{text!r} is not an address like {SCHEME}{example}:{PORT}.")
@@ -50,7 +52,20 @@ def plain_name(name: str) -> str:
     return PurePath(name).name if name.startswith("/") else name
 
 
+def answers_to(plain: str, asked: str) -> bool:
+    """A folder called `Kimi-K3` answers to that alias, which a client sends as the repo's name."""
+    return asked in (plain, ALIASES.get(plain.lower()))
+
+
 def split_hosted(name: str) -> tuple[str, str]:
     """The address, and the model there."""
     host, _, model = name.removeprefix(SCHEME).partition("/")
     return parse_address(SCHEME + host), model
+
+
+def _spelled(host: str) -> str | None:
+    """A trusted key is found by its address, so an IPv6 number gets its shortest form."""
+    try:
+        return f"[{ipaddress.IPv6Address(host[1:-1])}]" if host.startswith("[") else host
+    except ValueError:
+        return None

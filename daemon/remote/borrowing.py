@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -31,7 +32,7 @@ from deltafin.tiers.files import (
     read_record,
     write_record,
 )
-from deltafin.tiers.hosts import split_hosted
+from deltafin.tiers.hosts import answers_to, split_hosted
 from deltafin.tiers.layouts import layout_for
 from deltafin.tiers.models import SMALL_FILES, VERSION, Manifest, parse_config
 from deltafin.tiers.names import Hub
@@ -95,7 +96,7 @@ class Borrowed:
             manifest = Manifest(VERSION, name, config["model_type"], edition)
             if record != manifest:
                 write_record(folder / RECORD, manifest)
-                _forget_earlier(folder, name)
+                _forget(models, lambda other: other.name == name and other != manifest)
         except OSError as error:
             raise StoreError(
                 f"Cannot write to {models} ({error.strerror}): free some space or set "
@@ -174,13 +175,18 @@ class HostedSource:
         return starts
 
 
+def forget_host(models: Path, address: str) -> None:
+    """Deletes the small files of its models."""
+    _forget(models, lambda record: record.name.startswith(f"{address}/"))
+
+
 def _look(look: Look, connection: Connection) -> Offer:
     offer = connection.ask(look, LOOK_S)
     if not (
         isinstance(offer, Offer)
         and {CATALOG, CONFIG} <= set(offer.files) <= set(FILES)
         and look.spine in ("auto", offer.spine)
-        and look.model in ("", offer.name)
+        and (not look.model or answers_to(offer.name, look.model))
         and offer.name.isprintable()
     ):
         raise connection.lost("does not answer what was asked")
@@ -203,8 +209,8 @@ def _record_in(folder: Path) -> Manifest | None:
         return None
 
 
-def _forget_earlier(folder: Path, name: str) -> None:
-    for other in (path.parent for path in folder.parent.glob(f"*/{RECORD}")):
+def _forget(models: Path, is_due: Callable[[Manifest], bool]) -> None:
+    for folder in [path.parent for path in models.glob(f"*/{RECORD}")]:
         with contextlib.suppress(NewerFormatError):
-            if other != folder and (record := _record_in(other)) and record.name == name:
-                shutil.rmtree(other, ignore_errors=True)
+            if (record := _record_in(folder)) and is_due(record):
+                shutil.rmtree(folder, ignore_errors=True)

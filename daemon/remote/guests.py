@@ -25,6 +25,8 @@ class Loan:
     """Who waits for each unit's grant."""
     users: Counter[int] = field(default_factory=Counter)
     """Each unit's requests, until their bytes have left the slot."""
+    is_withdrawn: bool = False
+    """The model was removed or repaired, so the host must ask for it again."""
 
     def finish(self, unit: int) -> None:
         self.users[unit] -= 1
@@ -39,7 +41,7 @@ class Guest:
     key: str
     host: str = ""
     seen_at: float = 0.0
-    waiting: deque[tuple[Caller, list[bytes]]] = field(default_factory=deque)
+    waiting: deque[tuple[Caller, bytes]] = field(default_factory=deque)
     under_way: int = 0
     shipments: dict[Shipment, Callable[[], None]] = field(default_factory=dict)
     """Each with what follows when it has left."""

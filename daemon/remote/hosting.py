@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 import zmq
 
@@ -10,6 +12,8 @@ from deltafin.daemon.protocol.status import ListenerReport
 from deltafin.daemon.remote.keys import Keys, invitation
 from deltafin.daemon.remote.lending import Lender
 from deltafin.daemon.remote.listener import Listener
+from deltafin.daemon.remote.network import resolve
+from deltafin.tiers import guard
 from deltafin.tiers.errors import DeltafinError
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,7 @@ class Hosting:
         self._lender_for = lender_for
         self._problem: str | None = None
         self._retry_at = 0.0
+        self._finding: Future[str] | None = None
 
     def listen(self, address: str | None, or_later: bool = False) -> None:
         """Unless `or_later`, a failure is raised, and the daemon listens where it did before."""
@@ -36,8 +41,8 @@ class Hosting:
             return
         before = self.address
         self.close()
-        self.address = address
-        if (error := self._try()) and not or_later:
+        self.address, self._finding = address, None
+        if (error := self._try(resolve)) and not or_later:
             self.listen(before, or_later=True)
             raise error
 
@@ -50,8 +55,12 @@ class Hosting:
     def tick(self, now: float) -> None:
         if self.lender:
             self.lender.tick(now)
-        elif now > self._retry_at:
-            self._try()
+        elif (finding := self._finding) and finding.done():
+            self._finding = None
+            self._try(lambda _: finding.result())
+        elif self.address and not finding and now > self._retry_at:
+            # On a thread, since a name can take seconds to fail, and this host's clients wait.
+            self._finding = guard.start(partial(resolve, self.address))
 
     def report(self) -> ListenerReport | None:
         if not self.lender:
@@ -68,12 +77,12 @@ class Hosting:
             problem=doorman.problem,
         )
 
-    def _try(self) -> DeltafinError | None:
+    def _try(self, find: Callable[[str], str]) -> DeltafinError | None:
         self._retry_at = time.monotonic() + RETRY_S
         if self.address is None:
             return None
         try:
-            listener = Listener(self.address, self._keys)
+            listener = Listener(self.address, self._keys, find)
         except DeltafinError as error:
             if str(error) != self._problem:
                 log.warning("%s", error)

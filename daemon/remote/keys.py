@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import re
+import shlex
 import socket
 from collections.abc import Iterator
 
@@ -46,7 +47,17 @@ def parse_key(text: str) -> str:
 def invitation(address: str, key: str) -> str:
     """What to tell whoever has made a daemon listen."""
     named = re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname().lower()}:", address)
-    return f"Listening at {address}. On each other host, run: deltafind trust {named} {key}"
+    return f"Listening at {address}. On each other host, run: {trust_command(named, key)}"
+
+
+def trust_command(address: str, key: str) -> str:
+    return f"deltafind trust {shlex.quote(address)} {key}"  # zsh takes brackets for a pattern.
+
+
+def allow_command(key: str) -> str:
+    name = "".join(c for c in socket.gethostname().partition(".")[0] if c.isalnum() or c == "-")
+    is_good = name.isascii() and name[:1].isalnum()
+    return f"deltafind allow {key}" + (f" --name {name[:63]}" if is_good else "")
 
 
 def as_z85(key: str) -> bytes:

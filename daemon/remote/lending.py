@@ -73,15 +73,20 @@ class Lender:
             for loan in list(guest.loans.values()):
                 self._end(guest, loan)
 
+    def withdraw(self, model: Model) -> None:
+        for guest in self._guests.values():
+            for loan in guest.loans.values():
+                loan.is_withdrawn |= loan.share.model.manifest == model.manifest
+
     def receive(self) -> None:
         for _ in range(REQUESTS_PER_TURN):
             if not (message := self.listener.receive()):
                 return
-            caller = message[0]
+            caller, data = message
             guest = self._guests.setdefault(caller.key, Guest(caller.key))
             guest.host, guest.seen_at = (caller.peer or (guest.host,))[0], time.monotonic()
-            if len(guest.waiting) < MOST_WAITING and len(message[1]) == 1:
-                guest.waiting.append(message)
+            if len(guest.waiting) < MOST_WAITING and data is not None:
+                guest.waiting.append((caller, data))
             else:
                 caller.cut()
 
@@ -93,7 +98,7 @@ class Lender:
                 guest.shipments.pop(shipment)()
                 guest.under_way -= 1
             while guest.waiting and guest.under_way < CREDIT:
-                caller, (data,) = guest.waiting.popleft()
+                caller, data = guest.waiting.popleft()
                 if caller.key not in self.listener.doorman.names:  # Revoked since it connected.
                     caller.cut()
                     continue
@@ -158,7 +163,7 @@ class Lender:
             raise Declined(f"The daemon there is release {RELEASE}: use one on both hosts.")
         if isinstance(request, Look):
             self._work(guest, caller, partial(self._make_offer, request), self._lend)
-        elif not (loan := guest.loans.get(request.loan)):
+        elif not (loan := guest.loans.get(request.loan)) or loan.is_withdrawn:
             self._answer(guest, caller, Unknown())
         elif isinstance(request, FetchFile):
             if request.name not in loan.offer.files:
@@ -210,7 +215,7 @@ class Lender:
     def _lend(self, guest: Guest, caller: Caller, made: tuple[Model, Offer]) -> None:
         cache, (model, offer) = self._cache, made
         self._on_use()
-        if offer.loan not in guest.loans:
+        if not (loan := guest.loans.get(offer.loan)):
             loan = Loan(offer, cache.share_of(model), time.monotonic())
             try:
                 cache.admit(_client(guest, loan), loan.share, 1, Reserve(1))
@@ -221,7 +226,7 @@ class Lender:
                 cache.rebalance()
             guest.loans[offer.loan] = loan
             log.info("%s reads %s", guest.host, offer.name)
-        guest.loans[offer.loan].used_at = time.monotonic()
+        loan.used_at, loan.is_withdrawn = time.monotonic(), False
         self._answer(guest, caller, offer)
 
     def _end(self, guest: Guest, loan: Loan) -> None:

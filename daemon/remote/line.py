@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import socket
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -16,7 +15,7 @@ from deltafin.daemon.protocol import Refused
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.remote import CHUNK, RemoteReply, RemoteRequest
 from deltafin.daemon.protocol.wire import decode_remote_reply
-from deltafin.daemon.remote.keys import Keys, as_z85
+from deltafin.daemon.remote.keys import Keys, allow_command, as_z85, trust_command
 from deltafin.daemon.remote.network import new_context, new_socket, resolve
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.sizes import KIB
@@ -48,10 +47,7 @@ class Connection:
     def __init__(self, address: str, keys: Keys) -> None:
         self._address = address
         if not (theirs := keys.peers().trusted.get(address)):
-            raise DaemonError(
-                f"The key of {address} is not known: run `deltafind trust {address} KEY`, with "
-                "the key that `deltafind keys` shows there."
-            )
+            raise DaemonError(f"The key of {address} is not known: {_how_to_trust(address)}.")
         secret, public = keys.secret(), keys.public()
         try:
             endpoint = resolve(address)
@@ -126,8 +122,8 @@ class Connection:
             )
         if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
             raise Lost(
-                f"{address} does not have the key that is trusted for it, or is no daemon: run "
-                f"`deltafind trust {address} KEY`, with the key that `deltafind keys` shows there."
+                f"{address} does not have the key that is trusted for it, or is no daemon: "
+                f"{_how_to_trust(address)}."
             )
 
     def _wait(self, silence_s: float) -> None:
@@ -154,6 +150,8 @@ class Line:
             try:
                 result = self._try(talk)
             except Lost:
+                # After a change of network the others are dead too, and each would take SILENCE_S.
+                self._close_idle()
                 now = time.monotonic()
                 lost_at = self._lost_at = self._lost_at or now
                 give_up_at = give_up_at or lost_at + (patience_s or PATIENCE_S)
@@ -174,6 +172,11 @@ class Line:
         self._idle.append(connection)
         return result
 
+    def _close_idle(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
     def _take(self) -> Connection:
         with contextlib.suppress(IndexError):
             while (connection := self._idle.pop()).is_lost:
@@ -182,10 +185,8 @@ class Line:
         return Connection(self.address, self._keys)
 
 
-def allow_command(key: str) -> str:
-    name = "".join(c for c in socket.gethostname().partition(".")[0] if c.isalnum() or c == "-")
-    is_good = name.isascii() and name[:1].isalnum()
-    return f"deltafind allow {key}" + (f" --name {name[:63]}" if is_good else "")
+def _how_to_trust(address: str) -> str:
+    return f"run `{trust_command(address, 'KEY')}`, with the key that `deltafind keys` shows there"
 
 
 def _close(connected: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]") -> None:

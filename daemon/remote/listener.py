@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import zmq
@@ -84,7 +84,7 @@ class Doorman:
 
 
 class Listener:
-    def __init__(self, address: str, keys: Keys) -> None:
+    def __init__(self, address: str, keys: Keys, find: Callable[[str], str] = resolve) -> None:
         from zmq.auth.thread import ThreadAuthenticator  # It imports asyncio, which is slow.
 
         secret, self.key, self.doorman = keys.secret(), keys.public(), Doorman(keys)
@@ -94,7 +94,7 @@ class Listener:
         self._authenticator.configure_curve_callback(credentials_provider=self.doorman)
         self.socket = new_socket(self._context, zmq.ROUTER)
         try:
-            endpoint = resolve(address)
+            endpoint = find(address)
             self.socket.curve_secretkey = as_z85(secret)
             self.socket.curve_server = True
             self.socket.ipv6 = "[" in endpoint
@@ -119,17 +119,21 @@ class Listener:
         self._authenticator.stop()
         self._context.term()
 
-    def receive(self) -> tuple[Caller, list[bytes]] | None:
+    def receive(self) -> tuple[Caller, bytes | None] | None:
+        """A message of several frames is no request, and comes without its bytes."""
         try:
-            route, *frames = self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
+            route = self.socket.recv(zmq.NOBLOCK)
         except zmq.Again:
             return None
-        descriptor, peer = int(frames[0].get(zmq.SRCFD)), None
+        frame = last = self.socket.recv(copy=False)
+        while last.more:
+            last = self.socket.recv(copy=False)
+        descriptor, peer = int(frame.get(zmq.SRCFD)), None
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
             if connection.family in (socket.AF_INET, socket.AF_INET6):
                 peer = connection.getpeername()[:2]
-        key = from_z85(str(frames[0].get("User-Id")))
-        return Caller(route.bytes, key, descriptor, peer), [frame.bytes for frame in frames]
+        key = from_z85(str(frame.get("User-Id")))
+        return Caller(route, key, descriptor, peer), None if frame.more else frame.bytes
 
     def send(
         self, caller: Caller, reply: RemoteReply, extents: Iterable[memoryview] = ()

@@ -34,5 +34,9 @@ def resolve(address: str) -> str:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except UnicodeError as error:
         raise socket.gaierror(socket.EAI_NONAME, "Not a valid name") from error
-    family, *_, (number, *_) = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    return f"{SCHEME}{number}:{port}" if family == socket.AF_INET else f"{SCHEME}[{number}]:{port}"
+    family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if family == socket.AF_INET:
+        return f"{SCHEME}{place[0]}:{port}"
+    # A `.local` name may have only a link-local address, which is of no use without its interface.
+    zone = f"%{place[3]}" if len(place) == 4 and place[3] else ""
+    return f"{SCHEME}[{place[0]}{zone}]:{port}"

@@ -11,7 +11,7 @@ from deltafin.tiers.default import default_name
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folder import Folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import plain_name
+from deltafin.tiers.hosts import answers_to, plain_name
 from deltafin.tiers.install import Install
 from deltafin.tiers.int8_source import is_built
 from deltafin.tiers.models import Manifest, Models
@@ -28,8 +28,10 @@ def choose(installed: list[Manifest], asked: str, default: str | None) -> Manife
         if chosen := next((m for m in installed if m.name == default), None):
             return chosen
         asked = names[0] if len(names) == 1 else ALIASES["granite"]
-    found = [manifest for manifest in installed if plain_name(manifest.name) == asked]
-    found = [manifest for manifest in found if manifest.revision] or found
+    found = [m for m in installed if plain_name(m.name) == asked]
+    found = found or [m for m in installed if answers_to(plain_name(m.name), asked)]
+    # The default first, since whoever was given it asks for it again by its name.
+    found = [m for m in found if m.name == default] or [m for m in found if m.revision] or found
     if len(found) > 1:
         raise Declined(f"Several folders are called {asked}: `deltafin remove` all but one there.")
     if not found:

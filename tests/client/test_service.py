@@ -43,17 +43,20 @@ def manager(request, tmp_path, home, monkeypatch):
 @both
 @pytest.mark.slow
 def test_install_takes_over_a_crash_is_undone_and_a_stop_holds(home, manager, tiny_k3):
-    before, _ = start_daemon(home, 50_000_000, on_demand=False)
+    before, _ = start_daemon(home, 50_000_000, False, flags=("--listen", "tcp://127.0.0.1:0"))
     said = run("deltafind", "install").stderr
     assert f"took over from pid {before.pid}" in said
     assert 'add memory = "50 MB"' in said
+    assert 'add listen = "tcp://127.0.0.1:' in said
     assert "does not see HF_ENDPOINT" in said
     first, installed = find_daemon(home), installed_service(home)
     assert first.is_service and not psutil.pid_exists(before.pid)
     assert installed.file.stat().st_mode & 0o077 == 0
 
+    home.config.write_text('listen = "tcp://127.0.0.1:0"')
     os.kill(first.pid, signal.SIGSEGV)
     wait_until(lambda: find_daemon(home) not in (None, first))
+    assert ask_daemon(home, 30).listener.key
     assert "Segmentation fault" in installed.log.read_text()
 
     assert stop_daemon(home)

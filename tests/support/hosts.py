@@ -1,7 +1,9 @@
 """Hosts on loopback: a home with a listening daemon, and a relay that stands for the network."""
 
 import contextlib
+import math
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,20 +12,21 @@ from pathlib import Path
 
 from deltafin.client import ExpertStore
 from deltafin.client.control import ask_daemon
-from deltafin.daemon.protocol import find_daemon
+from deltafin.daemon.opening import Opener
+from deltafin.daemon.protocol import Open, find_daemon
 from deltafin.daemon.remote import lending
 from deltafin.daemon.remote.keys import Keys
 from deltafin.tiers.home import Home
+from deltafin.tiers.names import Hub
 from support.running import wait_until
 
-STALL_S = 1.0
-HASTY = (sys.executable, "-m", __name__)
+PROGRAM = (sys.executable, "-m", __name__)
 
 
 class Host:
-    """A real daemon in a home of its own. By default it soon cuts a stalled connection."""
+    """A real daemon in a home of its own."""
 
-    def __init__(self, root: Path, memory: int = 50_000_000, program=HASTY):
+    def __init__(self, root: Path, memory: int = 50_000_000, program=PROGRAM):
         self.home, self.address = Home(root), "tcp://127.0.0.1:0"
         self.keys, self._memory, self._program = Keys(self.home), memory, program
         self.start()
@@ -52,6 +55,10 @@ class Host:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def lose_patience(self):
+        """From now on it soon cuts a connection that has stalled."""
+        self.process.send_signal(signal.SIGUSR1)
 
     def report(self):
         return ask_daemon(self.home, 30).listener
@@ -131,6 +138,17 @@ class Relay:
                     self.cut()
 
 
+def opened(home, name, spine="original"):
+    return Opener(home).open(Open(name, "", spine=spine), lambda *_: None, "use")
+
+
+def bytes_of(model, unit):
+    slot = memoryview(bytearray(model.slot_size))
+    starts = model.source.load(unit, slot, Hub()).starts
+    extents = model.catalog.extents_of(unit)
+    return [bytes(slot[at : at + e.length]) for at, e in zip(starts, extents, strict=True)]
+
+
 def _shut(end):
     with contextlib.suppress(OSError):
         end.shutdown(socket.SHUT_RDWR)
@@ -139,5 +157,6 @@ def _shut(end):
 if __name__ == "__main__":
     from deltafin.cli.deltafind import main
 
-    lending.STALL_S = STALL_S
+    lending.STALL_S = math.inf
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(lending, "STALL_S", 0.2))
     main()

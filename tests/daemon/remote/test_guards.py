@@ -1,28 +1,34 @@
 """Who is let in, what they may ask, and that they cost the host's own clients nothing."""
 
 import contextlib
+import shutil
+from functools import partial
 
 import msgpack
 import psutil
 import pytest
+import xxhash
 import zmq
 
 from deltafin.client import DeltafinError, ExpertStore
 from deltafin.client.control import ask_daemon
+from deltafin.client.jobs import run_job
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.jobs import ChangeDrives, ForgetImport, Import
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Parcel
 from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.protocol.warm import Warm
+from deltafin.daemon.protocol.wire import decode_remote_reply
 from deltafin.daemon.remote import borrowing, lending
 from deltafin.daemon.remote.borrowing import Borrowed
 from deltafin.daemon.remote.keys import Keys
 from deltafin.daemon.remote.line import Connection, Lost
 from deltafin.daemon.session import MOST_REPLIES, Session
+from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog import Catalog
 from support.hosts import Host
-from support.running import flip_bit, slots, wait_until
+from support.running import Notes, flip_bit, slots, wait_until
 from support.store import unit_files
 
 
@@ -140,7 +146,22 @@ def test_neither_an_absent_unit_nor_a_damaged_one_is_downloaded(home, hub, tiny_
         assert len(hub.requests) == asked
 
 
-def test_a_host_that_asks_and_never_reads_blocks_nobody_and_is_cut(home, tiny_k3, tmp_path):
+def test_a_removed_folder_can_no_longer_be_read(home, host, tiny_granite, tmp_path):
+    folder = shutil.copytree(tiny_granite, tmp_path / "removed")
+    name, keys = host.install(folder), host.admit(home)
+    borrowed = Borrowed.ask_for(f"{host.address}/{name}", "auto", keys)
+    fetch = partial(borrowed.parcel, request=FetchUnit(borrowed.offer.loan, 0))
+    assert fetch(Connection(host.address, keys)).lengths
+    wait_until(lambda: not ask_daemon(host.home).clients)
+    settings = load_settings(home=host.home.root)
+    run_job(settings, protocol.Remove(protocol.Open(str(folder), "")), Notes())
+    with pytest.raises(DeltafinError, match="removed is not installed"):
+        fetch(Connection(host.address, keys))
+
+
+def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
+    home, tiny_k3, tmp_path
+):
     with Host(tmp_path / "host", slots(tiny_k3, 4)) as host:
         host.install(tiny_k3)
         keys, daemon = host.admit(home), psutil.Process(host.process.pid)
@@ -148,19 +169,33 @@ def test_a_host_that_asks_and_never_reads_blocks_nobody_and_is_cut(home, tiny_k3
         connection = Connection(host.address, keys)
         loan, before = connection.ask(Look()).loan, daemon.memory_info().rss
 
+        asked = received = 0
+
         def is_stalled():
             """Once the buffers of both ends are full, its requests stay under way."""
+            nonlocal asked
             (guest,) = host.report().clients
             assert guest.under_way <= lending.CREDIT
-            if guest.under_way == lending.CREDIT and guest.idle_s > 0.3:
-                return True
-            for unit in range(0 if guest.under_way else 40):
-                connection._socket.send(protocol.encode(RELEASE, FetchUnit(loan, count - 1 - unit)))
-            return False
+            if guest.units_sent == asked and not guest.under_way:
+                for unit in range(count - 40, count):
+                    connection._socket.send(protocol.encode(RELEASE, FetchUnit(loan, unit)))
+                asked += 40
+            return guest.under_way == lending.CREDIT and guest.idle_s > 0.3
 
         wait_until(is_stalled)
         with ExpertStore.connect(tiny_k3, home=host.home.root) as store:
             assert len(list(store.stream(store.layers[0], range(8)))) == 8
+        # Those eight went through a cache of four slots, and took none that was still being sent.
+        while received < asked:
+            connection._wait(30)
+            parcel = decode_remote_reply(connection._socket.recv())[1]
+            extents = [bytearray(length) for length in parcel.lengths]
+            connection.fill(map(memoryview, extents))
+            assert xxhash.xxh3_64_intdigest(b"".join(extents)) == parcel.checksum
+            received += 1
+
+        wait_until(is_stalled)
+        host.lose_patience()
         wait_until(lambda: not host.report().clients[0].under_way)
         assert "has stopped reading" in host.home.log.read_text()
 
@@ -171,6 +206,9 @@ def test_a_host_that_asks_and_never_reads_blocks_nobody_and_is_cut(home, tiny_k3
                 flooder._socket.send(request, zmq.NOBLOCK)
         wait_until(lambda: not host.report().clients[0].under_way)
         assert daemon.memory_info().rss - before < 20_000_000
+        several = Connection(host.address, keys)
+        several._socket.send_multipart([protocol.encode(RELEASE, Look())] * 100)
+        wait_until(lambda: several.is_lost)
         with pytest.raises(Lost):
             Connection(host.address, keys).ask(Look("x" * 5000))
         assert isinstance(Connection(host.address, keys).ask(FetchUnit(loan, 0)), Parcel)

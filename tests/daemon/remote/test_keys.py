@@ -1,6 +1,7 @@
 """Keys and addresses, and the commands that set two hosts up."""
 
 import json
+import shlex
 import socket
 import stat
 
@@ -11,8 +12,11 @@ from deltafin.cli.deltafind import app
 from deltafin.client import DeltafinError, ExpertStore
 from deltafin.client.control import ask_daemon
 from deltafin.daemon.remote.keys import Keys
+from deltafin.daemon.remote.network import resolve
 from deltafin.daemon.settings import load_settings
+from deltafin.tiers.home import Home
 from deltafin.tiers.hosts import parse_address
+from support.hosts import bytes_of, opened
 from support.running import wait_until
 
 ONE, TWO = "1a" * 32, "2b" * 32
@@ -24,7 +28,7 @@ def deltafind(home, *arguments):
 
 
 def test_one_command_on_each_side_lets_a_host_in_and_one_shuts_it_out(home, host):
-    said = deltafind(host.home, "start", "--detach", "--listen", host.address).stderr
+    said = deltafind(host.home, "start", "--listen", host.address).stderr
     trust = said.partition("run: deltafind ")[2].split()
     allow = deltafind(home, *trust).stdout.split()[1:3]
     deltafind(host.home, *allow, "--name", "laptop")
@@ -41,6 +45,30 @@ def test_one_command_on_each_side_lets_a_host_in_and_one_shuts_it_out(home, host
         with pytest.raises(DeltafinError, match=f"run `deltafind allow {own['key']}"):
             list(store.stream(store.layers[-1], range(8)))
     assert "laptop" not in [client.name for client in host.report().clients]
+    assert list(home.models.iterdir())
+    deltafind(home, "revoke", host.address.removeprefix("tcp://"))
+    assert (Keys(home).peers().trusted, list(home.models.iterdir())) == ({}, [])
+
+
+def test_a_flag_overrules_a_taken_port_in_the_file_and_ipv6_works(home, tiny_k3, tmp_path):
+    other = Home(tmp_path / "other")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        home.prepare()
+        home.config.write_text(f'listen = "tcp://127.0.0.1:{taken.getsockname()[1]}"')
+        said = deltafind(home, "start", "--detach", "--listen", "tcp://[::1]:0").stderr
+    trust = said.partition("run: deltafind ")[2]
+    assert trust.startswith("trust 'tcp://[::1]:")
+    deltafind(home, *deltafind(other, *shlex.split(trust)).stdout.split()[1:])
+    ExpertStore.connect(tiny_k3).close()
+    model = opened(other, f"{shlex.split(trust)[1]}/")
+    assert bytes_of(model, 0) == bytes_of(opened(other, str(tiny_k3)), 0)
+    assert ask_daemon(home).listener.clients[0].host == "::1"
+
+
+def test_a_link_local_number_keeps_its_interface(monkeypatch):
+    found = [(socket.AF_INET6, socket.SOCK_STREAM, 6, "", ("fe80::1", 0, 0, 7))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    assert resolve("tcp://studio.local:7433") == "tcp://[fe80::1%7]:7433"
 
 
 def test_the_setting_makes_a_running_daemon_listen_and_a_taken_port_stops_nothing(home, tiny_k3):
@@ -104,6 +132,8 @@ def test_a_name_stands_for_one_key(home):
         ("tcp://Studio.local", "tcp://studio.local:7433"),
         ("10.0.0.2:80", "tcp://10.0.0.2:80"),
         ("tcp://[::1]:9/", "tcp://[::1]:9"),
+        ("tcp://[0:0::1]", "tcp://[::1]:7433"),
+        *((bad, None) for bad in ("tcp://[:::]", "[1.2.3.4]:1", "0.0.0.0:7433", "tcp://[::]")),
         *((bad, None) for bad in ("", "on", "ipc:///a", "tcp://*:1", "a:0", "a:65536", "a:1/b")),
     ],
 )

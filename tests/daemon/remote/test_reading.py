@@ -1,17 +1,20 @@
 """A model on another host gives the same bytes and tokens, and what arrives is checked."""
 
+import contextlib
 import json
 import shutil
 import threading
 
 import pytest
+import typer
 import xxhash
 
+from deltafin.cli.batch import run_batch
 from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control import ask_daemon
 from deltafin.client.jobs import open_request, run_job
-from deltafin.daemon.opening import Opener
-from deltafin.daemon.protocol import Open, Setup, Verify
+from deltafin.client.session import Session
+from deltafin.daemon.protocol import Setup, Verify
 from deltafin.daemon.protocol.remote import FetchUnit, Look, Offer, Parcel
 from deltafin.daemon.protocol.wire import decode_remote_request
 from deltafin.daemon.remote import borrowing, line
@@ -21,14 +24,15 @@ from deltafin.daemon.remote.offers import choose
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog import Catalog, Kind
 from deltafin.tiers.home import Home
+from deltafin.tiers.hosts import plain_name
 from deltafin.tiers.models import Manifest
-from deltafin.tiers.names import Hub
-from support.hosts import Host, Relay
+from support.hosts import Host, Relay, bytes_of, opened
 from support.running import Notes, catalog_of, run_json, slots
 from support.tensors import as_bytes, k3_expert, raw_tensors
 
 
 @pytest.mark.shared
+@pytest.mark.slow
 def test_the_tiny_k3_gives_the_reference_ids_within_its_memory(home, shared, tmp_path):
     folder = shared / "k3/tiny"
     cases = json.loads((shared / "k3/tiny-golden.json").read_text())["cases"]
@@ -86,42 +90,34 @@ def test_experts_are_the_checkpoints_and_nothing_travels_in_the_clear(home, host
         run_job(settings, Verify(open_request(settings, settings.origin())), Notes())
 
 
-def _open(home, name, spine="original"):
-    return Opener(home).open(Open(name, "", spine=spine), lambda *_: None, "use")
-
-
-def _bytes_of(model, unit):
-    slot = memoryview(bytearray(model.slot_size))
-    starts = model.source.load(unit, slot, Hub()).starts
-    extents = model.catalog.extents_of(unit)
-    return [bytes(slot[at : at + e.length]) for at, e in zip(starts, extents, strict=True)]
-
-
 def test_the_int8_spine_is_lent_and_a_changed_model_is_not_mixed_in(home, tiny_granite, tmp_path):
     folder = shutil.copytree(tiny_granite, tmp_path / "small")
     with Host(tmp_path / "host") as host:
         name = f"{host.address}/{host.install(folder)}"
         host.admit(home)
         with pytest.raises(DeltafinError, match="has no int8 spine"):
-            _open(home, name, "int8")
+            opened(home, name, "int8")
         settings = load_settings(home=host.home.root, model=folder)
         run_job(settings, Setup(open_request(settings, settings.origin()), spine="int8"), Notes())
-        int8, original = _open(home, name, "auto"), _open(home, name)
+        int8, original = opened(home, name, "auto"), opened(home, name)
         assert (int8.opened().spine, original.opened().spine) == ("int8", "original")
         unit = int(int8.catalog.of_kind(Kind.MATRIX)[0])
-        assert _bytes_of(int8, unit) != _bytes_of(original, unit)
+        with contextlib.closing(Session(settings, settings.origin(), Notes())) as there:
+            there.reserve(1)
+            tensors = there.take([unit])[0].tensors.values()
+            assert b"".join(bytes_of(int8, unit)) == b"".join(map(bytes, tensors))
 
         (original.folder / "config.json").write_text("damaged")
-        assert json.loads((_open(home, name).folder / "config.json").read_text())
+        assert json.loads((opened(home, name).folder / "config.json").read_text())
 
         host.kill()
         next(folder.glob("*.safetensors")).touch()
         host.start()
         host.install(folder)
         with pytest.raises(DeltafinError, match="small has changed on"):
-            _bytes_of(original, unit)
+            bytes_of(original, unit)
         assert list(home.models.iterdir()) == [original.folder]
-        assert [_open(home, name).folder] == list(home.models.iterdir()) != [original.folder]
+        assert [opened(home, name).folder] == list(home.models.iterdir()) != [original.folder]
 
 
 @pytest.mark.parametrize(
@@ -163,13 +159,13 @@ def test_wrong_answers_are_not_believed(home, host, tmp_path, monkeypatch, fault
     def serve():
         while not is_over.is_set():
             if listener.socket.poll(10) and (message := listener.receive()):
-                answer(message[0], decode_remote_request(message[1][0])[1])
+                answer(message[0], decode_remote_request(message[1])[1])
         listener.close()
 
     threading.Thread(target=serve, daemon=True).start()
     try:
         with pytest.raises(DeltafinError, match=why):
-            _bytes_of(_open(home, f"{listener.address}/k3"), 0)
+            bytes_of(opened(home, f"{listener.address}/k3"), 0)
     finally:
         is_over.set()
     assert not list(home.root.rglob("stray"))
@@ -187,3 +183,30 @@ def test_a_host_picks_the_named_model_then_its_default_then_its_only_one():
         choose([repo, here], "", None)
     with pytest.raises(DeltafinError, match="Several folders are called k3"):
         choose([here, there], "k3", None)
+
+
+def test_the_default_is_found_again_by_the_name_that_it_was_offered_under():
+    repo = Manifest(1, "a/b", "", "1")
+    names = "/here/k3", "/there/k3", "/hub/models--a--b/snapshots/1"
+    installed = [repo, *(Manifest(1, name, "") for name in names)]
+    for default in installed:
+        assert choose(installed, plain_name(default.name), default.name) is default
+
+
+def test_a_folder_with_an_aliass_name_answers_to_it(home, host, tiny_k3, tmp_path):
+    folder = shutil.copytree(tiny_k3, tmp_path / "Kimi-K3")
+    host.admit(home)
+    name = load_settings(store=host.address, model=host.install(folder)).origin().name
+    try:
+        assert opened(home, name).manifest.name == f"{host.address}/Kimi-K3"
+    finally:
+        shutil.rmtree(folder)
+
+
+def test_a_batch_records_which_model_the_other_host_chose(home, host, tmp_path):
+    host.admit(home)
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text('{"prompt": null}')
+    with pytest.raises(typer.Exit):
+        run_batch(source, target, 1, {}, {"store": host.address}, as_json=False)
+    assert json.loads(target.read_text())["model"] == f"{host.address}/{host.model}"
