@@ -2,27 +2,21 @@
 
 import difflib
 import os
-import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import platformdirs
 
+from deltafin.daemon import setting_parsers as parsers
 from deltafin.tiers.default import default_name
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import hosted_name, is_hosted, parse_address, split_hosted
+from deltafin.tiers.hosts import hosted_name, is_hosted, split_hosted
 from deltafin.tiers.names import Hub, Origin, find_origin
-from deltafin.tiers.sizes import parse_size
 from deltafin.tiers.text_files import decode_text
-
-BACKENDS = ("auto", "mlx", "native")
-EFFORTS = ("low", "medium", "high", "max", "off")
-_SWITCHES = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 
 
 @dataclass(frozen=True)
@@ -75,111 +69,31 @@ class Settings:
         return Origin(name) if name else find_origin("granite")
 
 
-def _one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        word = synonyms.get(text.lower(), text.lower())
-        if word not in choices:
-            raise InputError(f"{text!r} is not one of {', '.join((*choices, *synonyms))}.")
-        return word
-
-    return parse
-
-
-def _switch(text: str) -> bool:
-    return _one_of("on", "off", **_SWITCHES)(text) == "on"
-
-
-def _trace(text: str) -> str:
-    word = _one_of("off", "buffered", "sync", "on", **_SWITCHES)(text)
-    return "buffered" if word == "on" else word
-
-
-def _endpoint(text: str) -> str:
-    url = text if "://" in text else f"https://{text}"
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or " " in url:
-        raise InputError(f"{text!r} is not an address like https://huggingface.co.")
-    return url.rstrip("/")
-
-
-def _mirror_path(text: str) -> str:
-    if "://" in text or re.search(r"[\s?#]", text):
-        raise InputError(f"{text!r} is not a path like /moonshotai/Kimi-K3/resolve/main/.")
-    return text.strip("/")
-
-
-def _trace_file(text: str) -> str:
-    if not text or "\0" in text:
-        raise InputError(f"{text!r} is not the name of a file.")
-    if text.lower().endswith(".gz"):
-        raise InputError("a trace is appended as plain text, which would damage a .gz file.")
-    return os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
-
-
-def _draft(text: str) -> str:
-    if not text:
-        raise InputError("name a model, or one of auto, off, ngram.")
-    return text.lower() if text.lower() in ("auto", "off", "ngram") else text
-
-
-def _size_or_off(text: str) -> int | None:
-    words: dict[str, int | None] = {"auto": None, "off": 0, "false": 0, "no": 0, "0": 0}
-    return words[text.lower()] if text.lower() in words else parse_size(text)
-
-
-def _api_key(text: str) -> str:
-    if not re.fullmatch(r"[!-~]+", text):
-        raise InputError("a key is one word of printable ASCII, since it travels in a header.")
-    return text
-
-
-def _limit(text: str) -> int | None:
-    if not re.fullmatch(r"[0-9]{1,18}", text):
-        raise InputError(f"{text!r} is not a whole number, or 0 for no limit.")
-    return int(text) or None
-
-
-def _gigabytes(text: str) -> str:
-    return "auto" if re.fullmatch(r"0+\.?0*", text) else f"{text}GB"
-
-
-def _device(text: str) -> str:
-    if number := re.fullmatch(r"cuda:([0-9]+)", text.lower()):
-        if number[1].strip("0"):
-            raise InputError(f"set it to cuda, and CUDA_VISIBLE_DEVICES to {number[1]}.")
-        return "mlx"
-    return _one_of(*BACKENDS, cpu="native", mps="mlx", metal="mlx", cuda="mlx")(text)
-
-
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "model": str,
-    "memory": lambda text: None if text.lower() == "auto" else parse_size(text),
-    "backend": _one_of(*BACKENDS),
-    "effort": _one_of(*EFFORTS),
-    "profile": _switch,
-    "endpoint": _endpoint,
-    "mirror_path": _mirror_path,
-    "spine": _one_of("auto", "int8", "original", bf16="original"),
-    "prefetch": _switch,
-    "trace": _trace,
-    "trace_path": _trace_file,
-    "draft": _draft,
-    "saved_state": _size_or_off,
-    "gpu_memory": _size_or_off,
-    "store": lambda text: None if text.lower() in ("local", "off") else parse_address(text),
-    "listen": lambda text: None if text.lower() == "off" else parse_address(text, to_listen=True),
-    "api_key": _api_key,
-    "server_max_tokens": _limit,
+    "memory": parsers.size,
+    "backend": parsers.one_of(*parsers.BACKENDS),
+    "effort": parsers.one_of(*parsers.EFFORTS),
+    "profile": parsers.switch,
+    "endpoint": parsers.endpoint,
+    "mirror_path": parsers.mirror_path,
+    "spine": parsers.one_of("auto", "int8", "original", bf16="original"),
+    "prefetch": parsers.switch,
+    "trace": parsers.trace,
+    "trace_path": parsers.trace_file,
+    "draft": parsers.draft,
+    "saved_state": parsers.size_or_off,
+    "gpu_memory": parsers.size_or_off,
+    "store": parsers.store,
+    "listen": parsers.listen,
+    "api_key": parsers.api_key,
+    "server_max_tokens": parsers.limit,
 }
 
 # Other programs' variables, each with its setting and a translation of its value.
 _ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
-    "K3_RAM_GB": ("memory", _gigabytes),
-    "K3_DEV": ("backend", _device),
+    "K3_RAM_GB": ("memory", parsers.gigabytes),
+    "K3_DEV": ("backend", parsers.device),
     "K3_PROFILE": ("profile", str),
     "K3_REASONING_EFFORT": ("effort", str),
     "K3_HF_HOST": ("endpoint", str),
@@ -188,7 +102,7 @@ _ALIASES: dict[str, tuple[str, Callable[[str], str]]] = {
     "K3_PREFETCH": ("prefetch", str),
     "K3_TRACE": ("trace", str),
     "K3_TRACE_PATH": ("trace_path", str),
-    "K3_SPEC": ("draft", lambda text: "auto" if _switch(text) else "off"),
+    "K3_SPEC": ("draft", lambda text: "auto" if parsers.switch(text) else "off"),
     "K3_SERVER_MAX_TOKENS": ("server_max_tokens", str),
     "HF_ENDPOINT": ("endpoint", str),
 }

@@ -145,6 +145,12 @@ def test_an_address_has_one_spelling(text, address):
             parse_address(text)
 
 
+def test_store_and_listen_are_turned_off_as_other_settings_are(home):
+    home.prepare()
+    home.config.write_text("store = false\nlisten = false")
+    assert (load_settings().store, load_settings().listen) == (None, None)
+
+
 def test_a_store_takes_names_and_no_paths(home, monkeypatch):
     monkeypatch.setenv("DELTAFIN_STORE", "tcp://studio")
     name = load_settings(model="kimi-k3").origin().name
