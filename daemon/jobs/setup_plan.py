@@ -66,9 +66,9 @@ def plan_setup(
         return max(0, max(both, placement.lacking if units.any() else 0) - outside * request.prune)
 
     to_free = lacking()
-    # To change the spine of a streaming install is not to ask for all experts.
+    # To change the spine of a streaming install, or to prune it, is not to ask for all experts.
     is_streaming = (model.folder / MANIFEST).exists() and source.install.terms.mode == "stream"
-    stays = request.spine and is_streaming
+    stays = (request.spine or request.prune) and is_streaming
     mode = request.mode or ("stream" if to_free or request.cap or stays else "full")
     cap = None
     if mode == "stream":

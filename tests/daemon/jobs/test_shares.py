@@ -143,3 +143,9 @@ def test_the_commands_name_the_share(home, hub, tiny_k3):
     assert "share 1/2" in run("deltafin", "status").stdout
     plan = run_json("deltafin", "setup", REPO, "--share", "1/4", "--dry-run")
     assert plan["share"] == "1/4" and plan["bytes_outside_share"] > plan["bytes_to_fetch"]
+
+
+def test_pruning_a_streaming_share_fetches_no_experts(store):
+    store.run(Setup, "stream", host_share=FIRST)
+    store.run(Setup, prune=True)
+    assert (store.plan.mode, store.plan.bytes_to_fetch) == ("stream", 0)
