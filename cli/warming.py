@@ -47,7 +47,7 @@ def warm(options: WarmOptions, as_json: bool) -> None:
         fetched = done.fetched
         for line in done.lines:
             say(line)
-    size = fetched * int(plan.catalog.sizes[-1])
+    size = fetched * plan.catalog.expert_size
     if units:
         say(f"Fetched {fetched:,} experts ({format_size(size)}).")
     elif plan.units and not as_json:
@@ -60,7 +60,7 @@ def warm(options: WarmOptions, as_json: bool) -> None:
 
 
 def _describe(plan: WarmPlan) -> list[str]:
-    holding, ranking, size = plan.holding, plan.ranking, int(plan.catalog.sizes[-1])
+    holding, ranking, size = plan.holding, plan.ranking, plan.catalog.expert_size
     absent = holding.experts_total - holding.experts_local
     if not absent:
         return [f"{holding.name} has all of its experts, so there is nothing to fetch."]

@@ -17,7 +17,7 @@ def announce_model(session: "Session", observer: "Observer") -> None:
     experts = catalog.of_kind(Kind.EXPERT)
     own = int(session.owned[experts].sum())
     spine = sum(session.sizes[unit] for unit in model.absent_spine)
-    later = model.absent_experts * session.sizes[experts[0]]
+    later = model.absent_experts * session.catalog.expert_size
     if is_hosted(name):
         address, hosted = split_hosted(name)
         name, where = short_name(hosted), f"read from {address} into this host's cache"

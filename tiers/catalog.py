@@ -104,6 +104,11 @@ class Catalog:
         return int(self.sizes.sum())
 
     @cached_property
+    def expert_size(self) -> int:
+        """The mean, since layers may be quantized differently."""
+        return self.bytes_of(Kind.EXPERT) // len(self.of_kind(Kind.EXPERT))
+
+    @cached_property
     def expert_ranges(self) -> dict[int, range]:
         """For each layer with experts, their units in the order of their ids."""
         experts = self.of_kind(Kind.EXPERT)

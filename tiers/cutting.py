@@ -135,6 +135,11 @@ def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
             raise _mismatch(name, f"it lacks {end}")
     if not layout.expert_layers:
         raise ModelError(f"{name} is a dense model: Deltafin runs mixture-of-experts models.")
+    if not found.experts:
+        raise ModelError(
+            f"{name} has no experts under its family's names: use the publisher's checkpoint, "
+            "or one that `mlx_lm.convert` wrote."
+        )
     for layer in layout.expert_layers:
         first = None  # Layers may be quantized differently.
         for number in range(layout.experts):

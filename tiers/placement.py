@@ -40,7 +40,7 @@ def place(
     order = spread(len(units))  # So that each layer uses all drives.
     order = order[units[order]]
     spine, experts = order[order < first], order[order >= first]
-    plan = _Plan(sites)
+    plan, expert_sizes = _Plan(sites), [int(site.sizes[first:].mean()) for site in sites]
 
     def appeal(site: int) -> float:
         sizes, held = sites[site].sizes[spine], sites[site].held[spine]
@@ -53,7 +53,7 @@ def place(
     for site in fastest:
         left = plan.fill(site, _held_first(left, sites[site].held), plan.rooms[site])
 
-    most = [room // int(site.sizes[-1]) for site, room in zip(sites, plan.rooms, strict=True)]
+    most = [room // size for size, room in zip(expert_sizes, plan.rooms, strict=True)]
     speeds = [site.speed for site in sites]
     shares = _shares(len(experts), speeds, most)
     left = experts
@@ -69,11 +69,11 @@ def place(
 
     hottest = first + np.argsort(-heat, kind="stable")[: -(-len(heat) // HOT_PART)]
     hottest = hottest[units[hottest] & (heat[hottest - first] > 0)]
-    most = [room // int(site.sizes[-1]) for site, room in zip(sites, plan.rooms, strict=True)]
+    most = [room // size for size, room in zip(expert_sizes, plan.rooms, strict=True)]
     for site, coming in enumerate(_shares(spare, speeds, most)):
         wanted = np.concatenate([_held_first(spine, sites[site].held), hottest])
         # Half, since a drive is also there for other models and for its owner.
-        room = (plan.rooms[site] - coming * int(sites[site].sizes[-1])) // 2
+        room = (plan.rooms[site] - coming * expert_sizes[site]) // 2
         plan.fill(site, wanted[~plan.masks[site][wanted]], room)
     return plan.masks
 

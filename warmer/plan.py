@@ -91,7 +91,7 @@ def make_plan(
     if holding.share:
         scores *= owned_by(HostShare.parse(holding.share), catalog)[-len(scores) :]
 
-    size, room = int(catalog.sizes[-1]), None
+    size, room = catalog.expert_size, None
     if holding.cap is not None:
         stored = holding.bytes_total - holding.bytes_missing - holding.bytes_in_place
         room = max(0, holding.cap - stored) // size

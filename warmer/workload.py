@@ -148,7 +148,7 @@ def expert_bytes(home: Home, trace: Workload) -> int | None:
                 catalog = models.catalog(manifest)
                 ranges = catalog.expert_ranges
                 if tuple(ranges) == trace.layers and trace.experts <= len(ranges[trace.layers[0]]):
-                    sizes.add(int(catalog.sizes[-1]))
+                    sizes.add(catalog.expert_size)
     if not sizes and trace.layers == _K3_LAYERS and trace.model in (ALIASES["kimi-k3"], None):
         return _K3_EXPERT_BYTES
     return sizes.pop() if len(sizes) == 1 else None

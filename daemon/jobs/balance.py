@@ -147,7 +147,7 @@ def spare_experts(
     if cap is None or copies is None:
         return absent
     stored = copies.mask() if coming is None else copies.mask() | coming
-    return min(absent, max(0, cap - int(sizes @ stored)) // int(sizes[-1]))
+    return min(absent, max(0, cap - int(sizes @ stored)) // model.catalog.expert_size)
 
 
 def _installed_share(model: Model) -> HostShare:

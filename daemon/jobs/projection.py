@@ -17,7 +17,7 @@ def seconds_per_token(
     """
     spine_speed, expert_speed, remote_speed = speeds
     spine, experts = catalog.bytes_of(Kind.MATRIX) / hosts, catalog.bytes_of(Kind.EXPERT) / hosts
-    routed = top_k * len(catalog.expert_ranges) * int(catalog.sizes[-1]) / hosts
+    routed = top_k * len(catalog.expert_ranges) * catalog.expert_size / hosts
     cached = min(1.0, max(0, cache - spine) / experts)
     from_drives, from_remote = max(0.0, local - cached), 1 - max(local, cached)
     return max(0, spine - cache) / spine_speed + routed * (

@@ -57,10 +57,7 @@ def warm(job: Job, request: Warm) -> Done:
 
 
 def _fetch(job: Job, model: Model, source: RepoSource, units: list[int]) -> int:
-    units, size = (
-        [unit for unit in units if not source.is_local(unit)],
-        int(model.catalog.sizes[-1]),
-    )
+    units, size = [unit for unit in units if not source.is_local(unit)], model.catalog.expert_size
     count = job.counter("Warming", len(units) * size)
     quiet = _Yielding.of(job)
     quiet.tell = lambda reply: None  # One report for all chunks.

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import mmap
 import shutil
@@ -138,3 +139,23 @@ def test_a_bad_checkpoint_gets_a_sentence(tiny_granite, tmp_path, spoil, sentenc
     spoil(folder)
     with pytest.raises(ModelError, match=sentence):
         catalog_of(folder)
+
+
+def test_experts_under_other_names_are_not_taken_for_a_broken_download(tiny_granite, tmp_path):
+    def rename(header):
+        for name in list(header):
+            header[name.replace("put_linear", "put_proj")] = header.pop(name)
+
+    folder = shutil.copytree(tiny_granite, tmp_path / "model")
+    edit_header(folder / "model.safetensors", rename)
+    with pytest.raises(ModelError, match="no experts under its family's names"):
+        catalog_of(folder)
+
+
+def test_an_experts_size_is_the_mean_where_layers_differ(tiny_granite):
+    catalog = catalog_of(tiny_granite)
+    size, layers = catalog.expert_size, list(catalog.expert_ranges.values())
+    assert size == catalog.sizes[-1]
+    extents = catalog.extents.copy()
+    extents["length"][catalog.units["extent"][layers[-1][0]] :] *= 1 + len(layers)
+    assert dataclasses.replace(catalog, extents=extents).expert_size == 2 * size

@@ -36,6 +36,12 @@ def test_each_layer_is_spread_by_speed_and_the_spine_and_the_hottest_have_replic
     assert all(8 <= layer.sum() <= 13 for layer in slow[SPINE:].reshape(10, 40))
 
 
+def test_experts_that_fit_are_placed_though_the_last_layers_are_larger():
+    sizes = np.where(np.arange(len(ALL)) < len(ALL) - 40, SIZE, 11 * SIZE)
+    (mask,) = place(ALL, COLD, [Site(1e9, int(sizes.sum()), sizes, ~ALL)])
+    assert mask.all()
+
+
 def test_replicas_leave_room_for_the_experts_that_are_still_to_come():
     spine = np.arange(len(ALL)) < SPINE
     drives = sites([(2e9, 2400), (1e9, 2000)])
