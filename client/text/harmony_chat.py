@@ -1,5 +1,6 @@
 """gpt-oss's chat format, Harmony: its template, and what that would drop or refuse."""
 
+from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatRequest
 from deltafin.client.text.harmony_parser import NO_THINKING, HarmonyParser
 from deltafin.client.text.template import Template
@@ -29,8 +30,7 @@ class HarmonyChat(TemplateChat):
     ) -> str:
         for tool in tools:
             if isinstance(function := tool.get("function"), dict):
-                # The template fails without one, and the API does not ask for it.
-                function["description"] = function.get("description") or ""
+                _suit_template(function)
         turns = with_one_system(_one_call_a_turn(messages))
         text = template.render(turns, tools, reasoning_effort=_LEVELS.get(effort, effort))
         return text + NO_THINKING if effort == "off" else text
@@ -38,6 +38,17 @@ class HarmonyChat(TemplateChat):
     @property
     def _takes_tools(self) -> bool:
         return True
+
+
+def _suit_template(function: Fields) -> None:
+    """It fails without a description, and on a choice's default that is not a string."""
+    function["description"] = function.get("description") or ""
+    schema = function.get("parameters")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    for each in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(each, dict) and (each.get("enum") or each.get("oneOf"))
+        if is_choice and not isinstance(each.get("default", ""), str):
+            each["default"] = json_text.spaced(each["default"])
 
 
 def _one_call_a_turn(messages: list[Fields]) -> list[Fields]:

@@ -196,6 +196,18 @@ def test_harmony_keeps_every_call_with_its_own_result(talk):
     ]
 
 
+def test_harmony_takes_a_choice_with_any_default(talk):
+    template = (
+        "{% for p in tools[0].function.parameters.properties.values() %}"
+        "{{ ' ' + (p.default if p.enum or p.oneOf else p.default | tojson) }}{% endfor %}"
+    )
+    schemas = [{"enum": [1, 2], "default": 1}, {"oneOf": [{}], "default": None}]
+    schemas += [{"enum": ["a"], "default": "a"}, {"default": 2}]
+    function = {"name": "f", "parameters": {"properties": dict(zip("abcd", schemas, strict=True))}}
+    assert talk("gpt_oss", template).prompt(tools=[{"function": function}]) == " 1 null a 2"
+    assert schemas[0]["default"] == 1
+
+
 def test_qwen3_gets_results_in_the_order_of_the_calls(talk):
     prompt = talk("qwen3_moe").prompt(TWO_CALLS, tools=TOOLS)
     assert prompt.index("Ask both.") < prompt.index("of f") < prompt.index("of g")
