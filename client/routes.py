@@ -13,9 +13,8 @@ from deltafin.daemon.protocol.routes import ID, WEIGHT, Record, Routed
 from deltafin.daemon.settings import Settings
 
 BATCH_S = 0.5
-MESSAGE_BYTES = (
-    LARGEST_REQUEST // 4
-)  # Two parts may share a message, and the encoding adds a third.
+MESSAGE_BYTES = LARGEST_REQUEST // 4
+"""Two parts may share a message, and the encoding adds a third."""
 ROW_BYTES = 32
 """The most that a row's request, position and mark take."""
 MOST_WAITING = 4096

@@ -58,7 +58,7 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
     """Without `tokens`, as many as take about ten seconds, and at least two."""
     home, origin = settings.home, settings.origin()
     name = short_name(origin.name)
-    holding = next((each for each in survey(home).holdings if each.name == origin.name), None)
+    holding = next((each for each in survey(home).holdings if each.source == origin.name), None)
     is_absent = is_repo(origin.name) and not holding
     remedy = f"run `deltafin setup {name}` first"
     if is_absent and (settings.model or tokens):
@@ -88,8 +88,8 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
         )
         return bench
 
-    # Drafts would make the figure depend on the text.
-    plain = dataclasses.replace(settings, draft="off", saved_state=0, warnings=())
+    # Drafts would make the figure depend on the text, which is no part of the user's own work.
+    plain = dataclasses.replace(settings, draft="off", saved_state=0, trace="off", warnings=())
     with load_with(plain, observer) as model:
         bench.machine = model.description
         bench.decoding = _decode(model, tokens, observer)

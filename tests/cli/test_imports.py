@@ -1,7 +1,8 @@
 """What `status` and `--help` may import, which is what keeps them quick."""
 
-import json
 import os
+import re
+import subprocess
 
 import pytest
 
@@ -33,7 +34,20 @@ def test_status_imports_neither_a_model_s_libraries_nor_the_parser(home, tiny_gr
 
 
 @pytest.mark.parametrize("name", ["deltafin", "deltafind"])
-def test_status_says_the_same_with_and_without_the_parser(home, name):
-    quick, parsed = (json.loads(run(name, "status", "--json", *end).stdout) for end in ([], ["--"]))
-    assert quick.keys() == parsed.keys()
-    assert quick["home"] == parsed["home"] == str(home.root)
+def test_status_does_the_same_with_and_without_the_parser(home, name):
+    def both(*flags, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        quick, parsed = (
+            # The free room changes meanwhile.
+            (done.returncode, re.sub(r"[\d.]+", "0", done.stdout or ""), done.stderr)
+            for end in ([], ["--"])
+            for done in [run(name, "status", *flags, *end, capture_output=False, **options)]
+        )
+        assert quick == parsed
+        return quick
+
+    assert both("--json")[1].startswith('{"daemon": null')
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as unread:
+        assert both(stdout=unread) == (1, "", "")

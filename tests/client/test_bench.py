@@ -14,6 +14,8 @@ from deltafin.client.diagnostics.limits import Decoding, find_limit
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog import CATALOG, Catalog, Kind
+from deltafin.tiers.names import ALIASES
+from support.hosts import Host
 from support.running import run
 
 GB = 10**9
@@ -118,13 +120,30 @@ def test_a_mostly_remote_model_is_decoded_only_on_request(home, hub, tiny_k3, mo
     assert len(contents(home.drive)) > len(stored)
 
 
-def test_each_drive_of_a_model_is_measured(home, hub, tiny_granite, tmp_path):
-    hub.publish("some/granite", tiny_granite)
+def test_each_drive_of_a_model_with_an_alias_is_measured(home, hub, tiny_granite, tmp_path):
+    hub.publish(ALIASES["granite"], tiny_granite)
     (drive := tmp_path / "second").mkdir()
-    assert run("deltafin", "setup", "some/granite", "--full", "--drive", drive).returncode == 0
+    assert run("deltafin", "setup", "granite", "--full", "--drive", drive).returncode == 0
     result = measured(tokens=1)
+    assert (result.model, result.decoding.tokens) == ("granite", 1)
     assert set(result.drive_speeds) == {str(home.root), str(drive)}
     assert result.drives_together >= max(result.drive_speeds.values())
+
+
+def test_a_model_on_another_host_has_no_drive_here(home, tiny_granite, tmp_path):
+    with Host(tmp_path / "host") as host:
+        host.install(tiny_granite)
+        host.admit(home)
+        result = measured(tokens=2, store=host.address)
+    assert (result.drive_speeds, result.limit.set_by) == ({}, "memory")
+    assert result.decoding.tokens == 2
+
+
+def test_its_text_reaches_neither_a_trace_nor_the_saved_states(home, tiny_granite, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    measured(tokens=1, model=str(tiny_granite), trace="sync", trace_path=str(trace))
+    assert not trace.exists()
+    assert not list(home.states.glob("*"))
 
 
 def test_bad_arguments_are_refused_before_anything_starts(home, tiny_granite, tmp_path):

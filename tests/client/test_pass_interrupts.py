@@ -1,0 +1,76 @@
+"""Ctrl-C before each line that does a pass's bookkeeping: its rows go on to the same bits."""
+
+import contextlib
+import sys
+
+import pytest
+
+from deltafin.client import leases, load, passes, weights
+from deltafin.client.control import ask_daemon
+from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.passes import Step
+from support.running import slots, wait_until
+
+FILES = {module.__file__ for module in (leases, passes, weights)}
+
+
+@contextlib.contextmanager
+def watching(on_line):
+    def trace(frame, event, _):
+        if event == "line":
+            on_line((frame.f_code.co_filename, frame.f_lineno))
+        return trace if frame.f_code.co_filename in FILES else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def striking(line, count):
+    """Interrupts when that line is reached for the `count`th time."""
+    seen = []
+
+    def on_line(reached):
+        seen.extend([reached] * (reached == line))
+        if len(seen) == count:
+            raise KeyboardInterrupt
+
+    return watching(on_line)
+
+
+@pytest.mark.parametrize(
+    ("room", "stride"),
+    [(None, 5), *(pytest.param(*each, marks=pytest.mark.stress) for each in ((None, 1), (2, 7)))],
+)
+def test_an_interrupted_pass_goes_on_to_the_same_bits(home, tiny_granite, room, stride):
+    with load(tiny_granite, memory=room and slots(tiny_granite, room)) as model:
+        engine = model._engine
+
+        def begun():
+            """One step waits before its second layer, so that the groups must change."""
+            steps = [Step(ids, engine.network.make_cache()) for ids in ([5, 80, 113], [7, 42])]
+            engine.run(steps, Profile(), lambda step: step is steps[0] and step.layer < 1)
+            return steps
+
+        def results(steps):
+            engine.run(steps, Profile())
+            return [(step.logits.tobytes(), step.routes().ids.tobytes()) for step in steps]
+
+        expected, steps, lines = results(begun()), begun(), []
+        with watching(lines.append):
+            results(steps)
+        struck, targets = 0, sorted(set(lines))[::stride]
+        for line in targets:
+            results(begun())  # So that whatever can be kept is.
+            steps = begun()
+            try:
+                with striking(line, (lines.count(line) + 1) // 2):
+                    engine.run(steps, Profile())
+            except KeyboardInterrupt:
+                struck += 1
+            assert results(steps) == expected, line
+        assert struck > len(targets) / 2 > 5
+    wait_until(lambda: ask_daemon(home).leases == 0)
