@@ -1,20 +1,18 @@
 """One connection to one daemon, which notices when that daemon is gone."""
 
 import contextlib
-import os
-import secrets
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import BinaryIO, Self
 
 import zmq
 
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Address, Reply, Request
 from deltafin.daemon.protocol.address import check_release
+from deltafin.daemon.protocol.client_locks import lock_new_file, new_identity
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
-from deltafin.tiers.locks import try_lock
 
 CHECK_MS = 100
 PATIENCE_S = 10.0
@@ -37,14 +35,14 @@ class Link:
         check_release(address, protocol.VERSION)
         self.address = address
         self._home = home
-        identity = f"{os.getpid()}-{secrets.token_hex(8)}"
-        self._lock_path = home.clients / identity
+        self._lock: BinaryIO | None
         try:
-            self._lock = try_lock(self._lock_path) if warn else None
+            identity, self._lock = lock_new_file(home.clients) if warn else (new_identity(), None)
         except OSError as error:
             raise DaemonError(
                 f"Cannot write to {home.clients} ({error.strerror}): free some space."
             ) from error
+        self._lock_path = home.clients / identity
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.ROUTING_ID, identity.encode())
         self._socket.setsockopt(zmq.LINGER, 0)

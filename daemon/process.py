@@ -22,7 +22,7 @@ from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.files import private_folder, write_record
 from deltafin.tiers.home import Home
-from deltafin.tiers.locks import is_locked, try_lock
+from deltafin.tiers.locks import try_lock
 from deltafin.tiers.machine import raise_file_limit
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,6 @@ def _serve(home: Home, options: Options, lock: BinaryIO, is_service: bool) -> No
             return False
 
     home.address.unlink(missing_ok=True)
-    _sweep_clients(home)
     socket = _socket_path(home)
     epoch = secrets.token_hex(6)
     address = protocol.Address(
@@ -133,14 +132,6 @@ def _sole_lock(home: Home) -> BinaryIO:
             pid = f" (pid {other.pid})" if other else ""
             raise DaemonError(f"deltafind is already running{pid}: `deltafind stop` ends it.")
     return lock
-
-
-def _sweep_clients(home: Home) -> None:
-    for path in home.clients.iterdir():
-        # A young file may be one that its client is about to lock.
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > 60 and not is_locked(path):
-                path.unlink()
 
 
 def _socket_path(home: Home) -> Path:

@@ -29,6 +29,7 @@ from deltafin.daemon.protocol import (
     Reply,
     Reserve,
 )
+from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
 from deltafin.daemon.recorder import Recorder
 from deltafin.daemon.session import Session
@@ -192,6 +193,7 @@ class Sessions:
             if not is_held(session.lock):
                 log.info("Client %s is gone", session.identity.decode())
                 self.close(session)
+        clear_strays(self._home.clients, self.all)
 
     def warn(self, share: Share, note: str) -> None:
         for session in self.all.values():
