@@ -14,7 +14,7 @@ from rich._export_format import CONSOLE_SVG_FORMAT
 from rich.console import Console
 from rich.text import Text
 
-COMMAND = 'deltafin chat "Why is the sky blue? Answer in two sentences." --memory 600MB'
+COMMAND = 'deltafin chat "Why is the sky blue? Answer in one sentence." --memory 600MB'
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "chat.svg"
 COLUMNS = 100
 
