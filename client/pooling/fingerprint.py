@@ -7,9 +7,10 @@ import numpy as np
 import xxhash
 
 from deltafin.client.session import Session
-from deltafin.tiers.catalog import CATALOG, Catalog
+from deltafin.tiers.catalog import CATALOG, Catalog, Kind
+from deltafin.tiers.errors import ModelError
 
-SAMPLES = 1024
+SAMPLED_EXPERTS = 512
 SAMPLE_BYTES = 4096
 
 
@@ -20,19 +21,30 @@ def fingerprint(session: Session) -> str:
         digest.update(table.tobytes())
     if session.origin.is_folder:
         # A folder's id holds the times of its files, which differ between copies.
-        digest.update(_samples(Path(session.origin.name), Catalog.load(session.folder / CATALOG)))
+        digest.update(samples(Path(session.origin.name), Catalog.load(session.folder / CATALOG)))
     else:
         digest.update(session.model.id.encode())
     return digest.hexdigest()
 
 
-def _samples(folder: Path, catalog: Catalog) -> bytes:
-    """Of every kind of unit, since a fine-tune may have changed only one."""
+def samples(folder: Path, catalog: Catalog) -> bytes:
+    """The start of every tensor, since a fine-tune may change only one matrix of each layer."""
+    experts = catalog.of_kind(Kind.EXPERT)
+    some = experts[np.unique(np.arange(SAMPLED_EXPERTS) * len(experts) // SAMPLED_EXPERTS)]
     found = []
-    for kind in sorted(set(catalog.kinds)):
-        units = catalog.of_kind(kind)
-        for unit in units[np.unique(np.arange(SAMPLES) * len(units) // SAMPLES)].tolist():
-            file, offset, length = catalog.extents_of(unit)[0]
-            with (folder / catalog.files[file]).open("rb", buffering=0) as shard:
-                found.append(os.pread(shard.fileno(), min(length, SAMPLE_BYTES), offset))
+    for unit in [*np.flatnonzero(~catalog.is_of(Kind.EXPERT)).tolist(), *some.tolist()]:
+        extents = catalog.extents_of(unit)
+        for piece in catalog.pieces_of(unit):
+            if not piece.row:
+                file, start, length = extents[piece.extent]
+                size = min(length - piece.offset, SAMPLE_BYTES)
+                found.append(_read(folder / catalog.files[file], start + piece.offset, size))
     return b"".join(found)
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    try:
+        with path.open("rb", buffering=0) as shard:
+            return os.pread(shard.fileno(), size, offset)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path} ({error.strerror}).") from error
