@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from deltafin.client.text.tokenizer import load_tokenizer
 from deltafin.client.weights import Weights
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.errors import ModelError
+from deltafin.tiers.install import Install
 from deltafin.tiers.models import parse_config
 from deltafin.tiers.quantized import affine_groupings
 from deltafin.tiers.sizes import format_size
@@ -40,7 +42,7 @@ class Engine:
         self._passing = threading.Lock()
         family = FAMILIES[session.model.family]
         config = _read_config(session.folder / "config.json")
-        self.config_text = repr(config)
+        self._config_text = repr(config)
         self.stop_ids = _stop_ids(session.folder, config)
         self.tokenizer = load_tokenizer(session.folder)
         self.chat = family.chat(session.folder, self.tokenizer)
@@ -75,6 +77,14 @@ class Engine:
             self.network = family.build(stock, self._resident(), self.parts)
         mx.clear_cache()
         self.allowance.settle()
+
+    @property
+    def shapers(self) -> list[str]:
+        """Beside the model's id, whatever can change a bit of a result, on any host of a pool."""
+        found = [self._config_text, self.backend.name, self.backend.description]
+        found += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
+        found += [str(Install(self.session.folder).terms.mends)]
+        return found + (self.parts.pool.shapers if self.parts.pool else [])
 
     def run(self, steps: Sequence[Step], profile: Profile, stays: Stays = lambda _: True) -> None:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""

@@ -4,7 +4,6 @@ import shutil
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +14,6 @@ from deltafin.client.decoding.saved_files import StateFiles, forget_removed, sta
 from deltafin.client.decoding.saved_pieces import Contents, Found, SavedPiece, find, piece_of
 from deltafin.client.kernels.caches import Cache, History, Recurrent
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.install import Install
 from deltafin.tiers.sizes import GIB
 
 if TYPE_CHECKING:
@@ -142,7 +140,7 @@ class SavedStates:
 
 
 def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
-    session, backend = engine.session, engine.backend
+    session = engine.session
     home, cap = session.settings.home, session.settings.saved_state
     if cap == 0:
         return None
@@ -153,11 +151,8 @@ def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
         cap = (shutil.disk_usage(home.root).free + used) // 10
         # For this model alone, or a small one would throw out what took a large one hours.
         share = DISK_BASE + DISK_STATES * engine.allowance.footprint.state
-    shapers = [session.model.id, engine.config_text, backend.name, backend.description]
-    shapers += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
+    shapers = [session.model.id, *engine.shapers]
     shapers += [drafter.name] if drafter and drafter.start().histories else []
-    shapers += engine.parts.pool.shapers if engine.parts.pool else []
-    shapers += [str(Install(session.folder).terms.mends)]
     digest = xxhash.xxh3_64_hexdigest("\n".join(shapers).encode())
     memory = min(MOST_IN_MEMORY, engine.allowance.plan.available // 32)
     warn = engine.observer.warn

@@ -29,7 +29,6 @@ from deltafin.daemon.protocol import Refused, Urgency
 from deltafin.daemon.protocol.routes import ID
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DeltafinError, PoolError
-from deltafin.tiers.install import Install
 from deltafin.tiers.names import Origin, short_name
 
 PROGRESS_EVERY_S = 15.0
@@ -137,8 +136,7 @@ class _Model:
         self._engine = engine = Engine(session, observer)
         engine.keep_only_products()
         self._own = Own(engine.parts)
-        mends, backend = Install(session.folder).terms.mends, engine.backend
-        self.shaper = f"{backend.name} {backend.description} {mends}"
+        self.shaper = " ".join(engine.shapers)
         self._told = Counter(session.delivered)
         self._reading: contextlib.ExitStack | None = None
 
