@@ -18,7 +18,7 @@ from deltafin.client.decoding.request import (
     text_request,
 )
 from deltafin.client.text.chat import ChatRequest
-from deltafin.tiers.errors import DeltafinError, InputError
+from deltafin.tiers.errors import DeltafinError, InputError, PoolError
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.job import Job
@@ -101,12 +101,13 @@ class Batch:
         ended = [job for job in self._running if job.is_over]
         for job in ended:
             (line, name), answer = self._running[job], job.answer
-            if answer.error:
-                if not isinstance(answer.error, DeltafinError):
-                    raise answer.error
+            if error := answer.error:
+                # After a pool's end, every further line would fail in the same way.
+                if isinstance(error, PoolError) or not isinstance(error, DeltafinError):
+                    raise error
                 self.totals.failed += 1
                 self._write_journal()
-                self._engine.observer.warn(f"Line {line.number} is not done: {answer.error}")
+                self._engine.observer.warn(f"Line {line.number} is not done: {error}")
             else:
                 self._results.add(line.key, _naming(line) | result_of(answer))
                 self._results.begun.pop(name, None)

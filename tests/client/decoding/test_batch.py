@@ -7,7 +7,7 @@ from deltafin.client import DeltafinError
 from deltafin.client.decoding.batch import Batch
 from deltafin.client.decoding.batch_lines import read_lines
 from deltafin.client.decoding.batch_results import Results
-from deltafin.tiers.errors import StoreError
+from deltafin.tiers.errors import PoolError, StoreError
 
 TEXT = '{"id": "é", "prompt": "a\u2028b", "max_new": 3}\n{"prompt": "x"}\n{"prompt": "x"}\n'
 
@@ -121,6 +121,19 @@ def test_a_stopped_batch_goes_on_in_the_middle_of_its_answers(
     assert (chat["id"], chat["text"]) == ("chat", model.chat(messages, max_new=8).finish().text)
     assert chat["stats"]["passes"] == 3
     assert [each.name for each in tmp_path.iterdir()] == ["out.jsonl"]
+
+
+def test_a_lost_pool_ends_a_batch_instead_of_failing_each_line(plain, tmp_path, monkeypatch):
+    model, passes = plain("tiny_granite"), []
+
+    def lost(*_):
+        passes.append(1)
+        raise PoolError("Host 2 is lost.")
+
+    monkeypatch.setattr(model._engine, "run", lost)
+    with Results(tmp_path / "out", "m") as results, pytest.raises(PoolError):
+        Batch(model, results, {}).run(lines_of(*[{"prompt": "a"}] * 5), parallel=1)
+    assert len(passes) == 1 and not results.errors
 
 
 def test_openais_efforts_become_deltafins():
