@@ -130,11 +130,12 @@ def load(
 
 
 def load_with(settings: Settings, observer: Observer) -> Model:
+    leading = None
     if pool := joined():
         from deltafin.client.pooling.leader import LeadingSession
 
         leading = LeadingSession(settings, observer, pool)
-    session = leading if pool else Session(settings, settings.origin(), observer)
+    session = leading or Session(settings, settings.origin(), observer)
     try:
         announce_model(session, observer)
         if session.model.spine == "int8":
@@ -146,7 +147,7 @@ def load_with(settings: Settings, observer: Observer) -> Model:
         from deltafin.client.decoding.scheduler import Scheduler
         from deltafin.client.engine import Engine
 
-        engine = leading.engine() if pool else Engine(session, observer)
+        engine = leading.engine() if leading else Engine(session, observer)
         scheduler = Scheduler(engine)
     except BaseException:
         session.close()

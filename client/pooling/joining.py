@@ -1,9 +1,11 @@
 """Joins the pool that `mlx.launch` has started, if it has. One host alone imports no more."""
 
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from deltafin.daemon.settings import Settings, launch_variables, require_true_float32
+from deltafin.tiers.errors import PoolError
 
 if TYPE_CHECKING:
     from deltafin.client.pooling.pool import Pool
@@ -24,6 +26,9 @@ def join(settings: Callable[[], Settings], ends_process: bool = False) -> "Pool 
 
     if not (place := find_place()):
         return None
+    if threading.current_thread() is not threading.main_thread():
+        # Only a signal ends MLX's wait for a host that never starts.
+        raise PoolError("A pool starts only on the main thread: make the first `load` there.")
     require_true_float32()
     from deltafin.client.pooling.pool import Pool
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.diagnostics.profile import Phase
 from deltafin.client.engine import Engine
+from deltafin.client.kernels.activations import as_rows, like
 from deltafin.client.leases import Array
 from deltafin.client.observer import Observer
 from deltafin.client.pooling import orders
@@ -132,7 +132,7 @@ class Leader:
 
     def linear(self, x: Any, matrices: list[Matrix]) -> Any:
         product = orders.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])
-        rows, hosts = _as_rows(x), self._own.hosts_of(product)
+        rows, hosts = as_rows(x), self._own.hosts_of(product)
         y = np.empty((len(rows), len(hosts)), np.float32)
         runs = list(pairwise([0, *(np.flatnonzero(np.diff(hosts)) + 1).tolist(), len(hosts)]))
         for host, values in self._gather(product, hosts, rows, Phase.SPINE_WAIT):
@@ -140,7 +140,7 @@ class Leader:
             for start, stop in runs:
                 if hosts[start] == host:
                     y[:, start:stop], rest = rest[:, : stop - start], rest[:, stop - start :]
-        return _like(x, y)
+        return like(x, y)
 
     def look_up(self, matrix: Matrix, columns: int, ids: Array) -> Array:
         product = orders.LookUp(self._numbers[matrix.tensor.name], columns, ids.tolist())
@@ -148,8 +148,8 @@ class Leader:
 
     def experts(self, layer: int, x: Any, ids: Array, weights: Array) -> Any:
         product = orders.Apply(layer, ids.astype(ID).tobytes())
-        outputs = self._stacked(product, _as_rows(x), Phase.EXPERT_WAIT)
-        return _like(x, self._parts.backend.mix(outputs.reshape(*ids.shape, -1), weights))
+        outputs = self._stacked(product, as_rows(x), Phase.EXPERT_WAIT)
+        return like(x, self._parts.backend.mix(outputs.reshape(*ids.shape, -1), weights))
 
     def rest(self) -> None:
         pool = self._session.pool
@@ -178,14 +178,3 @@ class Leader:
         meter.count(sum(n for p, _ in found for tier, n in p.delivered.items() if tier != "memory"))
         meter.switch(working)
         return [*own, *((part.host, values) for part, values in found)]
-
-
-def _as_rows(x: Any) -> Array:
-    if isinstance(x, mx.array):
-        x = x.astype(mx.float32)
-    return np.asarray(x, np.float32).reshape(-1, x.shape[-1])
-
-
-def _like(x: Any, rows: Any) -> Any:
-    shaped = rows.reshape(*x.shape[:-1], -1)
-    return np.asarray(shaped) if isinstance(x, np.ndarray) else mx.array(shaped)

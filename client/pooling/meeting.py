@@ -4,6 +4,7 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from dataclasses import dataclass
 
 from deltafin.client.pooling.places import LEADER, Place
@@ -17,7 +18,7 @@ GREETING_S = 5.0
 # Every release must be able to read this, in order to refuse another.
 _CARD = struct.Struct("<32s16sH")
 """A host's release, the secret that its listener asks for, and that listener's port."""
-_GREETING = struct.Struct("<16sH?")
+GREETING = struct.Struct("<16sH?")
 """The secret, the host that connects, and whether this is its pulse."""
 
 
@@ -29,6 +30,7 @@ class Met:
 
 
 def meet(place: Place) -> Met:
+    """On the main thread."""
     try:
         ring = Ring(place, PATIENCE_S)
         limit = threading.Timer(PATIENCE_S, ring.sever)
@@ -54,27 +56,31 @@ def _connect(place: Place, ring: Ring) -> Met:
             _, theirs, port = cards[parent - 1]
             for is_pulse, sockets in (False, met.wires), (True, met.pulses):
                 sockets[parent] = socket.create_connection((place.ip(parent), port), PATIENCE_S)
-                sockets[parent].sendall(_GREETING.pack(theirs, place.host, is_pulse))
-        listener.settimeout(PATIENCE_S)
-        children = {branch[0] for branch in place.branches}
-        while children - (met.wires.keys() & met.pulses.keys()):
-            _admit(listener.accept()[0], secret, met)
+                sockets[parent].sendall(GREETING.pack(theirs, place.host, is_pulse))
+        admit(listener, secret, {branch[0] for branch in place.branches}, met)
     for each in (*met.wires.values(), *met.pulses.values()):
         each.settimeout(None)
         each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return met
 
 
-def _admit(caller: socket.socket, secret: bytes, met: Met) -> None:
-    caller.settimeout(GREETING_S)
-    try:
-        shown, host, is_pulse = _GREETING.unpack(caller.recv(_GREETING.size))
-    except (OSError, struct.error):
-        shown = b""
-    if secrets.compare_digest(shown, secret):
-        (met.pulses if is_pulse else met.wires)[host] = caller
-    else:
-        caller.close()
+def admit(listener: socket.socket, secret: bytes, children: set[int], met: Met) -> None:
+    """One deadline for all, or each stranger that calls would put it off."""
+    deadline = time.monotonic() + PATIENCE_S
+    while children - (met.wires.keys() & met.pulses.keys()):
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        listener.settimeout(left)
+        caller, _ = listener.accept()
+        caller.settimeout(GREETING_S)
+        try:
+            shown, host, is_pulse = GREETING.unpack(caller.recv(GREETING.size))
+        except (OSError, struct.error):
+            shown = b""
+        if secrets.compare_digest(shown, secret):
+            (met.pulses if is_pulse else met.wires)[host] = caller
+        else:
+            caller.close()
 
 
 def _check_releases(place: Place, releases: list[str]) -> None:

@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import NoReturn
 
+from deltafin.client.awake import awake
 from deltafin.client.pooling.links import Branches, Link, Traffic
 from deltafin.client.pooling.meeting import meet
 from deltafin.client.pooling.places import Place
@@ -15,6 +16,8 @@ from deltafin.client.pooling.watchdog import LAST_WORDS_S, Ending, Watchdog
 
 GRACE_S = 2.0
 """For a command to notice by itself that the pool has ended."""
+SAVING_S = 30.0
+"""For a leader that is told to stop to save its unfinished work."""
 
 
 class Pool:
@@ -30,11 +33,13 @@ class Pool:
         self._links = {h: Link(h, wire, met.ring, watchdog) for h, wire in met.wires.items()}
         self.parent = self._links[place.parent] if place.parent else None
         self.branches = Branches({self._links[hosts[0]]: hosts for hosts in place.branches})
-        if threading.current_thread() is threading.main_thread():
-            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-                signal.signal(signal.SIGTERM, self._on_terminate)
-            if self.parent:
-                signal.signal(signal.SIGINT, signal.SIG_IGN)  # The leader decides what it means.
+        # Even between answers, since one host that falls asleep ends the pool.
+        self._awake = contextlib.ExitStack()
+        self._awake.enter_context(awake())
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_terminate)
+        if self.parent:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # The leader decides what it means.
         atexit.register(self._leave)
         watchdog.start(_exit if self.parent else self._on_end)
 
@@ -53,6 +58,7 @@ class Pool:
         self._ring.sever()
         for link in self._links.values():
             link.sever()
+        self._awake.close()
         if ending.problem and self._ends_process and not self._is_leaving.wait(GRACE_S):
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -60,6 +66,10 @@ class Pool:
         """`mlx.launch` sends this to all hosts when one has failed, so the cause is on its way."""
         problem = f"{self.place.name(self.place.host)} was told to stop: start the pool again."
         self.watchdog.end(Ending(problem), after_s=LAST_WORDS_S)
+        # The error may be caught, and `mlx.launch` waits for this process without a limit.
+        limit = threading.Timer(SAVING_S, os._exit, [128 + signal.SIGTERM])
+        limit.daemon = True
+        limit.start()
         # A second error would break off the saving of unfinished work.
         if not self.parent and not self.watchdog.has_raised:
             raise self.watchdog.error()

@@ -7,7 +7,6 @@ when both ends are known to be ready, and `sever` ends one whose other end is go
 import contextlib
 import signal
 import socket
-import threading
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -39,7 +38,8 @@ class Ring:
         return [row.tobytes() for row in np.asarray(every)]
 
     def send(self, values: Array, host: int) -> None:
-        mx.eval(mx.distributed.send(mx.array(values), host - 1, group=self._group, stream=mx.cpu))
+        floats = mx.array(values, mx.float32)  # The receiver knows only their count.
+        mx.eval(mx.distributed.send(floats, host - 1, group=self._group, stream=mx.cpu))
 
     def receive(self, shape: tuple[int, ...], host: int) -> Array:
         values = mx.distributed.recv(shape, mx.float32, host - 1, group=self._group, stream=mx.cpu)
@@ -56,9 +56,6 @@ class Ring:
 @contextlib.contextmanager
 def _interrupted_after(seconds: float) -> Iterator[None]:
     """MLX waits for its neighbour in `accept` with the GIL held, which only a signal ends."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     before = signal.signal(signal.SIGALRM, lambda *_: None)
     timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
     try:

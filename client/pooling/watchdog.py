@@ -59,7 +59,8 @@ class Watchdog:
         if parent := self._place.parent:
             self._tell(parent, msgspec.json.encode(note))
         else:
-            self.on_note(note)
+            with contextlib.suppress(Exception):  # A user's observer must not stop the pulse.
+                self.on_note(note)
 
     def end(self, ending: Ending, after_s: float = 0.0) -> None:
         """With `after_s`, the true cause has time to arrive."""

@@ -1,4 +1,4 @@
-"""What each host of a pool runs for a test: `python -m support.pool_tracer RUNS.json OUT.npz`."""
+"""What each host of a pool runs for a test: `python -m support.pool_tracer FOLDER`."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from deltafin.client import load
+from deltafin.tiers.errors import PoolError, StoreError
 from support.running import Notes, trace
 
 
@@ -17,21 +18,32 @@ def by_host(session) -> list[Counter]:
     return [session.delivered - sum(others, Counter()), *others]
 
 
-def main(runs: list[dict], target: str) -> None:
+def persistent_trace(model, prompt, steps, failures: list[str]):
+    while True:
+        try:
+            return trace(model, prompt, steps)
+        except (StoreError, KeyboardInterrupt) as error:
+            if isinstance(error, PoolError) or len(failures) > 20:
+                raise
+            failures.append(repr(error))
+
+
+def main(folder: Path) -> None:
     """Each run has `load`'s arguments, and a list of prompts with their numbers of steps."""
     logits, results = {}, []
-    for number, run in enumerate(runs):
-        notes = Notes()
+    for number, run in enumerate(json.loads((folder / "runs.json").read_text())):
+        notes, failures = Notes(), []
         with load(**run["load"], observer=notes) as model:
             before = by_host(model._engine.session)
-            traces = [trace(model, prompt, steps) for prompt, steps in run["prompts"]]
+            traces = [persistent_trace(model, *each, failures) for each in run["prompts"]]
             used = [a - b for a, b in zip(by_host(model._engine.session), before, strict=True)]
         logits |= {f"{number}-{index}": each.logits for index, each in enumerate(traces)}
         ids = [each.ids for each in traces]
-        results.append({"ids": ids, "bytes": used, "said": notes.informed + notes.warned})
-    np.savez(target, **logits)
+        said = notes.informed + notes.warned
+        results.append({"ids": ids, "bytes": used, "said": said, "failures": failures})
+    np.savez(folder / "logits.npz", **logits)
     print(json.dumps(results))
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[1]).read_text()), sys.argv[2])
+    main(Path(sys.argv[1]))

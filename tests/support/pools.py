@@ -19,6 +19,10 @@ TESTS = Path(__file__).resolve().parents[1]
 TRACER = [sys.executable, "-m", "support.pool_tracer"]
 
 
+def host_with(faults: str, *arguments) -> list:
+    return [sys.executable, "-m", "support.pool_host", faults, *arguments]
+
+
 def free_ports(count: int) -> int:
     """The first of so many in a row, below those that the system hands out."""
     while True:

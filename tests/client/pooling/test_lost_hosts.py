@@ -3,15 +3,17 @@
 import json
 import queue
 import shutil
+import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from deltafin.client import Observer, load
-from deltafin.client.pooling import watchdog
-from deltafin.client.pooling.fingerprint import fingerprint
+from deltafin.client.pooling import meeting, watchdog
+from deltafin.client.pooling.fingerprint import fingerprint, samples
 from deltafin.client.pooling.places import Place, find_place
 from deltafin.client.pooling.watchdog import Ending, Note, Watchdog
 from deltafin.client.session import Session
@@ -20,17 +22,14 @@ from deltafin.tiers.errors import PoolError
 from deltafin.tiers.host_share import HostShare
 from deltafin.tiers.names import Origin
 from support.checkpoints import make_granite
-from support.running import command
+from support.pools import host_with
+from support.running import catalog_of, command, flip_bit, wait_until
 
 pytestmark = pytest.mark.timeout(600)
 
 
 def place(host, count):
     return Place(HostShare(host, count), [[f"127.0.0.1:{n}"] for n in range(count)])
-
-
-def host_with(fault, *arguments):
-    return [sys.executable, "-m", "support.pool_host", fault, *arguments]
 
 
 def completing(model, tokens=8):
@@ -71,6 +70,30 @@ def test_a_launch_of_one_host_is_no_pool(monkeypatch, tmp_path):
     assert find_place() is None
 
 
+def test_a_pool_does_not_start_on_a_thread_that_no_signal_can_wake(home, monkeypatch, tmp_path):
+    (tmp_path / "hosts").write_text(json.dumps(place(1, 2).addresses))
+    monkeypatch.setenv("MLX_RANK", "0")
+    monkeypatch.setenv("MLX_HOSTFILE", str(tmp_path / "hosts"))
+    with ThreadPoolExecutor() as thread, pytest.raises(PoolError, match="main thread"):
+        thread.submit(load).result()
+
+
+def test_strangers_are_not_let_in_and_do_not_prolong_the_wait_for_a_host(monkeypatch):
+    monkeypatch.setattr(meeting, "PATIENCE_S", 0.3)
+    met, secret = meeting.Met(None, {}, {}), b"s" * 16
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as thread:
+
+        def call(shown, is_pulse):
+            with socket.create_connection(listener.getsockname()) as caller:
+                caller.sendall(meeting.GREETING.pack(shown, 2, is_pulse))
+
+        call(secret, is_pulse=False)
+        waiting = thread.submit(meeting.admit, listener, secret, {2}, met)
+        wait_until(lambda: call(b"x" * 16, is_pulse=True) or waiting.done(), timeout=10)
+    assert isinstance(waiting.exception(), TimeoutError) and not met.pulses
+    met.wires[2].close()
+
+
 @pytest.mark.parametrize("is_closed", [True, False])
 def test_the_leader_hears_through_a_neighbour_which_host_is_gone(monkeypatch, is_closed):
     monkeypatch.setattr(watchdog, "TICK_S", 0.02)
@@ -78,7 +101,7 @@ def test_the_leader_hears_through_a_neighbour_which_host_is_gone(monkeypatch, is
     (one, two), (down, three), heard = socket.socketpair(), socket.socketpair(), queue.Queue()
     with one, two, down, three:
         leader, relay = Watchdog(place(1, 4), {2: one}), Watchdog(place(2, 4), {1: two, 3: down})
-        leader.on_note = heard.put
+        leader.on_note = lambda note: (heard.put(note), 1 / 0)  # A user's observer may fail.
         leader.start(heard.put)
         relay.start(lambda ending: None)
         three.sendall(b'{"type":"Note","text":"A drive is slow.","is_warning":true}\n')
@@ -101,6 +124,16 @@ def test_a_killed_host_ends_the_launch_with_its_name_and_the_tokens_so_far(hosts
     _, out, err = ended(launch)
     assert err.count("error: Host 2 of 2 (127.0.0.1) is lost") == 1 and "Traceback" not in err
     assert json.loads(out)["output_ids"]
+
+
+@pytest.mark.slow
+def test_a_script_that_has_caught_the_loss_can_still_be_stopped(hosts, tiny_granite):
+    leader, _ = hosts(2).start_each(
+        *(host_with(fault, "outlast", tiny_granite) for fault in ("none", "dies-within"))
+    )
+    assert leader.stdout.readline() == "caught\n"
+    leader.terminate()
+    assert ended(leader)[0] == 128 + signal.SIGTERM
 
 
 @pytest.mark.stress
@@ -183,6 +216,20 @@ def test_copies_of_a_folder_match_and_a_fine_tune_does_not(home, tiny_granite, t
 
     copy = shutil.copytree(tiny_granite, tmp_path / "copy", copy_function=shutil.copyfile)
     assert of(tiny_granite) == of(copy) != of(make_granite(tmp_path / "tuned", seed=1))
+
+
+def test_a_change_to_any_one_tensor_shows_in_the_samples(tiny_granite, tmp_path):
+    folder = shutil.copytree(tiny_granite, tmp_path / "copy", copy_function=shutil.copyfile)
+    catalog, seen, count = catalog_of(folder), set(), 0
+    for shard in folder.glob("*.safetensors"):
+        data = shard.read_bytes()
+        start = 8 + int.from_bytes(data[:8], "little")
+        for tensor in json.loads(data[8:start]).values():
+            if "data_offsets" in tensor:
+                seen.add(samples(folder, catalog))
+                flip_bit(shard, start + tensor["data_offsets"][0])
+                count += 1
+    assert len(seen | {samples(folder, catalog)}) == count + 1 > 10
 
 
 @pytest.mark.stress

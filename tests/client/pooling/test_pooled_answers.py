@@ -1,4 +1,4 @@
-"""A pool, started by the real `mlx.launch`, answers as one host does."""
+"""A pool answers as one host does. Unless it is given faults, `mlx.launch` starts it."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from deltafin.tiers.names import Origin
 from deltafin.tiers.owners import owned_by
 from support.checkpoints import make_family, make_granite
 from support.family_plans import CONFIGS
-from support.pools import TRACER
+from support.pools import TRACER, host_with
 from support.quantizing import quantize
 from support.running import catalog_of, command, slots, trace
 from support.store import REPO, unit_files
@@ -27,10 +27,14 @@ from support.store import REPO, unit_files
 pytestmark = pytest.mark.timeout(600)
 
 
-def traced(pool, runs):
+def traced(pool, runs, faults=()):
     """Each run's results, once its logits are seen to have the bits of one host's."""
     (pool.root / "runs.json").write_text(json.dumps(runs))
-    out, err = pool.run(*TRACER, pool.root / "runs.json", pool.root / "logits.npz")
+    if faults:
+        leader, *_ = pool.start_each(*(host_with(each, "trace", pool.root) for each in faults))
+        out, err = leader.communicate(timeout=240)
+    else:
+        out, err = pool.run(*TRACER, pool.root)
     assert not err
     logits = np.load(pool.root / "logits.npz")
     for number, run in enumerate(runs):
@@ -52,7 +56,7 @@ def cases_of(path):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.stress), 4])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 4])
 def test_installed_shares_give_the_tiny_k3s_reference_ids_and_read_evenly(
     hosts, hub, shared, count
 ):
@@ -65,12 +69,35 @@ def test_installed_shares_give_the_tiny_k3s_reference_ids_and_read_evenly(
         request = Setup(open_request(settings, Origin(REPO)), "full", host_share=share)
         run_job(settings, request, Observer())
     run = {"load": {"model": REPO, "backend": "native"}, "prompts": [(case["prompt_ids"], 8)]}
-    (result,) = traced(pool, [run])
+    # Four start without `mlx.launch`, which spins a thread for each.
+    (result,) = traced(pool, [run], ["none"] * 4 if count == 4 else ())
     assert result["ids"] == [case["greedy_ids"][:8]]
     assert_even(result["bytes"], "drive")
     for home, share, used in zip(pool.homes, shares, result["bytes"], strict=True):
         assert "remote" not in used
         assert len(unit_files(home.root)) == owned_by(share, catalog).sum()
+
+
+def test_no_answer_to_a_failed_pass_is_taken_for_the_next_ones(hosts, tiny_granite):
+    pool, prompts = hosts(2), [([5, 6, 7], 2), ([8, 9, 10], 2), ([11], 3)]
+    run = {"load": {"model": str(tiny_granite), "backend": "native"}, "prompts": prompts}
+    (result,) = traced(pool, [run], ["often-interrupted", "often-unreadable,drowsy"])
+    assert set(result["failures"]) == {
+        "KeyboardInterrupt()",
+        "StoreError('Host 2 of 2 (127.0.0.1): A drive fails.')",
+    }
+    # Only the leader has a scheduler to hold sleep off, and a host that sleeps is lost.
+    assert (pool.root / "host1.awake").exists()
+
+
+@pytest.mark.slow
+def test_gpus_with_and_without_memory_of_their_own_survive_failed_passes(hosts, tiny_k3):
+    options = {"model": str(tiny_k3), "backend": "mlx", "memory": slots(tiny_k3, 3)}
+    faults = "cuda,often-interrupted", "metal,often-unreadable", "cuda"
+    (result,) = traced(hosts(3), [{"load": options, "prompts": [([5, 6, 7], 3)] * 2}], faults)
+    assert sum("on a stand-in" in line for line in result["said"]) == 3
+    assert sum("on the GPU" in line for line in result["said"]) >= 2
+    assert len(set(result["failures"])) == 2 and all(result["bytes"])
 
 
 @pytest.mark.shared
