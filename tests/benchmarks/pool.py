@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import fresh_home
+from benchmarks.projection import DRIVE, GIB, KEPT, MULTIPLYING
 from deltafin.client import load
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.pooling.joining import joined
@@ -34,10 +35,8 @@ from support.running import catalog_of
 PROMPT = [101, 102, 103, 104]
 FLOAT = 4
 
-# The projection's assumptions. None was measured on a Mac.
-CACHES = {"64 GB": 45e9, "128 GB": 90e9}
-DRIVE = 6e9
-MULTIPLY = 300e9
+# Assumed, beside those of one Mac's projection. None was measured on a Mac.
+CACHES = {f"{size} GB": size * GIB - KEPT for size in (64, 128)}
 LINK = 2e9
 ROUND_TRIP_S = 1e-3  # About what `measure` finds on loopback.
 
@@ -101,7 +100,7 @@ def seconds_per_token(one: Count, spine: float, cache: float) -> tuple[float, fl
     """In all, and on the network. Nothing overlaps, and no expert is found in memory."""
     network = one.round_trips * ROUND_TRIP_S + one.arrays / LINK
     reads = (max(0, spine / len(one.weights) - cache) + one.expert_path) / DRIVE
-    return reads + (one.spine_path + one.expert_path) / MULTIPLY + network, network
+    return reads + (one.spine_path + one.expert_path) / MULTIPLYING + network, network
 
 
 def real_k3() -> Catalog:
@@ -128,8 +127,10 @@ def project(routes_file: Path | None) -> None:
         routes = routes[..., : real["num_experts_per_token"]]
     print(f"Counted in K3's catalog, with {routes_file or 'random routes'}; speeds are PROJECTED.")
     print(
-        f"Assumed: drive {DRIVE / 1e9:g} GB/s, multiplying {MULTIPLY / 1e9:g} GB/s, link "
-        f"{LINK / 1e9:g} GB/s, {ROUND_TRIP_S * 1e3:g} ms a round trip, caches {CACHES}."
+        f"Assumed: a drive of {DRIVE / 1e9:g} GB/s on each host, multiplying {MULTIPLYING / 1e9:g} "
+        f"GB/s, link {LINK / 1e9:g} GB/s, {ROUND_TRIP_S * 1e3:g} ms a round trip, and all but "
+        f"{KEPT / 1e9:g} GB of memory as cache. Nothing overlaps, no expert is found in memory, "
+        "and what the first host computes alone, such as attention's core, takes no time."
     )
     for name, catalog in ("original", original), ("int8", int8.derive(original)):
         for hosts in (1, 2, 4):
@@ -167,21 +168,26 @@ def decode(folder: str, tokens: int, memory: str | None) -> None:
     print(json.dumps(found | {"routes": routes}))
 
 
-def measure(folder: Path, counts: list[int], tokens: int, memory: str) -> None:
+def measured(folder: Path, hosts: int, tokens: int, memory: str) -> tuple[dict, Count]:
+    """What a real pool does for each token, and what `count` makes of the same routes."""
     catalog, config = catalog_of(folder), json.loads((folder / "config.json").read_text())
     config = config.get("text_config", config)
     width = config.get("routed_expert_hidden_size") or config["hidden_size"]
     line = sys.executable, "-m", "benchmarks.pool", "decode", folder, "--tokens", tokens
+    with fresh_home(), tempfile.TemporaryDirectory() as root, Hosts(Path(root), hosts) as pool:
+        # Without `mlx.launch`, whose threads would take one of this machine's cores.
+        first, *_ = pool.start_each(*[[*line, "--memory", memory]] * hosts)
+        out, err = first.communicate()
+        if first.returncode:
+            raise SystemExit(err)
+    found = json.loads(out)
+    routes = np.array(found["routes"]).reshape(tokens, len(catalog.expert_ranges), -1)
+    return found, count(catalog, hosts, routes, width)
+
+
+def measure(folder: Path, counts: list[int], tokens: int, memory: str) -> None:
     for hosts in [1, *counts]:
-        with fresh_home(), tempfile.TemporaryDirectory() as root, Hosts(Path(root), hosts) as pool:
-            # Without `mlx.launch`, whose threads would take one of this machine's cores.
-            first, *_ = pool.start_each(*[[*line, "--memory", memory]] * hosts)
-            out, err = first.communicate()
-            if first.returncode:
-                raise SystemExit(err)
-        found = json.loads(out)
-        routes = np.array(found["routes"]).reshape(tokens, len(catalog.expert_ranges), -1)
-        one = count(catalog, hosts, routes, width)
+        found, one = measured(folder, hosts, tokens, memory)
         print(
             f"{hosts} hosts on loopback, MEASURED for each token: {found['seconds'] * 1e3:.1f} ms, "
             f"{found['messages']:.1f} messages, {found['bytes'] / 1e3:.1f} kB, "
