@@ -11,6 +11,7 @@ drives = typer.Typer(help="Spread the models over several drives.", no_args_is_h
 app.add_typer(drives, name="drives")
 
 DrivePath = Annotated[str, typer.Argument(help="A volume, or a folder on it.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")]
 
 
 @app.command()
@@ -42,16 +43,17 @@ def setup(
     prune: Annotated[
         bool, typer.Option("--prune", help="Delete what is stored outside that share.")
     ] = False,
+    yes: Yes = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it takes.")] = False,
     json: Json = False,
 ) -> None:
     """Install a model, whole if it fits, and make it the default. Run it again to resume."""
-    from deltafin.cli import store
+    from deltafin.cli.setup import SetupOptions, set_up
 
-    options = store.SetupOptions(
-        full, stream, drive or [], cap, layers, rate_limit, dry_run, spine, share, prune
+    options = SetupOptions(
+        full, stream, drive or [], cap, layers, rate_limit, dry_run, spine, share, prune, yes
     )
-    store.set_up(model, options, json)
+    set_up(model, options, json)
 
 
 @app.command("import")
@@ -96,7 +98,7 @@ def verify(
 @app.command()
 def remove(
     model: str,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Delete what was downloaded of a model. A folder is only forgotten."""
     from deltafin.cli import store

@@ -1,0 +1,160 @@
+"""Installs a model, and says what that takes."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from deltafin.cli.confirming import confirm
+from deltafin.cli.drives import absolute
+from deltafin.cli.output import print_json, say
+from deltafin.cli.shell import announced_settings
+from deltafin.cli.terminal import Terminal
+from deltafin.client.jobs import open_request, run_job
+from deltafin.daemon.protocol import Setup, SetupPlan
+from deltafin.daemon.settings import Settings, load_settings
+from deltafin.tiers.errors import InputError
+from deltafin.tiers.host_share import HostShare
+from deltafin.tiers.names import find_origin, short_name
+from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
+
+
+@dataclass(frozen=True)
+class SetupOptions:
+    full: bool
+    stream: bool
+    drives: list[str]
+    cap: str | None
+    layers: str | None
+    rate_limit: str | None
+    dry_run: bool
+    spine: str | None = None
+    share: str | None = None
+    prune: bool = False
+    yes: bool = False
+
+
+def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
+    is_full, dry_run = options.full or options.layers is not None, options.dry_run
+    is_stream = options.stream or options.cap is not None
+    if is_stream and is_full:
+        raise InputError(
+            "A streaming install fetches no experts, so --stream or --cap goes with neither "
+            "--full nor --layers."
+        )
+    settings, origin, plans = announced_settings(), find_origin(model), []
+    spine = load_settings(spine=options.spine).spine
+    request = Setup(
+        open_request(settings, origin),
+        "full" if is_full else "stream" if is_stream else None,
+        _layers(options.layers),
+        None if options.rate_limit is None else parse_size(options.rate_limit.removesuffix("/s")),
+        dry_run,
+        [absolute(path) for path in options.drives],
+        None if options.cap is None else parse_size(options.cap),
+        settings.memory,
+        # Only the flag deletes: the setting may be there for a comparison.
+        "int8" if spine == "int8" else "original" if options.spine and spine != "auto" else None,
+        _share(options.share),
+        options.prune,
+    )
+    if options.prune:
+        _agree_to_prune(settings, request, short_name(origin.name), options.yes or dry_run)
+    with Terminal() as terminal:
+
+        def on_plan(plan: SetupPlan) -> None:
+            plans.append(plan)
+            for line in _describe(plan, short_name(origin.name), options.prune):
+                print(line) if dry_run and not as_json else terminal.inform(line)
+
+        done = run_job(settings, request, terminal, on_plan)
+    for line in done.lines:
+        say(line)
+    share = plans[0].host_share
+    if not dry_run:
+        ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
+        say(f"{short_name(origin.name)} is {ready}, and is now the default model.")
+    if as_json:
+        keys = (
+            "mode",
+            "bytes_to_fetch",
+            "bytes_to_free",
+            "bytes_left_remote",
+            "cap",
+            "seconds_per_token",
+            "bytes_to_build",
+            "bytes_outside_share",
+        )
+        told = {key: getattr(plans[0], key) for key in keys}
+        print_json(told | {"share": None if share.is_whole else str(share)})
+
+
+def _agree_to_prune(settings: Settings, request: Setup, name: str, yes: bool) -> None:
+    """It deletes before it fetches, so a mistyped share would cost days of downloading."""
+    if yes and request.host_share:
+        return
+    plans: list[SetupPlan] = []
+    with Terminal() as terminal:
+        run_job(settings, replace(request, dry_run=True), terminal, plans.append)
+    plan = plans[0]
+    if plan.host_share.is_whole and not request.host_share:
+        raise InputError(f"--prune needs a share, and {name} has none here: add --share I/N.")
+    if plan.bytes_outside_share and not yes:
+        outside, lacking = plan.bytes_outside_share, plan.bytes_to_fetch + plan.bytes_left_remote
+        question = f"Delete the {format_size(outside)} of {name} outside share {plan.host_share}?"
+        confirm(question + f" That share still lacks {format_size(lacking)}." * bool(lacking))
+
+
+def _describe(plan: SetupPlan, name: str, prune: bool) -> list[str]:
+    what = "the spine of " if plan.mode == "stream" else ""
+    what += "" if plan.host_share.is_whole else f"share {plan.host_share} of "
+    size = plan.bytes_to_fetch
+    fetch = format_download(size, plan.rate) if plan.rate and size else format_size(size)
+    lines = [
+        f"Mode {plan.mode}, with {format_size(plan.free)} free. To fetch for {what}{name}: {fetch}."
+    ]
+    if plan.bytes_to_build:
+        lines.append(f"To build for the int8 spine: {format_size(plan.bytes_to_build)}.")
+    if plan.bytes_outside_share:
+        fate = "To delete" if prune else "Kept until you add --prune"
+        lines.append(f"{fate}: {format_size(plan.bytes_outside_share)} outside the share.")
+    for drive, (spine, experts) in plan.placed.items():
+        lines.append(
+            f"{drive} gets {format_size(spine)} of spine and {format_size(experts)} of experts."
+        )
+    if plan.bytes_left_remote:
+        cap = f", and the install grows up to {format_size(plan.cap)} (--cap)" if plan.cap else ""
+        lines.append(
+            f"Experts of {format_size(plan.bytes_left_remote)} come when they are needed{cap}."
+        )
+    if plan.bytes_to_free:
+        lines.append(f"For --full, free {format_need(plan.bytes_to_free)}.")
+    for volume, room in plan.volumes.items():
+        lines.append(
+            f"Or add --drive {shlex.quote(volume)}, which has room for {format_size(room)}."
+        )
+    if plan.seconds_per_token:
+        whose = "its" if plan.host_share.is_whole else "this host's"
+        lines.append(
+            f"Projected from {whose} reads alone, a token takes {plan.seconds_per_token:.3g} s."
+        )
+    elif plan.seconds_per_token == 0:
+        lines.append("It fits in memory, so reads will not set its speed.")
+    return lines
+
+
+def _share(text: str | None) -> HostShare | None:
+    try:
+        return None if text is None else HostShare.parse(text)
+    except InputError as error:
+        raise InputError(f"--share: {error}") from None
+
+
+def _layers(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-\u2013]\s*(\d{1,9})\s*)?", text)
+    if not match:
+        raise InputError(f"--layers: {text!r} is not a range like 1-40.")
+    return int(match[1]), int(match[2] or match[1])
