@@ -11,12 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import fresh_home, spread
+from benchmarks.measuring import GOLDEN, alternating, fresh_home, spread
 from deltafin.client import load
 from deltafin.client.control import stop_daemon
 from support.real_granite import find_granite
 
-GOLDEN = Path(__file__).resolve().parents[3] / "shared/granite/golden.json"
 SENTENCES = (
     "Crate {} holds {} red lamps and leaves on Monday.",
     "The clerk of shed {} counted {} spare wheels.",
@@ -27,9 +26,8 @@ SENTENCES = (
 def _paired(baseline, candidate, rounds):
     """Each gives ids, a figure and a note. Returns the figures and the last note of each."""
     runs = {baseline: [], candidate: []}
-    for number in range(rounds):
-        for run in list(runs)[:: -1 if number % 2 else 1]:
-            runs[run].append(run())
+    for run in alternating(runs, rounds):
+        runs[run].append(run())
     if len({repr(ids) for results in runs.values() for ids, _, _ in results}) != 1:
         raise SystemExit("The runs gave different ids.")
     return [([figure for _, figure, _ in results], results[-1][2]) for results in runs.values()]

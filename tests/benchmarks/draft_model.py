@@ -3,7 +3,7 @@
 import argparse
 import statistics
 
-from benchmarks.measuring import fresh_home, spread
+from benchmarks.measuring import alternating, fresh_home, spread
 from deltafin.client import load
 from deltafin.client.decoding.pace import Pace
 from support.draft_models import Eager
@@ -38,11 +38,10 @@ def main():
 
         for case, question in QUESTIONS.items():
             ids, replies = answer(question, "off").output_ids, {way: [] for way in ways}
-            for number in range(options.rounds):
-                for way in list(ways)[:: -1 if number % 2 else 1]:
-                    replies[way].append(answer(question, way))
-                    if replies[way][-1].output_ids != ids:
-                        raise SystemExit("The runs gave different ids.")
+            for way in alternating(ways, options.rounds):
+                replies[way].append(answer(question, way))
+                if replies[way][-1].output_ids != ids:
+                    raise SystemExit("The runs gave different ids.")
             count = len(ids) - 1
             rates = {way: [count / r.stats.decode_s for r in runs] for way, runs in replies.items()}
             for way, runs in replies.items():

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import k3_shaped
-from benchmarks.measuring import fresh_home, spread
+from benchmarks.measuring import fresh_home, seconds_of, spread
 from deltafin.client import load
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.daemon.settings import require_true_float32
@@ -34,15 +34,9 @@ PLANS = {
 """The daemon's memory and the GPU's. Only CUDA has the second."""
 
 
-def _seconds(action):
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
-
-
 def _median_seconds(action, runs=5):
     action()
-    return statistics.median(_seconds(action) for _ in range(runs))
+    return statistics.median(seconds_of(action) for _ in range(runs))
 
 
 def drive_rate(folder, seconds=3):
@@ -77,7 +71,7 @@ def link_rate(size=1 << 30):
     call("cuMemAllocHost_v2", ctypes.byref(host), ctypes.c_size_t(size))
     call("cuMemAlloc_v2", ctypes.byref(device), ctypes.c_size_t(size))
     copy = "cuMemcpyHtoD_v2", device, host, ctypes.c_size_t(size)
-    seconds = min(_seconds(lambda: call(*copy)) for _ in range(20))
+    seconds = min(seconds_of(lambda: call(*copy)) for _ in range(20))
     call("cuMemFreeHost", host)
     call("cuMemFree_v2", device)
     return size / seconds
@@ -143,10 +137,10 @@ def answer(folder, name, tokens, limits):
         def advance(fed, profile):
             ids.append(int(engine.forward(fed, state, profile).argmax()))
 
-        first = _seconds(lambda: advance(prompt, Profile()))
+        first = seconds_of(lambda: advance(prompt, Profile()))
         before = session.delivered.copy()
         with _syncs() as count:
-            times = [_seconds(lambda: advance(ids[-1:], profile)) for _ in range(tokens - 1)]
+            times = [seconds_of(lambda: advance(ids[-1:], profile)) for _ in range(tokens - 1)]
         moved = session.delivered - before
     if moved["drive"]:  # A drive's speed wanders, so its limit is the best reading so far.
         limits["drive"] = max(limits["drive"], drive_rate(folder), drive_rate(folder))

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.llama import Llama, Setting
-from benchmarks.measuring import Sampler, fresh_home, in_process
+from benchmarks.measuring import GOLDEN, Sampler, fresh_home, in_process
 from benchmarks.results import Row
 from benchmarks.turns import Run, Work, disagreements, require_ids, run_model, take_turns
 from benchmarks.wide_granite import leaving_free, make_wide, uncache
@@ -17,7 +17,6 @@ from deltafin.client import load
 from deltafin.client.text.tokenizer import load_tokenizer
 from support.real_granite import find_granite
 
-GOLDEN = Path(__file__).resolve().parents[3] / "shared/granite/golden.json"
 OWN_QUESTIONS = {
     "prose": "Explain how a drive stores data.",
     "copy": "Return this text unchanged.\n\n" + " ".join(topics["truth"].split()[:70]),

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import k3_shaped
-from benchmarks.measuring import Sampler, fresh_home, spread
+from benchmarks.measuring import Sampler, alternating, fresh_home, spread
 from deltafin.client import load
 from deltafin.client.control import stop_daemon
 from deltafin.client.diagnostics.profile import Profile
@@ -21,7 +21,6 @@ from deltafin.tiers.sizes import format_size
 from support.real_granite import find_granite
 from support.running import command
 
-ABBA = ("original", "int8", "int8", "original")
 WARM_TOKENS, TIMED_TOKENS = 2, 4
 QUESTIONS = (
     "Explain how a drive stores data.",
@@ -63,7 +62,7 @@ def speed(folder, memories):
         _build(home, folder)
         for memory in memories:
             runs = defaultdict(list)
-            for spine in ABBA:
+            for spine in alternating(("original", "int8"), 2):
                 runs[spine].append(_tokens(folder, spine, memory))
                 stop_daemon(home)
             medians = {}

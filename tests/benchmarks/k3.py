@@ -8,52 +8,36 @@ import os
 import statistics
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-from benchmarks import k3_kernels, k3_shaped
-from benchmarks.measuring import Sampler, fio, fresh_home, run_deltafin, spread
+from benchmarks import k3_shaped
+from benchmarks.k3_targets import PROMPT, floor, print_targets, random_ids
+from benchmarks.measuring import Sampler, fresh_home, run_deltafin, spread, timed
 from deltafin.client import ExpertStore, load
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.tiers.catalog import CATALOG, Catalog, Kind
-from deltafin.tiers.direct import DirectFile
-from deltafin.tiers.memory import Segment
 from deltafin.tiers.sizes import format_size
 from support.running import Notes
 
-PROMPT = "The drive"
-TOKENS = 6
 HOG_STEP = 200_000_000
 HOG_FLOOR = 700_000_000
 """The other process waits while less than this is free, so that nothing gets killed."""
 
 
-def _timed(action):
-    started = time.perf_counter()
-    result = action()
-    return time.perf_counter() - started, result
-
-
-def _ids(count, seed=0):
-    return np.random.default_rng(seed).integers(0, 256, count).tolist()
-
-
 def full_size(folder):
     with fresh_home() as home:
-        seconds, store = _timed(lambda: ExpertStore.connect(folder))
+        seconds, store = timed(lambda: ExpertStore.connect(folder))
         store.close()
         print(f"First opening, with the daemon's start: {seconds:.1f} s")
-        seconds, _ = _timed(lambda: Catalog.load(next(home.models.glob(f"*/{CATALOG}"))))
+        seconds, _ = timed(lambda: Catalog.load(next(home.models.glob(f"*/{CATALOG}"))))
         print(f"Catalog afterwards: {seconds:.2f} s")
     with fresh_home() as home:
         arguments = "complete", PROMPT, "--model", folder, "--memory", "2GB", "--max-new", 3
-        seconds, run = _timed(lambda: run_deltafin(home, *arguments))
+        seconds, run = timed(lambda: run_deltafin(home, *arguments))
     stats = run["stats"]
     print(f"First start of `complete`: {seconds - stats['prefill_s'] - stats['decode_s']:.1f} s")
     print(f"Tokens {run['output_ids']}, {stats['decode_s'] / stats['passes']:.1f} s each")
@@ -80,120 +64,6 @@ def _reads(home, model):
     tally["read"], tally["used"] = np.subtract(read(), before)
 
 
-class Targets(NamedTuple):
-    """An entry for each round. Of the two `fio` runs around a round, the faster one counts."""
-
-    fio: list[float]
-    """Bytes a second, before the first round and after each."""
-    decode: list[float]
-    """Bytes a second from the drive that decoding uses."""
-    token_s: list[float]
-    decode_share: list[float]
-    prompt_s: list[float]
-    drive_s: list[float]
-    """The prompt's bytes from the drive, at the speed of `fio`."""
-    kernels_s: list[float]
-    """The prompt's native calls alone, on weights in memory."""
-    prompt_share: list[float]
-    """Of the tighter of those two limits."""
-
-
-def targets(folder: Path, rounds: int = 3, fio_s: int = 15) -> Targets:
-    """Decoding and a 64-token prompt with `--memory 2GB`, each beside its limits."""
-    shards = [shard for shard in sorted(folder.glob("*.safetensors")) if shard.stat().st_size > 1e9]
-    answers, measured = set(), []
-    with fresh_home(), load(folder, memory="2GB", backend="native") as model:
-        with k3_kernels.recorded() as calls:
-            expected = _prompt(model)
-        speeds = [fio(shards, fio_s)]
-        for _ in range(rounds):
-            reply = model.complete(PROMPT, max_new=100)
-            next(reply)  # So that the read-ahead is as full at the start as at the end.
-            before = len(reply.output_ids)
-            decode_s, decoded, _ = _drawing(model, partial(list, itertools.islice(reply, TOKENS)))
-            token_s = decode_s / (len(reply.output_ids) - before)
-            answers.add(tuple(reply.output_ids))
-            reply.close()
-            prompt_s, prompted, ids = _drawing(model, partial(_prompt, model))
-            if ids != expected or len(answers) > 1:
-                raise SystemExit(f"The rounds gave different ids: {answers}, {expected}, {ids}")
-            kernels_s = k3_kernels.replay(calls)
-            speeds.append(fio(shards, fio_s))
-            speed, rate = max(speeds[-2:]), decoded / decode_s
-            limits = prompted / speed, kernels_s
-            measured.append(
-                (rate, token_s, rate / speed, prompt_s, *limits, max(limits) / prompt_s)
-            )
-    return Targets(speeds, *map(list, zip(*measured, strict=True)))
-
-
-def _prompt(model):
-    return model.complete(_ids(64), max_new=1).finish().output_ids
-
-
-def _drawing(model, action):
-    """The seconds that it takes, the bytes that it uses from the drive, and its result."""
-    delivered = model._engine.session.delivered
-    before = delivered["drive"]
-    seconds, result = _timed(action)
-    return seconds, delivered["drive"] - before, result
-
-
-def print_targets(folder, **options):
-    found = targets(folder, **options)
-    print(f"fio: {spread([speed / 1e9 for speed in found.fio])} GB/s")
-    print(f"Decoding: {spread(found.token_s)} s a token")
-    print(f"  {spread([rate / 1e9 for rate in found.decode])} GB/s from the drive")
-    print(f"  {spread([100 * share for share in found.decode_share], 0)}% of fio")
-    print(f"A 64-token prompt: {spread(found.prompt_s)} s")
-    print(f"  the drive alone {spread(found.drive_s)} s, the kernels {spread(found.kernels_s)} s")
-    print(f"  {spread([100 * share for share in found.prompt_share], 0)}% of the tighter limit")
-
-
-def floor(folder):
-    """What a prompt cannot beat: its kernels and its reads at once, with no checksum or Python.
-
-    A virtual drive may take its time from the same cores, and then the two do not overlap.
-    """
-    shard = max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
-    with (
-        fresh_home(),
-        load(folder, memory="2GB", backend="native") as model,
-        k3_kernels.recorded() as calls,
-    ):
-        _, size, _ = _drawing(model, partial(_prompt, model))
-    read = partial(_read_bare, shard, size)
-    shares = []
-    with ThreadPoolExecutor() as threads:
-        for _ in range(2):
-            alone = k3_kernels.replay(calls), _timed(read)[0]
-            stolen, started, reading = _stolen_s(), time.perf_counter(), threads.submit(read)
-            k3_kernels.replay(calls)
-            reading.result()
-            both = time.perf_counter() - started
-            print(f"The kernels {alone[0]:.2f} s, the reads {alone[1]:.2f} s, both {both:.2f} s")
-            print(f"  of which the host took {_stolen_s() - stolen:.2f} s of the cores' time")
-            shares.append(100 * max(alone) / both)
-    print(f"At best {spread(shares, 0)}% of the tighter limit")
-
-
-def _read_bare(path, size):
-    block, name = 16 << 20, f"/deltafin-floor-{os.getpid()}"
-    offsets = itertools.cycle(range(0, path.stat().st_size - block, block))
-    with contextlib.closing(Segment(name, 4 * block)) as segment, DirectFile(path) as file:
-
-        def read(slot):
-            for _ in range(size // (4 * block)):
-                file.read_into(segment.view[slot * block :][:block], next(offsets), block)
-
-        with ThreadPoolExecutor(4) as threads:
-            list(threads.map(read, range(4)))
-
-
-def _stolen_s():
-    return getattr(psutil.cpu_times(), "steal", 0.0)
-
-
 def reads(folder):
     with fresh_home() as home, load(folder, memory="2GB") as model:
         reply = model.complete(PROMPT, max_new=100)
@@ -206,7 +76,7 @@ def reads(folder):
         _print_reads("One decoding pass", tally)
         reply.close()
         with _reads(home, model) as tally:
-            seconds, _ = _timed(lambda: model.complete(_ids(64), max_new=1).finish())
+            seconds, _ = timed(lambda: model.complete(random_ids(64), max_new=1).finish())
         _print_reads(f"A 64-token prompt, in {seconds:.1f} s", tally)
         spine = model._engine.session.catalog.of_kind(Kind.MATRIX).tolist()
         print(f"  uses of each spine unit: {sorted({tally['units'][unit] for unit in spine})}")
@@ -222,14 +92,14 @@ def _print_reads(what, tally):
 def rows(folder):
     with fresh_home(), load(folder, memory="2GB") as model:
         engine = model._engine
-        model.complete(_ids(1000), max_new=1)  # Makes room.
+        model.complete(random_ids(1000), max_new=1)  # Makes room.
         cache = engine.network.make_cache()
-        seconds, _ = _timed(lambda: engine.forward(_ids(1000), cache, Profile()))
+        seconds, _ = timed(lambda: engine.forward(random_ids(1000), cache, Profile()))
         print(f"A 1,000-token prompt: {seconds:.0f} s")
         costs = {1: [], 4: []}
         for seed, count in enumerate((1, 4, 4, 1) * 4):
-            ids = _ids(count, seed + 1)
-            costs[count].append(_timed(lambda: engine.forward(ids, cache, Profile()))[0])  # noqa: B023
+            ids = random_ids(count, seed + 1)
+            costs[count].append(timed(lambda: engine.forward(ids, cache, Profile()))[0])  # noqa: B023
     one, four = (statistics.median(costs[count]) for count in (1, 4))
     print(f"One row {spread(costs[1])} s, four rows {spread(costs[4])} s: {four / one:.2f}x")
 

@@ -1,7 +1,5 @@
 """Times the native kernels at Granite's and K3's shapes.
 
-python tests/benchmarks/kernels.py [--threads N] [--variant NAME] [WORD ...]
-
 Only cases whose name holds one of the words are run. Weights rotate through more memory than the
 CPU caches, as they do in a model.
 """

@@ -38,12 +38,10 @@ SAVE_EVERY = 256
 @dataclass(frozen=True)
 class Setting:
     flash_attention: bool
-    mmap: bool = True
 
     @property
     def name(self) -> str:
-        flash = "on" if self.flash_attention else "off"
-        return f"llama.cpp, flash attention {flash}" + ("" if self.mmap else ", no mmap")
+        return f"llama.cpp, flash attention {'on' if self.flash_attention else 'off'}"
 
 
 class Llama:
@@ -106,7 +104,7 @@ class _Context:
         api.llama_log_set(self._quiet, None)
         api.llama_backend_init()
         loading = api.llama_model_default_params()
-        loading.load_mode = api.LLAMA_LOAD_MODE_MMAP if setting.mmap else api.LLAMA_LOAD_MODE_NONE
+        loading.load_mode = api.LLAMA_LOAD_MODE_MMAP
         loading.n_gpu_layers = 0
         model = api.llama_model_load_from_file(os.fsencode(gguf), loading)
         if not model:

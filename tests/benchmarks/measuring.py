@@ -1,4 +1,4 @@
-"""What the benchmarks share: throwaway homes, memory sampling, fio and reporting."""
+"""What the benchmarks share: throwaway homes, clocks, memory sampling, fio and reporting."""
 
 import contextlib
 import json
@@ -8,7 +8,8 @@ import statistics
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from deltafin.tiers.home import Home
 from support.running import command
 
 SAMPLE_S = 0.5
+GOLDEN = Path(__file__).resolve().parents[3] / "shared/granite/golden.json"
+FIO_READS = "--readonly --rw=randread --bs=16M --direct=1 --numjobs=4 --time_based"
 
 
 @contextlib.contextmanager
@@ -40,6 +43,23 @@ def in_process(function, *arguments):
     """Calls it in a new process, whose memory and threads are gone afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
+
+
+def seconds_of(action: Callable[[], object]) -> float:
+    return timed(action)[0]
+
+
+def timed(action):
+    """The seconds that it takes, and its result."""
+    started = time.perf_counter()
+    result = action()
+    return time.perf_counter() - started, result
+
+
+def alternating(sides: Iterable, rounds: int) -> Iterator:
+    """A, B, B, A and so on, so that a drift in the machine's speed favours neither."""
+    for number in range(rounds):
+        yield from list(sides)[:: -1 if number % 2 else 1]
 
 
 def memory_of(pid: int) -> int:
@@ -87,8 +107,7 @@ def run_deltafin(home: Home, *arguments) -> dict:
 def fio(files: list[Path], seconds: int = 15) -> float:
     """Bytes a second of random 16 MiB direct reads, four at a time."""
     names = ":".join(str(file).replace(":", "\\:") for file in files)
-    options = "--readonly --rw=randread --bs=16M --direct=1 --numjobs=4 --time_based"
-    line = ["fio", "--name=drive", *options.split(), f"--runtime={seconds}", "--group_reporting"]
+    line = ["fio", "--name=drive", *FIO_READS.split(), f"--runtime={seconds}", "--group_reporting"]
     line += [f"--filename={names}", "--output-format=json"]
     return json.loads(subprocess.check_output(line))["jobs"][0]["read"]["bw_bytes"]
 

@@ -13,7 +13,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import fresh_home, spread
+from benchmarks.measuring import FIO_READS, fresh_home, spread
 from deltafin.client import load
 from deltafin.client.control import ask_daemon
 from deltafin.client.diagnostics.profile import Phase
@@ -35,8 +35,14 @@ PROMPTS = [
 @contextlib.contextmanager
 def saturated(file: Path):
     """Another program reads the drive as fast as it can."""
-    options = "--readonly --rw=randread --bs=16M --direct=1 --numjobs=4 --time_based --runtime=900"
-    line = ["fio", "--name=load", "--thread", *options.split(), f"--filename={file}"]
+    line = [
+        "fio",
+        "--name=load",
+        "--thread",
+        *FIO_READS.split(),
+        "--runtime=900",
+        f"--filename={file}",
+    ]
     with subprocess.Popen(line, stdout=subprocess.DEVNULL) as fio:
         try:
             time.sleep(1)  # It has to start first.

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.k3_shaped import KINDS
-from benchmarks.measuring import fresh_home, spread
+from benchmarks.measuring import fresh_home, seconds_of, spread
 from deltafin.client.control import start_daemon
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers import volumes
@@ -35,12 +35,6 @@ LINK = 125e6
 IN_FLIGHT_S = 0.03
 
 
-def timed(action) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
-
-
 def write_speed(folder: Path, size: int) -> float:
     options = (
         "--rw=write --bs=16M --direct=1 --numjobs=4 --end_fsync=1 --group_reporting --unlink=1"
@@ -58,11 +52,11 @@ def setup(hub: LocalHub, granite: Path, rounds: int) -> None:
     curl = ["curl", "-sSfLo", "/dev/null", f"{hub.url}/{REPO}/resolve/main/model.safetensors"]
     for _ in range(rounds):
         with fresh_home() as home:
-            rates["curl"].append(size / timed(lambda: subprocess.run(curl, check=True)))
+            rates["curl"].append(size / seconds_of(lambda: subprocess.run(curl, check=True)))
             rates["disk"].append(write_speed(home.root, size))
             start_daemon(home, None, on_demand=False)
             rates["setup"].append(
-                size / timed(lambda: run_json("deltafin", "setup", REPO, "--full"))
+                size / seconds_of(lambda: run_json("deltafin", "setup", REPO, "--full"))
             )
     for name, values in rates.items():
         print(f"{name}: {spread([value / 1e6 for value in values], 0)} MB/s")
@@ -132,7 +126,7 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
             for name, make in cases.items():
                 shares = []
                 for groups in (make() for _ in range(rounds)):
-                    seconds = sum(timed(lambda g=g: list(pool.map(load, g))) for g in groups)
+                    seconds = sum(seconds_of(lambda g=g: list(pool.map(load, g))) for g in groups)
                     size = sum(catalog.sizes[group].sum() for group in groups)
                     shares.append(100 * size / seconds / sum(SPEEDS))
                 print(f"simulated, {name}: {spread(shares, 0)}% of the drives' sum")

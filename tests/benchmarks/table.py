@@ -21,7 +21,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from benchmarks import k3, k3_shaped
+from benchmarks import k3_shaped, k3_targets
 from benchmarks.granite import Granite
 from benchmarks.results import Results, Row, load_results, markdown
 from benchmarks.start_up import start_up
@@ -40,7 +40,7 @@ CASES = [name for name in ROWS if name != "stock"]
 
 def k3_rows(folder: Path | None, data: Path) -> list[Row]:
     with contextlib.nullcontext(folder) if folder else k3_shaped.temporary("filled", data) as made:
-        found = k3.targets(made)
+        found = k3_targets.targets(made)
     is_drive = statistics.median(found.drive_s) > statistics.median(found.kernels_s)
     tighter = "the drive's limit" if is_drive else "the kernels' limit"
     common = {"is_share": True, "checked": "The ids are the same in every run."}

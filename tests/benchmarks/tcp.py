@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import zmq
 
-from benchmarks.measuring import fresh_home, spread
+from benchmarks.measuring import alternating, fresh_home, spread
 from deltafin.client import ExpertStore
 from deltafin.daemon.protocol.remote import CHUNK
 from deltafin.daemon.remote.lending import CREDIT
@@ -97,9 +97,8 @@ def main() -> None:
                 "Bare, no encryption, one socket": lambda: bare(count, size, size, 1, False),
             }
             speeds = {name: [] for name in ways}
-            for turn in range(rounds):
-                for name in list(ways)[:: -1 if turn % 2 else 1]:
-                    speeds[name].append(ways[name]())
+            for name in alternating(ways, rounds):
+                speeds[name].append(ways[name]())
     print(f"{count} experts of {size / 1e6:.2f} MB, {rounds} rounds, libzmq {zmq.zmq_version()}\n")
     print("| Way | MB/s | Deltafin's share of it |\n|---|---|---|")
     for name, values in speeds.items():

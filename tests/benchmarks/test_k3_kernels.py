@@ -1,3 +1,5 @@
+"""The kernels' limit, as the K3 benchmark replays it."""
+
 import numpy as np
 
 from benchmarks import k3_kernels

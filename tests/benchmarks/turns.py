@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from benchmarks.measuring import alternating
+
 LEAST_AGREEMENT = 0.85
 """Rounded activations change a pick only near a tie. A wrong conversion changes most of them."""
 
@@ -52,11 +54,10 @@ def take_turns(
     engines: dict[str, Callable[[], Run]], rounds: int, is_quiet: bool = False
 ) -> dict[str, list[Run]]:
     runs = {name: [] for name in engines}
-    for number in range(rounds):
-        for name in list(engines)[:: -1 if number % 2 else 1]:
-            runs[name].append(engines[name]())
-            if not is_quiet:
-                print(f"  {name}: {runs[name][-1].rate:.2f}", file=sys.stderr, flush=True)
+    for name in alternating(engines, rounds):
+        runs[name].append(engines[name]())
+        if not is_quiet:
+            print(f"  {name}: {runs[name][-1].rate:.2f}", file=sys.stderr, flush=True)
     return runs
 
 
