@@ -34,7 +34,9 @@ def _show_status(as_json: bool, with_models: bool) -> None:
 
 
 def _imported(module: str) -> ModuleType:
-    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    before = signal.getsignal(signal.SIGINT)
+    if before is not signal.SIG_IGN:  # As it is for a script's background job.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     imported = importlib.import_module(module)
     signal.signal(signal.SIGINT, before)
     return imported

@@ -11,7 +11,7 @@ Block = Callable[..., mx.array]
 
 
 def metered(block: Block, meter: Meter, phase: Phase) -> Block:
-    """A block ends in a product that is evaluated, so its time is its own."""
+    """On a GPU, work that is still queued counts for the block that next waits."""
 
     def call(*args: Any, **kwargs: Any) -> mx.array:
         before = meter.switch(phase)

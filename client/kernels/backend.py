@@ -113,7 +113,7 @@ class Router(Protocol):
 
 
 class Backend(Protocol):
-    """Whatever reads leased weights is evaluated before the iterator is advanced."""
+    """What reads leased weights is evaluated, or `Pending`, before the iterator is advanced."""
 
     name: str
     description: str

@@ -4,12 +4,9 @@ import argparse
 import collections
 import contextlib
 import ctypes
-import mmap
 import os
 import statistics
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -18,13 +15,13 @@ import numpy as np
 from benchmarks import k3_shaped
 from benchmarks.measuring import fresh_home, seconds_of, spread
 from deltafin.client import load
+from deltafin.client.diagnostics import speeds
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.daemon.settings import require_true_float32
 from support.running import Notes
 
 MATRIX = 12288, 7168
 """A whole projection of K3, since a launch takes as long as the product with one unit."""
-READ = 16 << 20
 PLANS = {
     "drive": ("2GB", "off"),
     "link": ("24GB", "off"),
@@ -41,21 +38,7 @@ def _median_seconds(action, runs=5):
 
 def drive_rate(folder, seconds=3):
     """Random direct reads of 16 MiB, four at a time, as in the fio job of the other benchmarks."""
-    shards = [shard for shard in folder.glob("*.safetensors") if shard.stat().st_size > 10**9]
-
-    def read(seed):
-        random, buffer, done = np.random.default_rng(seed), mmap.mmap(-1, READ), 0
-        while time.perf_counter() < started + seconds:
-            shard = shards[random.integers(len(shards))]
-            descriptor = os.open(shard, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
-            offset = int(random.integers(shard.stat().st_size // READ)) * READ
-            done += os.preadv(descriptor, [buffer], offset)
-            os.close(descriptor)
-        return done
-
-    started = time.perf_counter()
-    with ThreadPoolExecutor(4) as pool:
-        return sum(pool.map(read, range(4))) / (time.perf_counter() - started)
+    return speeds.read_speed([speeds.sample_of(str(folder), [folder])], seconds)
 
 
 def link_rate(size=1 << 30):

@@ -2,10 +2,12 @@
 
 import os
 import re
+import signal
 import subprocess
 
 import pytest
 
+from deltafin.cli import entry
 from deltafin.client import ExpertStore
 from support.running import run
 
@@ -51,3 +53,20 @@ def test_status_does_the_same_with_and_without_the_parser(home, name):
     os.close(reader)
     with os.fdopen(writer, "w") as unread:
         assert both(stdout=unread) == (1, "", "")
+
+
+@pytest.mark.parametrize(
+    ("given", "meanwhile"),
+    [(signal.default_int_handler, signal.SIG_DFL), (signal.SIG_IGN, signal.SIG_IGN)],
+)
+def test_ctrl_c_ends_the_first_imports_unless_it_is_ignored(monkeypatch, given, meanwhile):
+    before = signal.signal(signal.SIGINT, given)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                entry.importlib, "import_module", lambda _: signal.getsignal(signal.SIGINT)
+            )
+            assert entry._imported("anything") is meanwhile
+        assert signal.getsignal(signal.SIGINT) is given
+    finally:
+        signal.signal(signal.SIGINT, before)

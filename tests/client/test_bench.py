@@ -16,7 +16,6 @@ from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog import CATALOG, Catalog, Kind
 from deltafin.tiers.names import ALIASES
 from support.hosts import Host
-from support.running import run
 
 GB = 10**9
 
@@ -30,6 +29,10 @@ def brief(monkeypatch):
 
 def measured(tokens=None, **flags):
     return bench.run_bench(load_settings(**flags), tokens, Observer())
+
+
+def set_up(*line):
+    assert CliRunner().invoke(app, ["setup", *line], catch_exceptions=False).exit_code == 0
 
 
 def contents(folder):
@@ -109,7 +112,7 @@ def test_a_slow_model_is_timed_for_two_tokens(home, tiny_k3, monkeypatch):
 
 def test_a_mostly_remote_model_is_decoded_only_on_request(home, hub, tiny_k3, monkeypatch):
     hub.publish("some/k3", tiny_k3)
-    assert run("deltafin", "setup", "some/k3", "--stream").returncode == 0
+    set_up("some/k3", "--stream")
     monkeypatch.setattr(bench, "MOST_MISSING", 0)
     stored, result = contents(home.drive), measured()
     assert result.decoding is None
@@ -123,7 +126,7 @@ def test_a_mostly_remote_model_is_decoded_only_on_request(home, hub, tiny_k3, mo
 def test_each_drive_of_a_model_with_an_alias_is_measured(home, hub, tiny_granite, tmp_path):
     hub.publish(ALIASES["granite"], tiny_granite)
     (drive := tmp_path / "second").mkdir()
-    assert run("deltafin", "setup", "granite", "--full", "--drive", drive).returncode == 0
+    set_up("granite", "--full", "--drive", str(drive))
     result = measured(tokens=1)
     assert (result.model, result.decoding.tokens) == ("granite", 1)
     assert set(result.drive_speeds) == {str(home.root), str(drive)}
