@@ -176,11 +176,18 @@ def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
             nonlocal asked
             (guest,) = host.report().clients
             assert guest.under_way <= lending.CREDIT
-            if guest.units_sent == asked and not guest.under_way:
+            if asked - guest.units_sent > 20:
+                return guest.under_way == lending.CREDIT and guest.idle_s > 0.3
+            with contextlib.suppress(zmq.Again):  # It was cut.
                 for unit in range(count - 40, count):
-                    connection._socket.send(protocol.encode(RELEASE, FetchUnit(loan, unit)))
-                asked += 40
-            return guest.under_way == lending.CREDIT and guest.idle_s > 0.3
+                    request = protocol.encode(RELEASE, FetchUnit(loan, unit))
+                    connection._socket.send(request, zmq.NOBLOCK)
+            asked += 40
+            return False
+
+        def is_cut():
+            is_stalled()  # TCP may find a little more room, which has to be filled.
+            return "has stopped reading" in host.home.log.read_text()
 
         wait_until(is_stalled)
         with ExpertStore.connect(tiny_k3, home=host.home.root) as store:
@@ -194,10 +201,9 @@ def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
             assert xxhash.xxh3_64_intdigest(b"".join(extents)) == parcel.checksum
             received += 1
 
-        wait_until(is_stalled)
         host.lose_patience()
+        wait_until(is_cut)
         wait_until(lambda: not host.report().clients[0].under_way)
-        assert "has stopped reading" in host.home.log.read_text()
 
         flooder = Connection(host.address, keys)
         with contextlib.suppress(zmq.Again):
