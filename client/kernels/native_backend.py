@@ -1,12 +1,13 @@
 """The native back end: threaded SIMD on the CPU, which reads slots where they lie."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from deltafin.client.kernels import _native
+from deltafin.client.kernels.activations import Values, as_rows, like
 from deltafin.client.kernels.backend import Activation, Delta, Job, Latent, Router, Rows
 from deltafin.client.kernels.native_cores import (
     WORK_PER_CALL,
@@ -15,8 +16,6 @@ from deltafin.client.kernels.native_cores import (
     on_host,
 )
 from deltafin.client.leases import Array
-
-Values = TypeVar("Values", bound=mx.array | Array)
 
 
 class NativeBackend:
@@ -32,16 +31,16 @@ class NativeBackend:
         self.description = f"{_native.selected()} on {threads} thread{plural}"
 
     def linear(self, x: Values, pieces: Iterable[Rows], width: int) -> Values:
-        rows = _as_rows(x)
+        rows = as_rows(x)
         out = np.empty((len(rows), width), np.float32)
         for first, weight, _ in pieces:
             _native.matmul(rows, weight, out[:, first : first + len(weight.data)])
-        return _like(x, out)
+        return like(x, out)
 
     def experts(
         self, x: Values, batches: Iterable[list[Job]], weights: Array, activation: Activation
     ) -> Values:
-        rows = _as_rows(x)
+        rows = as_rows(x)
         outputs = np.empty((*weights.shape, rows.shape[1]), np.float32)
         for jobs in batches:
             group: list[Any] = []
@@ -53,7 +52,7 @@ class NativeBackend:
                 if work > WORK_PER_CALL or job is jobs[-1]:
                     _native.experts(rows, group, outputs, *activation)
                     group, work = [], 0
-        return _like(x, self.mix(outputs, weights))
+        return like(x, self.mix(outputs, weights))
 
     def mix(self, outputs: Array, weights: Array) -> Array:
         """The sum that `experts` ends with, of outputs [rows, top_k, width]."""
@@ -64,13 +63,13 @@ class NativeBackend:
     def glu(self, gate: Values, up: Values, activation: Activation) -> Values:
         out = np.empty(gate.shape, np.float32)
         _native.glu(on_host(gate), on_host(up), out, *activation)
-        return _like(gate, out)
+        return like(gate, out)
 
     def router(self, weight: mx.array) -> Router:
         data = on_host(weight)
 
         def logits(x: mx.array | Array) -> Array:
-            rows = _as_rows(x)
+            rows = as_rows(x)
             out = np.empty((len(rows), len(data)), np.float32)
             _native.matmul(rows, (data, None), out)
             return out
@@ -82,12 +81,3 @@ class NativeBackend:
 
     def latent_attention(self, latent: Latent) -> NativeAttention:
         return NativeAttention(latent)
-
-
-def _as_rows(x: mx.array | Array) -> Array:
-    return on_host(x).reshape(-1, x.shape[-1])
-
-
-def _like(x: Values, rows: Array) -> Values:
-    shaped = rows.reshape(*x.shape[:-1], rows.shape[-1])
-    return cast(Values, shaped if isinstance(x, np.ndarray) else mx.array(shaped))
