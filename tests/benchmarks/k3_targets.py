@@ -30,7 +30,11 @@ class Targets(NamedTuple):
     """An entry for each round. Of the two `fio` runs around a round, the faster one counts."""
 
     fio: list[float]
-    """Bytes a second, before the first round and after each."""
+    """Bytes a second, before the first round and after each: the faster of the next two."""
+    fio_whole: list[float]
+    fio_part: list[float]
+    """Over 2 GB of the files. Decoding reads one spine again and again, which a cache beneath a
+    virtual drive may hold while it does not hold all the files."""
     decode: list[float]
     """Bytes a second from the drive that decoding uses."""
     token_s: list[float]
@@ -48,10 +52,14 @@ def targets(folder: Path, rounds: int = 3, fio_s: int = 15) -> Targets:
     """Decoding and a 64-token prompt with `--memory 2GB`, each beside its limits."""
     shards = [shard for shard in sorted(folder.glob("*.safetensors")) if shard.stat().st_size > 1e9]
     answers, measured = set(), []
+
+    def probe():
+        return fio(shards, fio_s), fio(shards, max(1, fio_s // 3), size="2G")
+
     with fresh_home(), load(folder, memory="2GB", backend="native") as model:
         with k3_kernels.recorded() as calls:
             expected = _prompt(model)
-        speeds = [fio(shards, fio_s)]
+        probes = [probe()]
         for _ in range(rounds):
             reply = model.complete(PROMPT, max_new=100)
             next(reply)  # So that the read-ahead is as full at the start as at the end.
@@ -64,13 +72,14 @@ def targets(folder: Path, rounds: int = 3, fio_s: int = 15) -> Targets:
             if ids != expected or len(answers) > 1:
                 raise SystemExit(f"The rounds gave different ids: {answers}, {expected}, {ids}")
             kernels_s = k3_kernels.replay(calls)
-            speeds.append(fio(shards, fio_s))
-            speed, rate = max(speeds[-2:]), decoded / decode_s
+            probes.append(probe())
+            speed, rate = max(map(max, probes[-2:])), decoded / decode_s
             limits = prompted / speed, kernels_s
             measured.append(
                 (rate, token_s, rate / speed, prompt_s, *limits, max(limits) / prompt_s)
             )
-    return Targets(speeds, *map(list, zip(*measured, strict=True)))
+    columns = map(max, probes), *zip(*probes, strict=True), *zip(*measured, strict=True)
+    return Targets(*map(list, columns))
 
 
 def _prompt(model):

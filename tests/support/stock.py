@@ -44,7 +44,8 @@ def stock_greedy(
     cache = make_prompt_cache(model)
     ids, logits = [], []
     fed = [int(id_) for id_ in prompt_ids]
-    with uncompiled():
+    # On the CPU, so that the reference is the same on every machine.
+    with uncompiled(), mx.stream(mx.cpu):
         for _ in range(max_new):
             logits.append(np.array(model(mx.array([fed]), cache=cache)[0, -1]))
             fed = [int(logits[-1].argmax())]
