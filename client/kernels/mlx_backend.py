@@ -188,5 +188,7 @@ def _affine(
     # For rows of one group, an H100 gets a tensor-core kernel, which the check at load does not
     # reach, and which needs a header that MLX's wheels lack.
     if group == x.shape[-1] > 32:
-        group, scales, offsets = group // 2, mx.repeat(scales, 2, 1), mx.repeat(offsets, 2, 1)
+        group //= 2
+        # Repeating one column gives a broadcast view, which no CUDA kernel takes.
+        scales, offsets = (mx.contiguous(mx.repeat(each, 2, 1)) for each in (scales, offsets))
     return mx.quantized_matmul(x, codes, scales, offsets, group_size=group, bits=bits)

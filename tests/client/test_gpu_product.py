@@ -87,6 +87,7 @@ def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
 
     def noting(*arrays, group_size, bits):
         groups.append(group_size)
+        assert all(np.asarray(array).flags.c_contiguous for array in arrays)
         return real(*arrays, group_size=group_size, bits=bits)
 
     monkeypatch.setattr(mx, "quantized_matmul", noting)
