@@ -28,6 +28,7 @@ from deltafin.daemon.protocol import (
     Remove,
     Reply,
     Reserve,
+    Setup,
 )
 from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
@@ -97,7 +98,10 @@ class Sessions:
         name, post = request.open.model, self._cache.plant.post
         if is_hosted(name):
             raise InputError(f"{name} is on another host: run this there, or set `store` to local.")
-        if isinstance(request, Remove) and any(s.name == name for s in self.all.values()):
+        users = [session for session in self.all.values() if session.name == name]
+        prunes = isinstance(request, Setup) and request.prune and not request.dry_run
+        # The dry run that comes before a pruning may not have left yet.
+        if (isinstance(request, Remove) and users) or (prunes and any(not s.job for s in users)):
             raise StoreError(f"{name} is in use: end the commands that use it first.")
         session = self._join(identity, name)
         session.job = Job(

@@ -47,6 +47,16 @@ def request(descriptor: int, view: memoryview) -> None:
         _libc().madvise(_address(view), whole, _MADV_COLLAPSE)
 
 
+def private(size: int) -> memoryview:
+    """A buffer of this process's own, which reads fill as cheaply as they do a slot."""
+    room = memoryview(mmap.mmap(-1, size + SIZE, mmap.MAP_PRIVATE))
+    view = room[-_address(room) % SIZE :][:size]
+    if _apply_to(size):
+        view[::SIZE] = bytes(len(view[::SIZE]))
+        _libc().madvise(_address(view), size - size % SIZE, _MADV_COLLAPSE)
+    return view
+
+
 def _apply_to(size: int) -> bool:
     return sys.platform == "linux" and mmap.PAGESIZE == 4096 and size >= SIZE
 

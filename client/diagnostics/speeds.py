@@ -1,7 +1,6 @@
 """What this machine can do at best: how fast its drives and its memory deliver bytes."""
 
 import itertools
-import mmap
 import os
 import random
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from deltafin.tiers import huge_pages
 from deltafin.tiers.direct import DirectFile
 from deltafin.tiers.guard import Guard, start
 from deltafin.tiers.machine import read_memory, usable_cores
@@ -64,7 +64,7 @@ def read_speed(samples: Sequence[Sample], seconds: float) -> float:
 
 
 def _read_until(blocks: Iterator[tuple[Path, int, int]], deadline: float) -> int:
-    buffer, done = memoryview(mmap.mmap(-1, BLOCK)), 0
+    buffer, done = huge_pages.private(BLOCK), 0
     for path, offset, length in blocks:
         try:
             with DirectFile(path) as file:

@@ -31,10 +31,9 @@ class Targets(NamedTuple):
 
     fio: list[float]
     """Bytes a second, before the first round and after each: the faster of the next two."""
-    fio_whole: list[float]
-    fio_part: list[float]
-    """Over 2 GB of the files. Decoding reads one spine again and again, which a cache beneath a
-    virtual drive may hold while it does not hold all the files."""
+    fio_plain: list[float]
+    fio_huge: list[float]
+    """With its buffers on huge pages, as slots are. On small ones it may not fill the drive."""
     decode: list[float]
     """Bytes a second from the drive that decoding uses."""
     token_s: list[float]
@@ -54,7 +53,7 @@ def targets(folder: Path, rounds: int = 3, fio_s: int = 15) -> Targets:
     answers, measured = set(), []
 
     def probe():
-        return fio(shards, fio_s), fio(shards, max(1, fio_s // 3), size="2G")
+        return fio(shards, fio_s), fio(shards, fio_s, huge_pages=True)
 
     with fresh_home(), load(folder, memory="2GB", backend="native") as model:
         with k3_kernels.recorded() as calls:

@@ -104,13 +104,15 @@ def run_deltafin(home: Home, *arguments) -> dict:
     return json.loads(output) | {"peak": max(sampler.samples), "said": errors}
 
 
-def fio(files: list[Path], seconds: int = 15, size: str | None = None) -> float:
-    """Bytes a second of random 16 MiB direct reads, four at a time, within `size` if given."""
+def fio(files: list[Path], seconds: int = 15, huge_pages: bool = False) -> float:
+    """Bytes a second of random 16 MiB direct reads, four at a time."""
     names = ":".join(str(file).replace(":", "\\:") for file in files)
     line = ["fio", "--name=drive", *FIO_READS.split(), f"--runtime={seconds}", "--group_reporting"]
     line += [f"--filename={names}", "--output-format=json"]
-    line += [f"--size={size}"] if size else []
-    return json.loads(subprocess.check_output(line))["jobs"][0]["read"]["bw_bytes"]
+    tuned = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages else {}
+    return json.loads(subprocess.check_output(line, env=os.environ | tuned))["jobs"][0]["read"][
+        "bw_bytes"
+    ]
 
 
 def spread(values: list[float], digits: int = 2) -> str:

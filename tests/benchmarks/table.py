@@ -43,7 +43,9 @@ def k3_rows(folder: Path | None, data: Path) -> list[Row]:
         found = k3_targets.targets(made)
     is_drive = statistics.median(found.drive_s) > statistics.median(found.kernels_s)
     tighter = "the drive's limit" if is_drive else "the kernels' limit"
-    common = {"is_share": True, "checked": "The ids are the same in every run."}
+    same = "The ids are the same in every run."
+    plain = statistics.median(map(max, itertools.pairwise(found.fio_plain)))
+    of_plain = statistics.median(found.decode) / plain
     return [
         Row(
             name="k3-decode",
@@ -53,7 +55,8 @@ def k3_rows(folder: Path | None, data: Path) -> list[Row]:
             peers={"`fio`": [max(around) / 1e9 for around in itertools.pairwise(found.fio)]},
             target=0.75,
             details=found._asdict(),
-            **common,
+            is_share=True,
+            checked=f"{same} It is {of_plain:.0%} of `fio` on small pages, {plain / 1e9:.2f} GB/s.",
         ),
         Row(
             name="k3-prompt",
@@ -62,7 +65,8 @@ def k3_rows(folder: Path | None, data: Path) -> list[Row]:
             ours=[64 / seconds for seconds in found.prompt_s],
             peers={tighter: [64 / seconds for seconds in map(max, found.drive_s, found.kernels_s)]},
             target=0.70,
-            **common,
+            is_share=True,
+            checked=same,
         ),
     ]
 

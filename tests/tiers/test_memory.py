@@ -7,6 +7,7 @@ import secrets
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from deltafin.tiers import huge_pages, machine, memory
@@ -50,9 +51,8 @@ def test_both_sides_map_the_same_large_pages_until_their_last_view_is_dropped(na
     assert len(mappings_of(name)) == 1
     del part
     assert not mappings_of(name)
-    if not granted and not grants_large_pages():
-        pytest.skip("This system grants no large pages now.")
-    assert granted in (huge_pages.SIZE, 2 * huge_pages.SIZE)  # Free memory may be in pieces.
+    if granted or grants_large_pages():
+        assert granted in (huge_pages.SIZE, 2 * huge_pages.SIZE)  # Free memory may be in pieces.
 
 
 def grants_large_pages():
@@ -61,6 +61,13 @@ def grants_large_pages():
         private.madvise(25)
         return "[deny]" not in Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled").read_text()
     return False
+
+
+@pytest.mark.parametrize("size", [4096, LARGE])
+def test_a_private_buffer_is_empty_and_aligned_for_large_pages(size):
+    buffer = huge_pages.private(size)
+    assert buffer == bytes(size) and not buffer.readonly
+    assert np.frombuffer(buffer, np.uint8).ctypes.data % huge_pages.SIZE == 0
 
 
 def test_a_segment_works_where_large_pages_are_refused(name, monkeypatch):

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from deltafin.client import ExpertStore
 from deltafin.daemon.protocol import Setup, Verify
 from deltafin.tiers.catalog import Kind
 from deltafin.tiers.census import census
@@ -149,3 +150,17 @@ def test_pruning_a_streaming_share_fetches_no_experts(store):
     store.run(Setup, "stream", host_share=FIRST)
     store.run(Setup, prune=True)
     assert (store.plan.mode, store.plan.bytes_to_fetch) == ("stream", 0)
+
+
+def test_pruning_spares_a_model_in_use(home, hub, tiny_k3):
+    hub.publish(REPO, tiny_k3)
+    assert run("deltafin", "setup", REPO).returncode == 0
+    whole, pruning = (
+        set(unit_files(home.root)),
+        ("setup", REPO, "--share", "1/2", "--prune", "--yes"),
+    )
+    with ExpertStore.connect(REPO) as store, store.experts(1, [0]):
+        assert "is in use" in run("deltafin", *pruning).stderr
+    assert set(unit_files(home.root)) == whole
+    assert run("deltafin", *pruning).returncode == 0
+    assert set(unit_files(home.root)) < whole
