@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -31,10 +32,10 @@ def fresh_home() -> Iterator[Home]:
     with tempfile.TemporaryDirectory(prefix="deltafin-bench-") as folder:
         # A benchmark turns these on where its row says so.
         plain = {"DELTAFIN_DRAFT": "off", "DELTAFIN_SAVED_STATE": "off"}
-        os.environ.update(plain, DELTAFIN_HOME=folder)
         home = Home(Path(folder))
         try:
-            yield home
+            with mock.patch.dict(os.environ, plain, DELTAFIN_HOME=folder):
+                yield home
         finally:
             stop_daemon(home)
 

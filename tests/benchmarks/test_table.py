@@ -1,11 +1,13 @@
 """The parts of `make bench` that decide a figure: its clock, its checks, and its widened model."""
 
+import os
 import sys
 
 import numpy as np
 import pytest
 
 from benchmarks import table
+from benchmarks.measuring import fresh_home
 from benchmarks.projection import MACS, project
 from benchmarks.results import Results, Row, load_results, markdown
 from benchmarks.turns import Run, Work, disagreements, require_ids, take_turns
@@ -87,3 +89,10 @@ def test_a_projection_reads_what_the_cache_cannot_hold():
     assert large.pinned == 1
     assert large.read == pytest.approx(25.83e9 * (1 - 0.243), rel=1e-2)
     assert large.rates == pytest.approx((1 / (1.086 + 0.676), 1 / 1.086), rel=1e-2)
+
+
+def test_a_fresh_home_leaves_no_setting_behind():
+    before = dict(os.environ)
+    with fresh_home():
+        assert os.environ["DELTAFIN_DRAFT"] == "off"
+    assert os.environ == before
