@@ -6,6 +6,8 @@ import pty
 import select
 import subprocess
 
+import pytest
+
 from deltafin.client import load
 from support.running import command, run_json, started
 
@@ -19,6 +21,7 @@ def until_prompt(keyboard):
     return screen
 
 
+@pytest.mark.slow
 def test_a_conversation_keeps_its_history_until_it_is_cleared(home, tiny_granite):
     keyboard, terminal = pty.openpty()
     arguments = command("deltafin", "chat", "--model", tiny_granite, "--max-new", 4, "--json")

@@ -14,6 +14,8 @@ from deltafin.client.text.tokenizer import load_tokenizer
 from deltafin.tiers.names import ALIASES, REVISIONS
 from support.running import slots
 
+pytestmark = pytest.mark.slow
+
 
 def deltafin(*arguments, **variables):
     """The JSON, and what was said beside it."""

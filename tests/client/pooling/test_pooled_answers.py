@@ -55,8 +55,9 @@ def cases_of(path):
     return {case["name"]: case for case in json.loads(path.read_text())["cases"]}
 
 
+@pytest.mark.slow
 @pytest.mark.shared
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("count", [2, 4])
 def test_installed_shares_give_the_tiny_k3s_reference_ids_and_read_evenly(
     hosts, hub, shared, count
 ):
