@@ -18,7 +18,7 @@ from deltafin.client.observer import Observer
 from deltafin.client.session import Session
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.hosts import is_hosted, split_hosted
+from deltafin.tiers.names.addresses import is_hosted, split_hosted
 
 
 def run_batch(

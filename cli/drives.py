@@ -12,9 +12,9 @@ from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import run_job
 from deltafin.daemon.protocol.jobs import ChangeDrives
 from deltafin.tiers.census import survey
+from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import InputError, SlotHeld
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.volumes import glance
 
 
 def absolute(path: str) -> str:

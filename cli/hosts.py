@@ -23,7 +23,7 @@ def trust(
 ) -> None:
     """On a client: learn the key of a host to read models from."""
     from deltafin.daemon.remote.keys import allow_command, parse_key
-    from deltafin.tiers.hosts import parse_address
+    from deltafin.tiers.names.addresses import parse_address
 
     keys, address, key = _keys(), parse_address(address), parse_key(key)
     own = keys.public()
@@ -50,7 +50,7 @@ def revoke(which: Annotated[str, typer.Argument(metavar="NAME|ADDRESS|KEY")]) ->
     """Forget an allowed or a trusted key. An allowed host is shut out at once."""
     from deltafin.daemon.remote.borrowing import forget_host
     from deltafin.daemon.settings import find_home
-    from deltafin.tiers.hosts import is_hosted, parse_address
+    from deltafin.tiers.names.addresses import is_hosted, parse_address
 
     gone = _keys().revoke(parse_address(which) if ":" in which else which.strip())
     for address in filter(is_hosted, gone):

@@ -6,7 +6,7 @@ from deltafin.cli.output import print_json, say
 from deltafin.cli.shell import announced_settings
 from deltafin.cli.terminal import Terminal
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.names import find_origin
+from deltafin.tiers.names.origin import find_origin
 from deltafin.tiers.sizes import format_size, parse_size
 from deltafin.warmer.replaying import POLICIES, replay
 from deltafin.warmer.workload import expert_bytes, load_workload, telling_sizes

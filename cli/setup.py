@@ -15,8 +15,8 @@ from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Setup, SetupPlan
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.host_share import HostShare
-from deltafin.tiers.names import find_origin, short_name
+from deltafin.tiers.names.host_share import HostShare
+from deltafin.tiers.names.origin import find_origin, short_name
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
 
 

@@ -9,9 +9,9 @@ from deltafin.cli.expert_map import SHADES, draw_map, percent
 from deltafin.client.state import TIERS, ModelState, State
 from deltafin.daemon.protocol import Report
 from deltafin.daemon.protocol.status import ListenerReport
-from deltafin.tiers.health import UNREADABLE, Health
-from deltafin.tiers.hosts import is_hosted
-from deltafin.tiers.names import short_name
+from deltafin.tiers.drives.health import UNREADABLE, Health
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import format_duration, format_size
 
 LABEL = 10

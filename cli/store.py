@@ -13,10 +13,10 @@ from deltafin.daemon.protocol import Remove, Verify
 from deltafin.daemon.protocol.jobs import ForgetImport, Import
 from deltafin.daemon.settings import upstream_root
 from deltafin.tiers.census import census, survey
+from deltafin.tiers.drives.health import UNREADABLE
 from deltafin.tiers.errors import InputError, ModelError, StoreError
-from deltafin.tiers.health import UNREADABLE
-from deltafin.tiers.names import Origin, find_origin, short_name
-from deltafin.tiers.recognition import recognise
+from deltafin.tiers.installed.recognition import recognise
+from deltafin.tiers.names.origin import Origin, find_origin, short_name
 from deltafin.tiers.sizes import format_size
 
 

@@ -9,8 +9,8 @@ from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.files import NewerFormatError
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
+from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.idleness import VERSION, Wish, read_wish, write_wish
 from deltafin.warmer.plan import WarmPlan, make_plan
 

@@ -18,12 +18,12 @@ from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update
 from deltafin.daemon.protocol.routes import Flush, Flushed
 from deltafin.daemon.settings import Settings
-from deltafin.tiers import int8
-from deltafin.tiers.catalog import CATALOG, Catalog
+from deltafin.tiers.catalog import int8
+from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError
-from deltafin.tiers.host_share import WHOLE, HostShare
-from deltafin.tiers.machine import raise_file_limit
-from deltafin.tiers.names import Origin
+from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.names.origin import Origin
+from deltafin.tiers.system.machine import raise_file_limit
 
 MOST_RESTARTS = 5
 """In a row, without a unit arriving."""

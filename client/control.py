@@ -16,8 +16,8 @@ from deltafin.daemon.protocol import Address, Report, Status, find_daemon, read_
 from deltafin.daemon.settings import daemon_environment
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
-from deltafin.tiers.locks import is_locked
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.system.locks import is_locked
 
 log = logging.getLogger("deltafin")
 

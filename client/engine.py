@@ -26,11 +26,11 @@ from deltafin.client.planning import Allowance
 from deltafin.client.session import Session
 from deltafin.client.text.tokenizer import load_tokenizer
 from deltafin.client.weights import Weights
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.quantized import affine_groupings
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.install import Install
-from deltafin.tiers.models import parse_config
-from deltafin.tiers.quantized import affine_groupings
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.registry import parse_config
 from deltafin.tiers.sizes import format_size
 
 

@@ -8,8 +8,8 @@ from deltafin.client.service_files import Definition, needed_variables
 from deltafin.daemon.protocol import Address, find_daemon
 from deltafin.daemon.settings import daemon_environment
 from deltafin.tiers.errors import DaemonError
-from deltafin.tiers.files import atomic_file
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.files import atomic_file
 
 
 def service_text(service: Service) -> str:

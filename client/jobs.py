@@ -12,8 +12,8 @@ from deltafin.client.observer import Observer
 from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, SetupPlan
 from deltafin.daemon.settings import Settings, hub_token
 from deltafin.tiers.errors import DaemonError
-from deltafin.tiers.hosts import is_hosted
-from deltafin.tiers.names import ALIASES, Origin
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.names.origin import ALIASES, Origin
 from deltafin.tiers.sizes import format_duration, format_size
 
 RATE_WINDOW_S = 30.0

@@ -12,9 +12,9 @@ import numpy.typing as npt
 from deltafin.client.link import DaemonLost
 from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
 from deltafin.daemon.protocol.leases import Step
-from deltafin.tiers import memory
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.memory import segment as memory
 
 Array = npt.NDArray[Any]
 

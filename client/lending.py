@@ -12,7 +12,7 @@ from deltafin.client.kernels.pending import STREAMED_PER_GROUP, Pending, start_w
 from deltafin.client.leases import Lease, Slot
 from deltafin.client.session import Session, Take
 from deltafin.daemon.protocol import Urgency
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 
 MOST_COPIES = 16
 """Transfers that start together. With two groups of pending work, they fit the plan's room."""

@@ -11,9 +11,9 @@ from deltafin.client.observer import Observer
 from deltafin.client.session import Session
 from deltafin.client.weights import SLOTS_PER_STEP
 from deltafin.daemon.protocol import Plan
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.quantized import resident_bytes
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.quantized import resident_bytes
 from deltafin.tiers.sizes import GIB, MIB, format_size
 
 DAEMON = 128 * MIB

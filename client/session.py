@@ -10,10 +10,10 @@ from deltafin.client.routes import Routes
 from deltafin.daemon.protocol import Urgency
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.settings import Settings
+from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.host_share import WHOLE, HostShare
-from deltafin.tiers.names import Origin
-from deltafin.tiers.owners import owned_by
+from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.names.origin import Origin
 
 Take = Callable[[Collection[int]], list[Lease]]
 

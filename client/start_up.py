@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.hosts import is_hosted, split_hosted
-from deltafin.tiers.names import short_name
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.names.addresses import is_hosted, split_hosted
+from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import format_download, format_size
 
 if TYPE_CHECKING:

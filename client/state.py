@@ -13,15 +13,15 @@ from deltafin.client.service import installed_service
 from deltafin.daemon.protocol import Address, Report, find_daemon
 from deltafin.daemon.protocol.status import ModelReport, Rank
 from deltafin.daemon.settings import find_home
+from deltafin.tiers.drives.health import Health
 from deltafin.tiers.errors import DaemonError
-from deltafin.tiers.guard import Guard
-from deltafin.tiers.health import Health
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.hung_calls import Guard
 
 if TYPE_CHECKING:
-    from deltafin.tiers.catalog import Catalog
+    from deltafin.tiers.catalog.payload import Mask
+    from deltafin.tiers.catalog.units import Catalog
     from deltafin.tiers.census import Holding, Survey
-    from deltafin.tiers.payload import Mask
 
 PATIENCE_S = 2.0
 TIERS = ("memory", "drive", "remote")

@@ -7,9 +7,9 @@ import numpy as np
 
 from deltafin.client.kernels.backend import Weight, to_float32, to_mlx
 from deltafin.client.leases import DTYPES, Array
-from deltafin.tiers import int8
-from deltafin.tiers.catalog import Tensor
-from deltafin.tiers.quantized import BITS, GROUP_SIZES
+from deltafin.tiers.catalog import int8
+from deltafin.tiers.catalog.quantized import BITS, GROUP_SIZES
+from deltafin.tiers.catalog.units import Tensor
 
 _FLOATS = (np.uint16, np.float16, np.float32)
 

@@ -15,9 +15,9 @@ from deltafin.client.lending import Lender
 from deltafin.client.session import Session, Take
 from deltafin.client.stored import floats_of, stand_in, weight_in
 from deltafin.daemon.protocol import Urgency
-from deltafin.tiers.catalog import Kind, Tensor
-from deltafin.tiers.int8 import SCALES
-from deltafin.tiers.quantized import COMPANIONS
+from deltafin.tiers.catalog.int8 import SCALES
+from deltafin.tiers.catalog.quantized import COMPANIONS
+from deltafin.tiers.catalog.units import Kind, Tensor
 
 HORIZON = 96
 """Spine units announced ahead. The daemon reads as many of them as it has room for."""

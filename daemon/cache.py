@@ -7,10 +7,10 @@ from deltafin.daemon.model import Model
 from deltafin.daemon.planner import Budget, divide, headroom, terms_for
 from deltafin.daemon.protocol import Plan, Reserve
 from deltafin.daemon.share import Plant, Share
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.machine import MemoryReading
 from deltafin.tiers.sizes import format_need, format_size
+from deltafin.tiers.system.machine import MemoryReading
 
 log = logging.getLogger(__name__)
 

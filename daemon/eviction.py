@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.spread import spread
+from deltafin.tiers.catalog.spread import spread
+from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer.retention import Retention
 
 Queue = dict[int, None]

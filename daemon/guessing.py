@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from deltafin.tiers.sources import Tier
+from deltafin.tiers.sources.source import Tier
 
 MEMORY = 200
 """About how many of its latest guesses a precision stands for, and how many reads a timing."""

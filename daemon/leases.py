@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from deltafin.daemon.protocol import Failure, Grant, Urgency
-from deltafin.tiers.names import Hub
+from deltafin.tiers.names.origin import Hub
 
 
 class Slot(NamedTuple):

@@ -8,16 +8,14 @@ import numpy as np
 
 from deltafin.daemon.protocol import Opened
 from deltafin.daemon.remote.borrowing import HostedSource
-from deltafin.tiers.catalog import Catalog, Indices, Kind
-from deltafin.tiers.host_share import WHOLE, HostShare
-from deltafin.tiers.int8_source import ID_SUFFIX
-from deltafin.tiers.models import (
-    Manifest,
-)
-from deltafin.tiers.owners import owned_by
-from deltafin.tiers.payload import Mask
-from deltafin.tiers.repo_source import RepoSource
-from deltafin.tiers.sources import Source
+from deltafin.tiers.catalog.owners import owned_by
+from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.catalog.units import Catalog, Indices, Kind
+from deltafin.tiers.installed.registry import Manifest
+from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.sources.int8 import ID_SUFFIX
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.sources.source import Source
 from deltafin.warmer.heat import Heat
 
 

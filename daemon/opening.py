@@ -14,22 +14,20 @@ from deltafin.daemon.model import Model
 from deltafin.daemon.protocol import Open
 from deltafin.daemon.remote.borrowing import CONFIG, Borrowed, HostedSource
 from deltafin.daemon.remote.keys import Keys
-from deltafin.tiers import int8
-from deltafin.tiers.catalog import Catalog
-from deltafin.tiers.copies import Copies
-from deltafin.tiers.drives import Drives
+from deltafin.tiers.catalog import int8
+from deltafin.tiers.catalog.checksums import LEDGER, Ledger
+from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.payload import slot_size
+from deltafin.tiers.catalog.quantized import refuse_int8
+from deltafin.tiers.catalog.safetensors import Checkpoint
+from deltafin.tiers.catalog.units import Catalog
+from deltafin.tiers.drives.drive_set import Drives
+from deltafin.tiers.drives.replicas import Copies
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.files import NewerFormatError
-from deltafin.tiers.folder import Folder
-from deltafin.tiers.headers import Checkpoint
+from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.host_share import WHOLE, HostShare
-from deltafin.tiers.hosts import is_hosted
-from deltafin.tiers.install import Install
-from deltafin.tiers.int8_source import ID_SUFFIX, Int8Source, is_begun, is_built
-from deltafin.tiers.layouts import layout_for
-from deltafin.tiers.ledger import LEDGER, Ledger
-from deltafin.tiers.models import (
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.registry import (
     VERSION,
     Description,
     Manifest,
@@ -38,13 +36,15 @@ from deltafin.tiers.models import (
     describe,
     parse_config,
 )
-from deltafin.tiers.names import REVISIONS, Hub, Origin, is_repo, short_name
-from deltafin.tiers.payload import slot_size
-from deltafin.tiers.quantized import refuse_int8
-from deltafin.tiers.remote import Repo
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name
+from deltafin.tiers.remote.hub import Repo
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.sources import FolderSource, Source
+from deltafin.tiers.sources.int8 import ID_SUFFIX, Int8Source, is_begun, is_built
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.sources.source import FolderSource, Source
+from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.heat import Heat
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.routes import ID, WEIGHT, Routed
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.warmer.routing import Routing
 from deltafin.warmer.trace_writer import TraceWriter

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deltafin.tiers.machine import MemoryReading
 from deltafin.tiers.sizes import GIB, MIB
+from deltafin.tiers.system.machine import MemoryReading
 
 LARGEST_WINDOW = 24
 LARGEST_AHEAD = 40

@@ -12,7 +12,7 @@ from deltafin.daemon.leases import Cause, Entry, Hold, Holder, Lease, Slot, Stan
 from deltafin.daemon.planner import Terms, terms_for
 from deltafin.daemon.protocol import Failure, Grant, Urgency
 from deltafin.daemon.slots import Slots
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 
 
 class Effects(Protocol):

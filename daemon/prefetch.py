@@ -10,9 +10,9 @@ from deltafin.daemon.leases import Holder
 from deltafin.daemon.model import Model
 from deltafin.daemon.pool import Pool
 from deltafin.daemon.protocol.leases import Step
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import DaemonError
-from deltafin.tiers.sources import Tier
+from deltafin.tiers.sources.source import Tier
 
 MOST_TRACED = 8
 

@@ -20,10 +20,10 @@ from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.server import Options, Server
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
-from deltafin.tiers.files import private_folder, write_record
 from deltafin.tiers.home import Home
-from deltafin.tiers.locks import try_lock
-from deltafin.tiers.machine import raise_file_limit
+from deltafin.tiers.system.files import private_folder, write_record
+from deltafin.tiers.system.locks import try_lock
+from deltafin.tiers.system.machine import raise_file_limit
 
 log = logging.getLogger(__name__)
 

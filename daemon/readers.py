@@ -12,7 +12,7 @@ from typing import Any
 
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.errors import DeltafinError, SlotHeld
-from deltafin.tiers.sources import Loaded
+from deltafin.tiers.sources.source import Loaded
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import numpy as np
 from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
 from deltafin.daemon.session import Session
 from deltafin.daemon.share import History, Share
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 
 
 def report_model(history: History, share: Share | None) -> ModelReport:

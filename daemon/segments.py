@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from deltafin.daemon.protocol import Mapping
-from deltafin.tiers import memory
-from deltafin.tiers.files import open_private
+from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.system.files import open_private
 
 _RECORD = re.compile(rb"1 ([0-9a-f]+) (\d{9})\n")  # Version, epoch, segments made.
 

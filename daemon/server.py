@@ -28,13 +28,13 @@ from deltafin.daemon.sessions import Sessions, Wishes
 from deltafin.daemon.settings import Settings
 from deltafin.daemon.share import Plant
 from deltafin.daemon.watching import Watcher
-from deltafin.tiers import machine
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import parse_address
-from deltafin.tiers.mounts import mount_folders
-from deltafin.tiers.names import Hub
+from deltafin.tiers.names.addresses import parse_address
+from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.system import machine
+from deltafin.tiers.system.mounts import mount_folders
 from deltafin.warmer.intake import Intake
 
 log = logging.getLogger(__name__)

@@ -37,8 +37,8 @@ from deltafin.daemon.session import Session
 from deltafin.daemon.share import Share
 from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import is_hosted
-from deltafin.tiers.locks import is_held
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.system.locks import is_held
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.hosts import parse_address
+from deltafin.tiers.names.addresses import parse_address
 from deltafin.tiers.sizes import parse_size
 
 BACKENDS = ("auto", "mlx", "native")

@@ -17,11 +17,11 @@ from deltafin.daemon.prefetch import Prefetch
 from deltafin.daemon.protocol import Urgency
 from deltafin.daemon.readers import GUESS, Lane, Outcome, Read
 from deltafin.daemon.segments import Segments
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.names import Hub
+from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import GIB, format_size
-from deltafin.tiers.sources import Loaded, Tier
+from deltafin.tiers.sources.source import Loaded, Tier
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from deltafin.daemon.eviction import Eviction
 from deltafin.daemon.leases import Entry, Slot
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 
 
 class Slots:

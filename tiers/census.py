@@ -8,24 +8,24 @@ from typing import NoReturn
 
 import numpy as np
 
-from deltafin.tiers.catalog import Catalog, Kind
-from deltafin.tiers.copies import Copies
-from deltafin.tiers.drives import Drives
+from deltafin.tiers.catalog.checksums import LEDGER, Ledger
+from deltafin.tiers.catalog.int8 import derive
+from deltafin.tiers.catalog.owners import installed_for
+from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.catalog.units import Catalog, Kind
+from deltafin.tiers.drives.drive_set import Drives
+from deltafin.tiers.drives.health import Health
+from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.folder import Folder
-from deltafin.tiers.health import Health
+from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.host_share import WHOLE
-from deltafin.tiers.install import Install
-from deltafin.tiers.int8 import derive
-from deltafin.tiers.int8_source import ID_SUFFIX, INT8_LEDGER, is_begun, is_built
-from deltafin.tiers.ledger import LEDGER, Ledger
-from deltafin.tiers.models import Manifest, Models
-from deltafin.tiers.names import Hub, short_name
-from deltafin.tiers.owners import installed_for
-from deltafin.tiers.payload import Mask
-from deltafin.tiers.repo_source import RepoSource
-from deltafin.tiers.volumes import glance
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.registry import Manifest, Models
+from deltafin.tiers.names.host_share import WHOLE
+from deltafin.tiers.names.origin import Hub, short_name
+from deltafin.tiers.sources.int8 import ID_SUFFIX, INT8_LEDGER, is_begun, is_built
+from deltafin.tiers.sources.repo import RepoSource
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from deltafin.tiers.files import private_folder
+from deltafin.tiers.system.files import private_folder
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from deltafin.tiers.catalog import Catalog, read_array
-from deltafin.tiers.files import atomic_file, check_version
+from deltafin.tiers.catalog.units import Catalog, read_array
+from deltafin.tiers.system.files import atomic_file, check_version
 from deltafin.warmer.bookmarks import Bookmarks, Trail
 from deltafin.warmer.follows import Follows, Scores
 from deltafin.warmer.trace_lines import Stream

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import msgspec
 import psutil
 
-from deltafin.tiers.files import read_record, write_record
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.files import read_record, write_record
 
 VERSION = 1
 QUIET_S = 300.0

@@ -18,9 +18,9 @@ from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
 from deltafin.tiers.errors import DeltafinError, InputError
-from deltafin.tiers.files import NewerFormatError, private_folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.models import Manifest, Models
+from deltafin.tiers.installed.registry import Manifest, Models
+from deltafin.tiers.system.files import NewerFormatError, private_folder
 from deltafin.warmer.bookmarks import extended
 from deltafin.warmer.heat import Heat
 from deltafin.warmer.routing import Routing

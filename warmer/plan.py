@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog.owners import owned_by
+from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.census import Holding, survey
 from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.host_share import HostShare
-from deltafin.tiers.models import Models
-from deltafin.tiers.names import Origin, short_name
-from deltafin.tiers.owners import owned_by
+from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.names.host_share import HostShare
+from deltafin.tiers.names.origin import Origin, short_name
 from deltafin.warmer.follows import Scores
 from deltafin.warmer.heat import Heat, count_uses
 from deltafin.warmer.intake import take_in, trace_files

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deltafin.tiers.admission import MARGIN
-from deltafin.tiers.payload import Mask
+from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.drives.admission import MARGIN
 from deltafin.warmer.follows import Scores
 from deltafin.warmer.traces import Ids
 

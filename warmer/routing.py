@@ -6,10 +6,10 @@ from typing import Self
 
 import xxhash
 
+from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.layouts import layout_for
-from deltafin.tiers.models import parse_config
-from deltafin.tiers.names import ALIASES, is_repo, short_name
+from deltafin.tiers.installed.registry import parse_config
+from deltafin.tiers.names.origin import ALIASES, is_repo, short_name
 
 
 @dataclass(frozen=True)

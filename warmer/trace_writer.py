@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from deltafin.tiers.files import open_private, sync
-from deltafin.tiers.mounts import absent_volume
+from deltafin.tiers.system.files import open_private, sync
+from deltafin.tiers.system.mounts import absent_volume
 from deltafin.warmer.routing import Routing
 from deltafin.warmer.traces import VERSION, Ids
 

@@ -12,8 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.files import Versioned, check_version
-from deltafin.tiers.names import short_name
+from deltafin.tiers.names.origin import short_name
+from deltafin.tiers.system.files import Versioned, check_version
 from deltafin.warmer.routing import Routing
 from deltafin.warmer.trace_lines import Block, blocks, open_trace
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.models import Models
-from deltafin.tiers.names import ALIASES, short_name
+from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.names.origin import ALIASES, short_name
 from deltafin.warmer.traces import Ids, Records
 
 MOST_USES = 1_500_000

@@ -114,7 +114,7 @@ def _prompt(text: str | None, may_be_blank: bool = False, may_be_absent: bool = 
     if text is None and is_pooled():
         raise InputError("`mlx.launch` never ends standard input: give the prompt as an argument.")
     if text is None and sys.stdin and not sys.stdin.isatty():
-        from deltafin.tiers.text_files import decode_text
+        from deltafin.tiers.system.files import decode_text
 
         # The last line break belongs to `echo` or the editor, not to the prompt.
         text = decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")

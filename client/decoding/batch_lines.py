@@ -12,7 +12,7 @@ import xxhash
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import OPENAI_EFFORTS
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.text_files import decode_text
+from deltafin.tiers.system.files import decode_text
 
 CHAT_FIELDS = "messages", "tools", "effort", "tool_choice", "response_format"
 OPTIONS = "max_new", "think_budget", "temperature", "top_p", "seed", "stop", "logprobs"

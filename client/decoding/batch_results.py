@@ -11,7 +11,7 @@ from typing import Any, Self
 import msgspec
 
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.files import (
+from deltafin.tiers.system.files import (
     NewerFormatError,
     check_version,
     open_private,

@@ -11,20 +11,14 @@ import numpy as np
 from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
 
-from deltafin.client.decoding.draft_weights import (
-    Matrix,
-    attend,
-    extend,
-    load_tensors,
-    new_history,
-)
+from deltafin.client.decoding.draft_weights import Matrix, attend, extend, load_tensors, new_history
 from deltafin.client.families.configs import with_rotary_keys
 from deltafin.client.kernels.backend import Backend
 from deltafin.client.kernels.caches import Cache, History
 from deltafin.client.leases import Array
 from deltafin.client.planning import Footprint
 from deltafin.client.text.tokenizer import load_tokenizer
-from deltafin.tiers.layouts.layout import count
+from deltafin.tiers.catalog.layouts.layout import count
 
 MODULES = {name: name for name in ("granite", "llama", "qwen2", "qwen3")} | {"mistral": "llama"}
 """By `model_type`, the module of mlx-lm. All have one shape of attention."""

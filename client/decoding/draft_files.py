@@ -10,15 +10,15 @@ from typing import Any
 
 from deltafin.client.observer import Observer
 from deltafin.daemon.settings import Settings, hub_token
-from deltafin.tiers import headers
+from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.files import PARTIAL, atomic_file, private_folder, sync, sync_folder
-from deltafin.tiers.folder import Folder
-from deltafin.tiers.locks import try_lock
-from deltafin.tiers.models import SMALL_FILES, parse_config
-from deltafin.tiers.names import Hub, Origin
-from deltafin.tiers.remote import Repo
+from deltafin.tiers.folders.folder import Folder
+from deltafin.tiers.installed.registry import SMALL_FILES, parse_config
+from deltafin.tiers.names.origin import Hub, Origin
+from deltafin.tiers.remote.hub import Repo
 from deltafin.tiers.sizes import MIB, format_size
+from deltafin.tiers.system.files import PARTIAL, atomic_file, private_folder, sync, sync_folder
+from deltafin.tiers.system.locks import try_lock
 
 DSPARK = "Inferact/Kimi-K3-DSpark"
 REVISIONS = {DSPARK: "cf6b8244620e7ea4b0651d214f28e89eac75bed6"}
@@ -38,7 +38,7 @@ class Found:
     def shards(self) -> dict[str, int]:
         """The size of each file of weights."""
         sizes = {}
-        for shard in headers.list_shards(self.source, lambda _: True):
+        for shard in safetensors.list_shards(self.source, lambda _: True):
             if (size := self.source.size(shard)) is None:
                 raise ModelError(
                     f"{self.name} lacks {shard}: name a whole checkpoint with safetensors weights."
@@ -99,7 +99,7 @@ def _copy_of(repo: str, settings: Settings) -> Path | None:
             return None
         # That cache often holds only some of a repo's files.
         folder = Folder(Path(config).parent)
-        has_weights = all(map(folder.size, headers.list_shards(folder, lambda _: True)))
+        has_weights = all(map(folder.size, safetensors.list_shards(folder, lambda _: True)))
         has_text = repo == DSPARK or folder.size("tokenizer.json")
     except (ModelError, OSError, ValueError):
         return None
@@ -130,7 +130,7 @@ def _download(repo: Repo, shards: dict[str, int], target: Path, observer: Observ
             _download_shard(repo, shard, size, staging / shard, step)
     finally:
         observer.progress(label, total, total)
-    for name in ("config.json", headers.INDEX_FILE, *SMALL_FILES):
+    for name in ("config.json", safetensors.INDEX_FILE, *SMALL_FILES):
         if (data := repo.small_file(name)) is not None:
             with atomic_file(staging / name) as file:
                 file.write(data)

@@ -12,8 +12,8 @@ from deltafin.client.leases import Array
 from deltafin.client.observer import Observer
 from deltafin.client.passes import Step
 from deltafin.client.session import Session
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.names import Origin, short_name
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.names.origin import Origin, short_name
 from deltafin.tiers.sizes import format_size
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from deltafin.client.kernels.backend import Backend, Rows, Weight, row_slices, to_numpy
 from deltafin.client.kernels.caches import History
 from deltafin.client.leases import Slot
-from deltafin.tiers import headers
+from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.folder import Folder
+from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.sizes import MIB
 
 PIECE = 32 * MIB
@@ -23,8 +23,8 @@ def load_tensors(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
     """The tensors of those names, with vectors in float32. No others are read."""
     checkpoint = Folder(folder)
     tensors: dict[str, mx.array] = {}
-    for shard in headers.list_shards(checkpoint, shapes.__contains__):
-        headers.read_header(checkpoint, shard, 0)  # MLX would not say what is wrong with it.
+    for shard in safetensors.list_shards(checkpoint, shapes.__contains__):
+        safetensors.read_header(checkpoint, shard, 0)  # MLX would not say what is wrong with it.
         loaded: Any = mx.load(str(folder / shard), format="safetensors")
         tensors |= loaded
     for name, shape in shapes.items():

@@ -25,9 +25,9 @@ from deltafin.client.decoding.ngram import NgramDrafter
 from deltafin.client.engine import Engine
 from deltafin.client.families import FAMILIES
 from deltafin.tiers.errors import InputError, ModelError
-from deltafin.tiers.install import Install
-from deltafin.tiers.models import Models
-from deltafin.tiers.names import ALIASES, Origin, find_origin, short_name
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.names.origin import ALIASES, Origin, find_origin, short_name
 from deltafin.tiers.sizes import format_size
 
 LARGEST = 10_000_000_000

@@ -15,13 +15,7 @@ import numpy as np
 from mlx_lm.models.rope_utils import initialize_rope
 
 from deltafin.client.decoding.draft_model import likeliest
-from deltafin.client.decoding.draft_weights import (
-    Matrix,
-    attend,
-    extend,
-    load_tensors,
-    new_history,
-)
+from deltafin.client.decoding.draft_weights import Matrix, attend, extend, load_tensors, new_history
 from deltafin.client.decoding.drafter import Guess
 from deltafin.client.engine import Engine
 from deltafin.client.kernels.backend import Activation

@@ -10,8 +10,8 @@ import msgspec
 from deltafin.client.decoding.saved_files import prepare_folder
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.files import NewerFormatError, read_record, write_record
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.files import NewerFormatError, read_record, write_record
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.reply import Reply

@@ -19,14 +19,14 @@ import numpy as np
 import xxhash
 
 from deltafin.client.decoding.saved_pieces import Contents, SavedPiece
-from deltafin.tiers.files import (
+from deltafin.tiers.drives.volumes import keep_out_of_backups
+from deltafin.tiers.system.files import (
     PARTIAL,
     NewerFormatError,
     atomic_file,
     check_version,
     private_folder,
 )
-from deltafin.tiers.volumes import keep_out_of_backups
 
 VERSION = 1
 SUFFIX = ".state"

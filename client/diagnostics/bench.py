@@ -15,14 +15,14 @@ from deltafin.client.diagnostics.profile import Phase
 from deltafin.client.model import Model, load_with
 from deltafin.client.observer import Observer
 from deltafin.daemon.settings import Settings
-from deltafin.tiers import volumes
 from deltafin.tiers.census import Holding, survey
-from deltafin.tiers.drives import Drives
+from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives.drive_set import Drives
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import is_hosted
-from deltafin.tiers.install import Install
-from deltafin.tiers.names import Origin, is_repo, short_name
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.names.origin import Origin, is_repo, short_name
 from deltafin.tiers.sizes import format_size
 
 DRIVE_S, MEMORY_S, WARM_S, DECODE_S = 2.0, 1.0, 5.0, 10.0

@@ -22,9 +22,10 @@ from deltafin.client.service import installed_service, possible_service
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.settings import Settings, find_home, load_settings, require_true_float32
-from deltafin.tiers import machine, memory
 from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.memory import segment as memory
 from deltafin.tiers.sizes import GIB, MIB, format_size
+from deltafin.tiers.system import machine
 
 SEGMENT = 128 * MIB  # More than a container's /dev/shm often holds.
 FEWEST_FILES = 1024

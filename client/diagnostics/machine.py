@@ -6,8 +6,8 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from deltafin.tiers.machine import read_memory, usable_cores
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.system.machine import read_memory, usable_cores
 
 PACKAGES = ("deltafin", "mlx", "mlx-lm", "numpy", "pyzmq")
 

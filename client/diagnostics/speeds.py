@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.tiers import huge_pages
-from deltafin.tiers.direct import DirectFile
-from deltafin.tiers.guard import Guard, start
-from deltafin.tiers.machine import read_memory, usable_cores
+from deltafin.tiers.drives.volumes import READERS
+from deltafin.tiers.memory import huge_pages
 from deltafin.tiers.sizes import GIB, MIB
-from deltafin.tiers.volumes import READERS
+from deltafin.tiers.system.direct_io import DirectFile
+from deltafin.tiers.system.hung_calls import Guard, start
+from deltafin.tiers.system.machine import read_memory, usable_cores
 
 BLOCK = 16 * MIB
 MOST_FILES = 4096

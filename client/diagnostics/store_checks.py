@@ -13,15 +13,15 @@ from deltafin.client.jobs import open_request
 from deltafin.client.service_files import PROXIES
 from deltafin.client.state import Lookout
 from deltafin.daemon.settings import Settings, daemon_environment
-from deltafin.tiers import volumes
-from deltafin.tiers.direct import ALIGNMENT, DirectFile
-from deltafin.tiers.drives import Drives
+from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives.drive_set import Drives
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.files import PARTIAL
-from deltafin.tiers.models import Models
-from deltafin.tiers.names import ALIASES, REVISIONS, Origin, short_name
-from deltafin.tiers.remote import Repo
+from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.names.origin import ALIASES, REVISIONS, Origin, short_name
+from deltafin.tiers.remote.hub import Repo
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile
+from deltafin.tiers.system.files import PARTIAL
 
 
 def check_direct_io(settings: Settings, scratch: Path) -> Iterator[Finding]:

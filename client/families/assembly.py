@@ -12,8 +12,8 @@ from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
 from deltafin.client.blocks.parts import Parts
 from deltafin.client.kernels.backend import to_numpy
 from deltafin.client.stored import fits, floats_of, weight_in
+from deltafin.tiers.catalog.quantized import companions_of
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.quantized import companions_of
 
 Sources = Callable[[str], list[str]]
 """The checkpoint's matrices that make up the module at a path, one below the other."""

@@ -13,7 +13,7 @@ from deltafin.client.kernels.backend import Activation, Expert
 from deltafin.client.leases import Array
 from deltafin.client.stored import weight_in
 from deltafin.client.text.harmony_chat import HarmonyChat
-from deltafin.tiers.layouts.layout import count
+from deltafin.tiers.catalog.layouts.layout import count
 
 _LIMIT, _ALPHA = 7.0, 1.702
 

@@ -7,7 +7,7 @@ from mlx_lm.models import mixtral
 from deltafin.client.families import rotary
 from deltafin.client.families.family import Family
 from deltafin.client.text.template_chat import OneSystemChat
-from deltafin.tiers.layouts.layout import count
+from deltafin.tiers.catalog.layouts.layout import count
 
 
 def _stock(config: dict[str, Any]) -> Any:

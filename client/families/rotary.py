@@ -25,7 +25,7 @@ from deltafin.client.families.splitting import named
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.leases import Array
 from deltafin.client.planning import Footprint
-from deltafin.tiers.layouts.layout import count
+from deltafin.tiers.catalog.layouts.layout import count
 
 
 @dataclass(frozen=True)

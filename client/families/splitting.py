@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from deltafin.client.kernels.backend import Expert, Weight
 from deltafin.client.leases import Array
 from deltafin.client.stored import weight_in
-from deltafin.tiers.layouts.layout import GLU
+from deltafin.tiers.catalog.layouts.layout import GLU
 
 # The gate's rows above the up projection's, and then down: in Granite, and in transformers 5.
 _FUSED = {"input_linear.weight": "output_linear.weight", "gate_up_proj": "down_proj"}

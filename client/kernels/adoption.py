@@ -15,9 +15,9 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.leases import Array
-from deltafin.tiers import memory
+from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.payload import SLOT_MULTIPLE
+from deltafin.tiers.memory import segment as memory
 
 SLOT = 4 * SLOT_MULTIPLE
 TIMEOUT_S = 30.0

@@ -19,7 +19,7 @@ from deltafin.client.kernels.backend import (
     to_mlx,
 )
 from deltafin.client.leases import Array, Slot
-from deltafin.tiers.payload import SLOT_MULTIPLE
+from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 
 TOLERANCE = 5e-5
 """Of the largest value. Float32 is within 1e-6 here, and TF32 is off by over 2e-4."""

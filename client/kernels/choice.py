@@ -14,8 +14,8 @@ from deltafin.client.kernels.pending import Pending
 from deltafin.client.kernels.upload import Upload
 from deltafin.client.leases import Array, Slot
 from deltafin.client.observer import Observer
-from deltafin.tiers.machine import usable_cores
 from deltafin.tiers.sizes import MIB
+from deltafin.tiers.system.machine import usable_cores
 
 MLX_CACHE = 128 * MIB
 CUDA_CACHE = 512 * MIB

@@ -17,8 +17,8 @@ import numpy as np
 from deltafin.client.kernels import cuda
 from deltafin.client.kernels.adoption import SLOT, Adoption
 from deltafin.client.leases import Array, Slot
-from deltafin.tiers import memory
 from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.memory import segment as memory
 
 BLOCKS, THREADS = 32, 512
 """Enough reads under way to fill the link, on few enough blocks to leave the device free."""

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from deltafin.client.session import Session
-from deltafin.tiers.catalog import CATALOG, Catalog, Kind
+from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.errors import ModelError
 
 SAMPLED_EXPERTS = 512

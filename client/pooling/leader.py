@@ -30,7 +30,7 @@ from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import ID
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError, PoolError
-from deltafin.tiers.hosts import is_hosted
+from deltafin.tiers.names.addresses import is_hosted
 
 
 class LeadingSession(Session):

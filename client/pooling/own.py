@@ -11,8 +11,8 @@ from deltafin.client.kernels.backend import Rows
 from deltafin.client.leases import Array
 from deltafin.client.pooling.orders import Apply, LookUp, Multiply
 from deltafin.daemon.protocol.routes import ID
-from deltafin.tiers.catalog import Indices, Kind
-from deltafin.tiers.owners import owners
+from deltafin.tiers.catalog.owners import owners
+from deltafin.tiers.catalog.units import Indices, Kind
 
 Product = Multiply | LookUp | Apply
 

@@ -7,7 +7,7 @@ import msgspec
 
 from deltafin.daemon.settings import launch_variables
 from deltafin.tiers.errors import PoolError
-from deltafin.tiers.host_share import HostShare
+from deltafin.tiers.names.host_share import HostShare
 
 LEADER = 1
 

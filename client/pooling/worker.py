@@ -29,7 +29,7 @@ from deltafin.daemon.protocol import Refused, Urgency
 from deltafin.daemon.protocol.routes import ID
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DeltafinError, PoolError
-from deltafin.tiers.names import Origin, short_name
+from deltafin.tiers.names.origin import Origin, short_name
 
 PROGRESS_EVERY_S = 15.0
 COPIES = 4

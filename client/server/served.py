@@ -23,8 +23,8 @@ from deltafin.client.text.chat import OPENAI_EFFORTS, ChatRequest, fitted_effort
 from deltafin.client.text.conversation import read_conversation
 from deltafin.client.text.k3_chat import K3Chat
 from deltafin.tiers.errors import InputError, ModelError
-from deltafin.tiers.hosts import plain_name
-from deltafin.tiers.names import short_name
+from deltafin.tiers.names.addresses import plain_name
+from deltafin.tiers.names.origin import short_name
 
 if TYPE_CHECKING:
     from deltafin.client.engine import Engine

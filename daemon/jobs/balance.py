@@ -7,15 +7,15 @@ import numpy as np
 
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.model import Model
-from deltafin.tiers.copies import Copies
-from deltafin.tiers.drive import Drive
+from deltafin.tiers.catalog.owners import owned_by
+from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.drives.drive import Drive
+from deltafin.tiers.drives.placement import Site, place
+from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.host_share import WHOLE, HostShare
-from deltafin.tiers.owners import owned_by
-from deltafin.tiers.payload import Mask
-from deltafin.tiers.placement import Site, place
-from deltafin.tiers.repo_source import RepoSource
-from deltafin.tiers.volumes import READERS
+from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.sources.repo import RepoSource
 
 
 class Placement:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from deltafin.tiers.catalog import Catalog, Extent
-from deltafin.tiers.payload import Starts
+from deltafin.tiers.catalog.payload import Starts
+from deltafin.tiers.catalog.units import Catalog, Extent
 from deltafin.tiers.sizes import MIB
 
 BATCH_BYTES = 36 * MIB  # Two of K3's experts. An interruption costs the batches under way.

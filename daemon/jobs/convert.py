@@ -8,11 +8,11 @@ from pathlib import Path
 
 from deltafin.daemon.jobs.job import MOST_NAMED, Job
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.files import PARTIAL, atomic_file
-from deltafin.tiers.imports import Import
-from deltafin.tiers.repo_source import RepoSource
-from deltafin.tiers.spans import Span, read_spans
-from deltafin.tiers.upstream import EXPERTS, Upstream
+from deltafin.tiers.folders.aligned_reads import Span, read_spans
+from deltafin.tiers.folders.upstream import EXPERTS, Upstream
+from deltafin.tiers.sources.imported import Import
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.system.files import PARTIAL, atomic_file
 
 WORKERS = 2
 

@@ -8,10 +8,10 @@ from functools import partial
 
 from deltafin.daemon.jobs.batches import BATCH_BYTES, Batch, batches
 from deltafin.daemon.jobs.job import Job
-from deltafin.tiers.drive import Drive
+from deltafin.tiers.catalog.payload import Starts
+from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.payload import Starts
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.sources.repo import RepoSource
 
 WORKERS = 6
 YIELD_S = 0.1

@@ -7,10 +7,10 @@ from deltafin.daemon.jobs.balance import Placement, spare_experts
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
-from deltafin.tiers.drive import MARKER, Drive
+from deltafin.tiers.drives.drive import MARKER, Drive
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_need, format_size
+from deltafin.tiers.sources.repo import RepoSource
 
 
 def change_drives(job: Job, request: ChangeDrives) -> Done:

@@ -15,13 +15,14 @@ from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.model import Model
-from deltafin.tiers import guard, payload
-from deltafin.tiers.catalog import Catalog, Extent
+from deltafin.tiers.catalog import payload
+from deltafin.tiers.catalog.payload import Mask, Starts
+from deltafin.tiers.catalog.units import Catalog, Extent
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.int8_source import is_begun
-from deltafin.tiers.payload import Mask, Starts
-from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import MIB
+from deltafin.tiers.sources.int8 import is_begun
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.system import hung_calls
 
 LABEL = "Comparing with the hub's hashes"
 AHEAD = 4
@@ -97,7 +98,7 @@ def _in_order(
     """Each extent's bytes, good until the next. The next units are read meanwhile."""
     runs = [(unit, list(run)) for unit, run in itertools.groupby(shard.extents, lambda e: e[1])]
     slots = [memoryview(mmap.mmap(-1, slot_size)) for _ in range(AHEAD)]
-    reads = (guard.start(partial(load, run[0], slot)) for run, slot in zip(runs, cycle(slots)))
+    reads = (hung_calls.start(partial(load, run[0], slot)) for run, slot in zip(runs, cycle(slots)))
     pending = deque(itertools.islice(reads, AHEAD))
     for (_, run), slot in zip(runs, cycle(slots)):
         starts = pending.popleft().result()

@@ -14,8 +14,8 @@ from deltafin.daemon.protocol.warm import Warm
 from deltafin.daemon.settings import hub_token
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.home import Home
-from deltafin.tiers.models import Models
-from deltafin.tiers.names import ALIASES
+from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.names.origin import ALIASES
 from deltafin.warmer.idleness import QUIET_S, Activity, Sensors, Wish, read_wish
 from deltafin.warmer.plan import make_plan
 

@@ -16,19 +16,18 @@ from deltafin.daemon.jobs.sampling import (
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, ForgetImport, Import
 from deltafin.daemon.protocol.opening import Open
-from deltafin.tiers import imports
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.default import set_default
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, ModelError, SlotHeld, StoreError
-from deltafin.tiers.folder import Folder
-from deltafin.tiers.guard import Guard
-from deltafin.tiers.install import Imported
-from deltafin.tiers.models import parse_config
-from deltafin.tiers.names import REVISIONS, Origin, short_name
-from deltafin.tiers.remote import Repo
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.folders.folder import Folder
+from deltafin.tiers.folders.upstream import Inventory, Upstream, times
+from deltafin.tiers.installed.install import Imported
+from deltafin.tiers.installed.registry import parse_config, set_default
+from deltafin.tiers.names.origin import REVISIONS, Origin, short_name
+from deltafin.tiers.remote.hub import Repo
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.upstream import Inventory, Upstream, times
+from deltafin.tiers.sources import imported
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.system.hung_calls import Guard
 
 UPSTREAM_NOTE = (
     "Tokens can differ from upstream Deltafin's, which applies K3's A_log per channel; "
@@ -106,7 +105,7 @@ def _join(job: Job, request: Import) -> Done:
         if not is_vouched:
             raise
         lines.append(f"No samples were compared with the hub: {error}")
-    found = imports.Import.of(record, model.catalog, source.copies.ledger)
+    found = imported.Import.of(record, model.catalog, source.copies.ledger)
     if not found.mask().any():
         raise Foreign(" ".join([f"{folder} has no usable weights of {name}.", *lines]))
 
@@ -134,7 +133,7 @@ def _join(job: Job, request: Import) -> Done:
     return Done(lines, model=model.manifest.name)
 
 
-def _summary(model: Model, source: RepoSource, found: imports.Import) -> str:
+def _summary(model: Model, source: RepoSource, found: imported.Import) -> str:
     catalog, mask = model.catalog, found.mask()
     experts, missing = catalog.of_kind(Kind.EXPERT), int(catalog.sizes @ ~source.local())
     rest = f" The other {format_size(missing)} come with `deltafin setup`, or when needed."

@@ -9,14 +9,14 @@ import numpy as np
 from deltafin.daemon.jobs.job import MOST_NAMED, Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done
-from deltafin.tiers import payload
-from deltafin.tiers.catalog import Indices
-from deltafin.tiers.drive import Drive
+from deltafin.tiers.catalog import payload
+from deltafin.tiers.catalog.payload import Starts
+from deltafin.tiers.catalog.units import Indices
+from deltafin.tiers.drives.drive import Drive
+from deltafin.tiers.drives.volumes import Space
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.int8_source import Int8Source, is_begun, is_built
-from deltafin.tiers.payload import Starts
 from deltafin.tiers.sizes import format_need, format_size
-from deltafin.tiers.volumes import Space
+from deltafin.tiers.sources.int8 import Int8Source, is_begun, is_built
 
 MOST_WORKERS = 4
 """Each holds up to three units outside the cache."""

@@ -14,8 +14,8 @@ from deltafin.daemon.opening import Opener
 from deltafin.daemon.protocol import Opening, Progress, Reply
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
-from deltafin.tiers.names import Hub
-from deltafin.tiers.retries import Unreachable
+from deltafin.tiers.names.origin import Hub
+from deltafin.tiers.remote.retries import Unreachable
 
 MOST_NAMED = 20
 """Of the problems that a job found."""

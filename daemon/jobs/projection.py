@@ -1,6 +1,6 @@
 """Projects a token's seconds from the bytes that it has to read. No I/O."""
 
-from deltafin.tiers.catalog import Catalog, Kind
+from deltafin.tiers.catalog.units import Catalog, Kind
 
 
 def seconds_per_token(

@@ -8,15 +8,15 @@ import numpy as np
 
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.model import Model
-from deltafin.tiers import imports
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog.safetensors import read_header
+from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.folder import Folder
-from deltafin.tiers.guard import Guard
-from deltafin.tiers.headers import read_header
-from deltafin.tiers.install import Imported
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.folders.folder import Folder
+from deltafin.tiers.installed.install import Imported
 from deltafin.tiers.sizes import KIB
+from deltafin.tiers.sources import imported
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.system.hung_calls import Guard
 
 SAMPLES = 4
 SAMPLE = KIB
@@ -93,7 +93,7 @@ def _places(folder: Folder, file: str, size: int) -> list[tuple[int, int]]:
 def differing_units(job: Job, model: Model, source: RepoSource, record: Imported) -> list[int]:
     """Those of a few that differ from the hub's."""
     catalog, repo = model.catalog, source.repo(job.hub)
-    found = imports.Import.of(record, catalog, source.copies.ledger)
+    found = imported.Import.of(record, catalog, source.copies.ledger)
     held, slot = np.flatnonzero(found.mask()), job.buffer(model.slot_size)
     units = [int(part[0]) for part in np.array_split(held, 2 * SAMPLES) if len(part)]
     differing = []

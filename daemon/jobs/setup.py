@@ -14,12 +14,12 @@ from deltafin.daemon.jobs.setup_plan import Planned, plan_setup, wanted_layers
 from deltafin.daemon.jobs.setup_speed import project
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
-from deltafin.tiers import guard
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.default import set_default
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.installed.registry import set_default
 from deltafin.tiers.sizes import format_need, format_size
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.system import hung_calls
 
 FOLLOW_S = 0.05
 
@@ -156,7 +156,7 @@ def _fetch(
         return None if agrees else f"{shard.name} cannot be compared with a hash from the hub."
 
     repaired: list[str] = []
-    results = guard.start(lambda: [check(shard) for shard in shards])
+    results = hung_calls.start(lambda: [check(shard) for shard in shards])
     store = onto(source, planned.placement.drives_of)
     is_spine = ~catalog.is_of(Kind.EXPERT)
     try:

@@ -8,16 +8,16 @@ from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.balance import Placement, spare_experts
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
-from deltafin.tiers import volumes
-from deltafin.tiers.catalog import Indices, Kind
-from deltafin.tiers.drive import Drive
+from deltafin.tiers.catalog.owners import installed_for
+from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.catalog.units import Indices, Kind
+from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.int8_source import is_begun
-from deltafin.tiers.models import MANIFEST
-from deltafin.tiers.owners import installed_for
-from deltafin.tiers.payload import Mask
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.installed.registry import MANIFEST
 from deltafin.tiers.sizes import format_need
+from deltafin.tiers.sources.int8 import is_begun
+from deltafin.tiers.sources.repo import RepoSource
 
 CAP_SHARE = 0.75
 """Of the room for experts, by default: a cache must not quietly fill a disk."""

@@ -12,13 +12,13 @@ from deltafin.daemon.jobs.setup_plan import Planned
 from deltafin.daemon.model import Model
 from deltafin.daemon.planner import headroom
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
-from deltafin.tiers.catalog import Catalog, Kind
-from deltafin.tiers.drive import Drive
-from deltafin.tiers.int8_source import is_built
-from deltafin.tiers.machine import read_memory
-from deltafin.tiers.payload import Mask
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.catalog.units import Catalog, Kind
+from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.sizes import GIB, MIB
+from deltafin.tiers.sources.int8 import is_built
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.system.machine import read_memory
 
 LINK_SAMPLE = 2 * MIB
 LINK_SAMPLE_S = 1.0

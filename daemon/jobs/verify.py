@@ -6,12 +6,12 @@ from deltafin.daemon.jobs import hashes, int8
 from deltafin.daemon.jobs.job import MOST_NAMED, Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.owners import installed_for
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.int8_source import is_begun
-from deltafin.tiers.owners import installed_for
-from deltafin.tiers.repo_source import RepoSource
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.sources.int8 import is_begun
+from deltafin.tiers.sources.repo import RepoSource
 
 
 def verify(job: Job, request: Verify) -> Done:

@@ -12,9 +12,9 @@ from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.model import Model
 from deltafin.daemon.protocol import Done
 from deltafin.daemon.protocol.warm import Warm
+from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.errors import DaemonError, StoreError
-from deltafin.tiers.payload import Starts
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.sources.repo import RepoSource
 
 CHAT_LINGERS_S = 2.0
 

@@ -4,7 +4,7 @@ import msgspec
 
 from deltafin.tiers import errors
 from deltafin.tiers.home import Home
-from deltafin.tiers.locks import is_locked
+from deltafin.tiers.system.locks import is_locked
 
 RELEASE = "0.1.0"
 """The package's version. Reading its metadata would make every command slower."""

@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import BinaryIO
 
-from deltafin.tiers.locks import try_lock
+from deltafin.tiers.system.locks import try_lock
 
 
 def new_identity() -> str:

@@ -7,7 +7,7 @@ import msgspec
 from deltafin.daemon.protocol.base import Count, Message
 from deltafin.daemon.protocol.opening import Open
 from deltafin.daemon.protocol.warm import Warm
-from deltafin.tiers.host_share import WHOLE, HostShare
+from deltafin.tiers.names.host_share import WHOLE, HostShare
 
 EVERY_MODEL = "*"
 

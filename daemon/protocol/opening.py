@@ -1,8 +1,8 @@
 """The messages that open a model."""
 
 from deltafin.daemon.protocol.base import Message
-from deltafin.tiers.host_share import WHOLE, HostShare
-from deltafin.tiers.names import Hub
+from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.names.origin import Hub
 
 
 class Open(Message, frozen=True):

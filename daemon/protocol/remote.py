@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from deltafin.daemon.protocol.base import Count, Message, Refused, Unknown
-from deltafin.tiers.hosts import LONGEST_NAME
+from deltafin.tiers.names.addresses import LONGEST_NAME
 from deltafin.tiers.sizes import KIB
 
 LARGEST_REMOTE_REQUEST = 2 * KIB

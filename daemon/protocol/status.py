@@ -4,7 +4,7 @@ import msgspec
 
 from deltafin.daemon.protocol.base import Message
 from deltafin.daemon.protocol.jobs import JobState
-from deltafin.tiers.health import Health
+from deltafin.tiers.drives.health import Health
 
 
 class Status(Message, frozen=True):

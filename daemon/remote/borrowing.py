@@ -13,32 +13,26 @@ import numpy as np
 import xxhash
 
 from deltafin.daemon.protocol import Unknown
-from deltafin.daemon.protocol.remote import (
-    FetchFile,
-    FetchUnit,
-    Look,
-    Offer,
-    Parcel,
-)
+from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Offer, Parcel
 from deltafin.daemon.remote.keys import Keys
 from deltafin.daemon.remote.line import Connection, Line
-from deltafin.tiers import payload
-from deltafin.tiers.catalog import CATALOG, Catalog
+from deltafin.tiers.catalog import payload
+from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.payload import Mask, Starts
+from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.files import (
+from deltafin.tiers.installed.registry import SMALL_FILES, VERSION, Manifest, parse_config
+from deltafin.tiers.names.addresses import answers_to, split_hosted
+from deltafin.tiers.names.origin import Hub
+from deltafin.tiers.sizes import GIB
+from deltafin.tiers.sources.source import Loaded, Tier
+from deltafin.tiers.system.files import (
     NewerFormatError,
     atomic_file,
     private_folder,
     read_record,
     write_record,
 )
-from deltafin.tiers.hosts import answers_to, split_hosted
-from deltafin.tiers.layouts import layout_for
-from deltafin.tiers.models import SMALL_FILES, VERSION, Manifest, parse_config
-from deltafin.tiers.names import Hub
-from deltafin.tiers.payload import Mask, Starts
-from deltafin.tiers.sizes import GIB
-from deltafin.tiers.sources import Loaded, Tier
 
 CONFIG = "config.json"
 FILES = (CATALOG, CONFIG, *SMALL_FILES)

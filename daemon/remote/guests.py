@@ -10,7 +10,7 @@ from deltafin.daemon.opening import NO_HUB
 from deltafin.daemon.protocol.remote import Offer
 from deltafin.daemon.remote.listener import Caller, Shipment
 from deltafin.daemon.share import Share
-from deltafin.tiers.names import Hub
+from deltafin.tiers.names.origin import Hub
 
 
 @dataclass(eq=False)

@@ -13,8 +13,8 @@ from deltafin.daemon.remote.keys import Keys, invitation
 from deltafin.daemon.remote.lending import Lender
 from deltafin.daemon.remote.listener import Listener
 from deltafin.daemon.remote.network import resolve
-from deltafin.tiers import guard
 from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.system import hung_calls
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Hosting:
             self._try(lambda _: finding.result())
         elif self.address and not finding and now > self._retry_at:
             # On a thread, since a name can take seconds to fail, and this host's clients wait.
-            self._finding = guard.start(partial(resolve, self.address))
+            self._finding = hung_calls.start(partial(resolve, self.address))
 
     def report(self) -> ListenerReport | None:
         if not self.lender:

@@ -12,8 +12,8 @@ import zmq
 from zmq.utils import z85
 
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.files import open_private, private_folder, read_record, write_record
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.files import open_private, private_folder, read_record, write_record
 
 VERSION = 1
 

@@ -4,8 +4,8 @@ import socket
 
 import zmq
 
-from deltafin.tiers.hosts import SCHEME
-from deltafin.tiers.machine import usable_cores
+from deltafin.tiers.names.addresses import SCHEME
+from deltafin.tiers.system.machine import usable_cores
 
 MOST_IO_THREADS = 4
 KEEPALIVE_S = 30

@@ -7,15 +7,14 @@ from deltafin.daemon.opening import NO_HUB, Opener
 from deltafin.daemon.protocol import Open
 from deltafin.daemon.protocol.remote import Look, Offer
 from deltafin.daemon.remote.borrowing import FILES
-from deltafin.tiers.default import default_name
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.folder import Folder
+from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import answers_to, plain_name
-from deltafin.tiers.install import Install
-from deltafin.tiers.int8_source import is_built
-from deltafin.tiers.models import Manifest, Models
-from deltafin.tiers.names import ALIASES, short_name
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.registry import Manifest, Models, default_name
+from deltafin.tiers.names.addresses import answers_to, plain_name
+from deltafin.tiers.names.origin import ALIASES, short_name
+from deltafin.tiers.sources.int8 import is_built
 
 
 class Declined(ModelError):

@@ -19,7 +19,7 @@ from benchmarks.measuring import Sampler, fresh_home, run_deltafin, spread, time
 from deltafin.client import ExpertStore, load
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.diagnostics.profile import Profile
-from deltafin.tiers.catalog import CATALOG, Catalog, Kind
+from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.sizes import format_size
 from support.running import Notes
 

@@ -15,8 +15,8 @@ import psutil
 from benchmarks import k3_kernels
 from benchmarks.measuring import fio, fresh_home, spread, timed
 from deltafin.client import load
-from deltafin.tiers.direct import DirectFile
-from deltafin.tiers.memory import Segment
+from deltafin.tiers.memory.segment import Segment
+from deltafin.tiers.system.direct_io import DirectFile
 
 PROMPT = "The drive"
 TOKENS = 6

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.gguf_file import write_gguf
 from benchmarks.measuring import in_process
 from benchmarks.turns import Run, Work
-from deltafin.tiers.machine import usable_cores
+from deltafin.tiers.system.machine import usable_cores
 
 RELEASE = "0.3.38"
 """Of llama-cpp-python, whose source package holds llama.cpp, bindings and the GGUF writer."""

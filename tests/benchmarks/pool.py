@@ -20,13 +20,13 @@ from deltafin.client import load
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.pooling.joining import joined
 from deltafin.client.pooling.places import Place
-from deltafin.tiers import int8
-from deltafin.tiers.catalog import Catalog, Kind
-from deltafin.tiers.cutting import cut
-from deltafin.tiers.headers import Stored
-from deltafin.tiers.host_share import HostShare
-from deltafin.tiers.layouts import layout_for
-from deltafin.tiers.owners import owners
+from deltafin.tiers.catalog import int8
+from deltafin.tiers.catalog.cutting import cut
+from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.owners import owners
+from deltafin.tiers.catalog.safetensors import Stored
+from deltafin.tiers.catalog.units import Catalog, Kind
+from deltafin.tiers.names.host_share import HostShare
 from support import k3_plan
 from support.pool_tracer import by_host
 from support.pools import Hosts

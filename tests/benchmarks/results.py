@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from benchmarks.measuring import spread
-from deltafin.tiers.files import check_version
+from deltafin.tiers.system.files import check_version
 
 VERSION = 1
 

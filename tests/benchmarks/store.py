@@ -16,11 +16,11 @@ from benchmarks.k3_shaped import KINDS
 from benchmarks.measuring import fresh_home, seconds_of, spread
 from deltafin.client.control import start_daemon
 from deltafin.daemon.protocol import Setup
-from deltafin.tiers import volumes
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.names import ALIASES, REVISIONS, Hub
-from deltafin.tiers.remote import Repo
-from deltafin.tiers.shelf import Shelf
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives.unit_files import Shelf
+from deltafin.tiers.names.origin import ALIASES, REVISIONS, Hub
+from deltafin.tiers.remote.hub import Repo
 from support.hub import LocalHub
 from support.hub_files import PublishedFile
 from support.real_granite import find_granite

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import pool
 from benchmarks.projection import Mac, project
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from support.running import catalog_of
 
 

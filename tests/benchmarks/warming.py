@@ -14,7 +14,7 @@ from deltafin.client.jobs import run_job
 from deltafin.daemon.protocol import Open, Setup
 from deltafin.daemon.protocol.warm import Warm
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer.heat import FOLLOWS, HEAT
 from support.hub import LocalHub
 from support.real_granite import find_granite

@@ -20,8 +20,8 @@ import numpy as np
 import psutil
 
 from benchmarks.gguf_file import map_tensors, widen
-from deltafin.tiers.machine import read_memory
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.system.machine import read_memory
 from support.shards import Shard, Tensor, encode, write_json
 
 SHARES = (1 / 4, 1 / 4, 1 / 4, 1 / 8, 1 / 8)

@@ -12,7 +12,7 @@ from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.daemon import opening
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.names import ALIASES
+from deltafin.tiers.names.origin import ALIASES
 from support.running import catalog_of, command, run, run_json, started, wait_until
 from support.stock import stock_greedy
 

@@ -27,7 +27,7 @@ from deltafin.client.state import Lookout
 from deltafin.daemon.protocol.jobs import ChangeDrives, Setup
 from deltafin.daemon.protocol.status import ListenerReport, RemoteReport
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.names import Origin
+from deltafin.tiers.names.origin import Origin
 from support.running import catalog_of, command, run, run_json, started, wait_until
 
 

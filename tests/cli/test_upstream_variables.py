@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from deltafin.cli.deltafin import app
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.text.tokenizer import load_tokenizer
-from deltafin.tiers.names import ALIASES, REVISIONS
+from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.running import slots
 
 pytestmark = pytest.mark.slow

@@ -13,8 +13,8 @@ from deltafin.client.diagnostics import bench, speeds
 from deltafin.client.diagnostics.limits import Decoding, find_limit
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.catalog import CATALOG, Catalog, Kind
-from deltafin.tiers.names import ALIASES
+from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
+from deltafin.tiers.names.origin import ALIASES
 from support.hosts import Host
 
 GB = 10**9

@@ -5,7 +5,7 @@ import pytest
 from deltafin.client import DeltafinError, load
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.text.chat import ChatRequest
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_granite
 from support.running import Notes, catalog_of, slots, wait_until
 from support.stock import stock_greedy

@@ -17,9 +17,10 @@ from deltafin.client.diagnostics import tiny_model
 from deltafin.client.diagnostics.checks import run_check
 from deltafin.client.diagnostics.doctor import CHECKS, examine
 from deltafin.client.diagnostics.finding import from_sentence, without_secrets
-from deltafin.tiers import direct, retries
 from deltafin.tiers.home import Home
-from deltafin.tiers.names import ALIASES
+from deltafin.tiers.names.origin import ALIASES
+from deltafin.tiers.remote import retries
+from deltafin.tiers.system import direct_io
 from support.running import run
 
 
@@ -134,9 +135,9 @@ def test_each_fault_of_the_hub_is_named(home, hub, tiny_granite, tmp_path, monke
 
 def test_a_drive_that_returns_zeros_or_refuses_direct_reads_is_named(home, tmp_path, monkeypatch):
     if sys.platform == "linux":
-        monkeypatch.setattr(direct, "_O_DIRECT", 0)
+        monkeypatch.setattr(direct_io, "_O_DIRECT", 0)
         assert "refuses direct reads" in _only("direct-io", tmp_path).detail
-    monkeypatch.setattr(direct.DirectFile, "read_into", lambda *_: None)
+    monkeypatch.setattr(direct_io.DirectFile, "read_into", lambda *_: None)
     finding = _only("direct-io", tmp_path)
     assert finding.state == "failed" and f"{home.root} gave back other bytes" in finding.detail
     assert list(tmp_path.iterdir()) == []

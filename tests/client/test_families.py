@@ -15,10 +15,10 @@ from deltafin.client.decoding.saved import open_saved
 from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.families import FAMILIES
 from deltafin.client.passes import Step
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.layouts.layout import GLU
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.home import Home
-from deltafin.tiers.layouts import layout_for
-from deltafin.tiers.layouts.layout import GLU
 from support.checkpoints import make_family
 from support.drafting import Eager, knowing
 from support.family_plans import CONFIGS

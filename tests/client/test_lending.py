@@ -23,7 +23,7 @@ from deltafin.client.lending import MOST_COPIES
 from deltafin.client.passes import Step
 from deltafin.client.planning import TRANSFERS
 from deltafin.daemon.protocol import find_daemon
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import GIB
 from support.checkpoints import make_granite
 from support.gpus import lazy_product, lazy_upload, read_late

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.quantized import (
+from deltafin.tiers.catalog.quantized import (
     BITS,
     GROUP_SIZES,
     affine_groupings,
     companions_of,
     resident_bytes,
 )
+from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_family, make_granite, make_k3
 from support.family_plans import CONFIGS
 from support.quantizing import quantize

@@ -15,8 +15,8 @@ from deltafin.client.diagnostics.checks import run_check
 from deltafin.client.installing import install_service, uninstall_service
 from deltafin.client.service import installed_service
 from deltafin.daemon.protocol import find_daemon
-from deltafin.tiers.files import write_record
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.files import write_record
 from support.running import run, slots, wait_until
 from support.service_manager import StandIn
 

@@ -3,7 +3,7 @@
 from deltafin.client.control import ask_daemon, start_daemon
 from deltafin.daemon.protocol import client_locks
 from deltafin.daemon.protocol.client_locks import clear_strays, lock_new_file
-from deltafin.tiers.locks import is_locked
+from deltafin.tiers.system.locks import is_locked
 
 
 def test_a_running_daemon_clears_the_file_of_a_client_that_died_before_it_spoke(home):

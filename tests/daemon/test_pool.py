@@ -8,8 +8,8 @@ from deltafin.daemon.eviction import Eviction
 from deltafin.daemon.leases import Holder, Slot
 from deltafin.daemon.pool import Pool
 from deltafin.daemon.protocol import Urgency
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.names import Hub
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.names.origin import Hub
 
 SPINE, LAYERS, EXPERTS = 12, 4, 8
 KINDS = [Kind.MATRIX] * SPINE + [Kind.EXPERT] * (LAYERS * EXPERTS)

@@ -12,7 +12,7 @@ import pytest
 from deltafin.client import replay
 from deltafin.client.decoding import draft_files
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.names import ALIASES, REVISIONS
+from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support import manual
 from support.checkpoints import make_family, make_granite, make_k3
 from support.draft_models import make_dense, make_dspark

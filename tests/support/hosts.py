@@ -17,7 +17,7 @@ from deltafin.daemon.protocol import Open, find_daemon
 from deltafin.daemon.remote import lending
 from deltafin.daemon.remote.keys import Keys
 from deltafin.tiers.home import Home
-from deltafin.tiers.names import Hub
+from deltafin.tiers.names.origin import Hub
 from support.running import wait_until
 
 PROGRAM = (sys.executable, "-m", __name__)

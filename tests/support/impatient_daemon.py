@@ -3,8 +3,9 @@
 from deltafin.daemon.process import run_daemon
 from deltafin.daemon.server import Options
 from deltafin.daemon.settings import find_home
-from deltafin.tiers import drives, guard
+from deltafin.tiers.drives import drive_set
+from deltafin.tiers.system import hung_calls
 
 if __name__ == "__main__":
-    guard.HANG_S, drives.LOOK_EVERY_S = 1.0, 0.1
+    hung_calls.HANG_S, drive_set.LOOK_EVERY_S = 1.0, 0.1
     run_daemon(find_home(), Options(memory=None))

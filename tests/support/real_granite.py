@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from deltafin.tiers.names import ALIASES
+from deltafin.tiers.names.origin import ALIASES
 
 REPO = ALIASES["granite"]
 REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"

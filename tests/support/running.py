@@ -14,9 +14,9 @@ import numpy as np
 
 from deltafin.client import Observer
 from deltafin.client.diagnostics.profile import Profile
-from deltafin.tiers.folder import Folder
-from deltafin.tiers.models import describe
-from deltafin.tiers.payload import slot_size
+from deltafin.tiers.catalog.payload import slot_size
+from deltafin.tiers.folders.folder import Folder
+from deltafin.tiers.installed.registry import describe
 
 BIN = Path(sys.executable).parent
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from deltafin.daemon.process import run_daemon
 from deltafin.daemon.server import Options
 from deltafin.daemon.settings import find_home
-from deltafin.tiers.machine import MemoryReading
+from deltafin.tiers.system.machine import MemoryReading
 
 TOTAL = 16_000_000_000
 

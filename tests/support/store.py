@@ -10,8 +10,8 @@ from deltafin.daemon.jobs.running import Jobs
 from deltafin.daemon.opening import Opener
 from deltafin.daemon.protocol import Done, Open, Refused, SetupPlan
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
-from deltafin.tiers.names import Origin
-from deltafin.tiers.recognition import recognise
+from deltafin.tiers.installed.recognition import recognise
+from deltafin.tiers.names.origin import Origin
 
 REPO = "test/k3"
 

@@ -6,14 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
-from deltafin.tiers import catalog as catalog_module
-from deltafin.tiers.catalog import Catalog, Kind
+from deltafin.tiers.catalog import units as catalog_module
+from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.payload import slot_size
+from deltafin.tiers.catalog.safetensors import ITEM_SIZES
+from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.folder import Folder, InPlace
-from deltafin.tiers.headers import ITEM_SIZES
-from deltafin.tiers.ledger import Ledger
-from deltafin.tiers.models import describe
-from deltafin.tiers.payload import slot_size
+from deltafin.tiers.folders.folder import Folder, InPlace
+from deltafin.tiers.installed.registry import describe
 from support.checkpoints import make_granite, make_k3
 from support.running import catalog_of
 from support.tensors import edit_header, edit_json, raw_tensors

@@ -3,9 +3,9 @@ import os
 import numpy as np
 import pytest
 
-from deltafin.tiers import mounts
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.home import Home
+from deltafin.tiers.system import mounts
 from deltafin.warmer.routing import Routing
 from deltafin.warmer.trace_writer import TraceWriter
 

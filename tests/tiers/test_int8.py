@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from deltafin.tiers import int8, payload
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.cutting import cut
+from deltafin.tiers.catalog import int8, payload
+from deltafin.tiers.catalog.cutting import cut
+from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.safetensors import Stored
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.headers import Stored
-from deltafin.tiers.layouts import layout_for
 from support import k3_plan
 from support.int8_reference import rounded_spine
 from support.running import catalog_of

@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from deltafin.tiers import huge_pages, machine, memory
 from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.memory import huge_pages
+from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.system import machine
 
 LARGE = 2 * huge_pages.SIZE + 16384
 

@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deltafin.tiers.direct import ALIGNMENT
-from deltafin.tiers.pace import schedule
-from deltafin.tiers.placement import Site, place
+from deltafin.tiers.drives.placement import Site, place
+from deltafin.tiers.drives.throughput import schedule
+from deltafin.tiers.system.direct_io import ALIGNMENT
 
 SPINE, EXPERTS, SIZE = 40, 400, 10
 ALL = np.ones(SPINE + EXPERTS, bool)

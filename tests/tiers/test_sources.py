@@ -11,22 +11,22 @@ import numpy as np
 import pytest
 import urllib3
 
-from deltafin.tiers import retries, web
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.copies import Copies
-from deltafin.tiers.drives import Drives
+from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.payload import slot_size
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.drives.drive_set import Drives
+from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.unit_files import Shelf
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.folder import Folder
+from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.install import Install
-from deltafin.tiers.ledger import Ledger
-from deltafin.tiers.models import Manifest, describe
-from deltafin.tiers.names import Hub
-from deltafin.tiers.payload import slot_size
-from deltafin.tiers.remote import Repo
-from deltafin.tiers.repo_source import RepoSource
-from deltafin.tiers.shelf import Shelf
-from deltafin.tiers.sources import FolderSource
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.registry import Manifest, describe
+from deltafin.tiers.names.origin import Hub
+from deltafin.tiers.remote import http, retries
+from deltafin.tiers.remote.hub import Repo
+from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.sources.source import FolderSource
 from support.hub import FAULTS
 from support.loopback import Answer, LoopbackServer
 from support.running import catalog_of, flip_bit
@@ -59,7 +59,7 @@ class Bench:
 @pytest.fixture
 def bench(hub, tiny_granite, tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "PAUSES", (0.0,) * 3)
-    monkeypatch.setattr(web, "TIMEOUT", urllib3.Timeout(2.0))
+    monkeypatch.setattr(http, "TIMEOUT", urllib3.Timeout(2.0))
     bench = Bench(tiny_granite)
     bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), Hub(hub.url, "secret"))
     bench.drives = Drives(Home(tmp_path))

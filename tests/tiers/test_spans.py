@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from deltafin.tiers.direct import ALIGNMENT
-from deltafin.tiers.payload import EXTENT_ALIGNMENT
+from deltafin.tiers.catalog.payload import EXTENT_ALIGNMENT
+from deltafin.tiers.folders.aligned_reads import Span, follow, plan_read, read_spans
 from deltafin.tiers.sizes import round_up
-from deltafin.tiers.spans import Span, follow, plan_read, read_spans
+from deltafin.tiers.system.direct_io import ALIGNMENT
 
 SIZE = 5 * ALIGNMENT + 123
 

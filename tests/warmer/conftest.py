@@ -2,8 +2,8 @@
 
 import pytest
 
-from deltafin.tiers.folder import Folder
-from deltafin.tiers.models import VERSION, Manifest, Models, describe
+from deltafin.tiers.folders.folder import Folder
+from deltafin.tiers.installed.registry import VERSION, Manifest, Models, describe
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from deltafin.tiers.files import NewerFormatError
+from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer import follows
 from deltafin.warmer.follows import Follows
 from deltafin.warmer.heat import FOLLOWS, HALF_LIFE, HEAT, Heat

@@ -9,7 +9,7 @@ import pytest
 
 from deltafin.client import DeltafinError, replay
 from deltafin.daemon.eviction import Eviction
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer import workload
 from deltafin.warmer.retention import Retention
 from deltafin.warmer.routing import Routing

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.files import NewerFormatError
+from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer import trace_lines, trace_writer
 from deltafin.warmer.heat import count_uses
 from deltafin.warmer.routing import Routing

@@ -13,7 +13,7 @@ from deltafin.client.decoding.saved_files import StateFiles
 from deltafin.client.decoding.saved_pieces import SavedPiece, piece_of
 from deltafin.client.kernels.caches import History, Recurrent
 from deltafin.tiers.home import Home
-from deltafin.tiers.install import Install
+from deltafin.tiers.installed.install import Install
 from support.drafting import Eager, knowing
 from support.running import flip_bit
 

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 from deltafin.client import DeltafinError, load
 from deltafin.client.decoding import draft_files, drafts
 from deltafin.client.decoding.ngram import NgramDrafter
-from deltafin.tiers.names import ALIASES, REVISIONS
+from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.draft_models import eager, make_dense, make_dspark
 from support.running import Notes, flip_bit, run
 from support.tensors import edit_header, edit_json

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from deltafin.client.kernels import _native as native
-from deltafin.tiers.quantized import BITS, GROUP_SIZES
+from deltafin.tiers.catalog.quantized import BITS, GROUP_SIZES
 from support.native import (
     CODES,
     FORMATS,

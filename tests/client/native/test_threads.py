@@ -6,12 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from deltafin.client.kernels import _native as native
-from support.native import (
-    assert_same_bits,
-    make_weight,
-    matmul,
-    normal,
-)
+from support.native import assert_same_bits, make_weight, matmul, normal
 
 
 def test_the_best_variant_is_the_default_and_portable_is_the_last():

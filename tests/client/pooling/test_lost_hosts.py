@@ -19,8 +19,8 @@ from deltafin.client.pooling.watchdog import Ending, Note, Watchdog
 from deltafin.client.session import Session
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import PoolError
-from deltafin.tiers.host_share import HostShare
-from deltafin.tiers.names import Origin
+from deltafin.tiers.names.host_share import HostShare
+from deltafin.tiers.names.origin import Origin
 from support.checkpoints import make_granite
 from support.pools import host_with
 from support.running import catalog_of, command, flip_bit, wait_until

@@ -12,11 +12,11 @@ from deltafin.client.jobs import open_request, run_job
 from deltafin.client.session import Session
 from deltafin.daemon.protocol import Setup
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.owners import owned_by
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
-from deltafin.tiers.host_share import HostShare
-from deltafin.tiers.names import Origin
-from deltafin.tiers.owners import owned_by
+from deltafin.tiers.names.host_share import HostShare
+from deltafin.tiers.names.origin import Origin
 from support.checkpoints import make_family, make_granite
 from support.family_plans import CONFIGS
 from support.pools import TRACER, host_with

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from deltafin.tiers import retries, volumes
+from deltafin.tiers.drives import volumes
+from deltafin.tiers.remote import retries
 from support.store import REPO, Store
 
 

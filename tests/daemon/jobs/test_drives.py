@@ -12,9 +12,9 @@ import pytest
 from deltafin.client import DeltafinError, load
 from deltafin.daemon.jobs import hashes
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
-from deltafin.tiers import pace, volumes
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import survey
+from deltafin.tiers.drives import throughput, volumes
 from support import impatient_daemon
 from support.running import flip_bit, run, run_json, started, wait_until
 from support.stock import stock_greedy
@@ -105,7 +105,7 @@ def test_a_bad_copy_is_healed_from_the_other_drive(store, hub, volume, monkeypat
     store.run(Setup, "stream", drives=[str(volume)])
     hub.stop()
     if is_split:
-        monkeypatch.setattr(pace, "SMALLEST_PART", 4096)
+        monkeypatch.setattr(throughput, "SMALLEST_PART", 4096)
     model, files = store.open(), unit_files(store.home.drive)
     units = [u for u in model.catalog.of_kind(Kind.MATRIX) if model.catalog.sizes[u] > 12000][:2]
     paths, good = [files[model.catalog.key(unit)] for unit in units], contents(store.home.drive)
@@ -113,7 +113,7 @@ def test_a_bad_copy_is_healed_from_the_other_drive(store, hub, volume, monkeypat
         damage(*paths)
         store.warnings.clear()
         for drive in store.opener.drives.all:
-            drive.pace = pace.Pace(1e9)
+            drive.pace = throughput.Pace(1e9)
         assert store.read(units, model) == {"drive": 2}
         assert paths[0].name in store.warnings[0], name
         assert contents(store.home.drive) == good, name

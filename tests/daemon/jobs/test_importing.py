@@ -9,11 +9,11 @@ import pytest
 from deltafin.client import DeltafinError
 from deltafin.daemon.protocol import Open, Remove, Setup, Verify
 from deltafin.daemon.protocol.jobs import ForgetImport
-from deltafin.tiers import imports
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
-from deltafin.tiers.install import Install
-from deltafin.tiers.names import ALIASES, REVISIONS
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.names.origin import ALIASES, REVISIONS
+from deltafin.tiers.sources import imported
 from support.checkpoints import make_k3
 from support.running import catalog_of, flip_bit, run, run_json
 from support.stock import stock_greedy
@@ -208,7 +208,7 @@ def test_convert_changes_only_the_folder_that_it_names(k3, tiny_k3, volume):
 def test_an_import_that_returns_is_read_again_and_one_that_is_gone_can_be_given_up(
     k3, tiny_k3, volume, monkeypatch
 ):
-    monkeypatch.setattr(imports, "RETRY_S", 0)
+    monkeypatch.setattr(imported, "RETRY_S", 0)
     folder = shutil.copytree(tiny_k3, volume / "model")
     k3.import_(folder)
     away = folder.rename(volume / "away")

@@ -20,10 +20,11 @@ from deltafin.daemon.opening import Opener
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers import int8, volumes
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog import int8
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
-from deltafin.tiers.names import find_origin
+from deltafin.tiers.drives import volumes
+from deltafin.tiers.names.origin import find_origin
 from support.int8_reference import rounded_spine, write_rounded
 from support.running import Notes, catalog_of, flip_bit, run, run_json, slots, trace, wait_until
 from support.stock import stock_greedy

@@ -9,8 +9,8 @@ from deltafin.daemon.jobs import int8 as int8_job
 from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.protocol import Setup, Verify
-from deltafin.tiers import int8
-from deltafin.tiers.install import Install
+from deltafin.tiers.catalog import int8
+from deltafin.tiers.installed.install import Install
 from support.running import catalog_of, flip_bit
 from support.store import Store, unit_files
 

@@ -18,10 +18,10 @@ from deltafin.daemon.jobs.job import Job
 from deltafin.daemon.opening import Opener
 from deltafin.daemon.protocol import Setup, SetupPlan, Verify, find_daemon
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers import volumes
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
-from deltafin.tiers.names import Origin
+from deltafin.tiers.drives import volumes
+from deltafin.tiers.names.origin import Origin
 from support.running import catalog_of, command, flip_bit, run, run_json, started, wait_until
 from support.stock import stock_greedy
 from support.tensors import as_bytes, k3_expert, raw_tensors

@@ -6,13 +6,13 @@ import pytest
 
 from deltafin.client import ExpertStore
 from deltafin.daemon.protocol import Setup, Verify
-from deltafin.tiers.catalog import Kind
+from deltafin.tiers.catalog.cutting import Tables
+from deltafin.tiers.catalog.owners import owned_by, owners
+from deltafin.tiers.catalog.safetensors import Stored
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
-from deltafin.tiers.cutting import Tables
 from deltafin.tiers.errors import InputError, ModelError
-from deltafin.tiers.headers import Stored
-from deltafin.tiers.host_share import WHOLE, HostShare
-from deltafin.tiers.owners import owned_by, owners
+from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.warmer.plan import make_plan
 from support.running import catalog_of, run, run_json
 from support.store import REPO, unit_files

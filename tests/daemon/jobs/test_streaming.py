@@ -7,9 +7,9 @@ from deltafin.client import DeltafinError
 from deltafin.daemon.jobs import job
 from deltafin.daemon.jobs.projection import seconds_per_token
 from deltafin.daemon.protocol import Setup
-from deltafin.tiers.catalog import Kind
-from deltafin.tiers.repo_source import RepoSource
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import format_download
+from deltafin.tiers.sources.repo import RepoSource
 from support.running import catalog_of
 from support.store import unit_files
 

@@ -19,7 +19,7 @@ from deltafin.daemon.opening import Opener
 from deltafin.daemon.protocol import Open, Setup, find_daemon
 from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.census import census
-from deltafin.tiers.names import ALIASES, REVISIONS
+from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from deltafin.warmer import idleness
 from deltafin.warmer.idleness import Activity, Sensors, parse_untouched
 from deltafin.warmer.plan import make_plan

@@ -26,7 +26,7 @@ from deltafin.daemon.remote.keys import Keys
 from deltafin.daemon.remote.line import Connection, Lost
 from deltafin.daemon.session import MOST_REPLIES, Session
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.catalog import Catalog
+from deltafin.tiers.catalog.units import Catalog
 from support.hosts import Host
 from support.running import Notes, flip_bit, slots, wait_until
 from support.store import unit_files

@@ -15,7 +15,7 @@ from deltafin.daemon.remote.keys import Keys
 from deltafin.daemon.remote.network import resolve
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import parse_address
+from deltafin.tiers.names.addresses import parse_address
 from support.hosts import bytes_of, opened
 from support.running import wait_until
 

@@ -22,10 +22,10 @@ from deltafin.daemon.remote.keys import Keys
 from deltafin.daemon.remote.listener import Listener
 from deltafin.daemon.remote.offers import choose
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.catalog import Catalog, Kind
+from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.home import Home
-from deltafin.tiers.hosts import plain_name
-from deltafin.tiers.models import Manifest
+from deltafin.tiers.installed.registry import Manifest
+from deltafin.tiers.names.addresses import plain_name
 from support.hosts import Host, Relay, bytes_of, opened
 from support.running import Notes, catalog_of, run_json, slots
 from support.tensors import as_bytes, k3_expert, raw_tensors

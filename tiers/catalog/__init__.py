@@ -1,0 +1,1 @@
+"""How a checkpoint is cut into units, and where each unit's bytes lie."""

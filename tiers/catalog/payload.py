@@ -1,0 +1,46 @@
+"""Where a unit's extents lie in a slot, and their checksum."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from deltafin.tiers.catalog.units import Catalog, Extent
+from deltafin.tiers.sizes import KIB, round_up
+from deltafin.tiers.system.direct_io import ALIGNMENT
+
+EXTENT_ALIGNMENT = 64
+TRAILER_ROOM = 256
+SLOT_MULTIPLE = max(16 * KIB, ALIGNMENT)  # Metal adopts only whole 16 KiB pages.
+
+Mask = npt.NDArray[np.bool_]
+"""A truth for each unit."""
+
+Starts = list[int]
+"""For each extent of a unit, its offset in the slot."""
+
+
+def packed(extents: Sequence[Extent]) -> tuple[Starts, int]:
+    """The starts and the whole length of extents laid one after another, as on a drive."""
+    starts, end = [], 0
+    for extent in extents:
+        starts.append(end)
+        end += round_up(extent.length, EXTENT_ALIGNMENT)
+    return starts, end
+
+
+def slot_size(catalog: Catalog) -> int:
+    """Room for any unit, whether it is read packed with its trailer or in place."""
+    offsets, lengths = catalog.extents["offset"], catalog.extents["length"]
+    in_place = catalog.per_unit(-(-(offsets % ALIGNMENT + lengths) // ALIGNMENT) * ALIGNMENT)
+    stored = catalog.per_unit(lengths + EXTENT_ALIGNMENT) + TRAILER_ROOM
+    return round_up(int(max(in_place.max(), stored.max())), SLOT_MULTIPLE)
+
+
+def checksum(slot: memoryview, starts: Starts, extents: Sequence[Extent]) -> int:
+    """XXH3-64 of the payload, the same whichever tier it came from."""
+    digest = xxhash.xxh3_64()
+    for start, extent in zip(starts, extents, strict=True):
+        digest.update(slot[start : start + extent.length])
+    return digest.intdigest()

@@ -1,0 +1,130 @@
+"""One model's units in one folder: a checked file for each."""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from deltafin.tiers.catalog import payload
+from deltafin.tiers.catalog.payload import Starts
+from deltafin.tiers.catalog.units import Catalog, Extent
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.sizes import round_up
+from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile
+from deltafin.tiers.system.files import PARTIAL, atomic_file, check_version
+
+VERSION = 1
+SUFFIX = ".unit"
+SET_ASIDE = ".bad"
+MOST_FORMS = 8192
+
+# Model, key, digest of the extents, payload length, checksum, version, magic.
+_TRAILER = struct.Struct("<32s32sQQQI8s")
+_MAGIC = b"DELTAFIN"
+
+
+class BadCopyError(StoreError):
+    """A stored unit is not what was written."""
+
+
+class _Form(NamedTuple):
+    """What a unit's file holds, apart from its payload."""
+
+    key: str
+    extents: list[Extent]
+    starts: tuple[int, ...]
+    end: int
+    origin: int
+    """Tells a unit from one of the same key in a catalog that was cut otherwise."""
+
+
+def _form_of(catalog: Catalog, unit: int) -> _Form:
+    extents = catalog.extents_of(unit)
+    starts, end = payload.packed(extents)
+    origin = xxhash.xxh3_64_intdigest(b"".join(struct.pack("<QQQ", *e) for e in extents))
+    return _Form(catalog.key(unit), extents, tuple(starts), end, origin)
+
+
+class Shelf:
+    """The methods take a drive's `root`, since its path can change."""
+
+    def __init__(self, model: str, catalog: Catalog) -> None:
+        self._model = model
+        self._catalog = catalog
+        self._form = lru_cache(MOST_FORMS)(partial(_form_of, catalog))
+
+    def path(self, root: Path, unit: int) -> Path:
+        key = self._form(unit).key
+        # A folder a layer, since exFAT searches a folder from its start for every name.
+        layer, dash, _ = key.partition("-")
+        return root.joinpath(self._model, layer if dash else "ends", f"{key}{SUFFIX}")
+
+    def file_size(self, unit: int) -> int:
+        return self._form(unit).end + _TRAILER.size
+
+    def units(self, root: Path, sweep: bool) -> Iterator[int]:
+        """Those that have a file. `sweep` deletes the half-written files that a crash left."""
+        for folder, _, names in os.walk(root / self._model, onerror=_unless_absent):
+            for name in names:
+                if name in self._units:
+                    yield self._units[name]
+                elif sweep and name.endswith(PARTIAL):
+                    with contextlib.suppress(OSError):
+                        Path(folder, name).unlink()
+
+    def read(self, root: Path, unit: int, slot: memoryview, offset: int, length: int) -> None:
+        """Puts a part of the file at the same, aligned offset of the slot."""
+        size = self.file_size(unit)
+        with DirectFile(self.path(root, unit)) as file:
+            if (found := file.stat().st_size) != size:
+                raise BadCopyError(f"it has {found:,} bytes in place of {size:,}")
+            file.read_into(slot[offset : offset + round_up(length, ALIGNMENT)], offset, length)
+
+    def checked(self, unit: int, slot: memoryview) -> tuple[Starts, int]:
+        """The starts and checksum of a file that was read whole."""
+        form = self._form(unit)
+        starts, end = list(form.starts), form.end
+        checksum = payload.checksum(slot, starts, form.extents)
+        found, expected = bytes(slot[end : end + _TRAILER.size]), self._trailer(unit, checksum)
+        if found != expected:
+            *fields, version, magic = _TRAILER.unpack(found)
+            # A flipped bit can raise the version too, but would leave the rest as it is.
+            if magic == _MAGIC and fields != list(_TRAILER.unpack(expected)[:-2]):
+                check_version(Path(f"{self._catalog.key(unit)}{SUFFIX}"), version, VERSION)
+            raise BadCopyError("its bytes do not match its trailer")
+        return starts, checksum
+
+    def write(self, root: Path, unit: int, data: memoryview, starts: Starts, checksum: int) -> None:
+        path = self.path(root, unit)
+        # Not `parents=True`: a drive that is gone must not be made anew.
+        (root / self._model).mkdir(mode=0o700, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with atomic_file(path, is_durable=False) as file:
+            for start, extent in zip(starts, self._catalog.extents_of(unit), strict=True):
+                file.write(data[start : start + extent.length])
+                file.write(bytes(-extent.length % payload.EXTENT_ALIGNMENT))
+            file.write(self._trailer(unit, checksum))
+        path.with_suffix(SET_ASIDE).unlink(missing_ok=True)
+
+    def set_aside(self, root: Path, unit: int) -> None:
+        path = self.path(root, unit)
+        path.replace(path.with_suffix(SET_ASIDE))
+
+    @cached_property
+    def _units(self) -> dict[str, int]:
+        return {f"{self._catalog.key(unit)}{SUFFIX}": unit for unit in range(len(self._catalog))}
+
+    def _trailer(self, unit: int, checksum: int) -> bytes:
+        key, extents, _, _, origin = self._form(unit)
+        names, length = (self._model.encode(), key.encode()), sum(e.length for e in extents)
+        return _TRAILER.pack(*names, origin, length, checksum, VERSION, _MAGIC)
+
+
+def _unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error

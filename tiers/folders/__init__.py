@@ -1,0 +1,1 @@
+"""Weights in the user's own folders, which are read in place."""

@@ -1,0 +1,1 @@
+"""What a home records of the models that it has."""

@@ -1,0 +1,86 @@
+"""What is settled about one installed model, beside its description."""
+
+import contextlib
+import threading
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.system.files import read_record, write_record
+
+VERSION = 1
+INSTALL = "install.json"
+
+
+class Imported(msgspec.Struct, frozen=True):
+    """A folder whose weights are read in place."""
+
+    path: str
+    kind: Literal["shards", "upstream"]
+    shards: tuple[tuple[str, int, int], ...] = ()
+    """Those that were accepted, each with its size and its time in nanoseconds."""
+    newest: int | None = None
+    """Of upstream's files, the latest time. A newer one was not there at the import."""
+
+
+class Terms(msgspec.Struct, frozen=True):
+    version: int = VERSION
+    mode: Literal["full", "stream"] = "stream"
+    """Only a streaming install ever evicts."""
+    cap: int | None = None
+    rate: float | None = None
+    """Bytes a second of the latest downloads."""
+    imports: tuple[Imported, ...] = ()
+    checked: tuple[str, ...] = ()
+    """Shards that were found to have the hub's SHA-256."""
+    wrong: tuple[str, ...] = ()
+    """And those that were found not to. The model is not run until they are repaired."""
+    mends: int = 0
+    """Goes up when a unit gets other bytes than it had. Saved state is keyed by it."""
+    host_share: HostShare = WHOLE
+    """What `setup` installs here."""
+
+
+class Install:
+    def __init__(self, model_folder: Path) -> None:
+        self._path = model_folder / INSTALL
+        self._lock = threading.RLock()
+        self.terms = Terms()
+        with contextlib.suppress(FileNotFoundError):
+            self.terms = read_record(self._path, Terms, VERSION)
+
+    def note_mend(self, shards: Collection[str] = ()) -> None:
+        """A unit gets other bytes than it had, which undoes the proof of its shards."""
+        with self._lock:
+            self.change(checked=_without(self.terms.checked, shards), mends=self.terms.mends + 1)
+
+    def note_hash(self, shard: str, agrees: bool | None) -> None:
+        """Whether a shard has the hub's SHA-256. None where that is no longer known."""
+        with self._lock:
+            checked, wrong = (_without(s, [shard]) for s in (self.terms.checked, self.terms.wrong))
+            self.change(
+                checked=tuple(sorted((*checked, shard))) if agrees else checked,
+                wrong=tuple(sorted((*wrong, shard))) if agrees is False else wrong,
+            )
+
+    def change(self, **fields: Any) -> None:
+        with self._lock:
+            terms = msgspec.structs.replace(self.terms, **fields)
+            if terms == self.terms:
+                return
+            # Also if it cannot be saved: a wrong shard must be refused on a full disk too.
+            self.terms = terms
+            try:
+                write_record(self._path, terms)
+            except OSError as error:
+                raise StoreError(
+                    f"Cannot write {self._path} ({error.strerror}): free some space."
+                ) from error
+
+
+def _without(shards: tuple[str, ...], others: Collection[str]) -> tuple[str, ...]:
+    return tuple(shard for shard in shards if shard not in others)

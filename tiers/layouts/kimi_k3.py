@@ -1,9 +1,0 @@
-"""The tensor names of Kimi K3: Kimi Linear's, beside a vision tower."""
-
-from deltafin.tiers.layouts import kimi_linear
-from deltafin.tiers.layouts.layout import Config, Layout
-
-
-def layout(config: Config) -> Layout:
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    return kimi_linear.layout(text, "language_model.", ("vision_tower.", "mm_projector."))

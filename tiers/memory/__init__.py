@@ -1,0 +1,1 @@
+"""The memory tier: shared memory that the daemon writes and clients map."""

@@ -1,0 +1,1 @@
+"""What users call models, hosts and a host's share."""

@@ -1,0 +1,1 @@
+"""The remote tier: a hub repo, read over HTTP."""

@@ -1,0 +1,1 @@
+"""What fills a slot with a unit, from whichever tier has it."""

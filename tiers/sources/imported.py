@@ -1,0 +1,172 @@
+"""Weights of a repo that the user already has, read in place beside what is downloaded."""
+
+import errno
+import logging
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from deltafin.tiers.catalog import payload
+from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.payload import Mask, Starts
+from deltafin.tiers.catalog.units import Catalog
+from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.folders.aligned_reads import Span, read_spans
+from deltafin.tiers.folders.folder import Folder, stamp_of
+from deltafin.tiers.folders.upstream import Upstream
+from deltafin.tiers.installed.install import Imported
+from deltafin.tiers.system.hung_calls import Guard
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 5.0
+
+
+class Files(Protocol):
+    """How a folder holds a catalog's units. Both methods raise OSError."""
+
+    def units(self) -> Iterator[int]: ...
+
+    def read(self, unit: int, slot: memoryview) -> Starts: ...
+
+
+class Shards:
+    """Some or all of the checkpoint's own files, for as long as they are as they were imported."""
+
+    def __init__(self, record: Imported, catalog: Catalog) -> None:
+        self.changed: set[str] = set()
+        self._folder = Folder(Path(record.path))
+        self._stamps = {name: (size, time) for name, size, time in record.shards}
+        self._catalog = catalog
+
+    def units(self) -> Iterator[int]:
+        catalog = self._catalog
+        self.changed = {n for n, stamp in self._stamps.items() if self._folder.stamp(n) != stamp}
+        absent = np.array([n in self.changed or n not in self._stamps for n in catalog.files])
+        lacking = catalog.per_unit(absent[catalog.extents["file"]].astype(np.int64))
+        yield from np.flatnonzero(lacking == 0).tolist()
+
+    def read(self, unit: int, slot: memoryview) -> Starts:
+        files, extents = self._catalog.files, self._catalog.extents_of(unit)
+        spans = [[Span(self._folder.path / files[file], *place)] for file, *place in extents]
+        return read_spans(spans, slot, self._check)
+
+    def _check(self, path: Path, status: os.stat_result) -> None:
+        name = path.relative_to(self._folder.path).as_posix()
+        if stamp_of(status) != self._stamps.get(name):
+            self.changed.add(name)
+            raise OSError(errno.ESTALE, "it has changed since the import")
+
+
+class Import:
+    def __init__(
+        self,
+        folder: Path,
+        files: Files,
+        catalog: Catalog,
+        ledger: Ledger,
+        patience_s: float | None = None,
+    ) -> None:
+        self.folder = folder
+        self.files = files
+        self.record: Imported | None = None
+        self.guard = Guard(f"The imported folder {folder}", patience_s)
+        self._catalog = catalog
+        self._ledger = ledger
+        self._held: Mask = np.zeros(len(catalog), bool)
+        self._absent_at: float | None = None
+        self.scan()
+
+    @classmethod
+    def of(
+        cls, record: Imported, catalog: Catalog, ledger: Ledger, patience_s: float | None = None
+    ) -> "Import":
+        folder = Path(record.path)
+        files: Files = Upstream(folder, catalog, record.newest)
+        if record.kind == "shards":
+            files = Shards(record, catalog)
+        found = cls(folder, files, catalog, ledger, patience_s)
+        found.record = record
+        return found
+
+    def scan(self) -> None:
+        """While it is absent, what it held stays known."""
+        held = np.zeros_like(self._held)
+        try:
+            held[list(self.guard.each(self.files.units()))] = True
+            if bool(held.any()) or self.guard.call(self._is_there):
+                self._held, self._absent_at = held, None
+                return
+        except (OSError, DeltafinError):
+            pass
+        self._absent_at = time.monotonic()
+
+    @property
+    def problem(self) -> str | None:
+        forget = f"`deltafin import --forget {shlex.quote(str(self.folder))}`"
+        if self.guard.is_hung:
+            return f"The imported folder {self.folder} does not answer: check its drive."
+        if self._absent_at is not None:
+            return (
+                f"The imported folder {self.folder} is absent: plug its drive in, import it from "
+                f"where it is now, or give it up with {forget}."
+            )
+        if isinstance(self.files, Shards) and (changed := sorted(self.files.changed)):
+            return (
+                f"{changed[0]} in {self.folder} is gone or has changed since its import, and is "
+                f"not used: import the folder again, or give it up with {forget}."
+            )
+        return None
+
+    def mask(self) -> Mask:
+        return self._held & self._is_worth_trying
+
+    def has(self, unit: int) -> bool:
+        return bool(self._held[unit]) and self._is_worth_trying
+
+    def read(
+        self, unit: int, slot: memoryview, notes: list[str], set_aside: bool = True
+    ) -> Starts | None:
+        """None if it has no good copy. Raises SlotHeld."""
+        if self._absent_at is not None and self._is_worth_trying:
+            self._absent_at = time.monotonic()  # One reader looks, and the others go on.
+            self.scan()
+        if not self.has(unit):
+            notes += filter(None, [self.problem])
+            return None
+        extents = self._catalog.extents_of(unit)
+        where = f"Unit {self._catalog.key(unit)} in {self.folder}"
+        try:
+            # Twice, since a drive can return wrong bytes once and the right ones after.
+            for _ in range(2):
+                starts = self.guard.call(lambda: self.files.read(unit, slot))
+                if self._ledger.agrees(unit, payload.checksum(slot, starts, extents)):
+                    return starts
+            note = f"{where} is damaged: it differs from when it was first read, or from the hub."
+            self._held[unit] = not set_aside
+        except OSError as error:
+            if not self.guard.call(self._is_there):
+                self._absent_at = time.monotonic()
+            elif set_aside:
+                self._held[unit] = False
+            note = self.problem or f"{where} cannot be read ({error.filename}: {error.strerror})."
+        log.warning(note)
+        notes.append(note)
+        return None
+
+    @property
+    def _is_worth_trying(self) -> bool:
+        is_resting = self._absent_at is not None and time.monotonic() < self._absent_at + RETRY_S
+        return not is_resting and not self.guard.is_hung
+
+    def _is_there(self) -> bool:
+        """An unplugged drive's mount point may be left as an empty folder."""
+        try:
+            return any(not path.name.startswith(".") for path in self.folder.iterdir())
+        except OSError:
+            return False

@@ -1,0 +1,90 @@
+"""What fills a slot with a model's unit, and the plainest such source: a folder."""
+
+import enum
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from deltafin.tiers.catalog.checksums import LEDGER, Ledger
+from deltafin.tiers.catalog.payload import Mask, Starts
+from deltafin.tiers.catalog.units import Catalog
+from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.volumes import READERS
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.folders.folder import InPlace
+from deltafin.tiers.installed.registry import Manifest
+from deltafin.tiers.names.origin import Hub
+
+
+class Tier(enum.StrEnum):
+    MEMORY = "memory"
+    DRIVE = "drive"
+    REMOTE = "remote"
+
+
+class Loaded(NamedTuple):
+    starts: Starts
+    tier: Tier
+    warning: str | None = None
+    """What went wrong on the way, though the bytes are right."""
+
+
+class Source(Protocol):
+    """Fills slots, on any thread. Only `load` and `check` touch a drive, and raise SlotHeld."""
+
+    @property
+    def readers(self) -> int:
+        """How many local reads are worth running at once."""
+
+    @property
+    def copies(self) -> Copies | None:
+        """What it stores on the drives."""
+
+    def is_local(self, unit: int) -> bool: ...
+
+    def local(self) -> Mask: ...
+
+    def would_keep(self, unit: int) -> bool:
+        """Whether a drive would take the unit if it were fetched."""
+
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
+        """Raises StoreError if no copy is good. A download yields to all but a guess."""
+
+    def check(self, unit: int, slot: memoryview) -> list[str]:
+        """Reads each local copy and says what is bad, without changing or fetching anything."""
+
+    def forget(self) -> None:
+        """What was stored of the model has been deleted."""
+
+
+class FolderSource:
+    readers = READERS
+    copies = None
+
+    def __init__(self, manifest: Manifest, catalog: Catalog, model_folder: Path) -> None:
+        self._ledger = Ledger(model_folder / LEDGER)
+        self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, self._ledger)
+        self._count = len(catalog)
+
+    def is_local(self, unit: int) -> bool:
+        return True
+
+    def local(self) -> Mask:
+        return np.ones(self._count, bool)
+
+    def would_keep(self, unit: int) -> bool:
+        return False
+
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
+        return Loaded(self._reader.read(unit, slot), Tier.DRIVE)
+
+    def check(self, unit: int, slot: memoryview) -> list[str]:
+        try:
+            self._reader.read(unit, slot)
+        except StoreError as error:
+            return [str(error)]
+        return []
+
+    def forget(self) -> None:
+        self._ledger.forget()
