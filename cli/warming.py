@@ -12,7 +12,7 @@ from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
 from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.idleness import VERSION, Wish, read_wish, write_wish
-from deltafin.warmer.plan import WarmPlan, make_plan
+from deltafin.warmer.warm_plan import WarmPlan, make_plan
 
 SHOWN = 10
 

@@ -11,8 +11,8 @@ from deltafin.daemon.model import Model
 from deltafin.daemon.protocol.routes import ID, WEIGHT, Routed
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.trace_writer import TraceWriter
+from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.writer import TraceWriter
 
 TRACE = "router_trace.jsonl"
 

@@ -35,7 +35,7 @@ from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system import machine
 from deltafin.tiers.system.mounts import mount_folders
-from deltafin.warmer.intake import Intake
+from deltafin.warmer.trace_watcher import Intake
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
-from deltafin.warmer.traces import Ids
+from deltafin.warmer.traces.records import Ids
 
 MOST_BYTES = 80 << 20
 """K3 takes 73 MB. In a larger model, several experts would share a row."""

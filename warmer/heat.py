@@ -15,10 +15,10 @@ import numpy.typing as npt
 
 from deltafin.tiers.catalog.units import Catalog, read_array
 from deltafin.tiers.system.files import atomic_file, check_version
-from deltafin.warmer.bookmarks import Bookmarks, Trail
 from deltafin.warmer.follows import Follows, Scores
-from deltafin.warmer.trace_lines import Stream
-from deltafin.warmer.traces import Ids, Rows
+from deltafin.warmer.traces.bookmarks import Bookmarks, Trail
+from deltafin.warmer.traces.lines import Stream
+from deltafin.warmer.traces.records import Ids, Rows
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.drives.admission import MARGIN
 from deltafin.warmer.follows import Scores
-from deltafin.warmer.traces import Ids
+from deltafin.warmer.traces.records import Ids
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.registry import Models
 from deltafin.tiers.names.origin import ALIASES, short_name
-from deltafin.warmer.traces import Ids, Records
+from deltafin.warmer.traces.records import Ids, Records
 
 MOST_USES = 1_500_000
 """1,000 of K3's tokens. Belady needs the whole future in memory, and more would take minutes."""

@@ -17,7 +17,7 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.installed.registry import Models
 from deltafin.tiers.names.origin import ALIASES
 from deltafin.warmer.idleness import QUIET_S, Activity, Sensors, Wish, read_wish
-from deltafin.warmer.plan import make_plan
+from deltafin.warmer.warm_plan import make_plan
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from deltafin.warmer.heat import count_uses
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.traces import ModelTrace
+from deltafin.warmer.traces.records import ModelTrace
+from deltafin.warmer.traces.router_shape import Routing
 from support.traces import draw_routes, lines_of, uses_of
 
 K3 = Routing("moonshotai/Kimi-K3", "", tuple(range(1, 93)), 896, 16)

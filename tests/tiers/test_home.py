@@ -6,8 +6,8 @@ import pytest
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.system import mounts
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.trace_writer import TraceWriter
+from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.writer import TraceWriter
 
 
 @pytest.fixture

@@ -10,13 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deltafin.warmer import bookmarks, heat, intake
-from deltafin.warmer.bookmarks import Bookmarks, extended
+from deltafin.warmer import heat, trace_watcher
 from deltafin.warmer.heat import Heat
-from deltafin.warmer.intake import Intake
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.trace_lines import blocks, open_trace
-from deltafin.warmer.trace_writer import TraceWriter
+from deltafin.warmer.trace_watcher import Intake
+from deltafin.warmer.traces import bookmarks
+from deltafin.warmer.traces.bookmarks import Bookmarks, extended
+from deltafin.warmer.traces.lines import blocks, open_trace
+from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.writer import TraceWriter
 from support.running import wait_until
 from support.traces import draw_routes, lines_of, uses_of
 
@@ -25,7 +26,7 @@ from support.traces import draw_routes, lines_of, uses_of
 def place(home, install, tiny_granite, tiny_k3, monkeypatch):
     """A home with two models, whose heat never fades and is saved at every look."""
     monkeypatch.setattr(heat, "HALF_LIFE", math.inf)
-    monkeypatch.setattr(intake, "PAUSE_S", 0.01)
+    monkeypatch.setattr(trace_watcher, "PAUSE_S", 0.01)
     home.traces.mkdir(parents=True)
     installed = {str(folder): install(folder) for folder in (tiny_granite, tiny_k3)}
 
@@ -110,7 +111,7 @@ def test_what_was_counted_live_is_counted_again_only_if_that_heat_was_lost(place
 
 
 def test_a_running_intake_notices_files_also_after_its_folder_was_deleted(place, home, monkeypatch):
-    monkeypatch.setattr(intake, "SWEEP_S", 3600)
+    monkeypatch.setattr(trace_watcher, "SWEEP_S", 3600)
     shared = SimpleNamespace(heat=place.heat())
     name, fresh = place.routing.name, place.start()._open_model
     running = Intake(home, lambda asked: shared if asked == name else fresh(asked))

@@ -12,7 +12,7 @@ from deltafin.daemon.eviction import Eviction
 from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer import workload
 from deltafin.warmer.retention import Retention
-from deltafin.warmer.routing import Routing
+from deltafin.warmer.traces.router_shape import Routing
 from deltafin.warmer.workload import load_workload
 from support.running import run, run_json
 from support.traces import draw_routes, lines_of

@@ -11,11 +11,12 @@ import pytest
 
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.system.files import NewerFormatError
-from deltafin.warmer import trace_lines, trace_writer
 from deltafin.warmer.heat import count_uses
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.trace_writer import TraceWriter
-from deltafin.warmer.traces import ModelTrace
+from deltafin.warmer.traces import lines as trace_lines
+from deltafin.warmer.traces import writer as trace_writer
+from deltafin.warmer.traces.records import ModelTrace
+from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.writer import TraceWriter
 from support.running import wait_until
 from support.traces import draw_routes, lines_of, uses_of
 

@@ -13,7 +13,7 @@ from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names.host_share import WHOLE, HostShare
-from deltafin.warmer.plan import make_plan
+from deltafin.warmer.warm_plan import make_plan
 from support.running import catalog_of, run, run_json
 from support.store import REPO, unit_files
 

@@ -22,9 +22,9 @@ from deltafin.tiers.census import census
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from deltafin.warmer import idleness
 from deltafin.warmer.idleness import Activity, Sensors, parse_untouched
-from deltafin.warmer.plan import make_plan
 from deltafin.warmer.ranking import rank
-from deltafin.warmer.routing import Routing
+from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.warm_plan import make_plan
 from support.running import catalog_of, run, run_json, wait_until
 from support.traces import draw_routes, lines_of, uses_of
 from support.upstream import write_upstream

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from deltafin.warmer.trace_lines import BLOCK, Block, Stream, read_at
+from deltafin.warmer.traces.lines import BLOCK, Block, Stream, read_at
 
 MOST_MARKS = 256
 MOST_FILES = 1024

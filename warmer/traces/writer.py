@@ -14,8 +14,8 @@ import numpy.typing as npt
 
 from deltafin.tiers.system.files import open_private, sync
 from deltafin.tiers.system.mounts import absent_volume
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.traces import VERSION, Ids
+from deltafin.warmer.traces.records import VERSION, Ids
+from deltafin.warmer.traces.router_shape import Routing
 
 log = logging.getLogger(__name__)
 

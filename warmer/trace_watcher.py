@@ -21,11 +21,11 @@ from deltafin.tiers.errors import DeltafinError, InputError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.registry import Manifest, Models
 from deltafin.tiers.system.files import NewerFormatError, private_folder
-from deltafin.warmer.bookmarks import extended
 from deltafin.warmer.heat import Heat
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.trace_lines import blocks, open_trace
-from deltafin.warmer.traces import ModelTrace
+from deltafin.warmer.traces.bookmarks import extended
+from deltafin.warmer.traces.lines import blocks, open_trace
+from deltafin.warmer.traces.records import ModelTrace
+from deltafin.warmer.traces.router_shape import Routing
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ import numpy.typing as npt
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.system.files import Versioned, check_version
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.trace_lines import Block, blocks, open_trace
+from deltafin.warmer.traces.lines import Block, blocks, open_trace
+from deltafin.warmer.traces.router_shape import Routing
 
 VERSION = 1
 

@@ -17,10 +17,10 @@ from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import Origin, short_name
 from deltafin.warmer.follows import Scores
 from deltafin.warmer.heat import Heat, count_uses
-from deltafin.warmer.intake import take_in, trace_files
 from deltafin.warmer.ranking import Ranking, rank
-from deltafin.warmer.routing import Routing
-from deltafin.warmer.traces import Ids, ModelTrace
+from deltafin.warmer.trace_watcher import take_in, trace_files
+from deltafin.warmer.traces.records import Ids, ModelTrace
+from deltafin.warmer.traces.router_shape import Routing
 
 
 @dataclass(frozen=True)

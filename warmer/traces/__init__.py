@@ -1,0 +1,1 @@
+"""Router traces: their format, and how they are read and written."""
