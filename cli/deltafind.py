@@ -57,9 +57,9 @@ def start(
 
 
 def _run_here(settings: "Settings", exit_after: float | None, quiet: bool) -> None:
+    from deltafin.daemon.clients.handlers import Wishes
+    from deltafin.daemon.loop import Options
     from deltafin.daemon.process import run_daemon
-    from deltafin.daemon.server import Options
-    from deltafin.daemon.sessions import Wishes
 
     wishes = _wishes(settings)
     if wishes.get("trace") == "off" or wishes.get("prefetch"):
@@ -101,8 +101,8 @@ def _start_detached(settings: "Settings", tells_listen: bool) -> None:
 def _listen(settings: "Settings", address: "Address") -> None:
     """Tells a running daemon, so that one which was there before listens too."""
     from deltafin.client.link import PATIENCE_S, Link
+    from deltafin.daemon.peers.keys import invitation
     from deltafin.daemon.protocol import Listen, Report
-    from deltafin.daemon.remote.keys import invitation
     from deltafin.daemon.settings import config_settings
 
     with Link(settings.home, address) as link:

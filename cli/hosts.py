@@ -9,7 +9,7 @@ from deltafin.cli.output import print_json, say
 from deltafin.cli.shell import Json
 
 if TYPE_CHECKING:
-    from deltafin.daemon.remote.keys import Keys
+    from deltafin.daemon.peers.keys import Keys
 
 app = typer.Typer()
 
@@ -22,7 +22,7 @@ def trust(
     key: Key,
 ) -> None:
     """On a client: learn the key of a host to read models from."""
-    from deltafin.daemon.remote.keys import allow_command, parse_key
+    from deltafin.daemon.peers.keys import allow_command, parse_key
     from deltafin.tiers.names.addresses import parse_address
 
     keys, address, key = _keys(), parse_address(address), parse_key(key)
@@ -39,7 +39,7 @@ def allow(
     name: Annotated[str | None, typer.Option(metavar="WORD", help="What to call it.")] = None,
 ) -> None:
     """On the host with the models: let another host read them."""
-    from deltafin.daemon.remote.keys import parse_key
+    from deltafin.daemon.peers.keys import parse_key
 
     name = _keys().allow(parse_key(key), name)
     say(f"{name} may read every model that `deltafin status` lists here, folders included.")
@@ -48,7 +48,7 @@ def allow(
 @app.command()
 def revoke(which: Annotated[str, typer.Argument(metavar="NAME|ADDRESS|KEY")]) -> None:
     """Forget an allowed or a trusted key. An allowed host is shut out at once."""
-    from deltafin.daemon.remote.borrowing import forget_host
+    from deltafin.daemon.peers.source import forget_host
     from deltafin.daemon.settings import find_home
     from deltafin.tiers.names.addresses import is_hosted, parse_address
 
@@ -73,7 +73,7 @@ def keys(json: Json = False) -> None:
 
 
 def _keys() -> "Keys":
-    from deltafin.daemon.remote.keys import Keys
+    from deltafin.daemon.peers.keys import Keys
     from deltafin.daemon.settings import find_home
 
     return Keys(find_home())

@@ -7,7 +7,7 @@ from deltafin.cli.output import print_json, say
 from deltafin.cli.shell import announced_settings
 from deltafin.cli.terminal import Terminal
 from deltafin.client.jobs import open_request, run_job
-from deltafin.daemon.protocol.warm import Warm
+from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
 from deltafin.tiers.system.files import NewerFormatError

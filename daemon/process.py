@@ -16,8 +16,8 @@ import xxhash
 
 from deltafin.daemon import protocol
 from deltafin.daemon.logs import StandardErrorLog, logging_to, rotating
+from deltafin.daemon.loop import Options, Server
 from deltafin.daemon.protocol.address import RELEASE
-from deltafin.daemon.server import Options, Server
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.model import Model
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.models.open_model import Model
 from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.drives.drive import Drive

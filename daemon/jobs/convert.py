@@ -6,7 +6,7 @@ import stat
 from functools import partial
 from pathlib import Path
 
-from deltafin.daemon.jobs.job import MOST_NAMED, Job
+from deltafin.daemon.jobs.context import MOST_NAMED, Job
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folders.aligned_reads import Span, read_spans
 from deltafin.tiers.folders.upstream import EXPERTS, Upstream

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from deltafin.daemon.jobs.batches import BATCH_BYTES, Batch, batches
-from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.range_requests import BATCH_BYTES, Batch, batches
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.errors import StoreError

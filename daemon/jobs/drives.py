@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from deltafin.daemon.jobs.balance import Placement, spare_experts
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.model import Model
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
 from deltafin.tiers.drives.drive import MARKER, Drive
 from deltafin.tiers.errors import InputError, StoreError

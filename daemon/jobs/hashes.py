@@ -12,9 +12,9 @@ from itertools import cycle
 import numpy as np
 
 from deltafin.daemon.jobs import int8
+from deltafin.daemon.jobs.context import Job
 from deltafin.daemon.jobs.download import download
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.model import Model
+from deltafin.daemon.models.open_model import Model
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog, Extent

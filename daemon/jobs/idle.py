@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.jobs.running import Jobs
-from deltafin.daemon.opening import Opener
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.runner import Jobs
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Open
-from deltafin.daemon.protocol.warm import Warm
+from deltafin.daemon.protocol.jobs import Warm
 from deltafin.daemon.settings import hub_token
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.home import Home

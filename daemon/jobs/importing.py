@@ -5,15 +5,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deltafin.daemon.jobs import hashes
+from deltafin.daemon.jobs.context import Job
 from deltafin.daemon.jobs.convert import convert_legacy
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.jobs.sampling import (
+from deltafin.daemon.jobs.spot_check import (
     Foreign,
     differing_shards,
     differing_units,
     finished_shards,
 )
-from deltafin.daemon.model import Model
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol.jobs import Done, ForgetImport, Import
 from deltafin.daemon.protocol.opening import Open
 from deltafin.tiers.catalog.units import Kind

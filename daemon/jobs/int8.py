@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from deltafin.daemon.jobs.job import MOST_NAMED, Job
-from deltafin.daemon.model import Model
+from deltafin.daemon.jobs.context import MOST_NAMED, Job
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Starts

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from deltafin.daemon.jobs import drives as drive_jobs
 from deltafin.daemon.jobs import hashes, int8
+from deltafin.daemon.jobs.context import Cancelled, Job
 from deltafin.daemon.jobs.download import download, onto
-from deltafin.daemon.jobs.job import Cancelled, Job
 from deltafin.daemon.jobs.setup_plan import Planned, plan_setup, wanted_layers
 from deltafin.daemon.jobs.setup_speed import project
-from deltafin.daemon.model import Model
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, StoreError

@@ -6,7 +6,7 @@ import numpy as np
 
 from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.balance import Placement, spare_experts
-from deltafin.daemon.model import Model
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.payload import Mask

@@ -3,8 +3,8 @@
 import numpy as np
 
 from deltafin.daemon.jobs import hashes, int8
-from deltafin.daemon.jobs.job import MOST_NAMED, Job
-from deltafin.daemon.model import Model
+from deltafin.daemon.jobs.context import MOST_NAMED, Job
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.units import Kind

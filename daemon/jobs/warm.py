@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from deltafin.daemon.jobs.batches import BATCH_BYTES
+from deltafin.daemon.jobs.context import Job
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.download import WORKERS, YIELD_S, download
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.model import Model
+from deltafin.daemon.jobs.range_requests import BATCH_BYTES
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol import Done
-from deltafin.daemon.protocol.warm import Warm
+from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.errors import DaemonError, StoreError
 from deltafin.tiers.sources.repo import RepoSource

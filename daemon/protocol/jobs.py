@@ -6,7 +6,6 @@ import msgspec
 
 from deltafin.daemon.protocol.base import Count, Message
 from deltafin.daemon.protocol.opening import Open
-from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 
 EVERY_MODEL = "*"
@@ -68,6 +67,15 @@ class ForgetImport(_OnEveryModel, frozen=True):
 class ChangeDrives(_OnEveryModel, frozen=True):
     action: Literal["add", "remove", "forget", "rebalance"]
     path: str = ""
+
+
+class Warm(Message, frozen=True):
+    open: Open
+    units: list[Count] = []
+    """The experts to fetch, the best first."""
+    uses: list[Count] = []
+    """If traces ranked them: every expert's uses there, in the order of their units."""
+    convert: bool = False
 
 
 class SetupPlan(Message, frozen=True):

@@ -11,9 +11,9 @@ import zmq
 
 from benchmarks.measuring import alternating, fresh_home, spread
 from deltafin.client import ExpertStore
+from deltafin.daemon.hosting.server import CREDIT
+from deltafin.daemon.peers.sockets import new_context
 from deltafin.daemon.protocol.remote import CHUNK
-from deltafin.daemon.remote.lending import CREDIT
-from deltafin.daemon.remote.network import new_context
 from support.hosts import Host
 from support.real_granite import find_granite
 

@@ -12,7 +12,7 @@ from deltafin.client import Observer, load
 from deltafin.client.control import ask_daemon, stop_daemon
 from deltafin.client.jobs import run_job
 from deltafin.daemon.protocol import Open, Setup
-from deltafin.daemon.protocol.warm import Warm
+from deltafin.daemon.protocol.jobs import Warm
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer.heat import FOLLOWS, HEAT

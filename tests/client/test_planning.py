@@ -9,7 +9,7 @@ import pytest
 
 from deltafin.client import DeltafinError, ExpertStore, load, planning
 from deltafin.client.control import ask_daemon
-from deltafin.daemon.planner import headroom
+from deltafin.daemon.cache.budget import headroom
 from deltafin.daemon.protocol import find_daemon
 from support.checkpoints import make_granite
 from support.running import Notes, slots, started, wait_until

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from deltafin.daemon.guessing import Basis, Guess, Guesser, Precision, Timing, depth
+from deltafin.daemon.cache.prefetch_policy import Basis, Guess, Guesser, Precision, Timing, depth
 from deltafin.tiers.sources.source import Tier
 
 FALLING = [0.99, 0.97, 0.93, 0.88, 0.8, 0.7, 0.5, 0.3, 0.2]

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltafin.daemon.planner import CALM_S, SLACK, Budget, Need, divide, headroom, terms_for
+from deltafin.daemon.cache.budget import CALM_S, SLACK, Budget, Need, divide, headroom, terms_for
 from deltafin.tiers.system.machine import MemoryReading
 
 GB = 10**9

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from deltafin.daemon.eviction import Eviction
-from deltafin.daemon.leases import Holder, Slot
-from deltafin.daemon.pool import Pool
+from deltafin.daemon.cache.eviction import Eviction
+from deltafin.daemon.cache.lease_table import Pool
+from deltafin.daemon.cache.records import Holder, Slot
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.names.origin import Hub

@@ -7,7 +7,7 @@ from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control import stop_daemon
 from deltafin.client.routes import Outbox, Routes
 from deltafin.daemon import protocol
-from deltafin.daemon.passes import checked
+from deltafin.daemon.clients.routes import checked
 from deltafin.daemon.protocol.routes import Routed
 from deltafin.daemon.settings import Settings
 from deltafin.warmer.heat import Heat

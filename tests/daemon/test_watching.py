@@ -4,7 +4,7 @@ import threading
 
 from deltafin.client import ExpertStore
 from deltafin.client.control import ask_daemon, start_daemon
-from deltafin.daemon.watching import Watcher
+from deltafin.daemon.config_watcher import Watcher
 from deltafin.warmer.heat import Heat
 from support.running import slots, wait_until
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from deltafin.client import ExpertStore
 from deltafin.client.control import ask_daemon
-from deltafin.daemon.opening import Opener
+from deltafin.daemon.hosting import server
+from deltafin.daemon.models.opener import Opener
+from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import Open, find_daemon
-from deltafin.daemon.remote import lending
-from deltafin.daemon.remote.keys import Keys
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.origin import Hub
 from support.running import wait_until
@@ -157,6 +157,6 @@ def _shut(end):
 if __name__ == "__main__":
     from deltafin.cli.deltafind import main
 
-    lending.STALL_S = math.inf
-    signal.signal(signal.SIGUSR1, lambda *_: setattr(lending, "STALL_S", 0.2))
+    server.STALL_S = math.inf
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(server, "STALL_S", 0.2))
     main()

@@ -1,7 +1,7 @@
 """A real daemon that gives a hung drive a second, and looks for absent ones ten times a second."""
 
+from deltafin.daemon.loop import Options
 from deltafin.daemon.process import run_daemon
-from deltafin.daemon.server import Options
 from deltafin.daemon.settings import find_home
 from deltafin.tiers.drives import drive_set
 from deltafin.tiers.system import hung_calls

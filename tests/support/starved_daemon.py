@@ -6,8 +6,8 @@ Arguments: that file, and the seconds after which an idle daemon gives its memor
 import sys
 from pathlib import Path
 
+from deltafin.daemon.loop import Options
 from deltafin.daemon.process import run_daemon
-from deltafin.daemon.server import Options
 from deltafin.daemon.settings import find_home
 from deltafin.tiers.system.machine import MemoryReading
 

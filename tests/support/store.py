@@ -5,9 +5,9 @@ import queue
 from collections import Counter
 from pathlib import Path
 
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.jobs.running import Jobs
-from deltafin.daemon.opening import Opener
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.runner import Jobs
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Done, Open, Refused, SetupPlan
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
 from deltafin.tiers.installed.recognition import recognise

@@ -3,20 +3,20 @@
 import sys
 from pathlib import Path
 
-from deltafin.daemon import opening
+from deltafin.daemon.loop import Options
+from deltafin.daemon.models import opener
 from deltafin.daemon.process import run_daemon
-from deltafin.daemon.server import Options
 from deltafin.daemon.settings import find_home
 
 
 def run_wrapped(wrap) -> None:
     """The arguments are the cache's size, and a path. `wrap` gets a source's `load` and that."""
-    opened = opening.Opener.open
+    opened = opener.Opener.open
 
     def open_wrapped(*args):
         model = opened(*args)
         model.source.load = wrap(model.source.load, Path(sys.argv[2]))
         return model
 
-    opening.Opener.open = open_wrapped
+    opener.Opener.open = open_wrapped
     run_daemon(find_home(), Options(memory=int(sys.argv[1])))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, replay
-from deltafin.daemon.eviction import Eviction
+from deltafin.daemon.cache.eviction import Eviction
 from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer import workload
 from deltafin.warmer.retention import Retention

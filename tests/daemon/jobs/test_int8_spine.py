@@ -15,8 +15,8 @@ from deltafin.client import DeltafinError, Observer, load
 from deltafin.client.control import start_daemon, stop_daemon
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.jobs import setup as setup_job
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Opener
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
 from deltafin.daemon.settings import load_settings

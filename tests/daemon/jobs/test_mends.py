@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from deltafin.daemon.jobs import int8 as int8_job
-from deltafin.daemon.jobs.job import Job
+from deltafin.daemon.jobs.context import Job
 from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.protocol import Setup, Verify
 from deltafin.tiers.catalog import int8

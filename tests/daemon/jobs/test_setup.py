@@ -13,9 +13,9 @@ from deltafin.client import DeltafinError, ExpertStore, Observer, load
 from deltafin.client.control import start_daemon, stop_daemon
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.jobs import setup as setup_job
-from deltafin.daemon.jobs.batches import batches
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.opening import Opener
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.range_requests import batches
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Setup, SetupPlan, Verify, find_daemon
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import Kind

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError
-from deltafin.daemon.jobs import job
-from deltafin.daemon.jobs.projection import seconds_per_token
+from deltafin.daemon.jobs import context
+from deltafin.daemon.jobs.setup_speed import seconds_per_token
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import format_download
@@ -71,7 +71,7 @@ def test_choosing_a_spine_does_not_turn_a_streaming_install_into_a_full_one(stor
 
 
 def test_a_download_outlasts_an_outage(store, hub, monkeypatch):
-    monkeypatch.setattr(job, "OUTAGE_PAUSE_S", 0.01)
+    monkeypatch.setattr(context, "OUTAGE_PAUSE_S", 0.01)
     real = RepoSource.keep
 
     def then_fail(*arguments):

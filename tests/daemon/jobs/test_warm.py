@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore
+from deltafin.daemon.jobs.context import Cancelled, Job
 from deltafin.daemon.jobs.idle import IdleWarmer
-from deltafin.daemon.jobs.job import Cancelled, Job
-from deltafin.daemon.jobs.running import Jobs
+from deltafin.daemon.jobs.runner import Jobs
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.warm import warm
-from deltafin.daemon.opening import Opener
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Open, Setup, find_daemon
-from deltafin.daemon.protocol.warm import Warm
+from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.census import census
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from deltafin.warmer import idleness

@@ -11,12 +11,13 @@ import pytest
 import zmq
 
 from deltafin.client import DeltafinError, load
+from deltafin.daemon.hosting import hosting
+from deltafin.daemon.hosting.server import Lender
+from deltafin.daemon.peers import connection as line
+from deltafin.daemon.peers.connection import Line
+from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.protocol.remote import Look
-from deltafin.daemon.remote import hosting, line
-from deltafin.daemon.remote.keys import Keys
-from deltafin.daemon.remote.lending import Lender
-from deltafin.daemon.remote.line import Line
 from support.hosts import Host, Relay, bytes_of, opened
 from support.running import Notes, slots, wait_until
 

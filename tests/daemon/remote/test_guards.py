@@ -14,17 +14,17 @@ from deltafin.client import DeltafinError, ExpertStore
 from deltafin.client.control import ask_daemon
 from deltafin.client.jobs import run_job
 from deltafin.daemon import protocol
+from deltafin.daemon.clients.connection import MOST_REPLIES, Session
+from deltafin.daemon.hosting import server
+from deltafin.daemon.peers import source
+from deltafin.daemon.peers.connection import Connection, Lost
+from deltafin.daemon.peers.keys import Keys
+from deltafin.daemon.peers.source import Borrowed
 from deltafin.daemon.protocol.address import RELEASE
-from deltafin.daemon.protocol.jobs import ChangeDrives, ForgetImport, Import
+from deltafin.daemon.protocol.jobs import ChangeDrives, ForgetImport, Import, Warm
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Parcel
 from deltafin.daemon.protocol.routes import Flush, Record
-from deltafin.daemon.protocol.warm import Warm
 from deltafin.daemon.protocol.wire import decode_remote_reply
-from deltafin.daemon.remote import borrowing, lending
-from deltafin.daemon.remote.borrowing import Borrowed
-from deltafin.daemon.remote.keys import Keys
-from deltafin.daemon.remote.line import Connection, Lost
-from deltafin.daemon.session import MOST_REPLIES, Session
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import Catalog
 from support.hosts import Host
@@ -33,7 +33,7 @@ from support.store import unit_files
 
 
 def test_an_unknown_key_and_a_wrong_one_are_refused_with_the_remedy(home, host, monkeypatch):
-    monkeypatch.setattr(borrowing, "FIRST_PATIENCE_S", 0.01)
+    monkeypatch.setattr(source, "FIRST_PATIENCE_S", 0.01)
     keys, refused = Keys(home), host.report().refused
 
     def refusal():
@@ -175,9 +175,9 @@ def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
             """Once the buffers of both ends are full, its requests stay under way."""
             nonlocal asked
             (guest,) = host.report().clients
-            assert guest.under_way <= lending.CREDIT
+            assert guest.under_way <= server.CREDIT
             if asked - guest.units_sent > 20:
-                return guest.under_way == lending.CREDIT and guest.idle_s > 0.3
+                return guest.under_way == server.CREDIT and guest.idle_s > 0.3
             with contextlib.suppress(zmq.Again):  # It was cut.
                 for unit in range(count - 40, count):
                     request = protocol.encode(RELEASE, FetchUnit(loan, unit))

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from deltafin.cli.deltafind import app
 from deltafin.client import DeltafinError, ExpertStore
 from deltafin.client.control import ask_daemon
-from deltafin.daemon.remote.keys import Keys
-from deltafin.daemon.remote.network import resolve
+from deltafin.daemon.peers.keys import Keys
+from deltafin.daemon.peers.sockets import resolve
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import parse_address

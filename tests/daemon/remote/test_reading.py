@@ -14,13 +14,14 @@ from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control import ask_daemon
 from deltafin.client.jobs import open_request, run_job
 from deltafin.client.session import Session
+from deltafin.daemon.hosting.offers import choose
+from deltafin.daemon.peers import connection
+from deltafin.daemon.peers import source as borrowing
+from deltafin.daemon.peers.keys import Keys
+from deltafin.daemon.peers.listener import Listener
 from deltafin.daemon.protocol import Setup, Verify
 from deltafin.daemon.protocol.remote import FetchUnit, Look, Offer, Parcel
 from deltafin.daemon.protocol.wire import decode_remote_request
-from deltafin.daemon.remote import borrowing, line
-from deltafin.daemon.remote.keys import Keys
-from deltafin.daemon.remote.listener import Listener
-from deltafin.daemon.remote.offers import choose
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.home import Home
@@ -132,9 +133,9 @@ def test_the_int8_spine_is_lent_and_a_changed_model_is_not_mixed_in(home, tiny_g
 )
 def test_wrong_answers_are_not_believed(home, host, tmp_path, monkeypatch, fault, why):
     monkeypatch.setattr(borrowing, "FIRST_PATIENCE_S", 0.01)
-    monkeypatch.setattr(line, "PATIENCE_S", 0.01)
-    monkeypatch.setattr(line, "RETRY_S", 0.01)
-    monkeypatch.setattr(line, "SILENCE_S", 0.1 if fault == "silence" else 30)
+    monkeypatch.setattr(connection, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(connection, "RETRY_S", 0.01)
+    monkeypatch.setattr(connection, "SILENCE_S", 0.1 if fault == "silence" else 30)
     described = next(host.home.models.glob("*/catalog.npz")).parent
     files = {name: (described / name).read_bytes() for name in ("catalog.npz", "config.json")}
     files |= {"../stray": b"?"} if fault == "name" else {}

@@ -8,11 +8,11 @@ from functools import partial
 
 import zmq
 
+from deltafin.daemon.hosting.server import Lender
+from deltafin.daemon.peers.keys import Keys, invitation
+from deltafin.daemon.peers.listener import Listener
+from deltafin.daemon.peers.sockets import resolve
 from deltafin.daemon.protocol.status import ListenerReport
-from deltafin.daemon.remote.keys import Keys, invitation
-from deltafin.daemon.remote.lending import Lender
-from deltafin.daemon.remote.listener import Listener
-from deltafin.daemon.remote.network import resolve
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.system import hung_calls
 

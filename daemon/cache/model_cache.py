@@ -8,15 +8,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from deltafin.daemon.guessing import Precision, Timing
-from deltafin.daemon.leases import Cause, Entry, Holder, Slot, Usage
-from deltafin.daemon.model import Model
-from deltafin.daemon.planner import SLACK, Need
-from deltafin.daemon.pool import Pool
-from deltafin.daemon.prefetch import Prefetch
+from deltafin.daemon.cache.budget import SLACK, Need
+from deltafin.daemon.cache.lease_table import Pool
+from deltafin.daemon.cache.prefetch import Prefetch
+from deltafin.daemon.cache.prefetch_policy import Precision, Timing
+from deltafin.daemon.cache.readers import GUESS, Lane, Outcome, Read
+from deltafin.daemon.cache.records import Cause, Entry, Holder, Slot, Usage
+from deltafin.daemon.cache.segments import Segments
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol import Urgency
-from deltafin.daemon.readers import GUESS, Lane, Outcome, Read
-from deltafin.daemon.segments import Segments
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.names.origin import Hub

@@ -4,9 +4,9 @@ import logging
 import threading
 from dataclasses import dataclass
 
+from deltafin.daemon.jobs.context import Cancelled, Job
 from deltafin.daemon.jobs.drives import change_drives
 from deltafin.daemon.jobs.importing import forget_import, import_folder
-from deltafin.daemon.jobs.job import Cancelled, Job
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.jobs.warm import warm
@@ -23,8 +23,8 @@ from deltafin.daemon.protocol.jobs import (
     Remove,
     Setup,
     Verify,
+    Warm,
 )
-from deltafin.daemon.protocol.warm import Warm
 from deltafin.tiers.errors import DeltafinError, StoreError
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from deltafin.daemon.model import Model
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol.routes import ID, WEIGHT, Routed
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError

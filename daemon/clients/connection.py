@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.leases import Holder
-from deltafin.daemon.passes import Tracing
+from deltafin.daemon.cache.model_cache import Share
+from deltafin.daemon.cache.records import Holder
+from deltafin.daemon.cache.segments import Segments
+from deltafin.daemon.clients.routes import Tracing
+from deltafin.daemon.jobs.context import Job
 from deltafin.daemon.protocol import Progress, Reply, Update
-from deltafin.daemon.segments import Segments
-from deltafin.daemon.share import Share
 
 MOST_NOTES = 8
 MOST_REPLIES = 64

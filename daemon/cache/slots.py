@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from deltafin.daemon.eviction import Eviction
-from deltafin.daemon.leases import Entry, Slot
+from deltafin.daemon.cache.eviction import Eviction
+from deltafin.daemon.cache.records import Entry, Slot
 from deltafin.tiers.catalog.units import Kind
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.model import Model
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.models.open_model import Model
 from deltafin.tiers.catalog.safetensors import read_header
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import ModelError

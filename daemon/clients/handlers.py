@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from deltafin.daemon import protocol
-from deltafin.daemon.cache import Cache
-from deltafin.daemon.jobs.job import Job
-from deltafin.daemon.jobs.running import Jobs
-from deltafin.daemon.model import Model
-from deltafin.daemon.opening import Opener
-from deltafin.daemon.passes import TRACE, Tracing, checked
+from deltafin.daemon.cache.cache import Cache
+from deltafin.daemon.cache.model_cache import Share
+from deltafin.daemon.clients.connection import Session
+from deltafin.daemon.clients.route_recorder import Recorder
+from deltafin.daemon.clients.routes import TRACE, Tracing, checked
+from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.runner import Jobs
+from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import (
     Ask,
     JobRequest,
@@ -32,9 +35,6 @@ from deltafin.daemon.protocol import (
 )
 from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
-from deltafin.daemon.recorder import Recorder
-from deltafin.daemon.session import Session
-from deltafin.daemon.share import Share
 from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import is_hosted

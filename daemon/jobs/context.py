@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from deltafin.daemon.model import Model
-from deltafin.daemon.opening import Opener
+from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Opening, Progress, Reply
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home

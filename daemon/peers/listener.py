@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import zmq
 
 from deltafin.daemon import protocol
+from deltafin.daemon.peers.keys import Keys, as_z85, from_z85
+from deltafin.daemon.peers.sockets import MORE, new_context, new_socket, resolve
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.remote import CHUNK, LARGEST_REMOTE_REQUEST, RemoteReply
-from deltafin.daemon.remote.keys import Keys, as_z85, from_z85
-from deltafin.daemon.remote.network import MORE, new_context, new_socket, resolve
 from deltafin.tiers.errors import DaemonError, DeltafinError
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ capped, so a client always gets its reserve, whatever the others hold and howeve
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from deltafin.daemon.eviction import Eviction
-from deltafin.daemon.leases import Cause, Entry, Hold, Holder, Lease, Slot, Standing, Tally
-from deltafin.daemon.planner import Terms, terms_for
+from deltafin.daemon.cache.budget import Terms, terms_for
+from deltafin.daemon.cache.eviction import Eviction
+from deltafin.daemon.cache.records import Cause, Entry, Hold, Holder, Lease, Slot, Standing, Tally
+from deltafin.daemon.cache.slots import Slots
 from deltafin.daemon.protocol import Failure, Grant, Urgency
-from deltafin.daemon.slots import Slots
 from deltafin.tiers.catalog.units import Kind
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from deltafin.daemon.model import Model
+from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.peers.keys import Keys
+from deltafin.daemon.peers.source import CONFIG, Borrowed, HostedSource
 from deltafin.daemon.protocol import Open
-from deltafin.daemon.remote.borrowing import CONFIG, Borrowed, HostedSource
-from deltafin.daemon.remote.keys import Keys
 from deltafin.tiers.catalog import int8
 from deltafin.tiers.catalog.checksums import LEDGER, Ledger
 from deltafin.tiers.catalog.layouts import layout_for

@@ -5,11 +5,11 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from deltafin.daemon.leases import Holder
-from deltafin.daemon.opening import NO_HUB
+from deltafin.daemon.cache.model_cache import Share
+from deltafin.daemon.cache.records import Holder
+from deltafin.daemon.models.opener import NO_HUB
+from deltafin.daemon.peers.listener import Caller, Shipment
 from deltafin.daemon.protocol.remote import Offer
-from deltafin.daemon.remote.listener import Caller, Shipment
-from deltafin.daemon.share import Share
 from deltafin.tiers.names.origin import Hub
 
 

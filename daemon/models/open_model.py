@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from deltafin.daemon.peers.source import HostedSource
 from deltafin.daemon.protocol import Opened
-from deltafin.daemon.remote.borrowing import HostedSource
 from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Indices, Kind

@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from deltafin.daemon.model import Model
-from deltafin.daemon.passes import Pass, Tracing
+from deltafin.daemon.clients.routes import Pass, Tracing
+from deltafin.daemon.models.open_model import Model
 
 log = logging.getLogger(__name__)
 

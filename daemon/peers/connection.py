@@ -11,12 +11,12 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from deltafin.daemon import protocol
+from deltafin.daemon.peers.keys import Keys, allow_command, as_z85, trust_command
+from deltafin.daemon.peers.sockets import new_context, new_socket, resolve
 from deltafin.daemon.protocol import Refused
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.remote import CHUNK, RemoteReply, RemoteRequest
 from deltafin.daemon.protocol.wire import decode_remote_reply
-from deltafin.daemon.remote.keys import Keys, allow_command, as_z85, trust_command
-from deltafin.daemon.remote.network import new_context, new_socket, resolve
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.sizes import KIB
 

@@ -2,11 +2,11 @@
 
 import xxhash
 
-from deltafin.daemon.model import Model
-from deltafin.daemon.opening import NO_HUB, Opener
+from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.opener import NO_HUB, Opener
+from deltafin.daemon.peers.source import FILES
 from deltafin.daemon.protocol import Open
 from deltafin.daemon.protocol.remote import Look, Offer
-from deltafin.daemon.remote.borrowing import FILES
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home

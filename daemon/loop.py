@@ -12,22 +12,22 @@ from functools import partial
 import zmq
 
 from deltafin.daemon import protocol
-from deltafin.daemon.cache import Cache
+from deltafin.daemon.cache.cache import Cache
+from deltafin.daemon.cache.model_cache import Plant
+from deltafin.daemon.cache.segments import Segments
+from deltafin.daemon.clients.handlers import Sessions, Wishes
+from deltafin.daemon.clients.reports import report_client, report_model
+from deltafin.daemon.config_watcher import Watcher
+from deltafin.daemon.hosting.hosting import Hosting
+from deltafin.daemon.hosting.offers import make_offer
+from deltafin.daemon.hosting.server import Lender
 from deltafin.daemon.jobs.idle import IdleWarmer
-from deltafin.daemon.model import Model
+from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.peers.keys import Keys
+from deltafin.daemon.peers.sockets import MORE
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
 from deltafin.daemon.protocol.routes import Flush, Record
-from deltafin.daemon.remote.hosting import Hosting
-from deltafin.daemon.remote.keys import Keys
-from deltafin.daemon.remote.lending import Lender
-from deltafin.daemon.remote.network import MORE
-from deltafin.daemon.remote.offers import make_offer
-from deltafin.daemon.reports import report_client, report_model
-from deltafin.daemon.segments import Segments
-from deltafin.daemon.sessions import Sessions, Wishes
 from deltafin.daemon.settings import Settings
-from deltafin.daemon.share import Plant
-from deltafin.daemon.watching import Watcher
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import parse_address

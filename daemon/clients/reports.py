@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from deltafin.daemon.cache.model_cache import History, Share
+from deltafin.daemon.clients.connection import Session
 from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
-from deltafin.daemon.session import Session
-from deltafin.daemon.share import History, Share
 from deltafin.tiers.catalog.units import Kind
 
 

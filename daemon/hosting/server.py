@@ -9,16 +9,16 @@ from typing import TypeVar
 
 import xxhash
 
-from deltafin.daemon.cache import Cache
-from deltafin.daemon.model import Model
+from deltafin.daemon.cache.cache import Cache
+from deltafin.daemon.hosting.offers import Declined
+from deltafin.daemon.hosting.peers import Guest, Loan
+from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.peers.listener import Caller, Listener
 from deltafin.daemon.protocol import Grant, Refused, Reserve, Unknown, Urgency
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Offer, Parcel, RemoteReply
 from deltafin.daemon.protocol.status import RemoteReport
 from deltafin.daemon.protocol.wire import decode_remote_request
-from deltafin.daemon.remote.guests import Guest, Loan
-from deltafin.daemon.remote.listener import Caller, Listener
-from deltafin.daemon.remote.offers import Declined
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.errors import BudgetError, DeltafinError
 

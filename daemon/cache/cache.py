@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from deltafin.daemon.model import Model
-from deltafin.daemon.planner import Budget, divide, headroom, terms_for
+from deltafin.daemon.cache.budget import Budget, divide, headroom, terms_for
+from deltafin.daemon.cache.model_cache import Plant, Share
+from deltafin.daemon.models.open_model import Model
 from deltafin.daemon.protocol import Plan, Reserve
-from deltafin.daemon.share import Plant, Share
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.sizes import format_need, format_size

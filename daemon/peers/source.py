@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 import xxhash
 
+from deltafin.daemon.peers.connection import Connection, Line
+from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import Unknown
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Offer, Parcel
-from deltafin.daemon.remote.keys import Keys
-from deltafin.daemon.remote.line import Connection, Line
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.payload import Mask, Starts

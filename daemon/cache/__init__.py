@@ -1,0 +1,1 @@
+"""The memory cache: its budget, slots, leases, reads and prefetch."""

@@ -1,0 +1,1 @@
+"""Local clients: their connections, requests and reported routes."""

@@ -1,0 +1,1 @@
+"""Serves this host's models to the daemons of other hosts."""

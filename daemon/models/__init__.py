@@ -1,0 +1,1 @@
+"""Opens models, and holds those that are open."""

@@ -1,0 +1,1 @@
+"""Connections between hosts' daemons, and reading a model over one."""
