@@ -1,7 +1,7 @@
 """The `deltafin` command."""
 
 from deltafin.cli.commands import bench, generate, health, serve, store, warming
-from deltafin.cli.shell import new_app, run
+from deltafin.cli.shell.arguments import new_app, run
 
 app = new_app("Runs mixture-of-experts models far larger than memory.")
 for group in (generate, serve, store, warming, bench, health):

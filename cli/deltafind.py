@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deltafin.cli import hosts
-from deltafin.cli.output import say
-from deltafin.cli.shell import Json, Memory, announced_settings, new_app, run
+from deltafin.cli.commands import hosts
+from deltafin.cli.shell.arguments import Json, Memory, announced_settings, new_app, run
+from deltafin.cli.shell.output import say
 
 if TYPE_CHECKING:
     from deltafin.daemon.protocol import Address
@@ -139,7 +139,7 @@ def stop() -> None:
 @app.command()
 def status(json: Json = False) -> None:
     """Show whether the daemon runs, and what it holds."""
-    from deltafin.cli.status import show_status
+    from deltafin.cli.actions.status import show_status
 
     show_status(json, with_models=False)
 
@@ -151,7 +151,7 @@ def install(
     ] = None,
 ) -> None:
     """Run the daemon as a service, which starts at login and again after a crash."""
-    from deltafin.cli import service
+    from deltafin.cli.actions import service
 
     service.print_file(show) if show else service.install()
 
@@ -159,7 +159,7 @@ def install(
 @app.command()
 def uninstall() -> None:
     """Stop and remove the service. Models and settings stay."""
-    from deltafin.cli import service
+    from deltafin.cli.actions import service
 
     service.uninstall()
 

@@ -28,8 +28,8 @@ def _show_status(as_json: bool, with_models: bool) -> None:
     """Scripts poll this, and typer's parser takes longer to load than the whole look."""
     gc.disable()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or importing NumPy starts a thread for each core.
-    show = _imported("deltafin.cli.status").show_status
-    _imported("deltafin.cli.output").explaining(lambda: show(as_json, with_models))
+    show = _imported("deltafin.cli.actions.status").show_status
+    _imported("deltafin.cli.shell.output").explaining(lambda: show(as_json, with_models))
     gc.freeze()  # Spares the collection at exit.
 
 

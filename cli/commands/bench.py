@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from deltafin.cli.flags import SETTINGS, given, with_flags
-from deltafin.cli.shell import Json, ModelName
+from deltafin.cli.shell.arguments import Json, ModelName
+from deltafin.cli.shell.flags import SETTINGS, given, with_flags
 from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
@@ -27,7 +27,7 @@ def measure(
     """Measure the drives, the memory and decoding, and say what limits the speed."""
     flags = given(flags, SETTINGS)
     if context.invoked_subcommand is None:
-        from deltafin.cli.bench import show_bench
+        from deltafin.cli.actions.bench import show_bench
 
         show_bench(flags, tokens, json)
     elif json or tokens or flags:
@@ -49,6 +49,6 @@ def replay(
     json: Json = False,
 ) -> None:
     """Run the daemon's cache policy over a trace, beside per-layer LRU and Belady."""
-    from deltafin.cli.replay import show_replay
+    from deltafin.cli.actions.replay import show_replay
 
     show_replay(trace, slots or [], size or [], model, json)

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from deltafin.cli.flags import OPTIONS, SETTINGS, given, with_flags
-from deltafin.cli.output import print_json, say
-from deltafin.cli.pooling import is_pooled, pooled
-from deltafin.cli.shell import Json, announced_settings
+from deltafin.cli.shell.arguments import Json, announced_settings
+from deltafin.cli.shell.flags import OPTIONS, SETTINGS, given, with_flags
+from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.shell.pooling import is_pooled, pooled
 from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
@@ -30,7 +30,7 @@ def chat(
     **flags: Any,
 ) -> None:
     """Answer one prompt, or without one hold a conversation."""
-    from deltafin.cli.answers import Answers
+    from deltafin.cli.actions.answers import Answers
     from deltafin.client.decoding.last_chat import Chat, Record, read_last_chat
     from deltafin.daemon.settings import load_settings
 
@@ -44,7 +44,7 @@ def chat(
     with Answers(json, **flags) as answers:
         held = Chat(answers.model, answers.settings, answers.terminal.warn, past, system, options)
         if is_interactive:
-            from deltafin.cli.conversation import converse
+            from deltafin.cli.actions.conversation import converse
 
             converse(answers, held)
         else:
@@ -60,7 +60,7 @@ def complete(
     **flags: Any,
 ) -> None:
     """Continue a text, with no chat format."""
-    from deltafin.cli.answers import Answers
+    from deltafin.cli.actions.answers import Answers
 
     text, options = _prompt(prompt, may_be_blank=True), _options(flags, json)
     with Answers(json, **given(flags, SETTINGS)) as answers:
@@ -82,7 +82,7 @@ def batch(
     **flags: Any,
 ) -> None:
     """Answer a file of requests in shared passes. Run it again to go on where it stopped."""
-    from deltafin.cli.batch import run_batch
+    from deltafin.cli.actions.batch import run_batch
 
     run_batch(source, target, parallel, given(flags, OPTIONS), given(flags, SETTINGS), json)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.shell import Json
+from deltafin.cli.shell.arguments import Json
 
 app = typer.Typer()
 
@@ -15,7 +15,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second.")] = False,
 ) -> None:
     """Show the daemon, the drives, and what is where of each model."""
-    from deltafin.cli.status import show_status
+    from deltafin.cli.actions.status import show_status
 
     show_status(json, with_models=True, watch=watch)
 
@@ -28,6 +28,6 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Check that this machine can run Deltafin, and say how to mend what fails."""
-    from deltafin.cli.doctor import run_doctor
+    from deltafin.cli.actions.doctor import run_doctor
 
     run_doctor(checks or [], json)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.flags import SETTINGS, with_flags
-from deltafin.cli.pooling import pooled
+from deltafin.cli.shell.flags import SETTINGS, with_flags
+from deltafin.cli.shell.pooling import pooled
 from deltafin.tiers.errors import InputError
 
 app = typer.Typer()
@@ -38,8 +38,8 @@ def serve(
     **flags: object,
 ) -> None:
     """Answer OpenAI's API over HTTP, for chat front ends, SDKs and coding agents."""
-    from deltafin.cli.interrupts import exit_on_interrupt
-    from deltafin.cli.terminal import Terminal
+    from deltafin.cli.shell.interrupts import exit_on_interrupt
+    from deltafin.cli.shell.progress import Terminal
 
     terminal = Terminal(estimates=True)
     with exit_on_interrupt(terminal.end_progress, at_once=True), terminal:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.shell import Json
+from deltafin.cli.shell.arguments import Json
 
 app = typer.Typer()
 drives = typer.Typer(help="Spread the models over several drives.", no_args_is_help=True)
@@ -48,7 +48,7 @@ def setup(
     json: Json = False,
 ) -> None:
     """Install a model, whole if it fits, and make it the default. Run it again to resume."""
-    from deltafin.cli.setup import SetupOptions, set_up
+    from deltafin.cli.actions.setup import SetupOptions, set_up
 
     options = SetupOptions(
         full, stream, drive or [], cap, layers, rate_limit, dry_run, spine, share, prune, yes
@@ -76,7 +76,7 @@ def import_(
     ] = False,
 ) -> None:
     """Use weights that you already have, in place, and make them the default model."""
-    from deltafin.cli import store
+    from deltafin.cli.actions import store
 
     store.import_folder(path, model, convert, forget)
 
@@ -90,7 +90,7 @@ def verify(
     ] = False,
 ) -> None:
     """Read and check all that is stored."""
-    from deltafin.cli import store
+    from deltafin.cli.actions import store
 
     store.verify(model, repair or refetch, refetch)
 
@@ -101,7 +101,7 @@ def remove(
     yes: Yes = False,
 ) -> None:
     """Delete what was downloaded of a model. A folder is only forgotten."""
-    from deltafin.cli import store
+    from deltafin.cli.actions import store
 
     store.remove(model, yes)
 
@@ -109,7 +109,7 @@ def remove(
 @drives.command("list")
 def list_drives(json: Json = False) -> None:
     """Show each drive's state, speed and contents."""
-    from deltafin.cli.drives import show
+    from deltafin.cli.actions.drives import show
 
     show(json)
 
@@ -117,7 +117,7 @@ def list_drives(json: Json = False) -> None:
 @drives.command("add")
 def add_drive(path: DrivePath) -> None:
     """Measure a drive, and move its share of every model to it. Run it again to resume."""
-    from deltafin.cli.drives import change
+    from deltafin.cli.actions.drives import change
 
     change("add", path)
 
@@ -130,7 +130,7 @@ def remove_drive(
     ] = False,
 ) -> None:
     """Move all that a drive holds to the others, and stop using it. Run it again to resume."""
-    from deltafin.cli.drives import change
+    from deltafin.cli.actions.drives import change
 
     change("forget" if forget else "remove", path)
 
@@ -138,6 +138,6 @@ def remove_drive(
 @drives.command()
 def rebalance() -> None:
     """Place the units anew by the drives' speed and room, and by today's heat."""
-    from deltafin.cli.drives import change
+    from deltafin.cli.actions.drives import change
 
     change("rebalance", None)

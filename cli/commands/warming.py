@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.shell import Json, ModelName
+from deltafin.cli.shell.arguments import Json, ModelName
 
 app = typer.Typer()
 
@@ -35,7 +35,7 @@ def warm(
     json: Json = False,
 ) -> None:
     """Fetch the absent experts that heat and traces say will be needed."""
-    from deltafin.cli import warming
+    from deltafin.cli.actions import warm as warming
 
     options = warming.WarmOptions(plan, fetch, model, trace or [], budget, convert)
     if idle is None:

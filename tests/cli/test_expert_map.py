@@ -5,7 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deltafin.cli.expert_map import PLAIN_SHADES, draw_map, percent
+from deltafin.cli.views.expert_map import PLAIN_SHADES, draw_map, percent
 
 
 def test_a_small_model_shows_each_expert_and_alike_layers_share_a_row():

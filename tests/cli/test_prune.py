@@ -5,7 +5,7 @@ import sys
 import pytest
 import typer
 
-from deltafin.cli.setup import SetupOptions, set_up
+from deltafin.cli.actions.setup import SetupOptions, set_up
 from deltafin.tiers.census import census
 from deltafin.tiers.errors import InputError
 from support.store import REPO, unit_files

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 import pytest
 
-from deltafin.cli.status_text import describe
+from deltafin.cli.views.status import describe
 from deltafin.client import DeltafinError, ExpertStore, Observer, load
 from deltafin.client import state as states
 from deltafin.client import status as library_status

@@ -9,7 +9,7 @@ import pytest
 import typer
 import xxhash
 
-from deltafin.cli.batch import run_batch
+from deltafin.cli.actions.batch import run_batch
 from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control import ask_daemon
 from deltafin.client.jobs import open_request, run_job

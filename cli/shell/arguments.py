@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.output import explaining, say
+from deltafin.cli.shell.output import explaining, say
 
 if TYPE_CHECKING:
     from deltafin.daemon.settings import Settings

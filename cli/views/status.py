@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from deltafin.cli.expert_map import SHADES, draw_map, percent
+from deltafin.cli.views.expert_map import SHADES, draw_map, percent
 from deltafin.client.state import TIERS, ModelState, State
 from deltafin.daemon.protocol import Report
 from deltafin.daemon.protocol.status import ListenerReport

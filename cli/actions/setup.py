@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from deltafin.cli.confirming import confirm
-from deltafin.cli.drives import absolute
-from deltafin.cli.output import print_json, say
-from deltafin.cli.shell import announced_settings
-from deltafin.cli.terminal import Terminal
+from deltafin.cli.actions.drives import absolute
+from deltafin.cli.shell.arguments import announced_settings
+from deltafin.cli.shell.output import confirm, print_json, say
+from deltafin.cli.shell.progress import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Setup, SetupPlan
 from deltafin.daemon.settings import Settings, load_settings

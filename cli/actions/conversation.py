@@ -7,9 +7,9 @@ from collections.abc import Callable
 from prompt_toolkit import PromptSession
 from prompt_toolkit.output import Output, create_output
 
-from deltafin.cli.answers import Answers
-from deltafin.cli.output import say
-from deltafin.cli.pooling import is_pooled
+from deltafin.cli.actions.answers import Answers
+from deltafin.cli.shell.output import say
+from deltafin.cli.shell.pooling import is_pooled
 from deltafin.client.decoding.last_chat import Chat
 from deltafin.client.decoding.reply import Reply
 from deltafin.tiers.errors import DeltafinError, PoolError

@@ -3,8 +3,8 @@
 import contextlib
 import sys
 
-from deltafin.cli.output import say
-from deltafin.cli.shell import announced_settings
+from deltafin.cli.shell.arguments import announced_settings
+from deltafin.cli.shell.output import say
 from deltafin.client.control import ask_daemon
 from deltafin.client.installing import install_service, service_text, uninstall_service
 from deltafin.client.service import KINDS, Refusal, installed_service

@@ -7,9 +7,9 @@ from typing import Any
 
 import typer
 
-from deltafin.cli.answers import Answers
-from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
-from deltafin.cli.output import print_json, say
+from deltafin.cli.actions.answers import Answers
+from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
+from deltafin.cli.shell.output import print_json, say
 from deltafin.client.decoding.batch import Batch, Totals, refuse
 from deltafin.client.decoding.batch_lines import Line, read_lines
 from deltafin.client.decoding.batch_results import Results

@@ -2,11 +2,10 @@
 
 import typer
 
-from deltafin.cli.confirming import confirm
-from deltafin.cli.drives import absolute
-from deltafin.cli.output import say
-from deltafin.cli.shell import announced_settings
-from deltafin.cli.terminal import Terminal
+from deltafin.cli.actions.drives import absolute
+from deltafin.cli.shell.arguments import announced_settings
+from deltafin.cli.shell.output import confirm, say
+from deltafin.cli.shell.progress import Terminal
 from deltafin.client.decoding.saved_files import forget_removed
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol import Remove, Verify

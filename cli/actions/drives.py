@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from deltafin.cli.output import print_json, say
-from deltafin.cli.shell import announced_settings
-from deltafin.cli.terminal import Terminal
+from deltafin.cli.shell.arguments import announced_settings
+from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.shell.progress import Terminal
 from deltafin.client.jobs import run_job
 from deltafin.daemon.protocol.jobs import ChangeDrives
 from deltafin.tiers.census import survey

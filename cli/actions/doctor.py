@@ -8,7 +8,7 @@ from collections import Counter
 import msgspec
 import typer
 
-from deltafin.cli.output import print_json
+from deltafin.cli.shell.output import print_json
 from deltafin.client.diagnostics.doctor import CHECKS, examine
 from deltafin.client.diagnostics.machine import describe_machine
 from deltafin.tiers.errors import InputError

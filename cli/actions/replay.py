@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from deltafin.cli.output import print_json, say
-from deltafin.cli.shell import announced_settings
-from deltafin.cli.terminal import Terminal
+from deltafin.cli.shell.arguments import announced_settings
+from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.shell.progress import Terminal
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names.origin import find_origin
 from deltafin.tiers.sizes import format_size, parse_size

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from deltafin.cli.shell import Memory, ModelName
+from deltafin.cli.shell.arguments import Memory, ModelName
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

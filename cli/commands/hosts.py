@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.output import print_json, say
-from deltafin.cli.shell import Json
+from deltafin.cli.shell.arguments import Json
+from deltafin.cli.shell.output import print_json, say
 
 if TYPE_CHECKING:
     from deltafin.daemon.peers.keys import Keys

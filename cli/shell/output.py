@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from deltafin.cli.interrupts import INTERRUPTED
-from deltafin.tiers.errors import DeltafinError
+import typer
+
+from deltafin.cli.shell.interrupts import INTERRUPTED
+from deltafin.tiers.errors import DeltafinError, InputError
 
 
 def explaining(command: Callable[[], object]) -> None:
@@ -40,3 +42,10 @@ def say(text: str) -> None:
 
 def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result), flush=True)
+
+
+def confirm(question: str) -> None:
+    """Returns only if the answer is yes."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InputError(f"{question} There is no terminal to ask on: pass --yes.")
+    typer.confirm(question, abort=True, err=True)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Self, TextIO
 
 import typer
 
-from deltafin.cli.interrupts import INTERRUPTED, exit_on_interrupt
-from deltafin.cli.output import print_json
-from deltafin.cli.shell import has_unread_input
-from deltafin.cli.terminal import Terminal
+from deltafin.cli.shell.arguments import has_unread_input
+from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
+from deltafin.cli.shell.output import print_json
+from deltafin.cli.shell.progress import Terminal
 from deltafin.client.decoding.answer import Answer, result_of
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
@@ -85,7 +85,7 @@ class Answers:
         if not self._as_json:
             self.terminal.inform(_summary(reply))
         if self.settings.profile:
-            from deltafin.cli.profile import profile_text
+            from deltafin.cli.views.profile import profile_text
 
             result |= {"profile": reply.profile, "machine": self.model.description}
             self.terminal.console.print(profile_text(self.model, reply), soft_wrap=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from deltafin.cli.output import print_json, say
-from deltafin.cli.shell import announced_settings
-from deltafin.cli.terminal import Terminal
+from deltafin.cli.shell.arguments import announced_settings
+from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.shell.progress import Terminal
 from deltafin.client.jobs import open_request, run_job
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.errors import InputError, StoreError

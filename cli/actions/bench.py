@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from deltafin.cli.interrupts import exit_on_interrupt
-from deltafin.cli.output import print_json
-from deltafin.cli.terminal import Terminal
+from deltafin.cli.shell.interrupts import exit_on_interrupt
+from deltafin.cli.shell.output import print_json
+from deltafin.cli.shell.progress import Terminal
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:

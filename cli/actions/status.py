@@ -5,9 +5,9 @@ import sys
 import time
 from collections.abc import Iterator
 
-from deltafin.cli.expert_map import PLAIN_SHADES, SHADES
-from deltafin.cli.output import print_json, say
-from deltafin.cli.status_text import describe
+from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.views.expert_map import PLAIN_SHADES, SHADES
+from deltafin.cli.views.status import describe
 from deltafin.client.state import Lookout, State
 
 WATCH_EVERY_S = 1.0

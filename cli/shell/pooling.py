@@ -3,7 +3,7 @@
 import functools
 from typing import Any, cast
 
-from deltafin.cli.flags import SETTINGS, Command, given
+from deltafin.cli.shell.flags import SETTINGS, Command, given
 
 
 def pooled(command: Command) -> Command:
