@@ -14,7 +14,7 @@ from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
 from deltafin.daemon.protocol.leases import Step
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.memory import shared_memory
 
 Array = npt.NDArray[Any]
 
@@ -196,7 +196,9 @@ class Leases:
         if mapped.bytes is None:
             mapping = mapped.mapping
             try:
-                shared = memory.attach(mapping.address, mapping.name, mapping.size, self.writable)
+                shared = shared_memory.attach(
+                    mapping.address, mapping.name, mapping.size, self.writable
+                )
             except (FileNotFoundError, ProcessLookupError):
                 raise DaemonLost from None
             except OSError as error:

@@ -23,7 +23,7 @@ from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.settings import Settings, find_home, load_settings, require_true_float32
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.memory import shared_memory
 from deltafin.tiers.sizes import GIB, MIB, format_size
 from deltafin.tiers.system import machine
 
@@ -73,8 +73,8 @@ def check_backend(settings: Settings, scratch: Path) -> Iterator[Finding]:
 
 def check_memory(settings: Settings, scratch: Path) -> Iterator[Finding]:
     name = f"/deltafin-doctor-{secrets.token_hex(4)}"
-    with contextlib.closing(memory.Segment(name, SEGMENT)) as segment:
-        shared = memory.attach(segment.address, name, SEGMENT)
+    with contextlib.closing(shared_memory.Segment(name, SEGMENT)) as segment:
+        shared = shared_memory.attach(segment.address, name, SEGMENT)
         for mark in (secrets.token_bytes(8), secrets.token_bytes(8)):
             segment.view[-8:] = mark
             if shared[-8:] != mark:

@@ -17,7 +17,7 @@ import numpy as np
 from deltafin.client.leases import Array
 from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.memory import shared_memory
 
 SLOT = 4 * SLOT_MULTIPLE
 TIMEOUT_S = 30.0
@@ -49,7 +49,7 @@ def _sees_rewrites(command: Sequence[str], mode: Adoption) -> bool:
     """Plays the daemon: writes a slot, has the child compute, and does both again."""
     name = f"/deltafin-probe-{secrets.token_hex(4)}"
     with (
-        contextlib.closing(memory.Segment(name, 2 * SLOT)) as segment,
+        contextlib.closing(shared_memory.Segment(name, 2 * SLOT)) as segment,
         subprocess.Popen(
             [*command, segment.address, name, mode],
             stdin=subprocess.PIPE,
@@ -75,7 +75,7 @@ def _sees_rewrites(command: Sequence[str], mode: Adoption) -> bool:
 
 def compute_when_asked(address: str, name: str, mode: str) -> None:
     """Plays the client: wraps the second slot once, and slices it as the back end does."""
-    shared = memory.attach(address, name, 2 * SLOT, writable=mode == Adoption.WRITABLE)
+    shared = shared_memory.attach(address, name, 2 * SLOT, writable=mode == Adoption.WRITABLE)
     slot = np.frombuffer(shared, np.uint8)[SLOT:]
     slot.flags.writeable = False
     if (wrapped := adopt(slot)) is not None:

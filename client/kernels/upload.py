@@ -18,7 +18,7 @@ from deltafin.client.kernels import cuda
 from deltafin.client.kernels.adoption import SLOT, Adoption
 from deltafin.client.leases import Array, Slot
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.memory import shared_memory
 
 BLOCKS, THREADS = 32, 512
 """Enough reads under way to fill the link, on few enough blocks to leave the device free."""
@@ -98,8 +98,10 @@ class Upload:
     def _check(self) -> None:
         """Plays the daemon, which writes a slot again after each use."""
         name, random = f"/deltafin-probe-{secrets.token_hex(4)}", np.random.default_rng(0)
-        with contextlib.closing(memory.Segment(name, SLOT)) as segment:
-            shared = memory.attach(segment.address, name, SLOT, self.mode is Adoption.WRITABLE)
+        with contextlib.closing(shared_memory.Segment(name, SLOT)) as segment:
+            shared = shared_memory.attach(
+                segment.address, name, SLOT, self.mode is Adoption.WRITABLE
+            )
             slot = Slot(np.frombuffer(shared, np.uint8))
             slot.wrapped = _Pin(slot.bytes, self.mode)
             for view in (slot.bytes[8:-8], slot.bytes[8:-8], slot.bytes[3:]):

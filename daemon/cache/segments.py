@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from deltafin.daemon.protocol import Mapping
-from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.memory import shared_memory
 from deltafin.tiers.system.files import open_private
 
 _RECORD = re.compile(rb"1 ([0-9a-f]+) (\d{9})\n")  # Version, epoch, segments made.
@@ -16,7 +16,7 @@ _RECORD = re.compile(rb"1 ([0-9a-f]+) (\d{9})\n")  # Version, epoch, segments ma
 @dataclass(eq=False)
 class Shared:
     mapping: Mapping
-    segment: memory.Segment | None
+    segment: shared_memory.Segment | None
     """None once it is closed, while clients still map it."""
     mapped_by: set[bytes] = field(default_factory=set)
 
@@ -32,14 +32,14 @@ class Segments:
         # Segments outlive a crash, and macOS cannot list them.
         if left := _RECORD.match(os.pread(self._record, 64, 0)):
             for number in range(int(left[2])):
-                memory.unlink(_name(left[1].decode(), number))
+                shared_memory.unlink(_name(left[1].decode(), number))
 
     def make(self, size: int) -> int:
         number, name = self._made, _name(self._epoch, self._made)
         self._made += 1
         with contextlib.suppress(OSError):
             os.pwrite(self._record, f"1 {self._epoch} {self._made:09}\n".encode(), 0)
-        segment = memory.Segment(name, size)
+        segment = shared_memory.Segment(name, size)
         self._all[number] = Shared(Mapping(number, segment.address, name, size), segment)
         self.used += size
         return number
@@ -76,7 +76,7 @@ class Segments:
     def unlink_all(self) -> None:
         """Reads may still be writing, so the mappings are left to the process's end."""
         for shared in self._all.values():
-            memory.unlink(shared.mapping.name)
+            shared_memory.unlink(shared.mapping.name)
         os.close(self._record)
 
     def _forget_if_free(self, number: int) -> None:

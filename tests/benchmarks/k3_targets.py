@@ -15,7 +15,7 @@ import psutil
 from benchmarks import k3_kernels
 from benchmarks.measuring import fio, fresh_home, spread, timed
 from deltafin.client import load
-from deltafin.tiers.memory.segment import Segment
+from deltafin.tiers.memory.shared_memory import Segment
 from deltafin.tiers.system.direct_io import DirectFile
 
 PROMPT = "The drive"

@@ -18,7 +18,7 @@ from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
-from deltafin.tiers.memory import segment
+from deltafin.tiers.memory import shared_memory
 from support.running import command, run, run_json, started, wait_until
 
 
@@ -28,7 +28,7 @@ def _mappings(store):
 
 def _exists(mapping):
     with contextlib.suppress(FileNotFoundError):
-        return bool(segment.attach(mapping.address, mapping.name, mapping.size))
+        return bool(shared_memory.attach(mapping.address, mapping.name, mapping.size))
     return False
 
 
@@ -102,7 +102,7 @@ def test_home_socket_and_segments_are_private(home, tiny_k3):
         assert any(path.is_socket() for path in paths)
         assert [path for path in paths if path.stat().st_mode & 0o077] == []
         (mapping,) = _mappings(store)
-        descriptor = segment._posixshmem.shm_open(mapping.name, os.O_RDONLY)
+        descriptor = shared_memory._posixshmem.shm_open(mapping.name, os.O_RDONLY)
         assert os.fstat(descriptor).st_mode & 0o077 == 0
         os.close(descriptor)
 

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.memory import huge_pages
-from deltafin.tiers.memory import segment as memory
+from deltafin.tiers.memory import huge_pages, shared_memory
 from deltafin.tiers.system import machine
 
 LARGE = 2 * huge_pages.SIZE + 16384
@@ -25,15 +24,15 @@ def name():
 
 @pytest.mark.parametrize("size", [16384, LARGE])
 def test_a_client_sees_the_daemons_writes_and_cannot_write(name, size):
-    with contextlib.closing(memory.Segment(name, size)) as segment:
-        mapped = memory.attach(segment.address, name, size)
+    with contextlib.closing(shared_memory.Segment(name, size)) as segment:
+        mapped = shared_memory.attach(segment.address, name, size)
         assert mapped == bytes(size)
         segment.view[:2] = segment.view[-2:] = b"hi"
         assert mapped[:2] == mapped[-2:] == b"hi"
         with pytest.raises(TypeError):
             mapped[0] = 0
     with pytest.raises(FileNotFoundError):
-        memory.attach(segment.address, name, size)
+        shared_memory.attach(segment.address, name, size)
 
 
 def mappings_of(name):
@@ -45,8 +44,8 @@ def mappings_of(name):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has such pages.")
 def test_both_sides_map_the_same_large_pages_until_their_last_view_is_dropped(name):
-    with contextlib.closing(memory.Segment(name, LARGE)) as segment:
-        part = memory.attach(segment.address, name, LARGE)[1:]
+    with contextlib.closing(shared_memory.Segment(name, LARGE)) as segment:
+        part = shared_memory.attach(segment.address, name, LARGE)[1:]
         assert part == segment.view[1:]
         (client, seen), (daemon, granted) = mappings_of(name)
         assert (client, daemon, seen) == ("r--s", "rw-s", granted)
@@ -74,26 +73,26 @@ def test_a_private_buffer_is_empty_and_aligned_for_large_pages(size):
 
 def test_a_segment_works_where_large_pages_are_refused(name, monkeypatch):
     monkeypatch.setattr(huge_pages, "_MADV_COLLAPSE", 9999)
-    with contextlib.closing(memory.Segment(name, LARGE)) as segment:
+    with contextlib.closing(shared_memory.Segment(name, LARGE)) as segment:
         segment.view[-2:] = b"hi"
-        assert memory.attach(segment.address, name, LARGE) == bytes(LARGE - 2) + b"hi"
+        assert shared_memory.attach(segment.address, name, LARGE) == bytes(LARGE - 2) + b"hi"
 
 
 def test_full_shared_memory_falls_back_on_linux_and_is_a_sentence_elsewhere(name, monkeypatch):
     def full(name):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(memory, "_create", full)
+    monkeypatch.setattr(shared_memory, "_create", full)
     if sys.platform != "linux":
         with pytest.raises(BudgetError, match="smaller --memory"):
-            memory.Segment(name, 16384)
+            shared_memory.Segment(name, 16384)
         return
-    with contextlib.closing(memory.Segment(name, 16384)) as segment:
+    with contextlib.closing(shared_memory.Segment(name, 16384)) as segment:
         segment.view[:2] = b"hi"
-        assert memory.attach(segment.address, name, 16384)[:2] == b"hi"
+        assert shared_memory.attach(segment.address, name, 16384)[:2] == b"hi"
         assert os.stat(segment.address).st_mode & 0o077 == 0  # noqa: PTH116
         with pytest.raises(FileNotFoundError):
-            memory.attach(segment.address, "/deltafin-of-another-daemon", 16384)
+            shared_memory.attach(segment.address, "/deltafin-of-another-daemon", 16384)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux falls back.")
@@ -108,26 +107,26 @@ def test_what_a_small_dev_shm_gave_is_free_before_other_memory_is_taken(name, mo
         allocate(descriptor, offset, size)
 
     monkeypatch.setattr(os, "posix_fallocate", refuse_first)
-    with contextlib.closing(memory.Segment(name, LARGE)) as segment:
+    with contextlib.closing(shared_memory.Segment(name, LARGE)) as segment:
         segment.view[-2:] = b"hi"
-        assert memory.attach(segment.address, name, LARGE) == bytes(LARGE - 2) + b"hi"
+        assert shared_memory.attach(segment.address, name, LARGE) == bytes(LARGE - 2) + b"hi"
     os.close(tried[0])
     assert (kept, mappings_of(name)) == ([0], [])
 
 
 VERSION_2 = {
     "membership": "0::/outer/inner\n",
-    "outer/memory.max": "1000000000\n",
-    "outer/memory.current": "700000000\n",
-    "outer/memory.stat": "anon 1\ninactive_file 150000000\nactive_file 50000000\n",
-    "outer/inner/memory.max": "max\n",
+    "outer/shared_memory.max": "1000000000\n",
+    "outer/shared_memory.current": "700000000\n",
+    "outer/shared_memory.stat": "anon 1\ninactive_file 150000000\nactive_file 50000000\n",
+    "outer/inner/shared_memory.max": "max\n",
     "outer/inner/cpu.max": "50000 100000\n",
 }
 VERSION_1 = {
     "membership": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
-    "memory/memory.limit_in_bytes": "1000000000\n",
-    "memory/memory.usage_in_bytes": "700000000\n",
-    "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200000000\n",
+    "memory/shared_memory.limit_in_bytes": "1000000000\n",
+    "memory/shared_memory.usage_in_bytes": "700000000\n",
+    "memory/shared_memory.stat": "inactive_file 1\ntotal_inactive_file 200000000\n",
     "cpu/cpu.cfs_quota_us": "100000\n",
     "cpu/cpu.cfs_period_us": "100000\n",
 }

@@ -1,4 +1,4 @@
-"""The models that a home knows: for each a manifest, a catalog and the small files."""
+"""The models that a home knows: which is the default, and each one's manifest and catalog."""
 
 import contextlib
 import json
@@ -32,6 +32,7 @@ from deltafin.tiers.system.files import (
 
 VERSION = 1
 MANIFEST = "model.json"
+DEFAULT, DEFAULT_VERSION = "default.json", 1
 SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -179,10 +180,6 @@ class Models:
                     shutil.rmtree(entry.path, ignore_errors=True)
 
 
-VERSION = 1
-FILE = "default.json"
-
-
 class _Default(msgspec.Struct):
     version: int
     name: str
@@ -190,13 +187,13 @@ class _Default(msgspec.Struct):
 
 def default_name(models: Path) -> str | None:
     try:
-        return read_record(models / FILE, _Default, VERSION).name
+        return read_record(models / DEFAULT, _Default, DEFAULT_VERSION).name
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
 def set_default(models: Path, name: str | None) -> None:
     if name is None:
-        (models / FILE).unlink(missing_ok=True)
+        (models / DEFAULT).unlink(missing_ok=True)
     else:
-        write_record(models / FILE, _Default(VERSION, name))
+        write_record(models / DEFAULT, _Default(DEFAULT_VERSION, name))
