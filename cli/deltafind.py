@@ -74,7 +74,7 @@ def _run_here(settings: "Settings", exit_after: float | None, quiet: bool) -> No
 
 
 def _start_detached(settings: "Settings", tells_listen: bool) -> None:
-    from deltafin.client.control import ask_daemon, other_setting, start_daemon
+    from deltafin.client.control.launch import ask_daemon, other_setting, start_daemon
 
     if wishes := _wishes(settings):
         warn(
@@ -100,7 +100,7 @@ def _start_detached(settings: "Settings", tells_listen: bool) -> None:
 
 def _listen(settings: "Settings", address: "Address") -> None:
     """Tells a running daemon, so that one which was there before listens too."""
-    from deltafin.client.link import PATIENCE_S, Link
+    from deltafin.client.control.link import PATIENCE_S, Link
     from deltafin.daemon.peers.keys import invitation
     from deltafin.daemon.protocol import Listen, Report
     from deltafin.daemon.settings import config_settings
@@ -129,7 +129,7 @@ def _wishes(settings: "Settings") -> dict[str, Any]:
 @app.command()
 def stop() -> None:
     """Stop the daemon. What it has downloaded stays."""
-    from deltafin.client.control import stop_daemon
+    from deltafin.client.control.launch import stop_daemon
     from deltafin.daemon.settings import find_home
 
     pid = stop_daemon(find_home())

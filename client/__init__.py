@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from deltafin.client.control.store_status import status
     from deltafin.client.decoding.reply import Piece, Reply
     from deltafin.client.model import Model, load
     from deltafin.client.observer import Observer
-    from deltafin.client.state import status
-    from deltafin.client.store import ExpertStore
+    from deltafin.client.store.expert_store import ExpertStore
     from deltafin.tiers.errors import DeltafinError
     from deltafin.warmer.replaying import replay
 
@@ -27,14 +27,14 @@ __all__ = [
 # Imported on first use, so that `deltafin status` does not wait for NumPy or MLX.
 _MODULES = {
     "DeltafinError": "deltafin.tiers.errors",
-    "ExpertStore": "deltafin.client.store",
+    "ExpertStore": "deltafin.client.store.expert_store",
     "Model": "deltafin.client.model",
     "Observer": "deltafin.client.observer",
     "Piece": "deltafin.client.decoding.reply",
     "Reply": "deltafin.client.decoding.reply",
     "load": "deltafin.client.model",
     "replay": "deltafin.warmer.replaying",
-    "status": "deltafin.client.state",
+    "status": "deltafin.client.control.store_status",
 }
 
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from deltafin.client.decoding.reply import Reply
 from deltafin.client.decoding.request import RAW_MAX_NEW, Options, chat_request, text_request
-from deltafin.client.diagnostics.machine import describe_machine
+from deltafin.client.machine import describe_machine
 from deltafin.client.observer import Observer
 from deltafin.client.pooling.joining import join, joined
-from deltafin.client.session import Session
-from deltafin.client.start_up import announce_model
+from deltafin.client.store.announce import announce_model
+from deltafin.client.store.client import Session
 from deltafin.client.text.chat import ChatRequest
 from deltafin.daemon.settings import Settings, load_settings, require_true_float32
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.scheduler import Scheduler
-    from deltafin.client.engine import Engine
+    from deltafin.client.engine.engine import Engine
 
 
 class Decoding(TypedDict, total=False):
@@ -145,7 +145,7 @@ def load_with(settings: Settings, observer: Observer) -> Model:
         require_true_float32()
         # Only now, since MLX takes a second to import and a wrong name should not wait for it.
         from deltafin.client.decoding.scheduler import Scheduler
-        from deltafin.client.engine import Engine
+        from deltafin.client.engine.engine import Engine
 
         engine = leading.engine() if leading else Engine(session, observer)
         scheduler = Scheduler(engine)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from deltafin.tiers.home import Home
 from support.checkpoints import make_granite, make_k3
 from support.hub import LocalHub

@@ -11,7 +11,8 @@ from deltafin.cli.shell.arguments import has_unread_input
 from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
 from deltafin.cli.shell.output import print_json
 from deltafin.cli.shell.progress import Terminal
-from deltafin.client.decoding.answer import Answer, result_of
+from deltafin.client.decoding.answer import Answer
+from deltafin.client.decoding.reply import result_of
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
 

@@ -10,12 +10,12 @@ import typer
 from deltafin.cli.actions.answers import Answers
 from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
 from deltafin.cli.shell.output import print_json, say
-from deltafin.client.decoding.batch import Batch, Totals, refuse
-from deltafin.client.decoding.batch_lines import Line, read_lines
-from deltafin.client.decoding.batch_results import Results
+from deltafin.client.batch.input import Line, read_lines
+from deltafin.client.batch.results import Results
+from deltafin.client.batch.run import Batch, Totals, refuse
 from deltafin.client.decoding.request import Options
 from deltafin.client.observer import Observer
-from deltafin.client.session import Session
+from deltafin.client.store.client import Session
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names.addresses import is_hosted, split_hosted

@@ -10,8 +10,8 @@ from prompt_toolkit.output import Output, create_output
 from deltafin.cli.actions.answers import Answers
 from deltafin.cli.shell.output import say
 from deltafin.cli.shell.pooling import is_pooled
-from deltafin.client.decoding.last_chat import Chat
 from deltafin.client.decoding.reply import Reply
+from deltafin.client.last_chat import Chat
 from deltafin.tiers.errors import DeltafinError, PoolError
 
 HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves."

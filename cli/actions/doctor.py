@@ -10,7 +10,7 @@ import typer
 
 from deltafin.cli.shell.output import print_json
 from deltafin.client.diagnostics.doctor import CHECKS, examine
-from deltafin.client.diagnostics.machine import describe_machine
+from deltafin.client.machine import describe_machine
 from deltafin.tiers.errors import InputError
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}

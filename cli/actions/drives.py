@@ -9,7 +9,7 @@ from typing import Literal
 from deltafin.cli.shell.arguments import announced_settings
 from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
-from deltafin.client.jobs import run_job
+from deltafin.client.control.jobs import run_job
 from deltafin.daemon.protocol.jobs import ChangeDrives
 from deltafin.tiers.census import survey
 from deltafin.tiers.drives.volumes import glance

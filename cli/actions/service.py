@@ -5,9 +5,9 @@ import sys
 
 from deltafin.cli.shell.arguments import announced_settings
 from deltafin.cli.shell.output import say
-from deltafin.client.control import ask_daemon
-from deltafin.client.installing import install_service, service_text, uninstall_service
-from deltafin.client.service import KINDS, Refusal, installed_service
+from deltafin.client.control.launch import ask_daemon
+from deltafin.client.control.service import KINDS, Refusal, installed_service
+from deltafin.client.control.service_install import install_service, service_text, uninstall_service
 from deltafin.daemon.settings import find_home, setting_variables
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.sizes import format_size

@@ -10,7 +10,7 @@ from deltafin.cli.actions.drives import absolute
 from deltafin.cli.shell.arguments import announced_settings
 from deltafin.cli.shell.output import confirm, print_json, say
 from deltafin.cli.shell.progress import Terminal
-from deltafin.client.jobs import open_request, run_job
+from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol import Setup, SetupPlan
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError

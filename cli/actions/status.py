@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.views.expert_map import PLAIN_SHADES, SHADES
 from deltafin.cli.views.status import describe
-from deltafin.client.state import Lookout, State
+from deltafin.client.control.store_status import Lookout, State
 
 WATCH_EVERY_S = 1.0
 WIDEST = 160

@@ -6,8 +6,8 @@ from deltafin.cli.actions.drives import absolute
 from deltafin.cli.shell.arguments import announced_settings
 from deltafin.cli.shell.output import confirm, say
 from deltafin.cli.shell.progress import Terminal
-from deltafin.client.decoding.saved_files import forget_removed
-from deltafin.client.jobs import open_request, run_job
+from deltafin.client.control.jobs import open_request, run_job
+from deltafin.client.saved.files import forget_removed
 from deltafin.daemon.protocol import Remove, Verify
 from deltafin.daemon.protocol.jobs import ForgetImport, Import
 from deltafin.daemon.settings import upstream_root

@@ -6,7 +6,7 @@ from pathlib import Path
 from deltafin.cli.shell.arguments import announced_settings
 from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
-from deltafin.client.jobs import open_request, run_job
+from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size

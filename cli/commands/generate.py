@@ -31,7 +31,7 @@ def chat(
 ) -> None:
     """Answer one prompt, or without one hold a conversation."""
     from deltafin.cli.actions.answers import Answers
-    from deltafin.client.decoding.last_chat import Chat, Record, read_last_chat
+    from deltafin.client.last_chat import Chat, Record, read_last_chat
     from deltafin.daemon.settings import load_settings
 
     is_interactive = prompt is None and sys.stdin and (sys.stdin.isatty() or is_pooled())
@@ -90,7 +90,7 @@ def batch(
 @app.command()
 def forget(json: Json = False) -> None:
     """Delete the saved state of all conversations, and the last conversation's text."""
-    from deltafin.client.decoding.last_chat import forget_all
+    from deltafin.client.last_chat import forget_all
     from deltafin.tiers.sizes import format_size
 
     size = forget_all(announced_settings().home)

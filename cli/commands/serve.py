@@ -49,7 +49,7 @@ def serve(
         limits = Limits(parallel, queue, _parked_memory(parked_memory))
         settings = load_settings(api_key=api_key, **flags)
 
-        from deltafin.client.server.serving import Server
+        from deltafin.client.server.lifecycle import Server
 
         server = Server(settings, host, port, limits, terminal)
     # As an exception, so that the unfinished work is saved on the way out.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from deltafin.cli.views.expert_map import SHADES, draw_map, percent
-from deltafin.client.state import TIERS, ModelState, State
+from deltafin.client.control.store_status import TIERS, ModelState, State
 from deltafin.daemon.protocol import Report
 from deltafin.daemon.protocol.status import ListenerReport
 from deltafin.tiers.drives.health import UNREADABLE, Health

@@ -6,11 +6,11 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.blocks.parts import Parts
-from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.context import Parts
 from deltafin.client.kernels.backend import Activation, Expert, Job
-from deltafin.client.leases import Array
-from deltafin.client.stored import fits, stand_in
+from deltafin.client.kernels.formats import fits, stand_in
+from deltafin.client.profile import Phase
 from deltafin.tiers.errors import ModelError
 
 Split = Callable[[Mapping[str, Array]], Expert]

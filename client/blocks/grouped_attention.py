@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
-from deltafin.client.blocks.spans import Span, history_of, joined, own
-from deltafin.client.kernels.caches import History
+from deltafin.client.blocks.sequence_rows import Span, history_of, joined, own
+from deltafin.client.kernels.kv_cache import History
 
 
 class GroupedAttention:

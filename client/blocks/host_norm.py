@@ -5,9 +5,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.native_cores import on_host
-from deltafin.client.leases import Array
 
 
 class HostNorm:

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from deltafin.client.blocks.spans import Span, history_of, joined, own, recur
+from deltafin.client.blocks.sequence_rows import Span, history_of, joined, own, recur
 from deltafin.client.kernels.backend import Backend, Delta, Latent
 
 

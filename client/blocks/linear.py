@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.blocks.parts import Parts
-from deltafin.client.weights import Matrix
+from deltafin.client.blocks.context import Parts
+from deltafin.client.weights.weights import Matrix
 
 
 class StoredLinear:

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from deltafin.client.diagnostics.profile import Meter, Phase
+from deltafin.client.profile import Meter, Phase
 
 Block = Callable[..., mx.array]
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from deltafin.client.arrays import Array
 from deltafin.client.blocks.host_norm import HostNorm
 from deltafin.client.blocks.linear import StoredLinear
-from deltafin.client.blocks.spans import Span, history_of
+from deltafin.client.blocks.sequence_rows import Span, history_of
 from deltafin.client.kernels import _native
-from deltafin.client.kernels.caches import History
+from deltafin.client.kernels.kv_cache import History
 from deltafin.client.kernels.native_cores import attend, on_host
-from deltafin.client.leases import Array
 
 
 class _Rope(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from deltafin.client.arrays import Array
 from deltafin.client.blocks.experts import best
-from deltafin.client.leases import Array
 
 
 def softmax_top(

@@ -1,14 +1,13 @@
 """What has come of a request so far: plain values, which only the generating thread writes."""
 
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
-from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.profile import Profile
 from deltafin.client.text.chat import ToolCall
 
 if TYPE_CHECKING:
-    from deltafin.client.decoding.reply import Reply
-    from deltafin.client.routes import Routes
+    from deltafin.client.store.routes import Routes
 
 FinishReason = Literal["stop", "length", "interrupt"]
 
@@ -79,20 +78,3 @@ class Answer:
     )
     finish_reason: FinishReason | None = None
     error: Exception | None = None
-
-
-def result_of(answer: "Answer | Reply") -> dict[str, Any]:
-    """As the commands write it in JSON."""
-    result: dict[str, Any] = {
-        "prompt_ids": answer.prompt_ids,
-        "output_ids": answer.output_ids,
-        "text": answer.text,
-        "reasoning": answer.reasoning,
-        "finish_reason": answer.finish_reason,
-        "stats": asdict(answer.stats),
-    }
-    if answer.tool_calls:
-        result["tool_calls"] = [asdict(call) for call in answer.tool_calls]
-    if answer.logprobs:
-        result["logprobs"] = [asdict(each) for each in answer.logprobs]
-    return result if answer.seed is None else result | {"seed": answer.seed}

@@ -1,11 +1,12 @@
 """A reply: its pieces as they come, and afterwards the whole with its figures."""
 
 import weakref
-from typing import TYPE_CHECKING, Self
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Self
 
-from deltafin.client.decoding.answer import FinishReason, Logprob, Piece, Stats
+from deltafin.client.decoding.answer import Answer, FinishReason, Logprob, Piece, Stats
 from deltafin.client.decoding.request import Request
-from deltafin.client.routes import Routes
+from deltafin.client.store.routes import Routes
 from deltafin.client.text.chat import ToolCall
 
 if TYPE_CHECKING:
@@ -108,3 +109,20 @@ class Reply:
     def profile(self) -> dict[str, dict[str, dict[str, float]]]:
         """For `prefill` and `decode`, each phase's `seconds` and `bytes` per token."""
         return {name: p.per_token() for name, p in self._answer.profiles.items() if p.tokens}
+
+
+def result_of(answer: Answer | Reply) -> dict[str, Any]:
+    """As the commands write it in JSON."""
+    result: dict[str, Any] = {
+        "prompt_ids": answer.prompt_ids,
+        "output_ids": answer.output_ids,
+        "text": answer.text,
+        "reasoning": answer.reasoning,
+        "finish_reason": answer.finish_reason,
+        "stats": asdict(answer.stats),
+    }
+    if answer.tool_calls:
+        result["tool_calls"] = [asdict(call) for call in answer.tool_calls]
+    if answer.logprobs:
+        result["logprobs"] = [asdict(each) for each in answer.logprobs]
+    return result if answer.seed is None else result | {"seed": answer.seed}

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Protocol
 
-from deltafin.client.decoding.raw import RawParser
-from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser, fitted_effort
+from deltafin.client.arrays import shared_length
+from deltafin.client.text.chat import ChatFormat, ChatRequest, RawParser, ReplyParser, fitted_effort
 from deltafin.tiers.errors import InputError
 
 if TYPE_CHECKING:
-    from deltafin.client.engine import Engine
-    from deltafin.client.leases import Array
+    from deltafin.client.arrays import Array
+    from deltafin.client.engine.engine import Engine
 
 TEXT_BLOCK = 100_000
 MOST_LOGPROBS = 20
@@ -107,11 +107,6 @@ def text_request(engine: "Engine", prompt: str | Sequence[int], options: Options
         prompt = engine.tokenizer.encode(prompt)
     ids = _ids(prompt, "The prompt must be text or a list of token ids.")
     return Request(ids, lambda: RawParser(engine.tokenizer), _fitted(engine, ids, options))
-
-
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    differing = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
 
 
 def _branches(form: ChatFormat, chat: ChatRequest, prompt: list[int]) -> list[int]:

@@ -6,7 +6,7 @@ when it names the token that would have come anyway, and drafts cannot bend the 
 
 import numpy as np
 
-from deltafin.client.leases import Array
+from deltafin.client.arrays import Array
 
 
 def sample(logits: Array, temperature: float, top_p: float, seed: int, place: int) -> int:

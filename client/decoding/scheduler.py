@@ -10,15 +10,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from deltafin.client.awake import awake
-from deltafin.client.decoding.drafts import choose_drafter
-from deltafin.client.decoding.job import Job, Means, Wish
-from deltafin.client.decoding.pace import Pace, Tally
+from deltafin.client.decoding.generation import Job, Means, Wish
 from deltafin.client.decoding.request import Request
-from deltafin.client.decoding.saved import open_saved
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.engine import Engine
-from deltafin.client.passes import Step
-from deltafin.client.planning import Claim
+from deltafin.client.drafts.choice import choose_drafter
+from deltafin.client.drafts.length import Pace, Tally
+from deltafin.client.engine.engine import Engine
+from deltafin.client.engine.sweep import Step
+from deltafin.client.footprint import Claim
+from deltafin.client.profile import Profile
+from deltafin.client.saved.states import open_saved
 from deltafin.tiers.errors import BudgetError, DaemonError
 from deltafin.tiers.sizes import format_size
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from deltafin.client.diagnostics import speeds
-from deltafin.client.diagnostics.limits import Decoding, Limit, find_limit
-from deltafin.client.diagnostics.machine import describe_machine
-from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.diagnostics.bottleneck import Decoding, Limit, find_limit
+from deltafin.client.machine import describe_machine
 from deltafin.client.model import Model, load_with
 from deltafin.client.observer import Observer
+from deltafin.client.profile import Phase
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.census import Holding, survey
 from deltafin.tiers.drives import volumes

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import msgspec
 
-from deltafin.client.control import DELTAFIND, ask_daemon
+from deltafin.client.control.launch import DELTAFIND, ask_daemon
+from deltafin.client.control.service import installed_service, possible_service
 from deltafin.client.diagnostics.doctor import FINDINGS
 from deltafin.client.diagnostics.finding import REPORT_IT, Finding, Warnings, from_sentence
-from deltafin.client.service import installed_service, possible_service
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.settings import Settings, find_home, load_settings, require_true_float32

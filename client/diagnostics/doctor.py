@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from deltafin.client.diagnostics.finding import NETWORK, REPORT_IT, Finding, without_secrets
 from deltafin.daemon.settings import hub_token
 from deltafin.tiers.errors import DaemonError

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from deltafin.client.control.jobs import open_request
+from deltafin.client.control.service_files import PROXIES
+from deltafin.client.control.store_status import Lookout
 from deltafin.client.diagnostics.finding import NETWORK, Finding, from_sentence
-from deltafin.client.jobs import open_request
-from deltafin.client.service_files import PROXIES
-from deltafin.client.state import Lookout
 from deltafin.daemon.settings import Settings, daemon_environment
 from deltafin.tiers.drives import volumes
 from deltafin.tiers.drives.drive_set import Drives

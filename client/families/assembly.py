@@ -8,10 +8,10 @@ from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
 
+from deltafin.client.blocks.context import Parts
 from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
-from deltafin.client.blocks.parts import Parts
 from deltafin.client.kernels.backend import to_numpy
-from deltafin.client.stored import fits, floats_of, weight_in
+from deltafin.client.kernels.formats import fits, floats_of, weight_in
 from deltafin.tiers.catalog.quantized import companions_of
 from deltafin.tiers.errors import ModelError
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from deltafin.client.blocks.parts import Parts
-from deltafin.client.blocks.spans import Span
-from deltafin.client.kernels.caches import Cache
-from deltafin.client.planning import Footprint
+from deltafin.client.blocks.context import Parts
+from deltafin.client.blocks.sequence_rows import Span
+from deltafin.client.footprint import Footprint
+from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.text.chat import ChatFormat
-from deltafin.client.text.tokenizer import Tokenizer
+from deltafin.client.text.tokenizers.base import Tokenizer
 
 Stream = list[Any]
 """What goes from layer to layer, in MLX or NumPy, each [..., rows, width]. The first is the

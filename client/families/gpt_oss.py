@@ -5,14 +5,14 @@ from typing import Any
 
 from mlx_lm.models import gpt_oss
 
+from deltafin.client.arrays import Array
 from deltafin.client.families import rotary
 from deltafin.client.families.configs import require
 from deltafin.client.families.family import Family
 from deltafin.client.families.splitting import named
 from deltafin.client.kernels.backend import Activation, Expert
-from deltafin.client.leases import Array
-from deltafin.client.stored import weight_in
-from deltafin.client.text.harmony_chat import HarmonyChat
+from deltafin.client.kernels.formats import weight_in
+from deltafin.client.text.formats.harmony import HarmonyChat
 from deltafin.tiers.catalog.layouts.layout import count
 
 _LIMIT, _ALPHA = 7.0, 1.702

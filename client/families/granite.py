@@ -6,7 +6,7 @@ from mlx_lm.models import granitemoe
 
 from deltafin.client.families import rotary
 from deltafin.client.families.family import Family
-from deltafin.client.text.granite_chat import GraniteChat
+from deltafin.client.text.formats.granite import GraniteChat
 
 
 def _stock(config: dict[str, Any]) -> Any:

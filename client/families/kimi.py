@@ -7,19 +7,19 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import kimi_k3
 
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.context import Parts
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import RoutedExperts, best
 from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttention
 from deltafin.client.blocks.metered import Block, metered
-from deltafin.client.blocks.parts import Parts
-from deltafin.client.blocks.spans import Span
-from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.blocks.sequence_rows import Span
 from deltafin.client.families.assembly import assemble, unpack
 from deltafin.client.families.family import Network, Stream
 from deltafin.client.families.splitting import named
+from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.backend import Activation
-from deltafin.client.leases import Array
-from deltafin.client.planning import Footprint
+from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.layouts.layout import count
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import kimi_k3
 
-from deltafin.client.blocks.parts import Parts
+from deltafin.client.blocks.context import Parts
 from deltafin.client.families import kimi
 from deltafin.client.families.configs import check_top_k, require
 from deltafin.client.families.family import Family, Network
 from deltafin.client.kernels.backend import Activation
-from deltafin.client.text.k3_chat import K3Chat
+from deltafin.client.text.formats.k3 import K3Chat
 
 
 def _stock(config: dict[str, Any]) -> Any:

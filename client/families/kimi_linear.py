@@ -9,7 +9,7 @@ from deltafin.client.families import kimi
 from deltafin.client.families.configs import check_top_k, require, with_rotary_keys
 from deltafin.client.families.family import Family
 from deltafin.client.kernels.backend import Activation
-from deltafin.client.text.kimi_linear_chat import KimiLinearChat
+from deltafin.client.text.formats.kimi_linear import KimiLinearChat
 
 
 def _stock(config: dict[str, Any]) -> Any:

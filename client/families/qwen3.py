@@ -7,7 +7,7 @@ from mlx_lm.models import qwen3_moe
 from deltafin.client.families import rotary
 from deltafin.client.families.configs import require
 from deltafin.client.families.family import Family
-from deltafin.client.text.qwen3_chat import Qwen3Chat
+from deltafin.client.text.formats.qwen3 import Qwen3Chat
 
 
 def _stock(config: dict[str, Any]) -> Any:

@@ -9,22 +9,22 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.context import Parts
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import RoutedExperts, Split
 from deltafin.client.blocks.grouped_attention import GroupedAttention
 from deltafin.client.blocks.host_layer import can_stay_on_host, move_to_host
 from deltafin.client.blocks.metered import Block, metered
-from deltafin.client.blocks.parts import Parts
 from deltafin.client.blocks.softmax_top import softmax_top
-from deltafin.client.diagnostics.profile import Phase
 from deltafin.client.families.assembly import assemble
 from deltafin.client.families.configs import check_top_k, require, with_rotary_keys
 from deltafin.client.families.family import Network
 from deltafin.client.families.rope_scaling import scaled_rope
 from deltafin.client.families.splitting import named
+from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.backend import Activation
-from deltafin.client.leases import Array
-from deltafin.client.planning import Footprint
+from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.layouts.layout import count
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from deltafin.client.arrays import Array
 from deltafin.client.kernels.backend import Expert, Weight
-from deltafin.client.leases import Array
-from deltafin.client.stored import weight_in
+from deltafin.client.kernels.formats import weight_in
 from deltafin.tiers.catalog.layouts.layout import GLU
 
 # The gate's rows above the up projection's, and then down: in Granite, and in transformers 5.

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.leases import Array
+from deltafin.client.arrays import Array
 
 Values = TypeVar("Values", bound=mx.array | Array)
 

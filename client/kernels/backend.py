@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.leases import Array, Slot
+from deltafin.client.arrays import Array, Slot
 
 
 class Weight(NamedTuple):

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.kimi_linear import ShortConv1d
 
+from deltafin.client.arrays import Array, Slot
 from deltafin.client.kernels.backend import (
     Activation,
     Backend,
@@ -18,7 +19,6 @@ from deltafin.client.kernels.backend import (
     Weight,
     to_mlx,
 )
-from deltafin.client.leases import Array, Slot
 from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 
 TOLERANCE = 5e-5

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from deltafin.client.kernels.adoption import Adoption, adopt, probe_adoption
+from deltafin.client.arrays import Array, Slot
 from deltafin.client.kernels.backend import Backend
 from deltafin.client.kernels.check import Groupings, disagreement, results
 from deltafin.client.kernels.gpu_product import GpuProduct
+from deltafin.client.kernels.gpu_queue import Pending
+from deltafin.client.kernels.metal_probe import Adoption, adopt, probe_adoption
 from deltafin.client.kernels.mlx_backend import MlxBackend
-from deltafin.client.kernels.pending import Pending
 from deltafin.client.kernels.upload import Upload
-from deltafin.client.leases import Array, Slot
 from deltafin.client.observer import Observer
 from deltafin.tiers.sizes import MIB
 from deltafin.tiers.system.machine import usable_cores

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from deltafin.client.leases import Array
+from deltafin.client.arrays import Array
 
 _PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8  # Flags of cuMemHostRegister.
 

@@ -7,6 +7,7 @@ import numpy as np
 from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.kimi_k3 import SiTU
 
+from deltafin.client.arrays import Array, Slot
 from deltafin.client.kernels.backend import (
     Activation,
     Delta,
@@ -17,9 +18,8 @@ from deltafin.client.kernels.backend import (
     Weight,
     to_mlx,
 )
+from deltafin.client.kernels.gpu_queue import Pending
 from deltafin.client.kernels.mlx_cores import MlxAttention, MlxRecurrence
-from deltafin.client.kernels.pending import Pending
-from deltafin.client.leases import Array, Slot
 
 Product = Callable[[mx.array, mx.array], mx.array | None]
 

@@ -7,7 +7,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from deltafin.client.kernels.backend import Delta, Latent, row_slices
-from deltafin.client.kernels.caches import History, Recurrent
+from deltafin.client.kernels.kv_cache import History, Recurrent
 
 RECURRENCE_ROWS = 8  # Without Metal's kernel, each unevaluated row holds a state of its own.
 SCORES_PER_STEP = 1 << 23

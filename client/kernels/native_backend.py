@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.activations import Values, as_rows, like
 from deltafin.client.kernels.backend import Activation, Delta, Job, Latent, Router, Rows
@@ -15,7 +16,6 @@ from deltafin.client.kernels.native_cores import (
     NativeRecurrence,
     on_host,
 )
-from deltafin.client.leases import Array
 
 
 class NativeBackend:

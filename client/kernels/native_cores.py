@@ -3,10 +3,10 @@
 import mlx.core as mx
 import numpy as np
 
+from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import Delta, Latent, row_slices
-from deltafin.client.kernels.caches import History, Recurrent
-from deltafin.client.leases import Array
+from deltafin.client.kernels.kv_cache import History, Recurrent
 
 WORK_PER_CALL = 4_000_000_000
 """Multiplications. Ctrl-C is heard only between calls."""

@@ -14,9 +14,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from deltafin.client.arrays import Array, Slot
 from deltafin.client.kernels import cuda
-from deltafin.client.kernels.adoption import SLOT, Adoption
-from deltafin.client.leases import Array, Slot
+from deltafin.client.kernels.metal_probe import SLOT, Adoption
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.memory import shared_memory
 

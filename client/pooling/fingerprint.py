@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from deltafin.client.session import Session
+from deltafin.client.store.client import Session
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.errors import ModelError
 

@@ -22,7 +22,7 @@ def join(settings: Callable[[], Settings], ends_process: bool = False) -> "Pool 
     """On every host but the first this never returns: it works until the first has finished."""
     if _pools or not launch_variables():
         return joined()
-    from deltafin.client.pooling.places import find_place
+    from deltafin.client.pooling.rank import find_place
 
     if not (place := find_place()):
         return None

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from deltafin.client.blocks.parts import Parts
-from deltafin.client.diagnostics.profile import Phase
-from deltafin.client.engine import Engine
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.context import Parts
+from deltafin.client.engine.engine import Engine
 from deltafin.client.kernels.activations import as_rows, like
-from deltafin.client.leases import Array
 from deltafin.client.observer import Observer
-from deltafin.client.pooling import orders
+from deltafin.client.pooling import messages
 from deltafin.client.pooling.fingerprint import fingerprint
 from deltafin.client.pooling.links import NOTHING
-from deltafin.client.pooling.orders import Order, Part
-from deltafin.client.pooling.own import Own, Product
-from deltafin.client.pooling.places import LEADER
+from deltafin.client.pooling.local_products import Own, Product
+from deltafin.client.pooling.messages import Order, Part
 from deltafin.client.pooling.pool import Pool
+from deltafin.client.pooling.rank import LEADER
 from deltafin.client.pooling.watchdog import Note
-from deltafin.client.routes import Routes
-from deltafin.client.session import Session
-from deltafin.client.weights import Matrix
+from deltafin.client.profile import Phase
+from deltafin.client.store.client import Session
+from deltafin.client.store.routes import Routes
+from deltafin.client.weights.weights import Matrix
 from deltafin.daemon.protocol import Urgency
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import ID
@@ -57,13 +57,13 @@ class LeadingSession(Session):
         """The other hosts load while this one does."""
         share = self.host_share
         self._observer.inform(f"Pool: {share.hosts} hosts, of which this one has share {share}.")
-        self.ask_all(orders.Load(self.origin.name, self.model.spine, fingerprint(self)))
+        self.ask_all(messages.Load(self.origin.name, self.model.spine, fingerprint(self)))
         self._has_workers = self.pool.is_in_use = True
         engine = Engine(self, self._observer)
         engine.parts.pool = Leader(self, engine.parts)
         return engine
 
-    def ask_all(self, task: orders.Task) -> None:
+    def ask_all(self, task: messages.Task) -> None:
         self.pool.branches.ask(Order(task, list(range(LEADER + 1, self.host_share.hosts + 1))))
 
     def collect(self) -> list[tuple[Part, Array]]:
@@ -83,11 +83,11 @@ class LeadingSession(Session):
         units = list(units)
         own = [unit for unit in units if self.owned[unit]]
         if len(own) < len(units):
-            self.pool.branches.hint(orders.Soon(units))
+            self.pool.branches.hint(messages.Soon(units))
         super().announce(own, urgency, at_once)
 
     def step(self, step: Step) -> None:
-        self.pool.branches.hint(orders.Routed(step))
+        self.pool.branches.hint(messages.Routed(step))
         super().step(step)
 
     def report(
@@ -99,12 +99,12 @@ class LeadingSession(Session):
     ) -> None:
         ids = routes.ids if kept is None else routes.ids[np.array(kept, bool)]
         if len(ids):
-            used = orders.Used(routes.layers, ids.shape[2], ids.astype(ID).tobytes())
+            used = messages.Used(routes.layers, ids.shape[2], ids.astype(ID).tobytes())
             self.pool.branches.hint(used)
         super().report(routes, requests, positions, kept)
 
     def reset(self, in_use: bool = False) -> None:
-        self.pool.branches.hint(orders.Abandoned())
+        self.pool.branches.hint(messages.Abandoned())
         super().reset(in_use)
 
     def close(self) -> None:
@@ -113,7 +113,7 @@ class LeadingSession(Session):
             # Hosts that are still at work are not waited for. The next `Load` unloads them.
             if has_workers and self.pool.branches.is_idle and not self.pool.watchdog.ending:
                 with contextlib.suppress(PoolError):
-                    self.ask_all(orders.Unload())
+                    self.ask_all(messages.Unload())
                     self.pool.branches.collect()
         finally:
             self.pool.is_in_use &= not has_workers
@@ -131,7 +131,7 @@ class Leader:
         self.shapers = sorted(f"{part.host} {part.shaper}" for part, _ in session.collect())
 
     def linear(self, x: Any, matrices: list[Matrix]) -> Any:
-        product = orders.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])
+        product = messages.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])
         rows, hosts = as_rows(x), self._own.hosts_of(product)
         y = np.empty((len(rows), len(hosts)), np.float32)
         runs = list(pairwise([0, *(np.flatnonzero(np.diff(hosts)) + 1).tolist(), len(hosts)]))
@@ -143,18 +143,18 @@ class Leader:
         return like(x, y)
 
     def look_up(self, matrix: Matrix, columns: int, ids: Array) -> Array:
-        product = orders.LookUp(self._numbers[matrix.tensor.name], columns, ids.tolist())
+        product = messages.LookUp(self._numbers[matrix.tensor.name], columns, ids.tolist())
         return self._stacked(product, NOTHING, Phase.SPINE_WAIT)
 
     def experts(self, layer: int, x: Any, ids: Array, weights: Array) -> Any:
-        product = orders.Apply(layer, ids.astype(ID).tobytes())
+        product = messages.Apply(layer, ids.astype(ID).tobytes())
         outputs = self._stacked(product, as_rows(x), Phase.EXPERT_WAIT)
         return like(x, self._parts.backend.mix(outputs.reshape(*ids.shape, -1), weights))
 
     def rest(self) -> None:
         pool = self._session.pool
         if pool.branches.is_idle and not pool.watchdog.ending:
-            self._session.ask_all(orders.Rest())
+            self._session.ask_all(messages.Rest())
             self._session.collect()
 
     def _stacked(self, product: Product, x: Array, waiting: Phase) -> Array:

@@ -10,8 +10,8 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from deltafin.client.leases import Array
-from deltafin.client.pooling.orders import Answer, Hint, Order, Part
+from deltafin.client.arrays import Array
+from deltafin.client.pooling.messages import Answer, Hint, Order, Part
 from deltafin.client.pooling.ring import Ring
 from deltafin.client.pooling.watchdog import LAST_WORDS_S, Ending, Watchdog
 from deltafin.tiers.sizes import KIB

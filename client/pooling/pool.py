@@ -9,9 +9,9 @@ import threading
 from typing import NoReturn
 
 from deltafin.client.awake import awake
+from deltafin.client.pooling.handshake import meet
 from deltafin.client.pooling.links import Branches, Link, Traffic
-from deltafin.client.pooling.meeting import meet
-from deltafin.client.pooling.places import Place
+from deltafin.client.pooling.rank import Place
 from deltafin.client.pooling.watchdog import LAST_WORDS_S, Ending, Watchdog
 
 GRACE_S = 2.0

@@ -13,8 +13,8 @@ import mlx.core as mx
 import numpy as np
 import psutil
 
-from deltafin.client.leases import Array
-from deltafin.client.pooling.places import Place
+from deltafin.client.arrays import Array
+from deltafin.client.pooling.rank import Place
 
 
 class Ring:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from deltafin.client.pooling.places import Place
+from deltafin.client.pooling.rank import Place
 from deltafin.tiers.errors import PoolError
 
 TICK_S = 1.0

@@ -10,21 +10,21 @@ from typing import NoReturn
 
 import numpy as np
 
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.engine import Engine
-from deltafin.client.leases import Array
+from deltafin.client.arrays import Array
+from deltafin.client.engine.engine import Engine
+from deltafin.client.footprint import Claim
 from deltafin.client.observer import Observer
-from deltafin.client.planning import Claim
-from deltafin.client.pooling import orders
+from deltafin.client.pooling import messages
 from deltafin.client.pooling.fingerprint import fingerprint
 from deltafin.client.pooling.links import NOTHING
-from deltafin.client.pooling.orders import Answer, Order, Part
-from deltafin.client.pooling.own import Own, Product
+from deltafin.client.pooling.local_products import Own, Product
+from deltafin.client.pooling.messages import Answer, Order, Part
 from deltafin.client.pooling.pool import Pool
 from deltafin.client.pooling.watchdog import Ending, Note
-from deltafin.client.routes import Routes
-from deltafin.client.session import Session
-from deltafin.client.start_up import announce_model
+from deltafin.client.profile import Profile
+from deltafin.client.store.announce import announce_model
+from deltafin.client.store.client import Session
+from deltafin.client.store.routes import Routes
 from deltafin.daemon.protocol import Refused, Urgency
 from deltafin.daemon.protocol.routes import ID
 from deltafin.daemon.settings import Settings
@@ -99,13 +99,13 @@ class _Worker:
         values = np.concatenate([values.ravel() for _, values in found])
         pool.parent.send(Answer([part for part, _ in found]), values)
 
-    def _do(self, task: orders.Task, x: Array) -> tuple[Part, Array]:
+    def _do(self, task: messages.Task, x: Array) -> tuple[Part, Array]:
         values, error, shaper, delivered = NOTHING, None, "", {}
-        if isinstance(task, orders.Load | orders.Unload):
+        if isinstance(task, messages.Load | messages.Unload):
             if self._model:
                 self._model.close()
             self._model = None
-            if isinstance(task, orders.Load):
+            if isinstance(task, messages.Load):
                 self._model = _Model(self._pool, self._settings, task, self._messenger)
                 shaper = self._model.shaper
         else:
@@ -122,7 +122,7 @@ class _Worker:
 
 class _Model:
     def __init__(
-        self, pool: Pool, settings: Settings, load: orders.Load, observer: Observer
+        self, pool: Pool, settings: Settings, load: messages.Load, observer: Observer
     ) -> None:
         settings = replace(settings, spine=load.spine, store=None, trace="off", trace_path=None)
         self._session = session = Session(settings, Origin(load.model), observer, pool.place.share)
@@ -144,24 +144,24 @@ class _Model:
         self._end_reading()
         self._engine.close()
 
-    def heed(self, hint: orders.Hint) -> None:
+    def heed(self, hint: messages.Hint) -> None:
         session = self._session
-        if isinstance(hint, orders.Soon):
+        if isinstance(hint, messages.Soon):
             owned = [unit for unit in hint.units if session.owned[unit]]
             self._engine.weights.lender.announce(owned, Urgency.SOON)
-        elif isinstance(hint, orders.Routed):
+        elif isinstance(hint, messages.Routed):
             if session.settings.prefetch:
                 session.step(hint.step)
-        elif isinstance(hint, orders.Used):
+        elif isinstance(hint, messages.Used):
             ids = np.frombuffer(hint.ids, ID).reshape(-1, len(hint.layers), hint.top_k)
             session.report(Routes(hint.layers, ids, np.ones(ids.shape, np.float32)))
         else:
             self._end_reading()
             self._engine.weights.abandon()
 
-    def do(self, task: Product | orders.Rest, x: Array) -> Array:
+    def do(self, task: Product | messages.Rest, x: Array) -> Array:
         engine = self._engine
-        if isinstance(task, orders.Rest):
+        if isinstance(task, messages.Rest):
             self._end_reading()
             engine.rest()
             engine.allowance.settle(1)

@@ -13,20 +13,20 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from deltafin.client.server.auth import Gate
 from deltafin.client.server.bodies import read_body
-from deltafin.client.server.chat_input import ChatBody, TextBody
-from deltafin.client.server.chat_output import ChatOutput, TextOutput
-from deltafin.client.server.delivery import Delivery, Prepared, error_response
-from deltafin.client.server.desk import Desk
+from deltafin.client.server.dialect import Json, Output
 from deltafin.client.server.errors import ApiError, api_error
-from deltafin.client.server.gate import Gate
 from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD, Limits
-from deltafin.client.server.output import Json, Output
+from deltafin.client.server.model_thread import Worker
+from deltafin.client.server.openai.chat_input import ChatBody, TextBody
+from deltafin.client.server.openai.chat_output import ChatOutput, TextOutput
+from deltafin.client.server.openai.responses_input import ResponsesBody
+from deltafin.client.server.openai.responses_output import ResponsesOutput
 from deltafin.client.server.question import Question
-from deltafin.client.server.responses_input import ResponsesBody
-from deltafin.client.server.responses_output import ResponsesOutput
-from deltafin.client.server.served import Served
-from deltafin.client.server.worker import Worker
+from deltafin.client.server.served_model import Served
+from deltafin.client.server.streaming import Delivery, Prepared, error_response
+from deltafin.client.server.tracker import Desk
 from deltafin.tiers.sizes import format_size
 
 Kind = TypeVar("Kind", ChatBody, TextBody, ResponsesBody)

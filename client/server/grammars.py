@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from deltafin.client.text.chat import ChatFormat
-from deltafin.client.text.harmony_chat import HarmonyChat
-from deltafin.client.text.k3_chat import K3Chat
-from deltafin.client.text.k3_markup import Markup, escape
-from deltafin.client.text.kimi_linear_chat import CALL, SECTION, KimiLinearChat
-from deltafin.client.text.qwen3_calls import TAGS
-from deltafin.client.text.qwen3_chat import THINK, Qwen3Chat
+from deltafin.client.text.formats.harmony import HarmonyChat
+from deltafin.client.text.formats.k3 import K3Chat
+from deltafin.client.text.formats.k3_markup import Markup, escape
+from deltafin.client.text.formats.kimi_linear import CALL, SECTION, KimiLinearChat
+from deltafin.client.text.formats.qwen3 import TAGS, THINK, Qwen3Chat
 from deltafin.client.text.template_chat import TemplateChat
-from deltafin.client.text.tokenizer import Tokenizer
+from deltafin.client.text.tokenizers.base import Tokenizer
 
 # A model that is free to write blank space may write nothing else, and each token is dear.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}

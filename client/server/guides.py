@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from deltafin.client.arrays import Array
 from deltafin.client.decoding.request import Guide
-from deltafin.client.leases import Array
 from deltafin.client.server import grammars
 from deltafin.client.server.errors import invalid, unsupported
 from deltafin.client.server.grammars import Call, Shape
 from deltafin.client.server.limits import MOST_SCHEMA
 from deltafin.client.server.question import Calls, Format, Leaning, Tool
-from deltafin.client.text.k3_tokenizer import K3Tokenizer
-from deltafin.client.text.tokenizer_files import read_text
+from deltafin.client.text.tokenizers.files import read_text
+from deltafin.client.text.tokenizers.k3 import K3Tokenizer
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
-    from deltafin.client.engine import Engine
+    from deltafin.client.engine.engine import Engine
 
 ANY_OBJECT = {"type": "object"}
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from deltafin.client.text.tokenizers.base import Tokenizer
+
 LEVELS = ("low", "medium", "high", "max")
 OPENAI_EFFORTS = {"none": "off", "minimal": "low", "xhigh": "max"}
 """What stands in for each of OpenAI's levels that Deltafin lacks."""
@@ -82,3 +84,20 @@ def fitted_effort(form: ChatFormat, effort: str | None, warn: Callable[[str], No
     if level != effort:
         warn(f"This model has no effort {effort}, so it thinks at {level or 'its only level'}.")
     return level
+
+
+class RawParser:
+    thinking = False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tool_calls: list[ToolCall] = []
+        self._stream = tokenizer.stream()
+
+    def push(self, token: int) -> Delta:
+        return Delta(self._stream.push(token))
+
+    def finish(self) -> Delta:
+        return Delta(self._stream.flush())
+
+    def end_thinking(self) -> list[int]:
+        return []

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from deltafin.client.text.utf8 import check_text
+from deltafin.client.text.tokenizers.utf8 import check_text
 from deltafin.tiers.errors import InputError
 
 # Far beyond any schema, and far below where serializers and templates run out of stack.

@@ -12,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from deltafin.client.text.tokenizer_files import (
+from deltafin.client.text.tokenizers.files import (
     CONFIG,
     is_present,
     malformed,

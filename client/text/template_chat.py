@@ -7,11 +7,11 @@ from typing import Any
 
 from deltafin.client.text.call_reader import CallReader
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
+from deltafin.client.text.control_escape import Disguise
 from deltafin.client.text.conversation import Conversation, Message, read_conversation
-from deltafin.client.text.disguise import Disguise
 from deltafin.client.text.template import Template, load_template
-from deltafin.client.text.tokenizer import TextStream, Tokenizer
-from deltafin.client.text.tokenizer_files import malformed
+from deltafin.client.text.tokenizers.base import TextStream, Tokenizer
+from deltafin.client.text.tokenizers.files import malformed
 from deltafin.client.text.turns import Fields, with_one_system
 from deltafin.tiers.errors import InputError
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.measuring import GOLDEN, alternating, fresh_home, spread
 from deltafin.client import load
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from support.real_granite import find_granite
 
 SENTENCES = (

@@ -5,7 +5,7 @@ import statistics
 
 from benchmarks.measuring import alternating, fresh_home, spread
 from deltafin.client import load
-from deltafin.client.decoding.pace import Pace
+from deltafin.client.drafts.length import Pace
 from support.draft_models import Eager
 from support.real_drafter import find_smollm
 from support.real_granite import find_granite

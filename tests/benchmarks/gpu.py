@@ -16,7 +16,7 @@ from benchmarks import k3_shaped
 from benchmarks.measuring import fresh_home, seconds_of, spread
 from deltafin.client import load
 from deltafin.client.diagnostics import speeds
-from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.profile import Profile
 from deltafin.daemon.settings import require_true_float32
 from support.running import Notes
 

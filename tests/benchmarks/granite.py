@@ -14,7 +14,7 @@ from benchmarks.results import Row
 from benchmarks.turns import Run, Work, disagreements, require_ids, run_model, take_turns
 from benchmarks.wide_granite import leaving_free, make_wide, uncache
 from deltafin.client import load
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.tokenizers.base import load_tokenizer
 from support.real_granite import find_granite
 
 OWN_QUESTIONS = {

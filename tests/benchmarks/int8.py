@@ -13,10 +13,10 @@ import numpy as np
 from benchmarks import k3_shaped
 from benchmarks.measuring import Sampler, alternating, fresh_home, spread
 from deltafin.client import load
-from deltafin.client.control import stop_daemon
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.engine import checked_logits
-from deltafin.client.passes import Step
+from deltafin.client.control.launch import stop_daemon
+from deltafin.client.engine.engine import checked_logits
+from deltafin.client.engine.sweep import Step
+from deltafin.client.profile import Profile
 from deltafin.tiers.sizes import format_size
 from support.real_granite import find_granite
 from support.running import command

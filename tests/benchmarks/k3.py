@@ -17,8 +17,8 @@ from benchmarks import k3_shaped
 from benchmarks.k3_targets import PROMPT, floor, print_targets, random_ids
 from benchmarks.measuring import Sampler, fresh_home, run_deltafin, spread, timed
 from deltafin.client import ExpertStore, load
-from deltafin.client.control import ask_daemon, stop_daemon
-from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.control.launch import ask_daemon, stop_daemon
+from deltafin.client.profile import Profile
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.sizes import format_size
 from support.running import Notes

@@ -16,7 +16,7 @@ from unittest import mock
 
 import psutil
 
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
 from support.running import command

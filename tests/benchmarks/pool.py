@@ -17,9 +17,9 @@ import numpy as np
 from benchmarks.measuring import fresh_home
 from benchmarks.projection import DRIVE, GIB, KEPT, MULTIPLYING
 from deltafin.client import load
-from deltafin.client.diagnostics.profile import Profile
 from deltafin.client.pooling.joining import joined
-from deltafin.client.pooling.places import Place
+from deltafin.client.pooling.rank import Place
+from deltafin.client.profile import Profile
 from deltafin.tiers.catalog import int8
 from deltafin.tiers.catalog.cutting import cut
 from deltafin.tiers.catalog.layouts import layout_for

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from benchmarks.measuring import FIO_READS, fresh_home, spread
 from deltafin.client import load
-from deltafin.client.control import ask_daemon
-from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.control.launch import ask_daemon
+from deltafin.client.profile import Phase
 from deltafin.tiers.sizes import format_size
 from support.real_granite import find_granite
 from support.running import wait_until

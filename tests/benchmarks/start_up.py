@@ -10,7 +10,7 @@ from benchmarks.measuring import fresh_home
 from benchmarks.results import Row
 from benchmarks.turns import Run, take_turns
 from deltafin.client import ExpertStore
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from support.real_granite import find_granite
 from support.running import command
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 from benchmarks.k3_shaped import KINDS
 from benchmarks.measuring import fresh_home, seconds_of, spread
-from deltafin.client.control import start_daemon
+from deltafin.client.control.launch import start_daemon
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.drives import volumes

@@ -25,7 +25,7 @@ from benchmarks import k3_shaped, k3_targets
 from benchmarks.granite import Granite
 from benchmarks.results import Results, Row, load_results, markdown
 from benchmarks.start_up import start_up
-from deltafin.client.diagnostics.machine import describe_machine
+from deltafin.client.machine import describe_machine
 from deltafin.tiers.errors import DeltafinError
 
 ROWS = {name: (name,) for name in ("decode", "copy", "prompt", "depth", "oversized")} | {

@@ -9,8 +9,8 @@ import random
 
 from benchmarks.measuring import fresh_home
 from deltafin.client import Observer, load
-from deltafin.client.control import ask_daemon, stop_daemon
-from deltafin.client.jobs import run_job
+from deltafin.client.control.jobs import run_job
+from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.daemon.protocol import Open, Setup
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.daemon.settings import load_settings

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from deltafin.client.control import ask_daemon, stop_daemon
+from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.daemon.models import opener
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.errors import ModelError

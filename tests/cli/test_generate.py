@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
 from deltafin.client import DeltafinError, load
-from deltafin.client.decoding.last_chat import read_last_chat
-from deltafin.client.engine import Engine
+from deltafin.client.engine.engine import Engine
+from deltafin.client.last_chat import read_last_chat
 from deltafin.daemon.settings import load_settings
 from support.checkpoints import make_granite
 from support.running import command, started, wait_until

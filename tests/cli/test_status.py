@@ -18,12 +18,12 @@ import pytest
 
 from deltafin.cli.views.status import describe
 from deltafin.client import DeltafinError, ExpertStore, Observer, load
-from deltafin.client import state as states
 from deltafin.client import status as library_status
-from deltafin.client.control import start_daemon, stop_daemon
+from deltafin.client.control import store_status as states
+from deltafin.client.control.jobs import open_request, run_job
+from deltafin.client.control.launch import start_daemon, stop_daemon
+from deltafin.client.control.store_status import Lookout
 from deltafin.client.diagnostics.doctor import CHECKS, examine
-from deltafin.client.jobs import open_request, run_job
-from deltafin.client.state import Lookout
 from deltafin.daemon.protocol.jobs import ChangeDrives, Setup
 from deltafin.daemon.protocol.status import ListenerReport, RemoteReport
 from deltafin.daemon.settings import load_settings

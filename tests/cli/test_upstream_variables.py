@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
-from deltafin.client.control import ask_daemon, stop_daemon
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.control.launch import ask_daemon, stop_daemon
+from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.running import slots
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from support.checkpoints import make_granite, make_k3
 from support.running import Notes, catalog_of, slots, trace
 from support.stock import stock_greedy

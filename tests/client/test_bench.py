@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from deltafin.cli.deltafin import app
 from deltafin.client import DeltafinError, Observer
 from deltafin.client.diagnostics import bench, speeds
-from deltafin.client.diagnostics.limits import Decoding, find_limit
+from deltafin.client.diagnostics.bottleneck import Decoding, find_limit
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.control import ask_daemon, stop_daemon
+from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.client.text.chat import ChatRequest
 from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_granite

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from deltafin.client import load
-from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
+from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
 from deltafin.client.diagnostics import tiny_model
 from deltafin.client.diagnostics.checks import run_check
 from deltafin.client.diagnostics.doctor import CHECKS, examine

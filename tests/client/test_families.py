@@ -11,10 +11,10 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.rope_utils import initialize_rope
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.decoding.saved import open_saved
-from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.engine.sweep import Step
 from deltafin.client.families import FAMILIES
-from deltafin.client.passes import Step
+from deltafin.client.profile import Profile
+from deltafin.client.saved.states import open_saved
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.layouts.layout import GLU
 from deltafin.tiers.catalog.units import Kind

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.control import ask_daemon, start_daemon
+from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon.protocol import find_daemon
 from support.checkpoints import make_k3
 from support.running import Notes, command, slots, started, wait_until

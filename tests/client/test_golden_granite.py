@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from support.real_granite import IS_REQUIRED, REAL_ENDPOINT, REPO, REVISION
 from support.running import run_json, slots, trace
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from support.running import slots, trace
 
 pytestmark = pytest.mark.shared

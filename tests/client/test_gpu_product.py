@@ -6,11 +6,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from deltafin.client.arrays import Slot
 from deltafin.client.kernels import gpu_product
 from deltafin.client.kernels.backend import Rows, Weight
 from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
 from deltafin.client.kernels.mlx_backend import MlxBackend
-from deltafin.client.leases import Slot
 from support.gpus import metal_kernel_in_c
 
 

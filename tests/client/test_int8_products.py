@@ -4,11 +4,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from deltafin.client.arrays import Slot
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import Rows, Weight
 from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.kernels.mlx_backend import MlxBackend
-from deltafin.client.leases import Slot
 from support.running import Notes
 
 

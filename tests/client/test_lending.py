@@ -12,16 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.keeping import Keep
+from deltafin.client.arrays import Slot
+from deltafin.client.engine.memory_plan import TRANSFERS
+from deltafin.client.engine.sweep import Step
 from deltafin.client.kernels import choice, cuda
+from deltafin.client.kernels.gpu_queue import Pending
 from deltafin.client.kernels.mlx_backend import MlxBackend
-from deltafin.client.kernels.pending import Pending
 from deltafin.client.kernels.upload import Upload
-from deltafin.client.leases import Lease, Slot
-from deltafin.client.lending import MOST_COPIES
-from deltafin.client.passes import Step
-from deltafin.client.planning import TRANSFERS
+from deltafin.client.profile import Profile
+from deltafin.client.store.leases import Lease
+from deltafin.client.weights.access import MOST_COPIES
+from deltafin.client.weights.device_cache import Keep
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import GIB

@@ -14,8 +14,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import kimi_k3  # noqa: F401  It builds Metal kernels if imported under the patch.
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.kernels import adoption, choice, pending
-from deltafin.client.kernels.adoption import Adoption, probe_adoption
+from deltafin.client.kernels import choice, gpu_queue, metal_probe
+from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
 from support.gpus import lazy_product, read_late
 from support.running import Notes, slots, trace
 from support.stock import stock_greedy
@@ -72,7 +72,7 @@ def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, mo
     metal()
     with load(tiny_k3, memory=slots(tiny_k3, 5)) as model:
         lazy = types.SimpleNamespace(**vars(mx) | {"eval": lambda *arrays: None})
-        monkeypatch.setattr(pending, "mx", lazy)
+        monkeypatch.setattr(gpu_queue, "mx", lazy)
         with pytest.raises(DeltafinError, match="NaN"):
             trace(model, PROMPT, 2)
 
@@ -114,7 +114,7 @@ def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
 CHILD = f"""
 import os, sys
 import mlx.core as mx
-import {adoption.__name__} as adoption
+import {metal_probe.__name__} as adoption
 
 class Aliasing:
     def __init__(self, slot): self.slot = slot

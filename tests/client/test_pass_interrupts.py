@@ -5,13 +5,16 @@ import sys
 
 import pytest
 
-from deltafin.client import leases, load, passes, weights
-from deltafin.client.control import ask_daemon
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.passes import Step
+from deltafin.client import load
+from deltafin.client.control.launch import ask_daemon
+from deltafin.client.engine import sweep
+from deltafin.client.engine.sweep import Step
+from deltafin.client.profile import Profile
+from deltafin.client.store import leases
+from deltafin.client.weights import weights
 from support.running import slots, wait_until
 
-FILES = {module.__file__ for module in (leases, passes, weights)}
+FILES = {module.__file__ for module in (leases, sweep, weights)}
 
 
 @contextlib.contextmanager

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.kernels.caches import History, Recurrent
+from deltafin.client.engine.sweep import Step
 from deltafin.client.kernels.check import TOLERANCE
-from deltafin.client.passes import Step
+from deltafin.client.kernels.kv_cache import History, Recurrent
+from deltafin.client.profile import Profile
 from support.homes import shared_home
 from support.running import Notes
 from support.stock import stock_greedy

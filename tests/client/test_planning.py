@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from deltafin.client import DeltafinError, ExpertStore, load, planning
-from deltafin.client.control import ask_daemon
+from deltafin.client import DeltafinError, ExpertStore, load
+from deltafin.client.control.launch import ask_daemon
+from deltafin.client.engine import memory_plan
 from deltafin.daemon.cache.budget import headroom
 from deltafin.daemon.protocol import find_daemon
 from support.checkpoints import make_granite
@@ -80,8 +81,8 @@ def test_a_prompt_that_cannot_fit_is_refused_before_any_read(home, machine, tmp_
 def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
     home, machine, tiny_k3, monkeypatch
 ):
-    monkeypatch.setattr(planning, "FIRST_ROWS", 16)
-    monkeypatch.setattr(planning, "LEAST_WORKING", 0)
+    monkeypatch.setattr(memory_plan, "FIRST_ROWS", 16)
+    monkeypatch.setattr(memory_plan, "LEAST_WORKING", 0)
     prompt, results = [place % 250 for place in range(150)], []
     for free in (0, 4 * 10**9):
         machine(free)
@@ -103,7 +104,7 @@ def test_a_chunks_memory_follows_what_is_free_now_and_is_given_back(home, machin
     machine(8 * 10**9)
     with load(tiny_k3, backend="native") as model:
         allowance = model._engine.allowance
-        allowance.footprint = planning.Footprint(state=0, per_position=0, per_row=10**7)
+        allowance.footprint = memory_plan.Footprint(state=0, per_position=0, per_row=10**7)
         before = ask_daemon(home).memory_budget
         reply = model.complete([1] * 150, max_new=1)
         assert ask_daemon(home).memory_budget < before - 10**9
@@ -122,9 +123,9 @@ def test_memory_that_is_promised_to_one_client_is_not_promised_again(home, machi
 
 
 def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypatch):
-    monkeypatch.setattr(planning, "FIRST_POSITIONS", 4)
-    monkeypatch.setattr(planning, "FIRST_ROWS", 1)
-    monkeypatch.setattr(planning, "LEAST_WORKING", 0)
+    monkeypatch.setattr(memory_plan, "FIRST_POSITIONS", 4)
+    monkeypatch.setattr(memory_plan, "FIRST_ROWS", 1)
+    monkeypatch.setattr(memory_plan, "LEAST_WORKING", 0)
     notes = Notes()
     with load(tiny_granite, backend="native", observer=notes) as model:
         before = model._engine.allowance.size

@@ -9,11 +9,12 @@ import msgspec
 import psutil
 import pytest
 
-from deltafin.client import DeltafinError, ExpertStore, control, load, service
-from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
+from deltafin.client import DeltafinError, ExpertStore, load
+from deltafin.client.control import launch, service
+from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
+from deltafin.client.control.service import installed_service
+from deltafin.client.control.service_install import install_service, uninstall_service
 from deltafin.client.diagnostics.checks import run_check
-from deltafin.client.installing import install_service, uninstall_service
-from deltafin.client.service import installed_service
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
 from deltafin.tiers.system.files import write_record
@@ -75,7 +76,7 @@ def test_install_takes_over_a_crash_is_undone_and_a_stop_holds(home, manager, ti
 @mainly_launchd
 @pytest.mark.slow
 def test_a_stop_holds_for_a_daemon_that_hangs_or_has_just_crashed(home, manager, monkeypatch):
-    monkeypatch.setattr(control, "STOP_S", 0.5)
+    monkeypatch.setattr(launch, "STOP_S", 0.5)
     _, address = install_service(home)
     monkeypatch.setattr(signal, "SIGCONT", 0)  # So that it stays deaf.
     psutil.Process(address.pid).suspend()
@@ -166,12 +167,12 @@ def test_what_no_restart_can_mend_is_logged_and_not_tried_again(home, manager):
     stop_daemon(home)
     home.config.write_text("memory = 'much'")
     with pytest.raises(DeltafinError, match=r"could not start: memory in .*'much' is not a size"):
-        control.start_service(installed)
+        launch.start_service(installed)
     wait_until(manager.is_idle)
 
     shutil.rmtree(home.root)
     with pytest.raises(DeltafinError, match="is absent: plug in its drive"):
-        control.start_service(installed)
+        launch.start_service(installed)
     wait_until(manager.is_idle)
     assert not home.root.exists()
 

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltafin.client import service_files
-from deltafin.client.service_files import Definition, needed_variables
+from deltafin.client.control import service_files
+from deltafin.client.control.service_files import Definition, needed_variables
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.tiers.errors import InputError

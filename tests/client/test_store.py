@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore
-from deltafin.client.control import ask_daemon, stop_daemon
+from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.daemon.protocol import Urgency
 from support.checkpoints import make_k3
 from support.running import slots, wait_until

@@ -1,6 +1,6 @@
 """The files of dead clients go, and that of a client which is starting never does."""
 
-from deltafin.client.control import ask_daemon, start_daemon
+from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon.protocol import client_locks
 from deltafin.daemon.protocol.client_locks import clear_strays, lock_new_file
 from deltafin.tiers.system.locks import is_locked

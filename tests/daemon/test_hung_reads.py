@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from deltafin.client import ExpertStore
-from deltafin.client.control import ask_daemon
+from deltafin.client.control.launch import ask_daemon
 from deltafin.daemon.protocol import find_daemon
 from support.running import slots, started, wait_until
 from support.tensors import as_bytes, k3_expert, raw_tensors

@@ -8,10 +8,11 @@ import numpy as np
 import psutil
 import pytest
 
-from deltafin.client import ExpertStore, attachment, load
-from deltafin.client.blocks import routing
-from deltafin.client.control import ask_daemon, stop_daemon
-from deltafin.client.routes import Routes
+from deltafin.client import ExpertStore, load
+from deltafin.client.blocks import routers
+from deltafin.client.control.launch import ask_daemon, stop_daemon
+from deltafin.client.store import connection
+from deltafin.client.store.routes import Routes
 from support.running import Notes, flip_bit, slots, wait_until
 from support.store import unit_files
 from support.tensors import as_bytes, k3_expert, raw_tensors
@@ -49,7 +50,7 @@ def test_nothing_is_looked_ahead_to_once_all_is_in_memory(home, tiny_granite, mo
     with load(tiny_granite, **PLAIN) as model:
         model.complete(PROMPT, max_new=8).finish()
         model.complete(PROMPT, max_new=8).finish()
-        monkeypatch.setattr(routing, "_look_ahead", None)
+        monkeypatch.setattr(routers, "_look_ahead", None)
         monkeypatch.setattr(model._engine.session, "step", None)
         assert len(model.complete(PROMPT, max_new=8).finish().output_ids) == 8
 
@@ -107,7 +108,7 @@ def test_a_refill_from_a_failing_drive_does_not_turn_into_a_download(home, hub, 
 
 
 def test_a_trace_that_the_daemon_does_not_confirm_is_warned_of(home, tiny_k3, monkeypatch):
-    monkeypatch.setattr(attachment, "FLUSH_S", 0.1)
+    monkeypatch.setattr(connection, "FLUSH_S", 0.1)
     notes = Notes()
     with load(tiny_k3, trace="buffered", observer=notes, **PLAIN) as model:
         model.complete(PROMPT, max_new=2).finish()

@@ -14,7 +14,7 @@ import pytest
 import zmq
 
 from deltafin.client import DeltafinError, ExpertStore, load
-from deltafin.client.control import ask_daemon, start_daemon, stop_daemon
+from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home

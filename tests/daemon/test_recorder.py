@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore, load
-from deltafin.client.control import stop_daemon
-from deltafin.client.routes import Outbox, Routes
+from deltafin.client.control.launch import stop_daemon
+from deltafin.client.store.routes import Outbox, Routes
 from deltafin.daemon import protocol
 from deltafin.daemon.clients.routes import checked
 from deltafin.daemon.protocol.routes import Routed

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from deltafin.client import ExpertStore
-from deltafin.client.control import ask_daemon, start_daemon
+from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import Flush, Record, Routed

@@ -3,7 +3,7 @@
 import threading
 
 from deltafin.client import ExpertStore
-from deltafin.client.control import ask_daemon, start_daemon
+from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon.config_watcher import Watcher
 from deltafin.warmer.heat import Heat
 from support.running import slots, wait_until

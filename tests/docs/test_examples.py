@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from deltafin.client import replay
-from deltafin.client.decoding import draft_files
+from deltafin.client.drafts import download
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support import manual
@@ -77,14 +77,14 @@ def stocked_hub(tmp_path_factory, k3):
     repos = {
         ALIASES["granite"]: terse(make_granite(new("granite"), num_hidden_layers=4)),
         ALIASES["kimi-k3"]: k3,
-        draft_files.DSPARK: make_dspark(new("dspark"), k3),
+        download.DSPARK: make_dspark(new("dspark"), k3),
         "openai/gpt-oss-20b": terse(make_family(new("gpt-oss"), "gpt_oss")),
         "owner/name": make_granite(new("wordy")),  # A benchmark needs long answers.
         "HuggingFaceTB/SmolLM2-135M-Instruct": make_dense(new("dense")),
     }
     with LocalHub() as hub:
         for repo, folder in repos.items():
-            hub.publish(repo, folder, (REVISIONS | draft_files.REVISIONS).get(repo))
+            hub.publish(repo, folder, (REVISIONS | download.REVISIONS).get(repo))
         yield hub
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.client.decoding.pace import Draft, Pace
+from deltafin.client.drafts.length import Draft, Pace
 from support.shards import Shard, centred, draw, encode, matrix, norm, write_json
 from support.vocabularies import write_granite_tokenizer
 

@@ -1,8 +1,8 @@
 """Drafters and a pace whose behaviour a test decides."""
 
-from deltafin.client.decoding.drafter import Guess
-from deltafin.client.decoding.pace import Draft, Pace
-from deltafin.client.planning import Footprint
+from deltafin.client.drafts.drafter import Guess
+from deltafin.client.drafts.length import Draft, Pace
+from deltafin.client.footprint import Footprint
 
 
 class Scripted:

@@ -9,9 +9,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client import lending
-from deltafin.client.kernels import pending
-from deltafin.client.leases import Leases
+from deltafin.client.kernels import gpu_queue
+from deltafin.client.store.leases import Leases
+from deltafin.client.weights import access
 
 # Lanes run one after another and lane 0 comes last, so a running total is whole when it is stored.
 HARNESS = """
@@ -94,7 +94,7 @@ def read_late(monkeypatch):
 
     monkeypatch.setattr(Leases, "_lease", granted)
     monkeypatch.setattr(Leases, "drop", dropped)
-    for module in (pending, lending):
+    for module in (gpu_queue, access):
         monkeypatch.setattr(module, "start_work", lambda *arrays: None)
 
 

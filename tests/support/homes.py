@@ -2,7 +2,7 @@
 
 import contextlib
 
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from deltafin.tiers.home import Home
 
 

@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 from deltafin.client import ExpertStore
-from deltafin.client.control import ask_daemon
+from deltafin.client.control.launch import ask_daemon
 from deltafin.daemon.hosting import server
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.peers.keys import Keys

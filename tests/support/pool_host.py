@@ -11,8 +11,8 @@ from pathlib import Path
 
 from deltafin.cli import deltafin
 from deltafin.client import awake, load
-from deltafin.client.pooling import meeting, pool, watchdog
-from deltafin.client.pooling.own import Own
+from deltafin.client.pooling import handshake, pool, watchdog
+from deltafin.client.pooling.local_products import Own
 from deltafin.client.pooling.ring import Ring
 from deltafin.tiers.errors import PoolError, StoreError
 from support import pool_tracer
@@ -49,8 +49,8 @@ def use_gpu(has_memory):
     import pytest
 
     from deltafin.client.kernels import choice
+    from deltafin.client.kernels.gpu_queue import Pending
     from deltafin.client.kernels.mlx_backend import MlxBackend
-    from deltafin.client.kernels.pending import Pending
     from support.gpus import lazy_product, lazy_upload, read_late
 
     read_late(pytest.MonkeyPatch())
@@ -94,8 +94,8 @@ FAULTS = {
     "cuda": lambda: use_gpu(has_memory=True),
     "metal": lambda: use_gpu(has_memory=False),
     "drowsy": note_holding_sleep_off,
-    "newer": lambda: setattr(meeting, "RELEASE", "99.0"),
-    "impatient": lambda: setattr(meeting, "PATIENCE_S", 0.5),
+    "newer": lambda: setattr(handshake, "RELEASE", "99.0"),
+    "impatient": lambda: setattr(handshake, "PATIENCE_S", 0.5),
 }
 
 if __name__ == "__main__":

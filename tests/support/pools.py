@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from deltafin.tiers.home import Home
 from support.running import BIN
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
-from deltafin.client.control import stop_daemon
+from deltafin.client.control.launch import stop_daemon
 from deltafin.tiers.home import Home
 from support import manual
 from support.manual import Step

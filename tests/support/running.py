@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from deltafin.client import Observer
-from deltafin.client.diagnostics.profile import Profile
+from deltafin.client.profile import Profile
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.installed.registry import describe

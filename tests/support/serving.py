@@ -7,8 +7,8 @@ import threading
 import httpx
 import openai
 
+from deltafin.client.server.lifecycle import Server
 from deltafin.client.server.limits import Limits
-from deltafin.client.server.serving import Server
 from deltafin.daemon.settings import load_settings
 from support.running import Notes
 

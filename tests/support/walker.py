@@ -8,13 +8,13 @@ import signal
 import numpy as np
 
 from deltafin.client import ExpertStore
-from deltafin.client.routes import Routes
+from deltafin.client.store.routes import Routes
 from deltafin.daemon.protocol.leases import Step
 from support.tensors import as_bytes, k3_expert, raw_tensors
 
 # A fork of a process that has done the imports starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["deltafin.client.store", "psutil", "pytest"])
+_CONTEXT.set_forkserver_preload(["deltafin.client.store.expert_store", "psutil", "pytest"])
 
 
 def _walk(folder, home, seed, rounds):

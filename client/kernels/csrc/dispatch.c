@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "pool.h"
+#include "threads.h"
 #include "variant.h"
 
 _Alignas(64) float mxfp4_values[256][16];
@@ -54,7 +54,7 @@ void kernels_init(void) {
     find_vector_variants();
     usable[usable_count++] = &portable_variant;
     current = usable[0];
-    pool_init();
+    threads_init();
 }
 
 const char *variant_name(int index) { return index < usable_count ? usable[index]->name : NULL; }

@@ -4,7 +4,7 @@
 // packed rows fill the scratch; the whole wave then goes through each stage on all threads.
 #include <string.h>
 
-#include "pool.h"
+#include "threads.h"
 #include "variant.h"
 
 enum { WAVE_PIECES = 128, WAVE_FLOATS = 1 << 20 };
@@ -29,7 +29,7 @@ typedef struct {
     ptrdiff_t task_ends[WAVE_PIECES];  // of the running stage: where each piece's tasks end
 } Wave;
 
-// Too large for a small stack, and guarded by pool_enter.
+// Too large for a small stack, and guarded by threads_enter.
 static Wave shared_wave;
 
 // Finds a task's piece, and makes `index` count from that piece's first task.
@@ -142,11 +142,11 @@ static void run_stage(Wave *wave, Stage stage) {
         }
         wave->task_ends[i] = count;
     }
-    pool_run(tasks[stage], wave, count, work);
+    threads_run(tasks[stage], wave, count, work);
 }
 
 static bool flush(Wave *wave) {
-    wave->scratch = pool_scratch(wave->floats);
+    wave->scratch = threads_scratch(wave->floats);
     if (!wave->scratch) return false;
     run_stage(wave, PACK);
     run_stage(wave, HIDDEN);
@@ -179,14 +179,14 @@ static Piece *add_piece(Wave *wave, const Job *expert, const Weight *last, ptrdi
 }
 
 static Wave *begin(void) {
-    pool_enter();
+    threads_enter();
     shared_wave.variant = current_variant();
     shared_wave.count = shared_wave.floats = 0;
     return &shared_wave;
 }
 
 static bool end(bool succeeded) {
-    pool_leave();
+    threads_leave();
     return succeeded;
 }
 

@@ -1,6 +1,6 @@
 // The Python module. _native.pyi documents its functions.
 #include "arguments.h"
-#include "pool.h"
+#include "threads.h"
 
 // Runs a kernel without the GIL, and returns from the enclosing function.
 #define COMPUTE(call)                                \
@@ -272,7 +272,7 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     if (count < 1) return PyErr_Format(PyExc_ValueError, "threads must be at least 1");
     // It waits for any running operation.
     PyThreadState *thread = PyEval_SaveThread();
-    pool_set_threads(count);
+    threads_set_count(count);
     PyEval_RestoreThread(thread);
     Py_RETURN_NONE;
 }

@@ -1,5 +1,5 @@
 // Cuts the operations that read no weight matrix into tasks.
-#include "pool.h"
+#include "threads.h"
 #include "variant.h"
 
 enum {
@@ -16,11 +16,11 @@ typedef struct {
 
 static bool run(Task *task, const void *arguments, ptrdiff_t count, ptrdiff_t work,
                 ptrdiff_t scratch_floats) {
-    pool_enter();
-    float *scratch = pool_scratch(scratch_floats * pool_thread_limit());
+    threads_enter();
+    float *scratch = threads_scratch(scratch_floats * threads_limit());
     Call call = {current_variant(), arguments, scratch, scratch_floats};
-    if (scratch) pool_run(task, &call, count, work);
-    pool_leave();
+    if (scratch) threads_run(task, &call, count, work);
+    threads_leave();
     return scratch != NULL;
 }
 
@@ -76,7 +76,7 @@ bool run_attend(const Attention *a) {
     AttentionPlan plan = {.attention = a, .queries = a->rows * (a->heads / a->groups)};
     if (plan.queries == 0) return true;
     // Large blocks read the keys less often, but every thread needs some. Six fills any tile.
-    ptrdiff_t wanted = ceil_div(2 * pool_threads(), a->groups);
+    ptrdiff_t wanted = ceil_div(2 * threads_count(), a->groups);
     plan.block = least(QUERY_BLOCK, round_up(ceil_div(plan.queries, wanted), 6));
     plan.blocks = ceil_div(plan.queries, plan.block);
     ptrdiff_t work = a->rows * a->heads * a->length * (a->key_width + a->value_width);

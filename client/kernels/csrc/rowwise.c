@@ -2,7 +2,7 @@
 // calls into NumPy or MLX they would cost a small model a tenth of its speed.
 #include <math.h>
 
-#include "pool.h"
+#include "threads.h"
 #include "variant.h"
 
 static void normalize_vector(const float *x, const float *weight, float epsilon, float *out,
@@ -62,9 +62,9 @@ static void softmax_top_task(const void *context, ptrdiff_t row, int thread) {
 }
 
 static bool run_rows(Task *task, const void *context, ptrdiff_t rows, ptrdiff_t floats) {
-    pool_enter();
-    pool_run(task, context, rows, rows * floats);
-    pool_leave();
+    threads_enter();
+    threads_run(task, context, rows, rows * floats);
+    threads_leave();
     return true;
 }
 

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from deltafin.client import DeltafinError
-from deltafin.client.decoding.batch import Batch
-from deltafin.client.decoding.batch_lines import read_lines
-from deltafin.client.decoding.batch_results import Results
+from deltafin.client.batch.input import read_lines
+from deltafin.client.batch.results import Results
+from deltafin.client.batch.run import Batch
 from deltafin.tiers.errors import PoolError, StoreError
 
 TEXT = '{"id": "é", "prompt": "a\u2028b", "max_new": 3}\n{"prompt": "x"}\n{"prompt": "x"}\n'

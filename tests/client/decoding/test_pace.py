@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from deltafin.client.decoding.drafter import Guess
-from deltafin.client.decoding.ngram import NgramDrafter
-from deltafin.client.decoding.pace import MOST_DRAFTS, Pace, Tally
+from deltafin.client.drafts.drafter import Guess
+from deltafin.client.drafts.length import MOST_DRAFTS, Pace, Tally
+from deltafin.client.drafts.ngram import NgramDrafter
 
 
 class Simulation:

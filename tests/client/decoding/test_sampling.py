@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from deltafin.client import DeltafinError
 from deltafin.client.decoding.sampling import sample
-from deltafin.client.decoding.stops import Stops
+from deltafin.client.decoding.stop_strings import Stops
 from support.stock import stock_greedy
 
 PROMPT = [5, 80, 113]

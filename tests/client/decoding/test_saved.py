@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from deltafin.client.decoding import saved as saved_module
-from deltafin.client.decoding import saved_files
-from deltafin.client.decoding.saved import SavedStates, open_saved
-from deltafin.client.decoding.saved_files import StateFiles
-from deltafin.client.decoding.saved_pieces import SavedPiece, piece_of
-from deltafin.client.kernels.caches import History, Recurrent
+from deltafin.client.kernels.kv_cache import History, Recurrent
+from deltafin.client.saved import files as saved_files
+from deltafin.client.saved import states as saved_module
+from deltafin.client.saved.files import StateFiles
+from deltafin.client.saved.prefix_index import SavedPiece, piece_of
+from deltafin.client.saved.states import SavedStates, open_saved
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
 from support.drafting import Eager, knowing

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from deltafin.client import DeltafinError
-from deltafin.client.decoding.ngram import NgramDrafter
 from deltafin.client.decoding.request import Options, text_request
-from deltafin.client.diagnostics.profile import Phase
+from deltafin.client.drafts.ngram import NgramDrafter
+from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError, StoreError
 from support.drafting import Eager

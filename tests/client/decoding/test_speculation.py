@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
-from deltafin.client.decoding.ngram import NgramDrafter
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.passes import Step
+from deltafin.client.drafts.ngram import NgramDrafter
+from deltafin.client.engine.sweep import Step
+from deltafin.client.profile import Profile
 from support.drafting import Eager, Scripted, knowing
 
 PROMPT = [*range(40, 70), 5, 80, 113, 40]

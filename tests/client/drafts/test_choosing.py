@@ -4,8 +4,8 @@ import pytest
 from huggingface_hub import constants
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.decoding import draft_files, drafts
-from deltafin.client.decoding.ngram import NgramDrafter
+from deltafin.client.drafts import choice, download
+from deltafin.client.drafts.ngram import NgramDrafter
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.draft_models import eager, make_dense, make_dspark
 from support.running import Notes, flip_bit, run
@@ -40,7 +40,7 @@ def test_a_repo_is_announced_resumed_checked_and_then_used_offline(
     hub.publish(REPO, dense)
     hub.token = "secret"
     monkeypatch.setenv("HF_TOKEN", "secret")
-    monkeypatch.setattr(draft_files, "PIECE", 20_000)
+    monkeypatch.setattr(download, "PIECE", 20_000)
 
     class Impatient(Notes):
         def progress(self, label, done, total):
@@ -106,7 +106,7 @@ def test_what_can_never_draft_is_refused_before_any_download(
     pickled = make_dense(tmp_path / "pickled")
     (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
     hub.publish("someone/large", make_dense(tmp_path / "large", vocab_size=9000))
-    monkeypatch.setattr(drafts, "LARGEST", 500_000)
+    monkeypatch.setattr(choice, "LARGEST", 500_000)
     for draft, sentence in [
         ("nonsense", "was not found"),
         ("someone/absent", "was not found"),
@@ -167,8 +167,8 @@ def test_a_draft_models_weights_are_planned_for(common_home, tiny_granite, dense
     notes, size = Notes(), (dense / "model.safetensors").stat().st_size
     without = held("ngram")[0]
     assert held(dense)[0] == without + size
-    monkeypatch.setattr(drafts, "LARGEST", 10**16)
-    monkeypatch.setattr(draft_files.Found, "shards", lambda _: {"model.safetensors": 10**15})
+    monkeypatch.setattr(choice, "LARGEST", 10**16)
+    monkeypatch.setattr(download.Found, "shards", lambda _: {"model.safetensors": 10**15})
     state, drafter = held(dense)
     assert (state, type(drafter), len(notes.warned)) == (without, NgramDrafter, 1)
 

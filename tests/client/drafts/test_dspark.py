@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.decoding import draft_weights
-from deltafin.client.decoding.dspark import Config
-from deltafin.client.diagnostics.profile import Profile
-from deltafin.client.passes import Step
+from deltafin.client.drafts import resident
+from deltafin.client.drafts.dspark import Config
+from deltafin.client.engine.sweep import Step
+from deltafin.client.profile import Profile
 from support import k3_plan
 from support.draft_models import eager, make_dspark
 from support.dspark_reference import dspark_draft, float64_tensors
@@ -41,7 +41,7 @@ def record(model):
 def test_every_draft_of_an_answer_is_the_plain_statements(
     common_home, tiny_k3, dspark, backend, monkeypatch
 ):
-    monkeypatch.setattr(draft_weights, "PIECE", 4096)
+    monkeypatch.setattr(resident, "PIECE", 4096)
     with load(tiny_k3, draft=dspark, backend=backend, home=common_home, saved_state=0) as model:
         assert model._engine.backend.name == backend
         drafts = record(model)

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
-from deltafin.client.control import ask_daemon
-from deltafin.client.decoding import draft_model
-from deltafin.client.decoding.draft_dense import DenseModel, dense_frame
-from deltafin.client.decoding.draft_model import ModelDrafter, Reader
+from deltafin.client.control.launch import ask_daemon
+from deltafin.client.drafts import small_model
+from deltafin.client.drafts.dense import DenseModel, dense_frame
+from deltafin.client.drafts.small_model import ModelDrafter, Reader
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.native_backend import NativeBackend
-from deltafin.client.text.tokenizer_files import read_object
+from deltafin.client.text.tokenizers.files import read_object
 from deltafin.tiers.home import Home
 from support.draft_models import eager, make_dense, make_dspark
 from support.running import Notes, wait_until
@@ -55,7 +55,7 @@ def test_a_dense_model_gives_mlx_lms_logits_wherever_its_text_is_changed(
 
 
 def test_a_long_text_costs_a_draft_model_each_token_about_twice(dense, monkeypatch):
-    monkeypatch.setattr(draft_model, "WINDOW", 32)
+    monkeypatch.setattr(small_model, "WINDOW", 32)
     model, rows = dense_model(dense), []
     run, drafting = model.run, ModelDrafter(model).start()
 
@@ -120,5 +120,5 @@ def test_a_recurrent_draft_model_goes_back_only_a_little(common_home, tiny_k3):
         small.run = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
         for length in range(40, 52):
             logits = reader.logits([*range(length), 99], 2)
-        assert sum(rows) < 41 + 12 * 2 * draft_model.UNSETTLED
+        assert sum(rows) < 41 + 12 * 2 * small_model.UNSETTLED
         np.testing.assert_allclose(logits, Reader(small).logits([*range(51), 99], 2), atol=1e-4)

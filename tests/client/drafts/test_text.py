@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from deltafin.client.decoding import draft_model
-from deltafin.client.decoding.draft_text import Decoder, TextDrafter, spell_alike
-from deltafin.client.kernels.caches import History
-from deltafin.client.planning import Footprint
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.drafts import small_model as draft_model
+from deltafin.client.drafts.cross_tokenizer import Decoder, TextDrafter, spell_alike
+from deltafin.client.footprint import Footprint
+from deltafin.client.kernels.kv_cache import History
+from deltafin.client.text.tokenizers.base import load_tokenizer
 from support.vocabularies import write_granite_tokenizer, write_k3_tokenizer
 
 TEXT = (

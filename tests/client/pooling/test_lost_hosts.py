@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from deltafin.client import Observer, load
-from deltafin.client.pooling import meeting, watchdog
+from deltafin.client.pooling import handshake, watchdog
 from deltafin.client.pooling.fingerprint import fingerprint, samples
-from deltafin.client.pooling.places import Place, find_place
+from deltafin.client.pooling.rank import Place, find_place
 from deltafin.client.pooling.watchdog import Ending, Note, Watchdog
-from deltafin.client.session import Session
+from deltafin.client.store.client import Session
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import PoolError
 from deltafin.tiers.names.host_share import HostShare
@@ -79,16 +79,16 @@ def test_a_pool_does_not_start_on_a_thread_that_no_signal_can_wake(home, monkeyp
 
 
 def test_strangers_are_not_let_in_and_do_not_prolong_the_wait_for_a_host(monkeypatch):
-    monkeypatch.setattr(meeting, "PATIENCE_S", 0.3)
-    met, secret = meeting.Met(None, {}, {}), b"s" * 16
+    monkeypatch.setattr(handshake, "PATIENCE_S", 0.3)
+    met, secret = handshake.Met(None, {}, {}), b"s" * 16
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as thread:
 
         def call(shown, is_pulse):
             with socket.create_connection(listener.getsockname()) as caller:
-                caller.sendall(meeting.GREETING.pack(shown, 2, is_pulse))
+                caller.sendall(handshake.GREETING.pack(shown, 2, is_pulse))
 
         call(secret, is_pulse=False)
-        waiting = thread.submit(meeting.admit, listener, secret, {2}, met)
+        waiting = thread.submit(handshake.admit, listener, secret, {2}, met)
         wait_until(lambda: call(b"x" * 16, is_pulse=True) or waiting.done(), timeout=10)
     assert isinstance(waiting.exception(), TimeoutError) and not met.pulses
     met.wires[2].close()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from deltafin.client import Observer, load
-from deltafin.client.jobs import open_request, run_job
-from deltafin.client.session import Session
+from deltafin.client.control.jobs import open_request, run_job
+from deltafin.client.store.client import Session
 from deltafin.daemon.protocol import Setup
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.owners import owned_by

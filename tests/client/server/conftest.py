@@ -5,8 +5,8 @@ import re
 import pytest
 
 from deltafin.client import load
-from deltafin.client.decoding import writer
-from deltafin.client.text.k3_markup import Markup
+from deltafin.client.decoding import token_picker
+from deltafin.client.text.formats.k3_markup import Markup
 from support.homes import shared_home
 from support.serving import serving
 
@@ -57,7 +57,7 @@ def ids_of():
 @pytest.fixture
 def script(monkeypatch, ids_of):
     """The model then says this wherever a grammar lets it, and elsewhere what it likes."""
-    sample = writer.sample
+    sample = token_picker.sample
 
     def say(server, text):
         ids = ids_of(server, text)
@@ -67,7 +67,7 @@ def script(monkeypatch, ids_of):
                 return ids[place]
             return sample(logits, temperature, top_p, seed, place)
 
-        monkeypatch.setattr(writer, "sample", scripted)
+        monkeypatch.setattr(token_picker, "sample", scripted)
         return ids
 
     return say

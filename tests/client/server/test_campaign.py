@@ -13,7 +13,7 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from deltafin.client.control import ask_daemon
+from deltafin.client.control.launch import ask_daemon
 from deltafin.client.server.limits import Limits
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.sizes import MIB

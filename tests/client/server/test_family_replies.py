@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from deltafin.client.decoding import writer
+from deltafin.client.decoding import token_picker
 from support.checkpoints import make_family
 from support.serving import CHAT, serving, user
 
@@ -51,7 +51,7 @@ def server(family, tmp_path_factory, server_home):
 @pytest.fixture
 def answer(server, monkeypatch):
     """The reply of a model that says `script` where it may, and elsewhere what it likes."""
-    sample = writer.sample
+    sample = token_picker.sample
 
     def ask(script, **body):
         ids = server.engine.tokenizer.encode_markup(script)
@@ -61,7 +61,7 @@ def answer(server, monkeypatch):
                 return ids[place]
             return sample(logits, temperature, top_p, seed, place)
 
-        monkeypatch.setattr(writer, "sample", scripted)
+        monkeypatch.setattr(token_picker, "sample", scripted)
         (choice,) = server.ask(CHAT, **{"messages": user("Go"), "max_tokens": 150} | body)[
             "choices"
         ]

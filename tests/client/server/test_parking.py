@@ -16,10 +16,10 @@ from pathlib import Path
 import openai
 import pytest
 
-from deltafin.client.control import ask_daemon
-from deltafin.client.decoding import writer
-from deltafin.client.decoding.job import Job
-from deltafin.client.server.delivery import GRACE_S
+from deltafin.client.control.launch import ask_daemon
+from deltafin.client.decoding import token_picker
+from deltafin.client.decoding.generation import Job
+from deltafin.client.server.streaming import GRACE_S
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.errors import BudgetError, StoreError
 from support import slow_daemon
@@ -55,7 +55,7 @@ def interrupt(k3, monkeypatch):
     """Sends a request, and hangs up as its fourth token is chosen."""
 
     def run(**body):
-        reached, left, sample = threading.Event(), threading.Event(), writer.sample
+        reached, left, sample = threading.Event(), threading.Event(), token_picker.sample
 
         def pausing(*arguments):
             if arguments[-1] == 3:
@@ -64,7 +64,7 @@ def interrupt(k3, monkeypatch):
             return sample(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(writer, "sample", pausing)
+            patch.setattr(token_picker, "sample", pausing)
             with asking(k3, stream=True, **body):
                 assert reached.wait(30)
             wait_until(lambda: not k3.health()["running"])
@@ -169,14 +169,17 @@ def test_parked_work_gives_way_to_a_request_that_lacks_memory(k3, limit, interru
 
 
 def test_a_failure_is_one_requests_alone_and_its_work_is_kept(k3, library, monkeypatch):
-    sample, failures = writer.sample, {1: KeyError("secret"), 2: StoreError("The drive is gone.")}
+    sample, failures = (
+        token_picker.sample,
+        {1: KeyError("secret"), 2: StoreError("The drive is gone.")},
+    )
 
     def failing(logits, temperature, top_p, seed, place):
         if seed in failures and place == 2:
             raise failures[seed]
         return sample(logits, temperature, top_p, seed, place)
 
-    monkeypatch.setattr(writer, "sample", failing)
+    monkeypatch.setattr(token_picker, "sample", failing)
     body = {"prompt": "Fail", "max_tokens": 5, "temperature": 1}
     with contextlib.ExitStack() as stack:
         with k3.held():
@@ -201,7 +204,7 @@ def test_a_failure_is_one_requests_alone_and_its_work_is_kept(k3, library, monke
 def test_the_sdk_takes_no_late_failure_for_an_answer_and_its_retry_goes_on(
     k3, library, monkeypatch
 ):
-    right, sample, places = library.complete("Late", max_new=4).finish(), writer.sample, []
+    right, sample, places = library.complete("Late", max_new=4).finish(), token_picker.sample, []
 
     def failing_twice(*arguments):
         places.append(arguments[-1])
@@ -210,7 +213,7 @@ def test_the_sdk_takes_no_late_failure_for_an_answer_and_its_retry_goes_on(
             raise StoreError("The drive is gone.")
         return sample(*arguments)
 
-    monkeypatch.setattr(writer, "sample", failing_twice)
+    monkeypatch.setattr(token_picker, "sample", failing_twice)
     body = {"model": "", "prompt": "Late", "max_tokens": 4}
     with pytest.raises(openai.APIConnectionError):
         k3.sdk.completions.create(**body)

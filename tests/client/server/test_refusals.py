@@ -9,9 +9,9 @@ import pytest
 from pydantic import ValidationError
 
 from deltafin.client.server import app, limits
-from deltafin.client.server.chat_input import TextBody
+from deltafin.client.server.lifecycle import Server
 from deltafin.client.server.limits import Limits
-from deltafin.client.server.serving import Server
+from deltafin.client.server.openai.chat_input import TextBody
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import InputError
 from support.running import Notes

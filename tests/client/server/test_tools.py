@@ -9,17 +9,17 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import Response
 
-from deltafin.client.decoding.writer import Writer
-from deltafin.client.engine import _stop_ids
-from deltafin.client.server.chat_input import ChatBody
-from deltafin.client.server.chat_output import ChatOutput
+from deltafin.client.decoding.token_picker import Writer
+from deltafin.client.engine.engine import _stop_ids
+from deltafin.client.server.dialect import Usage
 from deltafin.client.server.guides import Vocabulary
-from deltafin.client.server.output import Usage
-from deltafin.client.server.responses_input import ResponsesBody
-from deltafin.client.server.responses_output import ResponsesOutput
+from deltafin.client.server.openai.chat_input import ChatBody
+from deltafin.client.server.openai.chat_output import ChatOutput
+from deltafin.client.server.openai.responses_input import ResponsesBody
+from deltafin.client.server.openai.responses_output import ResponsesOutput
 from deltafin.client.text.chat import ChatRequest
-from deltafin.client.text.k3_chat import K3Chat
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.formats.k3 import K3Chat
+from deltafin.client.text.tokenizers.base import load_tokenizer
 from support.serving import CHAT, events_of, joined, user
 
 SCHEMA = {

@@ -7,8 +7,8 @@ import re
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from deltafin.client.text.k3_chat import K3Chat
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.formats.k3 import K3Chat
+from deltafin.client.text.tokenizers.base import load_tokenizer
 
 K3_MERGES = [b"th", b"in", b"ink", b"re", b"se", b"on", b"aa", b"  ", b'="', b"\xe4\xb8"]
 K3_CONTROLS = ["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"]

@@ -7,11 +7,11 @@ import re
 import pytest
 
 from deltafin.client.text.chat import ChatRequest, ToolCall
-from deltafin.client.text.harmony_chat import HarmonyChat
-from deltafin.client.text.kimi_linear_chat import KimiLinearChat
-from deltafin.client.text.qwen3_chat import Qwen3Chat
+from deltafin.client.text.formats.harmony import HarmonyChat
+from deltafin.client.text.formats.kimi_linear import KimiLinearChat
+from deltafin.client.text.formats.qwen3 import Qwen3Chat
 from deltafin.client.text.template_chat import OneSystemChat, TemplateChat
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.errors import InputError
 from support.chat_files import QWEN3_HYBRID, QWEN3_INSTRUCT, QWEN3_THINKING, write_chat_files
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from deltafin.client.text.chat import ToolCall
-from deltafin.client.text.granite_calls import GraniteCallReader, write_calls
+from deltafin.client.text.formats.granite import GraniteCallReader, write_calls
 
 ARGUMENTS = {"s": 'é🙂 "]}\\ <tool_call>', "n": [-1.5e-30, 0], "l": [True, False, None]}
 LIST = json.dumps([{"arguments": ARGUMENTS, "name": "f"}, {"name": "g"}], indent=1)

@@ -3,8 +3,8 @@
 import pytest
 
 from deltafin.client.text.chat import ChatRequest
-from deltafin.client.text.k3_chat import K3Chat
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.formats.k3 import K3Chat
+from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.errors import InputError, ModelError
 
 USER = {"role": "user", "content": "Hi"}

@@ -7,10 +7,10 @@ import struct
 import pytest
 
 from deltafin.client.text.chat import ChatRequest, ToolCall
-from deltafin.client.text.granite_chat import GraniteChat
-from deltafin.client.text.k3_chat import K3Chat
-from deltafin.client.text.k3_tokenizer import PATTERN
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.formats.granite import GraniteChat
+from deltafin.client.text.formats.k3 import K3Chat
+from deltafin.client.text.tokenizers.base import load_tokenizer
+from deltafin.client.text.tokenizers.k3 import PATTERN
 from deltafin.tiers.errors import InputError
 
 

@@ -6,8 +6,8 @@ from datetime import datetime
 import pytest
 
 from deltafin.client.text.chat import ChatRequest, ToolCall
-from deltafin.client.text.granite_chat import GraniteChat
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.formats.granite import GraniteChat
+from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.errors import InputError, ModelError
 
 TEMPLATE = (

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from deltafin.client.text import json_tokenizer
-from deltafin.client.text.k3_tokenizer import cut
-from deltafin.client.text.tokenizer import load_tokenizer
+from deltafin.client.text.tokenizers import json_tokenizer
+from deltafin.client.text.tokenizers.base import load_tokenizer
+from deltafin.client.text.tokenizers.k3 import cut
 from deltafin.tiers.errors import InputError, ModelError
 
 KINDS = ["byte_level", "byte_fallback", "unigram", "word_piece"]

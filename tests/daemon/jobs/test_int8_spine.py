@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, Observer, load
-from deltafin.client.control import start_daemon, stop_daemon
-from deltafin.client.jobs import open_request, run_job
+from deltafin.client.control.jobs import open_request, run_job
+from deltafin.client.control.launch import start_daemon, stop_daemon
 from deltafin.daemon.jobs import setup as setup_job
 from deltafin.daemon.jobs.context import Job
 from deltafin.daemon.models.opener import Opener

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from deltafin.client.control import start_daemon, stop_daemon
-from deltafin.client.link import Link
+from deltafin.client.control.launch import start_daemon, stop_daemon
+from deltafin.client.control.link import Link
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
 from support.running import wait_until

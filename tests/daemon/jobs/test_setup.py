@@ -10,8 +10,8 @@ import time
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore, Observer, load
-from deltafin.client.control import start_daemon, stop_daemon
-from deltafin.client.jobs import open_request, run_job
+from deltafin.client.control.jobs import open_request, run_job
+from deltafin.client.control.launch import start_daemon, stop_daemon
 from deltafin.daemon.jobs import setup as setup_job
 from deltafin.daemon.jobs.context import Job
 from deltafin.daemon.jobs.range_requests import batches

@@ -11,8 +11,8 @@ import xxhash
 import zmq
 
 from deltafin.client import DeltafinError, ExpertStore
-from deltafin.client.control import ask_daemon
-from deltafin.client.jobs import run_job
+from deltafin.client.control.jobs import run_job
+from deltafin.client.control.launch import ask_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.clients.connection import MOST_REPLIES, Session
 from deltafin.daemon.hosting import server

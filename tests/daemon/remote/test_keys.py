@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from deltafin.cli.deltafind import app
 from deltafin.client import DeltafinError, ExpertStore
-from deltafin.client.control import ask_daemon
+from deltafin.client.control.launch import ask_daemon
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.sockets import resolve
 from deltafin.daemon.settings import load_settings

@@ -11,9 +11,9 @@ import xxhash
 
 from deltafin.cli.actions.batch import run_batch
 from deltafin.client import DeltafinError, ExpertStore, load
-from deltafin.client.control import ask_daemon
-from deltafin.client.jobs import open_request, run_job
-from deltafin.client.session import Session
+from deltafin.client.control.jobs import open_request, run_job
+from deltafin.client.control.launch import ask_daemon
+from deltafin.client.store.client import Session
 from deltafin.daemon.hosting.offers import choose
 from deltafin.daemon.peers import connection
 from deltafin.daemon.peers import source as borrowing

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "kernels.h"
-#include "pool.h"
+#include "threads.h"
 
 #define EACH(i, count) for (ptrdiff_t i = 0; i < (count); i++)
 

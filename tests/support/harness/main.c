@@ -53,7 +53,7 @@ double dot(const float *a, const float *b, ptrdiff_t count) {
 // Prints the name of each variant that passed. An argument names the only one to check.
 int main(int count, char **arguments) {
     kernels_init();
-    pool_set_threads(3);
+    threads_set_count(3);
     for (int i = 0; variant_name(i); i++) {
         if (count > 1 && strcmp(arguments[1], variant_name(i)) != 0) continue;
         select_variant(variant_name(i));

@@ -1,0 +1,1 @@
+"""Answers a file of requests, and goes on where it was stopped."""

@@ -1,0 +1,127 @@
+"""Works through a file of requests in shared passes, and goes on where it was stopped."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from deltafin.client.batch.input import CHAT_FIELDS, OPTIONS, Line
+from deltafin.client.batch.results import Begun, Results
+from deltafin.client.decoding.reply import result_of
+from deltafin.client.decoding.request import (
+    RAW_MAX_NEW,
+    Options,
+    Request,
+    chat_request,
+    text_request,
+)
+from deltafin.client.text.chat import ChatRequest
+from deltafin.tiers.errors import DeltafinError, InputError, PoolError
+
+if TYPE_CHECKING:
+    from deltafin.client.decoding.generation import Job
+    from deltafin.client.model import Model
+
+JOURNAL_EVERY_S = 2.0
+NOTE_EVERY_S = 10.0
+
+
+@dataclass
+class Totals:
+    """Of one run."""
+
+    answered: int = 0
+    failed: int = 0
+    """For a cause that may pass. These are not written, so the next run tries them again."""
+    tokens: int = 0
+
+
+def refuse(line: Line, results: Results, problem: str) -> str:
+    """Records a bad line, and gives the warning."""
+    results.add(line.key, _naming(line) | {"error": problem})
+    return f"Line {line.number}: {problem}"
+
+
+class Batch:
+    def __init__(self, model: "Model", results: Results, defaults: dict[str, Any]) -> None:
+        """`defaults` are options for the lines that do not set them."""
+        self.totals = Totals()
+        self._scheduler = model._scheduler
+        self._engine = model._engine
+        self._results = results
+        self._defaults = defaults
+        self._running: dict[Job, tuple[Line, str]] = {}
+
+    def run(self, lines: list[Line], parallel: int) -> None:
+        waiting, self._scheduler.most_running = deque(lines), parallel
+        journal_due = note_due = time.monotonic()
+        try:
+            while waiting or self._running:
+                while waiting and len(self._running) < parallel:
+                    self._start(waiting.popleft())
+                self._scheduler.step()
+                has_news, now = self._collect(), time.monotonic()
+                if now >= journal_due:
+                    journal_due = now + JOURNAL_EVERY_S
+                    self._write_journal()
+                if has_news and now >= note_due + NOTE_EVERY_S:
+                    note_due, done = now, len(lines) - len(waiting) - len(self._running)
+                    self._engine.observer.inform(f"{done:,} of {len(lines):,} requests are done.")
+        finally:
+            if not (waiting or self._running or self.totals.failed):
+                self._results.begun.clear()
+            self._write_journal()
+
+    def _start(self, line: Line) -> None:
+        try:
+            request = self._request(line)
+        except InputError as error:
+            self._engine.observer.warn(refuse(line, self._results, str(error)))
+            return
+        # A begun answer holds only for the same weights, prompt and options.
+        terms = self._engine.session.model.id, request.prompt, request.options
+        name = f"{line.key}-{xxhash.xxh3_64_hexdigest(repr(terms).encode())}"
+        if (begun := self._results.begun.get(name)) and request.options.logprobs is None:
+            options = replace(request.options, resume=begun.output_ids, seed=begun.seed)
+            request = replace(request, options=options)
+        self._running[self._scheduler.submit(replace(request, is_one_off=True))] = line, name
+
+    def _request(self, line: Line) -> Request:
+        fields = self._defaults | line.fields
+        options = {name: fields[name] for name in OPTIONS if name in fields}
+        if "prompt" in fields:
+            options = {"max_new": RAW_MAX_NEW} | options | {"think_budget": None}
+            return text_request(self._engine, fields["prompt"], Options(**options))
+        chat = ChatRequest(**{name: fields[name] for name in CHAT_FIELDS if name in fields})
+        return chat_request(self._engine, chat, Options(**options))
+
+    def _collect(self) -> bool:
+        ended = [job for job in self._running if job.is_over]
+        for job in ended:
+            (line, name), answer = self._running[job], job.answer
+            if error := answer.error:
+                # After a pool's end, every further line would fail in the same way.
+                if isinstance(error, PoolError) or not isinstance(error, DeltafinError):
+                    raise error
+                self.totals.failed += 1
+                self._write_journal()
+                self._engine.observer.warn(f"Line {line.number} is not done: {error}")
+            else:
+                self._results.add(line.key, _naming(line) | result_of(answer))
+                self._results.begun.pop(name, None)
+                self.totals.answered += 1
+                self.totals.tokens += len(answer.output_ids)
+            del self._running[job]
+        return bool(ended)
+
+    def _write_journal(self) -> None:
+        for job, (_, name) in self._running.items():
+            if job.answer.output_ids:
+                self._results.begun[name] = Begun(list(job.answer.output_ids), job.answer.seed)
+        self._results.write_journal()
+
+
+def _naming(line: Line) -> dict[str, Any]:
+    return {"line": line.number, "id": line.fields.get("id")}

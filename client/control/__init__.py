@@ -1,0 +1,1 @@
+"""Starts, asks and stops the daemon, and installs it as a service."""

@@ -1,0 +1,87 @@
+"""Has the daemon do a job, and follows it to its end."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+
+from deltafin.client.awake import awake
+from deltafin.client.control.launch import start_daemon
+from deltafin.client.control.link import PATIENCE_S, DaemonLost, Link
+from deltafin.client.observer import Observer
+from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, SetupPlan
+from deltafin.daemon.settings import Settings, hub_token
+from deltafin.tiers.errors import DaemonError
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.names.origin import ALIASES, Origin
+from deltafin.tiers.sizes import format_duration, format_size
+
+RATE_WINDOW_S = 30.0
+
+
+def open_request(settings: Settings, origin: Origin) -> Open:
+    token = None if origin.is_folder or is_hosted(origin.name) else hub_token()
+    path = settings.mirror_path if origin.name == ALIASES["kimi-k3"] else None
+    return Open(origin.name, settings.endpoint, token, path)
+
+
+def show_opening(observer: Observer, opening: Opening | None) -> None:
+    """None ends it."""
+    if opening is None:
+        observer.progress("Reading the headers", 1, 1)
+    elif opening.total > 1:
+        observer.progress("Reading the headers", opening.done, opening.total + 1)
+
+
+def run_job(
+    settings: Settings,
+    request: JobRequest,
+    observer: Observer,
+    on_plan: Callable[[SetupPlan], None] = lambda plan: None,
+) -> Done:
+    """The job ends with this call, however that ends. Asking again resumes it."""
+    address, _ = start_daemon(settings.home, settings.memory, on_demand=True, warn=observer.warn)
+    with (
+        awake(),
+        Link(settings.home, address, observer.warn) as link,
+        contextlib.suppress(DaemonLost),
+    ):
+        link.send(request)
+        reply, is_opening, rate = link.receive(PATIENCE_S), True, _Rate()
+        while not isinstance(reply, Done):
+            if isinstance(reply, Opening):
+                show_opening(observer, reply)
+            elif is_opening:
+                is_opening = False
+                show_opening(observer, None)
+            if isinstance(reply, Progress):
+                observer.progress(rate.label(reply), reply.done, reply.total)
+            elif isinstance(reply, SetupPlan):
+                on_plan(reply)
+            reply = link.receive()
+        return reply
+    raise DaemonError("The daemon stopped: run the command again, and it goes on where it was.")
+
+
+class _Rate:
+    """Words a step's progress, with its recent rate and the time that is left at that rate."""
+
+    def __init__(self) -> None:
+        self._label = ""
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def label(self, progress: Progress) -> str:
+        now, marks = time.monotonic(), self._marks
+        if progress.label != self._label or (marks and progress.done < marks[-1][1]):
+            self._label = progress.label
+            marks.clear()
+        marks.append((now, progress.done))
+        while len(marks) > 2 and now - marks[0][0] > RATE_WINDOW_S:
+            marks.popleft()
+        text = f"{progress.label}, {format_size(progress.done)} of {format_size(progress.total)}"
+        since, done_then = marks[0]
+        if now - since < 1 or progress.done == done_then:
+            return text
+        rate = (progress.done - done_then) / (now - since)
+        left = format_duration((progress.total - progress.done) / rate)
+        return f"{text}, {format_size(rate)}/s, {left} left"

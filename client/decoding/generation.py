@@ -1,0 +1,276 @@
+"""One request while it runs: its state, its rows for the next pass, and what it makes of them."""
+
+import enum
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from deltafin.client.arrays import shared_length
+from deltafin.client.decoding.request import Request
+from deltafin.client.decoding.token_picker import Writer
+from deltafin.client.drafts.drafter import Drafter, Drafting
+from deltafin.client.drafts.length import MOST_DRAFTS, Draft, Pace, Tally
+from deltafin.client.engine.engine import Engine, checked_logits
+from deltafin.client.engine.sweep import Step
+from deltafin.client.footprint import Claim
+from deltafin.client.kernels.kv_cache import Cache, History
+from deltafin.client.profile import Profile
+from deltafin.client.saved.states import SavedStates
+
+PLANNED_ANSWER = 256
+WORTH_WAITING = 64
+"""Tokens that another request is about to save, for which this one sits out a pass."""
+
+_numbers = itertools.count()
+
+
+@dataclass
+class Means:
+    """What all the jobs of one model share."""
+
+    engine: Engine
+    drafter: Drafter | None
+    saved: SavedStates | None
+    pace: Pace
+
+
+class Wish(enum.Enum):
+    RUN = enum.auto()
+    PARK = enum.auto()
+    CANCEL = enum.auto()
+
+
+class _State(NamedTuple):
+    """One value, so that no interrupt can come between the two."""
+
+    length: int
+    caches: list[Cache]
+
+
+class Job:
+    """Any thread may read `answer`, `is_over` and `claim`. The rest is the scheduler's."""
+
+    def __init__(self, means: Means, request: Request, on_news: Callable[[], None]) -> None:
+        self._writer = Writer(request, means.engine.tokenizer, means.engine.stop_ids)
+        self.answer = self._writer.answer
+        self.is_over = False
+        """After this, `answer` has a `finish_reason` or an `error`, and changes no more."""
+        self.wish = Wish.RUN
+        self.on_news = on_news
+        self.step: Step | None = None
+        self.chunk = 0
+        """The most rows of the prompt in one pass. It is 0 until the job has its memory."""
+        self.is_reading = True
+        """Until the first new token."""
+        self._means = means
+        self._request = request
+        self._number = next(_numbers)
+        self._state = _State(0, [])
+        self._drafting: Drafting | None = None
+        self._histories: Sequence[History] = ()
+        self._draft = Draft()
+        # The last token is left out, since a request sent again needs its logits.
+        marks = [*request.branches, len(request.prompt) - 1]
+        marks = list(request.branches[:1]) if request.is_one_off else marks
+        self._marks = sorted(set(marks) - {0}) if means.saved else []
+
+    @property
+    def claim(self) -> Claim:
+        """On the client's memory."""
+        if not self.chunk or self.is_over:
+            return Claim()
+        footprint = self._means.engine.allowance.footprint
+        own = footprint.working(self._positions, self.chunk if self.is_reading else 1)
+        in_use = footprint.working(self._state.length, 0) if self._state.caches else 0
+        return Claim(own, in_use) + self._extra
+
+    @property
+    def progress(self) -> tuple[float, int]:
+        """The prompt's tokens that are read, and those to read."""
+        cached, step = self.answer.stats.cached_tokens, self.step
+        layers = self._means.engine.network.layers + 1
+        done = self._state.length + (len(step.ids) * step.layer / layers if step else 0)
+        return done - cached, len(self._writer.ids) - cached
+
+    def admit(self, others: Claim) -> None:
+        """Makes room for the prompt, or raises before any work is done."""
+        saved, ids = self._saved_to_read(), self._writer.ids
+        caches = self._means.engine.network.make_cache()
+        self._make_room(saved.known(ids[:-1], caches) if saved else 0, others)
+
+    def waits_for(self, other: "Job") -> bool:
+        """Whether the other is about to save a long beginning that both have."""
+        if self._state.caches or not self._saved_to_read() or not other._state.caches:
+            return False
+        if not (coming := [mark for mark in other._marks if mark > other._state.length]):
+            return False
+        shared = shared_length(self._writer.ids[:-1], other._writer.ids[: coming[-1]])
+        if self._means.engine.allowance.footprint.state:
+            shared = max((mark for mark in coming if mark <= shared), default=0)
+        return shared - other._state.length >= WORTH_WAITING
+
+    def plan(self, most_rows: int, tally: Tally, others: Claim) -> None:
+        """Sets `step`."""
+        means, ids = self._means, self._writer.ids
+        with self._timed():
+            if not self._state.caches:
+                self._start(others)
+            length, caches = self._state
+            taps = means.drafter.taps if means.drafter and self._drafting else ()
+            if self.is_reading:
+                # Ids that were forced at once ride along, and need no chunk of their own.
+                end = length + min(self.chunk, most_rows)
+                if end >= len(self._request.prompt) + len(self._request.options.resume):
+                    end = len(ids)
+                marks = [mark - length for mark in self._marks if length < mark <= end]
+                self.step = Step(ids[length:end], caches, int(end == len(ids)), marks, taps)
+            else:
+                means.engine.allowance.extend(len(ids), others + self._extra)
+                self._draft = draft = self._guess(min(most_rows, self._writer.room) - 1, tally)
+                self.step = Step(ids[length:] + draft.ids, caches, 1 + len(draft.ids), (), taps)
+
+    def charge(self, seconds: float, profile: Profile, delivered: dict[str, int]) -> None:
+        stats = self.answer.stats
+        stats.prefill_s += seconds * self.is_reading
+        stats.decode_s += seconds * (not self.is_reading)
+        self._profile.add(profile)
+        for tier, size in delivered.items():
+            stats.bytes[tier] += size
+
+    def take(self, others: Claim) -> None:
+        """Takes the results of its step, which is through."""
+        step, engine, start = self.step, self._means.engine, self._state.length
+        assert step
+        with self._timed():
+            rows = len(step.ids) - len(self._draft.ids) + self._accept(step)
+            self._profile.tokens += rows
+            with engine.on_device():
+                self._state, self.step = _State(start + rows, step.state_after(rows)), None
+                self._observe(step, rows)
+                for mark in step.marks:
+                    self._save(start + mark, step.state_after(mark))
+            self._report(step, start, rows)
+        if self.is_reading and step.scored:
+            self.is_reading = False
+            engine.allowance.settle(self._state.length, others + self._extra)
+
+    def end(self, error: Exception | None = None) -> None:
+        """Saves what was computed, and lets go of it."""
+        answer, (length, caches) = self.answer, self._state
+        try:
+            if length and not self._request.is_one_off:
+                with self._means.engine.on_device():
+                    self._save(length, caches)
+            if answer.finish_reason == "length" and self._writer.is_thinking and answer.output_ids:
+                self._means.engine.observer.warn(
+                    f"Thinking used up all {len(answer.output_ids):,} tokens before an answer "
+                    "began: raise --max-new, or set a lower --think-budget or --effort."
+                )
+        finally:
+            self._state, self.step = _State(0, []), None
+            self._drafting, self._histories = None, ()
+            if not answer.finish_reason:
+                answer.error, answer.finish_reason = error, None if error else "interrupt"
+            self.is_over = True
+
+    @property
+    def _profile(self) -> Profile:
+        return self.answer.profiles["prefill" if self.is_reading else "decode"]
+
+    @property
+    def _positions(self) -> int:
+        return len(self._writer.ids) + min(self._writer.room, PLANNED_ANSWER)
+
+    @property
+    def _extra(self) -> Claim:
+        """What it needs beyond a plain sequence: its states at the marks, and its drafts."""
+        footprint, drafter = self._means.engine.allowance.footprint, self._means.drafter
+        size = len(self._marks) * footprint.state * self.is_reading
+        if drafter:
+            size += drafter.footprint.working(self._positions, self.chunk * self.is_reading)
+            row = footprint.per_row + footprint.per_draft + self._positions * footprint.per_score
+            size += MOST_DRAFTS * row * (not self.is_reading)
+        return Claim(size)
+
+    def _saved_to_read(self) -> SavedStates | None:
+        """Only a token that is computed has routes."""
+        return None if self._request.options.routes else self._means.saved
+
+    def _make_room(self, cached: int, others: Claim) -> None:
+        engine, length = self._means.engine, len(self._writer.ids)
+        most_rows = min(engine.backend.most_rows, length - cached)
+        beside = others + self._extra
+        self.chunk = engine.allowance.chunk_rows(length, self._positions, most_rows, beside)
+
+    def _start(self, others: Claim) -> None:
+        means, saved, length = self._means, self._saved_to_read(), 0
+        with means.engine.on_device():
+            caches = means.engine.network.make_cache()
+            self._drafting = means.drafter.start() if means.drafter else None
+            self._histories = self._drafting.histories if self._drafting else ()
+            if saved:
+                length = saved.restore(self._writer.ids[:-1], [*caches, *self._histories])
+        self._make_room(length, others)  # Again, since a file may have proved damaged.
+        self.answer.stats.cached_tokens = min(length, len(self._request.prompt))
+        self._state = _State(length, caches)
+
+    def _save(self, length: int, caches: list[Cache]) -> None:
+        histories = self._histories
+        if self._means.saved and all(history.offset >= length for history in histories):
+            self._means.saved.save(self._writer.ids[:length], [*caches, *histories])
+
+    def _guess(self, most: int, tally: Tally) -> Draft:
+        engine, draft = self._means.engine, Draft()
+        if self._drafting:
+            with self._tolerating(), engine.reading(self._profile):
+                guesses = self._drafting.guesses(self._writer.ids)
+                known = range(engine.network.vocabulary)
+                guesses = itertools.takewhile(lambda guess: guess.token in known, guesses)
+                draft = self._means.pace.draft(guesses, most, tally)
+        return draft
+
+    def _accept(self, step: Step) -> int:
+        """Adds the tokens that the step gives, and counts the drafts that were right."""
+        stats, output, draft = self.answer.stats, self.answer.output_ids, self._draft
+        before, accepted = len(output), 0
+        for logits in checked_logits(step):
+            is_right = self._writer.choose(logits) == draft.ids[accepted : accepted + 1]
+            if not is_right or self.answer.finish_reason:
+                break
+            accepted += 1
+        self._means.pace.note_tokens(draft, output[before:])
+        stats.passes += not self.is_reading
+        stats.drafted += len(draft.ids)
+        stats.accepted += accepted
+        return accepted
+
+    def _observe(self, step: Step, rows: int) -> None:
+        if self._drafting and step.taps:
+            with self._tolerating():
+                self._drafting.observe([step.residuals[layer][:rows] for layer in step.taps])
+
+    def _report(self, step: Step, start: int, rows: int) -> None:
+        routes, count = step.routes(), len(step.ids)
+        kept = None if rows == count else [row < rows for row in range(count)]
+        positions = range(start, start + count)
+        self._means.engine.session.report(routes, [self._number] * count, positions, kept)
+        if self._request.options.routes:
+            self.answer.routes.append(routes[:rows])
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._drafting = None
+            self._means.engine.observer.warn(f"The drafter failed ({error}), so there are none.")
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        session = self._means.engine.session
+        started, before = time.perf_counter(), session.delivered.copy()
+        yield
+        self.charge(time.perf_counter() - started, Profile(), session.delivered - before)

@@ -1,0 +1,1 @@
+"""Speculative decoding: the sources of draft tokens, and how many to take."""

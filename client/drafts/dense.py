@@ -1,0 +1,101 @@
+"""A small dense model as a drafter: mlx-lm's, with its products on the engine's back end."""
+
+import copy
+import importlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn.layers.linear import Linear
+from mlx.utils import tree_flatten
+
+from deltafin.client.arrays import Array
+from deltafin.client.drafts.resident import Matrix, attend, extend, load_tensors, new_history
+from deltafin.client.families.configs import with_rotary_keys
+from deltafin.client.footprint import Footprint
+from deltafin.client.kernels.backend import Backend
+from deltafin.client.kernels.kv_cache import Cache, History
+from deltafin.client.text.tokenizers.base import load_tokenizer
+from deltafin.tiers.catalog.layouts.layout import count
+
+MODULES = {name: name for name in ("granite", "llama", "qwen2", "qwen3")} | {"mistral": "llama"}
+"""By `model_type`, the module of mlx-lm. All have one shape of attention."""
+
+
+def dense_frame(config: dict[str, Any]) -> Any:
+    """mlx-lm's model, whose weights are lazy and never evaluated."""
+    if config.keys() & {"quantization", "quantization_config"}:
+        raise ValueError("its weights are quantized")
+    count(config, "num_hidden_layers", most=1000)
+    module = importlib.import_module(f"mlx_lm.models.{MODULES[config['model_type']]}")
+    return module.Model(module.ModelArgs.from_dict(with_rotary_keys(config)))
+
+
+class DenseModel:
+    def __init__(self, frame: Any, folder: Path, backend: Backend) -> None:
+        self.tokenizer = load_tokenizer(folder)
+        self.stop_ids: Collection[int] = ()
+        self.vocabulary: int = frame.args.vocab_size
+        self.context: int = frame.args.max_position_embeddings or 2048
+        self._frame, self._backend = frame, backend
+        initial: dict[str, mx.array] = dict(tree_flatten(frame.parameters()))
+        tensors = load_tensors(folder, {name: array.shape for name, array in initial.items()})
+        frame.load_weights(list(tensors.items()))
+        self.footprint = _footprint(frame)
+        self._embedding = Matrix(backend, frame.model.embed_tokens.weight)
+        self._head = (
+            Matrix(backend, frame.lm_head.weight) if "lm_head" in frame else self._embedding
+        )
+        for layer in frame.layers:
+            for block in (layer.self_attn, layer.mlp):
+                for name, module in block.children().items():
+                    if isinstance(module, Linear):
+                        setattr(block, name, Matrix(backend, module.weight, module.get("bias")))
+            layer.self_attn = _Attention(layer.self_attn, backend)
+
+    def make_cache(self) -> list[Cache]:
+        return [new_history(self._backend) for _ in self._frame.layers]
+
+    def run(
+        self, ids: Sequence[int], caches: list[Cache], scored: int
+    ) -> tuple[Array, list[Cache]]:
+        frame, caches = self._frame, [copy.copy(cache) for cache in caches]
+        x = self._embedding.look_up(mx.array([ids]))
+        x = x * getattr(frame.args, "embedding_multiplier", 1.0)
+        for layer, cache in zip(frame.layers, caches, strict=True):
+            x = layer(x, None, cache)
+        logits = self._head(frame.model.norm(x[0, -scored:]))
+        return np.array(logits) / getattr(frame.args, "logits_scaling", 1.0), caches
+
+    def close(self) -> None:
+        del self._frame, self._embedding, self._head
+
+
+class _Attention:
+    def __init__(self, stock: Any, backend: Backend) -> None:
+        self._stock, self._backend = stock, backend
+
+    def __call__(self, x: mx.array, mask: None, history: History) -> mx.array:
+        stock, backend, rows = self._stock, self._backend, x.shape[1]
+        q = stock.q_proj(x).reshape(rows, stock.n_heads, -1)
+        k, v = (p(x).reshape(rows, stock.n_kv_heads, -1) for p in (stock.k_proj, stock.v_proj))
+        if "q_norm" in stock:
+            q, k = stock.q_norm(q), stock.k_norm(k)
+        both = mx.concatenate([q, k], axis=1).swapaxes(0, 1)[None]
+        both = stock.rope(both, offset=history.offset)[0].swapaxes(0, 1)
+        keys, values = extend(backend, history, both[:, stock.n_heads :], v)
+        mixed = attend(backend, both[:, : stock.n_heads], keys, values, stock.scale)
+        result: mx.array = stock.o_proj(mixed.reshape(1, rows, -1))
+        return result
+
+
+def _footprint(frame: Any) -> Footprint:
+    args, keys = frame.args, len(frame.layers[0].self_attn.k_proj.weight)
+    return Footprint(
+        state=0,
+        per_position=4 * args.num_hidden_layers * 2 * keys,
+        per_row=4 * (16 * args.hidden_size + 4 * args.intermediate_size),
+        per_score=4 * 2 * args.num_attention_heads,
+    )

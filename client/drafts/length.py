@@ -1,0 +1,146 @@
+"""How long drafts are: a guess joins a pass only if it should raise the tokens a second.
+
+Costs are in passes of one row. Everything is measured, and nothing here does I/O.
+"""
+
+import math
+import statistics
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from deltafin.client.drafts.drafter import Guess
+
+MOST_DRAFTS = 15
+FIRST_ROW_COST = 0.35
+STALE_PASSES = 100
+"""After this many without a new measure of a row's cost, the draft length is changed to get one."""
+CAUTION = 1.1
+"""Timings are noisy, and a draft that barely pays is not worth the risk."""
+FADING = 0.96
+BELIEF = 3
+"""A drafter's own chance counts as this many trials, and fades as they do."""
+PROBING = 0.02
+"""The part of the time that may go to guesses that are not expected to pay."""
+
+
+@dataclass
+class Tally:
+    """A pass that is being planned."""
+
+    rows: int
+    tokens: float
+    """Expected of it."""
+    guessing_s: float = 0.0
+
+
+@dataclass
+class Draft:
+    ids: list[int] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
+    """These may go one beyond `ids`. The pass then tells for nothing whether that was right."""
+
+
+@dataclass
+class _Record:
+    right: float = 0.0
+    trials: float = 0.0
+    trust: float = BELIEF
+
+    def add(self, is_right: bool) -> None:
+        self.right, self.trials = self.right * FADING + is_right, self.trials * FADING + 1
+        self.trust *= FADING
+
+    def chance(self, belief: float) -> float:
+        return (self.right + self.trust * belief) / (self.trials + self.trust)
+
+
+class Pace:
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.row_cost = FIRST_ROW_COST
+        """What each further row adds to a pass."""
+        self._clock = clock
+        self._by_tenth: dict[int, _Record] = defaultdict(_Record)
+        # These two are for a draft's first guess, and for its later ones.
+        self._records = _Record(), _Record()
+        self._guess_s: dict[bool, float] = {}
+        self._credit_s = 0.0
+        self._pass_s = math.inf
+        self._unmeasured = 0
+        self._passes: deque[tuple[int, float]] = deque(maxlen=4)
+        self._costs = deque([FIRST_ROW_COST], maxlen=21)
+
+    def draft(self, guesses: Iterator[Guess], most: int, tally: Tally) -> Draft:
+        """Takes as many guesses as pay, up to `most`, and adds them to the tally."""
+        draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
+        # Short while a row's cost is little more than a belief.
+        most = min(most, MOST_DRAFTS, 2 * len(self._costs) - 1)
+        while self._unmeasured < STALE_PASSES and len(draft.ids) < most:
+            spent = self._cost(tally.rows) + tally.guessing_s / self._pass_s
+            rate = max(least_rate, tally.tokens / spent)
+            guess = self._ask(guesses, bool(draft.ids), reach / rate)
+            if guess is None:
+                break
+            tally.guessing_s += self._guess_s[bool(draft.ids)]
+            draft.guesses.append(guess)
+            reach *= self._by_tenth[_tenth(guess)].chance(guess.chance)
+            if reach <= rate * self.row_cost:
+                break
+            draft.ids.append(guess.token)
+            tally.rows, tally.tokens = tally.rows + 1, tally.tokens + reach
+        return draft
+
+    def note_tokens(self, draft: Draft, tokens: Sequence[int]) -> None:
+        """`tokens` are those that really followed."""
+        for place, (guess, token) in enumerate(zip(draft.guesses, tokens, strict=False)):
+            for record in (self._by_tenth[_tenth(guess)], self._records[place > 0]):
+                record.add(guess.token == token)
+            if guess.token != token:
+                return
+
+    def note_pass(self, rows: int, seconds: float) -> None:
+        """Compares only passes that are close in time, since the cache warms and loads vary."""
+        most_s = max([seconds, *self._guess_s.values()])
+        self._credit_s = min(self._credit_s + PROBING * seconds, most_s)
+        unlike = [past for past in self._passes if max(past[0], rows) >= 1.5 * min(past[0], rows)]
+        self._passes.append((rows, seconds))
+        self._unmeasured += 1
+        if unlike:
+            self._costs.append(_row_cost(*sorted([unlike[-1], (rows, seconds)])))
+            self._unmeasured = 0
+        elif self._unmeasured > STALE_PASSES:
+            # Even a pass without drafts was like the others, so the cost may be what stops them.
+            self._costs = deque([min(self.row_cost, FIRST_ROW_COST)], self._costs.maxlen)
+            self._unmeasured = 0
+        self.row_cost = max(0.02, CAUTION * statistics.median(self._costs))
+        self._pass_s = seconds / self._cost(rows)
+
+    def _cost(self, rows: int) -> float:
+        return 1 + self.row_cost * (rows - 1)
+
+    def _ask(self, guesses: Iterator[Guess], is_later: bool, worth: float) -> Guess | None:
+        """`worth` is what a right guess would save."""
+        usual_s = self._guess_s.get(is_later, 0.0)
+        gain_s = (worth * self._records[is_later].chance(0.5) - self.row_cost) * self._pass_s
+        is_probe = gain_s < usual_s
+        if is_probe and self._credit_s < usual_s:
+            return None
+        started = self._clock()
+        guess = next(guesses, None)
+        seconds = self._clock() - started
+        self._credit_s -= seconds * (is_probe and is_later in self._guess_s)
+        # Near the least, since a drafter that has been idle first has to catch up.
+        self._guess_s[is_later] = min(seconds, 1.05 * self._guess_s.get(is_later, seconds))
+        return guess
+
+
+def _row_cost(short: tuple[int, float], long: tuple[int, float]) -> float:
+    """From two passes' rows and seconds."""
+    row_s = (long[1] - short[1]) / (long[0] - short[0])
+    one_s = short[1] - row_s * (short[0] - 1)
+    return row_s / one_s if one_s > 0 else 1.0
+
+
+def _tenth(guess: Guess) -> int:
+    return int(10 * guess.chance)

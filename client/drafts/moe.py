@@ -1,0 +1,80 @@
+"""A small mixture-of-experts model as a drafter: a second engine, served by the same daemon."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from deltafin.client.arrays import Array
+from deltafin.client.drafts.small_model import CHUNK
+from deltafin.client.engine.engine import Engine, checked_logits
+from deltafin.client.engine.sweep import Step
+from deltafin.client.kernels.kv_cache import Cache
+from deltafin.client.observer import Observer
+from deltafin.client.profile import Profile
+from deltafin.client.store.client import Session
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.names.origin import Origin, short_name
+from deltafin.tiers.sizes import format_size
+
+
+class MixtureModel:
+    """Its routes are not reported, so heat and traces tell only of real answers."""
+
+    def __init__(self, origin: Origin, main: Engine) -> None:
+        settings = dataclasses.replace(
+            main.session.settings, spine="auto", trace="off", trace_path=None, warnings=()
+        )
+        observer = _Aside(main.observer)
+        with contextlib.ExitStack() as stack:
+            session = Session(settings, origin, observer)
+            stack.callback(session.close)
+            if absent := _absent(session):
+                main.observer.inform(
+                    f"Drafts: downloading up to {format_size(absent)} of "
+                    f"{short_name(origin.name)}, its experts when they are needed."
+                )
+            self._engine = engine = Engine(session, observer)
+            engine.allowance.chunk_rows(CHUNK, CHUNK, CHUNK)
+            stack.pop_all()
+        self.size = session.catalog.total_bytes
+        self.tokenizer = engine.tokenizer
+        self.stop_ids: Collection[int] = engine.stop_ids
+        self.vocabulary, self.context = engine.network.vocabulary, engine.network.context
+        self.footprint = engine.allowance.footprint
+
+    def make_cache(self) -> list[Cache]:
+        return self._engine.network.make_cache()
+
+    def run(
+        self, ids: Sequence[int], caches: list[Cache], scored: int
+    ) -> tuple[Array, list[Cache]]:
+        step = Step(ids, caches, scored)
+        self._engine.run([step], Profile())
+        self._engine.rest()
+        return checked_logits(step), step.state_after(len(ids))
+
+    def close(self) -> None:
+        self._engine.session.close()
+
+
+def _absent(session: Session) -> int:
+    model, catalog = session.model, session.catalog
+    largest = int(catalog.sizes[catalog.of_kind(Kind.EXPERT)].max())
+    spine = sum(session.sizes[unit] for unit in model.absent_spine)
+    return 0 if session.origin.is_folder else spine + model.absent_experts * largest
+
+
+class _Aside(Observer):
+    """The back end and the cache were announced for the main model, and are not again."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def inform(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        self._observer.warn(f"Draft model: {text}")
+
+    def progress(self, label: str, done: float, total: float) -> None:
+        self._observer.progress(f"Draft model: {label}", done, total)

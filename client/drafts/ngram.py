@@ -1,0 +1,84 @@
+"""Drafts from the context: what followed the last time that the text ended like this."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from deltafin.client.drafts.drafter import Drafter, Drafting, Guess
+from deltafin.client.footprint import Footprint
+from deltafin.client.kernels.kv_cache import History
+
+LENGTHS = 1, 2, 3, 4, 6, 9, 16
+CHANCES = 0.15, 0.25, 0.45, 0.55, 0.75, 0.85, 0.95
+"""A first belief in a match of at least that length. Each has a measured record of its own."""
+
+
+class NgramDrafter:
+    name = "ngram"
+    taps: Sequence[int] = ()
+    footprint = Footprint(state=0, per_position=32, per_row=0)
+
+    def start(self) -> "_Lookup":
+        return _Lookup()
+
+    def close(self) -> None:
+        pass
+
+
+class _Lookup:
+    histories: Sequence[History] = ()
+
+    def __init__(self) -> None:
+        self._ids = np.empty(0, np.int32)
+
+    def observe(self, residuals: object) -> None:
+        pass
+
+    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+        known = self._ids = np.append(self._ids, np.array(ids[len(self._ids) :], np.int32))
+        ends, length = np.flatnonzero(known[:-1] == known[-1]), 1
+        if not len(ends):
+            return
+        while length < LENGTHS[-1]:
+            longer = ends[(ends >= length) & (known[ends - length] == known[-1 - length])]
+            if not len(longer):
+                break
+            ends, length = longer, length + 1
+        # A match that runs into the end of the text is a repetition, and goes round.
+        for token in itertools.cycle(known[ends[-1] + 1 :]):
+            yield Guess(int(token), CHANCES[bisect.bisect_right(LENGTHS, length) - 1])
+            length += 1
+
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+SURE = 0.75
+
+
+class RepeatsFirst:
+    def __init__(self, drafter: Drafter) -> None:
+        self.name, self.taps, self.footprint = drafter.name, drafter.taps, drafter.footprint
+        self.close = drafter.close
+        self._drafter = drafter
+
+    def start(self) -> "_Both":
+        return _Both(self._drafter.start())
+
+
+class _Both:
+    def __init__(self, other: Drafting) -> None:
+        self.histories = other.histories
+        self._other, self._repeats = other, NgramDrafter().start()
+
+    def observe(self, residuals: Sequence["mx.array"]) -> None:
+        self._other.observe(residuals)
+
+    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+        repeats = self._repeats.guesses(ids)
+        if (first := next(repeats, None)) and first.chance >= SURE:
+            return itertools.chain([first], repeats)
+        return self._other.guesses(ids)

@@ -1,0 +1,1 @@
+"""A loaded model: its memory plan, and passes through its layers."""

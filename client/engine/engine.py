@@ -1,0 +1,205 @@
+"""A model that is ready to run: builds it from the store, and makes passes over it."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.context import Parts
+from deltafin.client.blocks.routers import Routing
+from deltafin.client.engine.memory_plan import Allowance
+from deltafin.client.engine.sweep import Stays, Step, sweep
+from deltafin.client.families import FAMILIES
+from deltafin.client.kernels.backend import to_mlx
+from deltafin.client.kernels.choice import choose_backend
+from deltafin.client.kernels.kv_cache import Cache
+from deltafin.client.observer import Observer
+from deltafin.client.profile import Phase, Profile
+from deltafin.client.store.client import Session
+from deltafin.client.text.tokenizers.base import load_tokenizer
+from deltafin.client.weights.access import lender_for
+from deltafin.client.weights.weights import Weights
+from deltafin.tiers.catalog.quantized import affine_groupings
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.errors import ModelError
+from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.registry import parse_config
+from deltafin.tiers.sizes import format_size
+
+
+class Engine:
+    def __init__(self, session: Session, observer: Observer) -> None:
+        self.session = session
+        self.observer = observer
+        self.weights = Weights(session)
+        self._passing = threading.Lock()
+        family = FAMILIES[session.model.family]
+        config = _read_config(session.folder / "config.json")
+        self._config_text = repr(config)
+        self.stop_ids = _stop_ids(session.folder, config)
+        self.tokenizer = load_tokenizer(session.folder)
+        self.chat = family.chat(session.folder, self.tokenizer)
+        self.stop_ids |= self.chat.stop_ids
+
+        choice = choose_backend(
+            session.settings.backend,
+            observer,
+            int8=session.model.spine == "int8",
+            affine=affine_groupings(config),
+        )
+        self.backend = backend = choice.backend
+        observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
+        if choice.maps_writable:
+            session.map_writable()
+        self.weights.lender = lender = lender_for(session, choice)
+        self.parts = Parts(self.weights, backend)
+        with mx.stream(backend.device):
+            try:
+                stock = family.stock(config)
+                footprint = family.footprint(stock, backend.name)
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                raise ModelError(
+                    f"The model's config.json is incomplete or unsupported ({error}): "
+                    "use the original checkpoint."
+                ) from error
+            self.allowance = Allowance(
+                session, footprint, choice.working_set, observer, lender.keep
+            )
+            observer.inform(f"Memory: {self.allowance.describe()}.")
+            self._fetch_spine()
+            self.network = family.build(stock, self._resident(), self.parts)
+        mx.clear_cache()
+        self.allowance.settle()
+
+    @property
+    def shapers(self) -> list[str]:
+        """Beside the model's id, whatever can change a bit of a result, on any host of a pool."""
+        found = [self._config_text, self.backend.name, self.backend.description]
+        found += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
+        found += [str(Install(self.session.folder).terms.mends)]
+        return found + (self.parts.pool.shapers if self.parts.pool else [])
+
+    def run(self, steps: Sequence[Step], profile: Profile, stays: Stays = lambda _: True) -> None:
+        """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
+        with self.reading(profile):
+            sweep(self.network, self.parts, steps, stays)
+
+    def forward(
+        self,
+        ids: Sequence[int],
+        state: list[Cache],
+        profile: Profile,
+        logits: bool = True,
+        on_routes: Callable[[int, Array], None] | None = None,
+    ) -> Array | None:
+        """A pass for one sequence, which advances `state` and gives the last row's logits."""
+        step = Step(ids, state, scored=int(logits))
+        self.run([step], profile)
+        state[:] = step.state_after(len(ids))
+        routes = step.routes()
+        self.session.report(routes)
+        for index, layer in enumerate(routes.layers):
+            if on_routes:
+                on_routes(layer, routes.ids[:, index])
+        return checked_logits(step)[0] if logits else None
+
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        return mx.stream(self.backend.device)
+
+    @contextlib.contextmanager
+    def reading(self, profile: Profile) -> Iterator[None]:
+        """The block in which `network` may be used. What it gives is evaluated, and outlives it."""
+        meter = self.weights.meter
+        with self._passing, self.on_device():
+            meter.start(profile)
+            try:
+                yield
+                self.weights.end_pass()
+            except BaseException:
+                self.weights.abandon()
+                raise
+            finally:
+                meter.switch(Phase.OTHER)
+
+    def rest(self) -> None:
+        # A reply that the collector closes may end in the middle of another's pass.
+        if self._passing.acquire(blocking=False):
+            try:
+                self.weights.rest()
+                if self.parts.pool:
+                    self.parts.pool.rest()
+            except BaseException:
+                self.weights.abandon()
+                raise
+            finally:
+                self._passing.release()
+
+    def keep_only_products(self) -> None:
+        """For a pool's worker: the resident tensors and the state make way for the cache."""
+        del self.network
+        self.parts.routing = Routing(self.session, self.weights.lender)
+        gc.collect()  # The layers' modules refer to each other.
+        mx.clear_cache()
+        self.allowance.shed()
+
+    def close(self) -> None:
+        self.session.close()
+        self.weights.lender.close()
+
+    def _fetch_spine(self) -> None:
+        """Every token needs all of it, so it comes first and with progress shown."""
+        session = self.session
+        absent = session.model.absent_spine
+        step = self._counter("Downloading the spine", sum(session.sizes[unit] for unit in absent))
+        for leases in session.arrivals(absent):
+            step(sum(session.sizes[lease.unit] for lease in leases))
+
+    def _resident(self) -> dict[str, mx.array]:
+        step = self._counter("Loading", self.session.catalog.bytes_of(Kind.RESIDENT))
+        resident = {}
+        for tensor, data in self.weights.resident(step):
+            resident[tensor.name] = to_mlx(data)
+        return resident
+
+    def _counter(self, verb: str, total: int) -> Callable[[int], None]:
+        label, done = f"{verb} ({format_size(total)})", 0
+
+        def step(size: int) -> None:
+            nonlocal done
+            done += size
+            self.observer.progress(label, done, total)
+
+        return step
+
+
+def checked_logits(step: Step) -> Array:
+    assert step.logits is not None
+    if np.isnan(step.logits).any():
+        raise ModelError("The model computed NaN, so its weights are damaged: replace them.")
+    return step.logits
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return parse_config(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path} ({error.strerror}).") from error
+
+
+def _stop_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    for table in (_read_config(path) if path.exists() else {}, config, config.get("text_config")):
+        ids = table.get("eos_token_id") if isinstance(table, dict) else None
+        if ids is not None:
+            ids = ids if isinstance(ids, list) else [ids]
+            if not all(type(token) is int for token in ids):
+                raise ModelError(f"The model's eos_token_id is {ids}: download it again.")
+            return frozenset(ids)
+    return frozenset()

@@ -1,0 +1,202 @@
+"""The client's own memory: what it declares to the daemon, and how long a prompt's chunks are."""
+
+import contextlib
+from collections.abc import Iterator
+
+import psutil
+
+from deltafin.client.footprint import ALONE, Claim, Footprint
+from deltafin.client.observer import Observer
+from deltafin.client.store.client import Session
+from deltafin.client.weights.device_cache import Keep
+from deltafin.client.weights.weights import SLOTS_PER_STEP
+from deltafin.daemon.protocol import Plan
+from deltafin.tiers.catalog.quantized import resident_bytes
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.errors import BudgetError
+from deltafin.tiers.sizes import GIB, MIB, format_size
+
+DAEMON = 128 * MIB
+"""Its own Python and catalog, which are told as part of the client's memory."""
+SCRATCH = 192 * MIB
+"""MLX's buffer cache, and the temporaries of one step."""
+FIRST_POSITIONS = 1024
+FIRST_ROWS = 128
+FEWEST_ROWS = 16
+QUIET_CHANGE = 0.02  # Free memory flickers, and the cache with it.
+LEAST_WORKING = 64 * MIB  # So that a small model's plan is not announced anew for every prompt.
+PROMPT_SHARE = 4
+"""A chunk may take this part of the free memory. Each further chunk reads the spine again."""
+TRANSFERS = 32
+"""Units on their way to a GPU, or in use there: one batch, and two groups of work."""
+
+
+def gpu_room(memory: int, state: int, slot_size: int) -> int:
+    """For weights to keep on a GPU that had `memory` free. A margin is left to MLX and others."""
+    return max(0, memory - max(GIB, memory // 10) - state - TRANSFERS * slot_size)
+
+
+class Allowance:
+    """Grows when a request needs more, and the daemon's cache makes way."""
+
+    def __init__(
+        self,
+        session: Session,
+        footprint: Footprint,
+        device: int | None,
+        observer: Observer,
+        keep: Keep | None = None,
+    ) -> None:
+        """`device` is Metal's working set, and `keep` is for a GPU with memory of its own."""
+        if keep is None and session.settings.gpu_memory is not None:
+            observer.warn("The gpu_memory setting has no effect, since CUDA is not in use.")
+        self._keep = keep
+        self._session = session
+        self.footprint = footprint
+        self._device = device
+        self._observer = observer
+        self._resident = resident_bytes(session.catalog)
+        # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
+        self._runtime = psutil.Process().memory_info().rss + DAEMON
+        self._growth = self._most_announced = 0
+        self._least = self._working = max(
+            LEAST_WORKING, footprint.working(FIRST_POSITIONS, FIRST_ROWS)
+        )
+        self.plan = self._declare(self._working, self._resident + self._working)
+        self._announced = self.plan.cache
+
+    @property
+    def size(self) -> int:
+        """Everything but the cache."""
+        return self._runtime + self._state(self._working)
+
+    def describe(self) -> str:
+        plan, free = self.plan, format_size(self.plan.available)
+        if plan.setting is None:
+            why = f"from {free} free"
+        elif plan.budget < plan.setting:
+            why = f"--memory {format_size(plan.setting)}, but only {free} is free"
+        else:
+            why = f"the daemon's --memory {format_size(plan.setting)}"
+        spine, experts = self._part(plan.pinned, Kind.MATRIX), self._part(plan.experts, Kind.EXPERT)
+        return (
+            f"{format_size(plan.cache)} of cache ({why}) holds {spine} of the spine and "
+            f"{experts} of the experts; the client takes up to {format_size(self.size)}"
+            + (self._describe_gpu(self._keep) if self._keep else "")
+        )
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Makes room for more weights, which the block loads and the client then keeps."""
+        self._resident += size
+        try:
+            self.plan = self._declare(self._working, size + self._working)
+            yield
+        except BaseException:
+            self._resident -= size
+            raise
+        finally:
+            self.plan = self._declare(self._working, self._working)
+        self._announced = self.plan.cache
+        self._observer.inform(f"Memory: {self.describe()}.")
+
+    def settle(self, positions: int = 0, beside: Claim = ALONE) -> None:
+        """After loading or a prompt: what is allocated now shows in the machine's free memory,
+        and a chunk's room goes back to the cache."""
+        footprint = self.footprint
+        working = max(self._least, footprint.working(positions + FIRST_POSITIONS, 1) + beside.size)
+        working = min(working, self._working)
+        if not positions or working < self._working:
+            in_use = (
+                min(working, footprint.working(positions, 0) + beside.in_use) if positions else 0
+            )
+            self.plan, self._working = self._declare(working, working - in_use), working
+        if self.plan.cache > self._announced * (1 + QUIET_CHANGE):
+            self._announced = self.plan.cache
+            self._observer.inform(f"Memory: {self.describe()}.")
+
+    def shed(self) -> None:
+        """For a pool's worker, which keeps neither resident tensors nor any sequence's state."""
+        self.footprint, self._resident = Footprint(state=0, per_position=0, per_row=1), 0
+        self._least = self._working = LEAST_WORKING
+        self.settle()
+
+    def chunk_rows(self, prompt: int, positions: int, most_rows: int, beside: Claim = ALONE) -> int:
+        """Makes room for a prompt and `positions` of context, or raises before any work is done."""
+        footprint, rows = self.footprint, min(prompt, most_rows)
+        if footprint.working(positions, rows) + beside.size <= self._working:
+            return rows
+        plan = self.plan = self._declare(self._working, self._growth)  # For a fresh reading.
+        free = plan.available - plan.headroom + beside.in_use - beside.size
+        if self._device is not None:
+            free = min(free, self._device - self._state(beside.size))
+        if self._keep:
+            free = min(free, self._keep.memory - self._state(beside.size))
+        room = min(free, footprint.working(positions, 0) + free // PROMPT_SHARE)
+        room = max(room, self._working - beside.size)
+        rows = min(rows, max(FEWEST_ROWS, footprint.rows_within(room, positions)))
+        working = footprint.working(positions, rows) + beside.size
+        self._grow(working, f"a prompt of {prompt:,} tokens", beside.in_use)
+        return rows
+
+    def extend(self, positions: int, beside: Claim = ALONE) -> None:
+        """Makes room for an answer that goes on."""
+        footprint = self.footprint
+        if footprint.working(positions, 1) + beside.size > self._working:
+            later = positions + max(FIRST_POSITIONS, positions // 4)
+            in_use = footprint.working(positions, 0) + beside.in_use
+            working = footprint.working(later, 1) + beside.size
+            self._grow(working, f"{later:,} tokens of context", in_use)
+
+    def _describe_gpu(self, keep: Keep) -> str:
+        setting, (spine, experts) = self._session.settings.gpu_memory, keep.rooms
+        why = f"from {format_size(keep.memory)} free"
+        if setting is not None:
+            why = f"gpu_memory {format_size(setting)}, {why}"
+        return (
+            f"; {format_size(spine + experts)} on the GPU ({why}) holds "
+            f"{self._part(spine, Kind.MATRIX)} of the spine and "
+            f"{self._part(experts, Kind.EXPERT)} of the experts"
+        )
+
+    def _part(self, size: int, kind: Kind) -> str:
+        session = self._session
+        units = session.catalog.of_kind(kind)
+        whole = int(session.catalog.sizes[units] @ session.owned[units])
+        if size >= whole or not size:
+            return "all" if size else "none"
+        return f"{100 * size // whole}%" if 100 * size >= whole else "under 1%"
+
+    def _grow(self, working: int, what: str, in_use: int) -> None:
+        if working <= self._working:
+            return
+        try:
+            self.plan = self._declare(working, working - in_use)
+        except BudgetError as error:
+            raise BudgetError(f"There is no room for {what}. {error}") from error
+        self._working = working
+        # Many requests come and go, and only a new height is news.
+        if working > self._most_announced * (1 + QUIET_CHANGE):
+            self._most_announced = working
+            self._observer.inform(
+                f"Memory: {format_size(self.size)} for the client to hold {what}, "
+                f"and {format_size(self.plan.cache)} for the cache."
+            )
+
+    def _state(self, working: int) -> int:
+        return SCRATCH + self._resident + working
+
+    def _declare(self, working: int, growth: int) -> Plan:
+        session, keep, state = self._session, self._keep, self._state(working)
+        if keep and state > keep.memory:
+            raise BudgetError(
+                f"The GPU has {format_size(keep.memory)} free, and {format_size(state)} is needed: "
+                "close what else uses it, or use --backend native."
+            )
+        plan = session.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
+        if keep:
+            room = gpu_room(keep.memory, state, session.model.slot_size)
+            setting = session.settings.gpu_memory
+            keep.resize(room if setting is None else min(room, setting))
+        self._growth = growth
+        return plan

@@ -1,0 +1,142 @@
+"""A pass: one sweep through the layers, which the rows of several sequences share.
+
+Rows may leave between any two layers, and rejoin a later pass where they left.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.context import Parts
+from deltafin.client.blocks.sequence_rows import Span
+from deltafin.client.families.family import Network, Stream
+from deltafin.client.kernels.kv_cache import Cache
+from deltafin.client.profile import Phase
+from deltafin.client.store.routes import Routes
+from deltafin.daemon.protocol.routes import ID, WEIGHT
+
+UNENTERED = -1
+
+
+@dataclass(eq=False)
+class _Group:
+    """Rows that go through the layers in one stream, for as long as none leaves or joins."""
+
+    layer: int
+    """The next to be computed."""
+    stream: Stream
+    rows: list[slice]
+    """Each step's."""
+
+
+@dataclass(eq=False)
+class Step:
+    """One sequence's rows on their way through the model. No failure in a pass spoils it."""
+
+    ids: Sequence[int]
+    state: Sequence[Cache]
+    """Each layer's cache before these rows, which stays as it is."""
+    scored: int = 1
+    """The last rows, whose logits are wanted. All but the first of them may be rejected."""
+    marks: Sequence[int] = ()
+    """Further counts of rows for which `state_after` will be called."""
+    taps: Sequence[int] = ()
+    """The layers after which the residual stream is kept."""
+    logits: Array | None = None
+    """[scored, vocabulary], once the step is through."""
+    residuals: dict[int, mx.array] = field(default_factory=dict)
+    """By tapped layer, [rows, hidden]."""
+    _chosen: dict[int, tuple[Array, Array]] = field(default_factory=dict)
+    _after: dict[int, Callable[[int], Cache]] = field(default_factory=dict)
+    _group: _Group = field(default_factory=lambda: _Group(UNENTERED, [], []))
+    _rows: slice = field(default_factory=lambda: slice(0))
+
+    @property
+    def layer(self) -> int:
+        """How many layers it has been through."""
+        return max(0, self._group.layer)
+
+    def routes(self) -> Routes:
+        ids, weights = zip(*self._chosen.values(), strict=True)
+        return Routes(
+            list(self._chosen),
+            np.array(ids, ID).swapaxes(0, 1),
+            np.array(weights, WEIGHT).swapaxes(0, 1),
+        )
+
+    def state_after(self, rows: int) -> list[Cache]:
+        """As a pass over only the first rows would have left it. This reads no weights."""
+        return [self._after[layer](rows) for layer in range(len(self.state))]
+
+
+Stays = Callable[[Step], bool]
+"""Asked before each layer whether a step goes on."""
+
+
+def sweep(network: Network, parts: Parts, steps: Sequence[Step], stays: Stays) -> None:
+    if fresh := [step for step in steps if step._group.layer == UNENTERED and stays(step)]:
+        ids = mx.array([[token for step in fresh for token in step.ids]])
+        _group(fresh, 0, network.enter(ids))
+    for layer in range(network.layers + 1):
+        here = [step for step in steps if step._group.layer == layer and stays(step)]
+        if here and layer < network.layers:
+            _compute(network, parts, layer, here)
+        elif here:
+            parts.weights.meter.switch(Phase.HEAD)
+            _score(network, here)
+
+
+def _compute(network: Network, parts: Parts, layer: int, steps: list[Step]) -> None:
+    group = steps[0]._group
+    if [step._group is group and step._rows for step in steps] != group.rows:
+        group = _group(steps, layer, _gather([(step._group, step._rows) for step in steps]))
+    spans = [Span(step._rows, step.state[layer], step.marks, step.scored > 1) for step in steps]
+    stream = network.layer(layer, group.stream, spans)
+    # Rows may wait after this layer, and then must depend on no lease.
+    parts.weights.lender.settle()
+    chosen = parts.routing.chosen(layer)
+    for step, span in zip(steps, spans, strict=True):
+        step._after[layer] = span.after
+        if chosen:
+            step._chosen[layer] = chosen[0][span.rows], chosen[1][span.rows]
+        if layer in step.taps:
+            step.residuals[layer] = mx.array(stream[0][0, span.rows])
+    group.layer, group.stream = layer + 1, stream
+
+
+def _score(network: Network, steps: list[Step]) -> None:
+    places = [
+        (step._group, slice(step._rows.stop - step.scored, step._rows.stop))
+        for step in steps
+        if step.scored
+    ]
+    logits = np.empty((0, network.vocabulary), np.float32)
+    if places:
+        logits = np.array(network.head(network.leave(_gather(places))))[0]
+    for step, rows in zip(steps, _slices(step.scored for step in steps), strict=True):
+        step.logits, step._group = logits[rows], _Group(network.layers + 1, [], [])
+
+
+def _group(steps: list[Step], layer: int, stream: Stream) -> _Group:
+    group = _Group(layer, stream, _slices(len(step.ids) for step in steps))
+    for step, rows in zip(steps, group.rows, strict=True):
+        step._group, step._rows = group, rows
+    return group
+
+
+def _gather(places: Sequence[tuple[_Group, slice]]) -> Stream:
+    first = places[0][0].stream
+    join: Any = np.concatenate if isinstance(first[0], np.ndarray) else mx.concatenate
+    return [
+        join([group.stream[part][..., rows, :] for group, rows in places], axis=-2)
+        for part in range(len(first))
+    ]
+
+
+def _slices(counts: Iterable[int]) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise(accumulate(counts, initial=0))]

@@ -1,0 +1,39 @@
+"""How many bytes a model's activations and caches take."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A family's upper estimate of its activations and caches, in bytes."""
+
+    state: int
+    per_position: int
+    per_row: int
+    per_score: int = 0
+    """For each pair of a row and a position, where attention makes the whole matrix."""
+    per_draft: int = 0
+    """Beyond `per_row`: a drafted row's logits, and what it takes to undo the row."""
+
+    def working(self, positions: int, rows: int) -> int:
+        # A pass keeps the state before it, beside the one that it makes.
+        caches = 2 * self.state + (positions + max(256, positions // 8)) * self.per_position
+        return caches + rows * (self.per_row + positions * self.per_score)
+
+    def rows_within(self, room: int, positions: int) -> int:
+        return (room - self.working(positions, 0)) // (self.per_row + positions * self.per_score)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Bytes beside those of the sequence that is being planned for."""
+
+    size: int = 0
+    in_use: int = 0
+    """The part that is allocated by now."""
+
+    def __add__(self, other: "Claim") -> "Claim":
+        return Claim(self.size + other.size, self.in_use + other.in_use)
+
+
+ALONE = Claim()

@@ -1,0 +1,95 @@
+"""One host's part of a product. The leader and the workers compute theirs alike."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.context import Parts
+from deltafin.client.kernels.backend import Rows
+from deltafin.client.pooling.messages import Apply, LookUp, Multiply
+from deltafin.daemon.protocol.routes import ID
+from deltafin.tiers.catalog.owners import owners
+from deltafin.tiers.catalog.units import Indices, Kind
+
+Product = Multiply | LookUp | Apply
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """How a matrix's rows are dealt out."""
+
+    firsts: list[int]
+    hosts: list[int]
+
+
+class Own:
+    def __init__(self, parts: Parts) -> None:
+        session = parts.weights.session
+        self._matrices = list(parts.weights.matrices.values())
+        self._parts = parts
+        self._host = session.host_share.host
+        self._owners = owners(session.catalog, session.host_share.hosts)
+        self._expert_units = session.catalog.expert_ranges
+        self._cuts = {name: _Cut([], []) for name in parts.weights.matrices}
+        for unit in session.catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
+            for piece in session.catalog.pieces_of(unit):
+                if cut := self._cuts.get(piece.tensor.name):
+                    cut.firsts.append(piece.row)
+                    cut.hosts.append(int(self._owners[unit]))
+        self._row_hosts: dict[tuple[int, ...], Indices] = {}
+
+    def hosts_of(self, product: Product) -> Indices:
+        """The host of each matrix row, looked-up row or chosen expert."""
+        if isinstance(product, Apply):
+            first = self._expert_units[product.layer].start
+            return self._owners[first + np.frombuffer(product.ids, ID).astype(np.int64)]
+        if isinstance(product, LookUp):
+            return self._hosts_of_rows((product.matrix,))[product.ids]
+        return self._hosts_of_rows(tuple(product.matrices))
+
+    def size_of(self, product: Product, x: Array) -> int:
+        """About the bytes of the activations that go in and come out here."""
+        count = int(np.count_nonzero(self.hosts_of(product) == self._host))
+        if isinstance(product, LookUp):
+            return 4 * count * product.columns
+        return x.nbytes + 4 * count * (len(x) if isinstance(product, Multiply) else x.shape[1])
+
+    def compute(self, product: Product, x: Array) -> Array:
+        values = self._compute(product, x)
+        # The GPU is done, and the drive can use its slots while this host waits for the others.
+        self._parts.weights.lender.settle()
+        return values
+
+    def _compute(self, product: Product, x: Array) -> Array:
+        parts, places = self._parts, np.flatnonzero(self.hosts_of(product) == self._host)
+        if isinstance(product, LookUp):
+            matrix = self._matrices[product.matrix]
+            return parts.weights.look_up(matrix, product.columns, np.array(product.ids)[places])
+        if isinstance(product, Multiply):
+            rows = parts.weights.rows([self._matrices[number] for number in product.matrices])
+            return np.asarray(parts.backend.linear(mx.array(x), _end_to_end(rows), len(places)))
+        ids = np.frombuffer(product.ids, ID)
+        inputs = mx.array(x[places // (len(ids) // len(x))])
+        # Each output by itself, times one, so that the leader can add them in router order.
+        ones = np.ones((len(places), 1), np.float32)
+        return np.asarray(parts.experts[product.layer](inputs, ids[places, None], ones))
+
+    def _hosts_of_rows(self, matrices: tuple[int, ...]) -> Indices:
+        if matrices not in self._row_hosts:
+            found = []
+            for tensor in (self._matrices[number].tensor for number in matrices):
+                cut = self._cuts[tensor.name]
+                counts = np.diff([*cut.firsts, tensor.shape[0]])
+                found.append(np.repeat(np.array(cut.hosts, np.uint8), counts))
+            self._row_hosts[matrices] = np.concatenate(found)
+        return self._row_hosts[matrices]
+
+
+def _end_to_end(pieces: Iterable[Rows]) -> Iterator[Rows]:
+    first = 0
+    for piece in pieces:
+        yield piece._replace(first=first)
+        first += len(piece.weight.data)

@@ -1,0 +1,1 @@
+"""Saved state: KV caches and recurrent states that outlive their request."""

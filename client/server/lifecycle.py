@@ -1,0 +1,97 @@
+"""A server's life: the socket, the model, uvicorn, and an orderly end."""
+
+import asyncio
+import errno
+import logging
+import socket
+from typing import Self
+
+import uvicorn
+
+from deltafin.client.observer import Observer
+from deltafin.client.server.app import make_app
+from deltafin.client.server.auth import is_loopback
+from deltafin.client.server.limits import Limits
+from deltafin.client.server.model_thread import Worker
+from deltafin.client.server.tracker import Desk
+from deltafin.daemon.settings import Settings
+from deltafin.tiers.errors import InputError
+
+TICKS_BETWEEN_TIDYING = 10
+IDLE_CONNECTION_S = 75
+"""Longer than clients keep theirs, or a request could meet a connection that is just closing."""
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self, settings: Settings, host: str, port: int, limits: Limits, observer: Observer
+    ) -> None:
+        """Takes the address first, so that a wrong one does not wait for the model to load."""
+        self._socket = _listen(host, port, has_key=settings.api_key is not None)
+        try:
+            self.worker = Worker(settings, observer)
+        except BaseException:
+            self._socket.close()
+            raise
+        address, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self.desk = Desk(self.worker, limits)
+        config = uvicorn.Config(
+            make_app(self.worker, self.desk, limits, settings.api_key),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=IDLE_CONNECTION_S,
+            timeout_graceful_shutdown=2,
+        )
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
+        super().__init__(config)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+        self.desk.close()
+        self.worker.close()
+
+    def answer(self) -> None:
+        """Until SIGINT, SIGTERM or `should_exit`. uvicorn then raises the signal again."""
+        asyncio.run(self.serve([self._socket]))
+
+    async def on_tick(self, counter: int) -> bool:
+        if not counter % TICKS_BETWEEN_TIDYING:
+            self.desk.tidy()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.desk.close()  # Or uvicorn would wait for answers that may take an hour.
+        await super().shutdown(sockets)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A reply that fails late is broken off on purpose, and its cause is already in the log."""
+    return "without completing response" not in str(record.msg)
+
+
+def _listen(host: str, port: int, has_key: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not has_key and not is_loopback(str(address[0])):
+            raise InputError(
+                f"Other machines could reach {host}, so the server needs a key: set "
+                "DELTAFIN_API_KEY, or api_key in config.toml."
+            )
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise InputError(f"Port {port} is in use: choose another with --port.") from None
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot listen on {host!r}, port {port} ({cause}): change --host or --port."
+        ) from None
+    # Connections inherit it. Without it, a small event would wait for the last one's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,62 @@
+"""The generating thread. It loads the model too, since MLX's streams belong to a thread."""
+
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from deltafin.client.model import load_with
+from deltafin.client.observer import Observer
+from deltafin.client.server.served_model import Served
+from deltafin.daemon.settings import Settings
+from deltafin.tiers.errors import DeltafinError
+
+if TYPE_CHECKING:
+    from deltafin.client.decoding.scheduler import Scheduler
+
+PAUSE_S = 0.5
+
+
+class Worker:
+    def __init__(self, settings: Settings, observer: Observer) -> None:
+        """Returns when the model is loaded, or raises as `load` does."""
+        self.observer = observer
+        self.is_alive = True
+        self.on_end: Callable[[], None] = lambda: None
+        self._stopping = threading.Event()
+        loaded: Future[tuple[Scheduler, Served]] = Future()
+        self._thread = threading.Thread(
+            target=self._live, args=(settings, loaded), name="deltafin-generating", daemon=True
+        )
+        self._thread.start()
+        self.scheduler, self.served = loaded.result()
+
+    def close(self) -> None:
+        """Waits for the pass under way, which a cancelled job leaves within a layer."""
+        self._stopping.set()
+        self._thread.join()
+
+    def _live(self, settings: Settings, loaded: "Future[tuple[Scheduler, Served]]") -> None:
+        try:
+            with load_with(settings, self.observer) as model:
+                loaded.set_result((model._scheduler, Served(model._engine)))
+                self._generate(model._scheduler)
+        except BaseException as error:
+            if loaded.done():
+                self.observer.warn(f"The generating thread has died.\n{traceback.format_exc()}")
+            else:
+                loaded.set_exception(error)
+        finally:
+            self.is_alive = False
+            self.on_end()
+
+    def _generate(self, scheduler: "Scheduler") -> None:
+        while not self._stopping.is_set():
+            try:
+                if not scheduler.step():
+                    scheduler.wait(PAUSE_S)
+            except DeltafinError as error:
+                # Between passes, as when the daemon is gone. The next request starts another.
+                self.observer.warn(str(error))
+                self._stopping.wait(PAUSE_S)

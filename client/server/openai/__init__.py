@@ -1,0 +1,1 @@
+"""OpenAI's dialect: its request bodies and its replies."""

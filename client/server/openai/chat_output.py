@@ -1,0 +1,173 @@
+"""The replies of /v1/chat/completions and /v1/completions."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from deltafin.client.decoding.answer import Answer, Logprob
+from deltafin.client.server.dialect import (
+    Cursor,
+    Growth,
+    Json,
+    Usage,
+    logprobs_json,
+    new_id,
+    to_json,
+)
+from deltafin.client.server.errors import ApiError
+from deltafin.client.server.openai.chat_input import ChatBody, CompletionBody, TextBody
+from deltafin.client.server.question import Question
+from deltafin.client.server.served_model import Served
+from deltafin.client.server.tracker import is_whole
+
+
+class _Completion(ABC):
+    def __init__(
+        self, body: CompletionBody, question: Question, served: Served, prefix: str, kind: str
+    ) -> None:
+        count = question.choices * max(1, len(question.prompts))
+        self._question = question
+        self._vocabulary = served.vocabulary
+        self._cursors = [Cursor(served.vocabulary, not question.prompts) for _ in range(count)]
+        self._ended: set[int] = set()
+        self._with_usage = body.stream_options.include_usage
+        self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time())}
+        self._head["model"] = served.name
+
+    def grow(self, answers: Sequence[Answer]) -> Iterator[str]:
+        for index, answer in enumerate(answers):
+            is_over = is_whole(answer)  # Before the pieces are read, or the last could be missed.
+            growth = self._cursors[index].read(answer.pieces)
+            if growth.text or growth.reasoning:
+                yield self._chunk(index, self._delta(index, growth))
+            if is_over and index not in self._ended:
+                self._ended.add(index)
+                yield from (self._chunk(index, choice) for choice in self._last(answer))
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def end(self, answers: Sequence[Answer], usage: Usage) -> Iterator[str]:
+        if self._with_usage:
+            yield _event(self._head | {"choices": [], "usage": _usage(usage)})
+        yield "data: [DONE]\n\n"
+
+    def fail(self, error: ApiError) -> str:
+        return _event(error.as_json())
+
+    def whole(self, answers: Sequence[Answer], usage: Usage) -> Json:
+        choices = [
+            {"index": index} | self._choice(index, self._cursors[index].read(answer.pieces), answer)
+            for index, answer in enumerate(answers)
+        ]
+        return self._head | {"choices": choices, "usage": _usage(usage)}
+
+    def _chunk(self, index: int, choice: Json) -> str:
+        choice = {"index": index, "logprobs": None, "finish_reason": None} | choice
+        rest = {"usage": None} if self._with_usage else {}
+        return _event(self._head | {"choices": [choice]} | rest)
+
+    @abstractmethod
+    def _delta(self, index: int, growth: Growth) -> Json: ...
+
+    @abstractmethod
+    def _last(self, answer: Answer) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _choice(self, index: int, growth: Growth, answer: Answer) -> Json: ...
+
+
+class ChatOutput(_Completion):
+    def __init__(self, body: ChatBody, question: Question, served: Served) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, question, served, "chatcmpl-", kind)
+
+    def begin(self) -> Iterator[str]:
+        for index in range(len(self._cursors)):
+            yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
+
+    def _delta(self, index: int, growth: Growth) -> Json:
+        texts = {"reasoning_content": growth.reasoning, "content": growth.text}
+        delta = {name: text for name, text in texts.items() if text}
+        return {"delta": delta, "logprobs": self._logprobs(growth)}
+
+    def _last(self, answer: Answer) -> Iterator[Json]:
+        for index, call in enumerate(self._calls(answer)):
+            yield {"delta": {"tool_calls": [{"index": index} | call]}}
+        yield {"delta": {}, "finish_reason": _reason(answer)}
+
+    def _choice(self, index: int, growth: Growth, answer: Answer) -> Json:
+        message: Json = {"role": "assistant", "content": growth.text, "refusal": None}
+        if growth.reasoning:
+            message["reasoning_content"] = growth.reasoning
+        if calls := self._calls(answer):
+            message |= {"content": growth.text or None, "tool_calls": calls}
+        logprobs = self._logprobs(growth)
+        return {"message": message, "logprobs": logprobs, "finish_reason": _reason(answer)}
+
+    def _calls(self, answer: Answer) -> list[Json]:
+        calls = answer.tool_calls if self._question.calls.is_parallel else answer.tool_calls[:1]
+        return [{"id": new_id("call_"), "type": "function", "function": vars(c)} for c in calls]
+
+    def _logprobs(self, growth: Growth) -> Json | None:
+        if self._question.logprobs is None:
+            return None
+        return {"content": logprobs_json(growth.logprobs, self._vocabulary), "refusal": None}
+
+
+class TextOutput(_Completion):
+    def __init__(self, body: TextBody, question: Question, served: Served) -> None:
+        super().__init__(body, question, served, "cmpl-", "text_completion")
+        texts = [p if isinstance(p, str) else served.text_of(p) for p in question.prompts]
+        texts = [text for text in texts for _ in range(question.choices)]
+        self._echoes = [text * body.echo for text in texts]
+        self._offsets = [len(text) for text in texts]
+
+    def begin(self) -> Iterator[str]:
+        return (self._chunk(n, {"text": echo}) for n, echo in enumerate(self._echoes) if echo)
+
+    def _delta(self, index: int, growth: Growth) -> Json:
+        logprobs, start = None, self._offsets[index]
+        self._offsets[index] += len(growth.text)
+        if self._question.logprobs is not None:
+            tokens = growth.logprobs
+            offsets = accumulate((len(each.text) for each in tokens), initial=start)
+            logprobs = {
+                "tokens": [each.text for each in tokens],
+                "token_logprobs": [each.logprob for each in tokens],
+                "top_logprobs": list(map(_alternatives, tokens)),
+                "text_offset": [min(offset, self._offsets[index]) for offset in offsets][:-1],
+            }
+        return {"text": growth.text, "logprobs": logprobs}
+
+    def _last(self, answer: Answer) -> Iterator[Json]:
+        yield {"text": "", "finish_reason": answer.finish_reason}
+
+    def _choice(self, index: int, growth: Growth, answer: Answer) -> Json:
+        rest = {"text": self._echoes[index] + growth.text, "finish_reason": answer.finish_reason}
+        return self._delta(index, growth) | rest
+
+
+def _alternatives(chosen: Logprob) -> Json:
+    # Worst first, so that of two tokens that are spelled alike the likelier stays.
+    return {chosen.text: chosen.logprob} | {each.text: each.logprob for each in chosen.top[::-1]}
+
+
+def _reason(answer: Answer) -> str | None:
+    is_call = answer.tool_calls and answer.finish_reason == "stop"
+    return "tool_calls" if is_call else answer.finish_reason
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.output,
+        "total_tokens": usage.prompt + usage.output,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }
+
+
+def _event(value: Json) -> str:
+    return f"data: {to_json(value)}\n\n"

@@ -1,0 +1,216 @@
+"""The body of /v1/responses, whose items and tools become those of a chat."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from deltafin.client.decoding.request import MOST_LOGPROBS
+from deltafin.client.server.bodies import Body, Content, Effort, Name, Part, Schema, text_parts
+from deltafin.client.server.errors import invalid, unsupported
+from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
+from deltafin.client.server.openai.chat_input import Function
+from deltafin.client.server.question import Calls, Format, Question, Tool
+
+_STATELESS = "this server stores nothing; send the whole conversation as input."
+_LOGPROBS = "message.output_text.logprobs"
+_FREE_TEXT = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+class Declared(NamedTuple):
+    """A tool as the client knows it. The model knows only functions, in one flat list."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+    @property
+    def flat(self) -> str:
+        return f"{self.namespace}__{self.name}" if self.namespace else self.name
+
+
+class Item(Part):
+    type: str = Field("message", examples=["message"])
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content = Field([])
+    call_id: str | None = None
+    name: Name | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] = ""
+    input: str = ""
+    output: Content = Field([])
+
+
+def _as_items(given: object) -> object:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class ResponsesTool(Part):
+    type: str = Field("function", examples=["function"])
+    name: Name | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+    format: dict[str, Any] = Field({})
+    tools: list["ResponsesTool"] = Field([], max_length=MOST_TOOLS)
+    external_web_access: bool = True
+
+    @property
+    def is_offline_search(self) -> bool:
+        """Codex offers it unasked. It reaches only the server's own index, and ours is empty."""
+        return self.type == "web_search" and not self.external_web_access
+
+    def flattened(self, place: str, space: str | None = None) -> Iterator[tuple[Declared, Tool]]:
+        if self.is_offline_search:
+            return
+        if self.type not in ("function", "custom", "namespace"):
+            why = f"this server runs no tools, such as {self.type!r:.40}; offer only functions."
+            raise unsupported(f"{place}.type", why)
+        if not self.name:
+            raise invalid(f"{place}.name", "it is missing; name the tool.")
+        declared = Declared(self.name, space, self.type == "custom")
+        if self.type == "namespace":
+            for index, tool in enumerate(self.tools):
+                yield from tool.flattened(f"{place}.tools[{index}]", declared.flat)
+            return
+        fields = self.model_dump(include={"description", "parameters", "strict"}, exclude_none=True)
+        if declared.is_custom:
+            fields["parameters"] = _FREE_TEXT
+            if grammar := self.format.get("definition"):
+                fields["description"] = f"{self.description or ''}\nThe input's grammar:\n{grammar}"
+        yield declared, Function.model_construct(name=declared.flat, **fields).tool(place)
+
+
+class NamedChoice(Part):
+    type: Literal["function", "custom"]
+    name: Name
+    namespace: str | None = None
+
+    @property
+    def flat(self) -> str:
+        return Declared(self.name, self.namespace).flat
+
+
+class AllowedChoices(Part):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedChoice]
+
+
+class TextFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class Text(Part):
+    format: TextFormat = TextFormat()
+
+
+class Reasoning(Part):
+    effort: Effort | None = None
+
+
+class ResponsesBody(Body):
+    input: Annotated[
+        list[Item],
+        Field(max_length=MOST_MESSAGES),
+        BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    reasoning: Reasoning = Reasoning()
+    text: Text = Text()
+    tools: list[ResponsesTool] = Field([], max_length=MOST_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoices = "auto"
+    parallel_tool_calls: bool = True
+    include: list[str] = Field([])
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    metadata: dict[str, str] = Field({})
+
+    refused: ClassVar = Body.refused | {
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS),
+        "background": "this server stores nothing; hang up instead, and send the request again.",
+    }
+
+    def declared(self) -> list[tuple[Declared, Tool]]:
+        return [pair for n, tool in enumerate(self.tools) for pair in tool.flattened(f"tools[{n}]")]
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from ("web_search" for tool in self.tools if tool.is_offline_search)
+        yield from self.text.unknown("text")
+        yield from self.reasoning.unknown("reasoning")
+        yield from (f"include {name}" for name in self.include if name != _LOGPROBS)
+
+    def question(self) -> Question:
+        form, wants_logprobs = self.text.format, _LOGPROBS in self.include
+        schema = form.schema_ if form.type == "json_schema" else None
+        return Question(
+            "input",
+            messages=self._messages(),
+            calls=self._calls(),
+            format=None if form.type == "text" else Format(schema, "text.format.schema"),
+            effort=self.reasoning.effort,
+            max_new=self.max_output_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=self.seed,
+            logprobs=self.top_logprobs if wants_logprobs or self.top_logprobs else None,
+        )
+
+    def _calls(self) -> Calls:
+        tools, choice = [tool for _, tool in self.declared()], self.tool_choice
+        if len(tools) > MOST_TOOLS:
+            raise invalid("tools", f"there are more than {MOST_TOOLS}; offer fewer.")
+        if isinstance(choice, str):
+            return Calls(tools, choice, None, self.parallel_tool_calls)
+        if isinstance(choice, NamedChoice):
+            return Calls(tools, "required", [choice.flat], is_parallel=False)
+        names = [each.flat for each in choice.tools]
+        return Calls(tools, choice.mode, names, self.parallel_tool_calls)
+
+    def _messages(self) -> list[dict[str, Any]]:
+        messages: list[dict[str, Any]] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        for index, item in enumerate(self.input):
+            message = _message(item, f"input[{index}]")
+            if messages and _goes_on(messages[-1], message):
+                for name, value in message.items():
+                    if name != "role":
+                        messages[-1].setdefault(name, []).extend(value)
+            else:
+                messages.append(message)
+        return messages
+
+
+def _message(item: Item, place: str) -> dict[str, Any]:
+    if item.type == "message":
+        if not item.role:
+            raise invalid(f"{place}.role", "it is missing; say whose message this is.")
+        return {"role": item.role, "content": text_parts(item.content, f"{place}.content")}
+    if item.type == "reasoning":
+        text = "".join(part["text"] for part in text_parts(item.content, f"{place}.content"))
+        return {"role": "assistant", "reasoning_content": text}
+    if item.type in ("function_call", "custom_tool_call"):
+        if not item.name:
+            raise invalid(f"{place}.name", "it is missing; name the tool that was called.")
+        arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+        function = {"name": Declared(item.name, item.namespace).flat, "arguments": arguments}
+        return {"role": "assistant", "tool_calls": [{"id": item.call_id, "function": function}]}
+    if item.type in ("function_call_output", "custom_tool_call_output"):
+        content = text_parts(item.output, f"{place}.output")
+        return {"role": "tool", "tool_call_id": item.call_id, "content": content}
+    why = _STATELESS if item.type == "item_reference" else f"{item.type!r:.40} is not read here."
+    raise unsupported(f"{place}.type", why)
+
+
+def _goes_on(last: dict[str, Any], message: dict[str, Any]) -> bool:
+    """One turn of the assistant comes as several items: its reasoning, its text and its calls."""
+    if not last["role"] == message["role"] == "assistant" or "reasoning_content" in message:
+        return False
+    return "tool_calls" in message or "content" not in last

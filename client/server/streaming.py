@@ -1,0 +1,130 @@
+"""Sends one reply as it grows, is never silent for long, and notices when the client has gone."""
+
+import asyncio
+import contextlib
+import time
+import traceback
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from deltafin.client.observer import Observer
+from deltafin.client.server.dialect import Output, to_json, usage_of
+from deltafin.client.server.errors import ApiError, api_error
+from deltafin.client.server.served_model import Order
+from deltafin.client.server.tracker import Desk, Listener, Ticket
+
+GRACE_S = 0.1
+"""How long a reply that is not streamed keeps its status open for an early failure."""
+GATHER_S = 0.1
+"""Tokens that come faster than this go out together: each write takes a core from the model."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    order: Order
+    output: Output
+    choices: int
+    is_streaming: bool
+
+
+def error_response(error: ApiError) -> Response:
+    return Response(to_json(error.as_json()), error.status, error.headers, "application/json")
+
+
+class Delivery(Response):
+    def __init__(
+        self, prepared: Prepared, desk: Desk, keep_alive_s: float, observer: Observer
+    ) -> None:
+        super().__init__()
+        self._order, self._output, self._choices = prepared.order, prepared.output, prepared.choices
+        self._is_streaming = prepared.is_streaming
+        self._listener = Listener(prepared.is_streaming)
+        self._desk = desk
+        self._keep_alive_s = keep_alive_s
+        self._observer = observer
+        self._has_begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The body has been read, so the next message is that the client has gone.
+        leaving = asyncio.ensure_future(receive())
+        sending = asyncio.ensure_future(self._send(send))
+        try:
+            await asyncio.wait((leaving, sending), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            sending.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            if error := await sending:
+                await error_response(error)(scope, receive, send)
+
+    async def _send(self, send: Send) -> ApiError | None:
+        """Gives the failure, if it came while the status could still tell of it."""
+        is_streaming = self._is_streaming
+        try:
+            with self._desk.attending(self._order, self._listener) as ticket:
+                async for text in self._events(ticket) if is_streaming else self._whole(ticket):
+                    await self._write(send, text, has_more=True)
+                self._listener.is_served = True
+        except Exception as failure:
+            error = api_error(failure)
+            if error.status == 500:
+                self._observer.warn("".join(traceback.format_exception(failure)))
+            elif error is not failure:
+                self._observer.warn(f"A request failed. {error}")
+            if not self._has_begun:
+                return error
+            last = self._output.fail(error) if is_streaming else to_json(error.as_json())
+            # The SDKs take any whole body under status 200 for an answer, so this one breaks off.
+            await self._write(send, last, has_more=not is_streaming)
+        else:
+            await self._write(send, "", has_more=False)
+        return None
+
+    async def _events(self, ticket: Ticket) -> AsyncIterator[str]:
+        output = self._output
+        yield "".join(output.begin())
+        due = time.monotonic() + self._keep_alive_s
+        while not ticket.is_done:
+            text = "".join(output.grow(ticket.answers))
+            if text or time.monotonic() >= due:
+                yield text or output.keep_alive()
+                due = time.monotonic() + self._keep_alive_s
+            if text:
+                self._listener.wants_tokens = False
+                await self._wait(ticket, GATHER_S)
+                self._listener.wants_tokens = True
+            else:
+                await self._wait(ticket, due - time.monotonic())
+        usage = usage_of(ticket.answers, self._choices, self._listener.is_repeat)
+        yield "".join([*output.grow(ticket.answers), *output.end(ticket.answers, usage)])
+
+    async def _whole(self, ticket: Ticket) -> AsyncIterator[str]:
+        due = time.monotonic() + GRACE_S
+        while not ticket.is_done:
+            if time.monotonic() >= due:
+                yield " "  # JSON may begin with any amount of it.
+                due = time.monotonic() + self._keep_alive_s
+            await self._wait(ticket, due - time.monotonic())
+        usage = usage_of(ticket.answers, self._choices, self._listener.is_repeat)
+        yield to_json(self._output.whole(ticket.answers, usage))
+
+    async def _wait(self, ticket: Ticket, seconds: float) -> None:
+        if failure := self._desk.failure(ticket, self._order):
+            raise failure
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._listener.news.wait()
+        self._listener.news.clear()
+
+    async def _write(self, send: Send, text: str, has_more: bool) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            kind = b"text/event-stream" if self._is_streaming else b"application/json"
+            # The last is for a proxy such as nginx, which would hold the keep-alives back.
+            headers = [(b"content-type", kind), (b"cache-control", b"no-cache")]
+            headers.append((b"x-accel-buffering", b"no"))
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": has_more})

@@ -1,0 +1,246 @@
+"""Keeps track of the requests: who waits for which, what is parked, and what is remembered.
+
+All of it runs on the event loop, but for `Ticket.tell`.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from deltafin.client.decoding.answer import Answer
+from deltafin.client.decoding.generation import Job, Wish
+from deltafin.client.decoding.request import Request
+from deltafin.client.server.errors import ApiError
+from deltafin.client.server.limits import Limits
+from deltafin.client.server.model_thread import Worker
+from deltafin.client.server.served_model import Order
+from deltafin.tiers.errors import BudgetError, InputError
+from deltafin.tiers.sizes import format_size
+
+_ID_BYTES, _PIECE_BYTES = 40, 300
+
+
+@dataclass(eq=False)
+class Listener:
+    """One connection's interest in a ticket."""
+
+    wants_tokens: bool
+    """Whether each token wakes it, and not only the end."""
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    is_repeat: bool = False
+    """Whether the answer was ready when it came."""
+    is_served: bool = False
+
+
+@dataclass(eq=False)
+class Ticket:
+    key: bytes
+    is_repeatable: bool
+    loop: asyncio.AbstractEventLoop
+    answers: list[Answer] = field(default_factory=list)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    """By choice. A job holds its whole request, so one that is over is let go."""
+    listeners: tuple[Listener, ...] = ()
+    left_at: float = 0.0
+
+    @property
+    def is_done(self) -> bool:
+        return all(map(is_whole, self.answers))
+
+    @property
+    def live(self) -> list[Job]:
+        jobs = self.jobs.values()
+        return [job for job in jobs if not _is_over(job.answer) and job.wish is not Wish.CANCEL]
+
+    @property
+    def claim(self) -> int:
+        return sum(job.claim.size for job in self.live)
+
+    @property
+    def size(self) -> int:
+        """Roughly, of its answers."""
+        ids = sum(len(each.prompt_ids) for each in self.answers)
+        pieces = sum(len(each.pieces) for each in self.answers)
+        candidates = sum(
+            len(each.logprobs) * (1 + len(first.top))
+            for each in self.answers
+            for first in each.logprobs[:1]
+        )
+        return ids * _ID_BYTES + (pieces + candidates) * _PIECE_BYTES
+
+    def tell(self, choice: int | None = None) -> None:
+        """From any thread. A token wakes only those who stream, since waking costs the model."""
+        is_over = choice is None or _is_over(self.answers[choice])
+        for listener in self.listeners:
+            if (is_over or listener.wants_tokens) and not listener.news.is_set():
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    self.loop.call_soon_threadsafe(listener.news.set)
+
+
+def is_whole(answer: Answer) -> bool:
+    return answer.finish_reason in ("stop", "length")
+
+
+def _is_over(answer: Answer) -> bool:
+    return bool(answer.finish_reason or answer.error)
+
+
+class Desk:
+    def __init__(self, worker: Worker, limits: Limits) -> None:
+        self._worker = worker
+        self._scheduler = worker.scheduler
+        self._limits = limits
+        self._free = worker.scheduler.means.engine.allowance.plan.available
+        self._attended: list[Ticket] = []
+        self._kept: OrderedDict[Ticket, None] = OrderedDict()
+        """Those that nobody waits for, the longest left first."""
+        self._is_closed = False
+        self._scheduler.most_running = limits.parallel
+        worker.on_end = self._tell_all
+
+    @property
+    def problem(self) -> ApiError | None:
+        """Why nothing can be answered any more."""
+        if self._is_closed:
+            message = "The server is stopping: send the request again when it is back."
+            return ApiError(message, code="server_stopping", status=503)
+        if not self._worker.is_alive:
+            message = "The generating thread has died: see the server's log, and restart it."
+            return ApiError(message, code="server_error", status=503)
+        return None
+
+    def figures(self) -> dict[str, int]:
+        active = [job for ticket in self._attended for job in ticket.live]
+        running = min(self._limits.parallel, sum(bool(job.chunk) for job in active))
+        return {
+            "running": running,
+            "queued": len(active) - running,
+            "parked": sum(len(ticket.live) for ticket in self._kept),
+            "parked_bytes": sum(ticket.claim for ticket in self._kept),
+        }
+
+    @contextlib.contextmanager
+    def attending(self, order: Order, listener: Listener) -> Iterator[Ticket]:
+        """The work goes on for as long as somebody is in this block."""
+        if problem := self.problem:
+            raise problem
+        ticket = self._find(order)
+        listener.is_repeat = bool(ticket and ticket.is_done)
+        if not ticket or not (ticket.listeners or ticket.is_done):
+            self._check_room(len(order.requests))
+        if not ticket:
+            answers = [Answer() for _ in order.requests]
+            ticket = Ticket(order.key, order.is_repeatable, asyncio.get_running_loop(), answers)
+        if not ticket.listeners:
+            self._kept.pop(ticket, None)
+            self._attended.append(ticket)
+        ticket.listeners += (listener,)
+        try:
+            self._run(ticket, order)
+            yield ticket
+        finally:
+            self._leave(ticket, listener)
+
+    def failure(self, ticket: Ticket, order: Order) -> Exception | None:
+        """What keeps the ticket from ever being done."""
+        error = next((answer.error for answer in ticket.answers if answer.error), None)
+        holding = [each for each in self._kept if each.claim]
+        if isinstance(error, BudgetError) and holding:
+            # Somebody who waits comes before those who may never return.
+            self._release(holding[0])
+            self._run(ticket, order)
+            return None
+        return None if ticket.is_done else self.problem or error
+
+    def tidy(self) -> None:
+        """Keeps to the caps. Call it now and then too, since parked work also grows old."""
+        limits, kept = self._limits, self._kept
+        size = sum(ticket.size for ticket in kept)
+        while len(kept) > limits.kept_requests or (size > limits.kept_memory and len(kept) > 1):
+            ticket, _ = kept.popitem(last=False)
+            size -= ticket.size
+            self._release(ticket)
+        claims = {ticket: ticket.claim for ticket in kept}
+        held, cap = sum(claims.values()), limits.parked_memory
+        if cap is None:
+            cap = max(self._free // 4, next(filter(None, reversed(claims.values())), 0))
+        for ticket, claim in claims.items():
+            is_old = time.monotonic() - ticket.left_at > limits.parked_s
+            if is_old or (claim and held > cap) or not ticket.live:
+                held -= claim
+                self._release(ticket)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for ticket in [*self._attended, *self._kept]:
+            self._release(ticket)
+        self._tell_all()
+
+    def _find(self, order: Order) -> Ticket | None:
+        # Those who sample without a seed at the same time each want a sample of their own.
+        tickets = [*self._attended, *self._kept] if order.is_repeatable else self._kept
+        return next((ticket for ticket in tickets if ticket.key == order.key), None)
+
+    def _check_room(self, wanted: int) -> None:
+        active = sum(len(ticket.live) for ticket in self._attended)
+        if active and active + wanted > self._limits.parallel + self._limits.queue:
+            message = f"The queue is full, with {active} answers under way: try again later."
+            raise ApiError(message, code="rate_limit_exceeded", status=429)
+
+    def _run(self, ticket: Ticket, order: Order) -> None:
+        live = ticket.live
+        for choice, request in enumerate(order.requests):
+            answer, job = ticket.answers[choice], ticket.jobs.get(choice)
+            if job and job in live:
+                self._scheduler.resume(job)
+            elif not is_whole(answer):
+                # The job's own news may come before it is entered here, and is then seen anyway.
+                job = self._scheduler.submit(_rest(request, answer), partial(ticket.tell, choice))
+                ticket.jobs[choice], ticket.answers[choice] = job, job.answer
+
+    def _leave(self, ticket: Ticket, listener: Listener) -> None:
+        ticket.listeners = tuple(each for each in ticket.listeners if each is not listener)
+        if ticket.listeners:
+            return
+        self._attended.remove(ticket)
+        for job in ticket.live:
+            self._scheduler.park(job)
+        if ticket.live:
+            made = sum(len(answer.output_ids) for answer in ticket.answers)
+            self._worker.observer.inform(
+                f"A client left after {made:,} tokens. Its work is parked in "
+                f"{format_size(ticket.claim)}, and the same request resumes it."
+            )
+        # A sample that led its grammar into a dead end would do so again, if it were resumed.
+        has_failed = any(isinstance(answer.error, InputError) for answer in ticket.answers)
+        # An error's traceback holds a whole pass in memory.
+        ticket.answers = [replace(a, error=None) if a.error else a for a in ticket.answers]
+        ticket.jobs = {choice: job for choice, job in ticket.jobs.items() if not job.answer.error}
+        if not has_failed and (ticket.is_repeatable or not listener.is_served):
+            ticket.left_at = time.monotonic()
+            self._kept[ticket] = None
+        else:
+            self._release(ticket)
+        self.tidy()
+
+    def _release(self, ticket: Ticket) -> None:
+        """The memory comes free. The state is saved as any other, and the ids stay here."""
+        for job in ticket.live:
+            self._scheduler.cancel(job)
+        ticket.jobs = {}
+
+    def _tell_all(self) -> None:
+        for ticket in list(self._attended):
+            ticket.tell()
+
+
+def _rest(request: Request, begun: Answer) -> Request:
+    """With the seed it would make the same tokens anyway. It must, if it is to give logprobs."""
+    options = request.options
+    ids = list(begun.output_ids) if options.logprobs is None else []
+    seed = options.seed if begun.seed is None else begun.seed
+    return replace(request, options=replace(options, resume=ids, seed=seed))

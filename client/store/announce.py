@@ -1,0 +1,39 @@
+"""What a user is told about a model before it runs."""
+
+from typing import TYPE_CHECKING
+
+from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.names.addresses import is_hosted, split_hosted
+from deltafin.tiers.names.origin import short_name
+from deltafin.tiers.sizes import format_download, format_size
+
+if TYPE_CHECKING:
+    from deltafin.client.observer import Observer
+    from deltafin.client.store.client import Session
+
+
+def announce_model(session: "Session", observer: "Observer") -> None:
+    catalog, model, name = session.catalog, session.model, short_name(session.origin.name)
+    experts = catalog.of_kind(Kind.EXPERT)
+    own = int(session.owned[experts].sum())
+    spine = sum(session.sizes[unit] for unit in model.absent_spine)
+    later = model.absent_experts * session.catalog.expert_size
+    if is_hosted(name):
+        address, hosted = split_hosted(name)
+        name, where = short_name(hosted), f"read from {address} into this host's cache"
+    elif session.origin.is_folder:
+        where = "read in place"
+    elif spine or later:
+        local = 100 * (own - model.absent_experts) // max(1, own)
+        now = f"downloading {format_size(spine)} now, " if spine else ""
+        where = f"{now}{local}% of its experts local"
+    else:
+        where = "all local"
+    observer.inform(f"Model: {name} ({format_size(catalog.total_bytes)}), {where}.")
+    if later:
+        observer.inform(
+            f"The other experts are downloaded when needed. `deltafin setup {name} --full` "
+            f"finishes the install: {format_download(later, model.rate)}."
+        )
+    for note in model.notes:
+        observer.warn(note)

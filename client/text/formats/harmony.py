@@ -1,0 +1,189 @@
+"""gpt-oss's chat format, Harmony: its template, and what that would drop or refuse."""
+
+import enum
+import re
+from collections.abc import Callable
+
+from deltafin.client.text import json_text
+from deltafin.client.text.call_reader import named_call
+from deltafin.client.text.chat import ChatRequest, Delta, ToolCall
+from deltafin.client.text.template import Template
+from deltafin.client.text.template_chat import TemplateChat, offered
+from deltafin.client.text.tokenizers.base import Tokenizer
+from deltafin.client.text.turns import Fields, answered, with_one_system
+
+_NEXT = "<|end|><|start|>assistant"
+_ANALYSIS, _FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "final"))
+NO_THINKING = _ANALYSIS + _NEXT
+
+_RECIPIENT = re.compile(r"to=([^\s<]+)")
+_CHANNEL = re.compile(r"<\|channel\|>\s*(\w*)")
+_MARKUP = re.compile(r"^\s*assistant|<\|(?:channel|constrain)\|>\s*[a-z]*|\bto(?:=[^\s<]*|$)")
+
+
+class _Place(enum.Enum):
+    HEADER = enum.auto()
+    REASONING = enum.auto()
+    TEXT = enum.auto()
+    CALL = enum.auto()
+
+
+class HarmonyParser:
+    """Words outside any message, and a call that is cut short or unwanted, come out as text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, id_of: Callable[[str], int], may_call: bool, is_thinking: bool
+    ) -> None:
+        self.tool_calls: list[ToolCall] = []
+        self._tokenizer, self._stream = tokenizer, tokenizer.stream()
+        self._message, self._channel = id_of("<|message|>"), id_of("<|channel|>")
+        self._borders = {id_of("<|start|>"), id_of("<|end|>")}
+        self._may_call = may_call
+        self._is_fresh = is_thinking
+        """Nothing has come yet, and reasoning is expected."""
+        self._place = _Place.HEADER
+        self._held = self._recipient = ""
+        self._out = {_Place.TEXT: "", _Place.REASONING: ""}
+        self._gaps = dict(self._out)
+        """What sets the next words of each kind apart from an earlier message's."""
+        self._written: set[_Place] = set()
+
+    @property
+    def thinking(self) -> bool:
+        return self._is_fresh or self._place is _Place.REASONING
+
+    def push(self, token: int) -> Delta:
+        self._is_fresh, in_header = False, self._place is _Place.HEADER
+        if token == self._message and in_header:
+            self._begin_body()
+        elif token in self._borders:
+            self._end_message()
+        elif token != self._message:
+            if token == self._channel and not in_header:
+                self._end_message()
+            self._read(self._stream.push(token))
+        return self._take()
+
+    def finish(self) -> Delta:
+        was_thinking = self._place is _Place.REASONING
+        self._end_message()
+        self._place = _Place.REASONING if was_thinking else self._place
+        return self._take()
+
+    def end_thinking(self) -> list[int]:
+        if not self.thinking:
+            return []
+        # With tools, the model still chooses between an answer and a call.
+        text = (NO_THINKING if self._is_fresh else _NEXT) + ("" if self._may_call else _FINAL)
+        return self._tokenizer.encode_markup(text)
+
+    def _read(self, text: str) -> None:
+        if self._place in self._out:
+            self._write(self._place, text)
+            return
+        self._held += text
+        if self._place is _Place.HEADER and not _may_be_header(self._held):
+            self._place, text, self._held = _Place.TEXT, self._held, ""
+            self._write(_Place.TEXT, text)
+
+    def _begin_body(self) -> None:
+        header, self._held = self._held + self._stream.flush(), ""
+        recipient, channel = _RECIPIENT.search(header), _CHANNEL.search(header)
+        if recipient:
+            self._place, self._recipient = _Place.CALL, recipient[1]
+        else:
+            self._place = _Place.REASONING if channel and channel[1] == "analysis" else _Place.TEXT
+
+    def _end_message(self) -> None:
+        self._read(self._stream.flush())
+        if self._place is _Place.CALL:
+            self._end_call()
+        elif self._place is _Place.HEADER and not "assistant".startswith(self._held):
+            self._write(_Place.TEXT, _MARKUP.sub("", self._held).strip())
+        self._place, self._held = _Place.HEADER, ""
+        self._gaps |= dict.fromkeys(self._written, "\n\n")
+
+    def _end_call(self) -> None:
+        space, _, name = self._recipient.partition(".")
+        is_wanted = self._may_call and space == "functions"
+        try:
+            self.tool_calls.append(named_call(name if is_wanted else None, self._held))
+        except ValueError:
+            self._write(_Place.TEXT, f"{self._recipient}({self._held})")
+
+    def _write(self, kind: _Place, text: str) -> None:
+        if text:
+            self._out[kind] += self._gaps[kind] + text
+            self._gaps[kind] = ""
+            self._written.add(kind)
+
+    def _take(self) -> Delta:
+        out, self._out = self._out, dict.fromkeys(self._out, "")
+        return Delta(out[_Place.TEXT], out[_Place.REASONING])
+
+
+def _may_be_header(text: str) -> bool:
+    rest = text.removeprefix("assistant").lstrip()
+    return "assistant".startswith(text) or "to=".startswith(rest) or rest.startswith(("to=", "<|"))
+
+
+_LEVELS = {None: "medium", "off": "low", "max": "high"}
+
+
+class HarmonyChat(TemplateChat):
+    # Some releases name only the first, and a call would then not end its reply.
+    _STOPS = ("<|return|>", "<|call|>")
+
+    @property
+    def thinks(self) -> bool:
+        return True
+
+    def nearest_effort(self, effort: str) -> str:
+        return "high" if effort == "max" else effort
+
+    def parser(self, request: ChatRequest) -> HarmonyParser:
+        may_call, is_thinking = bool(offered(request)), request.effort != "off"
+        return HarmonyParser(self._tokenizer, self.id_of, may_call, is_thinking)
+
+    def _render(
+        self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
+    ) -> str:
+        for tool in tools:
+            if isinstance(function := tool.get("function"), dict):
+                _suit_template(function)
+        turns = with_one_system(_one_call_a_turn(messages))
+        text = template.render(turns, tools, reasoning_effort=_LEVELS.get(effort, effort))
+        return text + NO_THINKING if effort == "off" else text
+
+    @property
+    def _takes_tools(self) -> bool:
+        return True
+
+
+def _suit_template(function: Fields) -> None:
+    """It fails without a description, and on a choice's default that is not a string."""
+    function["description"] = function.get("description") or ""
+    schema = function.get("parameters")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    for each in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(each, dict) and (each.get("enum") or each.get("oneOf"))
+        if is_choice and not isinstance(each.get("default", ""), str):
+            each["default"] = json_text.spaced(each["default"])
+
+
+def _one_call_a_turn(messages: list[Fields]) -> list[Fields]:
+    """The template writes only a message's first call, and gives each result to the latest."""
+    results = {id(call): messages[place] for place, call in answered(messages).items()}
+    turns = []
+    for message in messages:
+        calls = message.get("tool_calls", ())
+        if not calls and message["role"] != "tool":
+            turns.append({"role": message["role"], "content": message["content"]})
+        # It has one place for what came before a call.
+        thought = message.get("reasoning_content")
+        before = "\n\n".join(filter(None, [thought, message["content"]])) if calls else ""
+        for call in calls:
+            turns.append({"role": "assistant", "thinking": before, "tool_calls": [call]})
+            turns += [results[id(call)]] if id(call) in results else []
+            before = ""
+    return turns

@@ -1,0 +1,1 @@
+"""A model's matrices as its layers use them, on the host or on a GPU."""

@@ -1,0 +1,99 @@
+"""Decides which units stay on a GPU that has memory of its own. No I/O.
+
+The spine comes first, since every token needs all of it. The layers share the rest evenly.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from deltafin.client.store.leases import Lease
+
+GOLDEN = (math.sqrt(5) - 1) / 2
+"""Its multiples spread any share of the spine evenly over the pass, so the link never idles."""
+HALF_LIFE = 8
+"""Of an expert's uses, counted in uses of its layer for each expert that the layer has."""
+
+
+@dataclass(eq=False)
+class _Shelf:
+    """The spine, or one layer's experts. A unit's score never falls while it is here."""
+
+    tick: float = 0.0
+    now: float = 0.0
+    room: int = 0
+    used: int = 0
+    units: set[int] = field(default_factory=set)
+    floor: float = -math.inf
+    """No unit here scores less, which saves most searches for the lowest."""
+
+
+class Keep:
+    def __init__(
+        self, memory: int, sizes: Sequence[int], spine: Iterable[int], layers: Iterable[list[int]]
+    ) -> None:
+        self.memory = memory
+        """What was free on the GPU before the model was loaded. `resize` gives units a part."""
+        self.copies: dict[int, Lease] = {}
+        self._sizes = sizes
+        self._spine, self._places = _Shelf(), {unit: place for place, unit in enumerate(spine)}
+        self._shelves = dict.fromkeys(self._places, self._spine)
+        self._layers: list[_Shelf] = []
+        for units in filter(None, layers):
+            self._layers.append(_Shelf(tick=1 / (HALF_LIFE * len(units))))
+            self._shelves |= dict.fromkeys(units, self._layers[-1])
+        self._spine_bytes = sum(sizes[unit] for unit in self._places)
+        self._expert_bytes = sum(sizes[unit] for unit in self._shelves) - self._spine_bytes
+        self._scores: dict[int, float] = {}
+
+    @property
+    def rooms(self) -> tuple[int, int]:
+        """The bytes for the spine, and for experts."""
+        return self._spine.room, min(self._expert_bytes, sum(shelf.room for shelf in self._layers))
+
+    def resize(self, budget: int) -> None:
+        self._spine.room = min(budget, self._spine_bytes)
+        for shelf in self._layers:
+            shelf.room = (budget - self._spine.room) // len(self._layers)
+        for shelf in (self._spine, *self._layers):
+            if shelf.used > shelf.room:
+                lowest = sorted(shelf.units, key=self._scores.__getitem__, reverse=True)
+                while shelf.used > shelf.room:
+                    self._evict(shelf, lowest.pop())
+
+    def use(self, unit: int) -> None:
+        """An expert's score is the logarithm of its uses, of which later ones count for more."""
+        shelf = self._shelves.get(unit)
+        if shelf and shelf is not self._spine:
+            shelf.now += shelf.tick
+            earlier = 2 ** (self._scores.get(unit, -math.inf) - shelf.now)
+            self._scores[unit] = shelf.now + math.log2(1 + earlier)
+
+    def offer(self, copy: Lease, is_pinned: bool) -> None:
+        """Keeps the copy of a unit that was used, if there is room or it beats another.
+
+        `is_pinned` says that the daemon keeps it too, so that it would save only the link.
+        """
+        unit = copy.unit
+        shelf, size = self._shelves.get(unit), self._sizes[unit]
+        if shelf is None or unit in self.copies or size > shelf.room:
+            return
+        if shelf is self._spine:
+            self._scores[unit] = self._places[unit] * GOLDEN % 1 - is_pinned
+        score = self._scores[unit]
+        while shelf.used + size > shelf.room:
+            if score <= shelf.floor:
+                return
+            lowest = min(shelf.units, key=self._scores.__getitem__)
+            shelf.floor = self._scores[lowest]
+            if score > shelf.floor:
+                self._evict(shelf, lowest)
+        shelf.floor = min(shelf.floor, score)
+        shelf.used += size
+        shelf.units.add(unit)
+        self.copies[unit] = copy
+
+    def _evict(self, shelf: _Shelf, unit: int) -> None:
+        self.copies.pop(unit, None)
+        shelf.units.remove(unit)
+        shelf.used -= self._sizes[unit]
