@@ -87,7 +87,7 @@ def _syncs():
 
     def counting(*arrays):
         caller = sys._getframe(1)
-        if not caller.f_code.co_filename.endswith("pending.py"):
+        if not caller.f_code.co_filename.endswith("gpu_queue.py"):
             count["syncs"] += 1
         elif len(caller.f_locals["self"]._groups) == 2:
             count["syncs"] += caller.f_back.f_back.f_code.co_name != "logits"

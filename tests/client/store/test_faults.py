@@ -21,7 +21,7 @@ from support.running import Notes, command, slots, started, wait_until
 from support.stock import stock_greedy
 
 PROMPT = "The drive"
-TESTS = str(Path(__file__).parents[1])
+TESTS = str(Path(__file__).parents[2])
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,7 @@ def test_the_main_job_runs_from_remote_then_drive_then_memory(
 
 
 def test_the_librarys_examples_run(home, granite_files, capsys):
-    page = (Path(__file__).parents[2] / "docs/library.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/library.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     for example in examples:
         exec(example.replace('"granite"', repr(str(granite_files))), {})

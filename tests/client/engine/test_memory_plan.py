@@ -34,7 +34,7 @@ def machine(home, tmp_path, monkeypatch):
             file.with_suffix(".new").replace(file)
             if not find_daemon(home):
                 script = [sys.executable, "-m", "support.starved_daemon", file, str(rest_after_s)]
-                path = {"PYTHONPATH": str(Path(__file__).parents[1])}
+                path = {"PYTHONPATH": str(Path(__file__).parents[2])}
                 daemon = stack.enter_context(started(script, env=os.environ | path))
                 stack.callback(lambda: (daemon.terminate(), daemon.wait()))
                 wait_until(lambda: find_daemon(home))

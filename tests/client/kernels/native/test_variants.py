@@ -12,7 +12,7 @@ import pytest
 
 from deltafin.client.kernels import _native as native
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 CSRC = ROOT / "client" / "kernels" / "csrc"
 HARNESS = ROOT / "tests" / "support" / "harness"
 SOURCES = [
