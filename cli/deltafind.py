@@ -57,8 +57,8 @@ def start(
 
 
 def _run_here(settings: "Settings", exit_after: float | None, quiet: bool) -> None:
-    from deltafin.daemon.clients.handlers import Wishes
-    from deltafin.daemon.loop import Options
+    from deltafin.daemon.clients.handlers import DaemonDefaults
+    from deltafin.daemon.loop import DaemonOptions
     from deltafin.daemon.process import run_daemon
 
     wishes = _wishes(settings)
@@ -67,7 +67,9 @@ def _run_here(settings: "Settings", exit_after: float | None, quiet: bool) -> No
             "The daemon's variables can only turn traces on and prefetch off: clients "
             f"still follow {settings.home.config}."
         )
-    options = Options(settings.memory, exit_after, wishes=Wishes(**wishes), listen=settings.listen)
+    options = DaemonOptions(
+        settings.memory, exit_after, wishes=DaemonDefaults(**wishes), listen=settings.listen
+    )
     run_daemon(settings.home, options, echo=not quiet)
     # A normal exit would wait for downloads that hang. What they write is atomic.
     os._exit(0)
@@ -100,12 +102,12 @@ def _start_detached(settings: "Settings", tells_listen: bool) -> None:
 
 def _listen(settings: "Settings", address: "Address") -> None:
     """Tells a running daemon, so that one which was there before listens too."""
-    from deltafin.client.control.link import PATIENCE_S, Link
+    from deltafin.client.control.link import PATIENCE_S, DaemonLink
     from deltafin.daemon.peers.keys import invitation
     from deltafin.daemon.protocol import Listen, Report
     from deltafin.daemon.settings import config_settings
 
-    with Link(settings.home, address) as link:
+    with DaemonLink(settings.home, address) as link:
         link.send(Listen(settings.listen))
         report = link.receive(PATIENCE_S)
     assert isinstance(report, Report)

@@ -22,7 +22,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class MappedSlot:
     """One slot's bytes, the same object for as long as its segment is mapped."""
 
     bytes: Array

@@ -32,7 +32,7 @@ class Unfinished(msgspec.Struct):
     seed: int | None
 
 
-class Record(msgspec.Struct):
+class ChatRecord(msgspec.Struct):
     version: int = VERSION
     model: str = ""
     model_id: str = ""
@@ -47,11 +47,11 @@ class Record(msgspec.Struct):
     unfinished: Unfinished | None = None
 
 
-def read_last_chat(settings: Settings) -> Record:
+def read_last_chat(settings: Settings) -> ChatRecord:
     if settings.saved_state == 0:
         raise InputError("There is nothing to continue while saved_state is off: turn it on.")
     try:
-        return read_record(settings.home.states / NAME, Record, VERSION)
+        return read_record(settings.home.states / NAME, ChatRecord, VERSION)
     except FileNotFoundError:
         raise InputError("There is no conversation to continue: leave out --continue.") from None
 
@@ -66,7 +66,7 @@ def forget_all(home: Home) -> int:
     return size
 
 
-def _terms(record: Record) -> tuple[str | None, ...]:
+def _terms(record: ChatRecord) -> tuple[str | None, ...]:
     return record.model_id, record.system, record.effort
 
 
@@ -76,7 +76,7 @@ class Chat:
         model: "Model",
         settings: Settings,
         warn: Callable[[str], None],
-        past: Record,
+        past: ChatRecord,
         system: str | None,
         options: dict[str, Any],
     ) -> None:
@@ -104,7 +104,7 @@ class Chat:
         if self._path:
             try:
                 with contextlib.suppress(OSError):
-                    read_record(self._path, Record, VERSION)
+                    read_record(self._path, ChatRecord, VERSION)
             except NewerFormatError as error:
                 self._give_up(str(error))
             except StoreError:

@@ -10,7 +10,7 @@ from deltafin.client.machine import describe_machine
 from deltafin.client.observer import Observer
 from deltafin.client.pooling.joining import join, joined
 from deltafin.client.store.announce import announce_model
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.client.text.chat import ChatRequest
 from deltafin.daemon.settings import Settings, load_settings, require_true_float32
 from deltafin.tiers.sizes import format_size
@@ -132,10 +132,10 @@ def load(
 def load_with(settings: Settings, observer: Observer) -> Model:
     leading = None
     if pool := joined():
-        from deltafin.client.pooling.leader import LeadingSession
+        from deltafin.client.pooling.leader import LeadingClient
 
-        leading = LeadingSession(settings, observer, pool)
-    session = leading or Session(settings, settings.origin(), observer)
+        leading = LeadingClient(settings, observer, pool)
+    session = leading or StoreClient(settings, settings.origin(), observer)
     try:
         announce_model(session, observer)
         if session.model.spine == "int8":

@@ -13,16 +13,16 @@ import zmq
 
 from deltafin.daemon import protocol
 from deltafin.daemon.cache.cache import Cache
-from deltafin.daemon.cache.model_cache import Plant
+from deltafin.daemon.cache.model_cache import CacheResources
 from deltafin.daemon.cache.segments import Segments
-from deltafin.daemon.clients.handlers import Sessions, Wishes
+from deltafin.daemon.clients.handlers import DaemonDefaults, Handlers
 from deltafin.daemon.clients.reports import report_client, report_model
 from deltafin.daemon.config_watcher import Watcher
 from deltafin.daemon.hosting.hosting import Hosting
 from deltafin.daemon.hosting.offers import make_offer
-from deltafin.daemon.hosting.server import Lender
+from deltafin.daemon.hosting.server import PeerServer
 from deltafin.daemon.jobs.idle import IdleWarmer
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.sockets import MORE
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
@@ -35,7 +35,7 @@ from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system import machine
 from deltafin.tiers.system.mounts import mount_folders
-from deltafin.warmer.trace_watcher import Intake
+from deltafin.warmer.trace_watcher import TraceWatcher
 
 log = logging.getLogger(__name__)
 
@@ -45,20 +45,20 @@ REQUESTS_PER_TURN = 64  # A client that floods the socket must not starve the re
 
 
 @dataclass(frozen=True)
-class Options:
+class DaemonOptions:
     memory: int | None = None
     exit_after_s: float | None = None
     """Set for a daemon that a client started: how long it stays without clients."""
     rest_after_s: float = 300.0
     """How long without a request before the cache is given back."""
     read_memory: Callable[[], machine.MemoryReading] = machine.read_memory
-    wishes: Wishes = field(default_factory=Wishes)
+    wishes: DaemonDefaults = field(default_factory=DaemonDefaults)
     listen: str | None = None
     """Where to serve other hosts."""
 
 
-class Server:
-    def __init__(self, home: Home, address: Address, options: Options) -> None:
+class Daemon:
+    def __init__(self, home: Home, address: Address, options: DaemonOptions) -> None:
         self._home = home
         self._address = address
         self._options = options
@@ -67,13 +67,13 @@ class Server:
         self._posted: deque[Callable[[], None]] = deque()
         self._bell, self._clapper = os.pipe()
         os.set_blocking(self._clapper, False)
-        self._plant = Plant(
+        self._plant = CacheResources(
             Segments(home.run / "segments", address.epoch),
             self._post,
             lambda share, note: self._sessions.warn(share, note),
         )
         self._cache = Cache(self._plant, options.memory, options.read_memory)
-        self._sessions: Sessions = Sessions(
+        self._sessions: Handlers = Handlers(
             home, self._cache, options.exit_after_s is not None, options.wishes, self._drop
         )
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
@@ -90,7 +90,7 @@ class Server:
         self.hosting: Hosting = Hosting(
             Keys(home),
             self._poller,
-            lambda listener: Lender(listener, self._cache, offer, self._sessions.note_use),
+            lambda listener: PeerServer(listener, self._cache, offer, self._sessions.note_use),
         )
         # A daemon that nobody watches start must serve its own host, whatever the network does.
         self.hosting.listen(options.listen, or_later=options.exit_after_s is not None)
@@ -111,7 +111,7 @@ class Server:
             self._sessions.opener.drives.look_soon,
             mount_folders(),
         )
-        intake = Intake(self._home, self._open_installed)
+        intake = TraceWatcher(self._home, self._open_installed)
         intake.start()
         sessions = self._sessions
         idle = IdleWarmer(
@@ -148,12 +148,12 @@ class Server:
             watcher.stop()
             intake.stop()
 
-    def _drop(self, model: Model) -> None:
+    def _drop(self, model: OpenModel) -> None:
         if lender := self.hosting.lender:
             lender.withdraw(model)
         self._cache.drop(model)
 
-    def _open_installed(self, name: str) -> Model:
+    def _open_installed(self, name: str) -> OpenModel:
         return self._sessions.opener.open(
             protocol.Open(name, Hub.endpoint), lambda *_: None, "known"
         )

@@ -16,7 +16,7 @@ import xxhash
 
 from deltafin.daemon import protocol
 from deltafin.daemon.logs import StandardErrorLog, logging_to, rotating
-from deltafin.daemon.loop import Options, Server
+from deltafin.daemon.loop import Daemon, DaemonOptions
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
@@ -35,7 +35,9 @@ class Crashed(DaemonError):
     """The daemon failed while it served, so a new one may well work."""
 
 
-def run_daemon(home: Home, options: Options, echo: bool = False, is_service: bool = False) -> None:
+def run_daemon(
+    home: Home, options: DaemonOptions, echo: bool = False, is_service: bool = False
+) -> None:
     """Serves until it is told to stop. `echo` copies the log to standard error."""
     os.umask(0o077)
     raise_file_limit()
@@ -69,7 +71,7 @@ def run_service(log_path: Path) -> int:
             for warning in settings.warnings:
                 log.warning(warning)
             # As if on demand, so that the first client's --memory holds, but it never leaves.
-            options = Options(settings.memory, math.inf, listen=settings.listen)
+            options = DaemonOptions(settings.memory, math.inf, listen=settings.listen)
             run_daemon(settings.home, options, is_service=True)
         except Crashed:
             return 1
@@ -81,7 +83,7 @@ def run_service(log_path: Path) -> int:
     return 0
 
 
-def _serve(home: Home, options: Options, lock: BinaryIO, is_service: bool) -> None:
+def _serve(home: Home, options: DaemonOptions, lock: BinaryIO, is_service: bool) -> None:
     def owns_home() -> bool:
         try:
             return os.path.samestat(os.fstat(lock.fileno()), home.lock.stat())
@@ -94,7 +96,7 @@ def _serve(home: Home, options: Options, lock: BinaryIO, is_service: bool) -> No
     address = protocol.Address(
         protocol.VERSION, os.getpid(), epoch, str(socket), RELEASE, is_service
     )
-    server = Server(home, address, options)
+    server = Daemon(home, address, options)
     is_told_to_stop = False
 
     def stop(*_: object) -> None:

@@ -8,20 +8,20 @@ from typing import NoReturn
 
 import numpy as np
 
-from deltafin.tiers.catalog.checksums import LEDGER, Ledger
+from deltafin.tiers.catalog.checksums import LEDGER, Checksums
 from deltafin.tiers.catalog.int8 import derive
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Kind
-from deltafin.tiers.drives.drive_set import Drives
+from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.health import Health
-from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import Manifest, Models
+from deltafin.tiers.installed.registry import Manifest, Registry
 from deltafin.tiers.names.host_share import WHOLE
 from deltafin.tiers.names.origin import Hub, short_name
 from deltafin.tiers.sources.int8 import ID_SUFFIX, INT8_LEDGER, is_begun, is_built
@@ -70,7 +70,7 @@ def census(home: Home) -> list[Holding]:
 
 def survey(home: Home, avoid: Collection[str] = ()) -> Survey:
     """Waits a second at most for a drive, and not at all for those whose paths are in `avoid`."""
-    models, drives = Models(home.models), Drives(home, is_writer=False)
+    models, drives = Registry(home.models), DriveSet(home, is_writer=False)
     drives.look(avoid)
     units: dict[str, tuple[Catalog, Mask]] = {}
     holdings = [_count(models, manifest, drives, units) for manifest in models.manifests()]
@@ -78,7 +78,7 @@ def survey(home: Home, avoid: Collection[str] = ()) -> Survey:
 
 
 def _count(
-    models: Models, manifest: Manifest, drives: Drives, units: dict[str, tuple[Catalog, Mask]]
+    models: Registry, manifest: Manifest, drives: DriveSet, units: dict[str, tuple[Catalog, Mask]]
 ) -> Holding:
     name, folder = manifest.name, models.folder(manifest)
     names = short_name(name), name, manifest.revision, manifest.family, manifest.id
@@ -88,7 +88,7 @@ def _count(
         return Holding(*names, problem=f"{error} The model's next use rebuilds it.")
     holding, share = Holding(*names), WHOLE
     if manifest.revision:
-        copies = Copies(drives, manifest.id, catalog, Ledger(folder / LEDGER))
+        copies = Replicas(drives, manifest.id, catalog, Checksums(folder / LEDGER))
         try:
             source = RepoSource(copies, Install(folder), np.zeros(0, np.float32), _no_remote)
         except StoreError as error:
@@ -135,13 +135,13 @@ def _with_terms(holding: Holding, source: RepoSource) -> Holding:
     )
 
 
-def _with_int8(holding: Holding, original: Catalog, drives: Drives, folder: Path) -> Holding:
+def _with_int8(holding: Holding, original: Catalog, drives: DriveSet, folder: Path) -> Holding:
     try:
         state = "built" if is_built(folder) else "unfinished"
     except StoreError as error:
         return replace(holding, problem=str(error))
     catalog, stored = derive(original), Counter(holding.bytes_on_drives)
-    copies = Copies(drives, holding.id + ID_SUFFIX, catalog, Ledger(folder / INT8_LEDGER))
+    copies = Replicas(drives, holding.id + ID_SUFFIX, catalog, Checksums(folder / INT8_LEDGER))
     stored.update({d.name: int(catalog.sizes @ copies.held(d)) for d in drives.all if d.is_up})
     return replace(holding, bytes_on_drives=dict(stored), int8=state)
 

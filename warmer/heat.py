@@ -18,7 +18,7 @@ from deltafin.tiers.system.files import atomic_file, check_version
 from deltafin.warmer.follows import Follows, Scores
 from deltafin.warmer.traces.bookmarks import Bookmarks, Trail
 from deltafin.warmer.traces.lines import Stream
-from deltafin.warmer.traces.records import Ids, Rows
+from deltafin.warmer.traces.records import Ids, TraceRows
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Heat:
             self._unsaved.add(HEAT)
         return trail
 
-    def take_in(self, rows: Rows, old: Trail, new: Trail) -> None:
+    def take_in(self, rows: TraceRows, old: Trail, new: Trail) -> None:
         """Counts a part of a trace and moves its bookmark, which is saved with the counts."""
         tokens = np.bincount(rows.layers, minlength=len(self.values))
         uses, paired = count_uses(rows, self.values.shape), np.flatnonzero(rows.before >= 0)
@@ -145,7 +145,7 @@ class Heat:
             self._follows.counts = saved["values"]
 
 
-def count_uses(rows: Rows, shape: tuple[int, ...]) -> npt.NDArray[np.intp]:
+def count_uses(rows: TraceRows, shape: tuple[int, ...]) -> npt.NDArray[np.intp]:
     """[layers with experts, experts]"""
     cells = rows.layers[:, None] * shape[1] + rows.ids
     return np.bincount(cells.ravel(), minlength=shape[0] * shape[1]).reshape(shape)

@@ -16,7 +16,7 @@ QUIET_S = 300.0
 MOST_LOAD = 0.25
 
 
-class Wish(msgspec.Struct, frozen=True):
+class IdleSetting(msgspec.Struct, frozen=True):
     version: int
     is_on: bool
     endpoint: str = ""
@@ -24,14 +24,14 @@ class Wish(msgspec.Struct, frozen=True):
     mirror_path: str | None = None
 
 
-def read_wish(home: Home) -> Wish:
+def read_idle_setting(home: Home) -> IdleSetting:
     try:
-        return read_record(home.idle_warming, Wish, VERSION)
+        return read_record(home.idle_warming, IdleSetting, VERSION)
     except (FileNotFoundError, NotADirectoryError):
-        return Wish(VERSION, is_on=False)
+        return IdleSetting(VERSION, is_on=False)
 
 
-def write_wish(home: Home, wish: Wish) -> None:
+def write_idle_setting(home: Home, wish: IdleSetting) -> None:
     home.prepare()
     write_record(home.idle_warming, wish)
 

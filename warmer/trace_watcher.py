@@ -19,13 +19,13 @@ from watchdog.observers.api import BaseObserver
 
 from deltafin.tiers.errors import DeltafinError, InputError
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed.registry import Manifest, Models
+from deltafin.tiers.installed.registry import Manifest, Registry
 from deltafin.tiers.system.files import NewerFormatError, private_folder
 from deltafin.warmer.heat import Heat
 from deltafin.warmer.traces.bookmarks import extended
 from deltafin.warmer.traces.lines import blocks, open_trace
 from deltafin.warmer.traces.records import ModelTrace
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +66,11 @@ class _Reader:
             self.has_counted = False
 
 
-class Intake(FileSystemEventHandler):
+class TraceWatcher(FileSystemEventHandler):
     def __init__(self, home: Home, open_model: Callable[[str], Installed]) -> None:
         """`open_model` gives the one object that all users of an installed model share."""
         self._folder = home.traces
-        self._models = Models(home.models)
+        self._models = Registry(home.models)
         self._open_model = open_model
         self._readers: dict[str, _Reader] = {}
         self._warned: deque[str] = deque(maxlen=256)
@@ -105,7 +105,7 @@ class Intake(FileSystemEventHandler):
             try:
                 for file in (file for file in files if file not in reader.seen):
                     model = reader.model = reader.model or self._open_model(name)
-                    routing = Routing.of(name, self._models.folder(reader.manifest))
+                    routing = RouterShape.of(name, self._models.folder(reader.manifest))
                     try:
                         trace = ModelTrace(file.path, routing, model.heat.origin, names - {name})
                         reader.has_counted |= self._take_in(trace, model.heat) > 0

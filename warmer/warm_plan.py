@@ -12,7 +12,7 @@ from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.census import Holding, survey
 from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import Origin, short_name
 from deltafin.warmer.follows import Scores
@@ -20,14 +20,14 @@ from deltafin.warmer.heat import Heat, count_uses
 from deltafin.warmer.ranking import Ranking, rank
 from deltafin.warmer.trace_watcher import take_in, trace_files
 from deltafin.warmer.traces.records import Ids, ModelTrace
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 
 
 @dataclass(frozen=True)
 class WarmPlan:
     holding: Holding
     catalog: Catalog
-    routing: Routing
+    routing: RouterShape
     ranking: Ranking
     scores: Scores
     uses: Ids
@@ -54,7 +54,7 @@ class WarmPlan:
 def make_plan(
     home: Home, name: str, traces: Sequence[Path] = (), budget: int | None = None
 ) -> WarmPlan:
-    models = Models(home.models)
+    models = Registry(home.models)
     if not (manifest := models.find(name)):
         if Origin(name).is_folder:
             raise ModelError(
@@ -67,7 +67,7 @@ def make_plan(
     holding = next((holding for holding in found.holdings if holding.id == manifest.id), None)
     if holding is None or manifest.id not in found.units:
         raise StoreError((holding and holding.problem) or f"{name} was removed: set it up again.")
-    (catalog, local), routing = found.units[manifest.id], Routing.of(name, folder)
+    (catalog, local), routing = found.units[manifest.id], RouterShape.of(name, folder)
     problems = [holding.problem, *(drive.problem for drive in found.drives)]
     warnings = [problem for problem in problems if problem]
 

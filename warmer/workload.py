@@ -12,9 +12,9 @@ import numpy as np
 
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.origin import ALIASES, short_name
-from deltafin.warmer.traces.records import Ids, Records
+from deltafin.warmer.traces.records import Ids, TraceParser
 
 MOST_USES = 1_500_000
 """1,000 of K3's tokens. Belady needs the whole future in memory, and more would take minutes."""
@@ -101,7 +101,7 @@ def _from_lines(path: Path, model: str | None) -> Workload:
     visited, ends, ids = array("i"), array("i"), array("i")
     names: dict[str | None, None] = {}
     previous = None
-    for record in (record for records in Records(path) for record in records):
+    for record in (record for records in TraceParser(path) for record in records):
         name = record.model and ALIASES.get(record.model, record.model)
         names[name] = None
         if model and name not in (model, None):
@@ -141,7 +141,7 @@ def telling_sizes(trace: Workload) -> list[int]:
 
 def expert_bytes(home: Home, trace: Workload) -> int | None:
     """From an installed model that the trace names or fits. K3's is known without one."""
-    models, sizes = Models(home.models), set()
+    models, sizes = Registry(home.models), set()
     for manifest in models.manifests():
         if trace.model in (manifest.name, None):
             with contextlib.suppress(StoreError):

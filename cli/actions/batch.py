@@ -10,12 +10,12 @@ import typer
 from deltafin.cli.actions.answers import Answers
 from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
 from deltafin.cli.shell.output import print_json, say
-from deltafin.client.batch.input import Line, read_lines
+from deltafin.client.batch.input import BatchLine, read_lines
 from deltafin.client.batch.results import Results
 from deltafin.client.batch.run import Batch, Totals, refuse
 from deltafin.client.decoding.request import Options
 from deltafin.client.observer import Observer
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names.addresses import is_hosted, split_hosted
@@ -68,12 +68,12 @@ def run_batch(
 
 
 def _default_there(settings: Settings) -> str:
-    session = Session(replace(settings, warnings=()), settings.origin(), Observer())
+    session = StoreClient(replace(settings, warnings=()), settings.origin(), Observer())
     session.close()
     return session.origin.name
 
 
-def _counts(lines: list[Line], results: Results) -> dict[str, int]:
+def _counts(lines: list[BatchLine], results: Results) -> dict[str, int]:
     done = [results.errors[line.key] for line in lines if line.key in results.errors]
     answered = done.count(None)
     return {"answered": answered, "refused": len(done) - answered, "left": len(lines) - len(done)}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.views.expert_map import PLAIN_SHADES, SHADES
 from deltafin.cli.views.status import describe
-from deltafin.client.control.store_status import Lookout, State
+from deltafin.client.control.store_status import State, StatusReader
 
 WATCH_EVERY_S = 1.0
 WIDEST = 160
@@ -16,7 +16,7 @@ ALARM = "\x1b[33m{}\x1b[0m"
 
 
 def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
-    lookout = Lookout(with_models=with_models)
+    lookout = StatusReader(with_models=with_models)
     if watch and not as_json and _has_screen():
         _watch_on_screen(lookout)
         return
@@ -35,7 +35,7 @@ def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
             return
 
 
-def _states(lookout: Lookout) -> Iterator[tuple[State, dict[str, float]]]:
+def _states(lookout: StatusReader) -> Iterator[tuple[State, dict[str, float]]]:
     """One a second, each with the bytes read a second since the one before."""
     before = None
     while True:
@@ -57,7 +57,7 @@ def _has_screen() -> bool:
     return Console().is_interactive
 
 
-def _watch_on_screen(lookout: Lookout) -> None:
+def _watch_on_screen(lookout: StatusReader) -> None:
     from rich.console import Console
     from rich.text import Text
 

@@ -11,7 +11,7 @@ from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
 from deltafin.tiers.system.files import NewerFormatError
-from deltafin.warmer.idleness import VERSION, Wish, read_wish, write_wish
+from deltafin.warmer.idleness import VERSION, IdleSetting, read_idle_setting, write_idle_setting
 from deltafin.warmer.warm_plan import WarmPlan, make_plan
 
 SHOWN = 10
@@ -107,12 +107,14 @@ def set_idle(word: str, options: WarmOptions, as_json: bool) -> None:
         raise InputError("--idle holds for every model and goes by heat: give it by itself.")
     settings, is_on = announced_settings(), word.lower() == "on"
     try:
-        read_wish(settings.home)
+        read_idle_setting(settings.home)
     except NewerFormatError:
         raise
     except StoreError:
         pass  # It is damaged, and about to be replaced.
-    write_wish(settings.home, Wish(VERSION, is_on, settings.endpoint, settings.mirror_path))
+    write_idle_setting(
+        settings.home, IdleSetting(VERSION, is_on, settings.endpoint, settings.mirror_path)
+    )
     say(
         "Idle warming is on: the daemon fetches hot experts while the machine is idle and on mains "
         "power. A daemon that a command started exits after ten minutes, and `deltafind install` "

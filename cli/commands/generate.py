@@ -31,13 +31,13 @@ def chat(
 ) -> None:
     """Answer one prompt, or without one hold a conversation."""
     from deltafin.cli.actions.answers import Answers
-    from deltafin.client.last_chat import Chat, Record, read_last_chat
+    from deltafin.client.last_chat import Chat, ChatRecord, read_last_chat
     from deltafin.daemon.settings import load_settings
 
     is_interactive = prompt is None and sys.stdin and (sys.stdin.isatty() or is_pooled())
     text = None if is_interactive else _prompt(prompt, may_be_absent=go_on)
     flags, options = given(flags, SETTINGS), _options(flags, json)
-    past = read_last_chat(load_settings(**flags)) if go_on else Record()
+    past = read_last_chat(load_settings(**flags)) if go_on else ChatRecord()
     if go_on and not (is_interactive or text or past.unfinished):
         raise InputError("The last answer is complete: give a prompt to go on from it.")
     flags = {"model": past.model or None, "effort": past.effort, "spine": past.spine} | flags

@@ -20,12 +20,12 @@ LONGEST_NAME = 28
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
-class Line(NamedTuple):
+class StatusLine(NamedTuple):
     text: str
     is_alarm: bool = False
 
 
-class _Entry(NamedTuple):
+class _Row(NamedTuple):
     label: str
     text: str
     is_alarm: bool = False
@@ -37,29 +37,34 @@ def describe(
     height: int | None = None,
     rates: Mapping[str, float] | None = None,
     shades: str = SHADES,
-) -> list[Line]:
+) -> list[StatusLine]:
     """With a `height`, the maps shrink to fit it. `rates` are the bytes now read a second."""
 
-    def lines(entries: Iterator[_Entry]) -> list[Line]:
-        return [Line(text, entry.is_alarm) for entry in entries for text in _wrapped(entry, width)]
+    def lines(entries: Iterator[_Row]) -> list[StatusLine]:
+        return [
+            StatusLine(text, entry.is_alarm) for entry in entries for text in _wrapped(entry, width)
+        ]
 
     head = lines(_overview(state, rates or {}))
     # Those in use first, since a low screen cuts off the end.
     models = sorted(state.models or [], key=lambda model: not model.use.bytes_in_memory)
     is_drive_away = any(drive.state in UNREADABLE for drive in state.drives or [])
-    blocks = [(model, [Line(""), *lines(_model(model, is_drive_away))]) for model in models]
+    blocks = [(model, [StatusLine(""), *lines(_model(model, is_drive_away))]) for model in models]
     room = (height or 0) - len(head) - sum(len(block) for _, block in blocks)
     for rows in range(max(0, min(room, MAP_ROWS)) if height else MAP_ROWS, -1, -1):
         result = list(head)
         for model, block in blocks:
             drawn = draw_map(model.places, width, rows, shades) if rows else []
-            result += [*block, *map(Line, drawn)]
+            result += [*block, *map(StatusLine, drawn)]
         if height is None or len(result) <= height:
             return result
-    return [*result[: max(0, (height or 0) - 1)], Line("... a taller window shows more"[:width])]
+    return [
+        *result[: max(0, (height or 0) - 1)],
+        StatusLine("... a taller window shows more"[:width]),
+    ]
 
 
-def _wrapped(entry: _Entry, width: int) -> list[str]:
+def _wrapped(entry: _Row, width: int) -> list[str]:
     wrapped = textwrap.wrap(entry.text, max(10, width - LABEL), break_on_hyphens=False)
     labels = [entry.label, *[""] * len(wrapped)]
     return [
@@ -82,73 +87,73 @@ def _brief(model: str) -> str:
     return name if len(name) <= LONGEST_NAME else f"...{name[3 - LONGEST_NAME :]}"
 
 
-def _overview(state: State, rates: Mapping[str, float]) -> Iterator[_Entry]:
+def _overview(state: State, rates: Mapping[str, float]) -> Iterator[_Row]:
     if state.report:
         yield from _daemon(state, state.report, rates)
     elif state.address:
-        yield _Entry("Daemon", state.problem or "", is_alarm=True)
+        yield _Row("Daemon", state.problem or "", is_alarm=True)
     else:
-        yield _Entry("Daemon", "not running")
-    yield _Entry("Service", f"installed for {state.service}" if state.service else "not installed")
-    yield _Entry("Home", str(state.home.root))
+        yield _Row("Daemon", "not running")
+    yield _Row("Service", f"installed for {state.service}" if state.service else "not installed")
+    yield _Row("Home", str(state.home.root))
     for drive in state.drives or []:
         held = sum(m.holding.bytes_on_drives.get(drive.path, 0) for m in state.models or [])
         yield from _drive(drive, held)
     if state.models == []:
-        yield _Entry("Models", "none yet")
+        yield _Row("Models", "none yet")
 
 
-def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterator[_Entry]:
+def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterator[_Row]:
     clients = [client for client in report.connected if not client.is_job]
     apart = state.service and state.address and not state.address.is_service
     uptime, count = format_duration(report.uptime_s), _counted(len(clients), "client")
-    yield _Entry(
+    yield _Row(
         "Daemon", _listed(f"pid {report.pid}", f"up {uptime}", count, apart and "not the service's")
     )
     setting = report.memory_setting
     how = f"--memory {format_size(setting)}" if setting else "automatic"
     used, budget = format_size(report.memory_used), format_size(report.memory_budget)
-    yield _Entry("Memory", _listed(f"{used} of {budget} in use", how))
+    yield _Row("Memory", _listed(f"{used} of {budget} in use", how))
     reads = (
         f"{tier} {format_size(size)}"
         + (f" ({format_size(rates[tier])}/s)" if tier in rates else "")
         for tier, size in sorted(report.bytes_read.items())
     )
     if text := _listed(*reads):
-        yield _Entry("Read", text)
+        yield _Row("Read", text)
     for model in report.models:
         if is_hosted(model.name):
-            yield _Entry(
+            yield _Row(
                 "Hosted", _listed(model.name, f"{format_size(model.memory_bytes)} in memory")
             )
     for client in clients:
         name = _brief(client.model)
-        yield _Entry("Client", _listed(f"pid {client.pid}", name, _counted(client.leases, "lease")))
+        yield _Row("Client", _listed(f"pid {client.pid}", name, _counted(client.leases, "lease")))
     for job in report.jobs:
         what = f"{job.kind} {_brief(job.model)}" if job.kind != "drives" else job.kind
         done = job.total and f"{percent(job.done, job.total)} of {format_size(job.total)}"
-        yield _Entry("Job", _listed(what, job.label, done))
+        yield _Row("Job", _listed(what, job.label, done))
     if report.listener:
         yield from _listener(report.listener)
 
 
-def _listener(listener: ListenerReport) -> Iterator[_Entry]:
+def _listener(listener: ListenerReport) -> Iterator[_Row]:
     if listener.problem:
-        yield _Entry("Listener", listener.problem, is_alarm=True)
+        yield _Row("Listener", listener.problem, is_alarm=True)
     else:
         keys = f"{_counted(listener.allowed, 'key')} allowed"
         refused = listener.refused and f"{_counted(listener.refused, 'connection')} refused"
-        yield _Entry("Listener", _listed(listener.address, keys, refused))
+        yield _Row("Listener", _listed(listener.address, keys, refused))
     for client in listener.clients:
         who, sent = f"{client.name} at {client.host}", f"{format_size(client.bytes_sent)} sent"
         reads = _counted(client.under_way, "read")
         doing = reads if client.under_way else f"idle for {format_duration(client.idle_s)}"
-        yield _Entry("Remote", _listed(who, *map(_brief, client.models), sent, doing))
+        yield _Row("Remote", _listed(who, *map(_brief, client.models), sent, doing))
 
 
-def _drive(drive: Health, held: int) -> Iterator[_Entry]:
+def _drive(drive: Health, held: int) -> Iterator[_Row]:
     is_read = drive.free or held
-    yield _Entry(
+    yield _Row(
         "Drive",
         _listed(
             f"{'the home' if drive.is_home else drive.path}: {drive.state}",
@@ -158,49 +163,49 @@ def _drive(drive: Health, held: int) -> Iterator[_Entry]:
         ),
     )
     if drive.problem:
-        yield _Entry("  problem", drive.problem, is_alarm=True)
+        yield _Row("  problem", drive.problem, is_alarm=True)
 
 
-def _model(model: ModelState, is_drive_away: bool) -> Iterator[_Entry]:
+def _model(model: ModelState, is_drive_away: bool) -> Iterator[_Row]:
     holding, use = model.holding, model.use
     size = holding.bytes_total and format_size(holding.bytes_total)
     cap = holding.cap and f"capped at {format_size(holding.cap)}"
     share = holding.share and f"share {holding.share}"
-    yield _Entry("Model", _listed(holding.name, share, size, size and holding.mode, cap))
+    yield _Row("Model", _listed(holding.name, share, size, size and holding.mode, cap))
     if holding.int8 == "built":
-        yield _Entry("  spine", "an int8 copy is built (lossy)")
+        yield _Row("  spine", "an int8 copy is built (lossy)")
     elif holding.int8:
         command = f"deltafin setup {shlex.quote(holding.name)} --spine int8"
-        yield _Entry("  spine", f"its int8 copy is unfinished: run `{command}`")
+        yield _Row("  spine", f"its int8 copy is unfinished: run `{command}`")
     if holding.problem:
-        yield _Entry("  problem", holding.problem, is_alarm=True)
+        yield _Row("  problem", holding.problem, is_alarm=True)
     if not holding.bytes_total:
         return
     local = holding.bytes_total - holding.bytes_missing
     if use.bytes_in_memory:
         experts = _counted(use.experts_in_memory, "expert")
-        yield _Entry("  memory", _listed(format_size(use.bytes_in_memory), experts))
+        yield _Row("  memory", _listed(format_size(use.bytes_in_memory), experts))
     experts = f"{holding.experts_local:,} of {holding.experts_total:,} experts"
     in_place = (
         0 < holding.bytes_in_place < local and f"{format_size(holding.bytes_in_place)} in place"
     )
-    yield _Entry("  local", _listed(format_size(local), experts, in_place))
+    yield _Row("  local", _listed(format_size(local), experts, in_place))
     if holding.bytes_missing and (holding.is_place_away or (is_drive_away and holding.revision)):
         # Only a drive itself knows what it holds.
         unseen = format_size(holding.bytes_missing)
-        yield _Entry("  unseen", f"{unseen}, which may lie on what cannot be read now")
+        yield _Row("  unseen", f"{unseen}, which may lie on what cannot be read now")
     elif holding.bytes_missing:
         rate = holding.rate and f"last fetched at {format_size(holding.rate)}/s"
-        yield _Entry("  missing", _listed(format_size(holding.bytes_missing), rate))
+        yield _Row("  missing", _listed(format_size(holding.bytes_missing), rate))
     for label, what, counts in (
         ("  hits", "experts", use.expert_uses),
         ("", "bytes", use.bytes_used),
     ):
         if whole := sum(counts.values()):
             shares = (f"{percent(counts[tier], whole)} {tier}" for tier in TIERS if counts[tier])
-            yield _Entry(label, f"{what}: {_listed(*shares)}")
+            yield _Row(label, f"{what}: {_listed(*shares)}")
     if guesses := _listed(*_guesses(model)):
-        yield _Entry("  guesses", guesses)
+        yield _Row("  guesses", guesses)
 
 
 def _guesses(model: ModelState) -> Iterator[str]:

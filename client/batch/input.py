@@ -26,7 +26,7 @@ _SYNONYMS = {
 
 
 @dataclass
-class Line:
+class BatchLine:
     number: int
     key: str
     """The same wherever the request stands in the file, and however it is spaced."""
@@ -34,13 +34,13 @@ class Line:
     problem: str | None = None
 
 
-def read_lines(data: bytes, name: str) -> tuple[list[Line], list[str]]:
+def read_lines(data: bytes, name: str) -> tuple[list[BatchLine], list[str]]:
     """The requests, and a warning for each field that has no effect."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = decode_text(data, name).encode()
     lines, strays, seen = [], dict[str, int](), Counter[str]()
     for number, raw in enumerate(data.splitlines(), start=1):
-        line, identity = Line(number, ""), raw
+        line, identity = BatchLine(number, ""), raw
         try:
             if not (text := decode_text(raw, "The line").strip()):
                 continue

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from deltafin.client.batch.input import CHAT_FIELDS, OPTIONS, Line
+from deltafin.client.batch.input import CHAT_FIELDS, OPTIONS, BatchLine
 from deltafin.client.batch.results import Begun, Results
 from deltafin.client.decoding.reply import result_of
 from deltafin.client.decoding.request import (
@@ -21,7 +21,7 @@ from deltafin.client.text.chat import ChatRequest
 from deltafin.tiers.errors import DeltafinError, InputError, PoolError
 
 if TYPE_CHECKING:
-    from deltafin.client.decoding.generation import Job
+    from deltafin.client.decoding.generation import Generation
     from deltafin.client.model import Model
 
 JOURNAL_EVERY_S = 2.0
@@ -38,7 +38,7 @@ class Totals:
     tokens: int = 0
 
 
-def refuse(line: Line, results: Results, problem: str) -> str:
+def refuse(line: BatchLine, results: Results, problem: str) -> str:
     """Records a bad line, and gives the warning."""
     results.add(line.key, _naming(line) | {"error": problem})
     return f"Line {line.number}: {problem}"
@@ -52,9 +52,9 @@ class Batch:
         self._engine = model._engine
         self._results = results
         self._defaults = defaults
-        self._running: dict[Job, tuple[Line, str]] = {}
+        self._running: dict[Generation, tuple[BatchLine, str]] = {}
 
-    def run(self, lines: list[Line], parallel: int) -> None:
+    def run(self, lines: list[BatchLine], parallel: int) -> None:
         waiting, self._scheduler.most_running = deque(lines), parallel
         journal_due = note_due = time.monotonic()
         try:
@@ -74,7 +74,7 @@ class Batch:
                 self._results.begun.clear()
             self._write_journal()
 
-    def _start(self, line: Line) -> None:
+    def _start(self, line: BatchLine) -> None:
         try:
             request = self._request(line)
         except InputError as error:
@@ -88,7 +88,7 @@ class Batch:
             request = replace(request, options=options)
         self._running[self._scheduler.submit(replace(request, is_one_off=True))] = line, name
 
-    def _request(self, line: Line) -> Request:
+    def _request(self, line: BatchLine) -> Request:
         fields = self._defaults | line.fields
         options = {name: fields[name] for name in OPTIONS if name in fields}
         if "prompt" in fields:
@@ -123,5 +123,5 @@ class Batch:
         self._results.write_journal()
 
 
-def _naming(line: Line) -> dict[str, Any]:
+def _naming(line: BatchLine) -> dict[str, Any]:
     return {"line": line.number, "id": line.fields.get("id")}

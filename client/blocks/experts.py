@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.context import Parts
-from deltafin.client.kernels.backend import Activation, Expert, Job
+from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.kernels.backend import Activation, Expert, ExpertWork
 from deltafin.client.kernels.formats import fits, stand_in
 from deltafin.client.profile import Phase
 from deltafin.tiers.errors import ModelError
@@ -25,7 +25,7 @@ def best(scores: Array, count: int) -> Array:
 
 class RoutedExperts:
     def __init__(
-        self, parts: Parts, layer: int, stock: Any, split: Split, activation: Activation
+        self, parts: Runtime, layer: int, stock: Any, split: Split, activation: Activation
     ) -> None:
         """`stock` is the `SwitchGLU` that this replaces."""
         self._parts = parts
@@ -44,7 +44,7 @@ class RoutedExperts:
     def _here(self, x: mx.array, ids: Array, weights: Array) -> mx.array:
         return self._parts.backend.experts(x, self._batches(ids), weights, self._activation)
 
-    def _batches(self, ids: Array) -> Iterator[list[Job]]:
+    def _batches(self, ids: Array) -> Iterator[list[ExpertWork]]:
         weights = self._parts.weights
         positions: dict[int, list[int]] = {}
         for position, number in enumerate(ids.ravel().tolist()):
@@ -53,7 +53,7 @@ class RoutedExperts:
             jobs = []
             for lease in leases:
                 lease.prepared = lease.prepared or self._split(lease.tensors)
-                jobs.append(Job(lease.prepared, np.array(positions[lease.unit]), lease.slot))
+                jobs.append(ExpertWork(lease.prepared, np.array(positions[lease.unit]), lease.slot))
             weights.meter.count(len(leases) * weights.session.sizes[leases[0].unit])
             yield jobs
 

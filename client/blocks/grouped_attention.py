@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
-from deltafin.client.blocks.sequence_rows import Span, history_of, joined, own
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.blocks.sequence_rows import SequenceRows, history_of, joined, own
+from deltafin.client.kernels.kv_cache import KVCache
 
 
 class GroupedAttention:
@@ -16,10 +16,10 @@ class GroupedAttention:
         self._stock = stock
         self._width, self._scale, self._window = width, scale, window
 
-    def make_cache(self) -> History:
-        return History(mx.zeros)
+    def make_cache(self) -> KVCache:
+        return KVCache(mx.zeros)
 
-    def __call__(self, x: mx.array, mask: None, spans: list[Span]) -> mx.array:
+    def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
         stock = self._stock
         q, k, v = stock.q_proj(x), stock.k_proj(x), stock.v_proj(x)
         if "q_norm" in stock:
@@ -28,7 +28,7 @@ class GroupedAttention:
         result: mx.array = stock.o_proj(joined(mixed))
         return result
 
-    def _attend(self, span: Span, *projected: mx.array) -> mx.array:
+    def _attend(self, span: SequenceRows, *projected: mx.array) -> mx.array:
         stock, history, rows = self._stock, history_of(span), projected[0].shape[1]
         q, k, v = (each.reshape(1, rows, -1, self._width).swapaxes(1, 2) for each in projected)
         q, k = (stock.rope(each, offset=history.offset) for each in (q, k))

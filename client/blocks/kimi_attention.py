@@ -8,19 +8,19 @@ from typing import Any
 
 import mlx.core as mx
 
-from deltafin.client.blocks.sequence_rows import Span, history_of, joined, own, recur
-from deltafin.client.kernels.backend import Backend, Delta, Latent
+from deltafin.client.blocks.sequence_rows import SequenceRows, history_of, joined, own, recur
+from deltafin.client.kernels.backend import Backend, KdaWeights, MlaWeights
 
 
 class DeltaAttention:
     def __init__(self, stock: Any, backend: Backend) -> None:
         self._stock = stock
         self._core = backend.recurrence(
-            Delta(stock.qkv_conv, stock.A_log, stock.dt_bias, stock.lower_bound)
+            KdaWeights(stock.qkv_conv, stock.A_log, stock.dt_bias, stock.lower_bound)
         )
         self.make_cache = self._core.make_cache
 
-    def __call__(self, x: mx.array, mask: None, spans: list[Span]) -> mx.array:
+    def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
         stock = self._stock
         projections = stock.qkv_proj(x), stock.f_b_proj(stock.f_a_proj(x)), stock.b_proj(x)
         out = joined([recur(self._core, span, *projections) for span in spans])
@@ -33,11 +33,11 @@ class LatentAttention:
     def __init__(self, stock: Any, backend: Backend) -> None:
         self._stock = stock
         self._core = backend.latent_attention(
-            Latent(stock.embed_q.weight, stock.unembed_out.weight, stock.scale)
+            MlaWeights(stock.embed_q.weight, stock.unembed_out.weight, stock.scale)
         )
         self.make_cache = self._core.make_cache
 
-    def __call__(self, x: mx.array, mask: None, spans: list[Span]) -> mx.array:
+    def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
         stock = self._stock
         if stock.q_lora_rank is None:
             queries = stock.q_proj(x)

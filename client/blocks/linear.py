@@ -5,14 +5,16 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.blocks.context import Parts
+from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.weights.weights import Matrix
 
 
 class StoredLinear:
     """Several matrices act as one. It answers in the kind of array that it is given."""
 
-    def __init__(self, parts: Parts, matrices: list[Matrix], bias: mx.array | None = None) -> None:
+    def __init__(
+        self, parts: Runtime, matrices: list[Matrix], bias: mx.array | None = None
+    ) -> None:
         self.bias = bias
         self.width = sum(matrix.tensor.shape[0] for matrix in matrices)
         self._parts = parts
@@ -42,7 +44,7 @@ class StoredLinear:
 
 
 class StoredEmbedding:
-    def __init__(self, parts: Parts, matrix: Matrix, width: int) -> None:
+    def __init__(self, parts: Runtime, matrix: Matrix, width: int) -> None:
         self.as_linear = StoredLinear(parts, [matrix])
         self._parts = parts
         self._matrix = matrix

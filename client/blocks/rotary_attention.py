@@ -9,9 +9,9 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.host_norm import HostNorm
 from deltafin.client.blocks.linear import StoredLinear
-from deltafin.client.blocks.sequence_rows import Span, history_of
+from deltafin.client.blocks.sequence_rows import SequenceRows, history_of
 from deltafin.client.kernels import _native
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.kernels.kv_cache import KVCache
 from deltafin.client.kernels.native_cores import attend, on_host
 
 
@@ -41,10 +41,10 @@ class RotaryAttention:
         known = type(stock.rope).__name__ in ("RoPE", "Llama3RoPE", "YarnRoPE")
         return known and not stock.rope.traditional
 
-    def make_cache(self) -> History:
-        return History()
+    def make_cache(self) -> KVCache:
+        return KVCache()
 
-    def __call__(self, x: Array, mask: None, spans: list[Span]) -> Array:
+    def __call__(self, x: Array, mask: None, spans: list[SequenceRows]) -> Array:
         rows, heads, turned = x.shape[1], self._heads, self._turned
         qkv = self._qkv(x).reshape(rows, -1, self._width)
         q, k, v = qkv[:, :heads], qkv[:, heads:turned], qkv[:, turned:]

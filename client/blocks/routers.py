@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.store.client import Session
-from deltafin.client.weights.access import Lender
+from deltafin.client.store.client import StoreClient
+from deltafin.client.weights.access import HostAccess
 from deltafin.daemon.protocol import Urgency
 from deltafin.daemon.protocol.leases import STEP_ROWS, Step
 
@@ -33,8 +33,8 @@ class _Router:
     """The daemon has guessed its choice, and needs to hear the true one."""
 
 
-class Routing:
-    def __init__(self, session: Session, lender: Lender) -> None:
+class Routers:
+    def __init__(self, session: StoreClient, lender: HostAccess) -> None:
         self._lender = lender
         self._session = session
         self._routers: list[_Router] = []

@@ -9,11 +9,11 @@ from typing import Any
 import mlx.core as mx
 
 from deltafin.client.kernels.backend import Recurrence
-from deltafin.client.kernels.kv_cache import Cache, History, Recurrent
+from deltafin.client.kernels.kv_cache import Cache, KVCache, RecurrentState
 
 
 @dataclass
-class Span:
+class SequenceRows:
     """One sequence's rows in one layer."""
 
     rows: slice
@@ -27,15 +27,15 @@ class Span:
     """Set by the layer: the cache after that many of the rows."""
 
 
-def history_of(span: Span) -> History:
+def history_of(span: SequenceRows) -> KVCache:
     """The history that the span's rows are to extend."""
     start: int = span.before.offset
-    history: History = span.before.cut(start)
+    history: KVCache = span.before.cut(start)
     span.after = lambda count: history.cut(start + count)
     return history
 
 
-def recur(core: Recurrence, span: Span, *projections: mx.array) -> mx.array:
+def recur(core: Recurrence, span: SequenceRows, *projections: mx.array) -> mx.array:
     """The recurrence over the span's rows of `projections`, halting at each mark."""
     inputs, rows = [own(array, span) for array in projections], span.rows.stop - span.rows.start
     known, outputs = {0: span.before}, []
@@ -47,8 +47,8 @@ def recur(core: Recurrence, span: Span, *projections: mx.array) -> mx.array:
     kept = [mx.contiguous(array) for array in inputs] if span.is_tentative else []
     mx.eval(kept)
 
-    def after(count: int) -> Recurrent:
-        state: Recurrent = copy.copy(known.get(count, known[0]))
+    def after(count: int) -> RecurrentState:
+        state: RecurrentState = copy.copy(known.get(count, known[0]))
         if count not in known:
             known.pop(rows, None)  # Or a rejection would hold three states, and two are planned.
             qkv, a, b = (array[:, :count] for array in kept)
@@ -59,7 +59,7 @@ def recur(core: Recurrence, span: Span, *projections: mx.array) -> mx.array:
     return joined(outputs)
 
 
-def own(array: mx.array, span: Span) -> mx.array:
+def own(array: mx.array, span: SequenceRows) -> mx.array:
     return _rows(array, span.rows.start, span.rows.stop)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from deltafin.client.awake import awake
 from deltafin.client.control.launch import start_daemon
-from deltafin.client.control.link import PATIENCE_S, DaemonLost, Link
+from deltafin.client.control.link import PATIENCE_S, DaemonLink, DaemonLost
 from deltafin.client.observer import Observer
 from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, SetupPlan
 from deltafin.daemon.settings import Settings, hub_token
@@ -43,7 +43,7 @@ def run_job(
     address, _ = start_daemon(settings.home, settings.memory, on_demand=True, warn=observer.warn)
     with (
         awake(),
-        Link(settings.home, address, observer.warn) as link,
+        DaemonLink(settings.home, address, observer.warn) as link,
         contextlib.suppress(DaemonLost),
     ):
         link.send(request)

@@ -137,11 +137,11 @@ def ask_daemon(home: Home, patience_s: float = REPORT_S) -> Report | None:
     if address is None:
         return None
     from deltafin.client.control.link import (
+        DaemonLink,  # Without a daemon, ZeroMQ is not needed.
         DaemonLost,
-        Link,  # Without a daemon, ZeroMQ is not needed.
     )
 
-    with contextlib.suppress(DaemonLost), Link(home, address) as link:
+    with contextlib.suppress(DaemonLost), DaemonLink(home, address) as link:
         link.send(Status())
         report = link.receive(patience_s)
         assert isinstance(report, Report)

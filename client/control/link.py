@@ -24,7 +24,7 @@ class DaemonLost(DaemonError):
         super().__init__("The daemon stopped: try again.")
 
 
-class Link:
+class DaemonLink:
     """Not for two threads at once."""
 
     def __init__(

@@ -16,7 +16,7 @@ from deltafin.daemon.settings import find_home
 from deltafin.tiers.drives.health import Health
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
-from deltafin.tiers.system.hung_calls import Guard
+from deltafin.tiers.system.hung_calls import HungCallGuard
 
 if TYPE_CHECKING:
     from deltafin.tiers.catalog.payload import Mask
@@ -79,15 +79,17 @@ class State:
 
 def status(home: str | Path | None = None) -> dict[str, Any]:
     """What `deltafin status --json` prints. It starts no daemon, and writes nothing."""
-    return Lookout(home).look().as_dict()
+    return StatusReader(home).look().as_dict()
 
 
-class Lookout:
+class StatusReader:
     """Can look again and again: it spends at most a tenth of the time on listing the drives."""
 
     def __init__(self, home: str | Path | None = None, with_models: bool = True) -> None:
-        self._home = Guard("The home folder's drive", PATIENCE_S).call(lambda: find_home(home))
-        self._guard = Guard(f"The drive of the home folder {self._home.root}", PATIENCE_S)
+        self._home = HungCallGuard("The home folder's drive", PATIENCE_S).call(
+            lambda: find_home(home)
+        )
+        self._guard = HungCallGuard(f"The drive of the home folder {self._home.root}", PATIENCE_S)
         self._with_models = with_models
         self._survey: Survey | None = None
         self._survey_due = 0.0

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from deltafin.client.arrays import shared_length
 from deltafin.client.decoding.request import Request
-from deltafin.client.decoding.token_picker import Writer
+from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.drafts.drafter import Drafter, Drafting
-from deltafin.client.drafts.length import MOST_DRAFTS, Draft, Pace, Tally
+from deltafin.client.drafts.length import MOST_DRAFTS, Draft, DraftLength, PassEstimate
 from deltafin.client.engine.engine import Engine, checked_logits
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.footprint import Claim
-from deltafin.client.kernels.kv_cache import Cache, History
+from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.profile import Profile
 from deltafin.client.saved.states import SavedStates
 
@@ -28,16 +28,16 @@ _numbers = itertools.count()
 
 
 @dataclass
-class Means:
+class SharedParts:
     """What all the jobs of one model share."""
 
     engine: Engine
     drafter: Drafter | None
     saved: SavedStates | None
-    pace: Pace
+    pace: DraftLength
 
 
-class Wish(enum.Enum):
+class Command(enum.Enum):
     RUN = enum.auto()
     PARK = enum.auto()
     CANCEL = enum.auto()
@@ -50,17 +50,17 @@ class _State(NamedTuple):
     caches: list[Cache]
 
 
-class Job:
+class Generation:
     """Any thread may read `answer`, `is_over` and `claim`. The rest is the scheduler's."""
 
-    def __init__(self, means: Means, request: Request, on_news: Callable[[], None]) -> None:
-        self._writer = Writer(request, means.engine.tokenizer, means.engine.stop_ids)
+    def __init__(self, means: SharedParts, request: Request, on_news: Callable[[], None]) -> None:
+        self._writer = TokenPicker(request, means.engine.tokenizer, means.engine.stop_ids)
         self.answer = self._writer.answer
         self.is_over = False
         """After this, `answer` has a `finish_reason` or an `error`, and changes no more."""
-        self.wish = Wish.RUN
+        self.wish = Command.RUN
         self.on_news = on_news
-        self.step: Step | None = None
+        self.step: SequenceStep | None = None
         self.chunk = 0
         """The most rows of the prompt in one pass. It is 0 until the job has its memory."""
         self.is_reading = True
@@ -70,7 +70,7 @@ class Job:
         self._number = next(_numbers)
         self._state = _State(0, [])
         self._drafting: Drafting | None = None
-        self._histories: Sequence[History] = ()
+        self._histories: Sequence[KVCache] = ()
         self._draft = Draft()
         # The last token is left out, since a request sent again needs its logits.
         marks = [*request.branches, len(request.prompt) - 1]
@@ -101,7 +101,7 @@ class Job:
         caches = self._means.engine.network.make_cache()
         self._make_room(saved.known(ids[:-1], caches) if saved else 0, others)
 
-    def waits_for(self, other: "Job") -> bool:
+    def waits_for(self, other: "Generation") -> bool:
         """Whether the other is about to save a long beginning that both have."""
         if self._state.caches or not self._saved_to_read() or not other._state.caches:
             return False
@@ -112,7 +112,7 @@ class Job:
             shared = max((mark for mark in coming if mark <= shared), default=0)
         return shared - other._state.length >= WORTH_WAITING
 
-    def plan(self, most_rows: int, tally: Tally, others: Claim) -> None:
+    def plan(self, most_rows: int, tally: PassEstimate, others: Claim) -> None:
         """Sets `step`."""
         means, ids = self._means, self._writer.ids
         with self._timed():
@@ -126,11 +126,13 @@ class Job:
                 if end >= len(self._request.prompt) + len(self._request.options.resume):
                     end = len(ids)
                 marks = [mark - length for mark in self._marks if length < mark <= end]
-                self.step = Step(ids[length:end], caches, int(end == len(ids)), marks, taps)
+                self.step = SequenceStep(ids[length:end], caches, int(end == len(ids)), marks, taps)
             else:
                 means.engine.allowance.extend(len(ids), others + self._extra)
                 self._draft = draft = self._guess(min(most_rows, self._writer.room) - 1, tally)
-                self.step = Step(ids[length:] + draft.ids, caches, 1 + len(draft.ids), (), taps)
+                self.step = SequenceStep(
+                    ids[length:] + draft.ids, caches, 1 + len(draft.ids), (), taps
+                )
 
     def charge(self, seconds: float, profile: Profile, delivered: dict[str, int]) -> None:
         stats = self.answer.stats
@@ -222,7 +224,7 @@ class Job:
         if self._means.saved and all(history.offset >= length for history in histories):
             self._means.saved.save(self._writer.ids[:length], [*caches, *histories])
 
-    def _guess(self, most: int, tally: Tally) -> Draft:
+    def _guess(self, most: int, tally: PassEstimate) -> Draft:
         engine, draft = self._means.engine, Draft()
         if self._drafting:
             with self._tolerating(), engine.reading(self._profile):
@@ -232,7 +234,7 @@ class Job:
                 draft = self._means.pace.draft(guesses, most, tally)
         return draft
 
-    def _accept(self, step: Step) -> int:
+    def _accept(self, step: SequenceStep) -> int:
         """Adds the tokens that the step gives, and counts the drafts that were right."""
         stats, output, draft = self.answer.stats, self.answer.output_ids, self._draft
         before, accepted = len(output), 0
@@ -247,12 +249,12 @@ class Job:
         stats.accepted += accepted
         return accepted
 
-    def _observe(self, step: Step, rows: int) -> None:
+    def _observe(self, step: SequenceStep, rows: int) -> None:
         if self._drafting and step.taps:
             with self._tolerating():
                 self._drafting.observe([step.residuals[layer][:rows] for layer in step.taps])
 
-    def _report(self, step: Step, start: int, rows: int) -> None:
+    def _report(self, step: SequenceStep, start: int, rows: int) -> None:
         routes, count = step.routes(), len(step.ids)
         kept = None if rows == count else [row < rows for row in range(count)]
         positions = range(start, start + count)

@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from deltafin.client.awake import awake
-from deltafin.client.decoding.generation import Job, Means, Wish
+from deltafin.client.decoding.generation import Command, Generation, SharedParts
 from deltafin.client.decoding.request import Request
 from deltafin.client.drafts.choice import choose_drafter
-from deltafin.client.drafts.length import Pace, Tally
+from deltafin.client.drafts.length import DraftLength, PassEstimate
 from deltafin.client.engine.engine import Engine
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.footprint import Claim
 from deltafin.client.profile import Profile
 from deltafin.client.saved.states import open_saved
@@ -28,36 +28,36 @@ MOST_RUNNING = 8
 class Scheduler:
     def __init__(self, engine: Engine) -> None:
         drafter = choose_drafter(engine)
-        self.means = Means(engine, drafter, open_saved(engine, drafter), Pace())
+        self.means = SharedParts(engine, drafter, open_saved(engine, drafter), DraftLength())
         self.most_running = MOST_RUNNING
         self._engine = engine
         self._thread = threading.get_ident()
-        self._arrivals: deque[Job] = deque()
-        self._jobs: list[Job] = []
+        self._arrivals: deque[Generation] = deque()
+        self._jobs: list[Generation] = []
         self._is_full = self._is_closed = False
         self._news = threading.Event()
         self._busy = threading.Lock()
         self._awake: contextlib.ExitStack | None = None
 
-    def submit(self, request: Request, on_news: Callable[[], None] = lambda: None) -> Job:
+    def submit(self, request: Request, on_news: Callable[[], None] = lambda: None) -> Generation:
         """`on_news` is called on the generating thread whenever the job's answer may have grown."""
         if self._is_closed:
             raise DaemonError("This model is closed: load it again.")
-        job = Job(self.means, request, on_news)
+        job = Generation(self.means, request, on_news)
         self._arrivals.append(job)
         self._news.set()
         return job
 
-    def park(self, job: Job) -> None:
+    def park(self, job: Generation) -> None:
         """It stops within a layer, and keeps its memory and all its work, even half a pass."""
-        self._wish(job, Wish.PARK)
+        self._wish(job, Command.PARK)
 
-    def resume(self, job: Job) -> None:
-        self._wish(job, Wish.RUN)
+    def resume(self, job: Generation) -> None:
+        self._wish(job, Command.RUN)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Generation) -> None:
         """It stops within a layer, and ends as interrupted."""
-        job.wish = Wish.CANCEL  # With no lock on the way, since the collector may call this.
+        job.wish = Command.CANCEL  # With no lock on the way, since the collector may call this.
         if threading.get_ident() != self._thread:
             self._news.set()
         elif self._busy.acquire(blocking=False):
@@ -97,7 +97,7 @@ class Scheduler:
             return
         self._is_closed, means = True, self.means
         for job in [*self._jobs, *self._arrivals]:
-            job.wish = Wish.CANCEL
+            job.wish = Command.CANCEL
         with contextlib.ExitStack() as stack:
             for part in (means.saved, means.drafter):
                 if part:
@@ -105,16 +105,16 @@ class Scheduler:
             with self._busy:
                 self._tidy()
 
-    def _wish(self, job: Job, wish: Wish) -> None:
-        if job.wish is not Wish.CANCEL:
+    def _wish(self, job: Generation, wish: Command) -> None:
+        if job.wish is not Command.CANCEL:
             job.wish = wish
             self._news.set()
 
-    def _running(self) -> list[Job]:
-        wanted = [job for job in self._jobs if job.chunk and job.wish is Wish.RUN]
+    def _running(self) -> list[Generation]:
+        wanted = [job for job in self._jobs if job.chunk and job.wish is Command.RUN]
         return [job for job in wanted if not job.is_over][: self.most_running]
 
-    def _others(self, job: Job) -> Claim:
+    def _others(self, job: Generation) -> Claim:
         saved = self.means.saved.size if self.means.saved else 0
         return sum((other.claim for other in self._jobs if other is not job), Claim(saved, saved))
 
@@ -122,17 +122,17 @@ class Scheduler:
         while self._arrivals:
             self._jobs.append(self._arrivals.popleft())
         for job in self._jobs:
-            if job.wish is Wish.CANCEL or job.answer.finish_reason:
+            if job.wish is Command.CANCEL or job.answer.finish_reason:
                 self._end(job)
         self._jobs = [job for job in self._jobs if not job.is_over]
-        if self._awake and not any(job.wish is Wish.RUN for job in self._jobs):
+        if self._awake and not any(job.wish is Command.RUN for job in self._jobs):
             self._awake.close()
             self._awake = None
             self._engine.rest()
 
     def _admit(self) -> None:
         for job in self._jobs:
-            if job.chunk or job.wish is not Wish.RUN or job.is_over:
+            if job.chunk or job.wish is not Command.RUN or job.is_over:
                 continue
             running = self._running()
             if len(running) >= self.most_running or (running and self._is_full):
@@ -145,10 +145,10 @@ class Scheduler:
                         raise
                     self._is_full = True
 
-    def _plan(self, running: list[Job]) -> list[Job]:
+    def _plan(self, running: list[Generation]) -> list[Generation]:
         """Those that are answering come first, and prompts share the rows that are left."""
         answering = [job for job in running if not job.is_reading]
-        tally, rows, planned = Tally(len(answering), len(answering)), 0, list[Job]()
+        tally, rows, planned = PassEstimate(len(answering), len(answering)), 0, list[Generation]()
         for job in answering + [job for job in running if job.is_reading]:
             room = self._engine.backend.most_rows - rows
             if job.is_reading and (room < 1 or any(map(job.waits_for, planned))):
@@ -161,7 +161,7 @@ class Scheduler:
                 rows += len(job.step.ids)
         return planned
 
-    def _advance(self, jobs: list[Job]) -> None:
+    def _advance(self, jobs: list[Generation]) -> None:
         try:
             self._pass(jobs)
         except Exception as error:
@@ -179,16 +179,16 @@ class Scheduler:
                 if not job.answer.finish_reason:
                     self._tell(job)
 
-    def _pass(self, jobs: list[Job]) -> None:
+    def _pass(self, jobs: list[Generation]) -> None:
         engine, owners = self._engine, {job.step: job for job in jobs if job.step}
         reader = next((job for job in jobs if job.is_reading), None)
         is_whole = not reader and not any(step.layer for step in owners)
         profile, before = Profile(), engine.session.delivered.copy()
 
-        def stays(step: Step) -> bool:
+        def stays(step: SequenceStep) -> bool:
             if reader and owners[step] is reader:
                 self._show(reader, engine.session.delivered["remote"] - before["remote"])
-            return owners[step].wish is Wish.RUN
+            return owners[step].wish is Command.RUN
 
         started = time.perf_counter()
         try:
@@ -203,7 +203,7 @@ class Scheduler:
         if owners and is_whole and all(step.logits is not None for step in owners):
             self.means.pace.note_pass(sum(len(step.ids) for step in owners), seconds)
 
-    def _show(self, job: Job, fetched: int, is_over: bool = False) -> None:
+    def _show(self, job: Generation, fetched: int, is_over: bool = False) -> None:
         done, total = job.progress
         label = f"Reading {total:,} token{'s' * (total > 1)}"
         if fetched := fetched + job.answer.stats.bytes["remote"]:
@@ -211,16 +211,16 @@ class Scheduler:
         self._engine.observer.progress(label, total if is_over else done, total)
 
     @contextlib.contextmanager
-    def _isolating(self, job: Job) -> Iterator[None]:
+    def _isolating(self, job: Generation) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._end(job, error)
         except BaseException:
-            job.wish = Wish.CANCEL  # It may have been struck halfway through a token.
+            job.wish = Command.CANCEL  # It may have been struck halfway through a token.
             raise
 
-    def _end(self, job: Job, error: Exception | None = None) -> None:
+    def _end(self, job: Generation, error: Exception | None = None) -> None:
         if job.is_over:
             return
         self._is_full = False
@@ -230,7 +230,7 @@ class Scheduler:
             self._engine.observer.warn(f"A reply's state was not saved ({failure}).")
         self._tell(job)
 
-    def _tell(self, job: Job) -> None:
+    def _tell(self, job: Generation) -> None:
         try:
             job.on_news()
         except Exception as error:

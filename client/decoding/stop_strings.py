@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-class Stops:
+class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self.is_reached = False
         self._stops = stops

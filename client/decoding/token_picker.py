@@ -7,11 +7,11 @@ from deltafin.client.arrays import Array
 from deltafin.client.decoding.answer import Answer, Candidate, FinishReason, Logprob, Piece
 from deltafin.client.decoding.request import Request
 from deltafin.client.decoding.sampling import likeliest, log_probabilities, sample
-from deltafin.client.decoding.stop_strings import Stops
+from deltafin.client.decoding.stop_strings import StopStrings
 from deltafin.client.text.tokenizers.base import Tokenizer
 
 
-class Writer:
+class TokenPicker:
     def __init__(self, request: Request, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
         options = self._options = request.options
         self._seed = secrets.randbits(32) if options.seed is None else int(options.seed)
@@ -22,7 +22,7 @@ class Writer:
         self._stop_ids = stop_ids
         self._parser = request.parser()
         self._guides = [make() for make in request.guides]
-        self._stops = Stops(options.stops)
+        self._stops = StopStrings(options.stops)
         self._budget = options.think_budget
         if not self.room:
             self._finish("length")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from deltafin.client.diagnostics import speeds
-from deltafin.client.diagnostics.bottleneck import Decoding, Limit, find_limit
+from deltafin.client.diagnostics.bottleneck import Bottleneck, MeasuredDecoding, find_limit
 from deltafin.client.machine import describe_machine
 from deltafin.client.model import Model, load_with
 from deltafin.client.observer import Observer
@@ -17,7 +17,7 @@ from deltafin.client.profile import Phase
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.census import Holding, survey
 from deltafin.tiers.drives import volumes
-from deltafin.tiers.drives.drive_set import Drives
+from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
@@ -48,8 +48,8 @@ class Bench:
     drive_speeds: dict[str, float] = field(default_factory=dict)
     drives_together: float | None = None
     model: str | None = None
-    decoding: Decoding | None = None
-    limit: Limit | None = None
+    decoding: MeasuredDecoding | None = None
+    limit: Bottleneck | None = None
     note: str | None = None
     """Why nothing was decoded."""
 
@@ -112,7 +112,7 @@ def _samples(
     """One for each drive or folder that holds weights of the model."""
     places = {origin.name: [Path(origin.name)]} if origin.is_folder else {}
     if holding:
-        drives = Drives(home, is_writer=False)
+        drives = DriveSet(home, is_writer=False)
         drives.look(())
         for drive in drives.all:
             if drive.is_up:
@@ -136,7 +136,7 @@ def _measure_drives(bench: Bench, samples: list[speeds.Sample]) -> None:
     bench.drives_together = max(together, bench.drives_together or 0, *known.values()) or None
 
 
-def _decode(model: Model, wanted: int | None, observer: Observer) -> Decoding:
+def _decode(model: Model, wanted: int | None, observer: Observer) -> MeasuredDecoding:
     """The first tokens fill the cache, and do not count."""
     total, count = Counter[str](), 0
     with contextlib.closing(_costs(model)) as costs:
@@ -157,7 +157,7 @@ def _decode(model: Model, wanted: int | None, observer: Observer) -> Decoding:
         raise ModelError("This model ends every text at once, so its decoding cannot be timed.")
     sizes = {tier: total[tier] // count for tier in ("memory", "drive", "remote")}
     elapsed = total["microseconds"]
-    return Decoding(count, count * 1e6 / elapsed, sizes, total["waiting"] / elapsed)
+    return MeasuredDecoding(count, count * 1e6 / elapsed, sizes, total["waiting"] / elapsed)
 
 
 def _costs(model: Model) -> Generator[Counter[str]]:

@@ -14,7 +14,7 @@ NEAR = 0.6
 
 
 @dataclass(frozen=True)
-class Decoding:
+class MeasuredDecoding:
     tokens: int
     tokens_per_s: float
     bytes_per_token: Mapping[str, int]
@@ -24,7 +24,7 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Limit:
+class Bottleneck:
     tokens_per_s: float
     set_by: Literal["drive", "memory"]
     share: float
@@ -33,7 +33,9 @@ class Limit:
     sentence: str
 
 
-def find_limit(decoding: Decoding, name: str, drives: float | None, memory: float) -> Limit:
+def find_limit(
+    decoding: MeasuredDecoding, name: str, drives: float | None, memory: float
+) -> Bottleneck:
     """A token takes at least as long as its reads, and as its weights' way through memory.
 
     `drives` and `memory` are bytes a second. Without drives, the weights are another machine's.
@@ -42,7 +44,7 @@ def find_limit(decoding: Decoding, name: str, drives: float | None, memory: floa
     drive_s, memory_s = sizes["drive"] / drives if drives else 0.0, sum(sizes.values()) / memory
     rate = 1 / max(drive_s, memory_s)
     share, is_waiting = decoding.tokens_per_s / rate, decoding.waiting >= NOTICEABLE
-    limit = partial(Limit, rate, "drive" if drive_s > memory_s else "memory", share)
+    limit = partial(Bottleneck, rate, "drive" if drive_s > memory_s else "memory", share)
     if is_waiting and not drives and sizes["drive"] + sizes["remote"]:
         said = "The network limits it: the weights come from another machine"
         return limit("network", f"{said}, and more memory here would keep more of them.")

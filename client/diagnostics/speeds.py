@@ -15,7 +15,7 @@ from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.memory import huge_pages
 from deltafin.tiers.sizes import GIB, MIB
 from deltafin.tiers.system.direct_io import DirectFile
-from deltafin.tiers.system.hung_calls import Guard, start
+from deltafin.tiers.system.hung_calls import HungCallGuard, start
 from deltafin.tiers.system.machine import read_memory, usable_cores
 
 BLOCK = 16 * MIB
@@ -36,7 +36,7 @@ class Sample:
 def sample_of(name: str, folders: Sequence[Path]) -> Sample:
     """In random order, and none twice until all were read, so that no cache on the way helps."""
     found = itertools.chain.from_iterable(map(_weight_files, folders))
-    files = Guard(f"The drive {name}").each(itertools.islice(found, MOST_FILES))
+    files = HungCallGuard(f"The drive {name}").each(itertools.islice(found, MOST_FILES))
     blocks = [
         (path, at, min(BLOCK, size - at)) for path, size in files for at in range(0, size, BLOCK)
     ]
@@ -57,7 +57,7 @@ def read_speed(samples: Sequence[Sample], seconds: float) -> float:
     """Bytes a second of direct reads from all these drives at once. It writes nothing."""
     started, readers = time.perf_counter(), []
     for sample in samples:
-        guard, blocks = Guard(f"The drive {sample.name}"), itertools.cycle(sample.blocks)
+        guard, blocks = HungCallGuard(f"The drive {sample.name}"), itertools.cycle(sample.blocks)
         read = partial(_read_until, blocks, started + seconds)
         readers += [(guard, start(read)) for _ in range(READERS)]
     return sum(guard.result(reader) for guard, reader in readers) / (time.perf_counter() - started)

@@ -10,22 +10,22 @@ from pathlib import Path
 
 from deltafin.client.control.jobs import open_request
 from deltafin.client.control.service_files import PROXIES
-from deltafin.client.control.store_status import Lookout
+from deltafin.client.control.store_status import StatusReader
 from deltafin.client.diagnostics.finding import NETWORK, Finding, from_sentence
 from deltafin.daemon.settings import Settings, daemon_environment
 from deltafin.tiers.drives import volumes
-from deltafin.tiers.drives.drive_set import Drives
+from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.origin import ALIASES, REVISIONS, Origin, short_name
-from deltafin.tiers.remote.hub import Repo
+from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile
 from deltafin.tiers.system.files import PARTIAL
 
 
 def check_direct_io(settings: Settings, scratch: Path) -> Iterator[Finding]:
-    drives = Drives(settings.home, is_writer=False)
+    drives = DriveSet(settings.home, is_writer=False)
     drives.look()
     usable = [drive for drive in drives.all if drive.state == "ok"]
     if not usable:
@@ -55,7 +55,7 @@ def _try_direct(name: str, folder: Path) -> Finding:
 
 
 def check_drives(settings: Settings, scratch: Path) -> Iterator[Finding]:
-    found = Lookout(settings.home.root).look()  # It also has the daemon's view of each drive.
+    found = StatusReader(settings.home.root).look()  # It also has the daemon's view of each drive.
     for drive in found.drives or []:
         if drive.problem:
             is_readable = drive.state in ("read-only", "full", "draining")
@@ -84,12 +84,12 @@ def _try_hub(settings: Settings) -> Finding:
     origin = Origin(ALIASES["granite"]) if origin.is_folder else origin
     hub, revision = open_request(settings, origin).hub, REVISIONS.get(origin.name)
     files = ["model.safetensors", "model.safetensors.index.json"]
-    models = Models(settings.home.models)
+    models = Registry(settings.home.models)
     with contextlib.suppress(StoreError):  # The check of the drives reports it.
         if manifest := models.find(origin.name):
             revision, files = manifest.revision, models.catalog(manifest).files[:1]
     started = time.monotonic()
-    repo = Repo(origin.name, revision or Repo(origin.name, "main", hub).commit(), hub)
+    repo = HubRepo(origin.name, revision or HubRepo(origin.name, "main", hub).commit(), hub)
     # Weights come from another host than small files do, which a firewall may block alone.
     file = next((file for file in files if repo.size(file)), None)
     name = short_name(origin.name)

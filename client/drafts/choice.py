@@ -16,7 +16,7 @@ import msgspec
 from deltafin.client.drafts import download, dspark
 from deltafin.client.drafts.cross_tokenizer import TextDrafter, spell_alike
 from deltafin.client.drafts.dense import MODULES, DenseModel, dense_frame
-from deltafin.client.drafts.download import Found
+from deltafin.client.drafts.download import DraftFiles
 from deltafin.client.drafts.drafter import Drafter
 from deltafin.client.drafts.moe import MixtureModel
 from deltafin.client.drafts.ngram import NgramDrafter, RepeatsFirst
@@ -25,7 +25,7 @@ from deltafin.client.engine.engine import Engine
 from deltafin.client.families import FAMILIES
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.origin import ALIASES, Origin, find_origin, short_name
 from deltafin.tiers.sizes import format_size
 
@@ -77,7 +77,7 @@ def _named(draft: str, engine: Engine) -> Loader:
             raise ModelError("kimi-k3 is far too large to draft: name a small model.")
         # One that the store has needs no network.
         if origin.name in ALIASES.values() or (
-            not origin.is_folder and Models(settings.home.models).find(origin.name)
+            not origin.is_folder and Registry(settings.home.models).find(origin.name)
         ):
             return functools.partial(_load_mixture, origin, engine)
         return _plan(download.find(origin, settings), engine)
@@ -85,7 +85,7 @@ def _named(draft: str, engine: Engine) -> Loader:
         raise _Refused(f"--draft: {error}") from error
 
 
-def _plan(found: Found, engine: Engine) -> Loader:
+def _plan(found: DraftFiles, engine: Engine) -> Loader:
     """Everything that can be checked before a download."""
     kind = str(found.config.get("model_type"))
     if kind not in (*MODULES, *FAMILIES, dspark.MODEL_TYPE):
@@ -107,7 +107,7 @@ def _plan(found: Found, engine: Engine) -> Loader:
     return functools.partial(_load_dense, found, frame, size, engine)
 
 
-def _plan_dspark(found: Found, engine: Engine) -> Loader:
+def _plan_dspark(found: DraftFiles, engine: Engine) -> Loader:
     with _understanding(found):
         config = msgspec.convert(found.config, dspark.Config)
     network = engine.network
@@ -122,7 +122,7 @@ def _plan_dspark(found: Found, engine: Engine) -> Loader:
     return functools.partial(_load_dspark, found, config, engine)
 
 
-def _load_dspark(found: Found, config: dspark.Config, engine: Engine) -> Drafter:
+def _load_dspark(found: DraftFiles, config: dspark.Config, engine: Engine) -> Drafter:
     # Its embedding stays in the file, if that has one.
     unread = 2 * config.vocab_size * config.hidden_size
     in_bf16 = sum(2 * math.prod(shape) for shape in config.shapes().values())
@@ -136,7 +136,7 @@ def _load_dspark(found: Found, config: dspark.Config, engine: Engine) -> Drafter
     return drafter
 
 
-def _load_dense(found: Found, frame: Any, size: int, engine: Engine) -> Drafter:
+def _load_dense(found: DraftFiles, frame: Any, size: int, engine: Engine) -> Drafter:
     with _holding(found, size, engine) as folder:
         return _drafter(DenseModel(frame, folder, engine.backend), found.name, size, engine)
 
@@ -159,14 +159,14 @@ def _drafter(model: SmallModel, name: str, size: int, engine: Engine) -> Drafter
 
 
 @contextlib.contextmanager
-def _holding(found: Found, size: int, engine: Engine) -> Iterator[Path]:
+def _holding(found: DraftFiles, size: int, engine: Engine) -> Iterator[Path]:
     """Memory comes first, so that what cannot fit is not downloaded."""
     with engine.allowance.holding(size):
         yield download.fetch(found, engine.session.settings, engine.observer)
 
 
 @contextlib.contextmanager
-def _understanding(found: Found) -> Iterator[None]:
+def _understanding(found: DraftFiles) -> Iterator[None]:
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from deltafin.client.drafts.drafter import Guess
+from deltafin.client.drafts.drafter import DraftToken
 from deltafin.client.drafts.small_model import (
     MOST_STEPS,
     Reader,
@@ -20,7 +20,7 @@ from deltafin.client.drafts.small_model import (
     likeliest,
     window_of,
 )
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.kernels.kv_cache import KVCache
 from deltafin.client.text.tokenizers.base import Tokenizer
 
 BROKEN = "\ufffd"
@@ -89,7 +89,7 @@ class TextDrafter:
 
 
 class _Translating:
-    histories: Sequence[History] = ()
+    histories: Sequence[KVCache] = ()
 
     def __init__(self, drafter: TextDrafter) -> None:
         self._drafter = drafter
@@ -101,7 +101,7 @@ class _Translating:
     def observe(self, residuals: object) -> None:
         pass
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         if not self._known and len(seen := self._seen(ids)) > 2:
             # Not lazily, or the prompt's time would be taken for what every guess costs.
             self._reader.logits(seen[:-2])
@@ -120,7 +120,7 @@ class _Translating:
             self._text = self._text[-max(1, len(self._text) * window // (2 * len(seen))) :]
         return [token for token in seen if token < model.vocabulary]
 
-    def _translate(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def _translate(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         main, seen = self._drafter.main, self._seen(ids)
         # Ids that hold a part of a character are given already, and the draft must agree.
         given = list(ids[self._known :])
@@ -141,7 +141,7 @@ class _Translating:
                     break
                 given.append(token)
                 chances = [chance for start, chance in starts if done <= start < end]
-                yield Guess(token, MOST_CHANCE * math.prod(chances))
+                yield DraftToken(token, MOST_CHANCE * math.prod(chances))
                 done = max(done, end)
 
     def _write(self, seen: list[int]) -> Iterator[tuple[str, float | None]]:

@@ -12,11 +12,17 @@ from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
 
 from deltafin.client.arrays import Array
-from deltafin.client.drafts.resident import Matrix, attend, extend, load_tensors, new_history
+from deltafin.client.drafts.resident import (
+    ResidentMatrix,
+    attend,
+    extend,
+    load_tensors,
+    new_history,
+)
 from deltafin.client.families.configs import with_rotary_keys
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.backend import Backend
-from deltafin.client.kernels.kv_cache import Cache, History
+from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.catalog.layouts.layout import count
 
@@ -44,15 +50,17 @@ class DenseModel:
         tensors = load_tensors(folder, {name: array.shape for name, array in initial.items()})
         frame.load_weights(list(tensors.items()))
         self.footprint = _footprint(frame)
-        self._embedding = Matrix(backend, frame.model.embed_tokens.weight)
+        self._embedding = ResidentMatrix(backend, frame.model.embed_tokens.weight)
         self._head = (
-            Matrix(backend, frame.lm_head.weight) if "lm_head" in frame else self._embedding
+            ResidentMatrix(backend, frame.lm_head.weight) if "lm_head" in frame else self._embedding
         )
         for layer in frame.layers:
             for block in (layer.self_attn, layer.mlp):
                 for name, module in block.children().items():
                     if isinstance(module, Linear):
-                        setattr(block, name, Matrix(backend, module.weight, module.get("bias")))
+                        setattr(
+                            block, name, ResidentMatrix(backend, module.weight, module.get("bias"))
+                        )
             layer.self_attn = _Attention(layer.self_attn, backend)
 
     def make_cache(self) -> list[Cache]:
@@ -77,7 +85,7 @@ class _Attention:
     def __init__(self, stock: Any, backend: Backend) -> None:
         self._stock, self._backend = stock, backend
 
-    def __call__(self, x: mx.array, mask: None, history: History) -> mx.array:
+    def __call__(self, x: mx.array, mask: None, history: KVCache) -> mx.array:
         stock, backend, rows = self._stock, self._backend, x.shape[1]
         q = stock.q_proj(x).reshape(rows, stock.n_heads, -1)
         k, v = (p(x).reshape(rows, stock.n_kv_heads, -1) for p in (stock.k_proj, stock.v_proj))

@@ -15,7 +15,7 @@ from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.installed.registry import SMALL_FILES, parse_config
 from deltafin.tiers.names.origin import Hub, Origin
-from deltafin.tiers.remote.hub import Repo
+from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sizes import MIB, format_size
 from deltafin.tiers.system.files import PARTIAL, atomic_file, private_folder, sync, sync_folder
 from deltafin.tiers.system.locks import try_lock
@@ -28,11 +28,11 @@ LOCK_WAIT_S = 0.5
 
 
 @dataclass(frozen=True)
-class Found:
+class DraftFiles:
     """A checkpoint whose weights are not yet read."""
 
     name: str
-    source: Folder | Repo
+    source: Folder | HubRepo
     config: dict[str, Any]
 
     def shards(self) -> dict[str, int]:
@@ -47,21 +47,21 @@ class Found:
         return sizes
 
 
-def find(origin: Origin, settings: Settings) -> Found:
+def find(origin: Origin, settings: Settings) -> DraftFiles:
     """The network is asked only for a repo of which there is no copy."""
     name = origin.name
-    source: Folder | Repo
+    source: Folder | HubRepo
     if folder := Path(name) if origin.is_folder else _copy_of(name, settings):
         source = Folder(folder)
     else:
         hub = Hub(settings.endpoint, hub_token())
-        source = Repo(name, REVISIONS.get(name) or Repo(name, "main", hub).commit(), hub)
+        source = HubRepo(name, REVISIONS.get(name) or HubRepo(name, "main", hub).commit(), hub)
     if (data := source.small_file("config.json")) is None:
         raise ModelError(f"{name} has no config.json: name the folder that holds the checkpoint.")
-    return Found(name, source, parse_config(data, f"config.json in {name}"))
+    return DraftFiles(name, source, parse_config(data, f"config.json in {name}"))
 
 
-def fetch(found: Found, settings: Settings, observer: Observer) -> Path:
+def fetch(found: DraftFiles, settings: Settings, observer: Observer) -> Path:
     """The checkpoint's folder. A download that was cut short goes on where it stopped."""
     repo = found.source
     if isinstance(repo, Folder):
@@ -106,7 +106,7 @@ def _copy_of(repo: str, settings: Settings) -> Path | None:
     return folder.path if has_weights and has_text else None
 
 
-def _download(repo: Repo, shards: dict[str, int], target: Path, observer: Observer) -> None:
+def _download(repo: HubRepo, shards: dict[str, int], target: Path, observer: Observer) -> None:
     staging = target.with_name(f"{target.name}@{repo.revision}{PARTIAL}")
     for older in set(target.parent.glob(f"{target.name}@*{PARTIAL}")) - {staging}:
         shutil.rmtree(older)
@@ -139,7 +139,7 @@ def _download(repo: Repo, shards: dict[str, int], target: Path, observer: Observ
 
 
 def _download_shard(
-    repo: Repo, shard: str, size: int, path: Path, step: Callable[[int], None]
+    repo: HubRepo, shard: str, size: int, path: Path, step: Callable[[int], None]
 ) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:

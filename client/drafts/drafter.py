@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.kernels.kv_cache import KVCache
 
 if TYPE_CHECKING:
     import mlx.core as mx
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     chance: float = 0.5
     """That it is right if those before it were. It is corrected by what is measured."""
@@ -24,14 +24,14 @@ class Guess(NamedTuple):
 class Drafting(Protocol):
     """A drafter's state for one request."""
 
-    histories: Sequence[History]
+    histories: Sequence[KVCache]
     """Whatever `observe` extends by a position for each row. It is saved and restored with the
     main model's state, whose rows are then not observed again."""
 
     def observe(self, residuals: Sequence["mx.array"]) -> None:
         """Takes the next accepted rows: [rows, hidden] after each of the drafter's `taps`."""
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         """The tokens that may follow `ids`, each computed only when it is asked for.
 
         `ids` is the prompt and the answer so far, and only ever grows. The main model has yet

@@ -14,13 +14,19 @@ import msgspec
 import numpy as np
 from mlx_lm.models.rope_utils import initialize_rope
 
-from deltafin.client.drafts.drafter import Guess
-from deltafin.client.drafts.resident import Matrix, attend, extend, load_tensors, new_history
+from deltafin.client.drafts.drafter import DraftToken
+from deltafin.client.drafts.resident import (
+    ResidentMatrix,
+    attend,
+    extend,
+    load_tensors,
+    new_history,
+)
 from deltafin.client.drafts.small_model import likeliest
 from deltafin.client.engine.engine import Engine
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.backend import Activation
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.kernels.kv_cache import KVCache
 
 MODEL_TYPE = "k3_dspark"
 BLOCK = 7
@@ -111,7 +117,7 @@ class DSpark:
         )
         self._tensors = tensors = load_tensors(folder, config.shapes())
         self._matrices = {
-            name.removesuffix(".weight"): Matrix(
+            name.removesuffix(".weight"): ResidentMatrix(
                 self.backend, tensor, tensors.get(name.replace(".weight", ".bias"))
             )
             for name, tensor in tensors.items()
@@ -131,14 +137,14 @@ class DSpark:
         self._tensors.clear()
         self._matrices.clear()
 
-    def remember(self, residuals: Sequence[mx.array], histories: Sequence[History]) -> None:
+    def remember(self, residuals: Sequence[mx.array], histories: Sequence[KVCache]) -> None:
         joined = mx.concatenate(list(residuals), axis=-1)
         context = self._norm("context_norm", self._matrices["context_proj"](joined))
         for number, history in enumerate(histories):
             # Evaluated, or a prompt's every residual would be held until the first draft.
             mx.eval(self._cache(f"layers.{number}.self_attn", context, history))
 
-    def block(self, newest: int, histories: Sequence[History]) -> mx.array:
+    def block(self, newest: int, histories: Sequence[KVCache]) -> mx.array:
         """The final hidden states [BLOCK, hidden] of the positions after the histories."""
         ids = mx.array([[newest] + [self.config.mask_token_id] * (BLOCK - 1)])
         x = self._network.embed(ids)[0]
@@ -154,7 +160,7 @@ class DSpark:
             mx.eval(x)
         return self._norm("final_norm", x)
 
-    def guesses(self, newest: int, histories: Sequence[History]) -> Iterator[Guess]:
+    def guesses(self, newest: int, histories: Sequence[KVCache]) -> Iterator[DraftToken]:
         hidden, matrices = self.block(newest, histories), self._matrices
         # All rows at once, since each call reads the main model's whole head.
         logits, token = np.array(self._network.head(hidden[None]))[0], newest
@@ -163,9 +169,9 @@ class DSpark:
             bias = np.array(matrices["markov_head.markov_w2"](previous))[0]
             token = likeliest(logits[row] + bias).token
             both = mx.concatenate([hidden[row : row + 1], previous], axis=-1)
-            yield Guess(token, float(mx.sigmoid(matrices["confidence_head.proj"](both))[0, 0]))
+            yield DraftToken(token, float(mx.sigmoid(matrices["confidence_head.proj"](both))[0, 0]))
 
-    def _attention(self, name: str, x: mx.array, history: History) -> mx.array:
+    def _attention(self, name: str, x: mx.array, history: KVCache) -> mx.array:
         """In the absorbed form, which never expands the cache."""
         config, matrices = self.config, self._matrices
         heads, plain, width = (
@@ -185,7 +191,7 @@ class DSpark:
         values = mixed.reshape(heads, BLOCK, width) @ expand[:, plain:].swapaxes(1, 2)
         return matrices[f"{name}.o_proj"](values.swapaxes(0, 1).reshape(BLOCK, -1))
 
-    def _cache(self, name: str, x: mx.array, history: History) -> Any:
+    def _cache(self, name: str, x: mx.array, history: KVCache) -> Any:
         """Adds the rows to the history, and gives all of it as [1, positions, latent + rotary]."""
         both, width = self._matrices[f"{name}.kv_a_proj_with_mqa"](x), self.config.kv_lora_rank
         latent = self._norm(f"{name}.kv_a_layernorm", both[:, :width])
@@ -199,14 +205,14 @@ class DSpark:
 class _Drafting:
     def __init__(self, dspark: DSpark) -> None:
         self._dspark = dspark
-        self.histories: Sequence[History] = [
+        self.histories: Sequence[KVCache] = [
             new_history(dspark.backend) for _ in range(dspark.config.num_hidden_layers)
         ]
 
     def observe(self, residuals: Sequence[mx.array]) -> None:
         self._dspark.remember(residuals, self.histories)
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         # After ids that were forced, the main model has more than the newest yet to see.
         if self.histories[0].offset == len(ids) - 1:
             yield from self._dspark.guesses(ids[-1], self.histories)

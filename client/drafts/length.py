@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from deltafin.client.drafts.drafter import Guess
+from deltafin.client.drafts.drafter import DraftToken
 
 MOST_DRAFTS = 15
 FIRST_ROW_COST = 0.35
@@ -26,7 +26,7 @@ PROBING = 0.02
 
 
 @dataclass
-class Tally:
+class PassEstimate:
     """A pass that is being planned."""
 
     rows: int
@@ -38,12 +38,12 @@ class Tally:
 @dataclass
 class Draft:
     ids: list[int] = field(default_factory=list)
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
     """These may go one beyond `ids`. The pass then tells for nothing whether that was right."""
 
 
 @dataclass
-class _Record:
+class _Acceptance:
     right: float = 0.0
     trials: float = 0.0
     trust: float = BELIEF
@@ -56,14 +56,14 @@ class _Record:
         return (self.right + self.trust * belief) / (self.trials + self.trust)
 
 
-class Pace:
+class DraftLength:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.row_cost = FIRST_ROW_COST
         """What each further row adds to a pass."""
         self._clock = clock
-        self._by_tenth: dict[int, _Record] = defaultdict(_Record)
+        self._by_tenth: dict[int, _Acceptance] = defaultdict(_Acceptance)
         # These two are for a draft's first guess, and for its later ones.
-        self._records = _Record(), _Record()
+        self._records = _Acceptance(), _Acceptance()
         self._guess_s: dict[bool, float] = {}
         self._credit_s = 0.0
         self._pass_s = math.inf
@@ -71,7 +71,7 @@ class Pace:
         self._passes: deque[tuple[int, float]] = deque(maxlen=4)
         self._costs = deque([FIRST_ROW_COST], maxlen=21)
 
-    def draft(self, guesses: Iterator[Guess], most: int, tally: Tally) -> Draft:
+    def draft(self, guesses: Iterator[DraftToken], most: int, tally: PassEstimate) -> Draft:
         """Takes as many guesses as pay, up to `most`, and adds them to the tally."""
         draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
         # Short while a row's cost is little more than a belief.
@@ -119,7 +119,9 @@ class Pace:
     def _cost(self, rows: int) -> float:
         return 1 + self.row_cost * (rows - 1)
 
-    def _ask(self, guesses: Iterator[Guess], is_later: bool, worth: float) -> Guess | None:
+    def _ask(
+        self, guesses: Iterator[DraftToken], is_later: bool, worth: float
+    ) -> DraftToken | None:
         """`worth` is what a right guess would save."""
         usual_s = self._guess_s.get(is_later, 0.0)
         gain_s = (worth * self._records[is_later].chance(0.5) - self.row_cost) * self._pass_s
@@ -142,5 +144,5 @@ def _row_cost(short: tuple[int, float], long: tuple[int, float]) -> float:
     return row_s / one_s if one_s > 0 else 1.0
 
 
-def _tenth(guess: Guess) -> int:
+def _tenth(guess: DraftToken) -> int:
     return int(10 * guess.chance)

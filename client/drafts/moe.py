@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from deltafin.client.arrays import Array
 from deltafin.client.drafts.small_model import CHUNK
 from deltafin.client.engine.engine import Engine, checked_logits
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Profile
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.names.origin import Origin, short_name
 from deltafin.tiers.sizes import format_size
@@ -26,7 +26,7 @@ class MixtureModel:
         )
         observer = _Aside(main.observer)
         with contextlib.ExitStack() as stack:
-            session = Session(settings, origin, observer)
+            session = StoreClient(settings, origin, observer)
             stack.callback(session.close)
             if absent := _absent(session):
                 main.observer.inform(
@@ -48,7 +48,7 @@ class MixtureModel:
     def run(
         self, ids: Sequence[int], caches: list[Cache], scored: int
     ) -> tuple[Array, list[Cache]]:
-        step = Step(ids, caches, scored)
+        step = SequenceStep(ids, caches, scored)
         self._engine.run([step], Profile())
         self._engine.rest()
         return checked_logits(step), step.state_after(len(ids))
@@ -57,7 +57,7 @@ class MixtureModel:
         self._engine.session.close()
 
 
-def _absent(session: Session) -> int:
+def _absent(session: StoreClient) -> int:
     model, catalog = session.model, session.catalog
     largest = int(catalog.sizes[catalog.of_kind(Kind.EXPERT)].max())
     spine = sum(session.sizes[unit] for unit in model.absent_spine)

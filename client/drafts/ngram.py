@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from deltafin.client.drafts.drafter import Drafter, Drafting, Guess
+from deltafin.client.drafts.drafter import Drafter, Drafting, DraftToken
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.kernels.kv_cache import KVCache
 
 LENGTHS = 1, 2, 3, 4, 6, 9, 16
 CHANCES = 0.15, 0.25, 0.45, 0.55, 0.75, 0.85, 0.95
@@ -29,7 +29,7 @@ class NgramDrafter:
 
 
 class _Lookup:
-    histories: Sequence[History] = ()
+    histories: Sequence[KVCache] = ()
 
     def __init__(self) -> None:
         self._ids = np.empty(0, np.int32)
@@ -37,7 +37,7 @@ class _Lookup:
     def observe(self, residuals: object) -> None:
         pass
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         known = self._ids = np.append(self._ids, np.array(ids[len(self._ids) :], np.int32))
         ends, length = np.flatnonzero(known[:-1] == known[-1]), 1
         if not len(ends):
@@ -49,7 +49,7 @@ class _Lookup:
             ends, length = longer, length + 1
         # A match that runs into the end of the text is a repetition, and goes round.
         for token in itertools.cycle(known[ends[-1] + 1 :]):
-            yield Guess(int(token), CHANCES[bisect.bisect_right(LENGTHS, length) - 1])
+            yield DraftToken(int(token), CHANCES[bisect.bisect_right(LENGTHS, length) - 1])
             length += 1
 
 
@@ -77,7 +77,7 @@ class _Both:
     def observe(self, residuals: Sequence["mx.array"]) -> None:
         self._other.observe(residuals)
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         repeats = self._repeats.guesses(ids)
         if (first := next(repeats, None)) and first.chance >= SURE:
             return itertools.chain([first], repeats)

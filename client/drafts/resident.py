@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.arrays import Slot
+from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels.backend import Backend, Rows, Weight, row_slices, to_numpy
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.kernels.kv_cache import KVCache
 from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folders.folder import Folder
@@ -37,7 +37,7 @@ def load_tensors(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
     return {name: tensors[name] for name in shapes}
 
 
-class Matrix:
+class ResidentMatrix:
     """Stands in for a linear layer or an embedding, with float32 activations."""
 
     def __init__(self, backend: Backend, weight: mx.array, bias: mx.array | None = None) -> None:
@@ -45,7 +45,7 @@ class Matrix:
         self._rows: list[Rows] = []
         if backend.name == "native":
             data = to_numpy(weight)
-            self._rows = [Rows(0, Weight(data), Slot(data))]
+            self._rows = [Rows(0, Weight(data), MappedSlot(data))]
 
     def __call__(self, x: mx.array) -> mx.array:
         y = self._backend.linear(x, self._rows, len(self._weight)) if self._rows else self._mlx(x)
@@ -65,12 +65,12 @@ class Matrix:
         return mx.concatenate(parts, axis=-1)
 
 
-def new_history(backend: Backend) -> History:
-    return History() if backend.name == "native" else History(mx.zeros)
+def new_history(backend: Backend) -> KVCache:
+    return KVCache() if backend.name == "native" else KVCache(mx.zeros)
 
 
-def extend(backend: Backend, history: History, *arrays: mx.array) -> list[Any]:
-    """`History.extend`, wherever the back end keeps its histories."""
+def extend(backend: Backend, history: KVCache, *arrays: mx.array) -> list[Any]:
+    """`KVCache.extend`, wherever the back end keeps its histories."""
     if backend.name == "native":
         return history.extend(*map(np.asarray, arrays))
     return history.extend(*arrays)

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 
 from deltafin.client.arrays import Array, shared_length
-from deltafin.client.drafts.drafter import Guess
+from deltafin.client.drafts.drafter import DraftToken
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.kv_cache import Cache, History
+from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.tiers.errors import ModelError
 
@@ -50,11 +50,11 @@ def footprint_of(model: SmallModel) -> Footprint:
     return Footprint(state=size // 2, per_position=0, per_row=0)  # `working` counts it twice.
 
 
-def likeliest(logits: Array) -> Guess:
+def likeliest(logits: Array) -> DraftToken:
     token = int(logits.argmax())
     if not np.isfinite(logits[token]):
         raise ModelError("its weights are damaged, since it computed NaN")
-    return Guess(token, float(1 / np.exp(logits - logits[token]).sum()))
+    return DraftToken(token, float(1 / np.exp(logits - logits[token]).sum()))
 
 
 class Reader:
@@ -83,9 +83,9 @@ class Reader:
         states = self._states
         while states and states[-1][0] > most:
             _, caches = states.pop()
-            if all(isinstance(cache, History) for cache in caches):
+            if all(isinstance(cache, KVCache) for cache in caches):
                 states.clear()
-                return most, [cache.cut(most) for cache in caches if isinstance(cache, History)]
+                return most, [cache.cut(most) for cache in caches if isinstance(cache, KVCache)]
         return states[-1] if states else (0, self._model.make_cache())
 
 
@@ -105,7 +105,7 @@ class ModelDrafter:
 
 
 class _Following:
-    histories: Sequence[History] = ()
+    histories: Sequence[KVCache] = ()
 
     def __init__(self, model: SmallModel) -> None:
         self._model = model
@@ -115,7 +115,7 @@ class _Following:
     def observe(self, residuals: object) -> None:
         pass
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         if self._start is None and len(seen := self._seen(ids)) > 1:
             # Not lazily, or the prompt's time would be taken for what every guess costs.
             self._reader.logits(seen[:-1])
@@ -127,7 +127,7 @@ class _Following:
             self._start = len(ids) - window // 2
         return [token for token in ids[self._start :] if token < self._model.vocabulary]
 
-    def _continue(self, ids: Sequence[int]) -> Iterator[Guess]:
+    def _continue(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         seen = self._seen(ids)
         for _ in range(MOST_STEPS if seen else 0):
             guess = likeliest(self._reader.logits(seen)[0])

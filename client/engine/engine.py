@@ -12,19 +12,19 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.context import Parts
-from deltafin.client.blocks.routers import Routing
-from deltafin.client.engine.memory_plan import Allowance
-from deltafin.client.engine.sweep import Stays, Step, sweep
+from deltafin.client.blocks.routers import Routers
+from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.engine.memory_plan import MemoryPlan
+from deltafin.client.engine.sweep import SequenceStep, Stays, sweep
 from deltafin.client.families import FAMILIES
 from deltafin.client.kernels.backend import to_mlx
 from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase, Profile
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.client.text.tokenizers.base import load_tokenizer
-from deltafin.client.weights.access import lender_for
+from deltafin.client.weights.access import access_for
 from deltafin.client.weights.weights import Weights
 from deltafin.tiers.catalog.quantized import affine_groupings
 from deltafin.tiers.catalog.units import Kind
@@ -35,7 +35,7 @@ from deltafin.tiers.sizes import format_size
 
 
 class Engine:
-    def __init__(self, session: Session, observer: Observer) -> None:
+    def __init__(self, session: StoreClient, observer: Observer) -> None:
         self.session = session
         self.observer = observer
         self.weights = Weights(session)
@@ -58,8 +58,8 @@ class Engine:
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
         if choice.maps_writable:
             session.map_writable()
-        self.weights.lender = lender = lender_for(session, choice)
-        self.parts = Parts(self.weights, backend)
+        self.weights.lender = lender = access_for(session, choice)
+        self.parts = Runtime(self.weights, backend)
         with mx.stream(backend.device):
             try:
                 stock = family.stock(config)
@@ -69,7 +69,7 @@ class Engine:
                     f"The model's config.json is incomplete or unsupported ({error}): "
                     "use the original checkpoint."
                 ) from error
-            self.allowance = Allowance(
+            self.allowance = MemoryPlan(
                 session, footprint, choice.working_set, observer, lender.keep
             )
             observer.inform(f"Memory: {self.allowance.describe()}.")
@@ -86,7 +86,9 @@ class Engine:
         found += [str(Install(self.session.folder).terms.mends)]
         return found + (self.parts.pool.shapers if self.parts.pool else [])
 
-    def run(self, steps: Sequence[Step], profile: Profile, stays: Stays = lambda _: True) -> None:
+    def run(
+        self, steps: Sequence[SequenceStep], profile: Profile, stays: Stays = lambda _: True
+    ) -> None:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
         with self.reading(profile):
             sweep(self.network, self.parts, steps, stays)
@@ -100,7 +102,7 @@ class Engine:
         on_routes: Callable[[int, Array], None] | None = None,
     ) -> Array | None:
         """A pass for one sequence, which advances `state` and gives the last row's logits."""
-        step = Step(ids, state, scored=int(logits))
+        step = SequenceStep(ids, state, scored=int(logits))
         self.run([step], profile)
         state[:] = step.state_after(len(ids))
         routes = step.routes()
@@ -144,7 +146,7 @@ class Engine:
     def keep_only_products(self) -> None:
         """For a pool's worker: the resident tensors and the state make way for the cache."""
         del self.network
-        self.parts.routing = Routing(self.session, self.weights.lender)
+        self.parts.routing = Routers(self.session, self.weights.lender)
         gc.collect()  # The layers' modules refer to each other.
         mx.clear_cache()
         self.allowance.shed()
@@ -179,7 +181,7 @@ class Engine:
         return step
 
 
-def checked_logits(step: Step) -> Array:
+def checked_logits(step: SequenceStep) -> Array:
     assert step.logits is not None
     if np.isnan(step.logits).any():
         raise ModelError("The model computed NaN, so its weights are damaged: replace them.")

@@ -7,8 +7,8 @@ import psutil
 
 from deltafin.client.footprint import ALONE, Claim, Footprint
 from deltafin.client.observer import Observer
-from deltafin.client.store.client import Session
-from deltafin.client.weights.device_cache import Keep
+from deltafin.client.store.client import StoreClient
+from deltafin.client.weights.device_cache import DeviceCache
 from deltafin.client.weights.weights import SLOTS_PER_STEP
 from deltafin.daemon.protocol import Plan
 from deltafin.tiers.catalog.quantized import resident_bytes
@@ -36,16 +36,16 @@ def gpu_room(memory: int, state: int, slot_size: int) -> int:
     return max(0, memory - max(GIB, memory // 10) - state - TRANSFERS * slot_size)
 
 
-class Allowance:
+class MemoryPlan:
     """Grows when a request needs more, and the daemon's cache makes way."""
 
     def __init__(
         self,
-        session: Session,
+        session: StoreClient,
         footprint: Footprint,
         device: int | None,
         observer: Observer,
-        keep: Keep | None = None,
+        keep: DeviceCache | None = None,
     ) -> None:
         """`device` is Metal's working set, and `keep` is for a GPU with memory of its own."""
         if keep is None and session.settings.gpu_memory is not None:
@@ -148,7 +148,7 @@ class Allowance:
             working = footprint.working(later, 1) + beside.size
             self._grow(working, f"{later:,} tokens of context", in_use)
 
-    def _describe_gpu(self, keep: Keep) -> str:
+    def _describe_gpu(self, keep: DeviceCache) -> str:
         setting, (spine, experts) = self._session.settings.gpu_memory, keep.rooms
         why = f"from {format_size(keep.memory)} free"
         if setting is not None:

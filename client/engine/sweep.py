@@ -12,8 +12,8 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.context import Parts
-from deltafin.client.blocks.sequence_rows import Span
+from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.family import Network, Stream
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.profile import Phase
@@ -35,7 +35,7 @@ class _Group:
 
 
 @dataclass(eq=False)
-class Step:
+class SequenceStep:
     """One sequence's rows on their way through the model. No failure in a pass spoils it."""
 
     ids: Sequence[int]
@@ -74,11 +74,11 @@ class Step:
         return [self._after[layer](rows) for layer in range(len(self.state))]
 
 
-Stays = Callable[[Step], bool]
+Stays = Callable[[SequenceStep], bool]
 """Asked before each layer whether a step goes on."""
 
 
-def sweep(network: Network, parts: Parts, steps: Sequence[Step], stays: Stays) -> None:
+def sweep(network: Network, parts: Runtime, steps: Sequence[SequenceStep], stays: Stays) -> None:
     if fresh := [step for step in steps if step._group.layer == UNENTERED and stays(step)]:
         ids = mx.array([[token for step in fresh for token in step.ids]])
         _group(fresh, 0, network.enter(ids))
@@ -91,11 +91,13 @@ def sweep(network: Network, parts: Parts, steps: Sequence[Step], stays: Stays) -
             _score(network, here)
 
 
-def _compute(network: Network, parts: Parts, layer: int, steps: list[Step]) -> None:
+def _compute(network: Network, parts: Runtime, layer: int, steps: list[SequenceStep]) -> None:
     group = steps[0]._group
     if [step._group is group and step._rows for step in steps] != group.rows:
         group = _group(steps, layer, _gather([(step._group, step._rows) for step in steps]))
-    spans = [Span(step._rows, step.state[layer], step.marks, step.scored > 1) for step in steps]
+    spans = [
+        SequenceRows(step._rows, step.state[layer], step.marks, step.scored > 1) for step in steps
+    ]
     stream = network.layer(layer, group.stream, spans)
     # Rows may wait after this layer, and then must depend on no lease.
     parts.weights.lender.settle()
@@ -109,7 +111,7 @@ def _compute(network: Network, parts: Parts, layer: int, steps: list[Step]) -> N
     group.layer, group.stream = layer + 1, stream
 
 
-def _score(network: Network, steps: list[Step]) -> None:
+def _score(network: Network, steps: list[SequenceStep]) -> None:
     places = [
         (step._group, slice(step._rows.stop - step.scored, step._rows.stop))
         for step in steps
@@ -122,7 +124,7 @@ def _score(network: Network, steps: list[Step]) -> None:
         step.logits, step._group = logits[rows], _Group(network.layers + 1, [], [])
 
 
-def _group(steps: list[Step], layer: int, stream: Stream) -> _Group:
+def _group(steps: list[SequenceStep], layer: int, stream: Stream) -> _Group:
     group = _Group(layer, stream, _slices(len(step.ids) for step in steps))
     for step, rows in zip(steps, group.rows, strict=True):
         step._group, step._rows = group, rows

@@ -8,8 +8,8 @@ from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
 
-from deltafin.client.blocks.context import Parts
 from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
+from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.kernels.backend import to_numpy
 from deltafin.client.kernels.formats import fits, floats_of, weight_in
 from deltafin.tiers.catalog.quantized import companions_of
@@ -19,7 +19,7 @@ Sources = Callable[[str], list[str]]
 """The checkpoint's matrices that make up the module at a path, one below the other."""
 
 
-def assemble(model: Any, resident: dict[str, mx.array], parts: Parts, sources: Sources) -> None:
+def assemble(model: Any, resident: dict[str, mx.array], parts: Runtime, sources: Sources) -> None:
     """Empties `resident`. Afterwards only the experts are left for the family to replace."""
     try:
         weights = model.sanitize(dict(resident))

@@ -7,8 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from deltafin.client.blocks.context import Parts
-from deltafin.client.blocks.sequence_rows import Span
+from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.text.chat import ChatFormat
@@ -28,7 +28,7 @@ class Network:
     """The embedding's rows as they are stored."""
     enter: Callable[[mx.array], Stream]
     """From ids [1, rows]."""
-    layer: Callable[[int, Stream, list[Span]], Stream]
+    layer: Callable[[int, Stream, list[SequenceRows]], Stream]
     leave: Callable[[Stream], mx.array]
     """To the head's input."""
     head: Callable[[mx.array], mx.array]
@@ -44,6 +44,6 @@ class Family:
     """mlx-lm's model for a config.json. Its weights are lazy, and never evaluated."""
     footprint: Callable[[Any, str], Footprint]
     """Of that model, on the back end of that name."""
-    build: Callable[[Any, dict[str, mx.array], Parts], Network]
+    build: Callable[[Any, dict[str, mx.array], Runtime], Network]
     """From that model and its resident tensors."""
     chat: Callable[[Path, Tokenizer], ChatFormat]

@@ -8,12 +8,12 @@ import numpy as np
 from mlx_lm.models import kimi_k3
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.context import Parts
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import RoutedExperts, best
 from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttention
 from deltafin.client.blocks.metered import Block, metered
-from deltafin.client.blocks.sequence_rows import Span
+from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.assembly import assemble, unpack
 from deltafin.client.families.family import Network, Stream
 from deltafin.client.families.splitting import named
@@ -23,9 +23,9 @@ from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.layouts.layout import count
 
 
-class Mixture:
+class SigmoidMixture:
     def __init__(
-        self, stock: Any, layer: int, parts: Parts, activation: Activation, norm: mx.array
+        self, stock: Any, layer: int, parts: Runtime, activation: Activation, norm: mx.array
     ) -> None:
         self._args = stock.args
         self._router = parts.backend.router(stock.gate.weight)
@@ -96,7 +96,7 @@ def footprint(model: Any, backend: str) -> Footprint:
 
 
 def build(
-    model: Any, resident: dict[str, mx.array], parts: Parts, activation: Activation
+    model: Any, resident: dict[str, mx.array], parts: Runtime, activation: Activation
 ) -> Network:
     text = _text(model)
     args, meter = text.args, parts.weights.meter
@@ -112,7 +112,7 @@ def build(
         layer.self_attn = metered(attention, meter, Phase.ATTENTION)
         mlp: Block
         if isinstance(layer.mlp, kimi_k3.KimiK3SparseMoE):
-            mlp = Mixture(
+            mlp = SigmoidMixture(
                 layer.mlp, number, parts, activation, layer.post_attention_layernorm.weight
             )
         else:
@@ -132,7 +132,7 @@ def build(
     )
 
 
-def _layer(body: Any, number: int, stream: Stream, spans: list[Span]) -> Stream:
+def _layer(body: Any, number: int, stream: Stream, spans: list[SequenceRows]) -> Stream:
     hidden, blocks = body.layers[number](stream[0], None, spans, _blocks(body, stream))
     return [hidden] if blocks is None else [hidden, blocks.raw, blocks.inv_rms[..., None]]
 

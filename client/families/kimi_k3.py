@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import kimi_k3
 
-from deltafin.client.blocks.context import Parts
+from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.families import kimi
 from deltafin.client.families.configs import check_top_k, require
 from deltafin.client.families.family import Family, Network
@@ -20,7 +20,7 @@ def _stock(config: dict[str, Any]) -> Any:
     return kimi_k3.Model(args)
 
 
-def _build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
+def _build(model: Any, resident: dict[str, mx.array], parts: Runtime) -> Network:
     args = model.args.text_config
     situ = Activation(args.activation_situ_beta or 1.0, args.activation_situ_linear_beta or 0.0)
     return kimi.build(model, resident, parts, situ)

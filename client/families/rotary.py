@@ -10,12 +10,12 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.context import Parts
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import RoutedExperts, Split
 from deltafin.client.blocks.grouped_attention import GroupedAttention
 from deltafin.client.blocks.host_layer import can_stay_on_host, move_to_host
 from deltafin.client.blocks.metered import Block, metered
+from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.softmax_top import softmax_top
 from deltafin.client.families.assembly import assemble
 from deltafin.client.families.configs import check_top_k, require, with_rotary_keys
@@ -46,8 +46,8 @@ class Traits:
     logit_divisor: float = 1.0
 
 
-class Mixture:
-    def __init__(self, model: Any, layer: int, parts: Parts) -> None:
+class SoftmaxMixture:
+    def __init__(self, model: Any, layer: int, parts: Runtime) -> None:
         traits, stock = model.traits, model.layers[layer]
         router, experts = attrgetter(traits.router, traits.experts)(stock[traits.block])
         self._router = parts.backend.router(router.weight)
@@ -105,7 +105,7 @@ def footprint(model: Any, backend: str) -> Footprint:
     )
 
 
-def build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
+def build(model: Any, resident: dict[str, mx.array], parts: Runtime) -> Network:
     assemble(model, resident, parts, lambda path: [f"{path}.weight"])
     args, traits, meter = model.args, model.traits, parts.weights.meter
     on_host, width = can_stay_on_host(model.layers[0], parts.backend.name), _head_width(args)
@@ -113,7 +113,7 @@ def build(model: Any, resident: dict[str, mx.array], parts: Parts) -> Network:
     for number, layer in enumerate(model.layers):
         block: Block
         if traits.experts in layer[traits.block]:
-            block = Mixture(model, number, parts)
+            block = SoftmaxMixture(model, number, parts)
         else:
             block = dense(layer[traits.block], parts.backend, traits.activation)
         setattr(layer, traits.block, metered(block, meter, Phase.EXPERTS))

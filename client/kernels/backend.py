@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.arrays import Array, Slot
+from deltafin.client.arrays import Array, MappedSlot
 
 
 class Weight(NamedTuple):
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 
     first: int
     weight: Weight
-    slot: Slot
+    slot: MappedSlot
 
 
 class Expert(NamedTuple):
@@ -48,12 +48,12 @@ class Expert(NamedTuple):
     down: Weight
 
 
-class Job(NamedTuple):
+class ExpertWork(NamedTuple):
     """An expert, and where it stands in the flattened routes [rows, top_k]."""
 
     expert: Expert
     positions: Array
-    slot: Slot
+    slot: MappedSlot
 
 
 class Activation(NamedTuple):
@@ -68,7 +68,7 @@ class Activation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Delta:
+class KdaWeights:
     """The resident weights of a KDA layer's core, as mlx-lm holds them."""
 
     convolution: Any
@@ -78,7 +78,7 @@ class Delta:
 
 
 @dataclass(frozen=True)
-class Latent:
+class MlaWeights:
     """The resident weights of an MLA layer's core: `kv_b_proj`, split by head."""
 
     embed: mx.array
@@ -124,7 +124,11 @@ class Backend(Protocol):
     def linear(self, x: mx.array, pieces: Iterable[Rows], width: int) -> mx.array: ...
 
     def experts(
-        self, x: mx.array, batches: Iterable[list[Job]], weights: Array, activation: Activation
+        self,
+        x: mx.array,
+        batches: Iterable[list[ExpertWork]],
+        weights: Array,
+        activation: Activation,
     ) -> mx.array:
         """Each row's experts, summed by `weights` [rows, top_k] in router order."""
 
@@ -135,9 +139,9 @@ class Backend(Protocol):
 
     def router(self, weight: mx.array) -> Router: ...
 
-    def recurrence(self, delta: Delta) -> Recurrence: ...
+    def recurrence(self, delta: KdaWeights) -> Recurrence: ...
 
-    def latent_attention(self, latent: Latent) -> Attention: ...
+    def latent_attention(self, latent: MlaWeights) -> Attention: ...
 
 
 def to_float32(data: Array) -> Array:

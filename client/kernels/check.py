@@ -7,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.kimi_linear import ShortConv1d
 
-from deltafin.client.arrays import Array, Slot
+from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import (
     Activation,
     Backend,
-    Delta,
     Expert,
-    Job,
-    Latent,
+    ExpertWork,
+    KdaWeights,
+    MlaWeights,
     Rows,
     Weight,
     to_mlx,
@@ -52,7 +52,7 @@ class _Inputs:
         self._random = np.random.default_rng(0)
         size = pages * SLOT_MULTIPLE
         room = np.zeros(size + SLOT_MULTIPLE, np.uint8)
-        self.slot = Slot(room[-room.ctypes.data % SLOT_MULTIPLE :][:size])
+        self.slot = MappedSlot(room[-room.ctypes.data % SLOT_MULTIPLE :][:size])
         self._used = 8  # Slots promise no better alignment.
 
     def floats(self, *shape: int) -> Array:
@@ -107,9 +107,9 @@ def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, A
         convolution = ShortConv1d(3 * WIDTH, 4)
         convolution.conv.weight = mx.array(inputs.floats(3 * WIDTH, 4, 1))
         a_log, dt_bias = mx.array(inputs.floats(HEADS)), mx.array(inputs.floats(WIDTH))
-        recurrence = backend.recurrence(Delta(convolution, a_log, dt_bias, -5.0))
+        recurrence = backend.recurrence(KdaWeights(convolution, a_log, dt_bias, -5.0))
         embed, unembed = (to_mlx(_bf16(inputs.floats(HEADS, 16, 16))) for _ in range(2))
-        attention = backend.latent_attention(Latent(embed, unembed, 0.2))
+        attention = backend.latent_attention(MlaWeights(embed, unembed, 0.2))
         state, history = recurrence.make_cache(), attention.make_cache()
         # The second step reads the first's state.
         for rows in (ROWS, 1):
@@ -117,15 +117,15 @@ def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, A
                 mx.array(inputs.floats(1, rows, width)) for width in (WIDTH, 3 * WIDTH, HEADS, 32)
             )
             jobs = [
-                Job(Expert(packed, packed, packed), np.arange(rows) * 2 + 1, inputs.slot),
-                Job(Expert(bf16, bf16, bf16), np.arange(rows) * 2, inputs.slot),
+                ExpertWork(Expert(packed, packed, packed), np.arange(rows) * 2 + 1, inputs.slot),
+                ExpertWork(Expert(bf16, bf16, bf16), np.arange(rows) * 2, inputs.slot),
             ]
             step = {
                 f"{kind} product": backend.linear(x, [Rows(0, weight, inputs.slot)], WIDTH)
                 for kind, weight in weights.items()
             }
             step["experts"] = backend.experts(x, [jobs], inputs.floats(rows, 2), Activation(4, 25))
-            jobs = [Job(paired, np.arange(rows), inputs.slot)]
+            jobs = [ExpertWork(paired, np.arange(rows), inputs.slot)]
             clamped = Activation(limit=1, alpha=1.7)
             step["biased experts"] = backend.experts(x, [jobs], inputs.floats(rows, 1), clamped)
             step["activation"] = backend.glu(x, x, Activation())

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from deltafin.client.arrays import Array, Slot
+from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import Backend
 from deltafin.client.kernels.check import Groupings, disagreement, results
 from deltafin.client.kernels.gpu_product import GpuProduct
-from deltafin.client.kernels.gpu_queue import Pending
+from deltafin.client.kernels.gpu_queue import GpuQueue
 from deltafin.client.kernels.metal_probe import Adoption, adopt, probe_adoption
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.upload import Upload
@@ -30,7 +30,7 @@ class Card:
     """A GPU with memory of its own."""
 
     free: int
-    upload: Callable[[Array, Slot], mx.array]
+    upload: Callable[[Array, MappedSlot], mx.array]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Choice:
     maps_writable: bool = False
     working_set: int | None = None
     """The most that Metal should wire, where it shares the system's memory."""
-    pending: Pending | None = None
+    pending: GpuQueue | None = None
     """On a GPU."""
     card: Card | None = None
 
@@ -94,7 +94,7 @@ def _gpu(observer: Observer) -> Choice | None:
     product = GpuProduct(observer.warn)
     if not mx.metal.is_available():
         observer.inform("On its first use here, CUDA compiles kernels for a minute or two.")
-        upload, pending = Upload(observer.warn), Pending(CUDA_CACHE // 4)
+        upload, pending = Upload(observer.warn), GpuQueue(CUDA_CACHE // 4)
         return Choice(
             MlxBackend(GPU, f"on {name} with CUDA", None, product, pending),
             "since there is a GPU",
@@ -106,7 +106,7 @@ def _gpu(observer: Observer) -> Choice | None:
     if adoption is Adoption.NONE:
         observer.warn("Metal cannot use the daemon's memory in place, so weights are copied.")
     limit = device.get("max_recommended_working_set_size")
-    wrap, pending = None if adoption is Adoption.NONE else adopt, Pending(TEMPORARIES)
+    wrap, pending = None if adoption is Adoption.NONE else adopt, GpuQueue(TEMPORARIES)
     return Choice(
         MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending),
         "since there is a GPU",

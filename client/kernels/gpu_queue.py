@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from deltafin.client.arrays import Slot
+from deltafin.client.arrays import MappedSlot
 
 STREAMED_PER_GROUP = 4
 """Leases that the daemon is waiting to have back. It reads ahead by up to 40."""
@@ -18,14 +18,14 @@ def start_work(*arrays: mx.array) -> None:
 
 
 @dataclass
-class _Group:
+class _Submission:
     work: list[mx.array] = field(default_factory=list)
     endings: list[Callable[[], None]] = field(default_factory=list)
     streamed: int = 0
     temporaries: int = 0
 
 
-class Pending:
+class GpuQueue:
     """Work goes to the GPU in groups, and the host waits only for the group before the latest.
 
     So the GPU never runs dry, and at most two groups hold leases and temporaries.
@@ -33,10 +33,10 @@ class Pending:
 
     def __init__(self, room: int) -> None:
         """A group is full once its temporaries take `room` bytes."""
-        self.lent: set[Slot] = set()
+        self.lent: set[MappedSlot] = set()
         """The slots that stay good until work on them is done. Any other is read at once."""
         self._room = room
-        self._groups = deque([_Group()])
+        self._groups = deque([_Submission()])
 
     def add(self, *arrays: mx.array, temporaries: int = 0) -> None:
         group = self._groups[-1]
@@ -61,14 +61,14 @@ class Pending:
 
     def abandon(self) -> None:
         """As `settle`, after an exception: the leases are about to end in another way."""
-        groups, self._groups = self._groups, deque([_Group()])
+        groups, self._groups = self._groups, deque([_Submission()])
         self.lent.clear()
         if work := [array for group in groups for array in group.work]:
             mx.eval(work)
 
     def _send(self) -> None:
         start_work(*self._groups[-1].work)
-        self._groups.append(_Group())
+        self._groups.append(_Submission())
         self._wait(leaving=1)
 
     def _wait(self, leaving: int) -> None:

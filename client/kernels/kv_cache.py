@@ -16,7 +16,7 @@ def _on_host(shape: tuple[int, ...]) -> Array:
     return np.empty(shape, np.float32)
 
 
-class History:
+class KVCache:
     """Every position's keys and values so far. Copies share buffers, so only one may go on."""
 
     def __init__(self, allocate: Callable[[tuple[int, ...]], Any] = _on_host) -> None:
@@ -61,10 +61,10 @@ class History:
 
 
 @dataclass
-class Recurrent:
+class RecurrentState:
     """KDA's last inputs and its memory. They are replaced, never written, and cannot be cut."""
 
     arrays: tuple[Any, ...] = ()
 
 
-Cache = History | Recurrent
+Cache = KVCache | RecurrentState

@@ -7,18 +7,18 @@ import numpy as np
 from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.kimi_k3 import SiTU
 
-from deltafin.client.arrays import Array, Slot
+from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import (
     Activation,
-    Delta,
-    Job,
-    Latent,
+    ExpertWork,
+    KdaWeights,
+    MlaWeights,
     Router,
     Rows,
     Weight,
     to_mlx,
 )
-from deltafin.client.kernels.gpu_queue import Pending
+from deltafin.client.kernels.gpu_queue import GpuQueue
 from deltafin.client.kernels.mlx_cores import MlxAttention, MlxRecurrence
 
 Product = Callable[[mx.array, mx.array], mx.array | None]
@@ -36,7 +36,7 @@ class MlxBackend:
         description: str,
         adopt: Callable[[Array], mx.array | None] | None = None,
         product: Product = lambda x, w: None,
-        pending: Pending | None = None,
+        pending: GpuQueue | None = None,
     ) -> None:
         """`adopt` wraps a whole slot in place. Where it is or gives None, weights are copied.
 
@@ -60,7 +60,11 @@ class MlxBackend:
         return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis=-1)
 
     def experts(
-        self, x: mx.array, batches: Iterable[list[Job]], weights: Array, activation: Activation
+        self,
+        x: mx.array,
+        batches: Iterable[list[ExpertWork]],
+        weights: Array,
+        activation: Activation,
     ) -> mx.array:
         rows, top_k = weights.shape
         flat = x.reshape(rows, -1)
@@ -107,10 +111,10 @@ class MlxBackend:
 
         return logits
 
-    def recurrence(self, delta: Delta) -> MlxRecurrence:
+    def recurrence(self, delta: KdaWeights) -> MlxRecurrence:
         return MlxRecurrence(delta)
 
-    def latent_attention(self, latent: Latent) -> MlxAttention:
+    def latent_attention(self, latent: MlaWeights) -> MlxAttention:
         return MlxAttention(latent, self.times)
 
     def times(self, x: mx.array, w: mx.array) -> mx.array:
@@ -120,7 +124,7 @@ class MlxBackend:
         self._temporaries += 4 * w.size * (w.dtype != mx.float32)
         return x @ w.astype(mx.float32).swapaxes(-1, -2)
 
-    def _submit(self, result: mx.array, slot: Slot) -> None:
+    def _submit(self, result: mx.array, slot: MappedSlot) -> None:
         """Until the result is evaluated, its graph reads the slot."""
         temporaries, self._temporaries = self._temporaries, 0
         if self._pending and slot in self._pending.lent:
@@ -128,11 +132,11 @@ class MlxBackend:
         else:
             mx.eval(result)
 
-    def _multiply(self, x: mx.array, weight: Weight, slot: Slot) -> mx.array:
+    def _multiply(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
         y = self._product(x, weight, slot)
         return y if weight.bias is None else y + self._array(weight.bias, slot)
 
-    def _product(self, x: mx.array, weight: Weight, slot: Slot) -> mx.array:
+    def _product(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
         if weight.scales is None:
             return self.times(x, self._array(weight.data, slot))
         if weight.data.dtype == np.int8:
@@ -152,7 +156,7 @@ class MlxBackend:
             mode="mxfp4",
         )
 
-    def _multiply_int8(self, x: mx.array, data: Array, scales: Array, slot: Slot) -> mx.array:
+    def _multiply_int8(self, x: mx.array, data: Array, scales: Array, slot: MappedSlot) -> mx.array:
         rows, columns = data.shape
         scale = self._array(scales, slot).astype(mx.float32)
         codes = self._array(data, slot)
@@ -168,7 +172,7 @@ class MlxBackend:
         scale = mx.contiguous(mx.broadcast_to(scale[:, None], (rows, columns // group)))
         return _affine(x, unsigned, scale, -128 * scale, group, 8)
 
-    def _array(self, view: Array, slot: Slot) -> mx.array:
+    def _array(self, view: Array, slot: MappedSlot) -> mx.array:
         if self._adopt and slot.wrapped is None:
             slot.wrapped = self._adopt(slot.bytes)
         whole, start = slot.wrapped, view.ctypes.data - slot.bytes.ctypes.data

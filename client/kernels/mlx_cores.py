@@ -6,8 +6,8 @@ import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
-from deltafin.client.kernels.backend import Delta, Latent, row_slices
-from deltafin.client.kernels.kv_cache import History, Recurrent
+from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
+from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
 RECURRENCE_ROWS = 8  # Without Metal's kernel, each unevaluated row holds a state of its own.
 SCORES_PER_STEP = 1 << 23
@@ -19,13 +19,13 @@ def _evaluate(*arrays: mx.array, is_last: bool) -> None:
 
 
 class MlxRecurrence:
-    def __init__(self, delta: Delta) -> None:
+    def __init__(self, delta: KdaWeights) -> None:
         self._delta = delta
 
-    def make_cache(self) -> Recurrent:
-        return Recurrent()
+    def make_cache(self) -> RecurrentState:
+        return RecurrentState()
 
-    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: Recurrent) -> mx.array:
+    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: RecurrentState) -> mx.array:
         delta = self._delta
         _, rows, heads = b.shape
         # A saved state comes as NumPy arrays.
@@ -54,14 +54,14 @@ class MlxRecurrence:
 
 
 class MlxAttention:
-    def __init__(self, latent: Latent, times: Callable[[mx.array, mx.array], mx.array]) -> None:
+    def __init__(self, latent: MlaWeights, times: Callable[[mx.array, mx.array], mx.array]) -> None:
         self._latent = latent
         self._times = times
 
-    def make_cache(self) -> History:
-        return History(mx.zeros)
+    def make_cache(self) -> KVCache:
+        return KVCache(mx.zeros)
 
-    def __call__(self, queries: mx.array, latent: mx.array, cache: History) -> mx.array:
+    def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
         embed, unembed = self._latent.embed, self._latent.unembed
         heads, width, key_width = embed.shape
         rows, past = queries.shape[1], cache.offset

@@ -9,7 +9,14 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.activations import Values, as_rows, like
-from deltafin.client.kernels.backend import Activation, Delta, Job, Latent, Router, Rows
+from deltafin.client.kernels.backend import (
+    Activation,
+    ExpertWork,
+    KdaWeights,
+    MlaWeights,
+    Router,
+    Rows,
+)
 from deltafin.client.kernels.native_cores import (
     WORK_PER_CALL,
     NativeAttention,
@@ -38,7 +45,7 @@ class NativeBackend:
         return like(x, out)
 
     def experts(
-        self, x: Values, batches: Iterable[list[Job]], weights: Array, activation: Activation
+        self, x: Values, batches: Iterable[list[ExpertWork]], weights: Array, activation: Activation
     ) -> Values:
         rows = as_rows(x)
         outputs = np.empty((*weights.shape, rows.shape[1]), np.float32)
@@ -76,8 +83,8 @@ class NativeBackend:
 
         return logits
 
-    def recurrence(self, delta: Delta) -> NativeRecurrence:
+    def recurrence(self, delta: KdaWeights) -> NativeRecurrence:
         return NativeRecurrence(delta)
 
-    def latent_attention(self, latent: Latent) -> NativeAttention:
+    def latent_attention(self, latent: MlaWeights) -> NativeAttention:
         return NativeAttention(latent)

@@ -5,8 +5,8 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
-from deltafin.client.kernels.backend import Delta, Latent, row_slices
-from deltafin.client.kernels.kv_cache import History, Recurrent
+from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
+from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
 WORK_PER_CALL = 4_000_000_000
 """Multiplications. Ctrl-C is heard only between calls."""
@@ -48,15 +48,15 @@ def attend(
 
 
 class NativeAttention:
-    def __init__(self, latent: Latent) -> None:
+    def __init__(self, latent: MlaWeights) -> None:
         self._embed = on_host(latent.embed)
         self._unembed = on_host(latent.unembed)
         self._scale = latent.scale
 
-    def make_cache(self) -> History:
-        return History()
+    def make_cache(self) -> KVCache:
+        return KVCache()
 
-    def __call__(self, queries: mx.array, latent: mx.array, cache: History) -> mx.array:
+    def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
         heads, width, key_width = self._embed.shape
         rows = queries.shape[1]
         by_head = on_host(queries).reshape(rows, heads, -1)
@@ -74,16 +74,16 @@ class NativeAttention:
 
 
 class NativeRecurrence:
-    def __init__(self, delta: Delta) -> None:
+    def __init__(self, delta: KdaWeights) -> None:
         self._taps = on_host(delta.convolution.conv.weight[..., 0].T.astype(mx.float32))
         self._a_log = on_host(delta.a_log.astype(mx.float32))
         self._dt_bias = on_host(delta.dt_bias.astype(mx.float32)).reshape(len(self._a_log), -1)
         self._lower_bound = delta.lower_bound
 
-    def make_cache(self) -> Recurrent:
-        return Recurrent()
+    def make_cache(self) -> RecurrentState:
+        return RecurrentState()
 
-    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: Recurrent) -> mx.array:
+    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: RecurrentState) -> mx.array:
         rows, (heads, width) = qkv.shape[1], self._dt_bias.shape
         shapes = (len(self._taps) - 1, qkv.shape[2]), (heads, width, width)
         # The kernels write in place, and others may hold these.

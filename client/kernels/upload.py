@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.arrays import Array, Slot
+from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels import cuda
 from deltafin.client.kernels.metal_probe import SLOT, Adoption
 from deltafin.tiers.errors import BudgetError
@@ -73,7 +73,7 @@ class Upload:
         self.mode = Adoption.NONE
         self._give_up(fault)
 
-    def __call__(self, view: Array, slot: Slot) -> mx.array:
+    def __call__(self, view: Array, slot: MappedSlot) -> mx.array:
         """The bytes of a contiguous view. The slot is read until they are evaluated."""
         if slot.wrapped is None and self._may_pin:
             try:
@@ -102,7 +102,7 @@ class Upload:
             shared = shared_memory.attach(
                 segment.address, name, SLOT, self.mode is Adoption.WRITABLE
             )
-            slot = Slot(np.frombuffer(shared, np.uint8))
+            slot = MappedSlot(np.frombuffer(shared, np.uint8))
             slot.wrapped = _Pin(slot.bytes, self.mode)
             for view in (slot.bytes[8:-8], slot.bytes[8:-8], slot.bytes[3:]):
                 segment.view[:] = random.bytes(SLOT)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.errors import ModelError
 
@@ -14,7 +14,7 @@ SAMPLED_EXPERTS = 512
 SAMPLE_BYTES = 4096
 
 
-def fingerprint(session: Session) -> str:
+def fingerprint(session: StoreClient) -> str:
     catalog, digest = session.catalog, xxhash.xxh3_128()
     digest.update((session.folder / "config.json").read_bytes())
     for table in (catalog.units, catalog.pieces):

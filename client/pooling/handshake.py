@@ -7,7 +7,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from deltafin.client.pooling.rank import LEADER, Place
+from deltafin.client.pooling.rank import LEADER, HostRank
 from deltafin.client.pooling.ring import Ring
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.tiers.errors import PoolError
@@ -23,13 +23,13 @@ GREETING = struct.Struct("<16sH?")
 
 
 @dataclass(frozen=True)
-class Met:
+class Handshake:
     ring: Ring
     wires: dict[int, socket.socket]
     pulses: dict[int, socket.socket]
 
 
-def meet(place: Place) -> Met:
+def meet(place: HostRank) -> Handshake:
     """On the main thread."""
     try:
         ring = Ring(place, PATIENCE_S)
@@ -46,8 +46,8 @@ def meet(place: Place) -> Met:
         ) from error
 
 
-def _connect(place: Place, ring: Ring) -> Met:
-    met, secret = Met(ring, {}, {}), secrets.token_bytes(16)
+def _connect(place: HostRank, ring: Ring) -> Handshake:
+    met, secret = Handshake(ring, {}, {}), secrets.token_bytes(16)
     with socket.create_server((place.ip(place.host), 0)) as listener:
         card = _CARD.pack(RELEASE.encode(), secret, listener.getsockname()[1])
         cards = [_CARD.unpack(each) for each in ring.gather(card)]
@@ -64,7 +64,7 @@ def _connect(place: Place, ring: Ring) -> Met:
     return met
 
 
-def admit(listener: socket.socket, secret: bytes, children: set[int], met: Met) -> None:
+def admit(listener: socket.socket, secret: bytes, children: set[int], met: Handshake) -> None:
     """One deadline for all, or each stranger that calls would put it off."""
     deadline = time.monotonic() + PATIENCE_S
     while children - (met.wires.keys() & met.pulses.keys()):
@@ -83,7 +83,7 @@ def admit(listener: socket.socket, secret: bytes, children: set[int], met: Met) 
             caller.close()
 
 
-def _check_releases(place: Place, releases: list[str]) -> None:
+def _check_releases(place: HostRank, releases: list[str]) -> None:
     for host, release in enumerate(releases, start=1):
         if release == releases[0]:
             continue

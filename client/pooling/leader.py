@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.context import Parts
+from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.engine.engine import Engine
 from deltafin.client.kernels.activations import as_rows, like
 from deltafin.client.observer import Observer
 from deltafin.client.pooling import messages
 from deltafin.client.pooling.fingerprint import fingerprint
 from deltafin.client.pooling.links import NOTHING
-from deltafin.client.pooling.local_products import Own, Product
-from deltafin.client.pooling.messages import Order, Part
+from deltafin.client.pooling.local_products import LocalProducts, Product
+from deltafin.client.pooling.messages import HostResult, Order
 from deltafin.client.pooling.pool import Pool
 from deltafin.client.pooling.rank import LEADER
 from deltafin.client.pooling.watchdog import Note
 from deltafin.client.profile import Phase
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.client.store.routes import Routes
 from deltafin.client.weights.weights import Matrix
 from deltafin.daemon.protocol import Urgency
@@ -33,7 +33,7 @@ from deltafin.tiers.errors import InputError, PoolError
 from deltafin.tiers.names.addresses import is_hosted
 
 
-class LeadingSession(Session):
+class LeadingClient(StoreClient):
     """Whatever it tells its own daemon of the routing, the other hosts tell theirs."""
 
     def __init__(self, settings: Settings, observer: Observer, pool: Pool) -> None:
@@ -66,7 +66,7 @@ class LeadingSession(Session):
     def ask_all(self, task: messages.Task) -> None:
         self.pool.branches.ask(Order(task, list(range(LEADER + 1, self.host_share.hosts + 1))))
 
-    def collect(self) -> list[tuple[Part, Array]]:
+    def collect(self) -> list[tuple[HostResult, Array]]:
         """Raises what another host could not do, after which the pool goes on."""
         found = self.pool.branches.collect()
         for part, _ in sorted(found, key=lambda each: each[0].host):
@@ -87,7 +87,7 @@ class LeadingSession(Session):
         super().announce(own, urgency, at_once)
 
     def step(self, step: Step) -> None:
-        self.pool.branches.hint(messages.Routed(step))
+        self.pool.branches.hint(messages.RouteHint(step))
         super().step(step)
 
     def report(
@@ -123,10 +123,10 @@ class LeadingSession(Session):
 class Leader:
     """The `Pooled` products. The hosts' results are disjoint, so nothing is rounded twice."""
 
-    def __init__(self, session: LeadingSession, parts: Parts) -> None:
+    def __init__(self, session: LeadingClient, parts: Runtime) -> None:
         self._session = session
         self._parts = parts
-        self._own = Own(parts)
+        self._own = LocalProducts(parts)
         self._numbers = {name: number for number, name in enumerate(parts.weights.matrices)}
         self.shapers = sorted(f"{part.host} {part.shaper}" for part, _ in session.collect())
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.pooling.messages import Answer, Hint, Order, Part
+from deltafin.client.pooling.messages import Hint, HostReply, HostResult, Order
 from deltafin.client.pooling.ring import Ring
 from deltafin.client.pooling.watchdog import LAST_WORDS_S, Ending, Watchdog
 from deltafin.tiers.sizes import KIB
@@ -21,7 +21,7 @@ BUFFERED = 32 * KIB
 """An array that any TCP buffer holds goes before its message, so the receiver never spins."""
 NOTHING: Array = np.zeros(0, np.float32)
 
-Message = TypeVar("Message", Order, Answer)
+Message = TypeVar("Message", Order, HostReply)
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Traffic:
     bytes: int = 0
 
 
-class Link:
+class HostLink:
     def __init__(self, host: int, wire: socket.socket, ring: Ring, watchdog: Watchdog) -> None:
         self.host = host
         self.traffic = Traffic()
@@ -41,7 +41,7 @@ class Link:
         self._ring = ring
         self._watchdog = watchdog
 
-    def send(self, message: Order | Answer, values: Array = NOTHING) -> None:
+    def send(self, message: Order | HostReply, values: Array = NOTHING) -> None:
         data = msgspec.msgpack.encode(message)
         with self._whole():
             if 0 < values.nbytes <= BUFFERED:
@@ -97,7 +97,7 @@ class Link:
         self.traffic.bytes += _LENGTH.size + len(data) + values.nbytes
 
 
-def _shape_after(message: Order | Answer) -> tuple[int, ...] | None:
+def _shape_after(message: Order | HostReply) -> tuple[int, ...] | None:
     if isinstance(message, Order):
         return message.shape
     count = sum(part.values for part in message.parts)
@@ -107,9 +107,9 @@ def _shape_after(message: Order | Answer) -> tuple[int, ...] | None:
 class Branches:
     """The hosts that get their orders from this one, or through it."""
 
-    def __init__(self, beyond: dict[Link, list[int]]) -> None:
+    def __init__(self, beyond: dict[HostLink, list[int]]) -> None:
         self._beyond = beyond
-        self._hints: dict[Link, list[Hint]] = {link: [] for link in beyond}
+        self._hints: dict[HostLink, list[Hint]] = {link: [] for link in beyond}
 
     @property
     def is_idle(self) -> bool:
@@ -126,11 +126,11 @@ class Branches:
                 hints, self._hints[link] = self._hints[link], []
                 link.send(msgspec.structs.replace(order, hints=hints), values)
 
-    def collect(self) -> list[tuple[Part, Array]]:
+    def collect(self) -> list[tuple[HostResult, Array]]:
         found = []
         for link in self._beyond:
             if link.is_answer_due:
-                answer, values = link.receive(Answer)
+                answer, values = link.receive(HostReply)
                 for part in answer.parts:
                     found.append((part, values[: part.values]))
                     values = values[part.values :]

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.context import Parts
+from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.kernels.backend import Rows
 from deltafin.client.pooling.messages import Apply, LookUp, Multiply
 from deltafin.daemon.protocol.routes import ID
@@ -25,8 +25,8 @@ class _Cut:
     hosts: list[int]
 
 
-class Own:
-    def __init__(self, parts: Parts) -> None:
+class LocalProducts:
+    def __init__(self, parts: Runtime) -> None:
         session = parts.weights.session
         self._matrices = list(parts.weights.matrices.values())
         self._parts = parts

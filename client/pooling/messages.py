@@ -56,7 +56,7 @@ class Soon(_Tagged, frozen=True):
     units: list[int]
 
 
-class Routed(_Tagged, frozen=True):
+class RouteHint(_Tagged, frozen=True, tag="Routed"):
     """For the daemon's guesses."""
 
     step: Step
@@ -74,7 +74,7 @@ class Abandoned(_Tagged, frozen=True):
     """The pass has failed, so what it announced will not be used."""
 
 
-Hint = Soon | Routed | Used | Abandoned
+Hint = Soon | RouteHint | Used | Abandoned
 """It needs no answer, and travels with the next order."""
 
 
@@ -87,7 +87,7 @@ class Order(_Tagged, frozen=True):
     hints: list[Hint] = []
 
 
-class Part(msgspec.Struct, frozen=True, array_like=True):
+class HostResult(msgspec.Struct, frozen=True, array_like=True):
     """One host's answer."""
 
     host: int
@@ -100,7 +100,7 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     """After `Load`: whatever of this host can change a bit of its products."""
 
 
-class Answer(_Tagged, frozen=True):
+class HostReply(_Tagged, frozen=True, tag="Answer"):
     """The parts' values follow, end to end."""
 
-    parts: list[Part]
+    parts: list[HostResult]

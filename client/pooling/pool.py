@@ -10,8 +10,8 @@ from typing import NoReturn
 
 from deltafin.client.awake import awake
 from deltafin.client.pooling.handshake import meet
-from deltafin.client.pooling.links import Branches, Link, Traffic
-from deltafin.client.pooling.rank import Place
+from deltafin.client.pooling.links import Branches, HostLink, Traffic
+from deltafin.client.pooling.rank import HostRank
 from deltafin.client.pooling.watchdog import LAST_WORDS_S, Ending, Watchdog
 
 GRACE_S = 2.0
@@ -21,7 +21,7 @@ SAVING_S = 30.0
 
 
 class Pool:
-    def __init__(self, place: Place, ends_process: bool) -> None:
+    def __init__(self, place: HostRank, ends_process: bool) -> None:
         """With `ends_process`, a loss also ends a leader that is idle or busy by itself."""
         met = meet(place)
         self.place = place
@@ -30,7 +30,7 @@ class Pool:
         self._ring = met.ring
         self._ends_process = ends_process
         self._is_leaving = threading.Event()
-        self._links = {h: Link(h, wire, met.ring, watchdog) for h, wire in met.wires.items()}
+        self._links = {h: HostLink(h, wire, met.ring, watchdog) for h, wire in met.wires.items()}
         self.parent = self._links[place.parent] if place.parent else None
         self.branches = Branches({self._links[hosts[0]]: hosts for hosts in place.branches})
         # Even between answers, since one host that falls asleep ends the pool.

@@ -13,7 +13,7 @@ LEADER = 1
 
 
 @dataclass(frozen=True)
-class Place:
+class HostRank:
     """MLX's ring joins only neighbours, so orders go down its two sides from the leader."""
 
     share: HostShare
@@ -52,7 +52,7 @@ class Place:
         return [list(range(2, middle + 1)), list(range(hosts, middle, -1))]
 
 
-def find_place() -> Place | None:
+def find_place() -> HostRank | None:
     """None unless this process is one of several."""
     if not (launch := launch_variables()):
         return None
@@ -67,7 +67,7 @@ def find_place() -> Place | None:
             return None
         if not all(own and all(":" in address for address in own) for own in addresses):
             raise ValueError("a host has no IP:port")
-        return Place(HostShare(int(rank) + 1, len(addresses)), addresses)
+        return HostRank(HostShare(int(rank) + 1, len(addresses)), addresses)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise PoolError(
             f"MLX_RANK and MLX_HOSTFILE do not describe a pool ({str(error).rstrip('.')}): "

@@ -14,13 +14,13 @@ import numpy as np
 import psutil
 
 from deltafin.client.arrays import Array
-from deltafin.client.pooling.rank import Place
+from deltafin.client.pooling.rank import HostRank
 
 
 class Ring:
     """Every method raises RuntimeError if a neighbour is lost."""
 
-    def __init__(self, place: Place, patience_s: float) -> None:
+    def __init__(self, place: HostRank, patience_s: float) -> None:
         with _interrupted_after(patience_s):
             self._group = mx.distributed.init(strict=True, backend="ring")
         ports = {address.rpartition(":")[2] for own in place.addresses for address in own}

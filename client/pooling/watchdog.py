@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from deltafin.client.pooling.rank import Place
+from deltafin.client.pooling.rank import HostRank
 from deltafin.tiers.errors import PoolError
 
 TICK_S = 1.0
@@ -39,7 +39,7 @@ _DECODER = msgspec.json.Decoder(Ending | Note)
 
 
 class Watchdog:
-    def __init__(self, place: Place, pulses: dict[int, socket.socket]) -> None:
+    def __init__(self, place: HostRank, pulses: dict[int, socket.socket]) -> None:
         """`pulses` has a connection to each neighbour, which carries lines. A blank is a pulse."""
         self.ending: Ending | None = None
         self.has_raised = False

@@ -17,13 +17,13 @@ from deltafin.client.observer import Observer
 from deltafin.client.pooling import messages
 from deltafin.client.pooling.fingerprint import fingerprint
 from deltafin.client.pooling.links import NOTHING
-from deltafin.client.pooling.local_products import Own, Product
-from deltafin.client.pooling.messages import Answer, Order, Part
+from deltafin.client.pooling.local_products import LocalProducts, Product
+from deltafin.client.pooling.messages import HostReply, HostResult, Order
 from deltafin.client.pooling.pool import Pool
 from deltafin.client.pooling.watchdog import Ending, Note
 from deltafin.client.profile import Profile
 from deltafin.client.store.announce import announce_model
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.client.store.routes import Routes
 from deltafin.daemon.protocol import Refused, Urgency
 from deltafin.daemon.protocol.routes import ID
@@ -97,9 +97,9 @@ class _Worker:
         found = [self._do(order.task, x)] if pool.place.host in order.hosts else []
         found += pool.branches.collect()
         values = np.concatenate([values.ravel() for _, values in found])
-        pool.parent.send(Answer([part for part, _ in found]), values)
+        pool.parent.send(HostReply([part for part, _ in found]), values)
 
-    def _do(self, task: messages.Task, x: Array) -> tuple[Part, Array]:
+    def _do(self, task: messages.Task, x: Array) -> tuple[HostResult, Array]:
         values, error, shaper, delivered = NOTHING, None, "", {}
         if isinstance(task, messages.Load | messages.Unload):
             if self._model:
@@ -117,7 +117,9 @@ class _Worker:
                 error = Refused(refused.kind, f"{self._messenger.name}: {refused.message}")
             delivered = self._model.newly_delivered()
         notes, self._messenger.notes = self._messenger.notes, []
-        return Part(self._pool.place.host, values.size, delivered, notes, error, shaper), values
+        return HostResult(
+            self._pool.place.host, values.size, delivered, notes, error, shaper
+        ), values
 
 
 class _Model:
@@ -125,7 +127,9 @@ class _Model:
         self, pool: Pool, settings: Settings, load: messages.Load, observer: Observer
     ) -> None:
         settings = replace(settings, spine=load.spine, store=None, trace="off", trace_path=None)
-        self._session = session = Session(settings, Origin(load.model), observer, pool.place.share)
+        self._session = session = StoreClient(
+            settings, Origin(load.model), observer, pool.place.share
+        )
         if fingerprint(session) != load.fingerprint:
             raise PoolError(
                 f"Its {short_name(load.model)} has other weights than the first host's: "
@@ -135,7 +139,7 @@ class _Model:
         # It is built as on one host, so a family's experts need nothing more for a pool.
         self._engine = engine = Engine(session, observer)
         engine.keep_only_products()
-        self._own = Own(engine.parts)
+        self._own = LocalProducts(engine.parts)
         self.shaper = " ".join(engine.shapers)
         self._told = Counter(session.delivered)
         self._reading: contextlib.ExitStack | None = None
@@ -149,7 +153,7 @@ class _Model:
         if isinstance(hint, messages.Soon):
             owned = [unit for unit in hint.units if session.owned[unit]]
             self._engine.weights.lender.announce(owned, Urgency.SOON)
-        elif isinstance(hint, messages.Routed):
+        elif isinstance(hint, messages.RouteHint):
             if session.settings.prefetch:
                 session.step(hint.step)
         elif isinstance(hint, messages.Used):

@@ -34,7 +34,7 @@ class SavedPiece:
         return xxhash.xxh3_128_hexdigest(self.before + self.ids)
 
 
-class Link(NamedTuple):
+class PrefixPart(NamedTuple):
     """A piece that gives the positions from `start` to `end`."""
 
     piece: SavedPiece
@@ -42,9 +42,9 @@ class Link(NamedTuple):
     end: int
 
 
-class Found(NamedTuple):
+class PrefixMatch(NamedTuple):
     length: int
-    chain: list[Link]
+    chain: list[PrefixPart]
     recurrent: SavedPiece | None
 
     @property
@@ -58,7 +58,9 @@ def piece_of(ids: Sequence[int], start: int, end: int) -> SavedPiece:
     return SavedPiece(start, xxhash.xxh3_128_digest(array[:start].data), array[start:].tobytes())
 
 
-def find(pieces: Iterable[SavedPiece], ids: Sequence[int], histories: bool, recurs: bool) -> Found:
+def find(
+    pieces: Iterable[SavedPiece], ids: Sequence[int], histories: bool, recurs: bool
+) -> PrefixMatch:
     """The flags say which kinds of state the model has."""
     array = np.array(ids, ID)
     pieces = [piece for piece in pieces if piece.start <= len(array)]
@@ -69,13 +71,13 @@ def find(pieces: Iterable[SavedPiece], ids: Sequence[int], histories: bool, recu
     chain = _chain({piece: _reach(piece, array) for piece in fitting if piece.ids})
     length = (chain[-1].end if chain else 0) if histories else len(array)
     if not recurs:
-        return Found(length, chain, None)
+        return PrefixMatch(length, chain, None)
     states = [piece for piece in fitting if not piece.ids and piece.start <= length]
     if not states:
-        return Found(0, [], None)
+        return PrefixMatch(0, [], None)
     last = max(states, key=lambda piece: piece.start)
     chain = [link._replace(end=min(link.end, last.start)) for link in chain]
-    return Found(last.start, [link for link in chain if link.start < link.end], last)
+    return PrefixMatch(last.start, [link for link in chain if link.start < link.end], last)
 
 
 def _reach(piece: SavedPiece, ids: Array) -> int:
@@ -84,11 +86,11 @@ def _reach(piece: SavedPiece, ids: Array) -> int:
     return piece.start + (int(differing[0]) if len(differing) else len(ours))
 
 
-def _chain(reaches: dict[SavedPiece, int]) -> list[Link]:
-    chain: list[Link] = []
+def _chain(reaches: dict[SavedPiece, int]) -> list[PrefixPart]:
+    chain: list[PrefixPart] = []
     end = 0
     while usable := [piece for piece, reach in reaches.items() if piece.start <= end < reach]:
         piece = max(usable, key=reaches.__getitem__)
-        chain.append(Link(piece, end, reaches[piece]))
+        chain.append(PrefixPart(piece, end, reaches[piece]))
         end = reaches[piece]
     return chain

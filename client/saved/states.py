@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 
 from deltafin.client.drafts.drafter import Drafter
-from deltafin.client.kernels.kv_cache import Cache, History, Recurrent
+from deltafin.client.kernels.kv_cache import Cache, KVCache, RecurrentState
 from deltafin.client.saved.files import StateFiles, forget_removed, state_files
-from deltafin.client.saved.prefix_index import Contents, Found, SavedPiece, find, piece_of
+from deltafin.client.saved.prefix_index import Contents, PrefixMatch, SavedPiece, find, piece_of
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.sizes import GIB
 
@@ -76,12 +76,16 @@ class SavedStates:
         elif found.length == len(ids):
             self._keep(chain)
 
-    def _find(self, ids: Sequence[int], caches: Sequence[Cache]) -> Found:
+    def _find(self, ids: Sequence[int], caches: Sequence[Cache]) -> PrefixMatch:
         histories, recurrents = _by_kind(caches)
         return find([*self._held, *self._files.pieces()], ids, bool(histories), bool(recurrents))
 
     def _fill(
-        self, found: Found, histories: list[History], recurrents: list[Recurrent], room: int
+        self,
+        found: PrefixMatch,
+        histories: list[KVCache],
+        recurrents: list[RecurrentState],
+        room: int,
     ) -> bool:
         pieces = self._read_ahead([link.piece for link in found.chain])
         for (piece, start, end), contents in zip(found.chain, pieces, strict=True):
@@ -160,9 +164,9 @@ def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
     return SavedStates(files, memory, warn)
 
 
-def _by_kind(caches: Sequence[Cache]) -> tuple[list[History], list[Recurrent]]:
-    histories = [cache for cache in caches if isinstance(cache, History)]
-    return histories, [cache for cache in caches if isinstance(cache, Recurrent)]
+def _by_kind(caches: Sequence[Cache]) -> tuple[list[KVCache], list[RecurrentState]]:
+    histories = [cache for cache in caches if isinstance(cache, KVCache)]
+    return histories, [cache for cache in caches if isinstance(cache, RecurrentState)]
 
 
 def _size(contents: Contents) -> int:

@@ -13,27 +13,27 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deltafin.client.server.auth import Gate
+from deltafin.client.server.auth import Authorizer
 from deltafin.client.server.bodies import read_body
 from deltafin.client.server.dialect import Json, Output
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD, Limits
-from deltafin.client.server.model_thread import Worker
+from deltafin.client.server.model_thread import ModelThread
 from deltafin.client.server.openai.chat_input import ChatBody, TextBody
 from deltafin.client.server.openai.chat_output import ChatOutput, TextOutput
 from deltafin.client.server.openai.responses_input import ResponsesBody
 from deltafin.client.server.openai.responses_output import ResponsesOutput
 from deltafin.client.server.question import Question
-from deltafin.client.server.served_model import Served
+from deltafin.client.server.served_model import ServedModel
 from deltafin.client.server.streaming import Delivery, Prepared, error_response
-from deltafin.client.server.tracker import Desk
+from deltafin.client.server.tracker import RequestTracker
 from deltafin.tiers.sizes import format_size
 
 Kind = TypeVar("Kind", ChatBody, TextBody, ResponsesBody)
 _SCHEMAS = "#/components/schemas/"
 
 
-def make_app(worker: Worker, desk: Desk, limits: Limits, key: str | None) -> FastAPI:
+def make_app(worker: ModelThread, desk: RequestTracker, limits: Limits, key: str | None) -> FastAPI:
     # FastAPI's own pages would load scripts from the web.
     app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
     served, intake = worker.served, _Intake()
@@ -41,7 +41,7 @@ def make_app(worker: Worker, desk: Desk, limits: Limits, key: str | None) -> Fas
     card |= {"owned_by": "deltafin", "max_model_len": served.context}
 
     def route(
-        path: str, kind: type[Kind], output: Callable[[Kind, Question, Served], Output]
+        path: str, kind: type[Kind], output: Callable[[Kind, Question, ServedModel], Output]
     ) -> None:
         def prepare(data: bytes) -> Prepared:
             body = read_body(data, kind)
@@ -81,7 +81,7 @@ def make_app(worker: Worker, desk: Desk, limits: Limits, key: str | None) -> Fas
 
     for failure in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _refuse)
-    app.add_middleware(Gate, key=key)
+    app.add_middleware(Authorizer, key=key)
     # Outside the gate, since a browser's first question carries no key. The gate judges the rest.
     everything = ["*"]
     app.add_middleware(

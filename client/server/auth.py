@@ -38,7 +38,7 @@ def refusal(headers: Headers, path: str, key: str | None) -> ApiError | None:
     return None
 
 
-class Gate:
+class Authorizer:
     def __init__(self, app: ASGIApp, key: str | None) -> None:
         self._app = app
         self._key = key

@@ -17,7 +17,7 @@ def _as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Part(BaseModel):
+class BodyObject(BaseModel):
     """Any object in a body. Null means absent, and a field that is not known does no harm."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
@@ -36,7 +36,7 @@ class Part(BaseModel):
         return self.model_dump(exclude_unset=True, by_alias=True)
 
 
-class ContentPart(Part):
+class ContentPart(BodyObject):
     type: str = Field(examples=["text"])
     text: str | None = None
     refusal: str | None = None
@@ -61,14 +61,14 @@ def text_parts(content: list[ContentPart], place: str) -> list[dict[str, str]]:
     return parts
 
 
-class Schema(Part):
+class Schema(BodyObject):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default={}, alias="schema")
     strict: bool | None = None
 
 
-class Body(Part):
+class Body(BodyObject):
     model: str | None = None
     stream: bool = False
     temperature: float = Field(0.0, ge=0, le=2)

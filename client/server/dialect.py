@@ -13,18 +13,18 @@ from deltafin.client.server.guides import Vocabulary
 Json = dict[str, Any]
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
     prompt: int
     cached: int
     output: int
     reasoning: int
 
 
-def usage_of(answers: Sequence[Answer], choices: int, is_repeat: bool) -> Usage:
+def usage_of(answers: Sequence[Answer], choices: int, is_repeat: bool) -> TokenUsage:
     """A prompt counts once, however many choices it has."""
     firsts = answers[::choices]
     prompt = sum(len(answer.prompt_ids) for answer in firsts)
-    return Usage(
+    return TokenUsage(
         prompt,
         prompt if is_repeat else sum(answer.stats.cached_tokens for answer in firsts),
         sum(len(answer.output_ids) for answer in answers),
@@ -79,11 +79,11 @@ class Output(Protocol):
 
     def keep_alive(self) -> str: ...
 
-    def end(self, answers: Sequence[Answer], usage: Usage) -> Iterator[str]: ...
+    def end(self, answers: Sequence[Answer], usage: TokenUsage) -> Iterator[str]: ...
 
     def fail(self, error: ApiError) -> str: ...
 
-    def whole(self, answers: Sequence[Answer], usage: Usage) -> Json: ...
+    def whole(self, answers: Sequence[Answer], usage: TokenUsage) -> Json: ...
 
 
 def logprobs_json(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> list[Json]:

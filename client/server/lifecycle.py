@@ -12,8 +12,8 @@ from deltafin.client.observer import Observer
 from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
 from deltafin.client.server.limits import Limits
-from deltafin.client.server.model_thread import Worker
-from deltafin.client.server.tracker import Desk
+from deltafin.client.server.model_thread import ModelThread
+from deltafin.client.server.tracker import RequestTracker
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError
 
@@ -29,13 +29,13 @@ class Server(uvicorn.Server):
         """Takes the address first, so that a wrong one does not wait for the model to load."""
         self._socket = _listen(host, port, has_key=settings.api_key is not None)
         try:
-            self.worker = Worker(settings, observer)
+            self.worker = ModelThread(settings, observer)
         except BaseException:
             self._socket.close()
             raise
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        self.desk = Desk(self.worker, limits)
+        self.desk = RequestTracker(self.worker, limits)
         config = uvicorn.Config(
             make_app(self.worker, self.desk, limits, settings.api_key),
             log_level="warning",

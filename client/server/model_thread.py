@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from deltafin.client.model import load_with
 from deltafin.client.observer import Observer
-from deltafin.client.server.served_model import Served
+from deltafin.client.server.served_model import ServedModel
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DeltafinError
 
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 PAUSE_S = 0.5
 
 
-class Worker:
+class ModelThread:
     def __init__(self, settings: Settings, observer: Observer) -> None:
         """Returns when the model is loaded, or raises as `load` does."""
         self.observer = observer
         self.is_alive = True
         self.on_end: Callable[[], None] = lambda: None
         self._stopping = threading.Event()
-        loaded: Future[tuple[Scheduler, Served]] = Future()
+        loaded: Future[tuple[Scheduler, ServedModel]] = Future()
         self._thread = threading.Thread(
             target=self._live, args=(settings, loaded), name="deltafin-generating", daemon=True
         )
@@ -37,10 +37,10 @@ class Worker:
         self._stopping.set()
         self._thread.join()
 
-    def _live(self, settings: Settings, loaded: "Future[tuple[Scheduler, Served]]") -> None:
+    def _live(self, settings: Settings, loaded: "Future[tuple[Scheduler, ServedModel]]") -> None:
         try:
             with load_with(settings, self.observer) as model:
-                loaded.set_result((model._scheduler, Served(model._engine)))
+                loaded.set_result((model._scheduler, ServedModel(model._engine)))
                 self._generate(model._scheduler)
         except BaseException as error:
             if loaded.done():

@@ -34,7 +34,7 @@ MOST_WARNINGS = 100
 
 
 @dataclass(frozen=True)
-class Order:
+class PreparedRequest:
     key: bytes
     """Equal for requests that ask for the same tokens, however they want them sent."""
     requests: Sequence[Request]
@@ -43,7 +43,7 @@ class Order:
     """Whether it always gets the same answer, being greedy or seeded."""
 
 
-class Served:
+class ServedModel:
     """Any thread may use it, since nothing here computes."""
 
     def __init__(self, engine: "Engine") -> None:
@@ -73,7 +73,7 @@ class Served:
         stream = self._engine.tokenizer.stream()
         return "".join(map(stream.push, ids)) + stream.flush()
 
-    def order(self, question: Question) -> Order:
+    def order(self, question: Question) -> PreparedRequest:
         engine, leaning, options = self._engine, question.leaning, self._options(question)
         if not all(0 <= token < engine.network.vocabulary for token in leaning.bias):
             raise invalid("logit_bias", f"the ids end before {engine.network.vocabulary}.")
@@ -97,7 +97,7 @@ class Served:
         terms = [(first.prompt, first.options) for first in firsts]
         rest = bool(question.prompts), question.choices, leaning, question.calls, question.format
         key = sha256(repr((terms, rest)).encode()).digest()
-        return Order(key, requests, not options.temperature or options.seed is not None)
+        return PreparedRequest(key, requests, not options.temperature or options.seed is not None)
 
     def _options(self, question: Question) -> Options:
         limits = question.max_new, self._engine.session.settings.server_max_tokens

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 from deltafin.client.observer import Observer
 from deltafin.client.server.dialect import Output, to_json, usage_of
 from deltafin.client.server.errors import ApiError, api_error
-from deltafin.client.server.served_model import Order
-from deltafin.client.server.tracker import Desk, Listener, Ticket
+from deltafin.client.server.served_model import PreparedRequest
+from deltafin.client.server.tracker import RequestTracker, Subscriber, TrackedRequest
 
 GRACE_S = 0.1
 """How long a reply that is not streamed keeps its status open for an early failure."""
@@ -24,7 +24,7 @@ GATHER_S = 0.1
 
 @dataclass(frozen=True)
 class Prepared:
-    order: Order
+    order: PreparedRequest
     output: Output
     choices: int
     is_streaming: bool
@@ -36,12 +36,12 @@ def error_response(error: ApiError) -> Response:
 
 class Delivery(Response):
     def __init__(
-        self, prepared: Prepared, desk: Desk, keep_alive_s: float, observer: Observer
+        self, prepared: Prepared, desk: RequestTracker, keep_alive_s: float, observer: Observer
     ) -> None:
         super().__init__()
         self._order, self._output, self._choices = prepared.order, prepared.output, prepared.choices
         self._is_streaming = prepared.is_streaming
-        self._listener = Listener(prepared.is_streaming)
+        self._listener = Subscriber(prepared.is_streaming)
         self._desk = desk
         self._keep_alive_s = keep_alive_s
         self._observer = observer
@@ -83,7 +83,7 @@ class Delivery(Response):
             await self._write(send, "", has_more=False)
         return None
 
-    async def _events(self, ticket: Ticket) -> AsyncIterator[str]:
+    async def _events(self, ticket: TrackedRequest) -> AsyncIterator[str]:
         output = self._output
         yield "".join(output.begin())
         due = time.monotonic() + self._keep_alive_s
@@ -101,7 +101,7 @@ class Delivery(Response):
         usage = usage_of(ticket.answers, self._choices, self._listener.is_repeat)
         yield "".join([*output.grow(ticket.answers), *output.end(ticket.answers, usage)])
 
-    async def _whole(self, ticket: Ticket) -> AsyncIterator[str]:
+    async def _whole(self, ticket: TrackedRequest) -> AsyncIterator[str]:
         due = time.monotonic() + GRACE_S
         while not ticket.is_done:
             if time.monotonic() >= due:
@@ -111,7 +111,7 @@ class Delivery(Response):
         usage = usage_of(ticket.answers, self._choices, self._listener.is_repeat)
         yield to_json(self._output.whole(ticket.answers, usage))
 
-    async def _wait(self, ticket: Ticket, seconds: float) -> None:
+    async def _wait(self, ticket: TrackedRequest, seconds: float) -> None:
         if failure := self._desk.failure(ticket, self._order):
             raise failure
         with contextlib.suppress(TimeoutError):

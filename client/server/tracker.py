@@ -1,6 +1,6 @@
 """Keeps track of the requests: who waits for which, what is parked, and what is remembered.
 
-All of it runs on the event loop, but for `Ticket.tell`.
+All of it runs on the event loop, but for `TrackedRequest.tell`.
 """
 
 import asyncio
@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from deltafin.client.decoding.answer import Answer
-from deltafin.client.decoding.generation import Job, Wish
+from deltafin.client.decoding.generation import Command, Generation
 from deltafin.client.decoding.request import Request
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import Limits
-from deltafin.client.server.model_thread import Worker
-from deltafin.client.server.served_model import Order
+from deltafin.client.server.model_thread import ModelThread
+from deltafin.client.server.served_model import PreparedRequest
 from deltafin.tiers.errors import BudgetError, InputError
 from deltafin.tiers.sizes import format_size
 
@@ -25,7 +25,7 @@ _ID_BYTES, _PIECE_BYTES = 40, 300
 
 
 @dataclass(eq=False)
-class Listener:
+class Subscriber:
     """One connection's interest in a ticket."""
 
     wants_tokens: bool
@@ -37,14 +37,14 @@ class Listener:
 
 
 @dataclass(eq=False)
-class Ticket:
+class TrackedRequest:
     key: bytes
     is_repeatable: bool
     loop: asyncio.AbstractEventLoop
     answers: list[Answer] = field(default_factory=list)
-    jobs: dict[int, Job] = field(default_factory=dict)
+    jobs: dict[int, Generation] = field(default_factory=dict)
     """By choice. A job holds its whole request, so one that is over is let go."""
-    listeners: tuple[Listener, ...] = ()
+    listeners: tuple[Subscriber, ...] = ()
     left_at: float = 0.0
 
     @property
@@ -52,9 +52,9 @@ class Ticket:
         return all(map(is_whole, self.answers))
 
     @property
-    def live(self) -> list[Job]:
+    def live(self) -> list[Generation]:
         jobs = self.jobs.values()
-        return [job for job in jobs if not _is_over(job.answer) and job.wish is not Wish.CANCEL]
+        return [job for job in jobs if not _is_over(job.answer) and job.wish is not Command.CANCEL]
 
     @property
     def claim(self) -> int:
@@ -89,14 +89,14 @@ def _is_over(answer: Answer) -> bool:
     return bool(answer.finish_reason or answer.error)
 
 
-class Desk:
-    def __init__(self, worker: Worker, limits: Limits) -> None:
+class RequestTracker:
+    def __init__(self, worker: ModelThread, limits: Limits) -> None:
         self._worker = worker
         self._scheduler = worker.scheduler
         self._limits = limits
         self._free = worker.scheduler.means.engine.allowance.plan.available
-        self._attended: list[Ticket] = []
-        self._kept: OrderedDict[Ticket, None] = OrderedDict()
+        self._attended: list[TrackedRequest] = []
+        self._kept: OrderedDict[TrackedRequest, None] = OrderedDict()
         """Those that nobody waits for, the longest left first."""
         self._is_closed = False
         self._scheduler.most_running = limits.parallel
@@ -124,7 +124,7 @@ class Desk:
         }
 
     @contextlib.contextmanager
-    def attending(self, order: Order, listener: Listener) -> Iterator[Ticket]:
+    def attending(self, order: PreparedRequest, listener: Subscriber) -> Iterator[TrackedRequest]:
         """The work goes on for as long as somebody is in this block."""
         if problem := self.problem:
             raise problem
@@ -134,7 +134,9 @@ class Desk:
             self._check_room(len(order.requests))
         if not ticket:
             answers = [Answer() for _ in order.requests]
-            ticket = Ticket(order.key, order.is_repeatable, asyncio.get_running_loop(), answers)
+            ticket = TrackedRequest(
+                order.key, order.is_repeatable, asyncio.get_running_loop(), answers
+            )
         if not ticket.listeners:
             self._kept.pop(ticket, None)
             self._attended.append(ticket)
@@ -145,7 +147,7 @@ class Desk:
         finally:
             self._leave(ticket, listener)
 
-    def failure(self, ticket: Ticket, order: Order) -> Exception | None:
+    def failure(self, ticket: TrackedRequest, order: PreparedRequest) -> Exception | None:
         """What keeps the ticket from ever being done."""
         error = next((answer.error for answer in ticket.answers if answer.error), None)
         holding = [each for each in self._kept if each.claim]
@@ -180,7 +182,7 @@ class Desk:
             self._release(ticket)
         self._tell_all()
 
-    def _find(self, order: Order) -> Ticket | None:
+    def _find(self, order: PreparedRequest) -> TrackedRequest | None:
         # Those who sample without a seed at the same time each want a sample of their own.
         tickets = [*self._attended, *self._kept] if order.is_repeatable else self._kept
         return next((ticket for ticket in tickets if ticket.key == order.key), None)
@@ -191,7 +193,7 @@ class Desk:
             message = f"The queue is full, with {active} answers under way: try again later."
             raise ApiError(message, code="rate_limit_exceeded", status=429)
 
-    def _run(self, ticket: Ticket, order: Order) -> None:
+    def _run(self, ticket: TrackedRequest, order: PreparedRequest) -> None:
         live = ticket.live
         for choice, request in enumerate(order.requests):
             answer, job = ticket.answers[choice], ticket.jobs.get(choice)
@@ -202,7 +204,7 @@ class Desk:
                 job = self._scheduler.submit(_rest(request, answer), partial(ticket.tell, choice))
                 ticket.jobs[choice], ticket.answers[choice] = job, job.answer
 
-    def _leave(self, ticket: Ticket, listener: Listener) -> None:
+    def _leave(self, ticket: TrackedRequest, listener: Subscriber) -> None:
         ticket.listeners = tuple(each for each in ticket.listeners if each is not listener)
         if ticket.listeners:
             return
@@ -227,7 +229,7 @@ class Desk:
             self._release(ticket)
         self.tidy()
 
-    def _release(self, ticket: Ticket) -> None:
+    def _release(self, ticket: TrackedRequest) -> None:
         """The memory comes free. The state is saved as any other, and the ids stay here."""
         for job in ticket.live:
             self._scheduler.cancel(job)

@@ -9,10 +9,10 @@ from deltafin.tiers.sizes import format_download, format_size
 
 if TYPE_CHECKING:
     from deltafin.client.observer import Observer
-    from deltafin.client.store.client import Session
+    from deltafin.client.store.client import StoreClient
 
 
-def announce_model(session: "Session", observer: "Observer") -> None:
+def announce_model(session: "StoreClient", observer: "Observer") -> None:
     catalog, model, name = session.catalog, session.model, short_name(session.origin.name)
     experts = catalog.of_kind(Kind.EXPERT)
     own = int(session.owned[experts].sum())

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 
 from deltafin.client.observer import Observer
-from deltafin.client.store.connection import Attachment
+from deltafin.client.store.connection import DaemonConnection
 from deltafin.client.store.leases import Lease
 from deltafin.client.store.routes import Routes
 from deltafin.daemon.protocol import Urgency
@@ -18,7 +18,7 @@ from deltafin.tiers.names.origin import Origin
 Take = Callable[[Collection[int]], list[Lease]]
 
 
-class Session(Attachment):
+class StoreClient(DaemonConnection):
     def __init__(
         self, settings: Settings, origin: Origin, observer: Observer, host_share: HostShare = WHOLE
     ) -> None:

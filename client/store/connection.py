@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from deltafin.client.control.jobs import open_request, show_opening
 from deltafin.client.control.launch import other_setting, start_daemon
-from deltafin.client.control.link import PATIENCE_S, DaemonLost, Link
+from deltafin.client.control.link import PATIENCE_S, DaemonLink, DaemonLost
 from deltafin.client.observer import Observer
 from deltafin.client.store.leases import Lease, Leases
 from deltafin.client.store.routes import Outbox
@@ -33,7 +33,7 @@ FLUSH_S = 2.0
 Result = TypeVar("Result")
 
 
-class Attachment:
+class DaemonConnection:
     def __init__(
         self, settings: Settings, origin: Origin, observer: Observer, host_share: HostShare = WHOLE
     ) -> None:
@@ -50,8 +50,8 @@ class Attachment:
         )
         self._memory = settings.memory
         self._reserve: Reserve | None = None
-        self._link: Link | None = None
-        self._parked: list[tuple[Link, list[Lease]]] = []
+        self._link: DaemonLink | None = None
+        self._parked: list[tuple[DaemonLink, list[Lease]]] = []
         self._is_closed = False
         self._notes: list[str] = []
         self._outbox = Outbox(settings)
@@ -158,7 +158,7 @@ class Attachment:
     def _open(self) -> Opened:
         home = self.settings.home
         address, _ = start_daemon(home, self._memory, on_demand=True, warn=self._observer.warn)
-        link = self._link = Link(home, address, self._observer.warn)
+        link = self._link = DaemonLink(home, address, self._observer.warn)
         self.joins += 1
         link.send(self._request)
         reply = link.receive(PATIENCE_S)
@@ -226,7 +226,7 @@ class Attachment:
         if problem:
             self._observer.warn(problem)
 
-    def _drain(self, link: Link) -> None:
+    def _drain(self, link: DaemonLink) -> None:
         while reply := link.poll():
             self._apply(reply)
 
@@ -240,7 +240,7 @@ class Attachment:
             self._link.send(news)
 
 
-def _tend(reference: "weakref.ref[Attachment]", stopped: threading.Event) -> None:
+def _tend(reference: "weakref.ref[DaemonConnection]", stopped: threading.Event) -> None:
     while not stopped.wait(TEND_S):
         if session := reference():
             session.tend()

@@ -10,7 +10,7 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.observer import Observer
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.client.store.leases import Lease
 from deltafin.client.store.routes import Routes
 from deltafin.daemon.protocol.leases import Step
@@ -24,7 +24,7 @@ Tensors = dict[str, Array]
 class ExpertStore:
     """For one thread at a time. A view is good only while its expert is leased: copy to keep."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: StoreClient) -> None:
         self._session = session
         self._units = session.catalog.expert_ranges
         self._reserved = self._in_use = 0
@@ -44,7 +44,7 @@ class ExpertStore:
         With `store`, an address like `tcp://host:port`, the model is read from that host.
         """
         settings = load_settings(model=model, memory=memory, home=home, store=store)
-        experts = cls(Session(settings, settings.origin(), Observer()))
+        experts = cls(StoreClient(settings, settings.origin(), Observer()))
         try:
             experts._reserve(1)
         except BaseException:

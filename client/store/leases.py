@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deltafin.client.arrays import DTYPES, Array, Slot
+from deltafin.client.arrays import DTYPES, Array, MappedSlot
 from deltafin.client.control.link import DaemonLost
 from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
 from deltafin.daemon.protocol.leases import Step
@@ -23,7 +23,7 @@ MOST_REMEMBERED = 8192
 @dataclass(eq=False, slots=True)
 class Lease:
     unit: int
-    slot: Slot
+    slot: MappedSlot
     tensors: dict[str, Array]
     """Read-only views; of a large matrix, only the rows in this unit."""
     tier: str
@@ -47,7 +47,7 @@ class _View(NamedTuple):
 class _Mapped:
     mapping: Mapping
     bytes: Array | None = None
-    slots: dict[int, Slot] = field(default_factory=dict)
+    slots: dict[int, MappedSlot] = field(default_factory=dict)
 
 
 class Leases:
@@ -168,7 +168,7 @@ class Leases:
         }
         return Lease(grant.unit, slot, tensors, grant.tier, grant.keep)
 
-    def _slot(self, segment: int, offset: int) -> Slot:
+    def _slot(self, segment: int, offset: int) -> MappedSlot:
         mapped = self._segments.get(segment)
         if mapped is None:
             raise DaemonLost  # An interrupt took the message that told of it.
@@ -187,7 +187,7 @@ class Leases:
             mapped.bytes = np.frombuffer(shared, np.uint8)
             mapped.bytes.flags.writeable = False
         if offset not in mapped.slots:
-            mapped.slots[offset] = Slot(mapped.bytes[offset : offset + self._slot_size])
+            mapped.slots[offset] = MappedSlot(mapped.bytes[offset : offset + self._slot_size])
         return mapped.slots[offset]
 
 

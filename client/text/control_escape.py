@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 
-class Disguise:
+class ControlEscape:
     """Once data is hidden, every spelling left in the rendered text is the template's own."""
 
     def __init__(self, controls: Mapping[str, int]) -> None:

@@ -23,7 +23,7 @@ class PastCall:
 
 
 @dataclass(frozen=True)
-class Message:
+class Turn:
     """One turn. `fields` is all that was sent, since a template may read any of it."""
 
     role: str
@@ -41,7 +41,7 @@ class Message:
 class Conversation:
     """A request that is valid for some family, though perhaps not for every one."""
 
-    messages: list[Message]
+    messages: list[Turn]
     tools: list[dict[str, Any]]
     effort: str | None
     tool_choice: str
@@ -68,7 +68,7 @@ def read_conversation(request: ChatRequest) -> Conversation:
     return Conversation(messages, tools, effort, choice, response_type, schema)
 
 
-def _message(fields: dict[str, Any], place: str) -> Message:
+def _message(fields: dict[str, Any], place: str) -> Turn:
     role = _one_of(fields.get("role"), _ROLES, f"{place}.role")
     role = "system" if role == "developer" else role
     calls = _objects(fields.get("tool_calls"), f"{place}.tool_calls")
@@ -78,7 +78,7 @@ def _message(fields: dict[str, Any], place: str) -> Message:
     if tools and role != "system":
         raise InputError(f"The {role} message {place} has tools; put them in a system message.")
     reasoning = _string(fields, "reasoning_content", place) or _string(fields, "reasoning", place)
-    return Message(
+    return Turn(
         role=role,
         parts=_parts(fields.get("content"), f"{place}.content"),
         name=_string(fields, "name", place),

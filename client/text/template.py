@@ -27,7 +27,7 @@ class Template:
 
     def __init__(self, path: Path, source: str, special_tokens: dict[str, Any]) -> None:
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _tojson
         environment.globals.update(strftime_now=_strftime_now, raise_exception=_refuse)
@@ -103,7 +103,7 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in spellings.items() if isinstance(value, str)}
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012

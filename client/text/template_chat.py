@@ -7,8 +7,8 @@ from typing import Any
 
 from deltafin.client.text.call_reader import CallReader
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
-from deltafin.client.text.control_escape import Disguise
-from deltafin.client.text.conversation import Conversation, Message, read_conversation
+from deltafin.client.text.control_escape import ControlEscape
+from deltafin.client.text.conversation import Conversation, Turn, read_conversation
 from deltafin.client.text.template import Template, load_template
 from deltafin.client.text.tokenizers.base import TextStream, Tokenizer
 from deltafin.client.text.tokenizers.files import malformed
@@ -86,8 +86,8 @@ class TemplateChat:
         return self._reader(()) is not None
 
     @cached_property
-    def _disguise(self) -> Disguise:
-        return Disguise(self._tokenizer.controls)
+    def _disguise(self) -> ControlEscape:
+        return ControlEscape(self._tokenizer.controls)
 
     def _template(self, with_tools: bool) -> Template:
         if with_tools not in self._templates:
@@ -145,7 +145,7 @@ def offered(request: ChatRequest) -> Tools:
     return (request.tools or ()) if request.tool_choice != "none" else ()
 
 
-def _fields(message: Message) -> Fields:
+def _fields(message: Turn) -> Fields:
     """The message as templates expect it: content a string, arguments an object."""
     # Joined before they are hidden, since a spelling may span two parts.
     fields: Fields = message.fields | {"role": message.role, "content": "".join(message.parts)}

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.arrays import Slot
+from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels.choice import Card, Choice
-from deltafin.client.kernels.gpu_queue import STREAMED_PER_GROUP, Pending, start_work
-from deltafin.client.store.client import Session, Take
+from deltafin.client.kernels.gpu_queue import STREAMED_PER_GROUP, GpuQueue, start_work
+from deltafin.client.store.client import StoreClient, Take
 from deltafin.client.store.leases import Lease
-from deltafin.client.weights.device_cache import Keep
+from deltafin.client.weights.device_cache import DeviceCache
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog.units import Kind
 
@@ -19,12 +19,12 @@ MOST_COPIES = 16
 """Transfers that start together. With two groups of pending work, they fit the plan's room."""
 
 
-class Lender:
-    """For a back end that is done with a slot when its call returns. See `Session`."""
+class HostAccess:
+    """For a back end that is done with a slot when its call returns. See `StoreClient`."""
 
-    keep: Keep | None = None
+    keep: DeviceCache | None = None
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: StoreClient) -> None:
         self._session = session
 
     def holds_all(self, units: Iterable[int]) -> bool:
@@ -59,10 +59,10 @@ class Lender:
         """Frees what it keeps."""
 
 
-class QueueLender(Lender):
+class QueuedAccess(HostAccess):
     """For a GPU, which reads a slot some time after the call: a finished lease ends only then."""
 
-    def __init__(self, session: Session, pending: Pending) -> None:
+    def __init__(self, session: StoreClient, pending: GpuQueue) -> None:
         super().__init__(session)
         self._pending = pending
         self._out: set[int] = set()
@@ -124,20 +124,20 @@ class QueueLender(Lender):
                 self.announce([lease.unit], urgency, at_once=False)
 
 
-class CopyLender(QueueLender):
+class DeviceCopyAccess(QueuedAccess):
     """For a GPU with memory of its own. It lends copies there, and a kept one needs no daemon.
 
     A unit never changes within a session, so a copy cannot go stale.
     """
 
-    keep: Keep
+    keep: DeviceCache
 
-    def __init__(self, session: Session, pending: Pending, card: Card) -> None:
+    def __init__(self, session: StoreClient, pending: GpuQueue, card: Card) -> None:
         super().__init__(session, pending)
         catalog, owned = session.catalog, session.owned
         groups = [catalog.of_kind(Kind.MATRIX).tolist(), *catalog.expert_ranges.values()]
         spine, *layers = ([unit for unit in units if owned[unit]] for units in groups)
-        self.keep = Keep(card.free, session.sizes, spine, layers)
+        self.keep = DeviceCache(card.free, session.sizes, spine, layers)
         self._upload = card.upload
         self._waiting: dict[int, Lease] = {}
         self._originals: dict[Lease, Lease] = {}
@@ -196,7 +196,7 @@ class CopyLender(QueueLender):
                 arrays[start] = self._upload(view, lease.slot)
         self._pending.add(*arrays.values())
         start_work(*arrays.values())
-        copy = Lease(lease.unit, Slot(self._blank, arrays), tensors, "memory", keep=True)
+        copy = Lease(lease.unit, MappedSlot(self._blank, arrays), tensors, "memory", keep=True)
         self._originals[copy] = lease
         return copy
 
@@ -207,7 +207,7 @@ class CopyLender(QueueLender):
             self._end(lease)
 
 
-def lender_for(session: Session, choice: Choice) -> Lender:
+def access_for(session: StoreClient, choice: Choice) -> HostAccess:
     if choice.pending and choice.card:
-        return CopyLender(session, choice.pending, choice.card)
-    return QueueLender(session, choice.pending) if choice.pending else Lender(session)
+        return DeviceCopyAccess(session, choice.pending, choice.card)
+    return QueuedAccess(session, choice.pending) if choice.pending else HostAccess(session)

@@ -16,7 +16,7 @@ HALF_LIFE = 8
 
 
 @dataclass(eq=False)
-class _Shelf:
+class _Partition:
     """The spine, or one layer's experts. A unit's score never falls while it is here."""
 
     tick: float = 0.0
@@ -28,7 +28,7 @@ class _Shelf:
     """No unit here scores less, which saves most searches for the lowest."""
 
 
-class Keep:
+class DeviceCache:
     def __init__(
         self, memory: int, sizes: Sequence[int], spine: Iterable[int], layers: Iterable[list[int]]
     ) -> None:
@@ -36,11 +36,11 @@ class Keep:
         """What was free on the GPU before the model was loaded. `resize` gives units a part."""
         self.copies: dict[int, Lease] = {}
         self._sizes = sizes
-        self._spine, self._places = _Shelf(), {unit: place for place, unit in enumerate(spine)}
+        self._spine, self._places = _Partition(), {unit: place for place, unit in enumerate(spine)}
         self._shelves = dict.fromkeys(self._places, self._spine)
-        self._layers: list[_Shelf] = []
+        self._layers: list[_Partition] = []
         for units in filter(None, layers):
-            self._layers.append(_Shelf(tick=1 / (HALF_LIFE * len(units))))
+            self._layers.append(_Partition(tick=1 / (HALF_LIFE * len(units))))
             self._shelves |= dict.fromkeys(units, self._layers[-1])
         self._spine_bytes = sum(sizes[unit] for unit in self._places)
         self._expert_bytes = sum(sizes[unit] for unit in self._shelves) - self._spine_bytes
@@ -93,7 +93,7 @@ class Keep:
         shelf.units.add(unit)
         self.copies[unit] = copy
 
-    def _evict(self, shelf: _Shelf, unit: int) -> None:
+    def _evict(self, shelf: _Partition, unit: int) -> None:
         self.copies.pop(unit, None)
         shelf.units.remove(unit)
         shelf.used -= self._sizes[unit]

@@ -12,9 +12,9 @@ from deltafin.client.arrays import DTYPES, Array
 from deltafin.client.kernels.backend import Rows, Weight
 from deltafin.client.kernels.formats import floats_of, stand_in, weight_in
 from deltafin.client.profile import Meter, Phase
-from deltafin.client.store.client import Session, Take
+from deltafin.client.store.client import StoreClient, Take
 from deltafin.client.store.leases import Lease
-from deltafin.client.weights.access import Lender
+from deltafin.client.weights.access import HostAccess
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog.int8 import SCALES
 from deltafin.tiers.catalog.quantized import COMPANIONS
@@ -42,9 +42,9 @@ class Matrix:
 
 
 class Weights:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: StoreClient) -> None:
         self.session = session
-        self.lender = Lender(session)
+        self.lender = HostAccess(session)
         """A GPU has one of its own."""
         self.meter = Meter()
         self.matrices: dict[str, Matrix] = {}
@@ -117,7 +117,7 @@ class Weights:
             base += matrix.tensor.shape[0]
 
     def arrivals(self, units: Collection[int], waiting: Phase) -> Iterator[list[Lease]]:
-        """As `Lender.arrivals`, with the waits and the bytes on the meter."""
+        """As `HostAccess.arrivals`, with the waits and the bytes on the meter."""
         if kept := self.lender.take_kept(units):
             try:
                 yield kept

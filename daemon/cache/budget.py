@@ -17,7 +17,7 @@ COMPRESSION_ALARM = 256 * MIB
 
 
 @dataclass(frozen=True)
-class Terms:
+class SlotQuotas:
     """How one model's slots are used."""
 
     extra: int = 0
@@ -32,7 +32,7 @@ class Terms:
     """Spine units that stay in memory."""
 
 
-def terms_for(slots: int, reserved: int, spine: int) -> Terms:
+def terms_for(slots: int, reserved: int, spine: int) -> SlotQuotas:
     free = max(0, slots - reserved)
     # The spare is never leased, so that a client can join while the others are stopped.
     extra = max(0, free - min(slots // 8, LARGEST_SPARE))
@@ -42,7 +42,7 @@ def terms_for(slots: int, reserved: int, spine: int) -> Terms:
     streaming = 0 if spine <= free - window else ahead
     pinned = min(spine, max(0, free - window - streaming))
     # One window is for leases whose recall is not yet answered.
-    return Terms(extra, window, ahead, max(0, extra - 2 * window - streaming), pinned)
+    return SlotQuotas(extra, window, ahead, max(0, extra - 2 * window - streaming), pinned)
 
 
 @dataclass(frozen=True)

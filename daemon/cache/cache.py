@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 
 from deltafin.daemon.cache.budget import Budget, divide, headroom, terms_for
-from deltafin.daemon.cache.model_cache import Plant, Share
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.cache.model_cache import CacheResources, ModelCache
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Plan, Reserve
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
@@ -17,22 +17,22 @@ log = logging.getLogger(__name__)
 
 class Cache:
     def __init__(
-        self, plant: Plant, setting: int | None, read_memory: Callable[[], MemoryReading]
+        self, plant: CacheResources, setting: int | None, read_memory: Callable[[], MemoryReading]
     ) -> None:
         self.plant = plant
         self.budget = Budget(setting, read_memory())
-        self.shares: dict[str, Share] = {}
+        self.shares: dict[str, ModelCache] = {}
         self.is_resting = False
         """Nobody has asked for anything in a while, so all memory is given back."""
         self._read_memory = read_memory
         self._reserves: dict[bytes, Reserve] = {}
 
-    def share_of(self, model: Model) -> Share:
+    def share_of(self, model: OpenModel) -> ModelCache:
         if model.id not in self.shares:
-            self.shares[model.id] = Share(model, self.plant)
+            self.shares[model.id] = ModelCache(model, self.plant)
         return self.shares[model.id]
 
-    def admit(self, client: bytes, share: Share, more_slots: int, request: Reserve) -> None:
+    def admit(self, client: bytes, share: ModelCache, more_slots: int, request: Reserve) -> None:
         """Plans the budget with a client's new reserve, or raises and changes nothing."""
         reserves = self._reserves | {client: request}
         reading, used = self._read_memory(), self.plant.segments.used
@@ -70,7 +70,7 @@ class Cache:
         self._plan(self._read_memory())
         self.rebalance()
 
-    def drop(self, model: Model) -> None:
+    def drop(self, model: OpenModel) -> None:
         """Takes a model's units out of memory. Clients that use it read them anew."""
         for share in self.shares.values():
             if share.model.manifest == model.manifest:  # With either spine.
@@ -80,7 +80,7 @@ class Cache:
     def forget(self, client: bytes) -> None:
         self._reserves.pop(client, None)
 
-    def plan_for(self, share: Share) -> Plan:
+    def plan_for(self, share: ModelCache) -> Plan:
         model = share.model
         sizes, size, spine = model.catalog.sizes, model.slot_size, model.own(Kind.MATRIX)
         terms = terms_for(share.quota, share.pool.reserved, len(spine))

@@ -7,9 +7,18 @@ capped, so a client always gets its reserve, whatever the others hold and howeve
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from deltafin.daemon.cache.budget import Terms, terms_for
+from deltafin.daemon.cache.budget import SlotQuotas, terms_for
 from deltafin.daemon.cache.eviction import Eviction
-from deltafin.daemon.cache.records import Cause, Entry, Hold, Holder, Lease, Slot, Standing, Tally
+from deltafin.daemon.cache.records import (
+    CacheEntry,
+    Cause,
+    Hold,
+    Holder,
+    LeaseRecord,
+    Slot,
+    SlotCounts,
+    Standing,
+)
 from deltafin.daemon.cache.slots import Slots
 from deltafin.daemon.protocol import Failure, Grant, Urgency
 from deltafin.tiers.catalog.units import Kind
@@ -21,24 +30,24 @@ class Effects(Protocol):
     def grow(self) -> list[Slot]:
         """New slots, or none if the model has its share."""
 
-    def read(self, entry: Entry, urgency: Urgency) -> None:
+    def read(self, entry: CacheEntry, urgency: Urgency) -> None:
         """Starts a read, or makes one that waits more urgent. `loaded` or `failed` follows."""
 
-    def guess(self, entry: Entry, holder: Holder) -> None:
+    def guess(self, entry: CacheEntry, holder: Holder) -> None:
         """As `read`, after all that is wanted."""
 
-    def cancel(self, entry: Entry) -> bool:
+    def cancel(self, entry: CacheEntry) -> bool:
         """Drops a read if it has not begun."""
 
-    def count(self, entry: Entry, tier: str) -> None:
+    def count(self, entry: CacheEntry, tier: str) -> None:
         """Notes a use."""
 
 
-class Pool:
+class LeaseTable:
     def __init__(self, kinds: Sequence[Kind], layers: Sequence[int], effects: Effects) -> None:
         self.holders: list[Holder] = []
-        self.terms = Terms()
-        self.tally = Tally()
+        self.terms = SlotQuotas()
+        self.tally = SlotCounts()
         self.is_starved = False
         """A want has room in its reserve, and yet no slot."""
         self._kinds = kinds
@@ -118,7 +127,7 @@ class Pool:
             return
         if self.tally.extra < self.terms.extra and (slot := self._take_slot(for_reserve=False)):
             holder.awaited.add(unit)
-            self._read_unasked(holder, Entry(unit, slot, cause=Cause.GUESS))
+            self._read_unasked(holder, CacheEntry(unit, slot, cause=Cause.GUESS))
 
     def refill(self, holder: Holder, unit: int) -> bool:
         """Reads an absent expert into a slot that neither the spine nor another unit needs."""
@@ -126,7 +135,7 @@ class Pool:
         is_full = self.slots.experts >= terms.kept + terms.window - terms.pinned
         if is_full or self.tally.extra >= terms.extra or not (slot := self.slots.take_unused()):
             return False
-        self._read_unasked(holder, Entry(unit, slot, cause=Cause.REFILL))
+        self._read_unasked(holder, CacheEntry(unit, slot, cause=Cause.REFILL))
         return True
 
     def release(self, holder: Holder, units: Iterable[int]) -> None:
@@ -139,7 +148,7 @@ class Pool:
                 self._end(holder, lease)
                 self._settle(lease.entry)
 
-    def loaded(self, entry: Entry, starts: list[int], tier: str) -> None:
+    def loaded(self, entry: CacheEntry, starts: list[int], tier: str) -> None:
         entry.starts = starts
         if entry.cause is Cause.GUESS:
             entry.tier = tier
@@ -148,7 +157,7 @@ class Pool:
             self._grant(holder, lease, starts, tier)
         self._settle(entry)
 
-    def failed(self, entry: Entry, message: str) -> None:
+    def failed(self, entry: CacheEntry, message: str) -> None:
         """Whoever had joined a guess, or a read through another's hub, gets a try of its own."""
         for holder, lease in list(entry.leases.items()):
             if holder.hub == entry.hub:
@@ -157,7 +166,7 @@ class Pool:
         self._want_again(entry)
         self.slots.vacate(entry)
 
-    def hung(self, entry: Entry) -> None:
+    def hung(self, entry: CacheEntry) -> None:
         """Its read may yet write to the slot. Those who wait are served first, through another."""
         self._want_again(entry)
         self.slots.set_aside(entry)
@@ -197,8 +206,8 @@ class Pool:
             if slot is None:
                 self.is_starved = True
                 return False
-            self.slots.enter(entry := Entry(unit, slot, hub=holder.hub))
-        lease = Lease(entry, queue.pop(unit), hold, urgency)
+            self.slots.enter(entry := CacheEntry(unit, slot, hub=holder.hub))
+        lease = LeaseRecord(entry, queue.pop(unit), hold, urgency)
         entry.leases[holder] = holder.leases[unit] = lease
         holder.holds[hold] += 1
         self.tally.recount(entry)
@@ -209,14 +218,14 @@ class Pool:
             self._grant(holder, lease, entry.starts, entry.tier)
         return True
 
-    def _read_unasked(self, holder: Holder, entry: Entry) -> None:
+    def _read_unasked(self, holder: Holder, entry: CacheEntry) -> None:
         self.slots.enter(entry)
         self.tally.recount(entry)
         # A guess is the first to go once it is no longer awaited, unless it was used.
         self._eviction.guess(entry.unit, is_wrong=entry.cause is Cause.GUESS)
         self._effects.guess(entry, holder)
 
-    def _want_again(self, entry: Entry) -> None:
+    def _want_again(self, entry: CacheEntry) -> None:
         entry.cause = Cause.WANT
         self.tally.recount(entry)
         for holder, lease in list(entry.leases.items()):
@@ -224,7 +233,7 @@ class Pool:
             holder.wants[lease.urgency] = {entry.unit: lease.ticket} | holder.wants[lease.urgency]
 
     def _extra_hold(
-        self, holder: Holder, unit: int, entry: Entry | None, urgency: Urgency
+        self, holder: Holder, unit: int, entry: CacheEntry | None, urgency: Urgency
     ) -> Hold | None:
         """The terms of a lease outside the holder's reserve, if there is room for one."""
         terms, holds = self.terms, holder.holds
@@ -253,7 +262,7 @@ class Pool:
         awaited = {unit for holder in self.holders for unit in holder.awaited}
         return self.slots.evict(awaited, for_reserve)
 
-    def _grant(self, holder: Holder, lease: Lease, starts: list[int], tier: str) -> None:
+    def _grant(self, holder: Holder, lease: LeaseRecord, starts: list[int], tier: str) -> None:
         self._effects.count(lease.entry, tier)
         lease.entry.cause, lease.entry.tier = Cause.WANT, "memory"
         unit, keep = lease.entry.unit, lease.hold is Hold.KEPT
@@ -261,7 +270,7 @@ class Pool:
         if lease.is_recalled:
             holder.recalls.add(unit)
 
-    def _recall(self, entry: Entry) -> None:
+    def _recall(self, entry: CacheEntry) -> None:
         for holder, lease in entry.leases.items():
             if lease.hold is Hold.KEPT:
                 lease.hold = Hold.RECALLED
@@ -272,14 +281,14 @@ class Pool:
             lease.is_recalled = True
         self.tally.recount(entry)
 
-    def _end(self, holder: Holder, lease: Lease) -> None:
+    def _end(self, holder: Holder, lease: LeaseRecord) -> None:
         entry = lease.entry
         del holder.leases[entry.unit], entry.leases[holder]
         holder.holds[lease.hold] -= 1
         holder.recalls.discard(entry.unit)
         self.tally.recount(entry)
 
-    def _settle(self, entry: Entry) -> None:
+    def _settle(self, entry: CacheEntry) -> None:
         """Frees the slot of an entry that nobody holds, unless it is worth caching."""
         if entry.leases:
             return

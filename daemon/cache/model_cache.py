@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from deltafin.daemon.cache.budget import SLACK, Need
-from deltafin.daemon.cache.lease_table import Pool
+from deltafin.daemon.cache.lease_table import LeaseTable
 from deltafin.daemon.cache.prefetch import Prefetch
 from deltafin.daemon.cache.prefetch_policy import Precision, Timing
-from deltafin.daemon.cache.readers import GUESS, Lane, Outcome, Read
-from deltafin.daemon.cache.records import Cause, Entry, Holder, Slot, Usage
+from deltafin.daemon.cache.readers import GUESS, Outcome, Read, ReadQueue
+from deltafin.daemon.cache.records import CacheEntry, Cause, Holder, Slot, TierUsage
 from deltafin.daemon.cache.segments import Segments
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
@@ -31,42 +31,42 @@ REMOTE_READERS = 8
 
 
 @dataclass
-class History:
+class ModelStats:
     """What was measured of a model. It outlasts the model's share."""
 
     id: str
     name: str
-    usage: Usage = field(default_factory=Usage)
+    usage: TierUsage = field(default_factory=TierUsage)
     precision: Precision = field(default_factory=Precision)
 
 
 @dataclass
-class Plant:
+class CacheResources:
     """What all shares have in common."""
 
     segments: Segments
     post: Callable[[Callable[[], None]], None]
     """Runs a function on the thread that owns all state."""
-    warn: Callable[["Share", str], None]
+    warn: Callable[["ModelCache", str], None]
     limit: int = 0
     """The most that all segments may hold."""
     units_read: Counter[str] = field(default_factory=Counter)
     bytes_read: Counter[str] = field(default_factory=Counter)
-    histories: dict[str, History] = field(default_factory=dict)
+    histories: dict[str, ModelStats] = field(default_factory=dict)
 
 
-class Share:
-    def __init__(self, model: Model, plant: Plant) -> None:
+class ModelCache:
+    def __init__(self, model: OpenModel, plant: CacheResources) -> None:
         self.model = model
-        self.pool = Pool(_kinds(model), model.catalog.layers, self)
+        self.pool = LeaseTable(_kinds(model), model.catalog.layers, self)
         self.quota = 0
         self._units = int(model.owned.sum())
-        self.reads: dict[Entry, tuple[Tier, Read]] = {}
+        self.reads: dict[CacheEntry, tuple[Tier, Read]] = {}
         self._plant = plant
-        self._lanes = {tier: Lane(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
+        self._lanes = {tier: ReadQueue(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
         self._timings = {tier: Timing() for tier in self._lanes}
         manifest = model.manifest
-        history = plant.histories.setdefault(model.id, History(model.id, manifest.name))
+        history = plant.histories.setdefault(model.id, ModelStats(model.id, manifest.name))
         self._usage = history.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
         self.prefetch = Prefetch(model, self.pool, history.precision, self._timings, self._readers)
@@ -138,21 +138,21 @@ class Share:
         self._live[number] = count
         return [Slot(number, index * size) for index in range(count)]
 
-    def read(self, entry: Entry, urgency: Urgency) -> None:
+    def read(self, entry: CacheEntry, urgency: Urgency) -> None:
         self._submit(entry, next(iter(entry.leases)).hub, urgency)
 
-    def guess(self, entry: Entry, holder: Holder) -> None:
+    def guess(self, entry: CacheEntry, holder: Holder) -> None:
         self._usage.guesses_read += entry.cause is Cause.GUESS
         self._usage.refilled += entry.cause is Cause.REFILL
         self._submit(entry, holder.hub, GUESS)
 
-    def cancel(self, entry: Entry) -> bool:
+    def cancel(self, entry: CacheEntry) -> bool:
         cancelled = self.reads[entry][1].take()
         if cancelled:
             self._timings[self.reads.pop(entry)[0]].end(entry, time.monotonic(), has_run=False)
         return cancelled
 
-    def count(self, entry: Entry, tier: str) -> None:
+    def count(self, entry: CacheEntry, tier: str) -> None:
         self._usage.bytes[tier] += self._sizes[entry.unit]
         if self.model.catalog.kinds[entry.unit] is Kind.EXPERT:
             self._usage.experts[tier] += 1
@@ -161,7 +161,7 @@ class Share:
     def _readers(self, tier: Tier) -> int:
         return self.model.source.readers if tier is Tier.DRIVE else REMOTE_READERS
 
-    def _submit(self, entry: Entry, hub: Hub, urgency: int) -> None:
+    def _submit(self, entry: CacheEntry, hub: Hub, urgency: int) -> None:
         if entry not in self.reads:
             plant, source = self._plant, self.model.source
             slot = plant.segments.view(*entry.slot, self.model.slot_size)
@@ -177,7 +177,7 @@ class Share:
         self._lanes[tier].resize(self._readers(tier))
         self._lanes[tier].submit(read, urgency)
 
-    def _finish(self, entry: Entry, result: Outcome) -> None:
+    def _finish(self, entry: CacheEntry, result: Outcome) -> None:
         tier, _ = self.reads.pop(entry)
         self._timings[tier].end(entry, time.monotonic(), has_run=isinstance(result, Loaded))
         is_local = isinstance(result, Loaded) and result.tier is Tier.DRIVE
@@ -197,7 +197,7 @@ class Share:
             self._plant.warn(self, result.warning)
         self.pool.loaded(entry, result.starts, result.tier.value)
 
-    def _returned(self, entry: Entry) -> None:
+    def _returned(self, entry: CacheEntry) -> None:
         self.pool.slots.returned(entry.slot)
         self.set_quota(self.quota)
 
@@ -222,7 +222,7 @@ class Share:
         self.pool.slots.add([Slot(number, 0)])
 
 
-def _kinds(model: Model) -> list[Kind]:
+def _kinds(model: OpenModel) -> list[Kind]:
     """Another host's matrix units count as looked up, so that none of them is pinned here."""
     return [
         Kind.LOOKUP if kind is Kind.MATRIX and not is_owned else kind

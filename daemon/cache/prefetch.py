@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from deltafin.daemon.cache.lease_table import Pool
+from deltafin.daemon.cache.lease_table import LeaseTable
 from deltafin.daemon.cache.prefetch_policy import Basis, Guess, Guesser, Precision, Timing
 from deltafin.daemon.cache.records import Holder
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.leases import Step
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import DaemonError
@@ -28,8 +28,8 @@ class _Client:
 class Prefetch:
     def __init__(
         self,
-        model: Model,
-        pool: Pool,
+        model: OpenModel,
+        pool: LeaseTable,
         precision: Precision,
         timings: dict[Tier, Timing],
         readers: Callable[[Tier], int],

@@ -37,7 +37,7 @@ class Read:
         return self._claim.acquire(blocking=False)
 
 
-class Lane:
+class ReadQueue:
     """Each model has one for its drive and one for its remote, so none waits for a slow other."""
 
     def __init__(self, name: str) -> None:

@@ -34,7 +34,7 @@ class Cause(enum.Enum):
 
 
 class Standing(NamedTuple):
-    """How a slot counts in its pool's `Tally`."""
+    """How a slot counts in its pool's `SlotCounts`."""
 
     is_extra: bool = False
     """Leased outside a reserve, or being read unasked."""
@@ -45,14 +45,14 @@ class Standing(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class CacheEntry:
     """A unit in a slot, or on its way there."""
 
     unit: int
     slot: Slot
     starts: list[int] | None = None
     """None while the slot belongs to its read."""
-    leases: dict["Holder", "Lease"] = field(default_factory=dict)
+    leases: dict["Holder", "LeaseRecord"] = field(default_factory=dict)
     standing: Standing = field(default_factory=Standing)
     cause: Cause = Cause.WANT
     tier: str = "memory"
@@ -66,10 +66,10 @@ class Entry:
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class LeaseRecord:
     """Made when a want is admitted, and granted once its entry is read."""
 
-    entry: Entry
+    entry: CacheEntry
     ticket: int
     hold: Hold
     urgency: Urgency
@@ -85,7 +85,7 @@ class Holder:
     """Its own mirror and token, for the reads that it causes."""
     wants: dict[Urgency, dict[int, int]] = field(default_factory=lambda: {u: {} for u in Urgency})
     """Units that wait for admission, in order, each with its ticket."""
-    leases: dict[int, Lease] = field(default_factory=dict)
+    leases: dict[int, LeaseRecord] = field(default_factory=dict)
     holds: Counter[Hold] = field(default_factory=Counter)
     grants: dict[int, Grant] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
@@ -95,7 +95,7 @@ class Holder:
 
 
 @dataclass
-class Usage:
+class TierUsage:
     """By the tier that they came from, the experts and the bytes that clients were given."""
 
     experts: Counter[str] = field(default_factory=Counter)
@@ -106,14 +106,14 @@ class Usage:
 
 
 @dataclass
-class Tally:
+class SlotCounts:
     """Counts slots, not leases: clients that share a unit use one slot."""
 
     extra: int = 0
     kept: int = 0
     settled: int = 0
 
-    def recount(self, entry: Entry) -> None:
+    def recount(self, entry: CacheEntry) -> None:
         holds = {lease.hold for lease in entry.leases.values()}
         settled, before = Hold.KEPT in holds, entry.standing
         is_unasked = entry.cause is not Cause.WANT and entry.starts is None

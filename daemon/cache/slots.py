@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from deltafin.daemon.cache.eviction import Eviction
-from deltafin.daemon.cache.records import Entry, Slot
+from deltafin.daemon.cache.records import CacheEntry, Slot
 from deltafin.tiers.catalog.units import Kind
 
 
@@ -12,7 +12,7 @@ class Slots:
     def __init__(
         self, kinds: Sequence[Kind], eviction: Eviction, grow: Callable[[], list[Slot]]
     ) -> None:
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, CacheEntry] = {}
         self.experts = 0
         """How many of the entries are experts."""
         self.occupied: Counter[int] = Counter()
@@ -27,7 +27,7 @@ class Slots:
     def add(self, slots: list[Slot]) -> None:
         self._free += reversed(slots)
 
-    def retire(self, segment: int) -> list[Entry]:
+    def retire(self, segment: int) -> list[CacheEntry]:
         """Gives none of a segment's slots out again. Returns the entries in it, to be detached."""
         self._free = [slot for slot in self._free if slot.segment != segment]
         self.hung.update({slot: False for slot in self.hung if slot.segment == segment})
@@ -49,28 +49,28 @@ class Slots:
         self.vacate(entries[unit])
         return self._free.pop()
 
-    def enter(self, entry: Entry) -> None:
+    def enter(self, entry: CacheEntry) -> None:
         self.entries[entry.unit] = entry
         self.occupied[entry.slot.segment] += 1
         self.experts += self._kinds[entry.unit] is Kind.EXPERT
 
-    def is_attached(self, entry: Entry) -> bool:
+    def is_attached(self, entry: CacheEntry) -> bool:
         return self.entries.get(entry.unit) is entry
 
-    def detach(self, entry: Entry) -> None:
+    def detach(self, entry: CacheEntry) -> None:
         """Its slot stays occupied, and its unit can enter another."""
         del self.entries[entry.unit]
         self.experts -= self._kinds[entry.unit] is Kind.EXPERT
         self._eviction.forget(entry.unit)
 
-    def vacate(self, entry: Entry) -> None:
+    def vacate(self, entry: CacheEntry) -> None:
         self.occupied[entry.slot.segment] -= 1
         # An entry that was detached before lies in a retired segment.
         if self.is_attached(entry):
             self.detach(entry)
             self._free.append(entry.slot)
 
-    def set_aside(self, entry: Entry) -> None:
+    def set_aside(self, entry: CacheEntry) -> None:
         """Its read hangs, and may yet write to the slot."""
         self.hung[entry.slot] = self.is_attached(entry)
         if self.hung[entry.slot]:

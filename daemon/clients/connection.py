@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from deltafin.daemon.cache.model_cache import Share
+from deltafin.daemon.cache.model_cache import ModelCache
 from deltafin.daemon.cache.records import Holder
 from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.clients.routes import Tracing
-from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.protocol import Progress, Reply, Update
 
 MOST_NOTES = 8
@@ -16,15 +16,15 @@ MOST_REPLIES = 64
 
 
 @dataclass(eq=False)
-class Session:
+class ClientConnection:
     """One client, from its `open` until it closes or dies."""
 
     identity: bytes
     lock: BinaryIO
     """The file that the client locks. Kept open, so that deleting it does not look like death."""
     name: str
-    job: Job | None = None
-    share: Share | None = None
+    job: JobContext | None = None
+    share: ModelCache | None = None
     tracing: Tracing | None = None
     holder: Holder = field(default_factory=Holder)
     outbox: list[Reply] = field(default_factory=list)

@@ -14,13 +14,13 @@ from typing import BinaryIO
 
 from deltafin.daemon import protocol
 from deltafin.daemon.cache.cache import Cache
-from deltafin.daemon.cache.model_cache import Share
-from deltafin.daemon.clients.connection import Session
+from deltafin.daemon.cache.model_cache import ModelCache
+from deltafin.daemon.clients.connection import ClientConnection
 from deltafin.daemon.clients.route_recorder import Recorder
 from deltafin.daemon.clients.routes import TRACE, Tracing, checked
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.jobs.runner import Jobs
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.runner import JobRunner
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import (
     Ask,
@@ -46,7 +46,7 @@ _IDENTITY = re.compile(rb"[0-9a-f-]{8,64}")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class DaemonDefaults:
     """What the daemon's own variables ask for all its clients."""
 
     prefetch: bool = True
@@ -54,17 +54,17 @@ class Wishes:
     trace_path: str | None = None
 
 
-class Sessions:
+class Handlers:
     def __init__(
         self,
         home: Home,
         cache: Cache,
         is_on_demand: bool,
-        wishes: Wishes,
-        drop: Callable[[Model], None],
+        wishes: DaemonDefaults,
+        drop: Callable[[OpenModel], None],
     ) -> None:
         """`drop` is told of a model that a job has removed or repaired."""
-        self.all: dict[bytes, Session] = {}
+        self.all: dict[bytes, ClientConnection] = {}
         self.last_active = time.monotonic()
         self.last_asked = -math.inf
         """When a client last wanted or used a unit. Any thread may read it."""
@@ -74,8 +74,8 @@ class Sessions:
         self._cache = cache
         self._drop = drop
         self.opener = Opener(home)
-        self.jobs = Jobs()
-        self._opening: dict[str, list[tuple[Session, Open]]] = {}
+        self.jobs = JobRunner()
+        self._opening: dict[str, list[tuple[ClientConnection, Open]]] = {}
         # Else the daemon that a too small --memory started would refuse the corrected one too.
         self._takes_a_setting = is_on_demand
 
@@ -104,7 +104,7 @@ class Sessions:
         if (isinstance(request, Remove) and users) or (prunes and any(not s.job for s in users)):
             raise StoreError(f"{name} is in use: end the commands that use it first.")
         session = self._join(identity, name)
-        session.job = Job(
+        session.job = JobContext(
             self._home,
             self.opener,
             request.open.hub,
@@ -114,7 +114,7 @@ class Sessions:
         )
         self.jobs.start(session.job, request)
 
-    def reserve(self, session: Session, request: Reserve) -> None:
+    def reserve(self, session: ClientConnection, request: Reserve) -> None:
         cache, share = self._cache, _share_of(session)
         if self._takes_a_setting:
             cache.budget.setting = request.memory
@@ -127,7 +127,7 @@ class Sessions:
             share.prefetch.join(session.holder)
         session.tell(cache.plan_for(share))
 
-    def ask(self, session: Session, request: Ask) -> None:
+    def ask(self, session: ClientConnection, request: Ask) -> None:
         share, holder = _share_of(session), session.holder
         pool, count = share.pool, len(share.model.catalog)
         if any(unit >= count for want in request.want for unit in want.units):
@@ -149,7 +149,7 @@ class Sessions:
         for step in request.steps:
             share.prefetch.step(holder, step)
 
-    def record(self, session: Session, request: Record) -> None:
+    def record(self, session: ClientConnection, request: Record) -> None:
         model = _share_of(session).model
         passes = [checked(routed, model.catalog) for routed in request.passes]
         trace = self._wishes if request.trace == "off" else request
@@ -159,7 +159,7 @@ class Sessions:
             session.tracing = Tracing(session.identity.decode(), path, trace.trace == "sync")
         self._recorder.add(model, passes, session.tracing)
 
-    def flush(self, session: Session) -> None:
+    def flush(self, session: ClientConnection) -> None:
         def finish() -> None:
             problem = session.tracing.close() if session.tracing else None
             self._cache.plant.post(partial(session.tell, Flushed(problem)))
@@ -172,7 +172,7 @@ class Sessions:
                 self._recorder.then(session.tracing.close)
         self._recorder.close()
 
-    def close(self, session: Session) -> None:
+    def close(self, session: ClientConnection) -> None:
         del self.all[session.identity]
         if session.job:
             session.job.cancelled.set()
@@ -199,7 +199,7 @@ class Sessions:
                 self.close(session)
         clear_strays(self._home.clients, self.all)
 
-    def warn(self, share: Share, note: str) -> None:
+    def warn(self, share: ModelCache, note: str) -> None:
         for session in self.all.values():
             if session.share is share:
                 session.note(note)
@@ -230,10 +230,10 @@ class Sessions:
             for share in self._cache.shares.values():
                 share.prefetch.refill()
 
-    def _join(self, identity: bytes, name: str) -> Session:
+    def _join(self, identity: bytes, name: str) -> ClientConnection:
         if identity in self.all:
             raise DaemonError("A connection serves one model, or one job.")
-        session = self.all[identity] = Session(identity, self._lock_of(identity), name)
+        session = self.all[identity] = ClientConnection(identity, self._lock_of(identity), name)
         session.tell(protocol.Opening(0, 0))
         return session
 
@@ -255,7 +255,7 @@ class Sessions:
         def on_header(done: int, total: int) -> None:
             post(partial(self._tell_opening, request.model, protocol.Opening(done, total)))
 
-        result: tuple[Model, Opened] | Refused
+        result: tuple[OpenModel, Opened] | Refused
         try:
             model = self.opener.open(request, on_header, "use")
             result = model, model.opened()
@@ -272,7 +272,7 @@ class Sessions:
         for session, _ in self._opening.get(name, ()):
             session.tell(progress)
 
-    def _opened(self, request: Open, result: tuple[Model, Opened] | Refused) -> None:
+    def _opened(self, request: Open, result: tuple[OpenModel, Opened] | Refused) -> None:
         waiting = [w for w in self._opening.pop(request.model) if w[0].identity in self.all]
         # Those who came with another mirror or token get a try of their own.
         if others := [(session, own) for session, own in waiting if own != request]:
@@ -289,7 +289,7 @@ class Sessions:
             self._start_opening(others[0][1])
 
 
-def _share_of(session: Session) -> Share:
+def _share_of(session: ClientConnection) -> ModelCache:
     if session.share is None:
         raise DaemonError("A client must open a model first.")
     return session.share

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from deltafin.daemon.cache.model_cache import History, Share
-from deltafin.daemon.clients.connection import Session
+from deltafin.daemon.cache.model_cache import ModelCache, ModelStats
+from deltafin.daemon.clients.connection import ClientConnection
 from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
 from deltafin.tiers.catalog.units import Kind
 
 
-def report_model(history: History, share: Share | None) -> ModelReport:
+def report_model(history: ModelStats, share: ModelCache | None) -> ModelReport:
     size, expert_size, experts = 0, 0, []
     if share:
         catalog = share.model.catalog
@@ -40,7 +40,7 @@ def report_model(history: History, share: Share | None) -> ModelReport:
     )
 
 
-def report_client(session: Session) -> ClientReport:
+def report_client(session: ClientConnection) -> ClientReport:
     pid = session.identity.partition(b"-")[0]
     return ClientReport(
         pid=int(pid) if pid.isdigit() and len(pid) < 10 else None,

@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from deltafin.daemon.clients.routes import Pass, Tracing
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.clients.routes import RoutedPass, Tracing
+from deltafin.daemon.models.open_model import OpenModel
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +25,12 @@ MOST_WAITING = 256
 class Recorder:
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._unsaved: dict[Model, float] = {}
+        self._unsaved: dict[OpenModel, float] = {}
         """When each model's counts are to be saved."""
         self._thread = threading.Thread(target=self._work, name="recorder", daemon=True)
         self._thread.start()
 
-    def add(self, model: Model, passes: list[Pass], tracing: Tracing | None) -> None:
+    def add(self, model: OpenModel, passes: list[RoutedPass], tracing: Tracing | None) -> None:
         if self._tasks.qsize() < MOST_WAITING:
             self.then(partial(self._count, model, passes))
             if tracing:
@@ -38,7 +38,7 @@ class Recorder:
         elif tracing:
             tracing.problem = "The trace lacks some records, since the daemon's drive is too slow."
 
-    def save(self, model: Model) -> None:
+    def save(self, model: OpenModel) -> None:
         self.then(partial(self._save, model))
 
     def then(self, task: Callable[[], object]) -> None:
@@ -68,7 +68,7 @@ class Recorder:
                 return self._tasks.get(timeout=wait)
         return partial(self._save, model, is_last=False)
 
-    def _count(self, model: Model, passes: list[Pass]) -> None:
+    def _count(self, model: OpenModel, passes: list[RoutedPass]) -> None:
         self._unsaved.setdefault(model, time.monotonic() + SAVE_S)
         for (layers, _), alike in itertools.groupby(
             passes, lambda p: (p.told.layers, p.told.top_k)
@@ -77,7 +77,7 @@ class Recorder:
             for place, layer in enumerate(layers if len(ids) else ()):
                 model.heat.add(layer, ids[:, place], ids[:, place - 1] if place else None)
 
-    def _save(self, model: Model, is_last: bool = True) -> None:
+    def _save(self, model: OpenModel, is_last: bool = True) -> None:
         self._unsaved.pop(model, None)
         try:
             if model.heat.is_changed:

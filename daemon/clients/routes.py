@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.routes import ID, WEIGHT, Routed
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.traces.writer import TraceWriter
 
 TRACE = "router_trace.jsonl"
 
 
 @dataclass(frozen=True)
-class Pass:
+class RoutedPass:
     """A `Routed` that is known to fit its model."""
 
     told: Routed
@@ -27,7 +27,7 @@ class Pass:
     weights: npt.NDArray[np.float32] | None
 
 
-def checked(routed: Routed, catalog: Catalog) -> Pass:
+def checked(routed: Routed, catalog: Catalog) -> RoutedPass:
     ranges, layers = catalog.expert_ranges, routed.layers
     width = len(layers) * routed.top_k
     rows, rest = divmod(len(routed.ids), max(1, width * np.dtype(ID).itemsize))
@@ -43,7 +43,7 @@ def checked(routed: Routed, catalog: Catalog) -> Pass:
     if routed.top_k > experts or ids.max() >= experts:
         raise DaemonError(f"A layer has only {experts} experts.")
     weights = np.frombuffer(routed.weights, WEIGHT).reshape(shape) if routed.weights else None
-    return Pass(routed, ids, weights)
+    return RoutedPass(routed, ids, weights)
 
 
 class Tracing:
@@ -53,13 +53,13 @@ class Tracing:
         self._client = client
         self._path = path
         self._is_synced = is_synced
-        self._open: tuple[TraceWriter, Routing] | None = None
+        self._open: tuple[TraceWriter, RouterShape] | None = None
         self.problem: str | None = None
 
-    def write(self, model: Model, passes: list[Pass]) -> None:
+    def write(self, model: OpenModel, passes: list[RoutedPass]) -> None:
         if self._open is None:
             try:
-                routing = Routing.of(model.manifest.name, model.folder)
+                routing = RouterShape.of(model.manifest.name, model.folder)
             except DeltafinError as error:
                 self.problem = f"No trace is written. {error}"
                 return

@@ -8,7 +8,7 @@ from functools import partial
 
 import zmq
 
-from deltafin.daemon.hosting.server import Lender
+from deltafin.daemon.hosting.server import PeerServer
 from deltafin.daemon.peers.keys import Keys, invitation
 from deltafin.daemon.peers.listener import Listener
 from deltafin.daemon.peers.sockets import resolve
@@ -24,10 +24,10 @@ RETRY_S = 5.0
 
 class Hosting:
     def __init__(
-        self, keys: Keys, poller: zmq.Poller, lender_for: Callable[[Listener], Lender]
+        self, keys: Keys, poller: zmq.Poller, lender_for: Callable[[Listener], PeerServer]
     ) -> None:
         self.address: str | None = None
-        self.lender: Lender | None = None
+        self.lender: PeerServer | None = None
         self._keys = keys
         self._poller = poller
         self._lender_for = lender_for

@@ -2,7 +2,7 @@
 
 import xxhash
 
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import NO_HUB, Opener
 from deltafin.daemon.peers.source import FILES
 from deltafin.daemon.protocol import Open
@@ -11,7 +11,7 @@ from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import Manifest, Models, default_name
+from deltafin.tiers.installed.registry import Manifest, Registry, default_name
 from deltafin.tiers.names.addresses import answers_to, plain_name
 from deltafin.tiers.names.origin import ALIASES, short_name
 from deltafin.tiers.sources.int8 import is_built
@@ -39,8 +39,8 @@ def choose(installed: list[Manifest], asked: str, default: str | None) -> Manife
     return found[0]
 
 
-def make_offer(home: Home, opener: Opener, look: Look) -> tuple[Model, Offer]:
-    models = Models(home.models)
+def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer]:
+    models = Registry(home.models)
     installed = [m for m in models.manifests() if Folder.is_unchanged(m.name, m.stamps)]
     manifest = choose(installed, look.model, default_name(home.models))
     name, folder = plain_name(manifest.name), models.folder(manifest)

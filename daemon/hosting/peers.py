@@ -5,10 +5,10 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from deltafin.daemon.cache.model_cache import Share
+from deltafin.daemon.cache.model_cache import ModelCache
 from deltafin.daemon.cache.records import Holder
 from deltafin.daemon.models.opener import NO_HUB
-from deltafin.daemon.peers.listener import Caller, Shipment
+from deltafin.daemon.peers.listener import Caller, PendingSend
 from deltafin.daemon.protocol.remote import Offer
 from deltafin.tiers.names.origin import Hub
 
@@ -18,7 +18,7 @@ class Loan:
     """One host's use of one model. To the pool, it is a client like any other."""
 
     offer: Offer
-    share: Share
+    share: ModelCache
     used_at: float
     holder: Holder = field(default_factory=lambda: Holder(reserve=1, hub=Hub(NO_HUB)))
     callers: dict[int, list[Caller]] = field(default_factory=dict)
@@ -37,13 +37,13 @@ class Loan:
 
 
 @dataclass(eq=False)
-class Guest:
+class Peer:
     key: str
     host: str = ""
     seen_at: float = 0.0
     waiting: deque[tuple[Caller, bytes]] = field(default_factory=deque)
     under_way: int = 0
-    shipments: dict[Shipment, Callable[[], None]] = field(default_factory=dict)
+    shipments: dict[PendingSend, Callable[[], None]] = field(default_factory=dict)
     """Each with what follows when it has left."""
     loans: dict[str, Loan] = field(default_factory=dict)
     units_sent: int = 0

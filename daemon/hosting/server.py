@@ -11,8 +11,8 @@ import xxhash
 
 from deltafin.daemon.cache.cache import Cache
 from deltafin.daemon.hosting.offers import Declined
-from deltafin.daemon.hosting.peers import Guest, Loan
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.hosting.peers import Loan, Peer
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.listener import Caller, Listener
 from deltafin.daemon.protocol import Grant, Refused, Reserve, Unknown, Urgency
 from deltafin.daemon.protocol.address import RELEASE
@@ -38,21 +38,21 @@ FAILED = "The daemon could not read this: see its log there."
 Result = TypeVar("Result")
 
 
-class Lender:
+class PeerServer:
     """Every request that is begun takes one credit, which returns when its one answer has left."""
 
     def __init__(
         self,
         listener: Listener,
         cache: Cache,
-        make_offer: Callable[[Look], tuple[Model, Offer]],
+        make_offer: Callable[[Look], tuple[OpenModel, Offer]],
         on_use: Callable[[], None],
     ) -> None:
         self.listener = listener
         self._cache = cache
         self._make_offer = make_offer
         self._on_use = on_use
-        self._guests: dict[str, Guest] = {}
+        self._guests: dict[str, Peer] = {}
         self._is_closed = False
 
     @property
@@ -66,7 +66,7 @@ class Lender:
             for loan in list(guest.loans.values()):
                 self._end(guest, loan)
 
-    def withdraw(self, model: Model) -> None:
+    def withdraw(self, model: OpenModel) -> None:
         for guest in self._guests.values():
             for loan in guest.loans.values():
                 loan.is_withdrawn |= loan.share.model.manifest == model.manifest
@@ -76,7 +76,7 @@ class Lender:
             if not (message := self.listener.receive()):
                 return
             caller, data = message
-            guest = self._guests.setdefault(caller.key, Guest(caller.key))
+            guest = self._guests.setdefault(caller.key, Peer(caller.key))
             guest.host, guest.seen_at = (caller.peer or (guest.host,))[0], time.monotonic()
             if len(guest.waiting) < MOST_WAITING and data is not None:
                 guest.waiting.append((caller, data))
@@ -145,7 +145,7 @@ class Lender:
             if guest.key in names
         ]
 
-    def _begin(self, guest: Guest, caller: Caller, data: bytes) -> None:
+    def _begin(self, guest: Peer, caller: Caller, data: bytes) -> None:
         try:
             release, request = decode_remote_request(data)
         except DeltafinError:
@@ -182,10 +182,10 @@ class Lender:
 
     def _work(
         self,
-        guest: Guest,
+        guest: Peer,
         caller: Caller,
         work: Callable[[], Result],
-        then: Callable[[Guest, Caller, Result], None],
+        then: Callable[[Peer, Caller, Result], None],
     ) -> None:
         """On a thread of its own, since a drive can hang."""
 
@@ -205,7 +205,7 @@ class Lender:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def _lend(self, guest: Guest, caller: Caller, made: tuple[Model, Offer]) -> None:
+    def _lend(self, guest: Peer, caller: Caller, made: tuple[OpenModel, Offer]) -> None:
         cache, (model, offer) = self._cache, made
         self._on_use()
         if not (loan := guest.loans.get(offer.loan)):
@@ -222,17 +222,17 @@ class Lender:
         loan.used_at, loan.is_withdrawn = time.monotonic(), False
         self._answer(guest, caller, offer)
 
-    def _end(self, guest: Guest, loan: Loan) -> None:
+    def _end(self, guest: Peer, loan: Loan) -> None:
         del guest.loans[loan.offer.loan]
         loan.share.pool.leave(loan.holder)
         self._cache.forget(_client(guest, loan))
         self._cache.rebalance()
 
-    def _send_file(self, guest: Guest, caller: Caller, data: bytes) -> None:
+    def _send_file(self, guest: Peer, caller: Caller, data: bytes) -> None:
         parcel = Parcel([len(data)], xxhash.xxh3_64_intdigest(data))
         self._answer(guest, caller, parcel, [memoryview(data)])
 
-    def _send_unit(self, guest: Guest, loan: Loan, grant: Grant) -> None:
+    def _send_unit(self, guest: Peer, loan: Loan, grant: Grant) -> None:
         model = loan.share.model
         extents = model.catalog.extents_of(grant.unit)
         slot = self._cache.plant.segments.view(grant.segment, grant.offset, model.slot_size)
@@ -244,7 +244,7 @@ class Lender:
             guest.units_sent += 1
             guest.bytes_sent += sum(lengths)
 
-    def _refuse(self, guest: Guest, caller: Caller, error: Exception) -> None:
+    def _refuse(self, guest: Peer, caller: Caller, error: Exception) -> None:
         if not isinstance(error, Declined):
             is_expected = isinstance(error, DeltafinError | OSError)
             trace = None if is_expected else error
@@ -254,7 +254,7 @@ class Lender:
 
     def _answer(
         self,
-        guest: Guest,
+        guest: Peer,
         caller: Caller,
         reply: RemoteReply,
         extents: Iterable[memoryview] = (),
@@ -263,5 +263,5 @@ class Lender:
         guest.shipments[self.listener.send(caller, reply, extents)] = then
 
 
-def _client(guest: Guest, loan: Loan) -> bytes:
+def _client(guest: Peer, loan: Loan) -> bytes:
     return f"{guest.key} {loan.offer.loan}".encode()

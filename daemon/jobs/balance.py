@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.placement import Site, place
-from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.names.host_share import WHOLE, HostShare
@@ -23,8 +23,8 @@ class Placement:
 
     def __init__(
         self,
-        model: Model,
-        copies: Copies,
+        model: OpenModel,
+        copies: Replicas,
         drives: Sequence[Drive],
         coming: Mask | None = None,
         spare: int = 0,
@@ -53,7 +53,7 @@ class Placement:
     def drives_of(self, unit: int) -> list[Drive]:
         return [drive for drive, mask in self.targets.items() if mask[unit]]
 
-    def apply(self, job: Job) -> list[str]:
+    def apply(self, job: JobContext) -> list[str]:
         """Moves what is stored. Returns what went wrong with single units."""
         sizes, notes = self._copies.catalog.sizes, list[str]()
         left = self._misplaced()
@@ -110,7 +110,7 @@ class Placement:
         return set(copies.holders(unit)) == set(targets)
 
 
-def _refuse_same_file(copies: Copies, unit: int, drive: Drive, keeper: Drive) -> None:
+def _refuse_same_file(copies: Replicas, unit: int, drive: Drive, keeper: Drive) -> None:
     one, other = (copies.shelf.path(each.root, unit).parent for each in (drive, keeper))
     if drive.run(lambda: one.samefile(other)):
         raise StoreError(
@@ -119,7 +119,7 @@ def _refuse_same_file(copies: Copies, unit: int, drive: Drive, keeper: Drive) ->
         )
 
 
-def _delete(copies: Copies, drive: Drive, unit: int) -> None:
+def _delete(copies: Replicas, drive: Drive, unit: int) -> None:
     try:
         copies.delete(drive, unit)
     except OSError:
@@ -129,7 +129,7 @@ def _delete(copies: Copies, drive: Drive, unit: int) -> None:
         copies.held(drive)[unit] = False
 
 
-def _site(copies: Copies, drive: Drive, sharers: int) -> Site:
+def _site(copies: Replicas, drive: Drive, sharers: int) -> Site:
     """Folders on one file system share its room."""
     sizes, held = drive.space.taken(copies.catalog.sizes), copies.held(drive).copy()
     room = int(sizes @ held) + max(0, drive.space.room) // sharers if drive.takes(0, True) else 0
@@ -137,7 +137,7 @@ def _site(copies: Copies, drive: Drive, sharers: int) -> Site:
 
 
 def spare_experts(
-    model: Model, cap: int | None, coming: Mask | None = None, wanted: Mask | None = None
+    model: OpenModel, cap: int | None, coming: Mask | None = None, wanted: Mask | None = None
 ) -> int:
     """How many experts may yet be fetched on demand, by default of the installed share."""
     copies, sizes = model.source.copies, model.catalog.sizes
@@ -150,6 +150,6 @@ def spare_experts(
     return min(absent, max(0, cap - int(sizes @ stored)) // model.catalog.expert_size)
 
 
-def _installed_share(model: Model) -> HostShare:
+def _installed_share(model: OpenModel) -> HostShare:
     source = (model.original or model).source
     return source.install.terms.host_share if isinstance(source, RepoSource) else WHOLE

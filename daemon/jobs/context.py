@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Opening, Progress, Reply
 from deltafin.tiers.errors import DaemonError
@@ -31,12 +31,12 @@ class Cancelled(DaemonError):
 
 
 @dataclass
-class Job:
+class JobContext:
     home: Home
     opener: Opener
     hub: Hub
     tell: Callable[[Reply], None]
-    drop_cached: Callable[[Model], None]
+    drop_cached: Callable[[OpenModel], None]
     """Takes a model's units out of memory."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     is_background: bool = False

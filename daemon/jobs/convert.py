@@ -6,18 +6,18 @@ import stat
 from functools import partial
 from pathlib import Path
 
-from deltafin.daemon.jobs.context import MOST_NAMED, Job
+from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.folders.aligned_reads import Span, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
 from deltafin.tiers.folders.upstream import EXPERTS, Upstream
-from deltafin.tiers.sources.imported import Import
+from deltafin.tiers.sources.imported import ImportedFolder
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.system.files import PARTIAL, atomic_file
 
 WORKERS = 2
 
 
-def convert_legacy(job: Job, source: RepoSource, only: Path | None = None) -> list[str]:
+def convert_legacy(job: JobContext, source: RepoSource, only: Path | None = None) -> list[str]:
     """Of one imported folder or all. It needs room for an expert at a time, and resumes."""
     lines = []
     for each in source.imports:
@@ -26,7 +26,9 @@ def convert_legacy(job: Job, source: RepoSource, only: Path | None = None) -> li
     return lines
 
 
-def _convert_folder(job: Job, source: RepoSource, found: Import, files: Upstream) -> list[str]:
+def _convert_folder(
+    job: JobContext, source: RepoSource, found: ImportedFolder, files: Upstream
+) -> list[str]:
     sizes, units, left = source.catalog.sizes, sorted(files.legacy), []
     count = job.counter("Converting legacy experts", int(sizes[units].sum()))
     for path in found.guard.each((found.folder / EXPERTS).glob(f"L*-E*.bin.*{PARTIAL}")):
@@ -66,7 +68,7 @@ def _convert(files: Upstream, unit: int, slot: memoryview) -> str | None:
             os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
         with contextlib.suppress(OSError):  # exFAT has no modes.
             raw.chmod(stat.S_IMODE(status.st_mode))
-    (start,) = read_spans([[Span(raw, 0, len(data))]], slot)
+    (start,) = read_spans([[ByteRange(raw, 0, len(data))]], slot)
     if bytes(slot[start : start + len(data)]) != data:
         if is_new:
             raw.unlink()  # It would win over the good one.

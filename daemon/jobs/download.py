@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.jobs.range_requests import BATCH_BYTES, Batch, batches
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.range_requests import BATCH_BYTES, RangeRequest, batches
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.errors import StoreError
@@ -21,7 +21,7 @@ Store = Callable[[int, memoryview, Starts], bool]
 
 
 def download(
-    job: Job,
+    job: JobContext,
     source: RepoSource,
     units: Collection[int],
     label: str,
@@ -40,7 +40,7 @@ def download(
             source.repo(job.hub).read_into(target, file, offset, pace)
         job.has_downloaded = True
 
-    def fetch(batch: Batch) -> None:
+    def fetch(batch: RangeRequest) -> None:
         while source.is_in_demand():
             job.pause(YIELD_S)
         buffer, used = job.buffer(batch.size), 0
@@ -72,7 +72,7 @@ def onto(source: RepoSource, drives_of: Callable[[int], Sequence[Drive]]) -> Sto
     return store
 
 
-def _pacer(job: Job, source: RepoSource, rate_limit: int | None) -> Callable[[int], None]:
+def _pacer(job: JobContext, source: RepoSource, rate_limit: int | None) -> Callable[[int], None]:
     """Called between chunks, so that a chat gets the link at once."""
     lock, free_at = threading.Lock(), 0.0
 

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from deltafin.daemon.jobs.balance import Placement, spare_experts
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
 from deltafin.tiers.drives.drive import MARKER, Drive
 from deltafin.tiers.errors import InputError, StoreError
@@ -13,7 +13,7 @@ from deltafin.tiers.sizes import format_need, format_size
 from deltafin.tiers.sources.repo import RepoSource
 
 
-def change_drives(job: Job, request: ChangeDrives) -> Done:
+def change_drives(job: JobContext, request: ChangeDrives) -> Done:
     drives, path = job.opener.drives, Path(request.path)
     if request.action in ("add", "rebalance"):
         lines = add(job, path) if request.action == "add" else []
@@ -34,7 +34,7 @@ def change_drives(job: Job, request: ChangeDrives) -> Done:
     return Done([f"{drive.name} is forgotten. Its files stay, and count again if it is added."])
 
 
-def add(job: Job, path: Path) -> list[str]:
+def add(job: JobContext, path: Path) -> list[str]:
     drives = job.opener.drives
     drives.look()
     drive = drives.add(path)
@@ -46,14 +46,14 @@ def add(job: Job, path: Path) -> list[str]:
     return lines
 
 
-def _placement(job: Job, model: Model) -> Placement:
+def _placement(job: JobContext, model: OpenModel) -> Placement:
     source = model.source
     assert source.copies
     spare = spare_experts(model, source.install.terms.cap) if isinstance(source, RepoSource) else 0
     return Placement(model, source.copies, job.opener.drives.all, spare=spare)
 
 
-def _drain(job: Job, drive: Drive) -> Done:
+def _drain(job: JobContext, drive: Drive) -> Done:
     drives = job.opener.drives
     drives.require_all()
     models, notes = job.opener.installed(), []

@@ -12,9 +12,9 @@ from itertools import cycle
 import numpy as np
 
 from deltafin.daemon.jobs import int8
-from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.download import download
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog, Extent
@@ -56,8 +56,8 @@ def whole_shards(catalog: Catalog, local: Mask) -> list[Shard]:
 
 
 def compare(
-    job: Job,
-    model: Model,
+    job: JobContext,
+    model: OpenModel,
     source: RepoSource,
     shard: Shard,
     count: Callable[[int], None],
@@ -108,8 +108,8 @@ def _in_order(
 
 
 def replace_differing(
-    job: Job,
-    model: Model,
+    job: JobContext,
+    model: OpenModel,
     source: RepoSource,
     units: Collection[int],
     label: str,
@@ -139,7 +139,11 @@ def replace_differing(
 
 
 def repair(
-    job: Job, model: Model, source: RepoSource, shard: Shard, rate_limit: int | None = None
+    job: JobContext,
+    model: OpenModel,
+    source: RepoSource,
+    shard: Shard,
+    rate_limit: int | None = None,
 ) -> str:
     """A hash does not say which unit is wrong, so all are fetched. Says what was done."""
     label = f"Downloading {shard.name} again"
@@ -152,7 +156,7 @@ def repair(
     return f"{shard.name} was damaged: {name_units(model.catalog, replaced)} fetched again."
 
 
-def repair_rest(job: Job, model: Model, source: RepoSource) -> list[str]:
+def repair_rest(job: JobContext, model: OpenModel, source: RepoSource) -> list[str]:
     """Shards that were found wrong and are no longer whole: what is left of them is fetched."""
     catalog, lines = model.catalog, []
     for name in source.install.terms.wrong:

@@ -6,17 +6,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.jobs.runner import Jobs
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Open
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.daemon.settings import hub_token
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed.registry import Models
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.origin import ALIASES
-from deltafin.warmer.idleness import QUIET_S, Activity, Sensors, Wish, read_wish
+from deltafin.warmer.idleness import QUIET_S, Activity, IdleSetting, Sensors, read_idle_setting
 from deltafin.warmer.warm_plan import make_plan
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class IdleWarmer:
         self,
         home: Home,
         opener: Opener,
-        jobs: Jobs,
+        jobs: JobRunner,
         post: Callable[[Callable[[], None]], None],
         unasked_s: Callable[[], float],
         read_activity: Callable[[], Activity] | None = None,
@@ -41,7 +41,7 @@ class IdleWarmer:
         self._post, self._unasked_s = post, unasked_s
         self._read_activity = read_activity or Sensors().read
         self._due: dict[str, float] = {}
-        self._running: tuple[str, Job] | None = None
+        self._running: tuple[str, JobContext] | None = None
         self._warning = ""
         self._is_stopped = threading.Event()
 
@@ -55,27 +55,27 @@ class IdleWarmer:
     def look(self) -> None:
         if self._running and self._running[1].cancelled.is_set():
             self._running = None
-        wish = read_wish(self._home)
+        wish = read_idle_setting(self._home)
         if not (wish.is_on and self._read_activity().is_idle and self._unasked_s() >= QUIET_S):
             self._interrupt()
             return
-        for manifest in Models(self._home.models).manifests():
+        for manifest in Registry(self._home.models).manifests():
             is_due = time.monotonic() >= self._due.get(manifest.name, 0)
             if manifest.revision and is_due and not self._running:
                 self._begin(manifest.name, wish)
 
-    def _begin(self, name: str, wish: Wish) -> None:
+    def _begin(self, name: str, wish: IdleSetting) -> None:
         self._due[name] = time.monotonic() + AGAIN_S
         if not (units := make_plan(self._home, name).units):
             return
         path = wish.mirror_path if name == ALIASES["kimi-k3"] else None
         request = Warm(Open(name, wish.endpoint, hub_token(), path), units)
-        job = Job(self._home, self._opener, request.open.hub, lambda _: None, lambda _: None)
+        job = JobContext(self._home, self._opener, request.open.hub, lambda _: None, lambda _: None)
         job.is_background, job.unasked_s = True, self._unasked_s
         self._running = name, job
         self._post(partial(self._start, job, request))
 
-    def _start(self, job: Job, request: Warm) -> None:
+    def _start(self, job: JobContext, request: Warm) -> None:
         try:
             self._jobs.start(job, request)
         except DeltafinError:  # A user's command is at work on the model.

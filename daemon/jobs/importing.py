@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deltafin.daemon.jobs import hashes
-from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.spot_check import (
     Foreign,
@@ -13,21 +13,21 @@ from deltafin.daemon.jobs.spot_check import (
     differing_units,
     finished_shards,
 )
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, ForgetImport, Import
 from deltafin.daemon.protocol.opening import Open
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, ModelError, SlotHeld, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.folders.upstream import Inventory, Upstream, times
-from deltafin.tiers.installed.install import Imported
+from deltafin.tiers.installed.install import ImportRecord
 from deltafin.tiers.installed.registry import parse_config, set_default
 from deltafin.tiers.names.origin import REVISIONS, Origin, short_name
-from deltafin.tiers.remote.hub import Repo
+from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources import imported
 from deltafin.tiers.sources.repo import RepoSource
-from deltafin.tiers.system.hung_calls import Guard
+from deltafin.tiers.system.hung_calls import HungCallGuard
 
 UPSTREAM_NOTE = (
     "Tokens can differ from upstream Deltafin's, which applies K3's A_log per channel; "
@@ -35,7 +35,7 @@ UPSTREAM_NOTE = (
 )
 
 
-def import_folder(job: Job, request: Import) -> Done:
+def import_folder(job: JobContext, request: Import) -> Done:
     if request.convert and request.kind != "upstream":
         raise InputError("--convert is for the legacy experts of an upstream Deltafin folder.")
     if Origin(request.open.model).is_folder:
@@ -52,7 +52,7 @@ def import_folder(job: Job, request: Import) -> Done:
         return _alone(job, request, why)
 
 
-def _alone(job: Job, request: Import, why: str) -> Done:
+def _alone(job: JobContext, request: Import, why: str) -> Done:
     try:
         model = job.opener.open(Open(request.path, ""), job.on_header, "use")
     except ModelError as error:
@@ -67,28 +67,30 @@ def _alone(job: Job, request: Import, why: str) -> Done:
     return Done(lines, model=request.path)
 
 
-def _check_config(job: Job, request: Import) -> None:
+def _check_config(job: JobContext, request: Import) -> None:
     """Before the headers of a repo are fetched on a mere guess."""
     name = request.open.model
-    theirs = Repo(name, REVISIONS.get(name, "main"), job.hub).small_file("config.json")
+    theirs = HubRepo(name, REVISIONS.get(name, "main"), job.hub).small_file("config.json")
     ours = Folder(Path(request.path)).small_file("config.json")
     if parse_config(theirs or b"{}", name) != parse_config(ours or b"{}", request.path):
         raise Foreign(f"{request.path} has another config.json than {name}.")
 
 
-def _join(job: Job, request: Import) -> Done:
+def _join(job: JobContext, request: Import) -> Done:
     folder, name = Path(request.path), short_name(request.open.model)
     is_upstream = request.kind == "upstream"
     local = (lambda: Inventory(folder)) if is_upstream else (lambda: Folder(folder))
     model = job.opener.open(request.open, job.on_header, "look", request.revision, local)
     source = model.source
     assert isinstance(source, RepoSource)
-    record, lines = Imported(request.path, request.kind), list[str]()
+    record, lines = ImportRecord(request.path, request.kind), list[str]()
     # Its path says which weights it holds. Any other folder is believed only after samples.
     is_vouched = request.revision == model.manifest.revision or (is_upstream and name == "kimi-k3")
     differing: list[int] = []
     if is_upstream:
-        record = replace(record, newest=max(Guard(str(folder)).each(times(folder)), default=0))
+        record = replace(
+            record, newest=max(HungCallGuard(str(folder)).each(times(folder)), default=0)
+        )
     else:
         record = replace(record, shards=finished_shards(job, model.catalog, folder, lines))
     try:
@@ -105,7 +107,7 @@ def _join(job: Job, request: Import) -> Done:
         if not is_vouched:
             raise
         lines.append(f"No samples were compared with the hub: {error}")
-    found = imported.Import.of(record, model.catalog, source.copies.ledger)
+    found = imported.ImportedFolder.of(record, model.catalog, source.copies.ledger)
     if not found.mask().any():
         raise Foreign(" ".join([f"{folder} has no usable weights of {name}.", *lines]))
 
@@ -133,7 +135,7 @@ def _join(job: Job, request: Import) -> Done:
     return Done(lines, model=model.manifest.name)
 
 
-def _summary(model: Model, source: RepoSource, found: imported.Import) -> str:
+def _summary(model: OpenModel, source: RepoSource, found: imported.ImportedFolder) -> str:
     catalog, mask = model.catalog, found.mask()
     experts, missing = catalog.of_kind(Kind.EXPERT), int(catalog.sizes @ ~source.local())
     rest = f" The other {format_size(missing)} come with `deltafin setup`, or when needed."
@@ -144,7 +146,7 @@ def _summary(model: Model, source: RepoSource, found: imported.Import) -> str:
     )
 
 
-def forget_import(job: Job, request: ForgetImport) -> Done:
+def forget_import(job: JobContext, request: ForgetImport) -> Done:
     for model in job.opener.installed():
         if isinstance(source := model.source, RepoSource):
             records = source.install.terms.imports

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from deltafin.daemon.jobs.context import MOST_NAMED, Job
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Starts
@@ -25,7 +25,7 @@ OnUnit = Callable[[int, memoryview, Starts, memoryview], None]
 """Given a unit, its fresh bytes and their starts, and a scratch slot."""
 
 
-def source_of(job: Job, model: Model) -> Int8Source:
+def source_of(job: JobContext, model: OpenModel) -> Int8Source:
     source = job.opener.with_int8(model).source
     assert isinstance(source, Int8Source)
     source.scan_imports()
@@ -55,7 +55,7 @@ def no_room(size: int) -> StoreError:
     )
 
 
-def delete(job: Job, model: Model) -> list[str]:
+def delete(job: JobContext, model: OpenModel) -> list[str]:
     if not is_begun(model.folder):
         return []
     job.opener.drives.require_all()
@@ -63,7 +63,7 @@ def delete(job: Job, model: Model) -> list[str]:
     return ["The int8 spine is deleted, and the original is used from now on."]
 
 
-def build(job: Job, source: Int8Source) -> list[str]:
+def build(job: JobContext, source: Int8Source) -> list[str]:
     """Each unit is kept as it is made, so a rerun makes only the rest."""
     job.opener.drives.prepare()
     units = [unit for unit in source.origins.matrices if not source.has(unit)]
@@ -101,7 +101,7 @@ def build(job: Job, source: Int8Source) -> list[str]:
     ]
 
 
-def verify(job: Job, model: Model, repair: bool) -> Done:
+def verify(job: JobContext, model: OpenModel, repair: bool) -> Done:
     """A unit's own checksum would not show that it was made from a shard since found wrong."""
     if not is_begun(model.folder):
         return Done()
@@ -138,7 +138,9 @@ def verify(job: Job, model: Model, repair: bool) -> Done:
     return Done(lines, problems)
 
 
-def _round_each(job: Job, source: Int8Source, units: list[int], label: str, then: OnUnit) -> None:
+def _round_each(
+    job: JobContext, source: Int8Source, units: list[int], label: str, then: OnUnit
+) -> None:
     """A layer to a worker: neighbours share original units, and layers share none."""
     catalog, size = source.catalog, payload.slot_size(source.catalog)
     count = job.counter(label, int(catalog.sizes[units].sum()))

@@ -11,7 +11,7 @@ BATCH_BYTES = 36 * MIB  # Two of K3's experts. An interruption costs the batches
 
 
 @dataclass(frozen=True)
-class Batch:
+class RangeRequest:
     ranges: list[Extent]
     """To be read into one buffer, end to end."""
     starts: dict[int, Starts]
@@ -22,7 +22,9 @@ class Batch:
         return sum(extent.length for extent in self.ranges)
 
 
-def batches(catalog: Catalog, units: Iterable[int], limit: int = BATCH_BYTES) -> Iterator[Batch]:
+def batches(
+    catalog: Catalog, units: Iterable[int], limit: int = BATCH_BYTES
+) -> Iterator[RangeRequest]:
     """In the order of the files, so that neighbours share a request."""
     extents = {unit: catalog.extents_of(unit) for unit in units}
     group: dict[int, list[Extent]] = {}
@@ -37,7 +39,7 @@ def batches(catalog: Catalog, units: Iterable[int], limit: int = BATCH_BYTES) ->
         yield _merge(group)
 
 
-def _merge(group: dict[int, list[Extent]]) -> Batch:
+def _merge(group: dict[int, list[Extent]]) -> RangeRequest:
     ranges: list[Extent] = []
     places, used = {}, 0
     for extent in sorted(extent for extents in group.values() for extent in extents):
@@ -48,4 +50,6 @@ def _merge(group: dict[int, list[Extent]]) -> Batch:
             ranges.append(extent)
         places[extent] = used
         used += extent.length
-    return Batch(ranges, {unit: [places[e] for e in extents] for unit, extents in group.items()})
+    return RangeRequest(
+        ranges, {unit: [places[e] for e in extents] for unit, extents in group.items()}
+    )

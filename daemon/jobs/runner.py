@@ -4,7 +4,7 @@ import logging
 import threading
 from dataclasses import dataclass
 
-from deltafin.daemon.jobs.context import Cancelled, Job
+from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.drives import change_drives
 from deltafin.daemon.jobs.importing import forget_import, import_folder
 from deltafin.daemon.jobs.setup import set_up
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Run:
-    job: Job
+    job: JobContext
     kind: str
     name: str
     thread: threading.Thread
@@ -42,7 +42,7 @@ class _Run:
         return self.thread.is_alive() and not self.job.cancelled.is_set()
 
 
-class Jobs:
+class JobRunner:
     """One at a time for each model. A rerun waits for the job that its Ctrl-C cancelled."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Jobs:
     def describe(self) -> list[JobState]:
         return [JobState(r.kind, r.name, *r.job.progress) for r in self._runs if r.is_at_work]
 
-    def start(self, job: Job, request: JobRequest) -> None:
+    def start(self, job: JobContext, request: JobRequest) -> None:
         name = request.open.model
         kind = "drives" if isinstance(request, ChangeDrives) else type(request).__name__.lower()
         what = "change of the store" if name == EVERY_MODEL else f"{kind} of {name}"
@@ -75,7 +75,7 @@ class Jobs:
         return [run for run in self._runs if run.name == name or EVERY_MODEL in (run.name, name)]
 
 
-def _run(job: Job, request: JobRequest, what: str, before: list[threading.Thread]) -> None:
+def _run(job: JobContext, request: JobRequest, what: str, before: list[threading.Thread]) -> None:
     result: Reply
     try:
         for thread in before:
@@ -102,7 +102,7 @@ def _run(job: Job, request: JobRequest, what: str, before: list[threading.Thread
     job.tell(result)
 
 
-def _dispatch(job: Job, request: JobRequest) -> Done:
+def _dispatch(job: JobContext, request: JobRequest) -> Done:
     match request:
         case Setup():
             return set_up(job, request)

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from deltafin.daemon.jobs import drives as drive_jobs
 from deltafin.daemon.jobs import hashes, int8
-from deltafin.daemon.jobs.context import Cancelled, Job
+from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.download import download, onto
-from deltafin.daemon.jobs.setup_plan import Planned, plan_setup, wanted_layers
+from deltafin.daemon.jobs.setup_plan import SetupWork, plan_setup, wanted_layers
 from deltafin.daemon.jobs.setup_speed import project
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, StoreError
@@ -24,7 +24,7 @@ from deltafin.tiers.system import hung_calls
 FOLLOW_S = 0.05
 
 
-def set_up(job: Job, request: Setup) -> Done:
+def set_up(job: JobContext, request: Setup) -> Done:
     model = job.opener.open(request.open, job.on_header, "look")
     wanted_layers(model, request)
     if not isinstance(source := model.source, RepoSource):
@@ -78,15 +78,15 @@ def set_up(job: Job, request: Setup) -> Done:
 
 
 def _placed_anew(
-    job: Job, model: Model, source: RepoSource, planned: Planned, request: Setup
-) -> Planned:
+    job: JobContext, model: OpenModel, source: RepoSource, planned: SetupWork, request: Setup
+) -> SetupWork:
     """The same plan, for drives whose room has changed."""
     rest = replace(request, mode=planned.plan.mode)
     placement = plan_setup(model, source, job.opener.drives.all, rest).placement
-    return Planned(planned.plan, planned.units, placement, planned.wanted)
+    return SetupWork(planned.plan, planned.units, placement, planned.wanted)
 
 
-def _prune(job: Job, source: RepoSource, planned: Planned) -> str:
+def _prune(job: JobContext, source: RepoSource, planned: SetupWork) -> str:
     copies = source.copies
     for unit in np.flatnonzero(copies.mask() & ~planned.wanted).tolist():
         job.check()
@@ -102,7 +102,7 @@ def _prune(job: Job, source: RepoSource, planned: Planned) -> str:
     return f"Deleted {format_size(planned.plan.bytes_outside_share)} outside the share."
 
 
-def _set_up_folder(job: Job, model: Model, request: Setup) -> Done:
+def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
     if request.drives or request.cap or request.layers or request.mode == "stream":
         raise InputError(
             "A folder is read in place, so --stream, --cap, --layers and --drive do not apply: "
@@ -133,7 +133,11 @@ def _set_up_folder(job: Job, model: Model, request: Setup) -> Done:
 
 
 def _fetch(
-    job: Job, model: Model, source: RepoSource, planned: Planned, rate_limit: int | None
+    job: JobContext,
+    model: OpenModel,
+    source: RepoSource,
+    planned: SetupWork,
+    rate_limit: int | None,
 ) -> list[str]:
     """The hashes follow the download on another thread, so that little is left of them after."""
     catalog, terms = model.catalog, source.install.terms

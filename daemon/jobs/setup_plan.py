@@ -6,7 +6,7 @@ import numpy as np
 
 from deltafin.daemon.jobs import int8
 from deltafin.daemon.jobs.balance import Placement, spare_experts
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.payload import Mask
@@ -25,7 +25,7 @@ NOTHING: Indices = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Planned:
+class SetupWork:
     plan: SetupPlan
     units: Mask
     """To be fetched."""
@@ -34,7 +34,7 @@ class Planned:
     """All of the host's share."""
 
 
-def wanted_layers(model: Model, request: Setup) -> tuple[int, int]:
+def wanted_layers(model: OpenModel, request: Setup) -> tuple[int, int]:
     layers = list(model.catalog.expert_ranges)
     first, last = request.layers or (layers[0], layers[-1])
     if not 0 <= first <= last <= layers[-1] or last < layers[0]:
@@ -43,12 +43,12 @@ def wanted_layers(model: Model, request: Setup) -> tuple[int, int]:
 
 
 def plan_setup(
-    model: Model,
+    model: OpenModel,
     source: RepoSource,
     drives: list[Drive],
     request: Setup,
     to_build: Indices = NOTHING,
-) -> Planned:
+) -> SetupWork:
     """`to_build` has the sizes of the int8 units that need room too."""
     catalog, copies = model.catalog, source.copies
     host_share = request.host_share or source.install.terms.host_share
@@ -104,4 +104,4 @@ def plan_setup(
         host_share=host_share,
         bytes_outside_share=outside,
     )
-    return Planned(plan, units, placement, wanted)
+    return SetupWork(plan, units, placement, wanted)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from deltafin.daemon.cache.budget import headroom
 from deltafin.daemon.jobs.balance import spare_experts
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.jobs.setup_plan import Planned
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.setup_plan import SetupWork
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Kind
@@ -24,7 +24,7 @@ LINK_SAMPLE_S = 1.0
 
 
 def project(
-    job: Job, model: Model, source: RepoSource, planned: Planned, request: Setup
+    job: JobContext, model: OpenModel, source: RepoSource, planned: SetupWork, request: Setup
 ) -> SetupPlan:
     """The plan, with the seconds that a token's reads would take."""
     plan, catalog, drives = planned.plan, model.catalog, job.opener.drives
@@ -64,7 +64,7 @@ def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasur
     return total / max(together, *alone)
 
 
-def _local_part(model: Model, planned: Planned) -> float:
+def _local_part(model: OpenModel, planned: SetupWork) -> float:
     """Of the host's experts, once the install is done and has grown to its cap."""
     experts = planned.wanted & model.catalog.is_of(Kind.EXPERT)
     count = int((model.source.local() | planned.units)[experts].sum())
@@ -79,7 +79,7 @@ def _cache_size(catalog: Catalog, setting: int | None) -> int:
     return max(0, min(setting or free, free))
 
 
-def _sample_link(job: Job, source: RepoSource) -> float:
+def _sample_link(job: JobContext, source: RepoSource) -> float:
     catalog, repo, done = source.catalog, source.repo(job.hub), list[int]()
     extents = [catalog.extents_of(unit)[0] for unit in catalog.of_kind(Kind.EXPERT)[:24].tolist()]
     started = time.perf_counter()

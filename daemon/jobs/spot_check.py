@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.safetensors import read_header
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folders.folder import Folder
-from deltafin.tiers.installed.install import Imported
+from deltafin.tiers.installed.install import ImportRecord
 from deltafin.tiers.sizes import KIB
 from deltafin.tiers.sources import imported
 from deltafin.tiers.sources.repo import RepoSource
-from deltafin.tiers.system.hung_calls import Guard
+from deltafin.tiers.system.hung_calls import HungCallGuard
 
 SAMPLES = 4
 SAMPLE = KIB
@@ -28,10 +28,10 @@ class Foreign(ModelError):
 
 
 def finished_shards(
-    job: Job, catalog: Catalog, path: Path, lines: list[str]
+    job: JobContext, catalog: Catalog, path: Path, lines: list[str]
 ) -> tuple[tuple[str, int, int], ...]:
     """Each with its stamp. `lines` are told of those that are there and not whole."""
-    folder, guard, shards = Folder(path), Guard(str(path)), []
+    folder, guard, shards = Folder(path), HungCallGuard(str(path)), []
 
     def look(number: int, file: str) -> None:
         if (stamp := folder.stamp(file)) is None:
@@ -54,8 +54,12 @@ def finished_shards(
     return tuple(shards)
 
 
-def differing_shards(job: Job, source: RepoSource, record: Imported) -> list[str]:
-    folder, guard, repo = Folder(Path(record.path)), Guard(record.path), source.repo(job.hub)
+def differing_shards(job: JobContext, source: RepoSource, record: ImportRecord) -> list[str]:
+    folder, guard, repo = (
+        Folder(Path(record.path)),
+        HungCallGuard(record.path),
+        source.repo(job.hub),
+    )
     count, differing = job.counter("Sampling", sum(size for _, size, _ in record.shards)), []
 
     def look(shard: tuple[str, int, int]) -> None:
@@ -90,10 +94,12 @@ def _places(folder: Folder, file: str, size: int) -> list[tuple[int, int]]:
     return [(0, tensors[0].offset), (size - tail, tail), *(part for part in parts if part[1])]
 
 
-def differing_units(job: Job, model: Model, source: RepoSource, record: Imported) -> list[int]:
+def differing_units(
+    job: JobContext, model: OpenModel, source: RepoSource, record: ImportRecord
+) -> list[int]:
     """Those of a few that differ from the hub's."""
     catalog, repo = model.catalog, source.repo(job.hub)
-    found = imported.Import.of(record, catalog, source.copies.ledger)
+    found = imported.ImportedFolder.of(record, catalog, source.copies.ledger)
     held, slot = np.flatnonzero(found.mask()), job.buffer(model.slot_size)
     units = [int(part[0]) for part in np.array_split(held, 2 * SAMPLES) if len(part)]
     differing = []

@@ -3,8 +3,8 @@
 import numpy as np
 
 from deltafin.daemon.jobs import hashes, int8
-from deltafin.daemon.jobs.context import MOST_NAMED, Job
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.units import Kind
@@ -14,7 +14,7 @@ from deltafin.tiers.sources.int8 import is_begun
 from deltafin.tiers.sources.repo import RepoSource
 
 
-def verify(job: Job, request: Verify) -> Done:
+def verify(job: JobContext, request: Verify) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
     done = _verify_original(job, model, request)
     if done.problems:
@@ -23,7 +23,7 @@ def verify(job: Job, request: Verify) -> Done:
     return Done([*done.lines, *lossy.lines], lossy.problems)
 
 
-def _verify_original(job: Job, model: Model, request: Verify) -> Done:
+def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done:
     source, sizes = model.source, model.catalog.sizes
     local = np.flatnonzero(source.local()).tolist()
     total = int(sizes[local].sum())
@@ -55,7 +55,7 @@ def _verify_original(job: Job, model: Model, request: Verify) -> Done:
     return _compare(job, model, source, request, lines)
 
 
-def _lost(model: Model, source: RepoSource) -> list[int]:
+def _lost(model: OpenModel, source: RepoSource) -> list[int]:
     """Those that were here once. A streaming install may have evicted its experts."""
     catalog, terms = source.catalog, source.install.terms
     absent = installed_for(terms.host_share, catalog, is_begun(model.folder)) & ~source.local()
@@ -65,7 +65,7 @@ def _lost(model: Model, source: RepoSource) -> list[int]:
     return [unit for unit in np.flatnonzero(absent).tolist() if recorded(unit) is not None]
 
 
-def _heal(job: Job, model: Model, source: RepoSource, units: list[int]) -> str:
+def _heal(job: JobContext, model: OpenModel, source: RepoSource, units: list[int]) -> str:
     slot, copies, lost = job.buffer(model.slot_size), source.copies, []
     for unit in units:
         job.check()
@@ -84,7 +84,9 @@ def _heal(job: Job, model: Model, source: RepoSource, units: list[int]) -> str:
     )
 
 
-def _compare(job: Job, model: Model, source: RepoSource, request: Verify, lines: list[str]) -> Done:
+def _compare(
+    job: JobContext, model: OpenModel, source: RepoSource, request: Verify, lines: list[str]
+) -> Done:
     """A unit's own checksum proves only that it is as it was fetched, or first read."""
     catalog, unproven = model.catalog, source.local()
     shards, wrong, agreeing = hashes.whole_shards(catalog, unproven), [], 0

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.download import WORKERS, YIELD_S, download
 from deltafin.daemon.jobs.range_requests import BATCH_BYTES
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Done
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.catalog.payload import Starts
@@ -19,7 +19,7 @@ from deltafin.tiers.sources.repo import RepoSource
 CHAT_LINGERS_S = 2.0
 
 
-class _Yielding(Job):
+class _Yielding(JobContext):
     """A download checks its job between chunks, so waiting there frees the link at once."""
 
     def check(self) -> None:
@@ -28,11 +28,11 @@ class _Yielding(Job):
         super().check()
 
     @classmethod
-    def of(cls, job: Job) -> "_Yielding":
+    def of(cls, job: JobContext) -> "_Yielding":
         return cls(**vars(job))
 
 
-def warm(job: Job, request: Warm) -> Done:
+def warm(job: JobContext, request: Warm) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
     source, experts = model.source, model.heat.values.size
     if not isinstance(source, RepoSource):
@@ -56,7 +56,7 @@ def warm(job: Job, request: Warm) -> Done:
     return Done(lines, fetched=fetched)
 
 
-def _fetch(job: Job, model: Model, source: RepoSource, units: list[int]) -> int:
+def _fetch(job: JobContext, model: OpenModel, source: RepoSource, units: list[int]) -> int:
     units, size = [unit for unit in units if not source.is_local(unit)], model.catalog.expert_size
     count = job.counter("Warming", len(units) * size)
     quiet = _Yielding.of(job)

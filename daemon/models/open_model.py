@@ -20,17 +20,17 @@ from deltafin.warmer.heat import Heat
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class OpenModel:
     manifest: Manifest
     folder: Path
     catalog: Catalog
     source: Source
     slot_size: int
     heat: Heat
-    original: "Model | None" = None
+    original: "OpenModel | None" = None
     """For a model with its int8 spine, the same model without."""
     host_share: HostShare = WHOLE
-    whole: "Model | None" = None
+    whole: "OpenModel | None" = None
     """For a host's share, the model that it is a share of."""
 
     @property

@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from deltafin.daemon.models.open_model import Model
+from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.source import CONFIG, Borrowed, HostedSource
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.catalog import int8
-from deltafin.tiers.catalog.checksums import LEDGER, Ledger
+from deltafin.tiers.catalog.checksums import LEDGER, Checksums
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.catalog.quantized import refuse_int8
 from deltafin.tiers.catalog.safetensors import Checkpoint
 from deltafin.tiers.catalog.units import Catalog
-from deltafin.tiers.drives.drive_set import Drives
-from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.drive_set import DriveSet
+from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
@@ -31,15 +31,15 @@ from deltafin.tiers.installed.registry import (
     VERSION,
     Description,
     Manifest,
-    Models,
     OnHeader,
+    Registry,
     describe,
     parse_config,
 )
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name
-from deltafin.tiers.remote.hub import Repo
+from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.int8 import ID_SUFFIX, Int8Source, is_begun, is_built
 from deltafin.tiers.sources.repo import RepoSource
@@ -58,16 +58,16 @@ Purpose = Literal["use", "look", "known"]
 
 
 class Opener:
-    """Runs on worker threads. All who use a model at one time get the same `Model`."""
+    """Runs on worker threads. All who use a model at one time get the same `OpenModel`."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._models = Models(home.models)
-        self.drives = Drives(home)
+        self._models = Registry(home.models)
+        self.drives = DriveSet(home)
         self.drives.watch()
         self._locks: dict[str, threading.RLock] = {}
-        self._in_use: WeakValueDictionary[str, Model] = WeakValueDictionary()
-        self._unstored: WeakKeyDictionary[Model, Description] = WeakKeyDictionary()
+        self._in_use: WeakValueDictionary[str, OpenModel] = WeakValueDictionary()
+        self._unstored: WeakKeyDictionary[OpenModel, Description] = WeakKeyDictionary()
         self._models.sweep()
 
     def open(
@@ -77,7 +77,7 @@ class Opener:
         purpose: Purpose,
         revision: str | None = None,
         local: Callable[[], Checkpoint] | None = None,
-    ) -> Model:
+    ) -> OpenModel:
         """An import gives the `revision` that it has, and a `local` stand-in for the hub."""
         name = request.model
         if is_hosted(name) and purpose == "use":
@@ -113,7 +113,7 @@ class Opener:
                 self.install(model)
             return self._for_host(self._with_spine(model, request.spine), request.host_share)
 
-    def with_int8(self, model: Model) -> Model:
+    def with_int8(self, model: OpenModel) -> OpenModel:
         """The same model with its int8 spine, built or not."""
         with self._lock(model.manifest.name):
             if variant := self._in_use.get(model.id + ID_SUFFIX):
@@ -124,7 +124,7 @@ class Opener:
             self._in_use[variant.id] = variant
             return variant
 
-    def install(self, model: Model) -> None:
+    def install(self, model: OpenModel) -> None:
         """Stores the description of a model that was only looked at."""
         with self._lock(model.manifest.name):
             if description := self._unstored.get(model):
@@ -137,7 +137,7 @@ class Opener:
                 del self._unstored[model]
                 log.info("Described %s as %s", model.manifest.name, model.manifest.id)
 
-    def installed(self) -> list[Model]:
+    def installed(self) -> list[OpenModel]:
         """Every model that has units on the drives."""
         names = {manifest.name for manifest in self._models.manifests() if manifest.revision}
         repos = [self.open(Open(n, Hub.endpoint), lambda *_: None, "known") for n in sorted(names)]
@@ -145,12 +145,12 @@ class Opener:
         begun = [m for m in self._models.manifests() if is_begun(self._models.folder(m))]
         return [*(self.with_int8(self._model(m, self._models.catalog(m))) for m in begun), *repos]
 
-    def top_k(self, model: Model) -> int:
+    def top_k(self, model: OpenModel) -> int:
         description = self._unstored.get(model)
         data = description.files[CONFIG] if description else (model.folder / CONFIG).read_bytes()
         return layout_for(parse_config(data, CONFIG), model.manifest.name).top_k
 
-    def remove(self, name: str) -> list[Model]:
+    def remove(self, name: str) -> list[OpenModel]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
             manifests = [m for m in self._models.manifests() if m.name == name]
@@ -165,13 +165,13 @@ class Opener:
                 model.source.forget()
             return models
 
-    def _hosted(self, request: Open) -> Model:
+    def _hosted(self, request: Open) -> OpenModel:
         borrowed = Borrowed.ask_for(request.model, request.spine, Keys(self._home))
         with self._lock(borrowed.line.address):
             manifest, folder, catalog = borrowed.describe(self._home.models)
             if not (model := self._in_use.get(manifest.id)):
                 source, heat = HostedSource(borrowed.original(), catalog), Heat(catalog, folder)
-                model = Model(manifest, folder, catalog, source, slot_size(catalog), heat)
+                model = OpenModel(manifest, folder, catalog, source, slot_size(catalog), heat)
             if borrowed.offer.spine == "int8":
                 self._in_use[model.id] = model
                 catalog = int8.derive(catalog)
@@ -184,7 +184,7 @@ class Opener:
             model.source.borrowed = borrowed  # What the host lacks may have changed.
             return model
 
-    def _with_spine(self, model: Model, spine: str) -> Model:
+    def _with_spine(self, model: OpenModel, spine: str) -> OpenModel:
         if spine != "original" and is_built(model.folder):
             return self.with_int8(model)
         if spine == "int8":
@@ -196,7 +196,7 @@ class Opener:
             )
         return model
 
-    def _for_host(self, model: Model, share: HostShare) -> Model:
+    def _for_host(self, model: OpenModel, share: HostShare) -> OpenModel:
         if share.is_whole:
             return model
         variant = replace(model, host_share=share, whole=model)
@@ -205,7 +205,7 @@ class Opener:
     def _lock(self, name: str) -> "threading.RLock":
         return self._locks.setdefault(name, threading.RLock())
 
-    def _model(self, manifest: Manifest, catalog: Catalog) -> Model:
+    def _model(self, manifest: Manifest, catalog: Catalog) -> OpenModel:
         if model := self._in_use.get(manifest.id):
             if isinstance(model.source, RepoSource) and model.source.problems:
                 model.source.scan_imports()
@@ -214,12 +214,12 @@ class Opener:
         heat = Heat(catalog, folder)
         source: Source
         if revision := manifest.revision:
-            copies = Copies(self.drives, manifest.id, catalog, Ledger(folder / LEDGER))
+            copies = Replicas(self.drives, manifest.id, catalog, Checksums(folder / LEDGER))
             connect = functools.partial(_connect, name, revision)
             source = RepoSource(copies, Install(folder), heat.values.ravel(), connect)
         else:
             source = FolderSource(manifest, catalog, folder)
-        model = Model(manifest, folder, catalog, source, slot_size(catalog), heat)
+        model = OpenModel(manifest, folder, catalog, source, slot_size(catalog), heat)
         self._in_use[manifest.id] = model
         return model
 
@@ -245,7 +245,7 @@ def _describe(
         description = describe(folder, on_header)
         return Manifest(VERSION, name, description.family, stamps=folder.stamps), description
     try:
-        revision = revision or Repo(name, "main", request.hub).commit()
+        revision = revision or HubRepo(name, "main", request.hub).commit()
         description = describe(_connect(name, revision, request.hub), on_header)
     except (StoreError, ModelError) as error:
         if not (local and revision):
@@ -260,7 +260,7 @@ def _describe(
     return Manifest(VERSION, name, description.family, revision), description
 
 
-def _check_usable(model: Model) -> None:
+def _check_usable(model: OpenModel) -> None:
     source, name = model.source, short_name(model.manifest.name)
     if not isinstance(source, RepoSource):
         return
@@ -286,10 +286,10 @@ def _check_usable(model: Model) -> None:
 
 
 @functools.lru_cache(maxsize=8)
-def _connect(name: str, revision: str, hub: Hub) -> Repo:
+def _connect(name: str, revision: str, hub: Hub) -> HubRepo:
     if hub.endpoint == NO_HUB:
         raise StoreError(
             f"nothing is downloaded for another host: run `deltafin verify {short_name(name)} "
             "--repair`."
         )
-    return Repo(name, revision, hub)
+    return HubRepo(name, revision, hub)

@@ -41,7 +41,7 @@ class Lost(DaemonError):
     """The connection is of no more use, and a new one may work."""
 
 
-class Connection:
+class PeerConnection:
     """For one request at a time, so that whatever arrives is its answer."""
 
     def __init__(self, address: str, keys: Keys) -> None:
@@ -131,18 +131,18 @@ class Connection:
             raise self.lost("closed the connection" if self.is_lost else "does not answer")
 
 
-class Line:
+class PeerConnections:
     """Any thread may use it, and gets a connection to itself."""
 
     def __init__(self, address: str, keys: Keys) -> None:
         self.address = address
         self._keys = keys
-        self._idle: list[Connection] = []
+        self._idle: list[PeerConnection] = []
         self._lost_at: float | None = None
         """Shared, so that the reads which wait in a queue do not each take the whole patience."""
 
     def use(
-        self, talk: Callable[[Connection], Result], patience_s: float | None = None
+        self, talk: Callable[[PeerConnection], Result], patience_s: float | None = None
     ) -> tuple[Result, bool]:
         """What `talk` gives, and whether it had to be begun again."""
         give_up_at = None
@@ -162,7 +162,7 @@ class Line:
                 self._lost_at = None
                 return result, give_up_at is not None
 
-    def _try(self, talk: Callable[[Connection], Result]) -> Result:
+    def _try(self, talk: Callable[[PeerConnection], Result]) -> Result:
         connection = self._take()
         try:
             result = talk(connection)
@@ -177,12 +177,12 @@ class Line:
             while True:
                 self._idle.pop().close()
 
-    def _take(self) -> Connection:
+    def _take(self) -> PeerConnection:
         with contextlib.suppress(IndexError):
             while (connection := self._idle.pop()).is_lost:
                 connection.close()
             return connection
-        return Connection(self.address, self._keys)
+        return PeerConnection(self.address, self._keys)
 
 
 def _how_to_trust(address: str) -> str:

@@ -26,7 +26,7 @@ class _Secret(msgspec.Struct):
     secret: str
 
 
-class Peers(msgspec.Struct):
+class PeerKeys(msgspec.Struct):
     """Public keys, in hexadecimal: ZeroMQ's own Z85 is full of a shell's special characters."""
 
     version: int
@@ -97,11 +97,11 @@ class Keys:
     def public(self) -> str:
         return from_z85(zmq.curve_public(as_z85(self.secret())))
 
-    def peers(self) -> Peers:
+    def peers(self) -> PeerKeys:
         try:
-            peers = read_record(self._peers, Peers, VERSION)
+            peers = read_record(self._peers, PeerKeys, VERSION)
         except (FileNotFoundError, NotADirectoryError):
-            return Peers(VERSION)
+            return PeerKeys(VERSION)
         except OSError as error:
             raise StoreError(f"Cannot read {self._peers} ({error.strerror}).") from error
         if not all(map(_KEY.fullmatch, [*peers.allowed.values(), *peers.trusted.values()])):
@@ -144,7 +144,7 @@ class Keys:
         return gone
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[Peers]:
+    def _changing(self) -> Iterator[PeerKeys]:
         with self._locked():
             peers = self.peers()
             yield peers

@@ -42,7 +42,7 @@ class Caller:
 
 
 @dataclass(eq=False)
-class Shipment:
+class PendingSend:
     """An answer that ZeroMQ may still be reading from."""
 
     caller: Caller
@@ -56,7 +56,7 @@ class Shipment:
         return not self.trackers
 
 
-class Doorman:
+class Authenticator:
     """Knows the allowed keys. ZeroMQ's authenticator calls `callback` on a thread of its own."""
 
     def __init__(self, keys: Keys) -> None:
@@ -87,7 +87,7 @@ class Listener:
     def __init__(self, address: str, keys: Keys, find: Callable[[str], str] = resolve) -> None:
         from zmq.auth.thread import ThreadAuthenticator  # It imports asyncio, which is slow.
 
-        secret, self.key, self.doorman = keys.secret(), keys.public(), Doorman(keys)
+        secret, self.key, self.doorman = keys.secret(), keys.public(), Authenticator(keys)
         self._context = new_context()
         self._authenticator = ThreadAuthenticator(self._context)
         self._authenticator.start()
@@ -137,9 +137,9 @@ class Listener:
 
     def send(
         self, caller: Caller, reply: RemoteReply, extents: Iterable[memoryview] = ()
-    ) -> Shipment:
+    ) -> PendingSend:
         chunks = [part[at : at + CHUNK] for part in extents for at in range(0, len(part), CHUNK)]
-        shipment = Shipment(caller)
+        shipment = PendingSend(caller)
         with contextlib.suppress(zmq.ZMQError):  # The caller is gone.
             for chunk in (memoryview(protocol.encode(RELEASE, reply)), *chunks):
                 self.socket.send(caller.route, MORE)

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from deltafin.daemon.peers.connection import Connection, Line
+from deltafin.daemon.peers.connection import PeerConnection, PeerConnections
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import Unknown
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Offer, Parcel
@@ -48,7 +48,7 @@ FIRST_PATIENCE_S = 1.0
 class Borrowed:
     """One edition of a model, which it asks for again whenever the other daemon has forgotten."""
 
-    def __init__(self, line: Line, offer: Offer) -> None:
+    def __init__(self, line: PeerConnections, offer: Offer) -> None:
         self.line = line
         self.offer = offer
         self._renewing = threading.Lock()
@@ -57,7 +57,10 @@ class Borrowed:
     @classmethod
     def ask_for(cls, name: str, spine: str, keys: Keys) -> Self:
         address, model = split_hosted(name)
-        line, look = Line(address, keys), msgspec.convert({"model": model, "spine": spine}, Look)
+        line, look = (
+            PeerConnections(address, keys),
+            msgspec.convert({"model": model, "spine": spine}, Look),
+        )
         return cls(line, line.use(partial(_look, look), FIRST_PATIENCE_S)[0])
 
     @property
@@ -98,7 +101,7 @@ class Borrowed:
             ) from error
         return manifest, folder, Catalog.load(folder / CATALOG)
 
-    def parcel(self, connection: Connection, request: FetchFile | FetchUnit) -> Parcel:
+    def parcel(self, connection: PeerConnection, request: FetchFile | FetchUnit) -> Parcel:
         renewals, reply = self._renewals, connection.ask(request)
         if isinstance(reply, Unknown):
             with self._renewing:
@@ -109,13 +112,13 @@ class Borrowed:
             raise connection.lost("does not answer what was asked")
         return reply
 
-    def _renew(self, connection: Connection) -> None:
+    def _renew(self, connection: PeerConnection) -> None:
         offer = self.offer
         if _look(Look(offer.name, offer.spine), connection).loan != offer.loan:
             raise ModelError(f"{offer.name} has changed on {self.line.address}: load it again.")
         self._renewals += 1
 
-    def _file(self, name: str, connection: Connection) -> bytearray:
+    def _file(self, name: str, connection: PeerConnection) -> bytearray:
         parcel = self.parcel(connection, FetchFile(self.offer.loan, name))
         if len(parcel.lengths) != 1 or parcel.lengths[0] > LARGEST_FILE:
             raise connection.damaged()
@@ -157,7 +160,7 @@ class HostedSource:
     def forget(self) -> None:
         pass
 
-    def _read(self, unit: int, slot: memoryview, connection: Connection) -> Starts:
+    def _read(self, unit: int, slot: memoryview, connection: PeerConnection) -> Starts:
         extents = self._catalog.extents_of(unit)
         starts, lengths = payload.packed(extents)[0], [extent.length for extent in extents]
         parcel = self.borrowed.parcel(connection, FetchUnit(self.borrowed.offer.loan, unit))
@@ -174,7 +177,7 @@ def forget_host(models: Path, address: str) -> None:
     _forget(models, lambda record: record.name.startswith(f"{address}/"))
 
 
-def _look(look: Look, connection: Connection) -> Offer:
+def _look(look: Look, connection: PeerConnection) -> Offer:
     offer = connection.ask(look, LOOK_S)
     if not (
         isinstance(offer, Offer)

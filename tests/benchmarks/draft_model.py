@@ -5,7 +5,7 @@ import statistics
 
 from benchmarks.measuring import alternating, fresh_home, spread
 from deltafin.client import load
-from deltafin.client.drafts.length import Pace
+from deltafin.client.drafts.length import DraftLength
 from support.draft_models import Eager
 from support.real_drafter import find_smollm
 from support.real_granite import find_granite
@@ -29,7 +29,11 @@ def main():
     with fresh_home(), load(find_granite(download=True), **settings) as model:
         means = model._scheduler.means
         small = means.drafter
-        ways = {"off": (None, Pace), "paced": (small, Pace), "always 4": (small, lambda: Eager(4))}
+        ways = {
+            "off": (None, DraftLength),
+            "paced": (small, DraftLength),
+            "always 4": (small, lambda: Eager(4)),
+        }
 
         def answer(question, way):
             means.drafter, means.pace = ways[way][0], ways[way][1]()

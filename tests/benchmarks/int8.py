@@ -15,7 +15,7 @@ from benchmarks.measuring import Sampler, alternating, fresh_home, spread
 from deltafin.client import load
 from deltafin.client.control.launch import stop_daemon
 from deltafin.client.engine.engine import checked_logits
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
 from deltafin.tiers.sizes import format_size
 from support.real_granite import find_granite
@@ -80,7 +80,7 @@ def speed(folder, memories):
 def _forced(model, prompt, answer):
     """The log-probabilities before each token of the answer."""
     engine = model._engine
-    step = Step([*prompt, *answer[:-1]], engine.network.make_cache(), scored=len(answer))
+    step = SequenceStep([*prompt, *answer[:-1]], engine.network.make_cache(), scored=len(answer))
     engine.run([step], Profile())
     logits = checked_logits(step).astype(np.float64)
     logits -= logits.max(axis=1, keepdims=True)

@@ -18,7 +18,7 @@ from benchmarks.measuring import fresh_home
 from benchmarks.projection import DRIVE, GIB, KEPT, MULTIPLYING
 from deltafin.client import load
 from deltafin.client.pooling.joining import joined
-from deltafin.client.pooling.rank import Place
+from deltafin.client.pooling.rank import HostRank
 from deltafin.client.profile import Profile
 from deltafin.tiers.catalog import int8
 from deltafin.tiers.catalog.cutting import cut
@@ -76,7 +76,7 @@ def count(catalog: Catalog, hosts: int, routes: np.ndarray, width: int) -> Count
     `width` is that of an expert's input.
     """
     total, owner = Count(np.zeros(hosts)), owners(catalog, hosts) - 1
-    sides = [np.array(side) - 1 for side in Place(HostShare(1, hosts), []).branches]
+    sides = [np.array(side) - 1 for side in HostRank(HostShare(1, hosts), []).branches]
 
     def add(inputs, outputs, sizes, part) -> float:
         asked = [side for side in sides if outputs[side].any()]

@@ -18,9 +18,9 @@ from deltafin.client.control.launch import start_daemon
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.drives import volumes
-from deltafin.tiers.drives.unit_files import Shelf
+from deltafin.tiers.drives.unit_files import UnitFiles
 from deltafin.tiers.names.origin import ALIASES, REVISIONS, Hub
-from deltafin.tiers.remote.hub import Repo
+from deltafin.tiers.remote.hub import HubRepo
 from support.hub import LocalHub
 from support.hub_files import PublishedFile
 from support.real_granite import find_granite
@@ -95,7 +95,7 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
         simulated = dict(zip(paths, map(SimulatedDrive, SPEEDS), strict=True))
         for path in paths:
             path.mkdir(exist_ok=True)
-        store, real_read = Store(home, hub, granite, REPO), Shelf.read
+        store, real_read = Store(home, hub, granite, REPO), UnitFiles.read
         with mock.patch.object(volumes, "measure", lambda folder: simulated[folder].speed):
             store.run(Setup, "full", drives=[str(path) for path in paths[1:]])
 
@@ -120,7 +120,7 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
             "8 random experts at a time": lambda: [rng.sample(units, 8) for units in layers * 2],
         }
         with (
-            mock.patch.object(Shelf, "read", read),
+            mock.patch.object(UnitFiles, "read", read),
             ThreadPoolExecutor(model.source.readers) as pool,
         ):
             for name, make in cases.items():
@@ -157,7 +157,7 @@ def main() -> None:
     with LocalHub() as hub:
         hub.publish(REPO, granite)
         # The server hashes the file at its first request.
-        Repo(REPO, "main", Hub(hub.url)).size("model.safetensors")
+        HubRepo(REPO, "main", Hub(hub.url)).size("model.safetensors")
         os.environ["HF_ENDPOINT"] = hub.url
         for case in arguments.case or CASES:
             CASES[case](hub, granite, arguments.rounds)

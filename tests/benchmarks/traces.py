@@ -12,10 +12,10 @@ from pathlib import Path
 
 from deltafin.warmer.heat import count_uses
 from deltafin.warmer.traces.records import ModelTrace
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 from support.traces import draw_routes, lines_of, uses_of
 
-K3 = Routing("moonshotai/Kimi-K3", "", tuple(range(1, 93)), 896, 16)
+K3 = RouterShape("moonshotai/Kimi-K3", "", tuple(range(1, 93)), 896, 16)
 SAMPLE = 10
 """The baseline reads one part in this many."""
 

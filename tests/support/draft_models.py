@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.client.drafts.length import Draft, Pace
+from deltafin.client.drafts.length import Draft, DraftLength
 from support.shards import Shard, centred, draw, encode, matrix, norm, write_json
 from support.vocabularies import write_granite_tokenizer
 
@@ -123,7 +123,7 @@ def make_dspark(folder, target: Path, **changes) -> Path:
     return _write(folder, config, matrices, norms, [bias], "BF16")
 
 
-class Eager(Pace):
+class Eager(DraftLength):
     """Takes so many guesses, whatever they cost."""
 
     def __init__(self, count):

@@ -1,7 +1,7 @@
 """Drafters and a pace whose behaviour a test decides."""
 
-from deltafin.client.drafts.drafter import Guess
-from deltafin.client.drafts.length import Draft, Pace
+from deltafin.client.drafts.drafter import DraftToken
+from deltafin.client.drafts.length import Draft, DraftLength
 from deltafin.client.footprint import Footprint
 
 
@@ -24,7 +24,7 @@ class Scripted:
         self.observed.append(residuals)
 
     def guesses(self, ids):
-        return map(Guess, self.script(ids))
+        return map(DraftToken, self.script(ids))
 
 
 def knowing(sequence, wrong=lambda place: False, **options) -> Scripted:
@@ -33,7 +33,7 @@ def knowing(sequence, wrong=lambda place: False, **options) -> Scripted:
     return Scripted(lambda ids: spoiled[len(ids) :], **options)
 
 
-class Eager(Pace):
+class Eager(DraftLength):
     """It takes three guesses, whatever they cost and however they fare."""
 
     def draft(self, guesses, most, tally):

@@ -12,7 +12,7 @@ from pathlib import Path
 from deltafin.cli import deltafin
 from deltafin.client import awake, load
 from deltafin.client.pooling import handshake, pool, watchdog
-from deltafin.client.pooling.local_products import Own
+from deltafin.client.pooling.local_products import LocalProducts
 from deltafin.client.pooling.ring import Ring
 from deltafin.tiers.errors import PoolError, StoreError
 from support import pool_tracer
@@ -49,12 +49,12 @@ def use_gpu(has_memory):
     import pytest
 
     from deltafin.client.kernels import choice
-    from deltafin.client.kernels.gpu_queue import Pending
+    from deltafin.client.kernels.gpu_queue import GpuQueue
     from deltafin.client.kernels.mlx_backend import MlxBackend
     from support.gpus import lazy_product, lazy_upload, read_late
 
     read_late(pytest.MonkeyPatch())
-    pending, card = Pending(1 << 20), choice.Card(8 << 30, lazy_upload) if has_memory else None
+    pending, card = GpuQueue(1 << 20), choice.Card(8 << 30, lazy_upload) if has_memory else None
     adopt = None if has_memory else mx.array
     backend = MlxBackend(mx.Device(mx.cpu), "on a stand-in", adopt, lazy_product(None), pending)
     choice._gpu = lambda observer: choice.Choice(backend, "", pending=pending, card=card)
@@ -63,7 +63,7 @@ def use_gpu(has_memory):
 
 def fail_often(error, first):
     for number in range(first, first + 70, 11):
-        at_call(Own, "compute", number, lambda: fail(error))
+        at_call(LocalProducts, "compute", number, lambda: fail(error))
 
 
 def note_holding_sleep_off():
@@ -83,10 +83,14 @@ def outlast_the_pool(model):
 
 FAULTS = {
     "none": lambda: None,
-    "slow": lambda: at_call(Own, "compute", 5, lambda: time.sleep(2 * LIMIT_S)),
-    "unreadable": lambda: at_call(Own, "compute", 5, lambda: fail(StoreError("A drive fails."))),
-    "bug": lambda: at_call(Own, "compute", 5, lambda: fail(KeyError("a bug"))),
-    "stops": lambda: at_call(Own, "compute", 5, lambda: os.kill(os.getpid(), signal.SIGSTOP)),
+    "slow": lambda: at_call(LocalProducts, "compute", 5, lambda: time.sleep(2 * LIMIT_S)),
+    "unreadable": lambda: at_call(
+        LocalProducts, "compute", 5, lambda: fail(StoreError("A drive fails."))
+    ),
+    "bug": lambda: at_call(LocalProducts, "compute", 5, lambda: fail(KeyError("a bug"))),
+    "stops": lambda: at_call(
+        LocalProducts, "compute", 5, lambda: os.kill(os.getpid(), signal.SIGSTOP)
+    ),
     "stops-within": lambda: send_half(signal.SIGSTOP),
     "dies-within": lambda: send_half(signal.SIGKILL),
     "often-unreadable": lambda: fail_often(StoreError("A drive fails."), 3),

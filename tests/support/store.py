@@ -5,8 +5,8 @@ import queue
 from collections import Counter
 from pathlib import Path
 
-from deltafin.daemon.jobs.context import Job
-from deltafin.daemon.jobs.runner import Jobs
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Done, Open, Refused, SetupPlan
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
@@ -43,8 +43,8 @@ class Store:
 
     def do(self, request) -> Done:
         told = queue.SimpleQueue()
-        job = Job(self.home, self.opener, self.request.hub, told.put, lambda model: None)
-        Jobs().start(job, request)
+        job = JobContext(self.home, self.opener, self.request.hub, told.put, lambda model: None)
+        JobRunner().start(job, request)
         while not isinstance(reply := told.get(timeout=120), Done):
             if isinstance(reply, Refused):
                 raise reply.error()

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from deltafin.daemon.loop import Options
+from deltafin.daemon.loop import DaemonOptions
 from deltafin.daemon.models import opener
 from deltafin.daemon.process import run_daemon
 from deltafin.daemon.settings import find_home
@@ -19,4 +19,4 @@ def run_wrapped(wrap) -> None:
         return model
 
     opener.Opener.open = open_wrapped
-    run_daemon(find_home(), Options(memory=int(sys.argv[1])))
+    run_daemon(find_home(), DaemonOptions(memory=int(sys.argv[1])))

@@ -6,7 +6,7 @@ import pytest
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.system import mounts
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.traces.writer import TraceWriter
 
 
@@ -31,7 +31,7 @@ def test_no_home_is_made_where_a_drive_is_not_mounted(point, tmp_path, is_left_b
 
 
 def test_no_trace_is_written_where_a_drive_is_not_mounted(point):
-    writer, routing = TraceWriter(point / "traces" / "a.jsonl"), Routing("a/b", "", (0,), 2, 1)
+    writer, routing = TraceWriter(point / "traces" / "a.jsonl"), RouterShape("a/b", "", (0,), 2, 1)
     writer.write(routing, "", request="", step=0, layer=0, position=0, ids=np.zeros((1, 1), int))
     writer.close()
     assert "nothing is mounted" in writer.failure

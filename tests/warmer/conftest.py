@@ -3,7 +3,7 @@
 import pytest
 
 from deltafin.tiers.folders.folder import Folder
-from deltafin.tiers.installed.registry import VERSION, Manifest, Models, describe
+from deltafin.tiers.installed.registry import VERSION, Manifest, Registry, describe
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def install(home):
     def install(folder):
         description = describe(Folder(folder), lambda done, total: None)
         manifest = Manifest(VERSION, str(folder), description.family)
-        models = Models(home.models)
+        models = Registry(home.models)
         models.add(manifest, description)
         return description.catalog, models.folder(manifest)
 

@@ -12,7 +12,7 @@ from deltafin.daemon.cache.eviction import Eviction
 from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer import workload
 from deltafin.warmer.retention import Retention
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.workload import load_workload
 from support.running import run, run_json
 from support.traces import draw_routes, lines_of
@@ -35,7 +35,7 @@ PUBLISHED = {
         1600: (72.0, 84.4),
     },
 }
-ROUTING = Routing("some/model", "", (1, 2, 3, 4), 32, 4)
+ROUTING = RouterShape("some/model", "", (1, 2, 3, 4), 32, 4)
 ROUTES = draw_routes(ROUTING, 200)
 
 
@@ -110,7 +110,7 @@ def test_an_archive_that_is_no_trace_is_refused(tmp_path, arrays):
 
 def test_the_command_picks_one_model_and_knows_an_installed_ones_sizes(path, install, tiny_granite):
     catalog, _ = install(tiny_granite)
-    routing, each = Routing.of(str(tiny_granite), tiny_granite), int(catalog.sizes[-1])
+    routing, each = RouterShape.of(str(tiny_granite), tiny_granite), int(catalog.sizes[-1])
     lines = lines_of(routing, draw_routes(routing, 30), model=routing.name)
     path.write_bytes(b"".join(lines + lines_of(ROUTING, ROUTES, model=ROUTING.name)))
     assert "name one model" in run("deltafin", "bench", "replay", path).stderr

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from deltafin.warmer import heat, trace_watcher
 from deltafin.warmer.heat import Heat
-from deltafin.warmer.trace_watcher import Intake
+from deltafin.warmer.trace_watcher import TraceWatcher
 from deltafin.warmer.traces import bookmarks
 from deltafin.warmer.traces.bookmarks import Bookmarks, extended
 from deltafin.warmer.traces.lines import blocks, open_trace
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.traces.writer import TraceWriter
 from support.running import wait_until
 from support.traces import draw_routes, lines_of, uses_of
@@ -31,13 +31,13 @@ def place(home, install, tiny_granite, tiny_k3, monkeypatch):
     installed = {str(folder): install(folder) for folder in (tiny_granite, tiny_k3)}
 
     def start():
-        return Intake(home, lambda name: SimpleNamespace(heat=Heat(*installed[name])))
+        return TraceWatcher(home, lambda name: SimpleNamespace(heat=Heat(*installed[name])))
 
     def counts(folder=tiny_granite):
         start().sweep()
         return Heat(*installed[str(folder)]).values
 
-    routing = Routing.of(str(tiny_granite), tiny_granite)
+    routing = RouterShape.of(str(tiny_granite), tiny_granite)
     routes = draw_routes(routing, 400)
     return SimpleNamespace(
         start=start,
@@ -83,7 +83,7 @@ def test_a_file_that_is_cut_and_grows_again_adds_only_its_new_lines(place, lengt
 
 
 def test_each_model_takes_its_own_traces_and_a_strangers_is_refused(place, tiny_k3, caplog):
-    k3 = Routing.of(str(tiny_k3), tiny_k3)
+    k3 = RouterShape.of(str(tiny_k3), tiny_k3)
     routes = draw_routes(k3, 20)
     place.file.write_bytes(place.text(0, 20))
     place.file.with_name("k3.jsonl").write_bytes(b"".join(lines_of(k3, routes)))
@@ -114,7 +114,7 @@ def test_a_running_intake_notices_files_also_after_its_folder_was_deleted(place,
     monkeypatch.setattr(trace_watcher, "SWEEP_S", 3600)
     shared = SimpleNamespace(heat=place.heat())
     name, fresh = place.routing.name, place.start()._open_model
-    running = Intake(home, lambda asked: shared if asked == name else fresh(asked))
+    running = TraceWatcher(home, lambda asked: shared if asked == name else fresh(asked))
     running.start()
     try:
         for count in 1, 2, 3:

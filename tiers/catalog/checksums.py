@@ -18,7 +18,7 @@ _HEADER = struct.Struct("<8sQ")
 _MAGIC = b"DFLEDGER"
 
 
-class Ledger:
+class Checksums:
     """A header, then an entry for each unit: its checksum, and a seal over unit and checksum.
 
     An entry that is torn, damaged or still empty has the wrong seal, and counts as unrecorded.

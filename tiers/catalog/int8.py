@@ -16,7 +16,7 @@ from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Rows, Tables, pack
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.catalog.quantized import refuse_int8
 from deltafin.tiers.catalog.safetensors import Stored
-from deltafin.tiers.catalog.units import Catalog, Kind, Piece, Table, Tensor
+from deltafin.tiers.catalog.units import Catalog, Kind, Table, Tensor, TensorRows
 from deltafin.tiers.errors import ModelError
 
 CODES = ".i8"
@@ -120,7 +120,7 @@ class Origins:
         units = derived.of_kind(Kind.MATRIX)
         self.matrices = range(int(units[0]), int(units[-1]) + 1)
         """The int8 units."""
-        self._holders: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+        self._holders: dict[str, list[tuple[int, TensorRows]]] = defaultdict(list)
         for unit in original.of_kind(Kind.MATRIX).tolist():
             for piece in original.pieces_of(unit):
                 self._holders[piece.tensor.name].append((unit, piece))
@@ -129,7 +129,7 @@ class Origins:
         """The original's number for a unit that both catalogs have."""
         return unit if unit < self.matrices.start else unit + len(self.original) - len(self.derived)
 
-    def overlapping(self, codes: Piece) -> list[tuple[int, Piece]]:
+    def overlapping(self, codes: TensorRows) -> list[tuple[int, TensorRows]]:
         """The original units, and their pieces, that hold some of these rows."""
         return [
             (unit, piece)
@@ -175,7 +175,7 @@ class Quantizer:
         return self._held[1]
 
 
-def _view(slot: memoryview, starts: Starts, piece: Piece, dtype: str) -> Array:
+def _view(slot: memoryview, starts: Starts, piece: TensorRows, dtype: str) -> Array:
     shape = (piece.rows, *piece.tensor.shape[1:])
     offset = starts[piece.extent] + piece.offset
     return np.frombuffer(slot, dtype, math.prod(shape), offset).reshape(shape)

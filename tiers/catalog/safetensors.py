@@ -46,7 +46,7 @@ class Stored(msgspec.Struct, gc=False):
     length: int
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[_Count, ...]
     data_offsets: tuple[_Count, _Count]
@@ -56,7 +56,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-_decode_entry = msgspec.json.Decoder(_Entry).decode
+_decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 
 def list_shards(checkpoint: Checkpoint, is_wanted: Callable[[str], bool]) -> list[str]:

@@ -49,7 +49,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Piece(NamedTuple):
+class TensorRows(NamedTuple):
     """Some rows of a tensor, `offset` bytes into the unit's extent number `extent`."""
 
     tensor: Tensor
@@ -139,10 +139,10 @@ class Catalog:
         name = f"{'RLME'[kind]}{number}"
         return name if layer < 0 else f"L{layer}-{name}"
 
-    def pieces_of(self, unit: int) -> list[Piece]:
+    def pieces_of(self, unit: int) -> list[TensorRows]:
         first, end = self.units["piece"][unit : unit + 2]
         return [
-            Piece(self.tensors[tensor], row, rows, extent, offset)
+            TensorRows(self.tensors[tensor], row, rows, extent, offset)
             for tensor, row, rows, extent, offset in self.pieces[first:end].tolist()
         ]
 

@@ -13,10 +13,10 @@ import msgspec
 
 from deltafin.tiers.drives import volumes
 from deltafin.tiers.drives.health import Health
-from deltafin.tiers.drives.throughput import Pace
+from deltafin.tiers.drives.throughput import Throughput
 from deltafin.tiers.errors import SlotHeld, StoreError
 from deltafin.tiers.system.files import NewerFormatError, read_record, write_record
-from deltafin.tiers.system.hung_calls import Guard
+from deltafin.tiers.system.hung_calls import HungCallGuard
 
 VERSION = 1
 MARKER = "drive.json"
@@ -46,7 +46,7 @@ class Marker(msgspec.Struct):
     id: str
 
 
-class Entry(msgspec.Struct):
+class DriveRecord(msgspec.Struct):
     """What the home remembers of a drive. Its own has neither id nor path."""
 
     id: str = ""
@@ -78,9 +78,9 @@ def mark(root: Path) -> str:
 class Drive:
     """Only `run`, `change` and `look` touch it, so the rest is safe on the daemon's own thread."""
 
-    def __init__(self, entry: Entry, root: Path, patience_s: float | None = None) -> None:
+    def __init__(self, entry: DriveRecord, root: Path, patience_s: float | None = None) -> None:
         self.entry = entry
-        self.pace = Pace(self.speed)
+        self.pace = Throughput(self.speed)
         self.space = volumes.Space()
         self.fault: str | None = "absent"
         """Why it cannot be read."""
@@ -90,7 +90,7 @@ class Drive:
 
     def move_to(self, root: Path) -> None:
         self.root = root
-        self.guard = Guard(f"The drive {self.name}", self._patience_s)
+        self.guard = HungCallGuard(f"The drive {self.name}", self._patience_s)
 
     @property
     def is_home(self) -> bool:

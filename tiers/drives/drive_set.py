@@ -14,12 +14,12 @@ from typing import Protocol
 import msgspec
 
 from deltafin.tiers.drives import volumes
-from deltafin.tiers.drives.drive import FOLDER, MARKER, Drive, Entry, mark, read_marker
+from deltafin.tiers.drives.drive import FOLDER, MARKER, Drive, DriveRecord, mark, read_marker
 from deltafin.tiers.drives.health import Health
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.system.files import private_folder, read_record, write_record
-from deltafin.tiers.system.hung_calls import Guard
+from deltafin.tiers.system.hung_calls import HungCallGuard
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ LOOK_EVERY_S = 2.0
 MEASURE_S = 30.0
 
 
-class _Record(msgspec.Struct):
+class _DriveList(msgspec.Struct):
     version: int
-    home: Entry
-    added: list[Entry]
+    home: DriveRecord
+    added: list[DriveRecord]
 
 
 class Tenant(Protocol):
@@ -39,7 +39,7 @@ class Tenant(Protocol):
         """Learns what a drive holds, before it is used."""
 
 
-class Drives:
+class DriveSet:
     def __init__(self, home: Home, is_writer: bool = True) -> None:
         """Only the daemon is the writer. Others just glance, and wait little for a hung drive."""
         self.is_writer = is_writer
@@ -49,9 +49,9 @@ class Drives:
         self._home = home
         self._bell = threading.Event()
         try:
-            record = read_record(home.drives, _Record, VERSION)
+            record = read_record(home.drives, _DriveList, VERSION)
         except (FileNotFoundError, NotADirectoryError):
-            record = _Record(VERSION, Entry(), [])
+            record = _DriveList(VERSION, DriveRecord(), [])
         patience = None if is_writer else volumes.GLANCE_S
         self.own = Drive(record.home, home.drive)
         self.all = [self.own, *(Drive(entry, Path(entry.path), patience) for entry in record.added)]
@@ -97,7 +97,7 @@ class Drives:
 
     def candidate(self, path: Path) -> Drive:
         """The drive that `add` would make of a folder, measured and with nothing stored."""
-        guard = Guard(f"The drive {path}", MEASURE_S)
+        guard = HungCallGuard(f"The drive {path}", MEASURE_S)
 
         def look() -> Drive:
             if not path.is_dir():
@@ -106,7 +106,9 @@ class Drives:
             with contextlib.suppress(FileNotFoundError):
                 if read_marker(root) == read_marker(self.own.root):
                     raise InputError(f"{root} is the home's own drive, or a copy: name another.")
-            drive = Drive(Entry("new", str(root), volumes.measure(volumes.existing(root))), root)
+            drive = Drive(
+                DriveRecord("new", str(root), volumes.measure(volumes.existing(root))), root
+            )
             drive.space, drive.fault = volumes.read_space(path), None
             return drive
 
@@ -165,7 +167,7 @@ class Drives:
     def save(self) -> None:
         added = [drive.entry for drive in self.all if not drive.is_home]
         try:
-            write_record(self._home.drives, _Record(VERSION, self.own.entry, added))
+            write_record(self._home.drives, _DriveList(VERSION, self.own.entry, added))
         except OSError as error:
             raise _unusable(self._home.root, error) from error
 
@@ -178,7 +180,7 @@ class Drives:
         if drive is new or drive.root != new.root:
             drive.fault = "absent"
             drive.move_to(new.root)
-        drive.entry = Entry(id, str(new.root), new.speed, inode=inode)
+        drive.entry = DriveRecord(id, str(new.root), new.speed, inode=inode)
         drive.pace.speed = new.speed
         return drive
 
@@ -232,7 +234,7 @@ def _unusable(path: Path, error: OSError) -> StoreError:
     )
 
 
-def _watch(reference: "weakref.ref[Drives]", bell: threading.Event) -> None:
+def _watch(reference: "weakref.ref[DriveSet]", bell: threading.Event) -> None:
     while drives := reference():
         try:
             drives.look()

@@ -40,7 +40,7 @@ def place(
     order = spread(len(units))  # So that each layer uses all drives.
     order = order[units[order]]
     spine, experts = order[order < first], order[order >= first]
-    plan, expert_sizes = _Plan(sites), [int(site.sizes[first:].mean()) for site in sites]
+    plan, expert_sizes = _Assignment(sites), [int(site.sizes[first:].mean()) for site in sites]
 
     def appeal(site: int) -> float:
         sizes, held = sites[site].sizes[spine], sites[site].held[spine]
@@ -78,7 +78,7 @@ def place(
     return plan.masks
 
 
-class _Plan:
+class _Assignment:
     def __init__(self, sites: Sequence[Site]) -> None:
         self.masks = [np.zeros_like(site.held) for site in sites]
         self.rooms = [max(0, site.room) for site in sites]

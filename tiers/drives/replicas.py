@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 
 from deltafin.tiers.catalog import payload
-from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.drives.drive import Drive
-from deltafin.tiers.drives.drive_set import Drives
+from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.throughput import schedule
-from deltafin.tiers.drives.unit_files import BadCopyError, Shelf
+from deltafin.tiers.drives.unit_files import BadCopyError, UnitFiles
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import SlotHeld
 from deltafin.tiers.system import hung_calls
@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 _choosing = threading.Lock()  # Or readers that start together would all choose the same drive.
 
 
-class Copies:
+class Replicas:
     """Any thread may use it. `notes` collect what went wrong on the way, as sentences."""
 
-    def __init__(self, drives: Drives, model: str, catalog: Catalog, ledger: Ledger) -> None:
+    def __init__(self, drives: DriveSet, model: str, catalog: Catalog, ledger: Checksums) -> None:
         self.drives = drives
         self.catalog = catalog
         self.ledger = ledger
-        self.shelf = Shelf(model, catalog)
+        self.shelf = UnitFiles(model, catalog)
         self._held: dict[Drive, Mask] = {}
         with drives.lock:
             drives.tenants.add(self)

@@ -15,7 +15,7 @@ WORTH_SPLITTING = 0.8
 """With long queues a split finishes hardly sooner, and only costs calls."""
 
 
-class Pace:
+class Throughput:
     """Bytes delivered over the time in which some read was under way."""
 
     def __init__(self, speed: float) -> None:

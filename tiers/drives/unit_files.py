@@ -50,7 +50,7 @@ def _form_of(catalog: Catalog, unit: int) -> _Form:
     return _Form(catalog.key(unit), extents, tuple(starts), end, origin)
 
 
-class Shelf:
+class UnitFiles:
     """The methods take a drive's `root`, since its path can change."""
 
     def __init__(self, model: str, catalog: Catalog) -> None:

@@ -20,7 +20,7 @@ from deltafin.tiers.errors import SlotHeld
 from deltafin.tiers.sizes import MIB
 from deltafin.tiers.system.direct_io import DirectFile
 from deltafin.tiers.system.files import PARTIAL, bypass_cache, open_private, sync
-from deltafin.tiers.system.hung_calls import Guard
+from deltafin.tiers.system.hung_calls import HungCallGuard
 
 LARGEST_FLOOR = 10_000_000_000
 READERS = 4
@@ -30,7 +30,7 @@ SAMPLE_BLOCKS = 16
 ROUNDS = 3
 GLANCE_S = 1.0
 
-_guards: dict[Path, Guard] = {}
+_guards: dict[Path, HungCallGuard] = {}
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,9 @@ def measure(folder: Path) -> float:
         return ROUNDS * blocks * SAMPLE_BLOCK / (time.perf_counter() - started)
 
 
-def glance(volume: Path) -> Guard:
+def glance(volume: Path) -> HungCallGuard:
     """For a volume that is not ours: a dead network share must not hold anything up."""
-    return _guards.setdefault(volume, Guard(str(volume), GLANCE_S))
+    return _guards.setdefault(volume, HungCallGuard(str(volume), GLANCE_S))
 
 
 def mounted() -> list[Path]:

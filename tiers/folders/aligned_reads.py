@@ -14,7 +14,7 @@ from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile, superset
 OnFile = Callable[[Path, os.stat_result], None]
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     path: Path
     offset: int
     length: int
@@ -23,13 +23,13 @@ class Span(NamedTuple):
 class _Move(NamedTuple):
     """A span's way into the slot."""
 
-    span: Span
+    span: ByteRange
     start: int
     page: int | None
     """Where its aligned superset is read, or None if that is outside the slot."""
 
 
-class ReadPlan(NamedTuple):
+class AlignedRead(NamedTuple):
     """How a unit gets into a slot of some size."""
 
     starts: Starts
@@ -38,13 +38,13 @@ class ReadPlan(NamedTuple):
 
 
 def read_spans(
-    extents: Sequence[Sequence[Span]], slot: memoryview, on_file: OnFile = lambda *_: None
+    extents: Sequence[Sequence[ByteRange]], slot: memoryview, on_file: OnFile = lambda *_: None
 ) -> Starts:
     """Each extent is its spans end to end. Raises OSError, with the file's name."""
-    return follow(plan_read(extents, len(slot)), slot, on_file)
+    return follow(align_read(extents, len(slot)), slot, on_file)
 
 
-def plan_read(extents: Sequence[Sequence[Span]], slot_size: int) -> ReadPlan:
+def align_read(extents: Sequence[Sequence[ByteRange]], slot_size: int) -> AlignedRead:
     lengths = [sum(span.length for span in spans) for spans in extents]
     starts, moves, used = [], [], 0
     for number, (spans, length) in enumerate(zip(extents, lengths, strict=True)):
@@ -63,10 +63,10 @@ def plan_read(extents: Sequence[Sequence[Span]], slot_size: int) -> ReadPlan:
         starts.append(start)
         used = round_up(start + length, EXTENT_ALIGNMENT)
     by_file = itertools.groupby(moves, lambda move: move.span.path)
-    return ReadPlan(starts, [(path, list(own)) for path, own in by_file])
+    return AlignedRead(starts, [(path, list(own)) for path, own in by_file])
 
 
-def follow(plan: ReadPlan, slot: memoryview, on_file: OnFile) -> Starts:
+def follow(plan: AlignedRead, slot: memoryview, on_file: OnFile) -> Starts:
     """`on_file` sees each file after it was read. Raises OSError, with the file's name."""
     for path, moves in plan.moves:
         try:

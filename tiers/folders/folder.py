@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from deltafin.tiers.catalog import payload
-from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.catalog.safetensors import LARGEST_SMALL_FILE
 from deltafin.tiers.catalog.units import Catalog, Extent
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.folders.aligned_reads import ReadPlan, Span, follow, plan_read
+from deltafin.tiers.folders.aligned_reads import AlignedRead, ByteRange, align_read, follow
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
@@ -72,13 +72,13 @@ class InPlace:
     """Reads units from the folder's shards into slots."""
 
     def __init__(
-        self, folder: Path, stamps: Mapping[str, Stamp | None], catalog: Catalog, ledger: Ledger
+        self, folder: Path, stamps: Mapping[str, Stamp | None], catalog: Catalog, ledger: Checksums
     ) -> None:
         self._paths = [folder / file for file in catalog.files]
         self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
         self._ledger = ledger
-        self._plans: dict[tuple[int, int], tuple[list[Extent], ReadPlan]] = {}
+        self._plans: dict[tuple[int, int], tuple[list[Extent], AlignedRead]] = {}
 
     def read(self, unit: int, slot: memoryview) -> Starts:
         (extents, plan), key = self._plan(unit, len(slot)), self._catalog.key
@@ -98,11 +98,13 @@ class InPlace:
             "when it was first read: check the drive, and download that file again."
         )
 
-    def _plan(self, unit: int, slot_size: int) -> tuple[list[Extent], ReadPlan]:
+    def _plan(self, unit: int, slot_size: int) -> tuple[list[Extent], AlignedRead]:
         if (known := self._plans.get((unit, slot_size))) is None:
             extents = self._catalog.extents_of(unit)
-            spans = [[Span(self._paths[file], offset, length)] for file, offset, length in extents]
-            known = extents, plan_read(spans, slot_size)
+            spans = [
+                [ByteRange(self._paths[file], offset, length)] for file, offset, length in extents
+            ]
+            known = extents, align_read(spans, slot_size)
             # Nothing is evicted: a pass is a cycle, which would push out what it needs next.
             if len(self._plans) < MOST_PLANS:
                 self._plans[unit, slot_size] = known

@@ -16,9 +16,9 @@ import numpy as np
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.catalog.safetensors import INDEX_FILE, ITEM_SIZES, LARGEST_HEADER
-from deltafin.tiers.catalog.units import Catalog, Kind, Piece, Tensor
+from deltafin.tiers.catalog.units import Catalog, Kind, Tensor, TensorRows
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.folders.aligned_reads import Span, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
 from deltafin.tiers.folders.folder import Folder
 
 EXPERTS = "k3-experts"
@@ -88,7 +88,7 @@ class Upstream:
             except FileNotFoundError:
                 pass  # It was converted just now.
         offsets, path = _offsets(pieces), self.path(unit, ".bin")
-        spans = [Span(path, offsets[piece], _size(piece.tensor)) for piece in pieces]
+        spans = [ByteRange(path, offsets[piece], _size(piece.tensor)) for piece in pieces]
         return read_spans(_by_extent(pieces, spans), slot, self._check)
 
     def has_raw(self, unit: int) -> bool:
@@ -122,7 +122,7 @@ class Upstream:
         if status.st_mtime_ns > self._newest:
             raise OSError(errno.ESTALE, "it has changed since the import", str(path))
 
-    def _read_legacy(self, unit: int, pieces: list[Piece], slot: memoryview) -> Starts:
+    def _read_legacy(self, unit: int, pieces: list[TensorRows], slot: memoryview) -> Starts:
         data = memoryview(self.unpack(unit))
         starts, _ = payload.packed(self._catalog.extents_of(unit))
         for piece, offset in _offsets(pieces).items():
@@ -130,17 +130,17 @@ class Upstream:
             slot[start : start + size] = data[offset : offset + size]
         return starts
 
-    def _rows(self, piece: Piece) -> Span:
+    def _rows(self, piece: TensorRows) -> ByteRange:
         width = _size(piece.tensor) // (piece.tensor.shape[0] if piece.tensor.shape else 1)
         path = self._folder / RESIDENT / piece.tensor.name
-        return Span(path, piece.row * width, piece.rows * width)
+        return ByteRange(path, piece.row * width, piece.rows * width)
 
 
 def _size(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * ITEM_SIZES[tensor.dtype]
 
 
-def _offsets(pieces: list[Piece]) -> dict[Piece, int]:
+def _offsets(pieces: list[TensorRows]) -> dict[TensorRows, int]:
     """In an expert's raw file, which has its tensors in the order of their names."""
     offsets, end = {}, 0
     for piece in sorted(pieces):
@@ -149,8 +149,8 @@ def _offsets(pieces: list[Piece]) -> dict[Piece, int]:
     return offsets
 
 
-def _by_extent(pieces: list[Piece], spans: list[Span]) -> list[list[Span]]:
-    extents: list[list[Span]] = [[] for _ in range(pieces[-1].extent + 1)]
+def _by_extent(pieces: list[TensorRows], spans: list[ByteRange]) -> list[list[ByteRange]]:
+    extents: list[list[ByteRange]] = [[] for _ in range(pieces[-1].extent + 1)]
     for piece, span in zip(pieces, spans, strict=True):
         joined = extents[piece.extent]
         if joined and (joined[-1].path, sum(joined[-1][1:])) == span[:2]:
@@ -160,7 +160,7 @@ def _by_extent(pieces: list[Piece], spans: list[Span]) -> list[list[Span]]:
     return extents
 
 
-class _Record(msgspec.Struct, gc=False):
+class _InventoryEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     offsets: tuple[int, int]
@@ -174,10 +174,10 @@ class Inventory:
     def __init__(self, folder: Path) -> None:
         self.name = str(folder)
         self._meta = Folder(folder / META)
-        self._shards: dict[str, dict[str, _Record]] = defaultdict(dict)
+        self._shards: dict[str, dict[str, _InventoryEntry]] = defaultdict(dict)
         try:
             data = self._meta.small_file(INVENTORY) or b""
-            for name, record in msgspec.json.decode(data, type=dict[str, _Record]).items():
+            for name, record in msgspec.json.decode(data, type=dict[str, _InventoryEntry]).items():
                 self._shards[record.shard][name] = record
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ModelError(f"{folder / META} has no usable {INVENTORY} ({error}).") from error

@@ -16,7 +16,7 @@ VERSION = 1
 INSTALL = "install.json"
 
 
-class Imported(msgspec.Struct, frozen=True):
+class ImportRecord(msgspec.Struct, frozen=True):
     """A folder whose weights are read in place."""
 
     path: str
@@ -27,14 +27,14 @@ class Imported(msgspec.Struct, frozen=True):
     """Of upstream's files, the latest time. A newer one was not there at the import."""
 
 
-class Terms(msgspec.Struct, frozen=True):
+class InstallRecord(msgspec.Struct, frozen=True):
     version: int = VERSION
     mode: Literal["full", "stream"] = "stream"
     """Only a streaming install ever evicts."""
     cap: int | None = None
     rate: float | None = None
     """Bytes a second of the latest downloads."""
-    imports: tuple[Imported, ...] = ()
+    imports: tuple[ImportRecord, ...] = ()
     checked: tuple[str, ...] = ()
     """Shards that were found to have the hub's SHA-256."""
     wrong: tuple[str, ...] = ()
@@ -49,9 +49,9 @@ class Install:
     def __init__(self, model_folder: Path) -> None:
         self._path = model_folder / INSTALL
         self._lock = threading.RLock()
-        self.terms = Terms()
+        self.terms = InstallRecord()
         with contextlib.suppress(FileNotFoundError):
-            self.terms = read_record(self._path, Terms, VERSION)
+            self.terms = read_record(self._path, InstallRecord, VERSION)
 
     def note_mend(self, shards: Collection[str] = ()) -> None:
         """A unit gets other bytes than it had, which undoes the proof of its shards."""

@@ -106,7 +106,7 @@ def parse_config(data: bytes, name: str) -> dict[str, Any]:
     return config
 
 
-class Models:
+class Registry:
     """A folder with a subfolder for each model, named by its id."""
 
     def __init__(self, root: Path) -> None:

@@ -18,7 +18,7 @@ Response = urllib3.BaseHTTPResponse
 Failure = urllib3.exceptions.HTTPError
 
 
-class Web:
+class HttpClient:
     """On urllib3, which reads a body in large steps: httpx takes a core for 200 MB/s."""
 
     def __init__(self) -> None:

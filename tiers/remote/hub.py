@@ -13,8 +13,8 @@ from deltafin.tiers.catalog.safetensors import LARGEST_SMALL_FILE
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.names.origin import Hub, is_commit
-from deltafin.tiers.remote.http import Response, Web, finishing
-from deltafin.tiers.remote.retries import Passing, Retries, asked_pause
+from deltafin.tiers.remote.http import HttpClient, Response, finishing
+from deltafin.tiers.remote.retries import Retries, TransientError, asked_pause
 
 CHUNK = 512 * 1024
 
@@ -35,7 +35,7 @@ class _Answer:
     before: list[Response]
 
 
-class Repo:
+class HubRepo:
     """A hub repo as a `Checkpoint`. Any thread may use it."""
 
     def __init__(self, name: str, revision: str, hub: Hub) -> None:
@@ -49,7 +49,7 @@ class Repo:
         self._addresses: dict[str, _Address] = {}
         self._resolving = threading.Lock()
         self._retries = Retries(name, self._endpoint)
-        self._web = Web()
+        self._web = HttpClient()
 
     def commit(self) -> str:
         """The commit that a branch names now. Fetching at it never mixes two revisions."""
@@ -107,13 +107,13 @@ class Repo:
             done = 0
             for chunk in self._range(file, offset, len(target)):
                 if done + len(chunk) > len(target):
-                    raise Passing("it sent more than was asked for")
+                    raise TransientError("it sent more than was asked for")
                 target[done : done + len(chunk)] = chunk
                 done += len(chunk)
                 if on_chunk:
                     on_chunk(len(chunk))
             if done < len(target):
-                raise Passing("it sent less than was asked for")
+                raise TransientError("it sent less than was asked for")
 
         self._retries.run(fetch)
 
@@ -133,12 +133,12 @@ class Repo:
             if response.status in (401, 403, 404, 410):
                 if self._addresses.get(file) is address:
                     self._addresses.pop(file, None)
-                raise Passing(f"it answered {response.status}")
+                raise TransientError(f"it answered {response.status}")
             # A server that ignores Range would send the whole shard.
             if response.status != 206:
-                raise Passing(f"it answered a Range request with {response.status}")
+                raise TransientError(f"it answered a Range request with {response.status}")
             if response.headers.get("Content-Range") != f"bytes {span}/{address.size}":
-                raise Passing("it sent another range than was asked for")
+                raise TransientError("it sent another range than was asked for")
             yield from response.stream(CHUNK, decode_content=False)
 
     def _resolve(self, file: str) -> _Address | None:
@@ -156,7 +156,7 @@ class Repo:
                 with finishing(self._send("GET", url, "bytes=0-0").response) as probe:
                     size = probe.headers.get("Content-Range", "").rpartition("/")[2]
             if not size.isdecimal():
-                raise Passing(f"it did not give the size of {file}")
+                raise TransientError(f"it did not give the size of {file}")
             address = self._addresses[file] = _Address(url, int(size), _sha256(answer))
             return address
 
@@ -188,7 +188,7 @@ class Repo:
                 return _Answer(response, url, onward, before)
             with finishing(response):
                 if is_passing:
-                    raise Passing(f"it answered {response.status}", asked_pause(response))
+                    raise TransientError(f"it answered {response.status}", asked_pause(response))
                 if is_other or not onward:
                     raise StoreError(
                         f"{self._endpoint} serves revision {commit[:40]} of {self.name} in place "
@@ -196,7 +196,7 @@ class Repo:
                     )
             before.append(response)
             url = onward
-        raise Passing("it redirects in a loop")
+        raise TransientError("it redirects in a loop")
 
     def _is_absent(self, response: Response, file: str) -> bool:
         """Whether the repo is there and lacks the file. Any other refusal raises."""

@@ -23,7 +23,7 @@ class Unreachable(StoreError):
     """The network or the hub is down, which may pass."""
 
 
-class Passing(Exception):
+class TransientError(Exception):
     """A failure that another try may cure. One with a `pause` is the hub's own trouble."""
 
     def __init__(self, why: str, pause: float | None = None) -> None:
@@ -42,8 +42,8 @@ class Retries:
         for tries, pause in enumerate((*PAUSES, None), start=1):
             try:
                 return attempt()
-            except (Passing, Failure, ValueError) as error:
-                asked = error.pause if isinstance(error, Passing) else None
+            except (TransientError, Failure, ValueError) as error:
+                asked = error.pause if isinstance(error, TransientError) else None
                 if pause is None or (not self.is_reached and tries >= TRIES_WHILE_UNREACHED):
                     is_down = isinstance(error, Failure) or asked is not None
                     raise (Unreachable if is_down else StoreError)(

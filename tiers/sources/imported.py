@@ -12,15 +12,15 @@ from typing import Protocol
 import numpy as np
 
 from deltafin.tiers.catalog import payload
-from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.folders.aligned_reads import Span, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
 from deltafin.tiers.folders.folder import Folder, stamp_of
 from deltafin.tiers.folders.upstream import Upstream
-from deltafin.tiers.installed.install import Imported
-from deltafin.tiers.system.hung_calls import Guard
+from deltafin.tiers.installed.install import ImportRecord
+from deltafin.tiers.system.hung_calls import HungCallGuard
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Files(Protocol):
 class Shards:
     """Some or all of the checkpoint's own files, for as long as they are as they were imported."""
 
-    def __init__(self, record: Imported, catalog: Catalog) -> None:
+    def __init__(self, record: ImportRecord, catalog: Catalog) -> None:
         self.changed: set[str] = set()
         self._folder = Folder(Path(record.path))
         self._stamps = {name: (size, time) for name, size, time in record.shards}
@@ -53,7 +53,7 @@ class Shards:
 
     def read(self, unit: int, slot: memoryview) -> Starts:
         files, extents = self._catalog.files, self._catalog.extents_of(unit)
-        spans = [[Span(self._folder.path / files[file], *place)] for file, *place in extents]
+        spans = [[ByteRange(self._folder.path / files[file], *place)] for file, *place in extents]
         return read_spans(spans, slot, self._check)
 
     def _check(self, path: Path, status: os.stat_result) -> None:
@@ -63,19 +63,19 @@ class Shards:
             raise OSError(errno.ESTALE, "it has changed since the import")
 
 
-class Import:
+class ImportedFolder:
     def __init__(
         self,
         folder: Path,
         files: Files,
         catalog: Catalog,
-        ledger: Ledger,
+        ledger: Checksums,
         patience_s: float | None = None,
     ) -> None:
         self.folder = folder
         self.files = files
-        self.record: Imported | None = None
-        self.guard = Guard(f"The imported folder {folder}", patience_s)
+        self.record: ImportRecord | None = None
+        self.guard = HungCallGuard(f"The imported folder {folder}", patience_s)
         self._catalog = catalog
         self._ledger = ledger
         self._held: Mask = np.zeros(len(catalog), bool)
@@ -84,8 +84,12 @@ class Import:
 
     @classmethod
     def of(
-        cls, record: Imported, catalog: Catalog, ledger: Ledger, patience_s: float | None = None
-    ) -> "Import":
+        cls,
+        record: ImportRecord,
+        catalog: Catalog,
+        ledger: Checksums,
+        patience_s: float | None = None,
+    ) -> "ImportedFolder":
         folder = Path(record.path)
         files: Files = Upstream(folder, catalog, record.newest)
         if record.kind == "shards":

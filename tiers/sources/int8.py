@@ -15,17 +15,17 @@ import msgspec
 import numpy as np
 
 from deltafin.tiers.catalog import int8, payload
-from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog, Kind
-from deltafin.tiers.drives.drive_set import Drives
-from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.drive_set import DriveSet
+from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import SlotHeld, StoreError
-from deltafin.tiers.folders.aligned_reads import Span, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
 from deltafin.tiers.folders.upstream import listing
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.names.origin import Hub
-from deltafin.tiers.sources.imported import Import
+from deltafin.tiers.sources.imported import ImportedFolder
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.sources.source import Loaded, Source, Tier
 from deltafin.tiers.system.files import NewerFormatError, read_record, write_record
@@ -81,14 +81,16 @@ class UpstreamInt8:
 
     def read(self, unit: int, slot: memoryview) -> Starts:
         files, extents = self._catalog.files, self._catalog.extents_of(unit)
-        return read_spans([[Span(self._folder / files[f], *place)] for f, *place in extents], slot)
+        return read_spans(
+            [[ByteRange(self._folder / files[f], *place)] for f, *place in extents], slot
+        )
 
 
 class Int8Source:
     """Passes every unit but the int8 ones on to the original model's source."""
 
     def __init__(
-        self, original: Source, catalog: Catalog, drives: Drives, model: str, model_folder: Path
+        self, original: Source, catalog: Catalog, drives: DriveSet, model: str, model_folder: Path
     ) -> None:
         """`catalog` and `model` are the original's."""
         is_built(model_folder)  # Refuses a later format before anything is touched.
@@ -96,9 +98,9 @@ class Int8Source:
         self.origins = int8.Origins(catalog, self.catalog)
         self.original = original
         self._id = model + ID_SUFFIX
-        self.ledger = Ledger(model_folder / INT8_LEDGER)
-        self.copies = Copies(drives, self._id, self.catalog, self.ledger)
-        self.imports: list[Import] = []
+        self.ledger = Checksums(model_folder / INT8_LEDGER)
+        self.copies = Replicas(drives, self._id, self.catalog, self.ledger)
+        self.imports: list[ImportedFolder] = []
         self._folder = model_folder
         self._install = (
             original.install if isinstance(original, RepoSource) else Install(model_folder)
@@ -110,7 +112,8 @@ class Int8Source:
         catalog, records = self.catalog, self._install.terms.imports
         roots = [Path(record.path) for record in records if record.kind == "upstream"]
         self.imports = [
-            Import(root, UpstreamInt8(root, catalog), catalog, self.ledger) for root in roots
+            ImportedFolder(root, UpstreamInt8(root, catalog), catalog, self.ledger)
+            for root in roots
         ]
 
     @property

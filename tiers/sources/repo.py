@@ -14,17 +14,17 @@ from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.drives import admission
 from deltafin.tiers.drives.drive import Drive
-from deltafin.tiers.drives.replicas import Copies
-from deltafin.tiers.drives.throughput import Pace
+from deltafin.tiers.drives.replicas import Replicas
+from deltafin.tiers.drives.throughput import Throughput
 from deltafin.tiers.drives.volumes import GLANCE_S
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.installed.install import Install, Terms
+from deltafin.tiers.installed.install import Install, InstallRecord
 from deltafin.tiers.names.origin import Hub
-from deltafin.tiers.sources.imported import Import
+from deltafin.tiers.sources.imported import ImportedFolder
 from deltafin.tiers.sources.source import Loaded, Tier
 
 if TYPE_CHECKING:
-    from deltafin.tiers.remote.hub import Repo
+    from deltafin.tiers.remote.hub import HubRepo
 
 
 DEMAND_LINGERS_S = 1.0
@@ -36,18 +36,18 @@ class RepoSource:
 
     def __init__(
         self,
-        copies: Copies,
+        copies: Replicas,
         install: Install,
         heat: npt.NDArray[np.float32],
-        repo: Callable[[Hub], "Repo"],
+        repo: Callable[[Hub], "HubRepo"],
     ) -> None:
         """`heat` is a live view with a value for each expert."""
         self.copies = copies
         self.catalog = copies.catalog
         self.install = install
         self.repo = repo
-        self.link = Pace(install.terms.rate or 0.0)
-        self.imports: list[Import] = []
+        self.link = Throughput(install.terms.rate or 0.0)
+        self.imports: list[ImportedFolder] = []
         self._heat = heat
         self._first_expert = len(self.catalog) - len(heat)
         self._fetching: set[object] = set()
@@ -62,7 +62,8 @@ class RepoSource:
         for each in known.values():
             each.scan()
         self.imports = [
-            known.get(record) or Import.of(record, self.catalog, self.copies.ledger, patience)
+            known.get(record)
+            or ImportedFolder.of(record, self.catalog, self.copies.ledger, patience)
             for record in self.install.terms.imports
         ]
 
@@ -182,7 +183,7 @@ class RepoSource:
     def forget(self) -> None:
         self.copies.forget()
         self.copies.ledger.forget()
-        self.install.terms, self.imports = Terms(), []
+        self.install.terms, self.imports = InstallRecord(), []
         self._heat[:] = 0
 
     def save_rate(self) -> None:

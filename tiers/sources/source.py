@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from deltafin.tiers.catalog.checksums import LEDGER, Ledger
+from deltafin.tiers.catalog.checksums import LEDGER, Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog
-from deltafin.tiers.drives.replicas import Copies
+from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folders.folder import InPlace
@@ -38,7 +38,7 @@ class Source(Protocol):
         """How many local reads are worth running at once."""
 
     @property
-    def copies(self) -> Copies | None:
+    def copies(self) -> Replicas | None:
         """What it stores on the drives."""
 
     def is_local(self, unit: int) -> bool: ...
@@ -63,7 +63,7 @@ class FolderSource:
     copies = None
 
     def __init__(self, manifest: Manifest, catalog: Catalog, model_folder: Path) -> None:
-        self._ledger = Ledger(model_folder / LEDGER)
+        self._ledger = Checksums(model_folder / LEDGER)
         self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, self._ledger)
         self._count = len(catalog)
 

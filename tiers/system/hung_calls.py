@@ -39,7 +39,7 @@ def _work() -> None:
         _idle.release()
 
 
-class Guard:
+class HungCallGuard:
     """One drive's calls. The drive counts as hung until every call that was given up returns."""
 
     def __init__(self, name: str, patience_s: float | None = None) -> None:

@@ -15,7 +15,7 @@ from deltafin.tiers.errors import InputError
 from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.system.files import Versioned, check_version
 from deltafin.warmer.traces.lines import Block, blocks, open_trace
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 
 VERSION = 1
 
@@ -23,7 +23,7 @@ Ids = npt.NDArray[np.integer]
 _Index = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
-class Record(msgspec.Struct, gc=False):
+class TraceRecord(msgspec.Struct, gc=False):
     """One layer of one pass. Upstream writes only `step`, `layer`, `ids` and the unused `w`."""
 
     layer: _Index
@@ -40,11 +40,11 @@ class Record(msgspec.Struct, gc=False):
     """The rows of drafted tokens that were not accepted."""
 
 
-_DECODER = msgspec.json.Decoder(Record)
+_DECODER = msgspec.json.Decoder(TraceRecord)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-class Records:
+class TraceParser:
     """Parses one file's blocks. A crash leaves a torn line, and later runs append to it."""
 
     def __init__(self, path: Path) -> None:
@@ -55,7 +55,7 @@ class Records:
         self.cause = ""
         """What was wrong with the first line that did not parse."""
 
-    def __iter__(self) -> Iterator[list[Record]]:
+    def __iter__(self) -> Iterator[list[TraceRecord]]:
         with open_trace(self.path) as stream:
             for block in blocks(stream):
                 yield self.parse(block)[1]
@@ -65,7 +65,7 @@ class Records:
                 'name a file with lines such as {"step":0,"layer":1,"ids":[...]}.'
             )
 
-    def parse(self, block: Block) -> tuple[Block, list[Record]]:
+    def parse(self, block: Block) -> tuple[Block, list[TraceRecord]]:
         """The block without a torn last line, and its records."""
         self.damaged += not block.data
         try:
@@ -81,7 +81,7 @@ class Records:
         self.count += len(records)
         return block, records
 
-    def _parse_line(self, line: bytes, records: list[Record]) -> bool:
+    def _parse_line(self, line: bytes, records: list[TraceRecord]) -> bool:
         # Files that were joined have byte-order marks in the middle.
         line = line.removeprefix(codecs.BOM_UTF8)
         try:
@@ -98,7 +98,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Rows:
+class TraceRows:
     """Each accepted token's experts in each layer."""
 
     layers: Ids
@@ -113,10 +113,10 @@ class ModelTrace:
     """Picks one model's rows out of a file's records, and refuses what cannot be that model's."""
 
     def __init__(
-        self, path: Path, routing: Routing, origin: str = "", others: Collection[str] = ()
+        self, path: Path, routing: RouterShape, origin: str = "", others: Collection[str] = ()
     ) -> None:
         """Leaves out what `origin` has counted, and records that name one of `others`."""
-        self.records = Records(path)
+        self.records = TraceParser(path)
         self._routing = routing
         self._origin = origin
         self._others = others
@@ -125,7 +125,7 @@ class ModelTrace:
         self._deepest = -1
         self._passes = 0
 
-    def __iter__(self) -> Iterator[Rows]:
+    def __iter__(self) -> Iterator[TraceRows]:
         for records in self.records:
             yield self.rows(records)
         self.check_found()
@@ -135,7 +135,7 @@ class ModelTrace:
         if self._foreign is not None and not self._is_found:
             raise self._refusal(f"it was recorded from {short_name(self._foreign)}")
 
-    def rows(self, records: list[Record]) -> Rows:
+    def rows(self, records: list[TraceRecord]) -> TraceRows:
         records = self._own(records)
         top_k, places = self._routing.top_k, {n: i for i, n in enumerate(self._routing.layers)}
         # Each request's latest layers, since clients take turns and upstream splits long records.
@@ -166,12 +166,12 @@ class ModelTrace:
                 rejected += [first + row for row in record.rejected if row < count]
         flat = chain.from_iterable(record.ids for record in records)
         ids = np.fromiter(flat, np.int32, len(layers) * top_k).reshape(-1, top_k)
-        rows = Rows(np.array(layers, np.int32), ids, np.array(before, np.int32))
+        rows = TraceRows(np.array(layers, np.int32), ids, np.array(before, np.int32))
         if records:
             self._check(rows, is_named=records[0].model is not None)
         return _without(rows, rejected) if rejected else rows
 
-    def _own(self, records: list[Record]) -> list[Record]:
+    def _own(self, records: list[TraceRecord]) -> list[TraceRecord]:
         own = set()
         for name, config in {(record.model, record.config) for record in records}:
             if name is None or (
@@ -183,7 +183,7 @@ class ModelTrace:
                 self._foreign = name
         return [r for r in records if (r.model, r.config) in own and r.origin != self._origin]
 
-    def _check(self, rows: Rows, is_named: bool) -> None:
+    def _check(self, rows: TraceRows, is_named: bool) -> None:
         routing, ordered = self._routing, np.sort(rows.ids, axis=1)
         if (largest := int(ordered[:, -1].max())) >= routing.experts:
             raise self._refusal(
@@ -206,9 +206,9 @@ class ModelTrace:
         )
 
 
-def _without(rows: Rows, rejected: list[int]) -> Rows:
+def _without(rows: TraceRows, rejected: list[int]) -> TraceRows:
     is_kept = np.ones(len(rows.layers), bool)
     is_kept[rejected] = False
     # The last entry is what -1 finds.
     renumbered = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1)
-    return Rows(rows.layers[is_kept], rows.ids[is_kept], renumbered[rows.before[is_kept]])
+    return TraceRows(rows.layers[is_kept], rows.ids[is_kept], renumbered[rows.before[is_kept]])

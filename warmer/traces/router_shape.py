@@ -13,7 +13,7 @@ from deltafin.tiers.names.origin import ALIASES, is_repo, short_name
 
 
 @dataclass(frozen=True)
-class Routing:
+class RouterShape:
     name: str
     config: str
     """A hash of config.json, by which a folder is known as a copy of a repo."""

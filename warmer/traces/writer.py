@@ -15,7 +15,7 @@ import numpy.typing as npt
 from deltafin.tiers.system.files import open_private, sync
 from deltafin.tiers.system.mounts import absent_volume
 from deltafin.warmer.traces.records import VERSION, Ids
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class TraceWriter:
 
     def write(
         self,
-        routing: Routing,
+        routing: RouterShape,
         origin: str,
         *,
         request: str,

@@ -8,7 +8,15 @@ from pydantic import Field, StrictInt
 
 from deltafin.client.decoding.request import MOST_LOGPROBS, RAW_MAX_NEW
 from deltafin.client.server import limits
-from deltafin.client.server.bodies import Body, Content, Effort, Name, Part, Schema, text_parts
+from deltafin.client.server.bodies import (
+    Body,
+    BodyObject,
+    Content,
+    Effort,
+    Name,
+    Schema,
+    text_parts,
+)
 from deltafin.client.server.errors import invalid, unsupported
 from deltafin.client.server.question import Calls, Format, Leaning, Question, Tool
 
@@ -19,7 +27,7 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 IdLists = Annotated[list[Ids], Field(fail_fast=True)]
 
 
-class StreamOptions(Part):
+class StreamOptions(BodyObject):
     include_usage: bool = False
 
 
@@ -78,22 +86,22 @@ class TextBody(CompletionBody):
         )
 
 
-class Called(Part):
+class Called(BodyObject):
     name: Name
     arguments: str | dict[str, Any] = ""
 
 
-class PastCall(Part):
+class MessageCall(BodyObject):
     id: str | None = None
     function: Called
 
 
-class Message(Part):
+class ChatMessage(BodyObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = Field([])
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] = Field([])
+    tool_calls: list[MessageCall] = Field([])
     tool_call_id: str | None = None
 
     def plain(self, place: str) -> dict[str, Any]:
@@ -103,7 +111,7 @@ class Message(Part):
         return self.given() | {"content": text_parts(self.content, f"{place}.content")}
 
 
-class Function(Part):
+class Function(BodyObject):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -114,22 +122,22 @@ class Function(Part):
         return Tool(shown, self.strict, f"{place}.parameters")
 
 
-class ChatTool(Part):
+class ChatTool(BodyObject):
     type: Literal["function"] = "function"
     function: Function
 
 
-class AllowedTools(Part):
+class AllowedTools(BodyObject):
     mode: Literal["auto", "required"] = "auto"
     tools: list[ChatTool]
 
 
-class AllowedChoice(Part):
+class AllowedChoice(BodyObject):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
-class ResponseFormat(Part):
+class ResponseFormat(BodyObject):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = None
 
@@ -142,7 +150,7 @@ class ResponseFormat(Part):
 
 
 class ChatBody(CompletionBody):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     reasoning_effort: Effort | None = None
     logprobs: bool = False

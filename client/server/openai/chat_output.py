@@ -10,7 +10,7 @@ from deltafin.client.server.dialect import (
     Cursor,
     Growth,
     Json,
-    Usage,
+    TokenUsage,
     logprobs_json,
     new_id,
     to_json,
@@ -18,13 +18,13 @@ from deltafin.client.server.dialect import (
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.chat_input import ChatBody, CompletionBody, TextBody
 from deltafin.client.server.question import Question
-from deltafin.client.server.served_model import Served
+from deltafin.client.server.served_model import ServedModel
 from deltafin.client.server.tracker import is_whole
 
 
 class _Completion(ABC):
     def __init__(
-        self, body: CompletionBody, question: Question, served: Served, prefix: str, kind: str
+        self, body: CompletionBody, question: Question, served: ServedModel, prefix: str, kind: str
     ) -> None:
         count = question.choices * max(1, len(question.prompts))
         self._question = question
@@ -48,7 +48,7 @@ class _Completion(ABC):
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
-    def end(self, answers: Sequence[Answer], usage: Usage) -> Iterator[str]:
+    def end(self, answers: Sequence[Answer], usage: TokenUsage) -> Iterator[str]:
         if self._with_usage:
             yield _event(self._head | {"choices": [], "usage": _usage(usage)})
         yield "data: [DONE]\n\n"
@@ -56,7 +56,7 @@ class _Completion(ABC):
     def fail(self, error: ApiError) -> str:
         return _event(error.as_json())
 
-    def whole(self, answers: Sequence[Answer], usage: Usage) -> Json:
+    def whole(self, answers: Sequence[Answer], usage: TokenUsage) -> Json:
         choices = [
             {"index": index} | self._choice(index, self._cursors[index].read(answer.pieces), answer)
             for index, answer in enumerate(answers)
@@ -79,7 +79,7 @@ class _Completion(ABC):
 
 
 class ChatOutput(_Completion):
-    def __init__(self, body: ChatBody, question: Question, served: Served) -> None:
+    def __init__(self, body: ChatBody, question: Question, served: ServedModel) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, question, served, "chatcmpl-", kind)
 
@@ -117,7 +117,7 @@ class ChatOutput(_Completion):
 
 
 class TextOutput(_Completion):
-    def __init__(self, body: TextBody, question: Question, served: Served) -> None:
+    def __init__(self, body: TextBody, question: Question, served: ServedModel) -> None:
         super().__init__(body, question, served, "cmpl-", "text_completion")
         texts = [p if isinstance(p, str) else served.text_of(p) for p in question.prompts]
         texts = [text for text in texts for _ in range(question.choices)]
@@ -159,7 +159,7 @@ def _reason(answer: Answer) -> str | None:
     return "tool_calls" if is_call else answer.finish_reason
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: TokenUsage) -> Json:
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.output,

@@ -6,7 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from deltafin.client.decoding.request import MOST_LOGPROBS
-from deltafin.client.server.bodies import Body, Content, Effort, Name, Part, Schema, text_parts
+from deltafin.client.server.bodies import (
+    Body,
+    BodyObject,
+    Content,
+    Effort,
+    Name,
+    Schema,
+    text_parts,
+)
 from deltafin.client.server.errors import invalid, unsupported
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
 from deltafin.client.server.openai.chat_input import Function
@@ -34,7 +42,7 @@ class Declared(NamedTuple):
         return f"{self.namespace}__{self.name}" if self.namespace else self.name
 
 
-class Item(Part):
+class Item(BodyObject):
     type: str = Field("message", examples=["message"])
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = Field([])
@@ -50,7 +58,7 @@ def _as_items(given: object) -> object:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class ResponsesTool(Part):
+class ResponsesTool(BodyObject):
     type: str = Field("function", examples=["function"])
     name: Name | None = None
     description: str | None = None
@@ -86,7 +94,7 @@ class ResponsesTool(Part):
         yield declared, Function.model_construct(name=declared.flat, **fields).tool(place)
 
 
-class NamedChoice(Part):
+class NamedChoice(BodyObject):
     type: Literal["function", "custom"]
     name: Name
     namespace: str | None = None
@@ -96,7 +104,7 @@ class NamedChoice(Part):
         return Declared(self.name, self.namespace).flat
 
 
-class AllowedChoices(Part):
+class AllowedChoices(BodyObject):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[NamedChoice]
@@ -106,11 +114,11 @@ class TextFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
-class Text(Part):
+class Text(BodyObject):
     format: TextFormat = TextFormat()
 
 
-class Reasoning(Part):
+class Reasoning(BodyObject):
     effort: Effort | None = None
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from deltafin.client.decoding.answer import Answer
-from deltafin.client.server.dialect import Cursor, Json, Usage, logprobs_json, new_id, to_json
+from deltafin.client.server.dialect import Cursor, Json, TokenUsage, logprobs_json, new_id, to_json
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.responses_input import Declared, ResponsesBody
 from deltafin.client.server.question import Question
-from deltafin.client.server.served_model import Served
+from deltafin.client.server.served_model import ServedModel
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ToolCall
 
@@ -27,7 +27,7 @@ _ECHOED = (
 
 
 class ResponsesOutput:
-    def __init__(self, body: ResponsesBody, question: Question, served: Served) -> None:
+    def __init__(self, body: ResponsesBody, question: Question, served: ServedModel) -> None:
         self._declared = {declared.flat: declared for declared, _ in body.declared()}
         self._is_parallel = question.calls.is_parallel
         self._vocabulary = served.vocabulary
@@ -70,7 +70,7 @@ class ResponsesOutput:
         brief: Json = self._response | {"instructions": None, "tools": []}
         return self._event("in_progress", response=brief)
 
-    def end(self, answers: Sequence[Answer], usage: Usage) -> Iterator[str]:
+    def end(self, answers: Sequence[Answer], usage: TokenUsage) -> Iterator[str]:
         (answer,) = answers
         status = "completed" if answer.finish_reason == "stop" else "incomplete"
         yield from self._close(status)
@@ -86,7 +86,7 @@ class ResponsesOutput:
         failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._event("failed", response=self._response | failed)
 
-    def whole(self, answers: Sequence[Answer], usage: Usage) -> Json:
+    def whole(self, answers: Sequence[Answer], usage: TokenUsage) -> Json:
         for _ in itertools.chain(self.grow(answers), self.end(answers, usage)):
             pass
         return self._response
@@ -160,7 +160,7 @@ def _free_text(call: ToolCall) -> str:
     return call.arguments
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: TokenUsage) -> Json:
     return {
         "input_tokens": usage.prompt,
         "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},

@@ -21,7 +21,7 @@ _CHANNEL = re.compile(r"<\|channel\|>\s*(\w*)")
 _MARKUP = re.compile(r"^\s*assistant|<\|(?:channel|constrain)\|>\s*[a-z]*|\bto(?:=[^\s<]*|$)")
 
 
-class _Place(enum.Enum):
+class _Channel(enum.Enum):
     HEADER = enum.auto()
     REASONING = enum.auto()
     TEXT = enum.auto()
@@ -41,19 +41,19 @@ class HarmonyParser:
         self._may_call = may_call
         self._is_fresh = is_thinking
         """Nothing has come yet, and reasoning is expected."""
-        self._place = _Place.HEADER
+        self._place = _Channel.HEADER
         self._held = self._recipient = ""
-        self._out = {_Place.TEXT: "", _Place.REASONING: ""}
+        self._out = {_Channel.TEXT: "", _Channel.REASONING: ""}
         self._gaps = dict(self._out)
         """What sets the next words of each kind apart from an earlier message's."""
-        self._written: set[_Place] = set()
+        self._written: set[_Channel] = set()
 
     @property
     def thinking(self) -> bool:
-        return self._is_fresh or self._place is _Place.REASONING
+        return self._is_fresh or self._place is _Channel.REASONING
 
     def push(self, token: int) -> Delta:
-        self._is_fresh, in_header = False, self._place is _Place.HEADER
+        self._is_fresh, in_header = False, self._place is _Channel.HEADER
         if token == self._message and in_header:
             self._begin_body()
         elif token in self._borders:
@@ -65,9 +65,9 @@ class HarmonyParser:
         return self._take()
 
     def finish(self) -> Delta:
-        was_thinking = self._place is _Place.REASONING
+        was_thinking = self._place is _Channel.REASONING
         self._end_message()
-        self._place = _Place.REASONING if was_thinking else self._place
+        self._place = _Channel.REASONING if was_thinking else self._place
         return self._take()
 
     def end_thinking(self) -> list[int]:
@@ -82,25 +82,27 @@ class HarmonyParser:
             self._write(self._place, text)
             return
         self._held += text
-        if self._place is _Place.HEADER and not _may_be_header(self._held):
-            self._place, text, self._held = _Place.TEXT, self._held, ""
-            self._write(_Place.TEXT, text)
+        if self._place is _Channel.HEADER and not _may_be_header(self._held):
+            self._place, text, self._held = _Channel.TEXT, self._held, ""
+            self._write(_Channel.TEXT, text)
 
     def _begin_body(self) -> None:
         header, self._held = self._held + self._stream.flush(), ""
         recipient, channel = _RECIPIENT.search(header), _CHANNEL.search(header)
         if recipient:
-            self._place, self._recipient = _Place.CALL, recipient[1]
+            self._place, self._recipient = _Channel.CALL, recipient[1]
         else:
-            self._place = _Place.REASONING if channel and channel[1] == "analysis" else _Place.TEXT
+            self._place = (
+                _Channel.REASONING if channel and channel[1] == "analysis" else _Channel.TEXT
+            )
 
     def _end_message(self) -> None:
         self._read(self._stream.flush())
-        if self._place is _Place.CALL:
+        if self._place is _Channel.CALL:
             self._end_call()
-        elif self._place is _Place.HEADER and not "assistant".startswith(self._held):
-            self._write(_Place.TEXT, _MARKUP.sub("", self._held).strip())
-        self._place, self._held = _Place.HEADER, ""
+        elif self._place is _Channel.HEADER and not "assistant".startswith(self._held):
+            self._write(_Channel.TEXT, _MARKUP.sub("", self._held).strip())
+        self._place, self._held = _Channel.HEADER, ""
         self._gaps |= dict.fromkeys(self._written, "\n\n")
 
     def _end_call(self) -> None:
@@ -109,9 +111,9 @@ class HarmonyParser:
         try:
             self.tool_calls.append(named_call(name if is_wanted else None, self._held))
         except ValueError:
-            self._write(_Place.TEXT, f"{self._recipient}({self._held})")
+            self._write(_Channel.TEXT, f"{self._recipient}({self._held})")
 
-    def _write(self, kind: _Place, text: str) -> None:
+    def _write(self, kind: _Channel, text: str) -> None:
         if text:
             self._out[kind] += self._gaps[kind] + text
             self._gaps[kind] = ""
@@ -119,7 +121,7 @@ class HarmonyParser:
 
     def _take(self) -> Delta:
         out, self._out = self._out, dict.fromkeys(self._out, "")
-        return Delta(out[_Place.TEXT], out[_Place.REASONING])
+        return Delta(out[_Channel.TEXT], out[_Channel.REASONING])
 
 
 def _may_be_header(text: str) -> bool:

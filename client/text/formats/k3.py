@@ -7,7 +7,7 @@ from pathlib import Path
 
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatRequest, ReplyParser
-from deltafin.client.text.conversation import Conversation, Message, PastCall, read_conversation
+from deltafin.client.text.conversation import Conversation, PastCall, Turn, read_conversation
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
 from deltafin.client.text.tokenizers.base import Tokenizer
@@ -91,7 +91,7 @@ class K3Chat:
         yield self.markup.opening("message", role="assistant")
         yield self.markup.opening("think" if thinking else "response")
 
-    def _history(self, messages: list[Message], thinking: bool) -> Iterator[list[int]]:
+    def _history(self, messages: list[Turn], thinking: bool) -> Iterator[list[int]]:
         markup = self.markup
         calls: list[PastCall] = []
         results = 0
@@ -112,7 +112,7 @@ class K3Chat:
                     if body or not message.tools:
                         yield markup.message(role, body, name=message.name)
 
-    def _assistant(self, message: Message, response: list[int], thinking: bool) -> list[int]:
+    def _assistant(self, message: Turn, response: list[int], thinking: bool) -> list[int]:
         markup = self.markup
         body: list[int] = []
         if thinking:
@@ -146,7 +146,7 @@ def _fenced(value: object) -> str:
     return f"```json\n{json_text.canonical(value)}\n```"
 
 
-def _in_call_order(results: list[Message], calls: list[PastCall]) -> list[Message]:
+def _in_call_order(results: list[Turn], calls: list[PastCall]) -> list[Turn]:
     """Ids are not rendered, so only its place and name tie a result to its call."""
     ids = [call.id for call in calls]
     if not all(result.tool_call_id and result.tool_call_id in ids for result in results):
@@ -157,7 +157,7 @@ def _in_call_order(results: list[Message], calls: list[PastCall]) -> list[Messag
     ]
 
 
-def _tool_name(result: Message, calls: list[PastCall], position: int) -> str:
+def _tool_name(result: Turn, calls: list[PastCall], position: int) -> str:
     if name := result.tool or result.name:
         return name
     if position < len(calls):

@@ -16,7 +16,7 @@ _ATTRIBUTED = re.compile(
 )
 
 
-class _Place(Enum):
+class _Section(Enum):
     REASONING = auto()
     BEFORE_RESPONSE = auto()
     RESPONSE = auto()
@@ -85,7 +85,7 @@ class K3Parser:
         self._markup = markup
         self._markers = (markup.open, markup.close, markup.sep, markup.end_of_msg)
         self._stream = markup.tokenizer.stream()
-        self._place = _Place.REASONING if thinking else _Place.RESPONSE
+        self._place = _Section.REASONING if thinking else _Section.RESPONSE
         self._tag: _Tag | None = None
         self._call: _Call | None = None
         self._argument: _Argument | None = None
@@ -95,7 +95,7 @@ class K3Parser:
 
     @property
     def thinking(self) -> bool:
-        return self._place is _Place.REASONING
+        return self._place is _Section.REASONING
 
     def push(self, token: int) -> Delta:
         if token not in self._markers:
@@ -118,9 +118,9 @@ class K3Parser:
 
     def end_thinking(self) -> list[int]:
         markup = self._markup
-        if self._place is _Place.REASONING:
+        if self._place is _Section.REASONING:
             return self._tag_from_here("think", opens=False) + markup.opening("response")
-        if self._place is _Place.BEFORE_RESPONSE:
+        if self._place is _Section.BEFORE_RESPONSE:
             return self._tag_from_here("response", opens=True)
         return []
 
@@ -146,12 +146,12 @@ class K3Parser:
     def _write(self, text: str) -> None:
         if self._argument:
             self._argument.text += text
-        elif self._place is _Place.REASONING:
+        elif self._place is _Section.REASONING:
             self._reasoning += text
-        elif self._place is _Place.RESPONSE or text.strip():
+        elif self._place is _Section.RESPONSE or text.strip():
             self._text += self._blank + text
             self._blank = ""
-            self._place = _Place.RESPONSE
+            self._place = _Section.RESPONSE
         else:
             self._blank += text  # Only layout, unless words follow before the next tag.
 
@@ -171,13 +171,13 @@ class K3Parser:
         if name == "call" and tag.opens:
             self._call = _Call(attributes.get("tool", ""))
         if name in ("call", "tools"):
-            self._place = _Place.TOOLS
+            self._place = _Section.TOOLS
         elif name == "think" and tag.opens:
-            self._place = _Place.REASONING
+            self._place = _Section.REASONING
         elif name == "think":
-            self._place = _Place.BEFORE_RESPONSE if self.thinking else self._place
+            self._place = _Section.BEFORE_RESPONSE if self.thinking else self._place
         else:
-            self._place = _Place.RESPONSE
+            self._place = _Section.RESPONSE
 
     def _end_call(self, whole: bool) -> None:
         call, self._call, self._argument = self._call, None, None

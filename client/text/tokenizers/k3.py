@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tiktoken
 
-from deltafin.client.text.control_escape import Disguise
+from deltafin.client.text.control_escape import ControlEscape
 from deltafin.client.text.tokenizers.files import malformed, read_control_names, read_text
 from deltafin.client.text.tokenizers.utf8 import ByteStream, check_text
 
@@ -60,7 +60,7 @@ class K3Tokenizer:
         return [token for piece in pieces for token in self._encoding.encode_ordinary(piece)]
 
     def encode_markup(self, text: str) -> list[int]:
-        return self.encode_pieces(Disguise(self.controls).pieces(text))
+        return self.encode_pieces(ControlEscape(self.controls).pieces(text))
 
     def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
         encoded = (self.encode(piece) if isinstance(piece, str) else [piece] for piece in pieces)

@@ -22,7 +22,7 @@ from deltafin.client import status as library_status
 from deltafin.client.control import store_status as states
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.client.control.launch import start_daemon, stop_daemon
-from deltafin.client.control.store_status import Lookout
+from deltafin.client.control.store_status import StatusReader
 from deltafin.client.diagnostics.doctor import CHECKS, examine
 from deltafin.daemon.protocol.jobs import ChangeDrives, Setup
 from deltafin.daemon.protocol.status import ListenerReport, RemoteReport
@@ -32,7 +32,7 @@ from support.running import catalog_of, command, run, run_json, started, wait_un
 
 
 def _lines(width=100, height=None):
-    return [line.text for line in describe(Lookout().look(), width, height)]
+    return [line.text for line in describe(StatusReader().look(), width, height)]
 
 
 def _words():
@@ -196,7 +196,7 @@ def test_watch_in_a_pipe_prints_an_object_a_line_and_ends_with_its_reader(home):
 
 def test_a_listener_is_shown_with_its_clients_or_its_problem(home):
     start_daemon(home, None, on_demand=False)
-    state = Lookout().look()
+    state = StatusReader().look()
 
     def shown(listener):
         report = msgspec.structs.replace(state.report, listener=listener)

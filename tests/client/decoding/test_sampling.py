@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from deltafin.client import DeltafinError
 from deltafin.client.decoding.sampling import sample
-from deltafin.client.decoding.stop_strings import Stops
+from deltafin.client.decoding.stop_strings import StopStrings
 from support.stock import stock_greedy
 
 PROMPT = [5, 80, 113]
@@ -30,7 +30,7 @@ def test_tokens_come_as_often_as_temperature_and_top_p_say(temperature, top_p, e
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4)))
 def test_a_text_ends_before_its_first_stop_string_however_it_is_cut(parts, stops):
-    whole, cutter = "".join(parts), Stops(stops)
+    whole, cutter = "".join(parts), StopStrings(stops)
     got = "".join(map(cutter.push, parts)) + cutter.push("", is_last=True)
     for end in range(len(whole) + 1):
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:

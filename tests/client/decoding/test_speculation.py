@@ -7,7 +7,7 @@ import pytest
 
 from deltafin.client import load
 from deltafin.client.drafts.ngram import NgramDrafter
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
 from support.drafting import Eager, Scripted, knowing
 
@@ -95,7 +95,7 @@ def test_routes_and_residuals_are_those_of_the_accepted_rows_and_the_rest_are_ma
 ):
     model, reports = plain(), []
     engine, whole = model._engine, PROMPT + model.complete(PROMPT, max_new=8).finish().output_ids
-    alone = Step(whole[:-1], engine.network.make_cache(), taps=[0, 2])
+    alone = SequenceStep(whole[:-1], engine.network.make_cache(), taps=[0, 2])
     engine.run([alone], Profile())
     drafter = knowing(whole, lambda place: place % 3 == 0, taps=[0, 2])
     monkeypatch.setattr(engine.session, "report", lambda *report: reports.append(report))

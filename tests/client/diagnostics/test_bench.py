@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from deltafin.cli.deltafin import app
 from deltafin.client import DeltafinError, Observer
 from deltafin.client.diagnostics import bench, speeds
-from deltafin.client.diagnostics.bottleneck import Decoding, find_limit
+from deltafin.client.diagnostics.bottleneck import MeasuredDecoding, find_limit
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
@@ -54,7 +54,9 @@ def contents(folder):
 )
 def test_the_tighter_of_drives_and_memory_is_the_limit(rate, sizes, waiting, drives, expected):
     sizes = dict(zip(("memory", "drive", "remote"), (size * GB for size in sizes), strict=True))
-    limit = find_limit(Decoding(2, rate, sizes, waiting), "m", drives and drives * GB, 25 * GB)
+    limit = find_limit(
+        MeasuredDecoding(2, rate, sizes, waiting), "m", drives and drives * GB, 25 * GB
+    )
     assert (limit.tokens_per_s, limit.set_by, limit.share, limit.cause) == pytest.approx(expected)
 
 

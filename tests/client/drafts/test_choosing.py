@@ -168,7 +168,7 @@ def test_a_draft_models_weights_are_planned_for(common_home, tiny_granite, dense
     without = held("ngram")[0]
     assert held(dense)[0] == without + size
     monkeypatch.setattr(choice, "LARGEST", 10**16)
-    monkeypatch.setattr(download.Found, "shards", lambda _: {"model.safetensors": 10**15})
+    monkeypatch.setattr(download.DraftFiles, "shards", lambda _: {"model.safetensors": 10**15})
     state, drafter = held(dense)
     assert (state, type(drafter), len(notes.warned)) == (without, NgramDrafter, 1)
 

@@ -8,7 +8,7 @@ import pytest
 from deltafin.client import DeltafinError, load
 from deltafin.client.drafts import resident
 from deltafin.client.drafts.dspark import Config
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
 from support import k3_plan
 from support.draft_models import eager, make_dspark
@@ -46,7 +46,7 @@ def test_every_draft_of_an_answer_is_the_plain_statements(
         assert model._engine.backend.name == backend
         drafts = record(model)
         ids = PROMPT + model.complete(PROMPT, max_new=6).finish().output_ids
-        step = Step(ids, model._engine.network.make_cache(), taps=[0, 2, 4])
+        step = SequenceStep(ids, model._engine.network.make_cache(), taps=[0, 2, 4])
         model._engine.run([step], Profile())
         residuals = [np.array(step.residuals[layer]) for layer in step.taps]
     main = float64_tensors(tiny_k3)

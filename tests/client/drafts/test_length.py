@@ -5,15 +5,15 @@ import random
 
 import pytest
 
-from deltafin.client.drafts.drafter import Guess
-from deltafin.client.drafts.length import MOST_DRAFTS, Pace, Tally
+from deltafin.client.drafts.drafter import DraftToken
+from deltafin.client.drafts.length import MOST_DRAFTS, DraftLength, PassEstimate
 from deltafin.client.drafts.ngram import NgramDrafter
 
 
 class Simulation:
     def __init__(self):
         self.now, self.random = 0.0, random.Random(0)
-        self.pace = Pace(lambda: self.now)
+        self.pace = DraftLength(lambda: self.now)
 
     def run(self, right, row_cost, guess_cost=0.0, passes=300):
         """The speed against plain decoding, and the drafts' mean length."""
@@ -21,11 +21,11 @@ class Simulation:
         def guesses():
             while True:
                 self.now += guess_cost
-                yield Guess(1)
+                yield DraftToken(1)
 
         started, tokens, drafted = self.now, 0, 0
         for _ in range(passes):
-            draft = self.pace.draft(guesses(), 100, Tally(1, 1))
+            draft = self.pace.draft(guesses(), 100, PassEstimate(1, 1))
             truth = [int(self.random.random() < right) for _ in range(len(draft.ids) + 1)]
             accepted = len([*itertools.takewhile(bool, truth[:-1])])
             seconds = (1 + row_cost * len(draft.ids)) * self.random.uniform(0.9, 1.1)

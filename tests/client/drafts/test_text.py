@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from deltafin.client.drafts import small_model as draft_model
 from deltafin.client.drafts.cross_tokenizer import Decoder, TextDrafter, spell_alike
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.kv_cache import History
+from deltafin.client.kernels.kv_cache import KVCache
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from support.vocabularies import write_granite_tokenizer, write_k3_tokenizer
 
@@ -64,7 +64,7 @@ class Reciter:
         self.known = self.tokenizer.encode(text)
 
     def make_cache(self):
-        return [History()]
+        return [KVCache()]
 
     def run(self, ids, caches, scored):
         history = caches[0].cut(caches[0].offset)

@@ -8,7 +8,7 @@ import pytest
 from deltafin.client import load
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.engine import sweep
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
 from deltafin.client.store import leases
 from deltafin.client.weights import weights
@@ -54,7 +54,9 @@ def test_an_interrupted_pass_goes_on_to_the_same_bits(home, tiny_granite, room, 
 
         def begun():
             """One step waits before its second layer, so that the groups must change."""
-            steps = [Step(ids, engine.network.make_cache()) for ids in ([5, 80, 113], [7, 42])]
+            steps = [
+                SequenceStep(ids, engine.network.make_cache()) for ids in ([5, 80, 113], [7, 42])
+            ]
             engine.run(steps, Profile(), lambda step: step is steps[0] and step.layer < 1)
             return steps
 

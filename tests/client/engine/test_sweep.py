@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.kernels.check import TOLERANCE
-from deltafin.client.kernels.kv_cache import History, Recurrent
+from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 from deltafin.client.profile import Profile
 from support.homes import shared_home
 from support.running import Notes
@@ -38,7 +38,7 @@ def engine(request, own_home):
 
 
 def through(engine, ids, state=None, **options):
-    step = Step(ids, state or engine.network.make_cache(), **options)
+    step = SequenceStep(ids, state or engine.network.make_cache(), **options)
     engine.run([step], Profile())
     return step
 
@@ -47,7 +47,7 @@ def contents(state):
     return [
         np.array(array)
         for cache in state
-        for array in (cache.export(0, cache.offset) if isinstance(cache, History) else cache.arrays)
+        for array in (cache.export(0, cache.offset) if isinstance(cache, KVCache) else cache.arrays)
     ]
 
 
@@ -77,7 +77,7 @@ def test_sequences_in_one_pass_get_the_logits_and_routes_that_they_get_alone(eng
     states = [through(engine, ids).state_after(len(ids)) for ids in PROMPTS[:2]]
     cases = [*zip([[8], [1, 2, 3], PROMPTS[2]], [*states, None], [1, 3, 0], strict=True)]
     alone = [through(engine, ids, state, scored=scored) for ids, state, scored in cases]
-    shared = [Step(step.ids, step.state, step.scored) for step in alone]
+    shared = [SequenceStep(step.ids, step.state, step.scored) for step in alone]
     engine.run(shared, Profile())
     for one, other in zip(alone, shared, strict=True):
         assert len(other.logits) == other.scored
@@ -96,7 +96,9 @@ def test_each_scored_row_has_the_logits_of_stock_decoding(engine):
 def test_a_rejection_lets_go_of_the_state_after_all_the_rows(engine):
     step = through(engine, PROMPTS[0], scored=3)
     whole = bits(state := step.state_after(7))
-    memories = [weakref.ref(cache.arrays[1]) for cache in state if isinstance(cache, Recurrent)]
+    memories = [
+        weakref.ref(cache.arrays[1]) for cache in state if isinstance(cache, RecurrentState)
+    ]
     del state
     with engine.on_device():
         step.state_after(5)
@@ -128,7 +130,7 @@ def test_rows_that_leave_at_any_layer_rejoin_a_later_pass_there(engine):
     first, second = (through(engine, ids).logits for ids in PROMPTS[::2])
     for layer in range(engine.network.layers + 1):
         leaver, stayer, joiner = (
-            Step(PROMPTS[index], engine.network.make_cache()) for index in (0, 2, 2)
+            SequenceStep(PROMPTS[index], engine.network.make_cache()) for index in (0, 2, 2)
         )
         engine.run([leaver, stayer], Profile(), lambda s: s is stayer or s.layer < layer)  # noqa: B023
         assert (leaver.layer, leaver.logits) == (layer, None)
@@ -139,7 +141,7 @@ def test_rows_that_leave_at_any_layer_rejoin_a_later_pass_there(engine):
 
 def test_a_pass_that_fails_inside_a_layer_can_be_taken_up_again(engine, monkeypatch):
     state = through(engine, PROMPTS[0]).state_after(7)
-    expected, step = through(engine, [4, 5], state).logits, Step([4, 5], state)
+    expected, step = through(engine, [4, 5], state).logits, SequenceStep([4, 5], state)
     with monkeypatch.context() as patch:
         patch.setattr(engine.backend, "experts", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):

@@ -11,7 +11,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.rope_utils import initialize_rope
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.families import FAMILIES
 from deltafin.client.profile import Profile
 from deltafin.client.saved.states import open_saved
@@ -77,7 +77,10 @@ def test_sequences_at_different_positions_share_a_pass(model, expected):
     engine, (ids, logits) = model._engine, expected
     state = engine.network.make_cache()
     engine.forward(PROMPT, state, Profile())
-    steps = [Step(ids[:3], state, scored=3), Step(PROMPT, engine.network.make_cache())]
+    steps = [
+        SequenceStep(ids[:3], state, scored=3),
+        SequenceStep(PROMPT, engine.network.make_cache()),
+    ]
     engine.run(steps, Profile())
     np.testing.assert_allclose(steps[0].logits, logits[1:4], atol=ATOL)
     np.testing.assert_allclose(steps[1].logits, logits[:1], atol=ATOL)

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.arrays import Slot
+from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import gpu_product
 from deltafin.client.kernels.backend import Rows, Weight
 from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
@@ -70,7 +70,7 @@ def test_a_faulty_kernel_is_announced_once_and_mlx_takes_over(monkeypatch, right
     backend = MlxBackend(mx.default_device(), "", product=GpuProduct(warned.append))
     data = np.array(w)
     for rows in (x, x[:1]):
-        got = backend.linear(rows, [Rows(0, Weight(data, None), Slot(data))], 8)
+        got = backend.linear(rows, [Rows(0, Weight(data, None), MappedSlot(data))], 8)
         np.testing.assert_array_equal(got, rows @ w.T)
     assert len(warned) == 1 and fault in warned[0]
 
@@ -95,7 +95,7 @@ def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
         (Weight(*map(np.array, packed)), np.array(mx.dequantize(*packed, columns, 4))),
         (Weight(codes, ones), codes),
     ):
-        got = MlxBackend(mx.default_device(), "").linear(x, [Rows(0, weight, Slot(codes))], 8)
+        got = MlxBackend(mx.default_device(), "").linear(x, [Rows(0, weight, MappedSlot(codes))], 8)
         expected = np.array(x).astype(float) @ values.T
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     assert groups == [max(32, columns // 2)] * 2

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.arrays import Slot
+from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import Rows, Weight
 from deltafin.client.kernels.choice import choose_backend
@@ -14,7 +14,7 @@ from support.running import Notes
 
 def product(x, codes, scales):
     backend = MlxBackend(mx.default_device(), "")
-    rows = Rows(0, Weight(codes, scales), Slot(codes.view(np.uint8)))
+    rows = Rows(0, Weight(codes, scales), MappedSlot(codes.view(np.uint8)))
     return np.array(backend.linear(mx.array(x), [rows], len(codes)))
 
 

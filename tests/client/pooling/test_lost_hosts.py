@@ -14,9 +14,9 @@ import pytest
 from deltafin.client import Observer, load
 from deltafin.client.pooling import handshake, watchdog
 from deltafin.client.pooling.fingerprint import fingerprint, samples
-from deltafin.client.pooling.rank import Place, find_place
+from deltafin.client.pooling.rank import HostRank, find_place
 from deltafin.client.pooling.watchdog import Ending, Note, Watchdog
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import PoolError
 from deltafin.tiers.names.host_share import HostShare
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def place(host, count):
-    return Place(HostShare(host, count), [[f"127.0.0.1:{n}"] for n in range(count)])
+    return HostRank(HostShare(host, count), [[f"127.0.0.1:{n}"] for n in range(count)])
 
 
 def completing(model, tokens=8):
@@ -80,7 +80,7 @@ def test_a_pool_does_not_start_on_a_thread_that_no_signal_can_wake(home, monkeyp
 
 def test_strangers_are_not_let_in_and_do_not_prolong_the_wait_for_a_host(monkeypatch):
     monkeypatch.setattr(handshake, "PATIENCE_S", 0.3)
-    met, secret = handshake.Met(None, {}, {}), b"s" * 16
+    met, secret = handshake.Handshake(None, {}, {}), b"s" * 16
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as thread:
 
         def call(shown, is_pulse):
@@ -208,7 +208,7 @@ def test_a_host_with_another_revision_is_refused(hosts, hub, tiny_granite, tmp_p
 
 def test_copies_of_a_folder_match_and_a_fine_tune_does_not(home, tiny_granite, tmp_path):
     def of(folder):
-        session = Session(load_settings(), Origin(str(folder)), Observer())
+        session = StoreClient(load_settings(), Origin(str(folder)), Observer())
         try:
             return fingerprint(session)
         finally:

@@ -9,7 +9,7 @@ import pytest
 
 from deltafin.client import Observer, load
 from deltafin.client.control.jobs import open_request, run_job
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.daemon.protocol import Setup
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.owners import owned_by
@@ -154,7 +154,7 @@ def test_a_streaming_host_fetches_pins_and_guesses_nothing_of_anothers(hosts, hu
     pool.run(*command("deltafin", "complete", "Hello there", *arguments))
     for number, home in enumerate(pool.homes):
         share = HostShare(number + 1, 2)
-        session = Session(load_settings(home=home.root), Origin(REPO), Observer(), share)
+        session = StoreClient(load_settings(home=home.root), Origin(REPO), Observer(), share)
         with contextlib.closing(session):
             assert session.reserve(2).pinned == catalog.sizes[spine] @ session.owned[spine]
         own = np.flatnonzero(session.owned)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from deltafin.client.kernels.kv_cache import History, Recurrent
+from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 from deltafin.client.saved import files as saved_files
 from deltafin.client.saved import states as saved_module
 from deltafin.client.saved.files import StateFiles
@@ -176,13 +176,13 @@ def test_off_saves_nothing(plain, restart):
 
 def state_of(ids):
     """A make-believe model's, in which every value depends on all the ids before it."""
-    history, sums = History(), np.cumsum(np.multiply(ids, np.arange(len(ids)) + 1), dtype="f4")
+    history, sums = KVCache(), np.cumsum(np.multiply(ids, np.arange(len(ids)) + 1), dtype="f4")
     history.extend(np.repeat(sums[:, None, None], 64, axis=2))
-    return [history, Recurrent((np.full(256, sums[-1]),))]
+    return [history, RecurrentState((np.full(256, sums[-1]),))]
 
 
 def restored(states, ids):
-    history, recurrent = History(), Recurrent()
+    history, recurrent = KVCache(), RecurrentState()
     if length := states.restore(ids, [history, recurrent]):
         expected = state_of(ids[:length])
         np.testing.assert_array_equal(history.export(0, length), expected[0].export(0, length))
@@ -231,7 +231,7 @@ def test_a_newer_file_is_named_and_left_alone(tmp_path):
     (path,), warnings = tmp_path.iterdir(), []
     path.write_bytes(newer := path.read_bytes()[:8] + struct.pack("<I", 2) + bytes(2000))
     states = opened(tmp_path, cap=3000, warn=warnings.append)
-    assert states.restore([1, 2], [History()]) == 0
+    assert states.restore([1, 2], [KVCache()]) == 0
     for ids in ([1, 2], [3] * 6):
         states.save(ids, state_of(ids)[:1])
     assert (path.read_bytes(), len(warnings)) == (newer, 1)

@@ -18,7 +18,7 @@ import pytest
 
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.decoding import token_picker
-from deltafin.client.decoding.generation import Job
+from deltafin.client.decoding.generation import Generation
 from deltafin.client.server.streaming import GRACE_S
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.errors import BudgetError, StoreError
@@ -156,14 +156,14 @@ def test_the_longest_parked_gives_way_to_the_cap(k3, limit, interrupt):
 
 
 def test_parked_work_gives_way_to_a_request_that_lacks_memory(k3, limit, interrupt, monkeypatch):
-    parked, admit = interrupt(prompt="In the way", max_tokens=10), Job.admit
+    parked, admit = interrupt(prompt="In the way", max_tokens=10), Generation.admit
 
     def admit_alone(job, others):
         if parked.claim:
             raise BudgetError("There is no room.")
         admit(job, others)
 
-    monkeypatch.setattr(Job, "admit", admit_alone)
+    monkeypatch.setattr(Generation, "admit", admit_alone)
     assert k3.ask(TEXT, prompt="Large", max_tokens=2)["usage"]["completion_tokens"] == 2
     assert not parked.claim
 

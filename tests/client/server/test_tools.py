@@ -9,9 +9,9 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import Response
 
-from deltafin.client.decoding.token_picker import Writer
+from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.engine.engine import _stop_ids
-from deltafin.client.server.dialect import Usage
+from deltafin.client.server.dialect import TokenUsage
 from deltafin.client.server.guides import Vocabulary
 from deltafin.client.server.openai.chat_input import ChatBody
 from deltafin.client.server.openai.chat_output import ChatOutput
@@ -154,12 +154,14 @@ def test_a_grammar_allows_just_what_was_asked_for(server, body, reply, is_allowe
     ],
 )
 def test_a_reply_cut_at_any_token_is_the_same_in_every_form(reply, k3, ids_of):
-    served, ids, usage = k3.server.worker.served, ids_of(k3, reply), Usage(1, 0, 1, 0)
+    served, ids, usage = k3.server.worker.served, ids_of(k3, reply), TokenUsage(1, 0, 1, 0)
     chat, responses = ChatBody(messages=user("Hi"), stream=True), ResponsesBody(input="Hi")
     (request,) = served.order(chat.question()).requests
     for end in range(1, len(ids) + 1):
         options = replace(request.options, max_new=end)
-        writer = Writer(replace(request, options=options), k3.engine.tokenizer, k3.engine.stop_ids)
+        writer = TokenPicker(
+            replace(request, options=options), k3.engine.tokenizer, k3.engine.stop_ids
+        )
         outputs = [
             ChatOutput(chat, chat.question(), served),
             ResponsesOutput(responses, responses.question(), served),

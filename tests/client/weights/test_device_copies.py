@@ -12,17 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.arrays import Slot
+from deltafin.client.arrays import MappedSlot
 from deltafin.client.engine.memory_plan import TRANSFERS
-from deltafin.client.engine.sweep import Step
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.kernels import choice, cuda
-from deltafin.client.kernels.gpu_queue import Pending
+from deltafin.client.kernels.gpu_queue import GpuQueue
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.upload import Upload
 from deltafin.client.profile import Profile
 from deltafin.client.store.leases import Lease
 from deltafin.client.weights.access import MOST_COPIES
-from deltafin.client.weights.device_cache import Keep
+from deltafin.client.weights.device_cache import DeviceCache
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import GIB
@@ -48,7 +48,7 @@ def card(home, monkeypatch):
             if is_real:
                 found = real(observer)
                 return choice.replace(found, card=choice.Card(free, found.card.upload))
-            pending = Pending(1 << 20)
+            pending = GpuQueue(1 << 20)
             backend = MlxBackend(mx.Device(mx.cpu), "", None, lazy_product(None), pending)
             return choice.Choice(backend, "", pending=pending, card=choice.Card(free, lazy_upload))
 
@@ -127,7 +127,7 @@ def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card
         for at in (0, 7, 30, 61):
             lender.keep.resize(0)
             lender.keep.resize(GIB)
-            calls, step = itertools.count(), Step(PROMPT, engine.network.make_cache())
+            calls, step = itertools.count(), SequenceStep(PROMPT, engine.network.make_cache())
 
             def failing(view, slot, at=at, calls=calls):
                 call = next(calls)
@@ -175,7 +175,7 @@ def test_memory_that_cannot_be_pinned_is_copied_and_the_user_is_told(monkeypatch
     monkeypatch.setattr(mx, "new_stream", mx.default_stream if mx.cuda.is_available() else id)
     warned, data = [], np.arange(64, dtype=np.uint16)
     upload = Upload(warned.append)
-    assert bytes(upload(data[3:], Slot(data.view(np.uint8)))) == data[3:].tobytes()
+    assert bytes(upload(data[3:], MappedSlot(data.view(np.uint8)))) == data[3:].tobytes()
     assert len(warned) == 1 and "error 801" in warned[0]
 
 
@@ -186,7 +186,7 @@ def use(keep, units, pinned=()):
 
 
 def test_the_kept_spine_is_spread_evenly_over_what_the_daemon_does_not_pin():
-    keep = Keep(0, [10] * 400, range(400), [])
+    keep = DeviceCache(0, [10] * 400, range(400), [])
     keep.resize(1000)
     use(keep, range(400), pinned=range(0, 400, 2))
     kept = sorted(keep.copies)
@@ -197,7 +197,7 @@ def test_the_kept_spine_is_spread_evenly_over_what_the_daemon_does_not_pin():
 
 
 def test_each_layer_keeps_the_experts_that_it_has_used_most_of_late():
-    keep = Keep(0, [10] * 17, [16], [list(range(8)), list(range(8, 16))])
+    keep = DeviceCache(0, [10] * 17, [16], [list(range(8)), list(range(8, 16))])
     keep.resize(50)
     use(keep, [16, 8, 9, *[0, 1] * 20, *range(2, 8)])
     assert set(keep.copies) == {16, 8, 9, 0, 1}
@@ -208,7 +208,7 @@ def test_each_layer_keeps_the_experts_that_it_has_used_most_of_late():
 @given(st.lists(st.tuples(st.integers(0, 120), st.lists(st.integers(0, 11), max_size=30))))
 def test_it_never_holds_more_than_its_budget(steps):
     sizes = [3, 17, 9, 12, *[8] * 8]
-    keep = Keep(0, sizes, range(4), [[4, 5, 6, 7], [8, 9, 10], []])
+    keep = DeviceCache(0, sizes, range(4), [[4, 5, 6, 7], [8, 9, 10], []])
     for budget, units in steps:
         keep.resize(budget)
         for unit in [11, *units]:

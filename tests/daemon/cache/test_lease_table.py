@@ -5,7 +5,7 @@ import random
 import pytest
 
 from deltafin.daemon.cache.eviction import Eviction
-from deltafin.daemon.cache.lease_table import Pool
+from deltafin.daemon.cache.lease_table import LeaseTable
 from deltafin.daemon.cache.records import Holder, Slot
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog.units import Kind
@@ -21,7 +21,7 @@ class World:
 
     def __init__(self, slots, clients=1):
         self.slots, self.made, self.reads_done = slots, [], 0
-        self.pool = Pool(KINDS, LAYER_OF, self)
+        self.pool = LeaseTable(KINDS, LAYER_OF, self)
         self.reads, self.begun, self.contents, self.held = [], set(), {}, []
         self.holders = [Holder(reserve=2) for _ in range(clients)]
         self.views = {holder: {} for holder in self.holders}

@@ -15,7 +15,7 @@ from deltafin.client import DeltafinError, Observer, load
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.client.control.launch import start_daemon, stop_daemon
 from deltafin.daemon.jobs import setup as setup_job
-from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
@@ -217,7 +217,7 @@ def test_without_room_nothing_is_built_and_the_shortfall_is_exact(home, tiny_gra
 
     def set_up(room):
         monkeypatch.setattr(volumes, "read_space", lambda _: volumes.Space(room + 500, 500))
-        work = Job(home, Opener(home), request.hub, lambda reply: None, lambda model: None)
+        work = JobContext(home, Opener(home), request.hub, lambda reply: None, lambda model: None)
         setup_job.set_up(work, Setup(request, spine="int8"))
 
     with pytest.raises(DeltafinError, match="no room for the int8 spine: free 7 B"):

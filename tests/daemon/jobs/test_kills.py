@@ -9,7 +9,7 @@ import time
 import pytest
 
 from deltafin.client.control.launch import start_daemon, stop_daemon
-from deltafin.client.control.link import Link
+from deltafin.client.control.link import DaemonLink
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
 from support.running import wait_until
@@ -24,7 +24,7 @@ def kill_during(store, request, count_left, rng) -> bool:
     """Kills the daemon after a random part of its work. Says whether work was left."""
     store.opener, goal = None, rng.randrange(count_left())
     address, _ = start_daemon(store.home, None, on_demand=False)
-    with Link(store.home, address, print) as link:
+    with DaemonLink(store.home, address, print) as link:
         link.send(request)
         deadline = time.monotonic() + 60
         while count_left() > goal:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from deltafin.daemon.jobs import int8 as int8_job
-from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.protocol import Setup, Verify
 from deltafin.tiers.catalog import int8
@@ -29,7 +29,7 @@ def repair(store):
     def tell(reply):
         assert dropped or Install(folder).terms.mends == before
 
-    job = Job(store.home, store.opener, store.request.hub, tell, dropped.append)
+    job = JobContext(store.home, store.opener, store.request.hub, tell, dropped.append)
     assert not verify(job, Verify(store.request, repair=True)).problems
 
 

@@ -13,7 +13,7 @@ from deltafin.client import DeltafinError, ExpertStore, Observer, load
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.client.control.launch import start_daemon, stop_daemon
 from deltafin.daemon.jobs import setup as setup_job
-from deltafin.daemon.jobs.context import Job
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.range_requests import batches
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Setup, SetupPlan, Verify, find_daemon
@@ -103,7 +103,7 @@ def test_bad_options_get_a_sentence_and_install_nothing(home, catalog, arguments
 def test_without_room_for_all_it_streams_and_says_how_much_to_free(home, catalog, monkeypatch):
     settings, told = load_settings(), []
     request = open_request(settings, Origin(REPO))
-    work = Job(home, Opener(home), request.hub, told.append, lambda model: None)
+    work = JobContext(home, Opener(home), request.hub, told.append, lambda model: None)
 
     def set_up(room, mode=None):
         monkeypatch.setattr(volumes, "read_space", lambda _: volumes.Space(room + 500, 500, 4096))

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore
-from deltafin.daemon.jobs.context import Cancelled, Job
+from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.idle import IdleWarmer
-from deltafin.daemon.jobs.runner import Jobs
+from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.warm import warm
 from deltafin.daemon.models.opener import Opener
@@ -23,7 +23,7 @@ from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from deltafin.warmer import idleness
 from deltafin.warmer.idleness import Activity, Sensors, parse_untouched
 from deltafin.warmer.ranking import rank
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.warm_plan import make_plan
 from support.running import catalog_of, run, run_json, wait_until
 from support.traces import draw_routes, lines_of, uses_of
@@ -37,10 +37,10 @@ def place(home, hub, tiny_k3, tmp_path):
     """A streaming install and a trace of it. Jobs run in this process."""
     hub.publish(REPO, tiny_k3)
     home.prepare()
-    opener, target, routing = Opener(home), Open(REPO, hub.url), Routing.of(REPO, tiny_k3)
+    opener, target, routing = Opener(home), Open(REPO, hub.url), RouterShape.of(REPO, tiny_k3)
 
     def job(**options):
-        return Job(home, opener, target.hub, lambda _: None, lambda _: None, **options)
+        return JobContext(home, opener, target.hub, lambda _: None, lambda _: None, **options)
 
     def request(**options):
         plan = make_plan(home, REPO, [trace], **options)
@@ -171,7 +171,7 @@ def test_a_request_that_names_no_experts_is_refused(place, fields):
 
 
 def test_the_expected_drop_is_near_what_other_tokens_then_see():
-    routing = Routing("", "", tuple(range(20)), 256, 8)
+    routing = RouterShape("", "", tuple(range(20)), 256, 8)
     seen, later = (uses_of(routing, draw_routes(routing, n, n)).ravel() for n in (100, 500))
     scores = seen.astype(np.float32)
     ranking = rank(scores, scores, np.zeros(len(seen), bool), most=2000, room=None)
@@ -181,7 +181,7 @@ def test_the_expected_drop_is_near_what_other_tokens_then_see():
 def test_the_daemon_warms_only_when_wished_idle_and_on_mains(place, home, hub):
     home.traces.mkdir()
     place.trace.rename(home.traces / "trace.jsonl")
-    jobs, idle = Jobs(), {"is_on_mains": True, "load": 0.0, "untouched_s": None}
+    jobs, idle = JobRunner(), {"is_on_mains": True, "load": 0.0, "untouched_s": None}
     now = SimpleNamespace(activity=idle, unasked_s=math.inf)
     warmer = IdleWarmer(
         home,

@@ -12,9 +12,9 @@ import zmq
 
 from deltafin.client import DeltafinError, load
 from deltafin.daemon.hosting import hosting
-from deltafin.daemon.hosting.server import Lender
+from deltafin.daemon.hosting.server import PeerServer
 from deltafin.daemon.peers import connection as line
-from deltafin.daemon.peers.connection import Line
+from deltafin.daemon.peers.connection import PeerConnections
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.protocol.remote import Look
@@ -69,7 +69,7 @@ def test_a_cut_in_the_middle_of_a_unit_changes_no_byte(home, host, tiny_k3, monk
 
 def test_one_silent_connection_discredits_the_idle_ones(home, host, monkeypatch):
     monkeypatch.setattr(line, "RETRY_S", 0.01)
-    link, tried = Line(host.address, host.admit(home)), []
+    link, tried = PeerConnections(host.address, host.admit(home)), []
     silent = link.use(lambda outer: [outer, link.use(lambda inner: inner)[0]])[0]
 
     def talk(connection):
@@ -92,7 +92,7 @@ def test_a_name_that_is_slow_to_be_found_does_not_hold_up_the_daemon(home, monke
         return "tcp://127.0.0.1:0"
 
     monkeypatch.setattr(hosting, "resolve", resolve)
-    listening = hosting.Hosting(Keys(home), zmq.Poller(), lambda new: Lender(new, *[None] * 3))
+    listening = hosting.Hosting(Keys(home), zmq.Poller(), lambda new: PeerServer(new, *[None] * 3))
     listening.listen("tcp://studio.local:0", or_later=True)
     for _ in range(3):
         listening.tick(math.inf)
@@ -107,9 +107,9 @@ def test_a_stopped_host_gives_an_error_and_reads_behind_it_wait_no_longer(home, 
     for name in ("CONNECT_S", "SILENCE_S", "PATIENCE_S", "RETRY_S"):
         monkeypatch.setattr(line, name, 0.1)
     keys, tries = host.admit(home), []
-    connect = line.Connection
-    monkeypatch.setattr(line, "Connection", lambda *args: tries.append(None) or connect(*args))
-    link = Line(host.address, keys)
+    connect = line.PeerConnection
+    monkeypatch.setattr(line, "PeerConnection", lambda *args: tries.append(None) or connect(*args))
+    link = PeerConnections(host.address, keys)
 
     def look():
         return link.use(lambda connection: connection.ask(Look()))[0]

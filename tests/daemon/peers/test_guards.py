@@ -14,10 +14,10 @@ from deltafin.client import DeltafinError, ExpertStore
 from deltafin.client.control.jobs import run_job
 from deltafin.client.control.launch import ask_daemon
 from deltafin.daemon import protocol
-from deltafin.daemon.clients.connection import MOST_REPLIES, Session
+from deltafin.daemon.clients.connection import MOST_REPLIES, ClientConnection
 from deltafin.daemon.hosting import server
 from deltafin.daemon.peers import source
-from deltafin.daemon.peers.connection import Connection, Lost
+from deltafin.daemon.peers.connection import Lost, PeerConnection
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.source import Borrowed
 from deltafin.daemon.protocol.address import RELEASE
@@ -56,7 +56,7 @@ def test_a_damaged_list_of_keys_lets_nobody_in(home, host):
     path.write_bytes(good[:-9])
     try:
         with pytest.raises(DeltafinError, match="does not allow"):
-            Connection(host.address, keys)
+            PeerConnection(host.address, keys)
         assert "No host is let in" in host.report().problem
     finally:
         path.write_bytes(good)
@@ -79,7 +79,7 @@ def test_all_but_reading_is_refused_and_changes_nothing(home, host, tiny_k3, tmp
         facts = report.pid, report.memory_setting, report.jobs, report.listener.address
         return facts, {path: path.stat().st_mtime_ns for path in files if path.is_file()}
 
-    connection = Connection(host.address, host.admit(home))
+    connection = PeerConnection(host.address, host.admit(home))
     loan, opening = connection.ask(Look()).loan, protocol.Open(str(tiny_k3), "")
     local = [
         opening,
@@ -137,7 +137,7 @@ def test_neither_an_absent_unit_nor_a_damaged_one_is_downloaded(home, hub, tiny_
         keys, asked = host.admit(home), len(hub.requests)
         borrowed = Borrowed.ask_for(f"{host.address}/test/k3", "auto", keys)
         assert "an answer fails when it needs one" in borrowed.notes[0]
-        connection, loan = Connection(host.address, keys), borrowed.offer.loan
+        connection, loan = PeerConnection(host.address, keys), borrowed.offer.loan
         with pytest.raises(DeltafinError, match="other hosts cause no downloads"):
             connection.ask(FetchUnit(loan, 0))
         with pytest.raises(DeltafinError, match=r"could not read this: see its log there\.$"):
@@ -151,12 +151,12 @@ def test_a_removed_folder_can_no_longer_be_read(home, host, tiny_granite, tmp_pa
     name, keys = host.install(folder), host.admit(home)
     borrowed = Borrowed.ask_for(f"{host.address}/{name}", "auto", keys)
     fetch = partial(borrowed.parcel, request=FetchUnit(borrowed.offer.loan, 0))
-    assert fetch(Connection(host.address, keys)).lengths
+    assert fetch(PeerConnection(host.address, keys)).lengths
     wait_until(lambda: not ask_daemon(host.home).clients)
     settings = load_settings(home=host.home.root)
     run_job(settings, protocol.Remove(protocol.Open(str(folder), "")), Notes())
     with pytest.raises(DeltafinError, match="removed is not installed"):
-        fetch(Connection(host.address, keys))
+        fetch(PeerConnection(host.address, keys))
 
 
 def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
@@ -166,7 +166,7 @@ def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
         host.install(tiny_k3)
         keys, daemon = host.admit(home), psutil.Process(host.process.pid)
         count = len(Catalog.load(next(host.home.models.glob("*/catalog.npz"))))
-        connection = Connection(host.address, keys)
+        connection = PeerConnection(host.address, keys)
         loan, before = connection.ask(Look()).loan, daemon.memory_info().rss
 
         asked = received = 0
@@ -205,23 +205,23 @@ def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
         wait_until(is_cut)
         wait_until(lambda: not host.report().clients[0].under_way)
 
-        flooder = Connection(host.address, keys)
+        flooder = PeerConnection(host.address, keys)
         with contextlib.suppress(zmq.Again):
             for unit in range(5000):
                 request = protocol.encode(RELEASE, FetchUnit(loan, unit % count))
                 flooder._socket.send(request, zmq.NOBLOCK)
         wait_until(lambda: not host.report().clients[0].under_way)
         assert daemon.memory_info().rss - before < 20_000_000
-        several = Connection(host.address, keys)
+        several = PeerConnection(host.address, keys)
         several._socket.send_multipart([protocol.encode(RELEASE, Look())] * 100)
         wait_until(lambda: several.is_lost)
         with pytest.raises(Lost):
-            Connection(host.address, keys).ask(Look("x" * 5000))
-        assert isinstance(Connection(host.address, keys).ask(FetchUnit(loan, 0)), Parcel)
+            PeerConnection(host.address, keys).ask(Look("x" * 5000))
+        assert isinstance(PeerConnection(host.address, keys).ask(FetchUnit(loan, 0)), Parcel)
 
 
 def test_a_local_client_that_never_reads_has_a_bounded_outbox_with_the_latest_of_each_kind():
-    session = Session(b"", None, "")
+    session = ClientConnection(b"", None, "")
     session.tell(protocol.Done())
     for number in range(1000):
         session.tell(protocol.Plan(number, 0, 0, None, 0, 0, 0))

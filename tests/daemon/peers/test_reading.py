@@ -13,7 +13,7 @@ from deltafin.cli.actions.batch import run_batch
 from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.client.control.launch import ask_daemon
-from deltafin.client.store.client import Session
+from deltafin.client.store.client import StoreClient
 from deltafin.daemon.hosting.offers import choose
 from deltafin.daemon.peers import connection
 from deltafin.daemon.peers import source as borrowing
@@ -103,7 +103,7 @@ def test_the_int8_spine_is_lent_and_a_changed_model_is_not_mixed_in(home, tiny_g
         int8, original = opened(home, name, "auto"), opened(home, name)
         assert (int8.opened().spine, original.opened().spine) == ("int8", "original")
         unit = int(int8.catalog.of_kind(Kind.MATRIX)[0])
-        with contextlib.closing(Session(settings, settings.origin(), Notes())) as there:
+        with contextlib.closing(StoreClient(settings, settings.origin(), Notes())) as there:
             there.reserve(1)
             tensors = there.take([unit])[0].tensors.values()
             assert b"".join(bytes_of(int8, unit)) == b"".join(map(bytes, tensors))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from deltafin.tiers.catalog import units as catalog_module
-from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.catalog.safetensors import ITEM_SIZES
 from deltafin.tiers.catalog.units import Catalog, Kind
@@ -30,7 +30,7 @@ CHECKPOINTS = {
 def test_the_units_hold_every_tensor_once_and_aligned(tmp_path, make):
     folder = Folder(make(tmp_path / "model"))
     catalog = describe(folder, lambda done, total: None).catalog
-    reader = InPlace(folder.path, folder.stamps, catalog, Ledger(tmp_path / "ledger"))
+    reader = InPlace(folder.path, folder.stamps, catalog, Checksums(tmp_path / "ledger"))
     slot = memoryview(mmap.mmap(-1, slot_size(catalog)))
     spine, experts = {}, []
     for unit in range(len(catalog)):

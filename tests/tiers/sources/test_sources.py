@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import urllib3
 
-from deltafin.tiers.catalog.checksums import Ledger
+from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.catalog.units import Kind
-from deltafin.tiers.drives.drive_set import Drives
-from deltafin.tiers.drives.replicas import Copies
-from deltafin.tiers.drives.unit_files import Shelf
+from deltafin.tiers.drives.drive_set import DriveSet
+from deltafin.tiers.drives.replicas import Replicas
+from deltafin.tiers.drives.unit_files import UnitFiles
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
@@ -24,7 +24,7 @@ from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.registry import Manifest, describe
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.remote import http, retries
-from deltafin.tiers.remote.hub import Repo
+from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.sources.source import FolderSource
 from support.hub import FAULTS
@@ -61,19 +61,19 @@ def bench(hub, tiny_granite, tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "PAUSES", (0.0,) * 3)
     monkeypatch.setattr(http, "TIMEOUT", urllib3.Timeout(2.0))
     bench = Bench(tiny_granite)
-    bench.repo = Repo(REPO, hub.publish(REPO, tiny_granite), Hub(hub.url, "secret"))
-    bench.drives = Drives(Home(tmp_path))
+    bench.repo = HubRepo(REPO, hub.publish(REPO, tiny_granite), Hub(hub.url, "secret"))
+    bench.drives = DriveSet(Home(tmp_path))
     bench.drives.prepare()
     bench.drives.look()
     bench.root = bench.drives.own.root
 
     def source():
-        copies = Copies(bench.drives, MODEL, bench.catalog, Ledger(tmp_path / "checksums"))
+        copies = Replicas(bench.drives, MODEL, bench.catalog, Checksums(tmp_path / "checksums"))
         heat = np.zeros(len(bench.catalog.of_kind(Kind.EXPERT)), np.float32)
         return RepoSource(copies, Install(tmp_path), heat, lambda _: bench.repo)
 
     bench.source = source
-    bench.path = lambda unit: Shelf(MODEL, bench.catalog).path(bench.root, unit)
+    bench.path = lambda unit: UnitFiles(MODEL, bench.catalog).path(bench.root, unit)
     return bench
 
 
@@ -117,7 +117,7 @@ def test_the_token_goes_to_the_hub_and_to_no_other_host(bench, hub):
     sent = {(request.host in hub.url, request.authorization) for request in hub.requests}
     assert sent == {(True, "Bearer secret"), (False, None)}
     with pytest.raises(ModelError, match="is gated"):
-        Repo(REPO, "main", Hub(hub.url)).commit()
+        HubRepo(REPO, "main", Hub(hub.url)).commit()
 
 
 def _zero_block(path, other):
@@ -226,7 +226,7 @@ def test_a_file_system_that_refuses_direct_reads_is_read_buffered(in_place, monk
 def test_a_mirror_path_is_asked_for_the_pinned_revision(bench, hub, tiny_granite):
     pinned = bench.repo.revision
     hub.publish(REPO, tiny_granite)
-    mirrored = Repo("other/name", pinned, Hub(hub.url, path=f"{REPO}/resolve/main"))
+    mirrored = HubRepo("other/name", pinned, Hub(hub.url, path=f"{REPO}/resolve/main"))
     assert mirrored.small_file("config.json")
     assert pinned in hub.requests[-1].path
 
@@ -237,7 +237,7 @@ def test_a_mirror_that_serves_another_revision_is_refused():
 
     server = LoopbackServer(respond)
     with pytest.raises(StoreError, match="serves revision bbbb"):
-        Repo(REPO, "a" * 40, Hub(server.url)).small_file("config.json")
+        HubRepo(REPO, "a" * 40, Hub(server.url)).small_file("config.json")
     server.stop()
 
 
@@ -252,7 +252,7 @@ def test_a_proxy_carries_the_requests(monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", proxy.url)
-    assert Repo(REPO, "a" * 40, Hub("http://hub.invalid")).small_file("config.json") == b"{}"
+    assert HubRepo(REPO, "a" * 40, Hub("http://hub.invalid")).small_file("config.json") == b"{}"
     assert asked[0].startswith("http://hub.invalid/")
     proxy.stop()
 
@@ -262,6 +262,6 @@ def test_a_429_is_given_the_pause_that_it_asks_for(monkeypatch, asking):
     answers, pauses = [Answer(200, {}, 2, [b"{}"]), Answer(429, asking)], []
     server = LoopbackServer(lambda request: answers.pop())
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
-    assert Repo(REPO, "a" * 40, Hub(server.url)).small_file("config.json") == b"{}"
+    assert HubRepo(REPO, "a" * 40, Hub(server.url)).small_file("config.json") == b"{}"
     assert pauses == [41]
     server.stop()

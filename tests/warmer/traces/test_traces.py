@@ -15,13 +15,13 @@ from deltafin.warmer.heat import count_uses
 from deltafin.warmer.traces import lines as trace_lines
 from deltafin.warmer.traces import writer as trace_writer
 from deltafin.warmer.traces.records import ModelTrace
-from deltafin.warmer.traces.router_shape import Routing
+from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.traces.writer import TraceWriter
 from support.running import wait_until
 from support.traces import draw_routes, lines_of, uses_of
 
-GRANITE = Routing("ibm-granite/granite-3.1-1b-a400m-instruct", "g", tuple(range(24)), 32, 8)
-K3 = Routing("moonshotai/Kimi-K3", "k", tuple(range(1, 93)), 896, 16)
+GRANITE = RouterShape("ibm-granite/granite-3.1-1b-a400m-instruct", "g", tuple(range(24)), 32, 8)
+K3 = RouterShape("moonshotai/Kimi-K3", "k", tuple(range(1, 93)), 896, 16)
 ROUTES = draw_routes(GRANITE, 12)
 LINES = lines_of(GRANITE, ROUTES, rows=3)
 PLAIN = b"".join(LINES)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import mlx.core as mx
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.routers import Routing
+from deltafin.client.blocks.routers import Routers
 from deltafin.client.kernels.backend import Backend
 from deltafin.client.weights.weights import Matrix, Weights
 
@@ -28,13 +28,13 @@ class Pooled(Protocol):
 
 
 @dataclass
-class Parts:
+class Runtime:
     weights: Weights
     backend: Backend
-    routing: Routing = field(init=False)
+    routing: Routers = field(init=False)
     pool: Pooled | None = None
     experts: dict[int, Callable[[mx.array, Array, Array], mx.array]] = field(default_factory=dict)
     """By layer, the routed experts as this host alone computes them."""
 
     def __post_init__(self) -> None:
-        self.routing = Routing(self.weights.session, self.weights.lender)
+        self.routing = Routers(self.weights.session, self.weights.lender)
