@@ -61,14 +61,14 @@ def _run_here(settings: "Settings", exit_after: float | None, quiet: bool) -> No
     from deltafin.daemon.loop import DaemonOptions
     from deltafin.daemon.process import run_daemon
 
-    wishes = _wishes(settings)
-    if wishes.get("trace") == "off" or wishes.get("prefetch"):
+    defaults = _defaults(settings)
+    if defaults.get("trace") == "off" or defaults.get("prefetch"):
         warn(
             "The daemon's variables can only turn traces on and prefetch off: clients "
             f"still follow {settings.home.config}."
         )
     options = DaemonOptions(
-        settings.memory, exit_after, wishes=DaemonDefaults(**wishes), listen=settings.listen
+        settings.memory, exit_after, defaults=DaemonDefaults(**defaults), listen=settings.listen
     )
     run_daemon(settings.home, options, echo=not quiet)
     # A normal exit would wait for downloads that hang. What they write is atomic.
@@ -78,9 +78,9 @@ def _run_here(settings: "Settings", exit_after: float | None, quiet: bool) -> No
 def _start_detached(settings: "Settings", tells_listen: bool) -> None:
     from deltafin.client.control.launch import ask_daemon, other_setting, start_daemon
 
-    if wishes := _wishes(settings):
+    if defaults := _defaults(settings):
         warn(
-            f"A detached daemon ignores the variables for {', '.join(wishes)}: "
+            f"A detached daemon ignores the variables for {', '.join(defaults)}: "
             f"give them to the clients, or use {settings.home.config}."
         )
     flags = ("--listen", settings.listen or "off") if tells_listen else ()
@@ -117,7 +117,7 @@ def _listen(settings: "Settings", address: "Address") -> None:
         warn(f"When the service starts again, it follows `listen` in {settings.home.config}.")
 
 
-def _wishes(settings: "Settings") -> dict[str, Any]:
+def _defaults(settings: "Settings") -> dict[str, Any]:
     """What the variables ask for all clients. Those read config.toml by themselves."""
     from deltafin.daemon.settings import config_settings
 

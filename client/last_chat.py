@@ -90,8 +90,8 @@ class Chat:
         self._due = 0.0
         self._record = record = msgspec.structs.replace(
             past,
-            model=model._engine.session.origin.name,
-            model_id=model._engine.session.folder.name,
+            model=model._engine.store.origin.name,
+            model_id=model._engine.store.folder.name,
             system=past.system if system is None else system,
             options=past.options | options,
             effort=settings.effort,

@@ -55,12 +55,12 @@ class Model:
     def description(self) -> dict[str, str]:
         """The machine, the back end and the memory plan, for a bug report."""
         engine = self._engine
-        session, backend, allowance = engine.session, engine.backend, engine.allowance
+        store, backend, memory_plan = engine.store, engine.backend, engine.memory_plan
         return describe_machine() | {
-            "model": f"{session.model.family}, {format_size(session.catalog.total_bytes)}",
-            "spine": session.model.spine,
+            "model": f"{store.model.family}, {format_size(store.catalog.total_bytes)}",
+            "spine": store.model.spine,
             "back end": f"{backend.name}, {backend.description}",
-            "plan": allowance.describe(),
+            "plan": memory_plan.describe(),
         }
 
     def chat(
@@ -135,10 +135,10 @@ def load_with(settings: Settings, observer: Observer) -> Model:
         from deltafin.client.pooling.leader import LeadingClient
 
         leading = LeadingClient(settings, observer, pool)
-    session = leading or StoreClient(settings, settings.origin(), observer)
+    store = leading or StoreClient(settings, settings.origin(), observer)
     try:
-        announce_model(session, observer)
-        if session.model.spine == "int8":
+        announce_model(store, observer)
+        if store.model.spine == "int8":
             observer.inform(
                 "Spine: int8, which is lossy; --spine original selects the exact weights."
             )
@@ -147,10 +147,10 @@ def load_with(settings: Settings, observer: Observer) -> Model:
         from deltafin.client.decoding.scheduler import Scheduler
         from deltafin.client.engine.engine import Engine
 
-        engine = leading.engine() if leading else Engine(session, observer)
+        engine = leading.engine() if leading else Engine(store, observer)
         scheduler = Scheduler(engine)
     except BaseException:
-        session.close()
+        store.close()
         raise
     if settings.effort not in (None, "off") and not engine.chat.thinks:
         observer.warn("This model does not think, so the effort setting has no effect.")

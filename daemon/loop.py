@@ -52,7 +52,7 @@ class DaemonOptions:
     rest_after_s: float = 300.0
     """How long without a request before the cache is given back."""
     read_memory: Callable[[], machine.MemoryReading] = machine.read_memory
-    wishes: DaemonDefaults = field(default_factory=DaemonDefaults)
+    defaults: DaemonDefaults = field(default_factory=DaemonDefaults)
     listen: str | None = None
     """Where to serve other hosts."""
 
@@ -67,14 +67,14 @@ class Daemon:
         self._posted: deque[Callable[[], None]] = deque()
         self._bell, self._clapper = os.pipe()
         os.set_blocking(self._clapper, False)
-        self._plant = CacheResources(
+        self._resources = CacheResources(
             Segments(home.run / "segments", address.epoch),
             self._post,
-            lambda share, note: self._sessions.warn(share, note),
+            lambda model_cache, note: self._handlers.warn(model_cache, note),
         )
-        self._cache = Cache(self._plant, options.memory, options.read_memory)
-        self._sessions: Handlers = Handlers(
-            home, self._cache, options.exit_after_s is not None, options.wishes, self._drop
+        self._cache = Cache(self._resources, options.memory, options.read_memory)
+        self._handlers: Handlers = Handlers(
+            home, self._cache, options.exit_after_s is not None, options.defaults, self._drop
         )
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         # Without it, a reply past the high-water mark is dropped in silence.
@@ -86,11 +86,11 @@ class Daemon:
         except zmq.ZMQError as error:
             raise DaemonError(f"Cannot listen at {address.socket} ({error}).") from error
         self._poller = zmq.Poller()
-        offer = partial(make_offer, home, self._sessions.opener)
+        offer = partial(make_offer, home, self._handlers.opener)
         self.hosting: Hosting = Hosting(
             Keys(home),
             self._poller,
-            lambda listener: PeerServer(listener, self._cache, offer, self._sessions.note_use),
+            lambda listener: PeerServer(listener, self._cache, offer, self._handlers.note_use),
         )
         # A daemon that nobody watches start must serve its own host, whatever the network does.
         self.hosting.listen(options.listen, or_later=options.exit_after_s is not None)
@@ -108,15 +108,13 @@ class Daemon:
         watcher = Watcher(
             self._home,
             lambda before, now: self._post(partial(self._follow_settings, before, now)),
-            self._sessions.opener.drives.look_soon,
+            self._handlers.opener.drives.look_soon,
             mount_folders(),
         )
         intake = TraceWatcher(self._home, self._open_installed)
         intake.start()
-        sessions = self._sessions
-        idle = IdleWarmer(
-            self._home, sessions.opener, sessions.jobs, self._post, sessions.unasked_s
-        )
+        clients = self._handlers
+        idle = IdleWarmer(self._home, clients.opener, clients.jobs, self._post, clients.unasked_s)
         idle.start()
         try:
             while not self._is_stopping:
@@ -124,12 +122,12 @@ class Daemon:
                     next_tick = now + TICK_S
                     self._tick(now, owns_home)
                 wait_s = next_tick - now
-                if lender := hosting.lender:
-                    lender.begin()
-                self._sessions.serve(self._send)
-                if lender:
-                    lender.deliver()
-                    wait_s = min(wait_s, SENDING_S) if lender.is_sending else wait_s
+                if server := hosting.server:
+                    server.begin()
+                self._handlers.serve(self._send)
+                if server:
+                    server.deliver()
+                    wait_s = min(wait_s, SENDING_S) if server.is_sending else wait_s
                 ready = dict(poller.poll(max(1, round(wait_s * 1000))))
                 if self._bell in ready:
                     os.read(self._bell, 4096)
@@ -137,24 +135,24 @@ class Daemon:
                     self._posted.popleft()()
                 if self._socket in ready:
                     self._receive()
-                if (lender := hosting.lender) and lender.listener.socket in ready:
-                    lender.receive()
+                if (server := hosting.server) and server.listener.socket in ready:
+                    server.receive()
         finally:
             hosting.close()
             self._socket.close()
-            self._plant.segments.unlink_all()
-            self._sessions.stop()
+            self._resources.segments.unlink_all()
+            self._handlers.stop()
             idle.stop()
             watcher.stop()
             intake.stop()
 
     def _drop(self, model: OpenModel) -> None:
-        if lender := self.hosting.lender:
-            lender.withdraw(model)
+        if server := self.hosting.server:
+            server.withdraw(model)
         self._cache.drop(model)
 
     def _open_installed(self, name: str) -> OpenModel:
-        return self._sessions.opener.open(
+        return self._handlers.opener.open(
             protocol.Open(name, Hub.endpoint), lambda *_: None, "known"
         )
 
@@ -181,23 +179,23 @@ class Daemon:
             os.write(self._clapper, b"!")
 
     def _tick(self, now: float, owns_home: Callable[[], bool]) -> None:
-        sessions, cache, options = self._sessions, self._cache, self._options
+        clients, cache, options = self._handlers, self._cache, self._options
         if not owns_home():
             log.warning("The home folder was removed")
             self.stop()
-        sessions.bury_dead()
-        if any(share.reads for share in cache.shares.values()):
-            sessions.last_active = now
-        idle = now - sessions.last_active
-        is_needed = sessions.all or self.hosting.address
+        clients.bury_dead()
+        if any(model_cache.reads for model_cache in cache.models.values()):
+            clients.last_active = now
+        idle = now - clients.last_active
+        is_needed = clients.all or self.hosting.address
         if options.exit_after_s is not None and not is_needed and idle > options.exit_after_s:
             self.stop()
         self.hosting.tick(now)
         cache.is_resting = idle > options.rest_after_s
         cache.follow_pressure(now)
         cache.rebalance()
-        for share in cache.shares.values():
-            share.relieve(now)
+        for model_cache in cache.models.values():
+            model_cache.relieve(now)
 
     def _receive(self) -> None:
         for _ in range(REQUESTS_PER_TURN):
@@ -218,8 +216,8 @@ class Daemon:
                 self._send(identity, reply)
 
     def _handle(self, identity: bytes, epoch: str, request: Request) -> Reply | None:
-        sessions = self._sessions
-        session = sessions.all.get(identity)
+        clients = self._handlers
+        client = clients.all.get(identity)
         # A release that was queued for a dead daemon must not end a lease of this one.
         if epoch != self._address.epoch:
             return protocol.Unknown()
@@ -229,21 +227,21 @@ class Daemon:
             self.hosting.listen(request.address and parse_address(request.address, to_listen=True))
             return self._report()
         if isinstance(request, protocol.Open):
-            sessions.open(identity, request)
+            clients.open(identity, request)
         elif isinstance(request, protocol.JobRequest):
-            sessions.start_job(identity, request)
-        elif session is None:
+            clients.start_job(identity, request)
+        elif client is None:
             return protocol.Unknown()
         elif isinstance(request, protocol.Ask):
-            sessions.ask(session, request)
+            clients.ask(client, request)
         elif isinstance(request, Record):
-            sessions.record(session, request)
+            clients.record(client, request)
         elif isinstance(request, Flush):
-            sessions.flush(session)
+            clients.flush(client)
         elif isinstance(request, protocol.Reserve):
-            sessions.reserve(session, request)
+            clients.reserve(client, request)
         else:
-            sessions.close(session)
+            clients.close(client)
         return None
 
     def _send(self, identity: bytes, reply: Reply) -> bool:
@@ -255,25 +253,25 @@ class Daemon:
         return True
 
     def _report(self) -> protocol.Report:
-        self._sessions.bury_dead()
-        clients = self._sessions.all.values()
+        self._handlers.bury_dead()
+        clients = self._handlers.all.values()
         return protocol.Report(
             pid=self._address.pid,
             uptime_s=round(time.monotonic() - self._started, 1),
             memory_setting=self._cache.budget.setting,
             memory_budget=self._cache.budget.size,
-            memory_used=self._plant.segments.used,
+            memory_used=self._resources.segments.used,
             clients=len(clients),
-            leases=sum(len(session.holder.leases) for session in clients),
-            reads=sum(len(share.reads) for share in self._cache.shares.values()),
-            units_read=dict(self._plant.units_read),
-            bytes_read=dict(self._plant.bytes_read),
+            leases=sum(len(client.holder.leases) for client in clients),
+            reads=sum(len(model_cache.reads) for model_cache in self._cache.models.values()),
+            units_read=dict(self._resources.units_read),
+            bytes_read=dict(self._resources.bytes_read),
             models=[
-                report_model(history, self._cache.shares.get(history.id))
-                for history in self._plant.histories.values()
+                report_model(history, self._cache.models.get(history.id))
+                for history in self._resources.histories.values()
             ],
-            connected=[report_client(session) for session in clients],
-            jobs=self._sessions.jobs.describe(),
-            drives=self._sessions.opener.drives.health(),
+            connected=[report_client(client) for client in clients],
+            jobs=self._handlers.jobs.describe(),
+            drives=self._handlers.opener.drives.health(),
             listener=self.hosting.report(),
         )

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from deltafin.tiers.catalog.checksums import LEDGER, Checksums
+from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
 from deltafin.tiers.catalog.int8 import derive
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.payload import Mask
@@ -88,9 +88,9 @@ def _count(
         return Holding(*names, problem=f"{error} The model's next use rebuilds it.")
     holding, share = Holding(*names), WHOLE
     if manifest.revision:
-        copies = Replicas(drives, manifest.id, catalog, Checksums(folder / LEDGER))
+        replicas = Replicas(drives, manifest.id, catalog, Checksums(folder / CHECKSUMS))
         try:
-            source = RepoSource(copies, Install(folder), np.zeros(0, np.float32), _no_remote)
+            source = RepoSource(replicas, Install(folder), np.zeros(0, np.float32), _no_remote)
         except StoreError as error:
             return replace(holding, problem=str(error))
         local, holding = source.local(), _with_terms(holding, source)
@@ -118,15 +118,15 @@ def _count(
 
 
 def _with_terms(holding: Holding, source: RepoSource) -> Holding:
-    copies, sizes, terms = source.copies, source.catalog.sizes, source.install.terms
+    replicas, sizes, terms = source.replicas, source.catalog.sizes, source.install.terms
     problem = next(filter(None, (each.problem for each in source.imports)), None)
     if terms.wrong:
         problem = f"{terms.wrong[0]} differs from the hub's: run `deltafin verify --repair`."
-    up = [drive for drive in copies.drives.all if drive.is_up]
+    up = [drive for drive in replicas.drives.all if drive.is_up]
     return replace(
         holding,
-        bytes_in_place=int(sizes @ (source.imported() & ~copies.mask())),
-        bytes_on_drives={drive.name: int(sizes @ copies.held(drive)) for drive in up},
+        bytes_in_place=int(sizes @ (source.imported() & ~replicas.mask())),
+        bytes_on_drives={drive.name: int(sizes @ replicas.held(drive)) for drive in up},
         mode=terms.mode,
         cap=terms.cap,
         rate=terms.rate,
@@ -141,8 +141,8 @@ def _with_int8(holding: Holding, original: Catalog, drives: DriveSet, folder: Pa
     except StoreError as error:
         return replace(holding, problem=str(error))
     catalog, stored = derive(original), Counter(holding.bytes_on_drives)
-    copies = Replicas(drives, holding.id + ID_SUFFIX, catalog, Checksums(folder / INT8_LEDGER))
-    stored.update({d.name: int(catalog.sizes @ copies.held(d)) for d in drives.all if d.is_up})
+    replicas = Replicas(drives, holding.id + ID_SUFFIX, catalog, Checksums(folder / INT8_LEDGER))
+    stored.update({d.name: int(catalog.sizes @ replicas.held(d)) for d in drives.all if d.is_up})
     return replace(holding, bytes_on_drives=dict(stored), int8=state)
 
 

@@ -1,4 +1,4 @@
-"""Whether the daemon may warm by itself: the user's wish, and the state of the machine."""
+"""Whether the daemon may warm by itself: the user's setting, and the state of the machine."""
 
 import re
 import subprocess
@@ -31,9 +31,9 @@ def read_idle_setting(home: Home) -> IdleSetting:
         return IdleSetting(VERSION, is_on=False)
 
 
-def write_idle_setting(home: Home, wish: IdleSetting) -> None:
+def write_idle_setting(home: Home, setting: IdleSetting) -> None:
     home.prepare()
-    write_record(home.idle_warming, wish)
+    write_record(home.idle_warming, setting)
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,9 @@ def run_batch(
 
 
 def _default_there(settings: Settings) -> str:
-    session = StoreClient(replace(settings, warnings=()), settings.origin(), Observer())
-    session.close()
-    return session.origin.name
+    store = StoreClient(replace(settings, warnings=()), settings.origin(), Observer())
+    store.close()
+    return store.origin.name
 
 
 def _counts(lines: list[BatchLine], results: Results) -> dict[str, int]:

@@ -39,13 +39,13 @@ def _lines(bench: "Bench") -> Iterator[tuple[str, str]]:
         yield "Model", f"{bench.model}, with the {bench.machine['spine']} spine"
         sizes = decoding.bytes_per_token.items()
         yield "A token", ", ".join(f"{format_size(n)} from {tier}" for tier, n in sizes if n)
-        yield "Decoding", f"{_pace(decoding.tokens_per_s)}, over {decoding.tokens}, without drafts"
+        yield "Decoding", f"{_speed(decoding.tokens_per_s)}, over {decoding.tokens}, without drafts"
         source = "the drives" if limit.set_by == "drive" else "memory bandwidth"
-        yield "Limit", f"{_pace(limit.tokens_per_s)}, set by {source}"
+        yield "Limit", f"{_speed(limit.tokens_per_s)}, set by {source}"
         yield "Reached", f"{limit.share:.0%} of the limit"
 
 
-def _pace(rate: float) -> str:
+def _speed(rate: float) -> str:
     if rate < 1:
         return f"{rate:.2g} tokens a second ({1 / rate:.1f} s each)"
     return f"{rate:,.1f} tokens a second"

@@ -16,11 +16,11 @@ ALARM = "\x1b[33m{}\x1b[0m"
 
 
 def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
-    lookout = StatusReader(with_models=with_models)
+    reader = StatusReader(with_models=with_models)
     if watch and not as_json and _has_screen():
-        _watch_on_screen(lookout)
+        _watch_on_screen(reader)
         return
-    for state, rates in _states(lookout):
+    for state, rates in _states(reader):
         if as_json:
             if state.problem:
                 say(f"warning: {state.problem}")
@@ -35,11 +35,11 @@ def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
             return
 
 
-def _states(lookout: StatusReader) -> Iterator[tuple[State, dict[str, float]]]:
+def _states(reader: StatusReader) -> Iterator[tuple[State, dict[str, float]]]:
     """One a second, each with the bytes read a second since the one before."""
     before = None
     while True:
-        state, rates = lookout.look(), dict[str, float]()
+        state, rates = reader.look(), dict[str, float]()
         now = state.report
         if now and before and now.pid == before.pid and now.uptime_s > before.uptime_s:
             for tier, size in now.bytes_read.items():
@@ -57,13 +57,13 @@ def _has_screen() -> bool:
     return Console().is_interactive
 
 
-def _watch_on_screen(lookout: StatusReader) -> None:
+def _watch_on_screen(reader: StatusReader) -> None:
     from rich.console import Console
     from rich.text import Text
 
     console = Console()
     with console.screen() as screen:
-        for state, rates in _states(lookout):
+        for state, rates in _states(reader):
             width, height = console.size
             lines = describe(state, min(width, WIDEST), height, rates, _shades())
             texts = (Text(text, "yellow" if alarm else "") for text, alarm in lines)

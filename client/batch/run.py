@@ -81,7 +81,7 @@ class Batch:
             self._engine.observer.warn(refuse(line, self._results, str(error)))
             return
         # A begun answer holds only for the same weights, prompt and options.
-        terms = self._engine.session.model.id, request.prompt, request.options
+        terms = self._engine.store.model.id, request.prompt, request.options
         name = f"{line.key}-{xxhash.xxh3_64_hexdigest(repr(terms).encode())}"
         if (begun := self._results.begun.get(name)) and request.options.logprobs is None:
             options = replace(request.options, resume=begun.output_ids, seed=begun.seed)
@@ -98,9 +98,9 @@ class Batch:
         return chat_request(self._engine, chat, Options(**options))
 
     def _collect(self) -> bool:
-        ended = [job for job in self._running if job.is_over]
-        for job in ended:
-            (line, name), answer = self._running[job], job.answer
+        ended = [generation for generation in self._running if generation.is_over]
+        for generation in ended:
+            (line, name), answer = self._running[generation], generation.answer
             if error := answer.error:
                 # After a pool's end, every further line would fail in the same way.
                 if isinstance(error, PoolError) or not isinstance(error, DeltafinError):
@@ -113,13 +113,15 @@ class Batch:
                 self._results.begun.pop(name, None)
                 self.totals.answered += 1
                 self.totals.tokens += len(answer.output_ids)
-            del self._running[job]
+            del self._running[generation]
         return bool(ended)
 
     def _write_journal(self) -> None:
-        for job, (_, name) in self._running.items():
-            if job.answer.output_ids:
-                self._results.begun[name] = Begun(list(job.answer.output_ids), job.answer.seed)
+        for generation, (_, name) in self._running.items():
+            if generation.answer.output_ids:
+                self._results.begun[name] = Begun(
+                    list(generation.answer.output_ids), generation.answer.seed
+                )
         self._results.write_journal()
 
 

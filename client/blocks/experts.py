@@ -25,41 +25,43 @@ def best(scores: Array, count: int) -> Array:
 
 class RoutedExperts:
     def __init__(
-        self, parts: Runtime, layer: int, stock: Any, split: Split, activation: Activation
+        self, runtime: Runtime, layer: int, stock: Any, split: Split, activation: Activation
     ) -> None:
         """`stock` is the `SwitchGLU` that this replaces."""
-        self._parts = parts
+        self._runtime = runtime
         self._layer = layer
         self._split = split
         self._activation = activation
-        self._units = parts.weights.session.catalog.expert_ranges[layer]
+        self._units = runtime.weights.store.catalog.expert_ranges[layer]
         self._check(stock)
-        parts.experts[layer] = self._here
+        runtime.experts[layer] = self._here
 
     def __call__(self, x: mx.array, ids: Array, weights: Array) -> mx.array:
-        if pool := self._parts.pool:
+        if pool := self._runtime.pool:
             return cast(mx.array, pool.experts(self._layer, x, ids, weights))
         return self._here(x, ids, weights)
 
     def _here(self, x: mx.array, ids: Array, weights: Array) -> mx.array:
-        return self._parts.backend.experts(x, self._batches(ids), weights, self._activation)
+        return self._runtime.backend.experts(x, self._batches(ids), weights, self._activation)
 
     def _batches(self, ids: Array) -> Iterator[list[ExpertWork]]:
-        weights = self._parts.weights
+        weights = self._runtime.weights
         positions: dict[int, list[int]] = {}
         for position, number in enumerate(ids.ravel().tolist()):
             positions.setdefault(self._units[number], []).append(position)
         for leases in weights.arrivals(positions, Phase.EXPERT_WAIT):
-            jobs = []
+            works = []
             for lease in leases:
                 lease.prepared = lease.prepared or self._split(lease.tensors)
-                jobs.append(ExpertWork(lease.prepared, np.array(positions[lease.unit]), lease.slot))
-            weights.meter.count(len(leases) * weights.session.sizes[leases[0].unit])
-            yield jobs
+                works.append(
+                    ExpertWork(lease.prepared, np.array(positions[lease.unit]), lease.slot)
+                )
+            weights.meter.count(len(leases) * weights.store.sizes[leases[0].unit])
+            yield works
 
     def _check(self, stock: Any) -> None:
         """The catalog has seen to it that all of a layer's experts are like the first."""
-        pieces = self._parts.weights.session.catalog.pieces_of(self._units[0])
+        pieces = self._runtime.weights.store.catalog.pieces_of(self._units[0])
         tensors = {piece.tensor.name: stand_in(piece.tensor) for piece in pieces}
         try:
             is_usable = _is_usable(self._split(tensors), stock, tensors)

@@ -13,11 +13,11 @@ class StoredLinear:
     """Several matrices act as one. It answers in the kind of array that it is given."""
 
     def __init__(
-        self, parts: Runtime, matrices: list[Matrix], bias: mx.array | None = None
+        self, runtime: Runtime, matrices: list[Matrix], bias: mx.array | None = None
     ) -> None:
         self.bias = bias
         self.width = sum(matrix.tensor.shape[0] for matrix in matrices)
-        self._parts = parts
+        self._runtime = runtime
         self._matrices = matrices
         self._host_bias = None if bias is None else np.array(bias.astype(mx.float32))
 
@@ -30,28 +30,28 @@ class StoredLinear:
                 [mx.zeros(e.width) if e.bias is None else e.bias for e in linears]
             )
         matrices = [matrix for each in linears for matrix in each._matrices]
-        return StoredLinear(linears[0]._parts, matrices, bias)
+        return StoredLinear(linears[0]._runtime, matrices, bias)
 
     def __call__(self, x: Any) -> Any:
-        parts = self._parts
-        if parts.pool:
-            y = parts.pool.linear(x, self._matrices)
+        runtime = self._runtime
+        if runtime.pool:
+            y = runtime.pool.linear(x, self._matrices)
         else:
-            y = parts.backend.linear(x, parts.weights.rows(self._matrices), self.width)
+            y = runtime.backend.linear(x, runtime.weights.rows(self._matrices), self.width)
         if self.bias is None:
             return y
         return y + (self._host_bias if isinstance(x, np.ndarray) else self.bias)
 
 
 class StoredEmbedding:
-    def __init__(self, parts: Runtime, matrix: Matrix, width: int) -> None:
-        self.as_linear = StoredLinear(parts, [matrix])
-        self._parts = parts
+    def __init__(self, runtime: Runtime, matrix: Matrix, width: int) -> None:
+        self.as_linear = StoredLinear(runtime, [matrix])
+        self._runtime = runtime
         self._matrix = matrix
         self._width = width
 
     def __call__(self, ids: mx.array) -> mx.array:
         """In float32, which makes every activation after it float32."""
-        source = self._parts.pool or self._parts.weights
+        source = self._runtime.pool or self._runtime.weights
         rows = source.look_up(self._matrix, self._width, np.array(ids).reshape(-1))
         return mx.array(rows.reshape(*ids.shape, -1))

@@ -34,15 +34,15 @@ class _Router:
 
 
 class Routers:
-    def __init__(self, session: StoreClient, lender: HostAccess) -> None:
-        self._lender = lender
-        self._session = session
+    def __init__(self, store: StoreClient, access: HostAccess) -> None:
+        self._access = access
+        self._store = store
         self._routers: list[_Router] = []
         self._chosen: dict[int, tuple[Array, Array]] = {}
 
     def add(self, layer: int, choose: Choose, norm: mx.array) -> Choose:
         """The router to call. `norm` is the weight of the norm that makes its input."""
-        units = self._session.catalog.expert_ranges[layer]
+        units = self._store.catalog.expert_ranges[layer]
         router = _Router(layer, choose, np.array(norm.astype(mx.float32)), units)
         if self._routers:
             before = self._routers[-1].norm
@@ -56,18 +56,18 @@ class Routers:
         return self._chosen.get(layer)
 
     def _route(self, place: int, x: mx.array) -> tuple[Array, Array]:
-        session, router = self._session, self._routers[place]
+        store, router = self._store, self._routers[place]
         ids, weights = self._chosen[router.layer] = router.choose(x)
         units = [router.units[number] for number in dict.fromkeys(ids.ravel().tolist())]
-        if self._lender.holds_all(units):
+        if self._access.holds_all(units):
             router.wary = max(0, router.wary - 1)
         else:
             router.wary = WARY_PASSES
-            self._lender.announce(units, Urgency.SOON)
+            self._access.announce(units, Urgency.SOON)
         following = self._routers[(place + 1) % len(self._routers)]
-        if session.settings.prefetch and (router.is_awaited or following.wary):
+        if store.settings.prefetch and (router.is_awaited or following.wary):
             ahead = _look_ahead(following, x) if following.wary else []
-            session.step(Step(router.layer, ids[-STEP_ROWS:].tolist(), ahead, not following.wary))
+            store.step(Step(router.layer, ids[-STEP_ROWS:].tolist(), ahead, not following.wary))
             router.is_awaited, following.is_awaited = False, bool(following.wary)
         return ids, weights
 

@@ -37,4 +37,4 @@ class Runtime:
     """By layer, the routed experts as this host alone computes them."""
 
     def __post_init__(self) -> None:
-        self.routing = Routers(self.weights.session, self.weights.lender)
+        self.routing = Routers(self.weights.store, self.weights.access)

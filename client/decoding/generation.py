@@ -29,12 +29,12 @@ _numbers = itertools.count()
 
 @dataclass
 class SharedParts:
-    """What all the jobs of one model share."""
+    """What all the generations of one model share."""
 
     engine: Engine
     drafter: Drafter | None
     saved: SavedStates | None
-    pace: DraftLength
+    lengths: DraftLength
 
 
 class Command(enum.Enum):
@@ -53,19 +53,19 @@ class _State(NamedTuple):
 class Generation:
     """Any thread may read `answer`, `is_over` and `claim`. The rest is the scheduler's."""
 
-    def __init__(self, means: SharedParts, request: Request, on_news: Callable[[], None]) -> None:
-        self._writer = TokenPicker(request, means.engine.tokenizer, means.engine.stop_ids)
+    def __init__(self, shared: SharedParts, request: Request, on_news: Callable[[], None]) -> None:
+        self._writer = TokenPicker(request, shared.engine.tokenizer, shared.engine.stop_ids)
         self.answer = self._writer.answer
         self.is_over = False
         """After this, `answer` has a `finish_reason` or an `error`, and changes no more."""
-        self.wish = Command.RUN
+        self.command = Command.RUN
         self.on_news = on_news
         self.step: SequenceStep | None = None
         self.chunk = 0
-        """The most rows of the prompt in one pass. It is 0 until the job has its memory."""
+        """The most rows of the prompt in one pass. It is 0 until the generation has its memory."""
         self.is_reading = True
         """Until the first new token."""
-        self._means = means
+        self._shared = shared
         self._request = request
         self._number = next(_numbers)
         self._state = _State(0, [])
@@ -75,14 +75,14 @@ class Generation:
         # The last token is left out, since a request sent again needs its logits.
         marks = [*request.branches, len(request.prompt) - 1]
         marks = list(request.branches[:1]) if request.is_one_off else marks
-        self._marks = sorted(set(marks) - {0}) if means.saved else []
+        self._marks = sorted(set(marks) - {0}) if shared.saved else []
 
     @property
     def claim(self) -> Claim:
         """On the client's memory."""
         if not self.chunk or self.is_over:
             return Claim()
-        footprint = self._means.engine.allowance.footprint
+        footprint = self._shared.engine.memory_plan.footprint
         own = footprint.working(self._positions, self.chunk if self.is_reading else 1)
         in_use = footprint.working(self._state.length, 0) if self._state.caches else 0
         return Claim(own, in_use) + self._extra
@@ -91,14 +91,14 @@ class Generation:
     def progress(self) -> tuple[float, int]:
         """The prompt's tokens that are read, and those to read."""
         cached, step = self.answer.stats.cached_tokens, self.step
-        layers = self._means.engine.network.layers + 1
+        layers = self._shared.engine.network.layers + 1
         done = self._state.length + (len(step.ids) * step.layer / layers if step else 0)
         return done - cached, len(self._writer.ids) - cached
 
     def admit(self, others: Claim) -> None:
         """Makes room for the prompt, or raises before any work is done."""
         saved, ids = self._saved_to_read(), self._writer.ids
-        caches = self._means.engine.network.make_cache()
+        caches = self._shared.engine.network.make_cache()
         self._make_room(saved.known(ids[:-1], caches) if saved else 0, others)
 
     def waits_for(self, other: "Generation") -> bool:
@@ -108,18 +108,18 @@ class Generation:
         if not (coming := [mark for mark in other._marks if mark > other._state.length]):
             return False
         shared = shared_length(self._writer.ids[:-1], other._writer.ids[: coming[-1]])
-        if self._means.engine.allowance.footprint.state:
+        if self._shared.engine.memory_plan.footprint.state:
             shared = max((mark for mark in coming if mark <= shared), default=0)
         return shared - other._state.length >= WORTH_WAITING
 
     def plan(self, most_rows: int, tally: PassEstimate, others: Claim) -> None:
         """Sets `step`."""
-        means, ids = self._means, self._writer.ids
+        shared, ids = self._shared, self._writer.ids
         with self._timed():
             if not self._state.caches:
                 self._start(others)
             length, caches = self._state
-            taps = means.drafter.taps if means.drafter and self._drafting else ()
+            taps = shared.drafter.taps if shared.drafter and self._drafting else ()
             if self.is_reading:
                 # Ids that were forced at once ride along, and need no chunk of their own.
                 end = length + min(self.chunk, most_rows)
@@ -128,7 +128,7 @@ class Generation:
                 marks = [mark - length for mark in self._marks if length < mark <= end]
                 self.step = SequenceStep(ids[length:end], caches, int(end == len(ids)), marks, taps)
             else:
-                means.engine.allowance.extend(len(ids), others + self._extra)
+                shared.engine.memory_plan.extend(len(ids), others + self._extra)
                 self._draft = draft = self._guess(min(most_rows, self._writer.room) - 1, tally)
                 self.step = SequenceStep(
                     ids[length:] + draft.ids, caches, 1 + len(draft.ids), (), taps
@@ -144,7 +144,7 @@ class Generation:
 
     def take(self, others: Claim) -> None:
         """Takes the results of its step, which is through."""
-        step, engine, start = self.step, self._means.engine, self._state.length
+        step, engine, start = self.step, self._shared.engine, self._state.length
         assert step
         with self._timed():
             rows = len(step.ids) - len(self._draft.ids) + self._accept(step)
@@ -157,17 +157,17 @@ class Generation:
             self._report(step, start, rows)
         if self.is_reading and step.scored:
             self.is_reading = False
-            engine.allowance.settle(self._state.length, others + self._extra)
+            engine.memory_plan.settle(self._state.length, others + self._extra)
 
     def end(self, error: Exception | None = None) -> None:
         """Saves what was computed, and lets go of it."""
         answer, (length, caches) = self.answer, self._state
         try:
             if length and not self._request.is_one_off:
-                with self._means.engine.on_device():
+                with self._shared.engine.on_device():
                     self._save(length, caches)
             if answer.finish_reason == "length" and self._writer.is_thinking and answer.output_ids:
-                self._means.engine.observer.warn(
+                self._shared.engine.observer.warn(
                     f"Thinking used up all {len(answer.output_ids):,} tokens before an answer "
                     "began: raise --max-new, or set a lower --think-budget or --effort."
                 )
@@ -189,7 +189,7 @@ class Generation:
     @property
     def _extra(self) -> Claim:
         """What it needs beyond a plain sequence: its states at the marks, and its drafts."""
-        footprint, drafter = self._means.engine.allowance.footprint, self._means.drafter
+        footprint, drafter = self._shared.engine.memory_plan.footprint, self._shared.drafter
         size = len(self._marks) * footprint.state * self.is_reading
         if drafter:
             size += drafter.footprint.working(self._positions, self.chunk * self.is_reading)
@@ -199,19 +199,19 @@ class Generation:
 
     def _saved_to_read(self) -> SavedStates | None:
         """Only a token that is computed has routes."""
-        return None if self._request.options.routes else self._means.saved
+        return None if self._request.options.routes else self._shared.saved
 
     def _make_room(self, cached: int, others: Claim) -> None:
-        engine, length = self._means.engine, len(self._writer.ids)
+        engine, length = self._shared.engine, len(self._writer.ids)
         most_rows = min(engine.backend.most_rows, length - cached)
         beside = others + self._extra
-        self.chunk = engine.allowance.chunk_rows(length, self._positions, most_rows, beside)
+        self.chunk = engine.memory_plan.chunk_rows(length, self._positions, most_rows, beside)
 
     def _start(self, others: Claim) -> None:
-        means, saved, length = self._means, self._saved_to_read(), 0
-        with means.engine.on_device():
-            caches = means.engine.network.make_cache()
-            self._drafting = means.drafter.start() if means.drafter else None
+        shared, saved, length = self._shared, self._saved_to_read(), 0
+        with shared.engine.on_device():
+            caches = shared.engine.network.make_cache()
+            self._drafting = shared.drafter.start() if shared.drafter else None
             self._histories = self._drafting.histories if self._drafting else ()
             if saved:
                 length = saved.restore(self._writer.ids[:-1], [*caches, *self._histories])
@@ -221,17 +221,17 @@ class Generation:
 
     def _save(self, length: int, caches: list[Cache]) -> None:
         histories = self._histories
-        if self._means.saved and all(history.offset >= length for history in histories):
-            self._means.saved.save(self._writer.ids[:length], [*caches, *histories])
+        if self._shared.saved and all(history.offset >= length for history in histories):
+            self._shared.saved.save(self._writer.ids[:length], [*caches, *histories])
 
     def _guess(self, most: int, tally: PassEstimate) -> Draft:
-        engine, draft = self._means.engine, Draft()
+        engine, draft = self._shared.engine, Draft()
         if self._drafting:
             with self._tolerating(), engine.reading(self._profile):
                 guesses = self._drafting.guesses(self._writer.ids)
                 known = range(engine.network.vocabulary)
                 guesses = itertools.takewhile(lambda guess: guess.token in known, guesses)
-                draft = self._means.pace.draft(guesses, most, tally)
+                draft = self._shared.lengths.draft(guesses, most, tally)
         return draft
 
     def _accept(self, step: SequenceStep) -> int:
@@ -243,7 +243,7 @@ class Generation:
             if not is_right or self.answer.finish_reason:
                 break
             accepted += 1
-        self._means.pace.note_tokens(draft, output[before:])
+        self._shared.lengths.note_tokens(draft, output[before:])
         stats.passes += not self.is_reading
         stats.drafted += len(draft.ids)
         stats.accepted += accepted
@@ -258,7 +258,7 @@ class Generation:
         routes, count = step.routes(), len(step.ids)
         kept = None if rows == count else [row < rows for row in range(count)]
         positions = range(start, start + count)
-        self._means.engine.session.report(routes, [self._number] * count, positions, kept)
+        self._shared.engine.store.report(routes, [self._number] * count, positions, kept)
         if self._request.options.routes:
             self.answer.routes.append(routes[:rows])
 
@@ -268,11 +268,11 @@ class Generation:
             yield
         except Exception as error:
             self._drafting = None
-            self._means.engine.observer.warn(f"The drafter failed ({error}), so there are none.")
+            self._shared.engine.observer.warn(f"The drafter failed ({error}), so there are none.")
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        session = self._means.engine.session
-        started, before = time.perf_counter(), session.delivered.copy()
+        store = self._shared.engine.store
+        started, before = time.perf_counter(), store.delivered.copy()
         yield
-        self.charge(time.perf_counter() - started, Profile(), session.delivered - before)
+        self.charge(time.perf_counter() - started, Profile(), store.delivered - before)

@@ -24,11 +24,11 @@ class Reply:
     def __init__(self, scheduler: "Scheduler", request: Request) -> None:
         """Makes room now, or raises. The work starts when a reply is read."""
         self._scheduler = scheduler
-        self._job = scheduler.submit(request)
-        self._answer = self._job.answer
+        self._generation = scheduler.submit(request)
+        self._answer = self._generation.answer
         self._read = 0
         # A reply that nobody holds must not go on in the passes of others.
-        self._finalizer = weakref.finalize(self, scheduler.cancel, self._job)
+        self._finalizer = weakref.finalize(self, scheduler.cancel, self._generation)
         self._finalizer.atexit = False
         scheduler.admit()
         if self._answer.error:
@@ -41,7 +41,7 @@ class Reply:
     def __next__(self) -> Piece:
         answer = self._answer
         try:
-            while self._read == len(answer.pieces) and not self._job.is_over:
+            while self._read == len(answer.pieces) and not self._generation.is_over:
                 self._scheduler.step()
         except BaseException:
             self.close()
@@ -61,7 +61,7 @@ class Reply:
 
     def close(self) -> None:
         """Stops early."""
-        self._scheduler.cancel(self._job)
+        self._scheduler.cancel(self._generation)
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -90,7 +90,7 @@ class Request:
 
 def chat_request(engine: "Engine", chat: ChatRequest, options: Options) -> Request:
     if chat.effort is None and engine.chat.thinks:
-        chat = replace(chat, effort=engine.session.settings.effort)
+        chat = replace(chat, effort=engine.store.settings.effort)
     chat = replace(chat, effort=fitted_effort(engine.chat, chat.effort, engine.observer.warn))
     if options.think_budget is not None and (chat.effort == "off" or not engine.chat.thinks):
         engine.observer.warn("There is no thinking, so the thinking budget has no effect.")

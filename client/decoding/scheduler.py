@@ -28,36 +28,38 @@ MOST_RUNNING = 8
 class Scheduler:
     def __init__(self, engine: Engine) -> None:
         drafter = choose_drafter(engine)
-        self.means = SharedParts(engine, drafter, open_saved(engine, drafter), DraftLength())
+        self.shared = SharedParts(engine, drafter, open_saved(engine, drafter), DraftLength())
         self.most_running = MOST_RUNNING
         self._engine = engine
         self._thread = threading.get_ident()
         self._arrivals: deque[Generation] = deque()
-        self._jobs: list[Generation] = []
+        self._generations: list[Generation] = []
         self._is_full = self._is_closed = False
         self._news = threading.Event()
         self._busy = threading.Lock()
         self._awake: contextlib.ExitStack | None = None
 
     def submit(self, request: Request, on_news: Callable[[], None] = lambda: None) -> Generation:
-        """`on_news` is called on the generating thread whenever the job's answer may have grown."""
+        """`on_news` is called on the generating thread whenever the answer may have grown."""
         if self._is_closed:
             raise DaemonError("This model is closed: load it again.")
-        job = Generation(self.means, request, on_news)
-        self._arrivals.append(job)
+        generation = Generation(self.shared, request, on_news)
+        self._arrivals.append(generation)
         self._news.set()
-        return job
+        return generation
 
-    def park(self, job: Generation) -> None:
+    def park(self, generation: Generation) -> None:
         """It stops within a layer, and keeps its memory and all its work, even half a pass."""
-        self._wish(job, Command.PARK)
+        self._command(generation, Command.PARK)
 
-    def resume(self, job: Generation) -> None:
-        self._wish(job, Command.RUN)
+    def resume(self, generation: Generation) -> None:
+        self._command(generation, Command.RUN)
 
-    def cancel(self, job: Generation) -> None:
+    def cancel(self, generation: Generation) -> None:
         """It stops within a layer, and ends as interrupted."""
-        job.wish = Command.CANCEL  # With no lock on the way, since the collector may call this.
+        generation.command = (
+            Command.CANCEL
+        )  # With no lock on the way, since the collector may call this.
         if threading.get_ident() != self._thread:
             self._news.set()
         elif self._busy.acquire(blocking=False):
@@ -71,13 +73,13 @@ class Scheduler:
         self._news.wait(timeout)
 
     def admit(self) -> None:
-        """Finds memory for the waiting jobs in their order. One that can never fit ends now."""
+        """Finds memory for waiting generations, in order. One that can never fit ends now."""
         with self._busy:
             self._tidy()
             self._admit()
 
     def step(self) -> bool:
-        """Makes one pass, unless no job wants one. A job's exception ends that job alone."""
+        """Makes one pass, if any generation wants it. One that fails ends alone."""
         with self._busy:
             self._news.clear()
             self._tidy()
@@ -92,54 +94,65 @@ class Scheduler:
             return True
 
     def close(self) -> None:
-        """Unfinished jobs end as interrupted, and what they computed is saved."""
+        """Unfinished generations end as interrupted, and what they computed is saved."""
         if self._is_closed:
             return
-        self._is_closed, means = True, self.means
-        for job in [*self._jobs, *self._arrivals]:
-            job.wish = Command.CANCEL
+        self._is_closed, shared = True, self.shared
+        for generation in [*self._generations, *self._arrivals]:
+            generation.command = Command.CANCEL
         with contextlib.ExitStack() as stack:
-            for part in (means.saved, means.drafter):
+            for part in (shared.saved, shared.drafter):
                 if part:
                     stack.callback(part.close)
             with self._busy:
                 self._tidy()
 
-    def _wish(self, job: Generation, wish: Command) -> None:
-        if job.wish is not Command.CANCEL:
-            job.wish = wish
+    def _command(self, generation: Generation, command: Command) -> None:
+        if generation.command is not Command.CANCEL:
+            generation.command = command
             self._news.set()
 
     def _running(self) -> list[Generation]:
-        wanted = [job for job in self._jobs if job.chunk and job.wish is Command.RUN]
-        return [job for job in wanted if not job.is_over][: self.most_running]
+        wanted = [
+            generation
+            for generation in self._generations
+            if generation.chunk and generation.command is Command.RUN
+        ]
+        return [generation for generation in wanted if not generation.is_over][: self.most_running]
 
-    def _others(self, job: Generation) -> Claim:
-        saved = self.means.saved.size if self.means.saved else 0
-        return sum((other.claim for other in self._jobs if other is not job), Claim(saved, saved))
+    def _others(self, generation: Generation) -> Claim:
+        saved = self.shared.saved.size if self.shared.saved else 0
+        return sum(
+            (other.claim for other in self._generations if other is not generation),
+            Claim(saved, saved),
+        )
 
     def _tidy(self) -> None:
         while self._arrivals:
-            self._jobs.append(self._arrivals.popleft())
-        for job in self._jobs:
-            if job.wish is Command.CANCEL or job.answer.finish_reason:
-                self._end(job)
-        self._jobs = [job for job in self._jobs if not job.is_over]
-        if self._awake and not any(job.wish is Command.RUN for job in self._jobs):
+            self._generations.append(self._arrivals.popleft())
+        for generation in self._generations:
+            if generation.command is Command.CANCEL or generation.answer.finish_reason:
+                self._end(generation)
+        self._generations = [
+            generation for generation in self._generations if not generation.is_over
+        ]
+        if self._awake and not any(
+            generation.command is Command.RUN for generation in self._generations
+        ):
             self._awake.close()
             self._awake = None
             self._engine.rest()
 
     def _admit(self) -> None:
-        for job in self._jobs:
-            if job.chunk or job.wish is not Command.RUN or job.is_over:
+        for generation in self._generations:
+            if generation.chunk or generation.command is not Command.RUN or generation.is_over:
                 continue
             running = self._running()
             if len(running) >= self.most_running or (running and self._is_full):
                 return
-            with self._isolating(job):
+            with self._isolating(generation):
                 try:
-                    job.admit(self._others(job))
+                    generation.admit(self._others(generation))
                 except BudgetError:
                     if not running:
                         raise
@@ -147,48 +160,53 @@ class Scheduler:
 
     def _plan(self, running: list[Generation]) -> list[Generation]:
         """Those that are answering come first, and prompts share the rows that are left."""
-        answering = [job for job in running if not job.is_reading]
+        answering = [generation for generation in running if not generation.is_reading]
         tally, rows, planned = PassEstimate(len(answering), len(answering)), 0, list[Generation]()
-        for job in answering + [job for job in running if job.is_reading]:
+        for generation in answering + [
+            generation for generation in running if generation.is_reading
+        ]:
             room = self._engine.backend.most_rows - rows
-            if job.is_reading and (room < 1 or any(map(job.waits_for, planned))):
+            if generation.is_reading and (room < 1 or any(map(generation.waits_for, planned))):
                 continue
-            if not job.step:
-                with self._isolating(job):
-                    job.plan(max(1, room), tally, self._others(job))
-            if job.step:
-                planned.append(job)
-                rows += len(job.step.ids)
+            if not generation.step:
+                with self._isolating(generation):
+                    generation.plan(max(1, room), tally, self._others(generation))
+            if generation.step:
+                planned.append(generation)
+                rows += len(generation.step.ids)
         return planned
 
-    def _advance(self, jobs: list[Generation]) -> None:
+    def _advance(self, generations: list[Generation]) -> None:
         try:
-            self._pass(jobs)
+            self._pass(generations)
         except Exception as error:
             # Whose rows were at fault shows when each goes on alone, from the layer that failed.
-            for job in jobs:
-                if len(jobs) == 1:
-                    self._end(job, error)
+            for generation in generations:
+                if len(generations) == 1:
+                    self._end(generation, error)
                 else:
-                    self._advance([job])
+                    self._advance([generation])
             return
-        for job in jobs:
-            if job.step and job.step.logits is not None:
-                with self._isolating(job):
-                    job.take(self._others(job))
-                if not job.answer.finish_reason:
-                    self._tell(job)
+        for generation in generations:
+            if generation.step and generation.step.logits is not None:
+                with self._isolating(generation):
+                    generation.take(self._others(generation))
+                if not generation.answer.finish_reason:
+                    self._tell(generation)
 
-    def _pass(self, jobs: list[Generation]) -> None:
-        engine, owners = self._engine, {job.step: job for job in jobs if job.step}
-        reader = next((job for job in jobs if job.is_reading), None)
+    def _pass(self, generations: list[Generation]) -> None:
+        engine, owners = (
+            self._engine,
+            {generation.step: generation for generation in generations if generation.step},
+        )
+        reader = next((generation for generation in generations if generation.is_reading), None)
         is_whole = not reader and not any(step.layer for step in owners)
-        profile, before = Profile(), engine.session.delivered.copy()
+        profile, before = Profile(), engine.store.delivered.copy()
 
         def stays(step: SequenceStep) -> bool:
             if reader and owners[step] is reader:
-                self._show(reader, engine.session.delivered["remote"] - before["remote"])
-            return owners[step].wish is Command.RUN
+                self._show(reader, engine.store.delivered["remote"] - before["remote"])
+            return owners[step].command is Command.RUN
 
         started = time.perf_counter()
         try:
@@ -196,42 +214,42 @@ class Scheduler:
         finally:
             # Timed pass by pass, so that a slow reader does not count.
             seconds = time.perf_counter() - started
-            for job in jobs:
-                job.charge(seconds, profile, engine.session.delivered - before)
+            for generation in generations:
+                generation.charge(seconds, profile, engine.store.delivered - before)
             if reader and reader.step and (reader.step.scored or reader.step.logits is None):
                 self._show(reader, 0, is_over=True)
         if owners and is_whole and all(step.logits is not None for step in owners):
-            self.means.pace.note_pass(sum(len(step.ids) for step in owners), seconds)
+            self.shared.lengths.note_pass(sum(len(step.ids) for step in owners), seconds)
 
-    def _show(self, job: Generation, fetched: int, is_over: bool = False) -> None:
-        done, total = job.progress
+    def _show(self, generation: Generation, fetched: int, is_over: bool = False) -> None:
+        done, total = generation.progress
         label = f"Reading {total:,} token{'s' * (total > 1)}"
-        if fetched := fetched + job.answer.stats.bytes["remote"]:
+        if fetched := fetched + generation.answer.stats.bytes["remote"]:
             label += f", {format_size(fetched)} downloaded"
         self._engine.observer.progress(label, total if is_over else done, total)
 
     @contextlib.contextmanager
-    def _isolating(self, job: Generation) -> Iterator[None]:
+    def _isolating(self, generation: Generation) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._end(job, error)
+            self._end(generation, error)
         except BaseException:
-            job.wish = Command.CANCEL  # It may have been struck halfway through a token.
+            generation.command = Command.CANCEL  # It may have been struck halfway through a token.
             raise
 
-    def _end(self, job: Generation, error: Exception | None = None) -> None:
-        if job.is_over:
+    def _end(self, generation: Generation, error: Exception | None = None) -> None:
+        if generation.is_over:
             return
         self._is_full = False
         try:
-            job.end(error)
+            generation.end(error)
         except Exception as failure:
             self._engine.observer.warn(f"A reply's state was not saved ({failure}).")
-        self._tell(job)
+        self._tell(generation)
 
-    def _tell(self, job: Generation) -> None:
+    def _tell(self, generation: Generation) -> None:
         try:
-            job.on_news()
+            generation.on_news()
         except Exception as error:
-            self._end(job, error)
+            self._end(generation, error)

@@ -40,7 +40,7 @@ class _Refused(InputError):
 
 
 def choose_drafter(engine: Engine) -> Drafter | None:
-    draft = engine.session.settings.draft
+    draft = engine.store.settings.draft
     if draft == "off":
         return None
     try:
@@ -49,7 +49,7 @@ def choose_drafter(engine: Engine) -> Drafter | None:
                 return _named(draft, engine)()
             if draft == "auto" and (folder := _imported_dspark(engine)):
                 draft = str(folder)
-                found = download.find(Origin(draft), engine.session.settings)
+                found = download.find(Origin(draft), engine.store.settings)
                 return RepeatsFirst(_plan_dspark(found, engine)())
     except _Refused:
         raise
@@ -61,13 +61,13 @@ def choose_drafter(engine: Engine) -> Drafter | None:
 
 
 def _imported_dspark(engine: Engine) -> Path | None:
-    imports = Install(engine.session.folder).terms.imports
+    imports = Install(engine.store.folder).terms.imports
     folders = (Path(each.path, UPSTREAM_DSPARK) for each in imports if each.kind == "upstream")
     return next((folder for folder in reversed([*folders]) if folder.is_dir()), None)
 
 
 def _named(draft: str, engine: Engine) -> Loader:
-    settings = engine.session.settings
+    settings = engine.store.settings
     try:
         if draft.lower() == "dspark":
             origin = Origin(str(_imported_dspark(engine) or download.DSPARK))
@@ -161,8 +161,8 @@ def _drafter(model: SmallModel, name: str, size: int, engine: Engine) -> Drafter
 @contextlib.contextmanager
 def _holding(found: DraftFiles, size: int, engine: Engine) -> Iterator[Path]:
     """Memory comes first, so that what cannot fit is not downloaded."""
-    with engine.allowance.holding(size):
-        yield download.fetch(found, engine.session.settings, engine.observer)
+    with engine.memory_plan.holding(size):
+        yield download.fetch(found, engine.store.settings, engine.observer)
 
 
 @contextlib.contextmanager

@@ -22,25 +22,25 @@ class MixtureModel:
 
     def __init__(self, origin: Origin, main: Engine) -> None:
         settings = dataclasses.replace(
-            main.session.settings, spine="auto", trace="off", trace_path=None, warnings=()
+            main.store.settings, spine="auto", trace="off", trace_path=None, warnings=()
         )
         observer = _Aside(main.observer)
         with contextlib.ExitStack() as stack:
-            session = StoreClient(settings, origin, observer)
-            stack.callback(session.close)
-            if absent := _absent(session):
+            store = StoreClient(settings, origin, observer)
+            stack.callback(store.close)
+            if absent := _absent(store):
                 main.observer.inform(
                     f"Drafts: downloading up to {format_size(absent)} of "
                     f"{short_name(origin.name)}, its experts when they are needed."
                 )
-            self._engine = engine = Engine(session, observer)
-            engine.allowance.chunk_rows(CHUNK, CHUNK, CHUNK)
+            self._engine = engine = Engine(store, observer)
+            engine.memory_plan.chunk_rows(CHUNK, CHUNK, CHUNK)
             stack.pop_all()
-        self.size = session.catalog.total_bytes
+        self.size = store.catalog.total_bytes
         self.tokenizer = engine.tokenizer
         self.stop_ids: Collection[int] = engine.stop_ids
         self.vocabulary, self.context = engine.network.vocabulary, engine.network.context
-        self.footprint = engine.allowance.footprint
+        self.footprint = engine.memory_plan.footprint
 
     def make_cache(self) -> list[Cache]:
         return self._engine.network.make_cache()
@@ -54,14 +54,14 @@ class MixtureModel:
         return checked_logits(step), step.state_after(len(ids))
 
     def close(self) -> None:
-        self._engine.session.close()
+        self._engine.store.close()
 
 
-def _absent(session: StoreClient) -> int:
-    model, catalog = session.model, session.catalog
+def _absent(store: StoreClient) -> int:
+    model, catalog = store.model, store.catalog
     largest = int(catalog.sizes[catalog.of_kind(Kind.EXPERT)].max())
-    spine = sum(session.sizes[unit] for unit in model.absent_spine)
-    return 0 if session.origin.is_folder else spine + model.absent_experts * largest
+    spine = sum(store.sizes[unit] for unit in model.absent_spine)
+    return 0 if store.origin.is_folder else spine + model.absent_experts * largest
 
 
 class _Aside(Observer):

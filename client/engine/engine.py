@@ -35,31 +35,31 @@ from deltafin.tiers.sizes import format_size
 
 
 class Engine:
-    def __init__(self, session: StoreClient, observer: Observer) -> None:
-        self.session = session
+    def __init__(self, store: StoreClient, observer: Observer) -> None:
+        self.store = store
         self.observer = observer
-        self.weights = Weights(session)
+        self.weights = Weights(store)
         self._passing = threading.Lock()
-        family = FAMILIES[session.model.family]
-        config = _read_config(session.folder / "config.json")
+        family = FAMILIES[store.model.family]
+        config = _read_config(store.folder / "config.json")
         self._config_text = repr(config)
-        self.stop_ids = _stop_ids(session.folder, config)
-        self.tokenizer = load_tokenizer(session.folder)
-        self.chat = family.chat(session.folder, self.tokenizer)
+        self.stop_ids = _stop_ids(store.folder, config)
+        self.tokenizer = load_tokenizer(store.folder)
+        self.chat = family.chat(store.folder, self.tokenizer)
         self.stop_ids |= self.chat.stop_ids
 
         choice = choose_backend(
-            session.settings.backend,
+            store.settings.backend,
             observer,
-            int8=session.model.spine == "int8",
+            int8=store.model.spine == "int8",
             affine=affine_groupings(config),
         )
         self.backend = backend = choice.backend
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
         if choice.maps_writable:
-            session.map_writable()
-        self.weights.lender = lender = access_for(session, choice)
-        self.parts = Runtime(self.weights, backend)
+            store.map_writable()
+        self.weights.access = access = access_for(store, choice)
+        self.runtime = Runtime(self.weights, backend)
         with mx.stream(backend.device):
             try:
                 stock = family.stock(config)
@@ -69,29 +69,29 @@ class Engine:
                     f"The model's config.json is incomplete or unsupported ({error}): "
                     "use the original checkpoint."
                 ) from error
-            self.allowance = MemoryPlan(
-                session, footprint, choice.working_set, observer, lender.keep
+            self.memory_plan = MemoryPlan(
+                store, footprint, choice.working_set, observer, access.keep
             )
-            observer.inform(f"Memory: {self.allowance.describe()}.")
+            observer.inform(f"Memory: {self.memory_plan.describe()}.")
             self._fetch_spine()
-            self.network = family.build(stock, self._resident(), self.parts)
+            self.network = family.build(stock, self._resident(), self.runtime)
         mx.clear_cache()
-        self.allowance.settle()
+        self.memory_plan.settle()
 
     @property
     def shapers(self) -> list[str]:
         """Beside the model's id, whatever can change a bit of a result, on any host of a pool."""
         found = [self._config_text, self.backend.name, self.backend.description]
         found += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
-        found += [str(Install(self.session.folder).terms.mends)]
-        return found + (self.parts.pool.shapers if self.parts.pool else [])
+        found += [str(Install(self.store.folder).terms.mends)]
+        return found + (self.runtime.pool.shapers if self.runtime.pool else [])
 
     def run(
         self, steps: Sequence[SequenceStep], profile: Profile, stays: Stays = lambda _: True
     ) -> None:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
         with self.reading(profile):
-            sweep(self.network, self.parts, steps, stays)
+            sweep(self.network, self.runtime, steps, stays)
 
     def forward(
         self,
@@ -106,7 +106,7 @@ class Engine:
         self.run([step], profile)
         state[:] = step.state_after(len(ids))
         routes = step.routes()
-        self.session.report(routes)
+        self.store.report(routes)
         for index, layer in enumerate(routes.layers):
             if on_routes:
                 on_routes(layer, routes.ids[:, index])
@@ -135,8 +135,8 @@ class Engine:
         if self._passing.acquire(blocking=False):
             try:
                 self.weights.rest()
-                if self.parts.pool:
-                    self.parts.pool.rest()
+                if self.runtime.pool:
+                    self.runtime.pool.rest()
             except BaseException:
                 self.weights.abandon()
                 raise
@@ -146,25 +146,25 @@ class Engine:
     def keep_only_products(self) -> None:
         """For a pool's worker: the resident tensors and the state make way for the cache."""
         del self.network
-        self.parts.routing = Routers(self.session, self.weights.lender)
+        self.runtime.routing = Routers(self.store, self.weights.access)
         gc.collect()  # The layers' modules refer to each other.
         mx.clear_cache()
-        self.allowance.shed()
+        self.memory_plan.shed()
 
     def close(self) -> None:
-        self.session.close()
-        self.weights.lender.close()
+        self.store.close()
+        self.weights.access.close()
 
     def _fetch_spine(self) -> None:
         """Every token needs all of it, so it comes first and with progress shown."""
-        session = self.session
-        absent = session.model.absent_spine
-        step = self._counter("Downloading the spine", sum(session.sizes[unit] for unit in absent))
-        for leases in session.arrivals(absent):
-            step(sum(session.sizes[lease.unit] for lease in leases))
+        store = self.store
+        absent = store.model.absent_spine
+        step = self._counter("Downloading the spine", sum(store.sizes[unit] for unit in absent))
+        for leases in store.arrivals(absent):
+            step(sum(store.sizes[lease.unit] for lease in leases))
 
     def _resident(self) -> dict[str, mx.array]:
-        step = self._counter("Loading", self.session.catalog.bytes_of(Kind.RESIDENT))
+        step = self._counter("Loading", self.store.catalog.bytes_of(Kind.RESIDENT))
         resident = {}
         for tensor, data in self.weights.resident(step):
             resident[tensor.name] = to_mlx(data)

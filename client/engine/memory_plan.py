@@ -41,21 +41,21 @@ class MemoryPlan:
 
     def __init__(
         self,
-        session: StoreClient,
+        store: StoreClient,
         footprint: Footprint,
         device: int | None,
         observer: Observer,
         keep: DeviceCache | None = None,
     ) -> None:
         """`device` is Metal's working set, and `keep` is for a GPU with memory of its own."""
-        if keep is None and session.settings.gpu_memory is not None:
+        if keep is None and store.settings.gpu_memory is not None:
             observer.warn("The gpu_memory setting has no effect, since CUDA is not in use.")
         self._keep = keep
-        self._session = session
+        self._store = store
         self.footprint = footprint
         self._device = device
         self._observer = observer
-        self._resident = resident_bytes(session.catalog)
+        self._resident = resident_bytes(store.catalog)
         # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
         self._runtime = psutil.Process().memory_info().rss + DAEMON
         self._growth = self._most_announced = 0
@@ -149,7 +149,7 @@ class MemoryPlan:
             self._grow(working, f"{later:,} tokens of context", in_use)
 
     def _describe_gpu(self, keep: DeviceCache) -> str:
-        setting, (spine, experts) = self._session.settings.gpu_memory, keep.rooms
+        setting, (spine, experts) = self._store.settings.gpu_memory, keep.rooms
         why = f"from {format_size(keep.memory)} free"
         if setting is not None:
             why = f"gpu_memory {format_size(setting)}, {why}"
@@ -160,9 +160,9 @@ class MemoryPlan:
         )
 
     def _part(self, size: int, kind: Kind) -> str:
-        session = self._session
-        units = session.catalog.of_kind(kind)
-        whole = int(session.catalog.sizes[units] @ session.owned[units])
+        store = self._store
+        units = store.catalog.of_kind(kind)
+        whole = int(store.catalog.sizes[units] @ store.owned[units])
         if size >= whole or not size:
             return "all" if size else "none"
         return f"{100 * size // whole}%" if 100 * size >= whole else "under 1%"
@@ -187,16 +187,16 @@ class MemoryPlan:
         return SCRATCH + self._resident + working
 
     def _declare(self, working: int, growth: int) -> Plan:
-        session, keep, state = self._session, self._keep, self._state(working)
+        store, keep, state = self._store, self._keep, self._state(working)
         if keep and state > keep.memory:
             raise BudgetError(
                 f"The GPU has {format_size(keep.memory)} free, and {format_size(state)} is needed: "
                 "close what else uses it, or use --backend native."
             )
-        plan = session.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
+        plan = store.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
         if keep:
-            room = gpu_room(keep.memory, state, session.model.slot_size)
-            setting = session.settings.gpu_memory
+            room = gpu_room(keep.memory, state, store.model.slot_size)
+            setting = store.settings.gpu_memory
             keep.resize(room if setting is None else min(room, setting))
         self._growth = growth
         return plan

@@ -78,20 +78,20 @@ Stays = Callable[[SequenceStep], bool]
 """Asked before each layer whether a step goes on."""
 
 
-def sweep(network: Network, parts: Runtime, steps: Sequence[SequenceStep], stays: Stays) -> None:
+def sweep(network: Network, runtime: Runtime, steps: Sequence[SequenceStep], stays: Stays) -> None:
     if fresh := [step for step in steps if step._group.layer == UNENTERED and stays(step)]:
         ids = mx.array([[token for step in fresh for token in step.ids]])
         _group(fresh, 0, network.enter(ids))
     for layer in range(network.layers + 1):
         here = [step for step in steps if step._group.layer == layer and stays(step)]
         if here and layer < network.layers:
-            _compute(network, parts, layer, here)
+            _compute(network, runtime, layer, here)
         elif here:
-            parts.weights.meter.switch(Phase.HEAD)
+            runtime.weights.meter.switch(Phase.HEAD)
             _score(network, here)
 
 
-def _compute(network: Network, parts: Runtime, layer: int, steps: list[SequenceStep]) -> None:
+def _compute(network: Network, runtime: Runtime, layer: int, steps: list[SequenceStep]) -> None:
     group = steps[0]._group
     if [step._group is group and step._rows for step in steps] != group.rows:
         group = _group(steps, layer, _gather([(step._group, step._rows) for step in steps]))
@@ -100,8 +100,8 @@ def _compute(network: Network, parts: Runtime, layer: int, steps: list[SequenceS
     ]
     stream = network.layer(layer, group.stream, spans)
     # Rows may wait after this layer, and then must depend on no lease.
-    parts.weights.lender.settle()
-    chosen = parts.routing.chosen(layer)
+    runtime.weights.access.settle()
+    chosen = runtime.routing.chosen(layer)
     for step, span in zip(steps, spans, strict=True):
         step._after[layer] = span.after
         if chosen:

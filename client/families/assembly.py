@@ -19,14 +19,14 @@ Sources = Callable[[str], list[str]]
 """The checkpoint's matrices that make up the module at a path, one below the other."""
 
 
-def assemble(model: Any, resident: dict[str, mx.array], parts: Runtime, sources: Sources) -> None:
+def assemble(model: Any, resident: dict[str, mx.array], runtime: Runtime, sources: Sources) -> None:
     """Empties `resident`. Afterwards only the experts are left for the family to replace."""
     try:
         weights = model.sanitize(dict(resident))
     except (KeyError, ValueError) as error:
         raise _mismatch(str(error)) from error
     resident.clear()
-    unused = dict(parts.weights.matrices)
+    unused = dict(runtime.weights.matrices)
     modules = dict(model.named_modules())
     for path, module in modules.items():
         if not isinstance(module, Linear | Embedding):
@@ -43,10 +43,10 @@ def assemble(model: Any, resident: dict[str, mx.array], parts: Runtime, sources:
             raise _mismatch(f"{names[0]} has the wrong shape")
         stored: object
         if isinstance(module, Embedding):
-            stored = StoredEmbedding(parts, matrices[0], columns)
+            stored = StoredEmbedding(runtime, matrices[0], columns)
         else:
             bias = _pop(weights, f"{path}.bias", module.bias) if "bias" in module else None
-            stored = StoredLinear(parts, matrices, bias)
+            stored = StoredLinear(runtime, matrices, bias)
         parent, _, name = path.rpartition(".")
         setattr(modules[parent], name, stored)
     # Whatever is missed here would keep mlx-lm's random initial values.
@@ -76,10 +76,10 @@ def unpack(weights: dict[str, mx.array], name: str, columns: int) -> None:
     """Makes a small quantized matrix, or a stack of them, float32. Any other tensor stays."""
     if (codes := weights[name]).dtype != mx.uint32 or codes.ndim < 2:
         return
-    parts = {each: weights.pop(each) for each in companions_of(name) if each in weights}
+    runtime = {each: weights.pop(each) for each in companions_of(name) if each in weights}
     flat = {
         each: to_numpy(array).reshape(-1, *array.shape[-1:])
-        for each, array in (parts | {name: codes}).items()
+        for each, array in (runtime | {name: codes}).items()
     }
     weight = weight_in(flat, name.removesuffix(".weight"))
     if not fits(weight, len(weight.data), columns):

@@ -25,19 +25,19 @@ from deltafin.tiers.catalog.layouts.layout import count
 
 class SigmoidMixture:
     def __init__(
-        self, stock: Any, layer: int, parts: Runtime, activation: Activation, norm: mx.array
+        self, stock: Any, layer: int, runtime: Runtime, activation: Activation, norm: mx.array
     ) -> None:
         self._args = stock.args
-        self._router = parts.backend.router(stock.gate.weight)
+        self._router = runtime.backend.router(stock.gate.weight)
         self._bias = np.array(stock.e_score_correction_bias)
-        self._experts = RoutedExperts(parts, layer, stock.switch_mlp, named, activation)
+        self._experts = RoutedExperts(runtime, layer, stock.switch_mlp, named, activation)
         self._down, self._norm, self._up = (
             getattr(stock, f"routed_expert_{name}", None)
             for name in ("down_proj", "norm", "up_proj")
         )
         shared = stock.shared_experts
-        self._shared = dense(shared, parts.backend, activation) if shared is not None else None
-        self._route = parts.routing.add(layer, self.choose, norm)
+        self._shared = dense(shared, runtime.backend, activation) if shared is not None else None
+        self._route = runtime.routing.add(layer, self.choose, norm)
 
     def __call__(self, x: mx.array) -> mx.array:
         ids, weights = self._route(x)
@@ -96,27 +96,27 @@ def footprint(model: Any, backend: str) -> Footprint:
 
 
 def build(
-    model: Any, resident: dict[str, mx.array], parts: Runtime, activation: Activation
+    model: Any, resident: dict[str, mx.array], runtime: Runtime, activation: Activation
 ) -> Network:
     text = _text(model)
-    args, meter = text.args, parts.weights.meter
+    args, meter = text.args, runtime.weights.meter
     # mlx-lm would split it by head and quantize it anew, which changes the weights.
     for name in [name for name in resident if name.endswith("kv_b_proj.weight")]:
         unpack(resident, name, args.kv_lora_rank)
-    assemble(model, resident, parts, _sources)
+    assemble(model, resident, runtime, _sources)
     caches = []
     for number, layer in enumerate(model.layers):
         kind = DeltaAttention if layer.is_linear else LatentAttention
-        attention = kind(layer.self_attn, parts.backend)
+        attention = kind(layer.self_attn, runtime.backend)
         caches.append(attention.make_cache)
         layer.self_attn = metered(attention, meter, Phase.ATTENTION)
         mlp: Block
         if isinstance(layer.mlp, kimi_k3.KimiK3SparseMoE):
             mlp = SigmoidMixture(
-                layer.mlp, number, parts, activation, layer.post_attention_layernorm.weight
+                layer.mlp, number, runtime, activation, layer.post_attention_layernorm.weight
             )
         else:
-            mlp = dense(layer.mlp, parts.backend, activation)
+            mlp = dense(layer.mlp, runtime.backend, activation)
         layer.mlp = metered(mlp, meter, Phase.EXPERTS)
     return Network(
         stock=model,

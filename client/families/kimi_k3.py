@@ -20,10 +20,10 @@ def _stock(config: dict[str, Any]) -> Any:
     return kimi_k3.Model(args)
 
 
-def _build(model: Any, resident: dict[str, mx.array], parts: Runtime) -> Network:
+def _build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Network:
     args = model.args.text_config
     situ = Activation(args.activation_situ_beta or 1.0, args.activation_situ_linear_beta or 0.0)
-    return kimi.build(model, resident, parts, situ)
+    return kimi.build(model, resident, runtime, situ)
 
 
 FAMILY = Family(_stock, kimi.footprint, _build, K3Chat)

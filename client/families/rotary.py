@@ -47,15 +47,15 @@ class Traits:
 
 
 class SoftmaxMixture:
-    def __init__(self, model: Any, layer: int, parts: Runtime) -> None:
+    def __init__(self, model: Any, layer: int, runtime: Runtime) -> None:
         traits, stock = model.traits, model.layers[layer]
         router, experts = attrgetter(traits.router, traits.experts)(stock[traits.block])
-        self._router = parts.backend.router(router.weight)
+        self._router = runtime.backend.router(router.weight)
         self._bias = np.array(router.bias) if "bias" in router else None
         top_k = model.args.num_experts_per_tok
-        self._top = softmax_top(top_k, traits.renormalizes, parts.backend.name)
-        self._experts = RoutedExperts(parts, layer, experts, traits.split, traits.activation)
-        self._route = parts.routing.add(layer, self.choose, stock.post_attention_layernorm.weight)
+        self._top = softmax_top(top_k, traits.renormalizes, runtime.backend.name)
+        self._experts = RoutedExperts(runtime, layer, experts, traits.split, traits.activation)
+        self._route = runtime.routing.add(layer, self.choose, stock.post_attention_layernorm.weight)
 
     def __call__(self, x: mx.array) -> mx.array:
         return self._experts(x, *self._route(x))
@@ -105,17 +105,17 @@ def footprint(model: Any, backend: str) -> Footprint:
     )
 
 
-def build(model: Any, resident: dict[str, mx.array], parts: Runtime) -> Network:
-    assemble(model, resident, parts, lambda path: [f"{path}.weight"])
-    args, traits, meter = model.args, model.traits, parts.weights.meter
-    on_host, width = can_stay_on_host(model.layers[0], parts.backend.name), _head_width(args)
+def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Network:
+    assemble(model, resident, runtime, lambda path: [f"{path}.weight"])
+    args, traits, meter = model.args, model.traits, runtime.weights.meter
+    on_host, width = can_stay_on_host(model.layers[0], runtime.backend.name), _head_width(args)
     caches = []
     for number, layer in enumerate(model.layers):
         block: Block
         if traits.experts in layer[traits.block]:
-            block = SoftmaxMixture(model, number, parts)
+            block = SoftmaxMixture(model, number, runtime)
         else:
-            block = dense(layer[traits.block], parts.backend, traits.activation)
+            block = dense(layer[traits.block], runtime.backend, traits.activation)
         setattr(layer, traits.block, metered(block, meter, Phase.EXPERTS))
         scale = getattr(layer.self_attn, "scale", width**-0.5)
         form = width, scale, traits.windows[number % len(traits.windows)]

@@ -1,7 +1,7 @@
 """Threaded CPU kernels with float32 activations and sums.
 
 Within one variant, an output element has the same bits whatever the thread count, the other rows
-or jobs in the call, the cut of a matrix by rows and the alignment of the data.
+or experts in the call, the cut of a matrix by rows and the alignment of the data.
 
 Arrays are float32 and C-contiguous unless said otherwise; "strided" allows any strides but the
 last. An output must not overlap an input, except that `glu` may write over one of its own. A
@@ -20,7 +20,7 @@ _Floats: TypeAlias = NDArray[np.float32]
 # Or affine: uint32 [M, K * bits / 32], with scales and offsets [M, K / group] of one such float.
 # A fourth item is a bias [M] of such floats. The third and fourth may be None or left out.
 _Weight: TypeAlias = tuple[NDArray[Any] | None, ...]
-_Job: TypeAlias = tuple[_Weight, _Weight | None, _Weight, NDArray[np.int64]]
+_ExpertWork: TypeAlias = tuple[_Weight, _Weight | None, _Weight, NDArray[np.int64]]
 
 def variants() -> list[str]:
     """The variants that this CPU runs, best first."""
@@ -43,7 +43,7 @@ def matmul_heads(x: _Floats, data: NDArray[Any], out: _Floats, /) -> None:
 def glu(gate: _Floats, up: _Floats, out: _Floats, /, *activation: float) -> None:
     """`activation` is beta and linear_beta, then perhaps limit and alpha: see `Activation`."""
 
-def experts(x: _Floats, jobs: Sequence[_Job], out: _Floats, /, *activation: float) -> None:
+def experts(x: _Floats, works: Sequence[_ExpertWork], out: _Floats, /, *activation: float) -> None:
     """Run each (gate, up, down, positions) on strided x [n, K], into out [n, top_k, D].
 
     A position is a flat index into n * top_k and occurs at most once. Other rows are untouched.

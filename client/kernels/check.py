@@ -116,7 +116,7 @@ def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, A
             x, qkv, b, latent = (
                 mx.array(inputs.floats(1, rows, width)) for width in (WIDTH, 3 * WIDTH, HEADS, 32)
             )
-            jobs = [
+            works = [
                 ExpertWork(Expert(packed, packed, packed), np.arange(rows) * 2 + 1, inputs.slot),
                 ExpertWork(Expert(bf16, bf16, bf16), np.arange(rows) * 2, inputs.slot),
             ]
@@ -124,10 +124,10 @@ def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, A
                 f"{kind} product": backend.linear(x, [Rows(0, weight, inputs.slot)], WIDTH)
                 for kind, weight in weights.items()
             }
-            step["experts"] = backend.experts(x, [jobs], inputs.floats(rows, 2), Activation(4, 25))
-            jobs = [ExpertWork(paired, np.arange(rows), inputs.slot)]
+            step["experts"] = backend.experts(x, [works], inputs.floats(rows, 2), Activation(4, 25))
+            works = [ExpertWork(paired, np.arange(rows), inputs.slot)]
             clamped = Activation(limit=1, alpha=1.7)
-            step["biased experts"] = backend.experts(x, [jobs], inputs.floats(rows, 1), clamped)
+            step["biased experts"] = backend.experts(x, [works], inputs.floats(rows, 1), clamped)
             step["activation"] = backend.glu(x, x, Activation())
             step["recurrence"] = recurrence(qkv, x, b, state)
             step["attention"] = attention(x, latent, history)

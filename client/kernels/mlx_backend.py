@@ -69,8 +69,8 @@ class MlxBackend:
         rows, top_k = weights.shape
         flat = x.reshape(rows, -1)
         outputs, positions = [], []
-        for jobs in batches:
-            for (gate, up, down), where, slot in jobs:
+        for works in batches:
+            for (gate, up, down), where, slot in works:
                 own = flat if rows == 1 else flat[mx.array((where // top_k).astype(np.uint32))]
                 gated = self._multiply(own, gate, slot)
                 if up is None:

@@ -49,14 +49,14 @@ class NativeBackend:
     ) -> Values:
         rows = as_rows(x)
         outputs = np.empty((*weights.shape, rows.shape[1]), np.float32)
-        for jobs in batches:
+        for works in batches:
             group: list[Any] = []
             work = 0
-            for job in jobs:
-                gate, up, down = job.expert
-                group.append((gate, up, down, job.positions))
-                work += 3 * len(job.positions) * len(gate.data) * rows.shape[1]
-                if work > WORK_PER_CALL or job is jobs[-1]:
+            for each in works:
+                gate, up, down = each.expert
+                group.append((gate, up, down, each.positions))
+                work += 3 * len(each.positions) * len(gate.data) * rows.shape[1]
+                if work > WORK_PER_CALL or each is works[-1]:
                     _native.experts(rows, group, outputs, *activation)
                     group, work = [], 0
         return like(x, self.mix(outputs, weights))

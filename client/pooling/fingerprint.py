@@ -14,16 +14,16 @@ SAMPLED_EXPERTS = 512
 SAMPLE_BYTES = 4096
 
 
-def fingerprint(session: StoreClient) -> str:
-    catalog, digest = session.catalog, xxhash.xxh3_128()
-    digest.update((session.folder / "config.json").read_bytes())
+def fingerprint(store: StoreClient) -> str:
+    catalog, digest = store.catalog, xxhash.xxh3_128()
+    digest.update((store.folder / "config.json").read_bytes())
     for table in (catalog.units, catalog.pieces):
         digest.update(table.tobytes())
-    if session.origin.is_folder:
+    if store.origin.is_folder:
         # A folder's id holds the times of its files, which differ between copies.
-        digest.update(samples(Path(session.origin.name), Catalog.load(session.folder / CATALOG)))
+        digest.update(samples(Path(store.origin.name), Catalog.load(store.folder / CATALOG)))
     else:
-        digest.update(session.model.id.encode())
+        digest.update(store.model.id.encode())
     return digest.hexdigest()
 
 

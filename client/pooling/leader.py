@@ -60,7 +60,7 @@ class LeadingClient(StoreClient):
         self.ask_all(messages.Load(self.origin.name, self.model.spine, fingerprint(self)))
         self._has_workers = self.pool.is_in_use = True
         engine = Engine(self, self._observer)
-        engine.parts.pool = Leader(self, engine.parts)
+        engine.runtime.pool = Leader(self, engine.runtime)
         return engine
 
     def ask_all(self, task: messages.Task) -> None:
@@ -123,12 +123,12 @@ class LeadingClient(StoreClient):
 class Leader:
     """The `Pooled` products. The hosts' results are disjoint, so nothing is rounded twice."""
 
-    def __init__(self, session: LeadingClient, parts: Runtime) -> None:
-        self._session = session
-        self._parts = parts
-        self._own = LocalProducts(parts)
-        self._numbers = {name: number for number, name in enumerate(parts.weights.matrices)}
-        self.shapers = sorted(f"{part.host} {part.shaper}" for part, _ in session.collect())
+    def __init__(self, store: LeadingClient, runtime: Runtime) -> None:
+        self._store = store
+        self._runtime = runtime
+        self._own = LocalProducts(runtime)
+        self._numbers = {name: number for number, name in enumerate(runtime.weights.matrices)}
+        self.shapers = sorted(f"{part.host} {part.shaper}" for part, _ in store.collect())
 
     def linear(self, x: Any, matrices: list[Matrix]) -> Any:
         product = messages.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])
@@ -149,13 +149,13 @@ class Leader:
     def experts(self, layer: int, x: Any, ids: Array, weights: Array) -> Any:
         product = messages.Apply(layer, ids.astype(ID).tobytes())
         outputs = self._stacked(product, as_rows(x), Phase.EXPERT_WAIT)
-        return like(x, self._parts.backend.mix(outputs.reshape(*ids.shape, -1), weights))
+        return like(x, self._runtime.backend.mix(outputs.reshape(*ids.shape, -1), weights))
 
     def rest(self) -> None:
-        pool = self._session.pool
+        pool = self._store.pool
         if pool.branches.is_idle and not pool.watchdog.ending:
-            self._session.ask_all(messages.Rest())
-            self._session.collect()
+            self._store.ask_all(messages.Rest())
+            self._store.collect()
 
     def _stacked(self, product: Product, x: Array, waiting: Phase) -> Array:
         hosts = self._own.hosts_of(product)
@@ -168,13 +168,13 @@ class Leader:
     def _gather(
         self, product: Product, hosts: Array, x: Array, waiting: Phase
     ) -> list[tuple[int, Array]]:
-        session, meter = self._session, self._parts.weights.meter
+        store, meter = self._store, self._runtime.weights.meter
         asked: list[int] = np.flatnonzero(np.bincount(hosts)).tolist()
-        session.pool.watchdog.check()
-        session.pool.branches.ask(Order(product, asked, x.shape if x.size else None), x)
+        store.pool.watchdog.check()
+        store.pool.branches.ask(Order(product, asked, x.shape if x.size else None), x)
         own = [(LEADER, self._own.compute(product, x))] if LEADER in asked else []
         working = meter.switch(waiting)
-        found = session.collect()
+        found = store.collect()
         meter.count(sum(n for p, _ in found for tier, n in p.delivered.items() if tier != "memory"))
         meter.switch(working)
         return [*own, *((part.host, values) for part, values in found)]

@@ -26,16 +26,16 @@ class _Cut:
 
 
 class LocalProducts:
-    def __init__(self, parts: Runtime) -> None:
-        session = parts.weights.session
-        self._matrices = list(parts.weights.matrices.values())
-        self._parts = parts
-        self._host = session.host_share.host
-        self._owners = owners(session.catalog, session.host_share.hosts)
-        self._expert_units = session.catalog.expert_ranges
-        self._cuts = {name: _Cut([], []) for name in parts.weights.matrices}
-        for unit in session.catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
-            for piece in session.catalog.pieces_of(unit):
+    def __init__(self, runtime: Runtime) -> None:
+        store = runtime.weights.store
+        self._matrices = list(runtime.weights.matrices.values())
+        self._runtime = runtime
+        self._host = store.host_share.host
+        self._owners = owners(store.catalog, store.host_share.hosts)
+        self._expert_units = store.catalog.expert_ranges
+        self._cuts = {name: _Cut([], []) for name in runtime.weights.matrices}
+        for unit in store.catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
+            for piece in store.catalog.pieces_of(unit):
                 if cut := self._cuts.get(piece.tensor.name):
                     cut.firsts.append(piece.row)
                     cut.hosts.append(int(self._owners[unit]))
@@ -60,22 +60,22 @@ class LocalProducts:
     def compute(self, product: Product, x: Array) -> Array:
         values = self._compute(product, x)
         # The GPU is done, and the drive can use its slots while this host waits for the others.
-        self._parts.weights.lender.settle()
+        self._runtime.weights.access.settle()
         return values
 
     def _compute(self, product: Product, x: Array) -> Array:
-        parts, places = self._parts, np.flatnonzero(self.hosts_of(product) == self._host)
+        runtime, places = self._runtime, np.flatnonzero(self.hosts_of(product) == self._host)
         if isinstance(product, LookUp):
             matrix = self._matrices[product.matrix]
-            return parts.weights.look_up(matrix, product.columns, np.array(product.ids)[places])
+            return runtime.weights.look_up(matrix, product.columns, np.array(product.ids)[places])
         if isinstance(product, Multiply):
-            rows = parts.weights.rows([self._matrices[number] for number in product.matrices])
-            return np.asarray(parts.backend.linear(mx.array(x), _end_to_end(rows), len(places)))
+            rows = runtime.weights.rows([self._matrices[number] for number in product.matrices])
+            return np.asarray(runtime.backend.linear(mx.array(x), _end_to_end(rows), len(places)))
         ids = np.frombuffer(product.ids, ID)
         inputs = mx.array(x[places // (len(ids) // len(x))])
         # Each output by itself, times one, so that the leader can add them in router order.
         ones = np.ones((len(places), 1), np.float32)
-        return np.asarray(parts.experts[product.layer](inputs, ids[places, None], ones))
+        return np.asarray(runtime.experts[product.layer](inputs, ids[places, None], ones))
 
     def _hosts_of_rows(self, matrices: tuple[int, ...]) -> Indices:
         if matrices not in self._row_hosts:

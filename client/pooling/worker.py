@@ -127,21 +127,19 @@ class _Model:
         self, pool: Pool, settings: Settings, load: messages.Load, observer: Observer
     ) -> None:
         settings = replace(settings, spine=load.spine, store=None, trace="off", trace_path=None)
-        self._session = session = StoreClient(
-            settings, Origin(load.model), observer, pool.place.share
-        )
-        if fingerprint(session) != load.fingerprint:
+        self._store = store = StoreClient(settings, Origin(load.model), observer, pool.place.share)
+        if fingerprint(store) != load.fingerprint:
             raise PoolError(
                 f"Its {short_name(load.model)} has other weights than the first host's: "
                 "give all hosts one revision, which `deltafin status --json` shows."
             )
-        announce_model(session, observer)
+        announce_model(store, observer)
         # It is built as on one host, so a family's experts need nothing more for a pool.
-        self._engine = engine = Engine(session, observer)
+        self._engine = engine = Engine(store, observer)
         engine.keep_only_products()
-        self._own = LocalProducts(engine.parts)
+        self._own = LocalProducts(engine.runtime)
         self.shaper = " ".join(engine.shapers)
-        self._told = Counter(session.delivered)
+        self._told = Counter(store.delivered)
         self._reading: contextlib.ExitStack | None = None
 
     def close(self) -> None:
@@ -149,16 +147,16 @@ class _Model:
         self._engine.close()
 
     def heed(self, hint: messages.Hint) -> None:
-        session = self._session
+        store = self._store
         if isinstance(hint, messages.Soon):
-            owned = [unit for unit in hint.units if session.owned[unit]]
-            self._engine.weights.lender.announce(owned, Urgency.SOON)
+            owned = [unit for unit in hint.units if store.owned[unit]]
+            self._engine.weights.access.announce(owned, Urgency.SOON)
         elif isinstance(hint, messages.RouteHint):
-            if session.settings.prefetch:
-                session.step(hint.step)
+            if store.settings.prefetch:
+                store.step(hint.step)
         elif isinstance(hint, messages.Used):
             ids = np.frombuffer(hint.ids, ID).reshape(-1, len(hint.layers), hint.top_k)
-            session.report(Routes(hint.layers, ids, np.ones(ids.shape, np.float32)))
+            store.report(Routes(hint.layers, ids, np.ones(ids.shape, np.float32)))
         else:
             self._end_reading()
             self._engine.weights.abandon()
@@ -168,9 +166,9 @@ class _Model:
         if isinstance(task, messages.Rest):
             self._end_reading()
             engine.rest()
-            engine.allowance.settle(1)
+            engine.memory_plan.settle(1)
             return NOTHING
-        engine.allowance.chunk_rows(
+        engine.memory_plan.chunk_rows(
             max(1, len(x)), 0, 1, Claim(COPIES * self._own.size_of(task, x))
         )
         # One block for many products, since a unit may end one matrix and begin the next.
@@ -183,7 +181,7 @@ class _Model:
         return values
 
     def newly_delivered(self) -> dict[str, int]:
-        told, self._told = self._told, Counter(self._session.delivered)
+        told, self._told = self._told, Counter(self._store.delivered)
         return dict(self._told - told)
 
     def _end_reading(self) -> None:

@@ -144,23 +144,23 @@ class SavedStates:
 
 
 def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
-    session = engine.session
-    home, cap = session.settings.home, session.settings.saved_state
+    store = engine.store
+    home, cap = store.settings.home, store.settings.saved_state
     if cap == 0:
         return None
-    forget_removed(home.states, session.folder.parent)
+    forget_removed(home.states, store.folder.parent)
     share = None
     if cap is None:
         used = sum(status.st_size for _, status in state_files(home.states))
         cap = (shutil.disk_usage(home.root).free + used) // 10
         # For this model alone, or a small one would throw out what took a large one hours.
-        share = DISK_BASE + DISK_STATES * engine.allowance.footprint.state
-    shapers = [session.model.id, *engine.shapers]
+        share = DISK_BASE + DISK_STATES * engine.memory_plan.footprint.state
+    shapers = [store.model.id, *engine.shapers]
     shapers += [drafter.name] if drafter and drafter.start().histories else []
     digest = xxhash.xxh3_64_hexdigest("\n".join(shapers).encode())
-    memory = min(MOST_IN_MEMORY, engine.allowance.plan.available // 32)
+    memory = min(MOST_IN_MEMORY, engine.memory_plan.plan.available // 32)
     warn = engine.observer.warn
-    files = StateFiles(home.states, f"{session.folder.name}-{digest}", cap, warn, share)
+    files = StateFiles(home.states, f"{store.folder.name}-{digest}", cap, warn, share)
     return SavedStates(files, memory, warn)
 
 

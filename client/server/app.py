@@ -33,7 +33,9 @@ Kind = TypeVar("Kind", ChatBody, TextBody, ResponsesBody)
 _SCHEMAS = "#/components/schemas/"
 
 
-def make_app(worker: ModelThread, desk: RequestTracker, limits: Limits, key: str | None) -> FastAPI:
+def make_app(
+    worker: ModelThread, tracker: RequestTracker, limits: Limits, key: str | None
+) -> FastAPI:
     # FastAPI's own pages would load scripts from the web.
     app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
     served, intake = worker.served, _Intake()
@@ -54,7 +56,7 @@ def make_app(worker: ModelThread, desk: RequestTracker, limits: Limits, key: str
 
         async def answer(request: Request) -> Response:
             prepared = await intake.take(request, prepare)
-            return Delivery(prepared, desk, limits.keep_alive_s, worker.observer)
+            return Delivery(prepared, tracker, limits.keep_alive_s, worker.observer)
 
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
         extra = {"requestBody": {"required": True, "content": content}}
@@ -75,9 +77,9 @@ def make_app(worker: ModelThread, desk: RequestTracker, limits: Limits, key: str
 
     @app.get("/health")
     async def health() -> Json:
-        if problem := desk.problem:
+        if problem := tracker.problem:
             raise problem
-        return {"status": "ok", **desk.figures()}
+        return {"status": "ok", **tracker.figures()}
 
     for failure in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _refuse)

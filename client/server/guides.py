@@ -30,7 +30,7 @@ class Vocabulary:
     """A model's tokens as bytes, and the grammars that are made of them."""
 
     def __init__(self, engine: "Engine") -> None:
-        tokenizer, folder = engine.tokenizer, engine.session.folder
+        tokenizer, folder = engine.tokenizer, engine.store.folder
         stops = sorted(engine.stop_ids) or None
         self._grammar = grammars.grammar_of(engine.chat, tokenizer)
         if isinstance(tokenizer, K3Tokenizer):

@@ -35,9 +35,9 @@ class Server(uvicorn.Server):
             raise
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        self.desk = RequestTracker(self.worker, limits)
+        self.tracker = RequestTracker(self.worker, limits)
         config = uvicorn.Config(
-            make_app(self.worker, self.desk, limits, settings.api_key),
+            make_app(self.worker, self.tracker, limits, settings.api_key),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -53,7 +53,7 @@ class Server(uvicorn.Server):
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
-        self.desk.close()
+        self.tracker.close()
         self.worker.close()
 
     def answer(self) -> None:
@@ -62,11 +62,11 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if not counter % TICKS_BETWEEN_TIDYING:
-            self.desk.tidy()
+            self.tracker.tidy()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.desk.close()  # Or uvicorn would wait for answers that may take an hour.
+        self.tracker.close()  # Or uvicorn would wait for answers that may take an hour.
         await super().shutdown(sockets)
 
 

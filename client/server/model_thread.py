@@ -33,7 +33,7 @@ class ModelThread:
         self.scheduler, self.served = loaded.result()
 
     def close(self) -> None:
-        """Waits for the pass under way, which a cancelled job leaves within a layer."""
+        """Waits for the pass under way, which a cancelled generation leaves within a layer."""
         self._stopping.set()
         self._thread.join()
 

@@ -47,7 +47,7 @@ class ServedModel:
     """Any thread may use it, since nothing here computes."""
 
     def __init__(self, engine: "Engine") -> None:
-        full_name = plain_name(engine.session.origin.name)
+        full_name = plain_name(engine.store.origin.name)
         self.name = short_name(full_name)
         self.vocabulary = Vocabulary(engine)
         self.context = engine.network.context
@@ -100,7 +100,7 @@ class ServedModel:
         return PreparedRequest(key, requests, not options.temperature or options.seed is not None)
 
     def _options(self, question: Question) -> Options:
-        limits = question.max_new, self._engine.session.settings.server_max_tokens
+        limits = question.max_new, self._engine.store.settings.server_max_tokens
         options = Options(
             max_new=min((limit for limit in limits if limit), default=None),
             stop=tuple(question.stop),
@@ -115,7 +115,7 @@ class ServedModel:
     def _effort(self, question: Question) -> str | None:
         effort = question.effort and OPENAI_EFFORTS.get(question.effort, question.effort)
         if self._engine.chat.thinks:
-            effort = effort or self._engine.session.settings.effort
+            effort = effort or self._engine.store.settings.effort
             return fitted_effort(self._engine.chat, effort, self._warn)
         if effort not in (None, "off"):
             self._warn("This model does not think, so a request's reasoning effort has no effect.")

@@ -36,13 +36,13 @@ def error_response(error: ApiError) -> Response:
 
 class Delivery(Response):
     def __init__(
-        self, prepared: Prepared, desk: RequestTracker, keep_alive_s: float, observer: Observer
+        self, prepared: Prepared, tracker: RequestTracker, keep_alive_s: float, observer: Observer
     ) -> None:
         super().__init__()
         self._order, self._output, self._choices = prepared.order, prepared.output, prepared.choices
         self._is_streaming = prepared.is_streaming
         self._listener = Subscriber(prepared.is_streaming)
-        self._desk = desk
+        self._tracker = tracker
         self._keep_alive_s = keep_alive_s
         self._observer = observer
         self._has_begun = False
@@ -64,8 +64,8 @@ class Delivery(Response):
         """Gives the failure, if it came while the status could still tell of it."""
         is_streaming = self._is_streaming
         try:
-            with self._desk.attending(self._order, self._listener) as ticket:
-                async for text in self._events(ticket) if is_streaming else self._whole(ticket):
+            with self._tracker.attending(self._order, self._listener) as tracked:
+                async for text in self._events(tracked) if is_streaming else self._whole(tracked):
                     await self._write(send, text, has_more=True)
                 self._listener.is_served = True
         except Exception as failure:
@@ -83,36 +83,36 @@ class Delivery(Response):
             await self._write(send, "", has_more=False)
         return None
 
-    async def _events(self, ticket: TrackedRequest) -> AsyncIterator[str]:
+    async def _events(self, tracked: TrackedRequest) -> AsyncIterator[str]:
         output = self._output
         yield "".join(output.begin())
         due = time.monotonic() + self._keep_alive_s
-        while not ticket.is_done:
-            text = "".join(output.grow(ticket.answers))
+        while not tracked.is_done:
+            text = "".join(output.grow(tracked.answers))
             if text or time.monotonic() >= due:
                 yield text or output.keep_alive()
                 due = time.monotonic() + self._keep_alive_s
             if text:
                 self._listener.wants_tokens = False
-                await self._wait(ticket, GATHER_S)
+                await self._wait(tracked, GATHER_S)
                 self._listener.wants_tokens = True
             else:
-                await self._wait(ticket, due - time.monotonic())
-        usage = usage_of(ticket.answers, self._choices, self._listener.is_repeat)
-        yield "".join([*output.grow(ticket.answers), *output.end(ticket.answers, usage)])
+                await self._wait(tracked, due - time.monotonic())
+        usage = usage_of(tracked.answers, self._choices, self._listener.is_repeat)
+        yield "".join([*output.grow(tracked.answers), *output.end(tracked.answers, usage)])
 
-    async def _whole(self, ticket: TrackedRequest) -> AsyncIterator[str]:
+    async def _whole(self, tracked: TrackedRequest) -> AsyncIterator[str]:
         due = time.monotonic() + GRACE_S
-        while not ticket.is_done:
+        while not tracked.is_done:
             if time.monotonic() >= due:
                 yield " "  # JSON may begin with any amount of it.
                 due = time.monotonic() + self._keep_alive_s
-            await self._wait(ticket, due - time.monotonic())
-        usage = usage_of(ticket.answers, self._choices, self._listener.is_repeat)
-        yield to_json(self._output.whole(ticket.answers, usage))
+            await self._wait(tracked, due - time.monotonic())
+        usage = usage_of(tracked.answers, self._choices, self._listener.is_repeat)
+        yield to_json(self._output.whole(tracked.answers, usage))
 
-    async def _wait(self, ticket: TrackedRequest, seconds: float) -> None:
-        if failure := self._desk.failure(ticket, self._order):
+    async def _wait(self, tracked: TrackedRequest, seconds: float) -> None:
+        if failure := self._tracker.failure(tracked, self._order):
             raise failure
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):

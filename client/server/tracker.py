@@ -26,7 +26,7 @@ _ID_BYTES, _PIECE_BYTES = 40, 300
 
 @dataclass(eq=False)
 class Subscriber:
-    """One connection's interest in a ticket."""
+    """One connection's interest in a request."""
 
     wants_tokens: bool
     """Whether each token wakes it, and not only the end."""
@@ -42,8 +42,8 @@ class TrackedRequest:
     is_repeatable: bool
     loop: asyncio.AbstractEventLoop
     answers: list[Answer] = field(default_factory=list)
-    jobs: dict[int, Generation] = field(default_factory=dict)
-    """By choice. A job holds its whole request, so one that is over is let go."""
+    generations: dict[int, Generation] = field(default_factory=dict)
+    """By choice. A generation holds its whole request, so one that is over is let go."""
     listeners: tuple[Subscriber, ...] = ()
     left_at: float = 0.0
 
@@ -53,12 +53,16 @@ class TrackedRequest:
 
     @property
     def live(self) -> list[Generation]:
-        jobs = self.jobs.values()
-        return [job for job in jobs if not _is_over(job.answer) and job.wish is not Command.CANCEL]
+        generations = self.generations.values()
+        return [
+            generation
+            for generation in generations
+            if not _is_over(generation.answer) and generation.command is not Command.CANCEL
+        ]
 
     @property
     def claim(self) -> int:
-        return sum(job.claim.size for job in self.live)
+        return sum(generation.claim.size for generation in self.live)
 
     @property
     def size(self) -> int:
@@ -94,7 +98,7 @@ class RequestTracker:
         self._worker = worker
         self._scheduler = worker.scheduler
         self._limits = limits
-        self._free = worker.scheduler.means.engine.allowance.plan.available
+        self._free = worker.scheduler.shared.engine.memory_plan.plan.available
         self._attended: list[TrackedRequest] = []
         self._kept: OrderedDict[TrackedRequest, None] = OrderedDict()
         """Those that nobody waits for, the longest left first."""
@@ -114,13 +118,13 @@ class RequestTracker:
         return None
 
     def figures(self) -> dict[str, int]:
-        active = [job for ticket in self._attended for job in ticket.live]
-        running = min(self._limits.parallel, sum(bool(job.chunk) for job in active))
+        active = [generation for tracked in self._attended for generation in tracked.live]
+        running = min(self._limits.parallel, sum(bool(generation.chunk) for generation in active))
         return {
             "running": running,
             "queued": len(active) - running,
-            "parked": sum(len(ticket.live) for ticket in self._kept),
-            "parked_bytes": sum(ticket.claim for ticket in self._kept),
+            "parked": sum(len(tracked.live) for tracked in self._kept),
+            "parked_bytes": sum(tracked.claim for tracked in self._kept),
         }
 
     @contextlib.contextmanager
@@ -128,116 +132,122 @@ class RequestTracker:
         """The work goes on for as long as somebody is in this block."""
         if problem := self.problem:
             raise problem
-        ticket = self._find(order)
-        listener.is_repeat = bool(ticket and ticket.is_done)
-        if not ticket or not (ticket.listeners or ticket.is_done):
+        tracked = self._find(order)
+        listener.is_repeat = bool(tracked and tracked.is_done)
+        if not tracked or not (tracked.listeners or tracked.is_done):
             self._check_room(len(order.requests))
-        if not ticket:
+        if not tracked:
             answers = [Answer() for _ in order.requests]
-            ticket = TrackedRequest(
+            tracked = TrackedRequest(
                 order.key, order.is_repeatable, asyncio.get_running_loop(), answers
             )
-        if not ticket.listeners:
-            self._kept.pop(ticket, None)
-            self._attended.append(ticket)
-        ticket.listeners += (listener,)
+        if not tracked.listeners:
+            self._kept.pop(tracked, None)
+            self._attended.append(tracked)
+        tracked.listeners += (listener,)
         try:
-            self._run(ticket, order)
-            yield ticket
+            self._run(tracked, order)
+            yield tracked
         finally:
-            self._leave(ticket, listener)
+            self._leave(tracked, listener)
 
-    def failure(self, ticket: TrackedRequest, order: PreparedRequest) -> Exception | None:
-        """What keeps the ticket from ever being done."""
-        error = next((answer.error for answer in ticket.answers if answer.error), None)
+    def failure(self, tracked: TrackedRequest, order: PreparedRequest) -> Exception | None:
+        """What keeps the request from ever being done."""
+        error = next((answer.error for answer in tracked.answers if answer.error), None)
         holding = [each for each in self._kept if each.claim]
         if isinstance(error, BudgetError) and holding:
             # Somebody who waits comes before those who may never return.
             self._release(holding[0])
-            self._run(ticket, order)
+            self._run(tracked, order)
             return None
-        return None if ticket.is_done else self.problem or error
+        return None if tracked.is_done else self.problem or error
 
     def tidy(self) -> None:
         """Keeps to the caps. Call it now and then too, since parked work also grows old."""
         limits, kept = self._limits, self._kept
-        size = sum(ticket.size for ticket in kept)
+        size = sum(tracked.size for tracked in kept)
         while len(kept) > limits.kept_requests or (size > limits.kept_memory and len(kept) > 1):
-            ticket, _ = kept.popitem(last=False)
-            size -= ticket.size
-            self._release(ticket)
-        claims = {ticket: ticket.claim for ticket in kept}
+            tracked, _ = kept.popitem(last=False)
+            size -= tracked.size
+            self._release(tracked)
+        claims = {tracked: tracked.claim for tracked in kept}
         held, cap = sum(claims.values()), limits.parked_memory
         if cap is None:
             cap = max(self._free // 4, next(filter(None, reversed(claims.values())), 0))
-        for ticket, claim in claims.items():
-            is_old = time.monotonic() - ticket.left_at > limits.parked_s
-            if is_old or (claim and held > cap) or not ticket.live:
+        for tracked, claim in claims.items():
+            is_old = time.monotonic() - tracked.left_at > limits.parked_s
+            if is_old or (claim and held > cap) or not tracked.live:
                 held -= claim
-                self._release(ticket)
+                self._release(tracked)
 
     def close(self) -> None:
         self._is_closed = True
-        for ticket in [*self._attended, *self._kept]:
-            self._release(ticket)
+        for tracked in [*self._attended, *self._kept]:
+            self._release(tracked)
         self._tell_all()
 
     def _find(self, order: PreparedRequest) -> TrackedRequest | None:
         # Those who sample without a seed at the same time each want a sample of their own.
-        tickets = [*self._attended, *self._kept] if order.is_repeatable else self._kept
-        return next((ticket for ticket in tickets if ticket.key == order.key), None)
+        known = [*self._attended, *self._kept] if order.is_repeatable else self._kept
+        return next((tracked for tracked in known if tracked.key == order.key), None)
 
     def _check_room(self, wanted: int) -> None:
-        active = sum(len(ticket.live) for ticket in self._attended)
+        active = sum(len(tracked.live) for tracked in self._attended)
         if active and active + wanted > self._limits.parallel + self._limits.queue:
             message = f"The queue is full, with {active} answers under way: try again later."
             raise ApiError(message, code="rate_limit_exceeded", status=429)
 
-    def _run(self, ticket: TrackedRequest, order: PreparedRequest) -> None:
-        live = ticket.live
+    def _run(self, tracked: TrackedRequest, order: PreparedRequest) -> None:
+        live = tracked.live
         for choice, request in enumerate(order.requests):
-            answer, job = ticket.answers[choice], ticket.jobs.get(choice)
-            if job and job in live:
-                self._scheduler.resume(job)
+            answer, generation = tracked.answers[choice], tracked.generations.get(choice)
+            if generation and generation in live:
+                self._scheduler.resume(generation)
             elif not is_whole(answer):
-                # The job's own news may come before it is entered here, and is then seen anyway.
-                job = self._scheduler.submit(_rest(request, answer), partial(ticket.tell, choice))
-                ticket.jobs[choice], ticket.answers[choice] = job, job.answer
+                # Its own news may come before it is entered here, and is then seen anyway.
+                generation = self._scheduler.submit(
+                    _rest(request, answer), partial(tracked.tell, choice)
+                )
+                tracked.generations[choice], tracked.answers[choice] = generation, generation.answer
 
-    def _leave(self, ticket: TrackedRequest, listener: Subscriber) -> None:
-        ticket.listeners = tuple(each for each in ticket.listeners if each is not listener)
-        if ticket.listeners:
+    def _leave(self, tracked: TrackedRequest, listener: Subscriber) -> None:
+        tracked.listeners = tuple(each for each in tracked.listeners if each is not listener)
+        if tracked.listeners:
             return
-        self._attended.remove(ticket)
-        for job in ticket.live:
-            self._scheduler.park(job)
-        if ticket.live:
-            made = sum(len(answer.output_ids) for answer in ticket.answers)
+        self._attended.remove(tracked)
+        for generation in tracked.live:
+            self._scheduler.park(generation)
+        if tracked.live:
+            made = sum(len(answer.output_ids) for answer in tracked.answers)
             self._worker.observer.inform(
                 f"A client left after {made:,} tokens. Its work is parked in "
-                f"{format_size(ticket.claim)}, and the same request resumes it."
+                f"{format_size(tracked.claim)}, and the same request resumes it."
             )
         # A sample that led its grammar into a dead end would do so again, if it were resumed.
-        has_failed = any(isinstance(answer.error, InputError) for answer in ticket.answers)
+        has_failed = any(isinstance(answer.error, InputError) for answer in tracked.answers)
         # An error's traceback holds a whole pass in memory.
-        ticket.answers = [replace(a, error=None) if a.error else a for a in ticket.answers]
-        ticket.jobs = {choice: job for choice, job in ticket.jobs.items() if not job.answer.error}
-        if not has_failed and (ticket.is_repeatable or not listener.is_served):
-            ticket.left_at = time.monotonic()
-            self._kept[ticket] = None
+        tracked.answers = [replace(a, error=None) if a.error else a for a in tracked.answers]
+        tracked.generations = {
+            choice: generation
+            for choice, generation in tracked.generations.items()
+            if not generation.answer.error
+        }
+        if not has_failed and (tracked.is_repeatable or not listener.is_served):
+            tracked.left_at = time.monotonic()
+            self._kept[tracked] = None
         else:
-            self._release(ticket)
+            self._release(tracked)
         self.tidy()
 
-    def _release(self, ticket: TrackedRequest) -> None:
+    def _release(self, tracked: TrackedRequest) -> None:
         """The memory comes free. The state is saved as any other, and the ids stay here."""
-        for job in ticket.live:
-            self._scheduler.cancel(job)
-        ticket.jobs = {}
+        for generation in tracked.live:
+            self._scheduler.cancel(generation)
+        tracked.generations = {}
 
     def _tell_all(self) -> None:
-        for ticket in list(self._attended):
-            ticket.tell()
+        for tracked in list(self._attended):
+            tracked.tell()
 
 
 def _rest(request: Request, begun: Answer) -> Request:

@@ -12,16 +12,16 @@ if TYPE_CHECKING:
     from deltafin.client.store.client import StoreClient
 
 
-def announce_model(session: "StoreClient", observer: "Observer") -> None:
-    catalog, model, name = session.catalog, session.model, short_name(session.origin.name)
+def announce_model(store: "StoreClient", observer: "Observer") -> None:
+    catalog, model, name = store.catalog, store.model, short_name(store.origin.name)
     experts = catalog.of_kind(Kind.EXPERT)
-    own = int(session.owned[experts].sum())
-    spine = sum(session.sizes[unit] for unit in model.absent_spine)
-    later = model.absent_experts * session.catalog.expert_size
+    own = int(store.owned[experts].sum())
+    spine = sum(store.sizes[unit] for unit in model.absent_spine)
+    later = model.absent_experts * store.catalog.expert_size
     if is_hosted(name):
         address, hosted = split_hosted(name)
         name, where = short_name(hosted), f"read from {address} into this host's cache"
-    elif session.origin.is_folder:
+    elif store.origin.is_folder:
         where = "read in place"
     elif spine or later:
         local = 100 * (own - model.absent_experts) // max(1, own)

@@ -120,7 +120,7 @@ class DaemonConnection:
                 self._disconnect()
 
     def tend(self) -> None:
-        """Answers recalls while the session's owner is busy or idle."""
+        """Answers recalls while the connection's owner is busy or idle."""
         if not self._lock.acquire(blocking=False):
             return
         try:
@@ -242,6 +242,6 @@ class DaemonConnection:
 
 def _tend(reference: "weakref.ref[DaemonConnection]", stopped: threading.Event) -> None:
     while not stopped.wait(TEND_S):
-        if session := reference():
-            session.tend()
-        del session  # Or this thread would keep a forgotten session alive.
+        if store := reference():
+            store.tend()
+        del store  # Or this thread would keep a forgotten connection alive.

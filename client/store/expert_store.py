@@ -24,9 +24,9 @@ Tensors = dict[str, Array]
 class ExpertStore:
     """For one thread at a time. A view is good only while its expert is leased: copy to keep."""
 
-    def __init__(self, session: StoreClient) -> None:
-        self._session = session
-        self._units = session.catalog.expert_ranges
+    def __init__(self, store: StoreClient) -> None:
+        self._store = store
+        self._units = store.catalog.expert_ranges
         self._reserved = self._in_use = 0
         self._is_greedy = False
 
@@ -59,7 +59,7 @@ class ExpertStore:
         self.close()
 
     def close(self) -> None:
-        self._session.close()
+        self._store.close()
 
     @property
     def layers(self) -> list[int]:
@@ -79,19 +79,19 @@ class ExpertStore:
         with self._room_for(len(numbers)):
             try:
                 while waiting := [unit for unit in numbers if unit not in leases]:
-                    leases.update({lease.unit: lease for lease in self._session.take(waiting)})
+                    leases.update({lease.unit: lease for lease in self._store.take(waiting)})
                 experts.update({n: dict(leases[unit].tensors) for unit, n in numbers.items()})
                 yield experts
             finally:
                 experts.clear()
-                self._session.finish(leases.values())
+                self._store.finish(leases.values())
 
     def stream(self, layer: int, ids: Iterable[int]) -> Iterator[tuple[int, Tensors]]:
         """Any number of experts, in the order in which they arrive, each good until the next."""
         return self._stream(self._asked(layer, ids))
 
     def _stream(self, numbers: dict[int, int]) -> Iterator[tuple[int, Tensors]]:
-        arrivals = self._session.arrivals(numbers, self._session.take_one)
+        arrivals = self._store.arrivals(numbers, self._store.take_one)
         with self._room_for(1), contextlib.closing(arrivals):
             for (lease,) in arrivals:
                 yield numbers[lease.unit], dict(lease.tensors)
@@ -109,9 +109,9 @@ class ExpertStore:
         asked = {units[number]: number for number in numbers}
         if asked:
             chosen = np.array([[[*asked.values()]]], np.uint16)
-            self._session.report(Routes([int(layer)], chosen, np.ones(chosen.shape, np.float32)))
-            if self._session.settings.prefetch:
-                self._session.step(Step(int(layer), chosen[0].tolist()))
+            self._store.report(Routes([int(layer)], chosen, np.ones(chosen.shape, np.float32)))
+            if self._store.settings.prefetch:
+                self._store.step(Step(int(layer), chosen[0].tolist()))
         return asked
 
     @contextlib.contextmanager
@@ -129,7 +129,7 @@ class ExpertStore:
         except GeneratorExit:
             raise
         except BaseException:
-            self._session.reset(in_use=self._in_use > count)
+            self._store.reset(in_use=self._in_use > count)
             raise
         finally:
             self._in_use -= count
@@ -142,6 +142,6 @@ class ExpertStore:
             self._set_reserve(slots)
 
     def _set_reserve(self, slots: int) -> None:
-        plan = self._session.reserve(slots)
+        plan = self._store.reserve(slots)
         self._reserved = slots
-        self._is_greedy = slots > max(1, plan.cache // self._session.model.slot_size // 4)
+        self._is_greedy = slots > max(1, plan.cache // self._store.model.slot_size // 4)

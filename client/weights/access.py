@@ -1,4 +1,4 @@
-"""How a pass borrows units: from the session, and on a GPU for longer or once and for all."""
+"""How a pass borrows units: from the store, and on a GPU for longer or once and for all."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
@@ -24,36 +24,36 @@ class HostAccess:
 
     keep: DeviceCache | None = None
 
-    def __init__(self, session: StoreClient) -> None:
-        self._session = session
+    def __init__(self, store: StoreClient) -> None:
+        self._store = store
 
     def holds_all(self, units: Iterable[int]) -> bool:
-        return self._session.holds_all(units)
+        return self._store.holds_all(units)
 
     def announce(self, units: Iterable[int], urgency: Urgency, at_once: bool = True) -> None:
-        self._session.announce(units, urgency, at_once)
+        self._store.announce(units, urgency, at_once)
 
     def drop(self, units: Collection[int]) -> None:
-        self._session.drop(units)
+        self._store.drop(units)
 
     def take(self, units: Collection[int]) -> list[Lease]:
         """Only the back end may read these leases' tensors."""
-        return self._session.take(units)
+        return self._store.take(units)
 
     def take_kept(self, units: Collection[int]) -> list[Lease] | None:
-        return self._session.take_kept(units)
+        return self._store.take_kept(units)
 
     def finish(self, leases: Iterable[Lease]) -> None:
-        self._session.finish(leases)
+        self._store.finish(leases)
 
     def arrivals(self, units: Iterable[int], take: Take) -> Iterator[list[Lease]]:
-        return self._session.arrivals(units, take)
+        return self._store.arrivals(units, take)
 
     def settle(self) -> None:
         """Evaluates all that was computed from leases, and ends the finished ones."""
 
     def abandon(self) -> None:
-        """Before the session is reset."""
+        """Before the store client is reset."""
 
     def close(self) -> None:
         """Frees what it keeps."""
@@ -62,26 +62,26 @@ class HostAccess:
 class QueuedAccess(HostAccess):
     """For a GPU, which reads a slot some time after the call: a finished lease ends only then."""
 
-    def __init__(self, session: StoreClient, pending: GpuQueue) -> None:
-        super().__init__(session)
+    def __init__(self, store: StoreClient, pending: GpuQueue) -> None:
+        super().__init__(store)
         self._pending = pending
         self._out: set[int] = set()
         self._again: dict[int, Urgency] = {}
-        """Announced while still leased, which the session would take for a hit."""
+        """Announced while still leased, which the store client would take for a hit."""
 
     def announce(self, units: Iterable[int], urgency: Urgency, at_once: bool = True) -> None:
         units = list(units)
         self._again |= {unit: urgency for unit in units if unit in self._out}
-        self._session.announce(units, urgency, at_once)
+        self._store.announce(units, urgency, at_once)
 
     def drop(self, units: Collection[int]) -> None:
         for unit in units:
             self._again.pop(unit, None)
-        self._session.drop(units)
+        self._store.drop(units)
 
     def take(self, units: Collection[int]) -> list[Lease]:
         # The unit may need the very slots that finished leases hold.
-        leases = self._session.take(units, idle=self._pending.settle)
+        leases = self._store.take(units, idle=self._pending.settle)
         for lease in leases:
             self._again.pop(lease.unit, None)
             self._out.add(lease.unit)
@@ -116,7 +116,7 @@ class QueuedAccess(HostAccess):
         self._pending.abandon()
 
     def _end(self, lease: Lease) -> None:
-        self._session.finish([lease])
+        self._store.finish([lease])
         if not lease.users:
             self._out.discard(lease.unit)
             self._pending.lent.discard(lease.slot)
@@ -127,22 +127,22 @@ class QueuedAccess(HostAccess):
 class DeviceCopyAccess(QueuedAccess):
     """For a GPU with memory of its own. It lends copies there, and a kept one needs no daemon.
 
-    A unit never changes within a session, so a copy cannot go stale.
+    A unit never changes while its model is open, so a copy cannot go stale.
     """
 
     keep: DeviceCache
 
-    def __init__(self, session: StoreClient, pending: GpuQueue, card: Card) -> None:
-        super().__init__(session, pending)
-        catalog, owned = session.catalog, session.owned
+    def __init__(self, store: StoreClient, pending: GpuQueue, card: Card) -> None:
+        super().__init__(store, pending)
+        catalog, owned = store.catalog, store.owned
         groups = [catalog.of_kind(Kind.MATRIX).tolist(), *catalog.expert_ranges.values()]
         spine, *layers = ([unit for unit in units if owned[unit]] for units in groups)
-        self.keep = DeviceCache(card.free, session.sizes, spine, layers)
+        self.keep = DeviceCache(card.free, store.sizes, spine, layers)
         self._upload = card.upload
         self._waiting: dict[int, Lease] = {}
         self._originals: dict[Lease, Lease] = {}
         # A copy's host tensors give only places and shapes. Read by mistake, they are all NaN.
-        self._blank = np.full(session.model.slot_size, 0xFF, np.uint8)
+        self._blank = np.full(store.model.slot_size, 0xFF, np.uint8)
         self._blank.flags.writeable = False
 
     def holds_all(self, units: Iterable[int]) -> bool:
@@ -153,9 +153,9 @@ class DeviceCopyAccess(QueuedAccess):
             super().announce(absent, urgency, at_once)
 
     def take(self, units: Collection[int]) -> list[Lease]:
-        session, kept = self._session, self.keep.copies
+        store, kept = self._store, self.keep.copies
         if copies := [kept[unit] for unit in units if unit in kept]:
-            session.delivered["memory"] += sum(session.sizes[copy.unit] for copy in copies)
+            store.delivered["memory"] += sum(store.sizes[copy.unit] for copy in copies)
         else:
             # A host with much memory may hold a whole layer's experts, and they all come at once.
             if not any(unit in self._waiting for unit in units):
@@ -207,7 +207,7 @@ class DeviceCopyAccess(QueuedAccess):
             self._end(lease)
 
 
-def access_for(session: StoreClient, choice: Choice) -> HostAccess:
+def access_for(store: StoreClient, choice: Choice) -> HostAccess:
     if choice.pending and choice.card:
-        return DeviceCopyAccess(session, choice.pending, choice.card)
-    return QueuedAccess(session, choice.pending) if choice.pending else HostAccess(session)
+        return DeviceCopyAccess(store, choice.pending, choice.card)
+    return QueuedAccess(store, choice.pending) if choice.pending else HostAccess(store)

@@ -37,37 +37,39 @@ class DeviceCache:
         self.copies: dict[int, Lease] = {}
         self._sizes = sizes
         self._spine, self._places = _Partition(), {unit: place for place, unit in enumerate(spine)}
-        self._shelves = dict.fromkeys(self._places, self._spine)
+        self._partitions = dict.fromkeys(self._places, self._spine)
         self._layers: list[_Partition] = []
         for units in filter(None, layers):
             self._layers.append(_Partition(tick=1 / (HALF_LIFE * len(units))))
-            self._shelves |= dict.fromkeys(units, self._layers[-1])
+            self._partitions |= dict.fromkeys(units, self._layers[-1])
         self._spine_bytes = sum(sizes[unit] for unit in self._places)
-        self._expert_bytes = sum(sizes[unit] for unit in self._shelves) - self._spine_bytes
+        self._expert_bytes = sum(sizes[unit] for unit in self._partitions) - self._spine_bytes
         self._scores: dict[int, float] = {}
 
     @property
     def rooms(self) -> tuple[int, int]:
         """The bytes for the spine, and for experts."""
-        return self._spine.room, min(self._expert_bytes, sum(shelf.room for shelf in self._layers))
+        return self._spine.room, min(
+            self._expert_bytes, sum(partition.room for partition in self._layers)
+        )
 
     def resize(self, budget: int) -> None:
         self._spine.room = min(budget, self._spine_bytes)
-        for shelf in self._layers:
-            shelf.room = (budget - self._spine.room) // len(self._layers)
-        for shelf in (self._spine, *self._layers):
-            if shelf.used > shelf.room:
-                lowest = sorted(shelf.units, key=self._scores.__getitem__, reverse=True)
-                while shelf.used > shelf.room:
-                    self._evict(shelf, lowest.pop())
+        for partition in self._layers:
+            partition.room = (budget - self._spine.room) // len(self._layers)
+        for partition in (self._spine, *self._layers):
+            if partition.used > partition.room:
+                lowest = sorted(partition.units, key=self._scores.__getitem__, reverse=True)
+                while partition.used > partition.room:
+                    self._evict(partition, lowest.pop())
 
     def use(self, unit: int) -> None:
         """An expert's score is the logarithm of its uses, of which later ones count for more."""
-        shelf = self._shelves.get(unit)
-        if shelf and shelf is not self._spine:
-            shelf.now += shelf.tick
-            earlier = 2 ** (self._scores.get(unit, -math.inf) - shelf.now)
-            self._scores[unit] = shelf.now + math.log2(1 + earlier)
+        partition = self._partitions.get(unit)
+        if partition and partition is not self._spine:
+            partition.now += partition.tick
+            earlier = 2 ** (self._scores.get(unit, -math.inf) - partition.now)
+            self._scores[unit] = partition.now + math.log2(1 + earlier)
 
     def offer(self, copy: Lease, is_pinned: bool) -> None:
         """Keeps the copy of a unit that was used, if there is room or it beats another.
@@ -75,25 +77,25 @@ class DeviceCache:
         `is_pinned` says that the daemon keeps it too, so that it would save only the link.
         """
         unit = copy.unit
-        shelf, size = self._shelves.get(unit), self._sizes[unit]
-        if shelf is None or unit in self.copies or size > shelf.room:
+        partition, size = self._partitions.get(unit), self._sizes[unit]
+        if partition is None or unit in self.copies or size > partition.room:
             return
-        if shelf is self._spine:
+        if partition is self._spine:
             self._scores[unit] = self._places[unit] * GOLDEN % 1 - is_pinned
         score = self._scores[unit]
-        while shelf.used + size > shelf.room:
-            if score <= shelf.floor:
+        while partition.used + size > partition.room:
+            if score <= partition.floor:
                 return
-            lowest = min(shelf.units, key=self._scores.__getitem__)
-            shelf.floor = self._scores[lowest]
-            if score > shelf.floor:
-                self._evict(shelf, lowest)
-        shelf.floor = min(shelf.floor, score)
-        shelf.used += size
-        shelf.units.add(unit)
+            lowest = min(partition.units, key=self._scores.__getitem__)
+            partition.floor = self._scores[lowest]
+            if score > partition.floor:
+                self._evict(partition, lowest)
+        partition.floor = min(partition.floor, score)
+        partition.used += size
+        partition.units.add(unit)
         self.copies[unit] = copy
 
-    def _evict(self, shelf: _Partition, unit: int) -> None:
+    def _evict(self, partition: _Partition, unit: int) -> None:
         self.copies.pop(unit, None)
-        shelf.units.remove(unit)
-        shelf.used -= self._sizes[unit]
+        partition.units.remove(unit)
+        partition.used -= self._sizes[unit]

@@ -42,13 +42,13 @@ class Matrix:
 
 
 class Weights:
-    def __init__(self, session: StoreClient) -> None:
-        self.session = session
-        self.lender = HostAccess(session)
+    def __init__(self, store: StoreClient) -> None:
+        self.store = store
+        self.access = HostAccess(store)
         """A GPU has one of its own."""
         self.meter = Meter()
         self.matrices: dict[str, Matrix] = {}
-        catalog = session.catalog
+        catalog = store.catalog
         for unit in catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
             every = catalog.pieces_of(unit)
             pieces = [p for p in every if not p.tensor.name.endswith((SCALES, *COMPANIONS))]
@@ -57,12 +57,12 @@ class Weights:
                     name = piece.tensor.name.removesuffix(".weight")
                     form = weight_in({p.tensor.name: stand_in(p.tensor) for p in every}, name)
                     matrix = self.matrices[piece.tensor.name] = Matrix(piece.tensor, form, name)
-                if session.owned[unit]:
+                if store.owned[unit]:
                     matrix.units.append(unit)
                     matrix.rows.append(piece.row)
                     matrix.ends_last_unit = piece is pieces[-1]
         spine = catalog.of_kind(Kind.MATRIX)
-        self._order: list[int] = spine[session.owned[spine]].tolist()
+        self._order: list[int] = spine[store.owned[spine]].tolist()
         self._places = {unit: place for place, unit in enumerate(self._order)}
         self._reach = min(HORIZON, len(self._order) - 1)
         self._joins = self._kept_in_a_row = 0
@@ -71,10 +71,10 @@ class Weights:
 
     def resident(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Tensor, Array]]:
         """A copy of each resident tensor, as soon as it is whole."""
-        catalog = self.session.catalog
+        catalog = self.store.catalog
         arrays: dict[Tensor, Array] = {}
         filled: dict[Tensor, int] = defaultdict(int)
-        for leases in self.session.arrivals(catalog.of_kind(Kind.RESIDENT).tolist()):
+        for leases in self.store.arrivals(catalog.of_kind(Kind.RESIDENT).tolist()):
             for lease in leases:
                 for tensor, row, rows, _, _ in catalog.pieces_of(lease.unit):
                     if tensor not in arrays:
@@ -83,7 +83,7 @@ class Weights:
                     filled[tensor] += rows
                     if filled[tensor] == len(arrays[tensor]):
                         yield tensor, arrays.pop(tensor).reshape(tensor.shape)
-                on_bytes(self.session.sizes[lease.unit])
+                on_bytes(self.store.sizes[lease.unit])
 
     def look_up(self, matrix: Matrix, columns: int, ids: Array) -> Array:
         """Some rows as float32. Only the units that hold them are read."""
@@ -92,10 +92,10 @@ class Weights:
         for position, row in enumerate(ids.tolist()):
             index = bisect.bisect_right(matrix.rows, row) - 1
             wanted[matrix.units[index]].append((position, row - matrix.rows[index]))
-        # Past the lender, since the host reads these.
-        self.lender.settle()
-        take = functools.partial(self._take, self.session.take, Phase.SPINE_WAIT)
-        for leases in self.session.arrivals(wanted, take):
+        # Past `access`, since the host reads these.
+        self.access.settle()
+        take = functools.partial(self._take, self.store.take, Phase.SPINE_WAIT)
+        for leases in self.store.arrivals(wanted, take):
             for lease in leases:
                 positions, rows = map(list, zip(*wanted[lease.unit], strict=True))
                 found[positions] = floats_of(_weight(lease, matrix), columns, rows)
@@ -118,36 +118,36 @@ class Weights:
 
     def arrivals(self, units: Collection[int], waiting: Phase) -> Iterator[list[Lease]]:
         """As `HostAccess.arrivals`, with the waits and the bytes on the meter."""
-        if kept := self.lender.take_kept(units):
+        if kept := self.access.take_kept(units):
             try:
                 yield kept
             finally:
-                self.lender.finish(kept)
+                self.access.finish(kept)
         else:
-            take = functools.partial(self._take, self.lender.take, waiting)
-            yield from self.lender.arrivals(units, take)
+            take = functools.partial(self._take, self.access.take, waiting)
+            yield from self.access.arrivals(units, take)
 
     def end_pass(self) -> None:
         self._let_go()
-        self.lender.settle()
+        self.access.settle()
 
     def rest(self) -> None:
         """Stops reading ahead."""
         self.end_pass()
         if self._place is not None:
-            self.lender.drop(self._horizon(self._place))
+            self.access.drop(self._horizon(self._place))
             self._place = None
 
     def abandon(self) -> None:
         """After an exception in a pass, whose results nobody will see."""
         self._current = self._place = None
         try:
-            self.lender.abandon()
+            self.access.abandon()
         finally:
-            self.session.reset()
+            self.store.reset()
 
     def _take(self, take: Take, waiting: Phase, units: Collection[int]) -> list[Lease]:
-        delivered = self.session.delivered
+        delivered = self.store.delivered
         working = self.meter.switch(waiting)
         before = delivered["drive"] + delivered["remote"]
         leases = take(units)
@@ -161,20 +161,20 @@ class Weights:
         self._place = place
         # With the whole spine kept, there is nothing to read ahead.
         if self._kept_in_a_row >= count:
-            if kept := self.lender.take_kept((unit,)):
+            if kept := self.access.take_kept((unit,)):
                 (self._current,) = kept
                 return self._current
             self._kept_in_a_row = self._joins = 0
-        joins = self.session.joins
+        joins = self.store.joins
         if before is not None and place == (before + 1) % count and joins == self._joins:
             ahead = self._horizon(place, skip=self._reach - 1)
         else:
             ahead = self._horizon(place)
             if before is not None:
-                self.lender.drop(set(self._horizon(before)) - {unit, *ahead})
+                self.access.drop(set(self._horizon(before)) - {unit, *ahead})
             self._joins = joins
-        self.lender.announce(ahead, Urgency.AHEAD, at_once=False)
-        (self._current,) = self._take(self.lender.take, Phase.SPINE_WAIT, [unit])
+        self.access.announce(ahead, Urgency.AHEAD, at_once=False)
+        (self._current,) = self._take(self.access.take, Phase.SPINE_WAIT, [unit])
         self._kept_in_a_row = self._kept_in_a_row + 1 if self._current.keep else 0
         return self._current
 
@@ -186,7 +186,7 @@ class Weights:
     def _let_go(self) -> None:
         if lease := self._current:
             self._current = None
-            self.lender.finish([lease])
+            self.access.finish([lease])
 
 
 def _weight(lease: Lease, matrix: Matrix) -> Weight:

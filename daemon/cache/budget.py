@@ -1,4 +1,4 @@
-"""Decides how much memory the cache gets, and how a model's share is used. No I/O."""
+"""Decides how much memory the cache gets, and how a model's part is used. No I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Need:
 
 
 def divide(budget: int, needs: Sequence[Need]) -> list[int]:
-    """Each model's slots: its reserves, then an even share. Models not in use get the rest."""
+    """Each model's slots: its reserves, then an even part. Models not in use get the rest."""
     slots = [need.least for need in needs]
     left = max(0, budget - sum(need.least * need.slot_size for need in needs))
     for in_use in (True, False):

@@ -17,26 +17,31 @@ log = logging.getLogger(__name__)
 
 class Cache:
     def __init__(
-        self, plant: CacheResources, setting: int | None, read_memory: Callable[[], MemoryReading]
+        self,
+        resources: CacheResources,
+        setting: int | None,
+        read_memory: Callable[[], MemoryReading],
     ) -> None:
-        self.plant = plant
+        self.resources = resources
         self.budget = Budget(setting, read_memory())
-        self.shares: dict[str, ModelCache] = {}
+        self.models: dict[str, ModelCache] = {}
         self.is_resting = False
         """Nobody has asked for anything in a while, so all memory is given back."""
         self._read_memory = read_memory
         self._reserves: dict[bytes, Reserve] = {}
 
-    def share_of(self, model: OpenModel) -> ModelCache:
-        if model.id not in self.shares:
-            self.shares[model.id] = ModelCache(model, self.plant)
-        return self.shares[model.id]
+    def for_model(self, model: OpenModel) -> ModelCache:
+        if model.id not in self.models:
+            self.models[model.id] = ModelCache(model, self.resources)
+        return self.models[model.id]
 
-    def admit(self, client: bytes, share: ModelCache, more_slots: int, request: Reserve) -> None:
+    def admit(
+        self, client: bytes, model_cache: ModelCache, more_slots: int, request: Reserve
+    ) -> None:
         """Plans the budget with a client's new reserve, or raises and changes nothing."""
         reserves = self._reserves | {client: request}
-        reading, used = self._read_memory(), self.plant.segments.used
-        least = self._least() + more_slots * share.model.slot_size
+        reading, used = self._read_memory(), self.resources.segments.used
+        least = self._least() + more_slots * model_cache.model.slot_size
         setting = self.budget.setting
         if setting is not None and least > setting:
             others = any(other != client for other in reserves)
@@ -72,58 +77,58 @@ class Cache:
 
     def drop(self, model: OpenModel) -> None:
         """Takes a model's units out of memory. Clients that use it read them anew."""
-        for share in self.shares.values():
-            if share.model.manifest == model.manifest:  # With either spine.
-                share.set_quota(0)
+        for model_cache in self.models.values():
+            if model_cache.model.manifest == model.manifest:  # With either spine.
+                model_cache.set_quota(0)
         self.rebalance()
 
     def forget(self, client: bytes) -> None:
         self._reserves.pop(client, None)
 
-    def plan_for(self, share: ModelCache) -> Plan:
-        model = share.model
+    def plan_for(self, model_cache: ModelCache) -> Plan:
+        model = model_cache.model
         sizes, size, spine = model.catalog.sizes, model.slot_size, model.own(Kind.MATRIX)
-        terms = terms_for(share.quota, share.pool.reserved, len(spine))
+        terms = terms_for(model_cache.quota, model_cache.table.reserved, len(spine))
         is_streamed = terms.pinned < len(spine)
-        experts = 0 if is_streamed else (share.quota - terms.pinned) * size
+        experts = 0 if is_streamed else (model_cache.quota - terms.pinned) * size
         reading = self._read_memory()
         return Plan(
-            cache=share.quota * size,
+            cache=model_cache.quota * size,
             pinned=int(sizes[spine].sum()) * terms.pinned // max(1, len(spine)),
             experts=min(experts, int(sizes[model.own(Kind.EXPERT)].sum())),
             setting=self.budget.setting,
-            budget=self.plant.limit,
-            available=reading.available + self.plant.segments.used,
+            budget=self.resources.limit,
+            available=reading.available + self.resources.segments.used,
             headroom=headroom(reading.total),
         )
 
     def follow_pressure(self, now: float) -> None:
         before = self.budget.size
         growth = sum(reserve.growth for reserve in self._reserves.values())
-        self.budget.follow(self._read_memory(), self.plant.segments.used, growth, now)
-        if self.budget.size < min(before, self.plant.segments.used):
+        self.budget.follow(self._read_memory(), self.resources.segments.used, growth, now)
+        if self.budget.size < min(before, self.resources.segments.used):
             log.warning("Memory is short: the cache shrinks to %s", format_size(self.budget.size))
             note = "Memory is short, so the cache shrinks and answers may be slower for a while."
-            for share in self.shares.values():
-                self.plant.warn(share, note)
+            for model_cache in self.models.values():
+                self.resources.warn(model_cache, note)
 
     def rebalance(self) -> None:
-        self.plant.limit = max(0 if self.is_resting else self.budget.size, self._least())
-        shares = list(self.shares.values())
-        quotas = divide(self.plant.limit, [share.need() for share in shares])
-        for share, quota in zip(shares, quotas, strict=True):
-            share.set_quota(quota)
-            if share.is_empty:
-                self.shares.pop(share.model.id).close()
+        self.resources.limit = max(0 if self.is_resting else self.budget.size, self._least())
+        models = list(self.models.values())
+        quotas = divide(self.resources.limit, [model_cache.need() for model_cache in models])
+        for model_cache, quota in zip(models, quotas, strict=True):
+            model_cache.set_quota(quota)
+            if model_cache.is_empty:
+                self.models.pop(model_cache.model.id).close()
 
     def _plan(self, reading: MemoryReading) -> None:
         reserves = self._reserves.values()
         devices = [r.device - r.state for r in reserves if r.device is not None]
         growth = sum(reserve.growth for reserve in reserves)
-        self.budget.plan(reading, self.plant.segments.used, growth, min(devices, default=None))
+        self.budget.plan(reading, self.resources.segments.used, growth, min(devices, default=None))
 
     def _least(self) -> int:
-        return sum(s.pool.reserved * s.model.slot_size for s in self.shares.values())
+        return sum(s.table.reserved * s.model.slot_size for s in self.models.values())
 
 
 def _too_small(setting: int, least: int, with_others: bool, is_own: bool) -> str:

@@ -25,10 +25,10 @@ from deltafin.tiers.catalog.units import Kind
 
 
 class Effects(Protocol):
-    """What a pool asks of the world."""
+    """What a lease table asks of the world."""
 
     def grow(self) -> list[Slot]:
-        """New slots, or none if the model has its share."""
+        """New slots, or none if the model has all of its own."""
 
     def read(self, entry: CacheEntry, urgency: Urgency) -> None:
         """Starts a read, or makes one that waits more urgent. `loaded` or `failed` follows."""
@@ -61,7 +61,7 @@ class LeaseTable:
         return sum(holder.reserve for holder in self.holders)
 
     def resize(self, slots: int) -> None:
-        """Sets how many slots the pool can count on; due also when a reserve has changed."""
+        """Sets how many slots the lease table can count on; due also when a reserve has changed."""
         before = self.terms
         self.terms = terms_for(slots, self.reserved, self._eviction.spine_units)
         if self.terms == before:

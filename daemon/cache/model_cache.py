@@ -1,4 +1,4 @@
-"""One model's share of the cache: its pool, joined to real segments and real reads."""
+"""One model's part of the cache: its lease table, joined to real segments and real reads."""
 
 import logging
 import time
@@ -32,7 +32,7 @@ REMOTE_READERS = 8
 
 @dataclass
 class ModelStats:
-    """What was measured of a model. It outlasts the model's share."""
+    """What was measured of a model. It outlasts the model's cache."""
 
     id: str
     name: str
@@ -42,7 +42,7 @@ class ModelStats:
 
 @dataclass
 class CacheResources:
-    """What all shares have in common."""
+    """What all models' caches have in common."""
 
     segments: Segments
     post: Callable[[Callable[[], None]], None]
@@ -56,20 +56,20 @@ class CacheResources:
 
 
 class ModelCache:
-    def __init__(self, model: OpenModel, plant: CacheResources) -> None:
+    def __init__(self, model: OpenModel, resources: CacheResources) -> None:
         self.model = model
-        self.pool = LeaseTable(_kinds(model), model.catalog.layers, self)
+        self.table = LeaseTable(_kinds(model), model.catalog.layers, self)
         self.quota = 0
         self._units = int(model.owned.sum())
         self.reads: dict[CacheEntry, tuple[Tier, Read]] = {}
-        self._plant = plant
-        self._lanes = {tier: ReadQueue(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
-        self._timings = {tier: Timing() for tier in self._lanes}
+        self._resources = resources
+        self._queues = {tier: ReadQueue(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
+        self._timings = {tier: Timing() for tier in self._queues}
         manifest = model.manifest
-        history = plant.histories.setdefault(model.id, ModelStats(model.id, manifest.name))
+        history = resources.histories.setdefault(model.id, ModelStats(model.id, manifest.name))
         self._usage = history.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
-        self.prefetch = Prefetch(model, self.pool, history.precision, self._timings, self._readers)
+        self.prefetch = Prefetch(model, self.table, history.precision, self._timings, self._readers)
         self._live: dict[int, int] = {}
         """Each segment's number of slots, the newest last."""
         self._overdraft: list[int] = []
@@ -78,14 +78,14 @@ class ModelCache:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.pool.holders or self._live or self._overdraft or self._retiring)
+        return not (self.table.holders or self._live or self._overdraft or self._retiring)
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.close()
+        for reads in self._queues.values():
+            reads.close()
 
     def need(self) -> Need:
-        least = self.pool.reserved
+        least = self.table.reserved
         most = self._units + least + SLACK if least else sum(self._live.values())
         return Need(self.model.slot_size, least, most, in_use=bool(least))
 
@@ -93,21 +93,21 @@ class ModelCache:
         self.quota = slots
         while sum(self._live.values()) > slots:
             self._retire(self._live.popitem()[0])
-        hung = sum(slot.segment in self._live for slot in self.pool.slots.hung)
+        hung = sum(slot.segment in self._live for slot in self.table.slots.hung)
         capacity = sum(self._live.values()) + self._room() - hung
-        self.pool.resize(capacity)
+        self.table.resize(capacity)
         if self._overdraft and not hung:  # Or each larger reserve would starve for a second.
-            busy = sum(not entry.is_idle for entry in self.pool.entries.values())
-            if capacity - busy >= self.pool.reserved:
+            busy = sum(not entry.is_idle for entry in self.table.entries.values())
+            if capacity - busy >= self.table.reserved:
                 while self._overdraft:
                     self._retire(self._overdraft.pop())
 
     def drained(self) -> list[int]:
         """Takes the retired segments that have become empty."""
-        empty = [number for number in self._retiring if not self.pool.slots.occupied[number]]
+        empty = [number for number in self._retiring if not self.table.slots.occupied[number]]
         for number in empty:
             self._retiring.remove(number)
-            del self.pool.slots.occupied[number]
+            del self.table.slots.occupied[number]
         return empty
 
     def relieve(self, now: float) -> None:
@@ -115,13 +115,13 @@ class ModelCache:
 
         A reserve that stays unmet is therefore made up beyond the budget, a slot at a time.
         """
-        if not self.pool.is_starved:
+        if not self.table.is_starved:
             self._starved_since = None
         elif self._starved_since is None:
             self._starved_since = now
         elif now - self._starved_since > STARVATION_S:
             self._starved_since = None
-            if len(self._overdraft) < self.pool.reserved + len(self.pool.slots.hung):
+            if len(self._overdraft) < self.table.reserved + len(self.table.slots.hung):
                 self._overdraw()
 
     def grow(self) -> list[Slot]:
@@ -131,9 +131,9 @@ class ModelCache:
         if not count:
             return []
         try:
-            number = self._plant.segments.make(count * size)
+            number = self._resources.segments.make(count * size)
         except BudgetError as error:
-            self._plant.warn(self, str(error))
+            self._resources.warn(self, str(error))
             return []
         self._live[number] = count
         return [Slot(number, index * size) for index in range(count)]
@@ -163,19 +163,19 @@ class ModelCache:
 
     def _submit(self, entry: CacheEntry, hub: Hub, urgency: int) -> None:
         if entry not in self.reads:
-            plant, source = self._plant, self.model.source
-            slot = plant.segments.view(*entry.slot, self.model.slot_size)
+            resources, source = self._resources, self.model.source
+            slot = resources.segments.view(*entry.slot, self.model.slot_size)
             self.reads[entry] = (
                 Tier.DRIVE if source.is_local(entry.unit) else Tier.REMOTE,
                 Read(
                     partial(source.load, entry.unit, slot, hub),
-                    lambda result: plant.post(partial(self._finish, entry, result)),
+                    lambda result: resources.post(partial(self._finish, entry, result)),
                 ),
             )
         tier, read = self.reads[entry]
         self._timings[tier].begin(entry, urgency != GUESS, time.monotonic())
-        self._lanes[tier].resize(self._readers(tier))
-        self._lanes[tier].submit(read, urgency)
+        self._queues[tier].resize(self._readers(tier))
+        self._queues[tier].submit(read, urgency)
 
     def _finish(self, entry: CacheEntry, result: Outcome) -> None:
         tier, _ = self.reads.pop(entry)
@@ -184,42 +184,42 @@ class ModelCache:
         if entry.cause is Cause.REFILL and not is_local:
             self.prefetch.end_refill()  # Or a drive that lost its files would have them fetched.
         if isinstance(result, Future):
-            self.pool.hung(entry)
+            self.table.hung(entry)
             self.set_quota(self.quota)
-            result.add_done_callback(lambda _: self._plant.post(partial(self._returned, entry)))
+            result.add_done_callback(lambda _: self._resources.post(partial(self._returned, entry)))
             return
         if isinstance(result, str):
-            self.pool.failed(entry, result)
+            self.table.failed(entry, result)
             return
-        self._plant.units_read[result.tier.value] += 1
-        self._plant.bytes_read[result.tier.value] += self._sizes[entry.unit]
+        self._resources.units_read[result.tier.value] += 1
+        self._resources.bytes_read[result.tier.value] += self._sizes[entry.unit]
         if result.warning:
-            self._plant.warn(self, result.warning)
-        self.pool.loaded(entry, result.starts, result.tier.value)
+            self._resources.warn(self, result.warning)
+        self.table.loaded(entry, result.starts, result.tier.value)
 
     def _returned(self, entry: CacheEntry) -> None:
-        self.pool.slots.returned(entry.slot)
+        self.table.slots.returned(entry.slot)
         self.set_quota(self.quota)
 
     def _room(self) -> int:
         """How many more slots may be made now."""
-        unused = (self._plant.limit - self._plant.segments.used) // self.model.slot_size
+        unused = (self._resources.limit - self._resources.segments.used) // self.model.slot_size
         return max(0, min(self.quota - sum(self._live.values()), unused))
 
     def _retire(self, number: int) -> None:
         self._retiring.append(number)
-        self.pool.retire(number)
+        self.table.retire(number)
 
     def _overdraw(self) -> None:
         size = self.model.slot_size
         try:
-            number = self._plant.segments.make(size)
+            number = self._resources.segments.make(size)
         except BudgetError as error:
-            self.pool.refuse_waiting(str(error))
+            self.table.refuse_waiting(str(error))
             return
         log.warning("Memory is held and not given back: using %s more", format_size(size))
         self._overdraft.append(number)
-        self.pool.slots.add([Slot(number, 0)])
+        self.table.slots.add([Slot(number, 0)])
 
 
 def _kinds(model: OpenModel) -> list[Kind]:

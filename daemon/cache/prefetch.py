@@ -29,13 +29,13 @@ class Prefetch:
     def __init__(
         self,
         model: OpenModel,
-        pool: LeaseTable,
+        table: LeaseTable,
         precision: Precision,
         timings: dict[Tier, Timing],
         readers: Callable[[Tier], int],
     ) -> None:
         self._model = model
-        self._pool = pool
+        self._table = table
         self._precision = precision
         self._timings = timings
         self._readers = readers
@@ -76,7 +76,7 @@ class Prefetch:
 
     def step(self, holder: Holder, step: Step) -> None:
         """It is looked at in `advance`, once the reads that are needed have begun."""
-        self._pool.routed([self._units[step.layer][number] for number in step.chosen[-1]])
+        self._table.routed([self._units[step.layer][number] for number in step.chosen[-1]])
         if client := self._clients.get(holder):
             client.steps.append(step)
 
@@ -89,7 +89,7 @@ class Prefetch:
             for guess in list(client.waiting):
                 if self._has_reader(guess.tier):
                     client.waiting.remove(guess)
-                    self._pool.guess(holder, guess.unit)
+                    self._table.guess(holder, guess.unit)
         if self._refill and self._clients:
             self._go_on_refilling(next(iter(self._clients)))
 
@@ -103,7 +103,7 @@ class Prefetch:
         units = self._refill
         while units and not self._timings[Tier.DRIVE].needed and self._has_reader(Tier.DRIVE):
             unit = units.pop()
-            if self._tier(unit) is Tier.DRIVE and not self._pool.refill(holder, unit):
+            if self._tier(unit) is Tier.DRIVE and not self._table.refill(holder, unit):
                 units.clear()
 
     def _guess(self, guesser: Guesser, step: Step, now: float) -> list[Guess]:
@@ -133,6 +133,6 @@ class Prefetch:
         return [Guess(unit, basis, rank, self._tier(unit)) for unit, rank in own]
 
     def _tier(self, unit: int) -> Tier:
-        if unit in self._pool.entries:
+        if unit in self._table.entries:
             return Tier.MEMORY
         return Tier.DRIVE if self._model.source.is_local(unit) else Tier.REMOTE

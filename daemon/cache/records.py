@@ -34,7 +34,7 @@ class Cause(enum.Enum):
 
 
 class Standing(NamedTuple):
-    """How a slot counts in its pool's `SlotCounts`."""
+    """How a slot counts in its lease table's `SlotCounts`."""
 
     is_extra: bool = False
     """Leased outside a reserve, or being read unasked."""

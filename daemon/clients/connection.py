@@ -24,7 +24,7 @@ class ClientConnection:
     """The file that the client locks. Kept open, so that deleting it does not look like death."""
     name: str
     job: JobContext | None = None
-    share: ModelCache | None = None
+    model_cache: ModelCache | None = None
     tracing: Tracing | None = None
     holder: Holder = field(default_factory=Holder)
     outbox: list[Reply] = field(default_factory=list)

@@ -60,7 +60,7 @@ class Handlers:
         home: Home,
         cache: Cache,
         is_on_demand: bool,
-        wishes: DaemonDefaults,
+        defaults: DaemonDefaults,
         drop: Callable[[OpenModel], None],
     ) -> None:
         """`drop` is told of a model that a job has removed or repaired."""
@@ -70,7 +70,7 @@ class Handlers:
         """When a client last wanted or used a unit. Any thread may read it."""
         self._recorder = Recorder()
         self._home = home
-        self._wishes = wishes
+        self._defaults = defaults
         self._cache = cache
         self._drop = drop
         self.opener = Opener(home)
@@ -80,10 +80,10 @@ class Handlers:
         self._takes_a_setting = is_on_demand
 
     def open(self, identity: bytes, request: Open) -> None:
-        session = self._join(identity, request.model)
-        session.holder.hub = request.hub
+        client = self._join(identity, request.model)
+        client.holder.hub = request.hub
         waiting = self._opening.setdefault(request.model, [])
-        waiting.append((session, request))
+        waiting.append((client, request))
         if len(waiting) == 1:
             self._start_opening(request)
 
@@ -95,147 +95,151 @@ class Handlers:
         return time.monotonic() - self.last_asked
 
     def start_job(self, identity: bytes, request: JobRequest) -> None:
-        name, post = request.open.model, self._cache.plant.post
+        name, post = request.open.model, self._cache.resources.post
         if is_hosted(name):
             raise InputError(f"{name} is on another host: run this there, or set `store` to local.")
-        users = [session for session in self.all.values() if session.name == name]
+        users = [client for client in self.all.values() if client.name == name]
         prunes = isinstance(request, Setup) and request.prune and not request.dry_run
         # The dry run that comes before a pruning may not have left yet.
         if (isinstance(request, Remove) and users) or (prunes and any(not s.job for s in users)):
             raise StoreError(f"{name} is in use: end the commands that use it first.")
-        session = self._join(identity, name)
-        session.job = JobContext(
+        client = self._join(identity, name)
+        client.job = JobContext(
             self._home,
             self.opener,
             request.open.hub,
-            lambda reply: post(partial(session.tell, reply)),
+            lambda reply: post(partial(client.tell, reply)),
             lambda model: post(partial(self._drop, model)),
             unasked_s=self.unasked_s,
         )
-        self.jobs.start(session.job, request)
+        self.jobs.start(client.job, request)
 
-    def reserve(self, session: ClientConnection, request: Reserve) -> None:
-        cache, share = self._cache, _share_of(session)
+    def reserve(self, client: ClientConnection, request: Reserve) -> None:
+        cache, model_cache = self._cache, _cache_of(client)
         if self._takes_a_setting:
             cache.budget.setting = request.memory
-        cache.admit(session.identity, share, request.slots - session.holder.reserve, request)
+        cache.admit(client.identity, model_cache, request.slots - client.holder.reserve, request)
         self._takes_a_setting = False
-        session.holder.reserve = request.slots
+        client.holder.reserve = request.slots
         self._wake()
         cache.rebalance()
-        if request.prefetch and self._wishes.prefetch:
-            share.prefetch.join(session.holder)
-        session.tell(cache.plan_for(share))
+        if request.prefetch and self._defaults.prefetch:
+            model_cache.prefetch.join(client.holder)
+        client.tell(cache.plan_for(model_cache))
 
-    def ask(self, session: ClientConnection, request: Ask) -> None:
-        share, holder = _share_of(session), session.holder
-        pool, count = share.pool, len(share.model.catalog)
+    def ask(self, client: ClientConnection, request: Ask) -> None:
+        model_cache, holder = _cache_of(client), client.holder
+        table, count = model_cache.table, len(model_cache.model.catalog)
         if any(unit >= count for want in request.want for unit in want.units):
             raise DaemonError(f"The model has only {count} units.")
         if request.want and not holder.reserve:
             raise DaemonError("A client must reserve slots before it wants units.")
         for step in request.steps:
-            share.prefetch.check(step)
+            model_cache.prefetch.check(step)
         if request.used or request.want:
             self.note_use()
-        pool.used(request.used)
-        pool.release(holder, request.release)
+        table.used(request.used)
+        table.release(holder, request.release)
         if request.unmapped:
-            self._cache.plant.segments.unmapped(session.identity, request.unmapped)
+            self._cache.resources.segments.unmapped(client.identity, request.unmapped)
             self._cache.rebalance()
         for want in request.want:
-            pool.want(holder, want.units, want.ticket, want.urgency)
-        pool.hurry(holder, request.hurry)
+            table.want(holder, want.units, want.ticket, want.urgency)
+        table.hurry(holder, request.hurry)
         for step in request.steps:
-            share.prefetch.step(holder, step)
+            model_cache.prefetch.step(holder, step)
 
-    def record(self, session: ClientConnection, request: Record) -> None:
-        model = _share_of(session).model
+    def record(self, client: ClientConnection, request: Record) -> None:
+        model = _cache_of(client).model
         passes = [checked(routed, model.catalog) for routed in request.passes]
-        trace = self._wishes if request.trace == "off" else request
-        if trace.trace != "off" and session.tracing is None:
-            named = trace.trace_path or request.trace_path or self._wishes.trace_path
+        trace = self._defaults if request.trace == "off" else request
+        if trace.trace != "off" and client.tracing is None:
+            named = trace.trace_path or request.trace_path or self._defaults.trace_path
             path = Path(named or self._home.traces / TRACE)
-            session.tracing = Tracing(session.identity.decode(), path, trace.trace == "sync")
-        self._recorder.add(model, passes, session.tracing)
+            client.tracing = Tracing(client.identity.decode(), path, trace.trace == "sync")
+        self._recorder.add(model, passes, client.tracing)
 
-    def flush(self, session: ClientConnection) -> None:
+    def flush(self, client: ClientConnection) -> None:
         def finish() -> None:
-            problem = session.tracing.close() if session.tracing else None
-            self._cache.plant.post(partial(session.tell, Flushed(problem)))
+            problem = client.tracing.close() if client.tracing else None
+            self._cache.resources.post(partial(client.tell, Flushed(problem)))
 
         self._recorder.then(finish)
 
     def stop(self) -> None:
-        for session in list(self.all.values()):
-            if session.tracing:
-                self._recorder.then(session.tracing.close)
+        for client in list(self.all.values()):
+            if client.tracing:
+                self._recorder.then(client.tracing.close)
         self._recorder.close()
 
-    def close(self, session: ClientConnection) -> None:
-        del self.all[session.identity]
-        if session.job:
-            session.job.cancelled.set()
-        if session.tracing:
-            self._recorder.then(session.tracing.close)
-        session.lock.close()
+    def close(self, client: ClientConnection) -> None:
+        del self.all[client.identity]
+        if client.job:
+            client.job.cancelled.set()
+        if client.tracing:
+            self._recorder.then(client.tracing.close)
+        client.lock.close()
         with contextlib.suppress(OSError):
-            (self._home.clients / session.identity.decode()).unlink()
+            (self._home.clients / client.identity.decode()).unlink()
         self.last_active = time.monotonic()
-        if session.share:
-            session.share.prefetch.leave(session.holder)
-            session.share.pool.leave(session.holder)
-            if not session.share.pool.holders:
-                self._recorder.save(session.share.model)
-        self._cache.plant.segments.unmapped(session.identity)
-        self._cache.forget(session.identity)
+        if client.model_cache:
+            client.model_cache.prefetch.leave(client.holder)
+            client.model_cache.table.leave(client.holder)
+            if not client.model_cache.table.holders:
+                self._recorder.save(client.model_cache.model)
+        self._cache.resources.segments.unmapped(client.identity)
+        self._cache.forget(client.identity)
         self._cache.rebalance()
 
     def bury_dead(self) -> None:
         """Never on a timer: a stopped client would wake and compute on other weights."""
-        for session in list(self.all.values()):
-            if not is_held(session.lock):
-                log.info("Client %s is gone", session.identity.decode())
-                self.close(session)
+        for client in list(self.all.values()):
+            if not is_held(client.lock):
+                log.info("Client %s is gone", client.identity.decode())
+                self.close(client)
         clear_strays(self._home.clients, self.all)
 
-    def warn(self, share: ModelCache, note: str) -> None:
-        for session in self.all.values():
-            if session.share is share:
-                session.note(note)
+    def warn(self, model_cache: ModelCache, note: str) -> None:
+        for client in self.all.values():
+            if client.model_cache is model_cache:
+                client.note(note)
 
     def serve(self, send: Callable[[bytes, Reply], bool]) -> None:
         """Admits what has room, then tells each client as much as its socket takes."""
-        closed = [number for share in self._cache.shares.values() for number in share.drained()]
+        closed = [
+            number
+            for model_cache in self._cache.models.values()
+            for number in model_cache.drained()
+        ]
         for number in closed:
-            for identity in self._cache.plant.segments.close(number):
+            for identity in self._cache.resources.segments.close(number):
                 self.all[identity].unmap.append(number)
         if closed:
             self._cache.rebalance()
-        for share in self._cache.shares.values():
-            share.pool.serve()
-        for session in self.all.values():
-            while (reply := session.next_reply(self._cache.plant.segments)) and send(
-                session.identity, reply
+        for model_cache in self._cache.models.values():
+            model_cache.table.serve()
+        for client in self.all.values():
+            while (reply := client.next_reply(self._cache.resources.segments)) and send(
+                client.identity, reply
             ):
-                del session.outbox[0]
-        for share in self._cache.shares.values():
-            share.prefetch.advance(time.monotonic())
+                del client.outbox[0]
+        for model_cache in self._cache.models.values():
+            model_cache.prefetch.advance(time.monotonic())
 
     def _wake(self) -> None:
         self.last_active = time.monotonic()
         if self._cache.is_resting:
             self._cache.is_resting = False
             self._cache.rebalance()
-            for share in self._cache.shares.values():
-                share.prefetch.refill()
+            for model_cache in self._cache.models.values():
+                model_cache.prefetch.refill()
 
     def _join(self, identity: bytes, name: str) -> ClientConnection:
         if identity in self.all:
             raise DaemonError("A connection serves one model, or one job.")
-        session = self.all[identity] = ClientConnection(identity, self._lock_of(identity), name)
-        session.tell(protocol.Opening(0, 0))
-        return session
+        client = self.all[identity] = ClientConnection(identity, self._lock_of(identity), name)
+        client.tell(protocol.Opening(0, 0))
+        return client
 
     def _lock_of(self, identity: bytes) -> BinaryIO:
         if not _IDENTITY.fullmatch(identity):
@@ -250,7 +254,7 @@ class Handlers:
 
     def _open(self, request: Open) -> None:
         """On a thread of its own, since a folder can hang as a network can."""
-        post = self._cache.plant.post
+        post = self._cache.resources.post
 
         def on_header(done: int, total: int) -> None:
             post(partial(self._tell_opening, request.model, protocol.Opening(done, total)))
@@ -269,27 +273,27 @@ class Handlers:
         post(partial(self._opened, request, result))
 
     def _tell_opening(self, name: str, progress: protocol.Opening) -> None:
-        for session, _ in self._opening.get(name, ()):
-            session.tell(progress)
+        for client, _ in self._opening.get(name, ()):
+            client.tell(progress)
 
     def _opened(self, request: Open, result: tuple[OpenModel, Opened] | Refused) -> None:
         waiting = [w for w in self._opening.pop(request.model) if w[0].identity in self.all]
         # Those who came with another mirror or token get a try of their own.
-        if others := [(session, own) for session, own in waiting if own != request]:
+        if others := [(client, own) for client, own in waiting if own != request]:
             self._opening[request.model] = others
-        for session in (session for session, own in waiting if own == request):
+        for client in (client for client, own in waiting if own == request):
             if isinstance(result, Refused):
-                session.tell(result)
+                client.tell(result)
                 continue
-            log.info("Client %s opened %s", session.identity.decode(), request.model)
-            session.share = self._cache.share_of(result[0])
-            session.share.pool.holders.append(session.holder)
-            session.tell(result[1])
+            log.info("Client %s opened %s", client.identity.decode(), request.model)
+            client.model_cache = self._cache.for_model(result[0])
+            client.model_cache.table.holders.append(client.holder)
+            client.tell(result[1])
         if others:
             self._start_opening(others[0][1])
 
 
-def _share_of(session: ClientConnection) -> ModelCache:
-    if session.share is None:
+def _cache_of(client: ClientConnection) -> ModelCache:
+    if client.model_cache is None:
         raise DaemonError("A client must open a model first.")
-    return session.share
+    return client.model_cache

@@ -8,11 +8,13 @@ from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
 from deltafin.tiers.catalog.units import Kind
 
 
-def report_model(history: ModelStats, share: ModelCache | None) -> ModelReport:
+def report_model(history: ModelStats, model_cache: ModelCache | None) -> ModelReport:
     size, expert_size, experts = 0, 0, []
-    if share:
-        catalog = share.model.catalog
-        units = [unit for unit, entry in share.pool.entries.items() if entry.starts is not None]
+    if model_cache:
+        catalog = model_cache.model.catalog
+        units = [
+            unit for unit, entry in model_cache.table.entries.items() if entry.starts is not None
+        ]
         size = int(catalog.sizes[units].sum())
         every = catalog.of_kind(Kind.EXPERT)
         places = np.flatnonzero(np.isin(every, units))
@@ -21,7 +23,7 @@ def report_model(history: ModelStats, share: ModelCache | None) -> ModelReport:
     return ModelReport(
         id=history.id,
         name=history.name,
-        clients=len(share.pool.holders) if share else 0,
+        clients=len(model_cache.table.holders) if model_cache else 0,
         memory_bytes=size,
         expert_bytes=expert_size,
         experts_in_memory=experts,
@@ -40,11 +42,11 @@ def report_model(history: ModelStats, share: ModelCache | None) -> ModelReport:
     )
 
 
-def report_client(session: ClientConnection) -> ClientReport:
-    pid = session.identity.partition(b"-")[0]
+def report_client(client: ClientConnection) -> ClientReport:
+    pid = client.identity.partition(b"-")[0]
     return ClientReport(
         pid=int(pid) if pid.isdigit() and len(pid) < 10 else None,
-        model=session.name,
-        leases=len(session.holder.leases),
-        is_job=session.job is not None,
+        model=client.name,
+        leases=len(client.holder.leases),
+        is_job=client.job is not None,
     )

@@ -24,20 +24,20 @@ RETRY_S = 5.0
 
 class Hosting:
     def __init__(
-        self, keys: Keys, poller: zmq.Poller, lender_for: Callable[[Listener], PeerServer]
+        self, keys: Keys, poller: zmq.Poller, server_for: Callable[[Listener], PeerServer]
     ) -> None:
         self.address: str | None = None
-        self.lender: PeerServer | None = None
+        self.server: PeerServer | None = None
         self._keys = keys
         self._poller = poller
-        self._lender_for = lender_for
+        self._server_for = server_for
         self._problem: str | None = None
         self._retry_at = 0.0
         self._finding: Future[str] | None = None
 
     def listen(self, address: str | None, or_later: bool = False) -> None:
         """Unless `or_later`, a failure is raised, and the daemon listens where it did before."""
-        if self.lender and address in (self.address, self.lender.listener.address):
+        if self.server and address in (self.address, self.server.listener.address):
             return
         before = self.address
         self.close()
@@ -47,14 +47,14 @@ class Hosting:
             raise error
 
     def close(self) -> None:
-        if lender := self.lender:
-            self.lender = None
-            self._poller.unregister(lender.listener.socket)
-            lender.close()
+        if server := self.server:
+            self.server = None
+            self._poller.unregister(server.listener.socket)
+            server.close()
 
     def tick(self, now: float) -> None:
-        if self.lender:
-            self.lender.tick(now)
+        if self.server:
+            self.server.tick(now)
         elif (finding := self._finding) and finding.done():
             self._finding = None
             self._try(lambda _: finding.result())
@@ -63,18 +63,18 @@ class Hosting:
             self._finding = hung_calls.start(partial(resolve, self.address))
 
     def report(self) -> ListenerReport | None:
-        if not self.lender:
+        if not self.server:
             return ListenerReport(self.address, problem=self._problem) if self.address else None
-        listener = self.lender.listener
-        doorman = listener.doorman
-        doorman.refresh()
+        listener = self.server.listener
+        authenticator = listener.authenticator
+        authenticator.refresh()
         return ListenerReport(
             address=listener.address,
             key=listener.key,
-            allowed=len(doorman.names),
-            refused=doorman.refused,
-            clients=self.lender.report(),
-            problem=doorman.problem,
+            allowed=len(authenticator.names),
+            refused=authenticator.refused,
+            clients=self.server.report(),
+            problem=authenticator.problem,
         )
 
     def _try(self, find: Callable[[str], str]) -> DeltafinError | None:
@@ -88,7 +88,7 @@ class Hosting:
                 log.warning("%s", error)
             self._problem = str(error)
             return error
-        self.lender, self._problem = self._lender_for(listener), None
+        self.server, self._problem = self._server_for(listener), None
         self._poller.register(listener.socket, zmq.POLLIN)
         log.info("%s", invitation(listener.address, listener.key))
         return None

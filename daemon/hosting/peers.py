@@ -15,10 +15,10 @@ from deltafin.tiers.names.origin import Hub
 
 @dataclass(eq=False)
 class Loan:
-    """One host's use of one model. To the pool, it is a client like any other."""
+    """One host's use of one model. To the lease table, it is a client like any other."""
 
     offer: Offer
-    share: ModelCache
+    model_cache: ModelCache
     used_at: float
     holder: Holder = field(default_factory=lambda: Holder(reserve=1, hub=Hub(NO_HUB)))
     callers: dict[int, list[Caller]] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Loan:
         self.used_at = time.monotonic()
         if not self.users[unit]:
             del self.users[unit]
-            self.share.pool.release(self.holder, [unit])
+            self.model_cache.table.release(self.holder, [unit])
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Peer:
     seen_at: float = 0.0
     waiting: deque[tuple[Caller, bytes]] = field(default_factory=deque)
     under_way: int = 0
-    shipments: dict[PendingSend, Callable[[], None]] = field(default_factory=dict)
+    sends: dict[PendingSend, Callable[[], None]] = field(default_factory=dict)
     """Each with what follows when it has left."""
     loans: dict[str, Loan] = field(default_factory=dict)
     units_sent: int = 0

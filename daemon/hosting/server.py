@@ -52,100 +52,102 @@ class PeerServer:
         self._cache = cache
         self._make_offer = make_offer
         self._on_use = on_use
-        self._guests: dict[str, Peer] = {}
+        self._peers: dict[str, Peer] = {}
         self._is_closed = False
 
     @property
     def is_sending(self) -> bool:
-        return any(guest.shipments for guest in self._guests.values())
+        return any(peer.sends for peer in self._peers.values())
 
     def close(self) -> None:
         self._is_closed = True
         self.listener.close()
-        for guest in self._guests.values():
-            for loan in list(guest.loans.values()):
-                self._end(guest, loan)
+        for peer in self._peers.values():
+            for loan in list(peer.loans.values()):
+                self._end(peer, loan)
 
     def withdraw(self, model: OpenModel) -> None:
-        for guest in self._guests.values():
-            for loan in guest.loans.values():
-                loan.is_withdrawn |= loan.share.model.manifest == model.manifest
+        for peer in self._peers.values():
+            for loan in peer.loans.values():
+                loan.is_withdrawn |= loan.model_cache.model.manifest == model.manifest
 
     def receive(self) -> None:
         for _ in range(REQUESTS_PER_TURN):
             if not (message := self.listener.receive()):
                 return
             caller, data = message
-            guest = self._guests.setdefault(caller.key, Peer(caller.key))
-            guest.host, guest.seen_at = (caller.peer or (guest.host,))[0], time.monotonic()
-            if len(guest.waiting) < MOST_WAITING and data is not None:
-                guest.waiting.append((caller, data))
+            peer = self._peers.setdefault(caller.key, Peer(caller.key))
+            peer.host, peer.seen_at = (caller.peer or (peer.host,))[0], time.monotonic()
+            if len(peer.waiting) < MOST_WAITING and data is not None:
+                peer.waiting.append((caller, data))
             else:
                 caller.cut()
 
     def begin(self) -> None:
-        """Takes back the credit of what has left, and spends it. The pools must serve next."""
+        """Takes back the credit of what has left, and spends it. The caches must serve next."""
         now = time.monotonic()
-        for guest in self._guests.values():
-            for shipment in [each for each in guest.shipments if each.is_done(now)]:
-                guest.shipments.pop(shipment)()
-                guest.under_way -= 1
-            while guest.waiting and guest.under_way < CREDIT:
-                caller, data = guest.waiting.popleft()
-                if caller.key not in self.listener.doorman.names:  # Revoked since it connected.
+        for peer in self._peers.values():
+            for sending in [each for each in peer.sends if each.is_done(now)]:
+                peer.sends.pop(sending)()
+                peer.under_way -= 1
+            while peer.waiting and peer.under_way < CREDIT:
+                caller, data = peer.waiting.popleft()
+                if (
+                    caller.key not in self.listener.authenticator.names
+                ):  # Revoked since it connected.
                     caller.cut()
                     continue
-                guest.under_way += 1
+                peer.under_way += 1
                 try:
-                    self._begin(guest, caller, data)
+                    self._begin(peer, caller, data)
                 except Exception as error:
-                    self._refuse(guest, caller, error)
+                    self._refuse(peer, caller, error)
 
     def deliver(self) -> None:
-        """Sends what the pools have granted."""
-        for guest in self._guests.values():
-            for loan in guest.loans.values():
+        """Sends what the lease tables have granted."""
+        for peer in self._peers.values():
+            for loan in peer.loans.values():
                 holder = loan.holder
                 grants, failed = list(holder.grants.values()), list(holder.failures)
                 for news in (holder.grants, holder.failures, holder.recalls):
                     news.clear()
                 for grant in grants:
-                    self._send_unit(guest, loan, grant)
+                    self._send_unit(peer, loan, grant)
                 for unit in failed:
                     for caller in loan.callers.pop(unit, ()):
                         refusal = Refused.of(Declined(FAILED))
-                        self._answer(guest, caller, refusal, then=partial(loan.finish, unit))
+                        self._answer(peer, caller, refusal, then=partial(loan.finish, unit))
 
     def tick(self, now: float) -> None:
         """Timers are safe here, since the other host computes on its own copy."""
-        self.listener.doorman.refresh()
-        for guest in self._guests.values():
-            for shipment in guest.shipments:
-                if not shipment.is_done(now) and now - shipment.moved_at > STALL_S:
-                    log.warning("%s has stopped reading, so its connection is cut", guest.host)
-                    shipment.moved_at = now
-                    shipment.caller.cut()
-            for loan in list(guest.loans.values()):
+        self.listener.authenticator.refresh()
+        for peer in self._peers.values():
+            for sending in peer.sends:
+                if not sending.is_done(now) and now - sending.moved_at > STALL_S:
+                    log.warning("%s has stopped reading, so its connection is cut", peer.host)
+                    sending.moved_at = now
+                    sending.caller.cut()
+            for loan in list(peer.loans.values()):
                 if not loan.users and now - loan.used_at > LOAN_S:
-                    self._end(guest, loan)
+                    self._end(peer, loan)
 
     def report(self) -> list[RemoteReport]:
-        names = self.listener.doorman.names
+        names = self.listener.authenticator.names
         return [
             RemoteReport(
-                name=names[guest.key],
-                host=guest.host,
-                models=sorted({loan.offer.name for loan in guest.loans.values()}),
-                units_sent=guest.units_sent,
-                bytes_sent=guest.bytes_sent,
-                under_way=guest.under_way,
-                idle_s=round(time.monotonic() - guest.seen_at, 1),
+                name=names[peer.key],
+                host=peer.host,
+                models=sorted({loan.offer.name for loan in peer.loans.values()}),
+                units_sent=peer.units_sent,
+                bytes_sent=peer.bytes_sent,
+                under_way=peer.under_way,
+                idle_s=round(time.monotonic() - peer.seen_at, 1),
             )
-            for guest in self._guests.values()
-            if guest.key in names
+            for peer in self._peers.values()
+            if peer.key in names
         ]
 
-    def _begin(self, guest: Peer, caller: Caller, data: bytes) -> None:
+    def _begin(self, peer: Peer, caller: Caller, data: bytes) -> None:
         try:
             release, request = decode_remote_request(data)
         except DeltafinError:
@@ -155,19 +157,19 @@ class PeerServer:
         if release != RELEASE:
             raise Declined(f"The daemon there is release {RELEASE}: use one on both hosts.")
         if isinstance(request, Look):
-            self._work(guest, caller, partial(self._make_offer, request), self._lend)
-        elif not (loan := guest.loans.get(request.loan)) or loan.is_withdrawn:
-            self._answer(guest, caller, Unknown())
+            self._work(peer, caller, partial(self._make_offer, request), self._lend)
+        elif not (loan := peer.loans.get(request.loan)) or loan.is_withdrawn:
+            self._answer(peer, caller, Unknown())
         elif isinstance(request, FetchFile):
             if request.name not in loan.offer.files:
                 raise Declined("That is none of the model's files.")
-            path = loan.share.model.folder / request.name
-            self._work(guest, caller, path.read_bytes, self._send_file)
+            path = loan.model_cache.model.folder / request.name
+            self._work(peer, caller, path.read_bytes, self._send_file)
         else:
             self._want(loan, caller, request)
 
     def _want(self, loan: Loan, caller: Caller, request: FetchUnit) -> None:
-        model, unit = loan.share.model, request.unit
+        model, unit = loan.model_cache.model, request.unit
         if unit >= len(model.catalog):
             raise Declined(f"The model has only {len(model.catalog)} units.")
         if not model.source.is_local(unit):
@@ -176,13 +178,13 @@ class PeerServer:
                 "downloads: run `deltafin setup --full` for this model there."
             )
         self._on_use()
-        loan.share.pool.want(loan.holder, [unit], 0, Urgency.NOW)
+        loan.model_cache.table.want(loan.holder, [unit], 0, Urgency.NOW)
         loan.callers.setdefault(unit, []).append(caller)
         loan.users[unit] += 1
 
     def _work(
         self,
-        guest: Peer,
+        peer: Peer,
         caller: Caller,
         work: Callable[[], Result],
         then: Callable[[Peer, Caller, Result], None],
@@ -194,74 +196,74 @@ class PeerServer:
                 if not self._is_closed:
                     action()
             except Exception as error:
-                self._refuse(guest, caller, error)
+                self._refuse(peer, caller, error)
 
         def run() -> None:
             try:
-                action = partial(then, guest, caller, work())
+                action = partial(then, peer, caller, work())
             except Exception as error:
-                action = partial(self._refuse, guest, caller, error)
-            self._cache.plant.post(partial(finish, action))
+                action = partial(self._refuse, peer, caller, error)
+            self._cache.resources.post(partial(finish, action))
 
         threading.Thread(target=run, daemon=True).start()
 
-    def _lend(self, guest: Peer, caller: Caller, made: tuple[OpenModel, Offer]) -> None:
+    def _lend(self, peer: Peer, caller: Caller, made: tuple[OpenModel, Offer]) -> None:
         cache, (model, offer) = self._cache, made
         self._on_use()
-        if not (loan := guest.loans.get(offer.loan)):
-            loan = Loan(offer, cache.share_of(model), time.monotonic())
+        if not (loan := peer.loans.get(offer.loan)):
+            loan = Loan(offer, cache.for_model(model), time.monotonic())
             try:
-                cache.admit(_client(guest, loan), loan.share, 1, Reserve(1))
-                loan.share.pool.holders.append(loan.holder)
+                cache.admit(_client(peer, loan), loan.model_cache, 1, Reserve(1))
+                loan.model_cache.table.holders.append(loan.holder)
             except BudgetError as error:
                 raise Declined("The daemon's cache is too small: raise its --memory.") from error
             finally:
                 cache.rebalance()
-            guest.loans[offer.loan] = loan
-            log.info("%s reads %s", guest.host, offer.name)
+            peer.loans[offer.loan] = loan
+            log.info("%s reads %s", peer.host, offer.name)
         loan.used_at, loan.is_withdrawn = time.monotonic(), False
-        self._answer(guest, caller, offer)
+        self._answer(peer, caller, offer)
 
-    def _end(self, guest: Peer, loan: Loan) -> None:
-        del guest.loans[loan.offer.loan]
-        loan.share.pool.leave(loan.holder)
-        self._cache.forget(_client(guest, loan))
+    def _end(self, peer: Peer, loan: Loan) -> None:
+        del peer.loans[loan.offer.loan]
+        loan.model_cache.table.leave(loan.holder)
+        self._cache.forget(_client(peer, loan))
         self._cache.rebalance()
 
-    def _send_file(self, guest: Peer, caller: Caller, data: bytes) -> None:
+    def _send_file(self, peer: Peer, caller: Caller, data: bytes) -> None:
         parcel = Parcel([len(data)], xxhash.xxh3_64_intdigest(data))
-        self._answer(guest, caller, parcel, [memoryview(data)])
+        self._answer(peer, caller, parcel, [memoryview(data)])
 
-    def _send_unit(self, guest: Peer, loan: Loan, grant: Grant) -> None:
-        model = loan.share.model
+    def _send_unit(self, peer: Peer, loan: Loan, grant: Grant) -> None:
+        model = loan.model_cache.model
         extents = model.catalog.extents_of(grant.unit)
-        slot = self._cache.plant.segments.view(grant.segment, grant.offset, model.slot_size)
+        slot = self._cache.resources.segments.view(grant.segment, grant.offset, model.slot_size)
         lengths = [extent.length for extent in extents]
         parcel = Parcel(lengths, payload.checksum(slot, grant.starts, extents))
         views = [slot[at : at + length] for at, length in zip(grant.starts, lengths, strict=True)]
         for caller in loan.callers.pop(grant.unit, ()):
-            self._answer(guest, caller, parcel, views, partial(loan.finish, grant.unit))
-            guest.units_sent += 1
-            guest.bytes_sent += sum(lengths)
+            self._answer(peer, caller, parcel, views, partial(loan.finish, grant.unit))
+            peer.units_sent += 1
+            peer.bytes_sent += sum(lengths)
 
-    def _refuse(self, guest: Peer, caller: Caller, error: Exception) -> None:
+    def _refuse(self, peer: Peer, caller: Caller, error: Exception) -> None:
         if not isinstance(error, Declined):
             is_expected = isinstance(error, DeltafinError | OSError)
             trace = None if is_expected else error
-            log.warning("A request of %s failed: %s", guest.host, error, exc_info=trace)
+            log.warning("A request of %s failed: %s", peer.host, error, exc_info=trace)
             error = Declined(FAILED)
-        self._answer(guest, caller, Refused.of(error))
+        self._answer(peer, caller, Refused.of(error))
 
     def _answer(
         self,
-        guest: Peer,
+        peer: Peer,
         caller: Caller,
         reply: RemoteReply,
         extents: Iterable[memoryview] = (),
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        guest.shipments[self.listener.send(caller, reply, extents)] = then
+        peer.sends[self.listener.send(caller, reply, extents)] = then
 
 
-def _client(guest: Peer, loan: Loan) -> bytes:
-    return f"{guest.key} {loan.offer.loan}".encode()
+def _client(peer: Peer, loan: Loan) -> bytes:
+    return f"{peer.key} {loan.offer.loan}".encode()

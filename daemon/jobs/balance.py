@@ -24,18 +24,18 @@ class Placement:
     def __init__(
         self,
         model: OpenModel,
-        copies: Replicas,
+        replicas: Replicas,
         drives: Sequence[Drive],
         coming: Mask | None = None,
         spare: int = 0,
     ) -> None:
-        self._model, self._copies = model, copies
-        units = copies.mask() if coming is None else copies.mask() | coming
+        self._model, self._replicas = model, replicas
+        units = replicas.mask() if coming is None else replicas.mask() | coming
         for drive in drives:
             if drive.state == "read-only":
-                units &= ~copies.held(drive)  # They stay where they are.
+                units &= ~replicas.held(drive)  # They stay where they are.
         sharers = Counter(drive.space.device for drive in drives if drive.takes(0, True))
-        sites = [_site(copies, drive, sharers[drive.space.device]) for drive in drives]
+        sites = [_site(replicas, drive, sharers[drive.space.device]) for drive in drives]
         masks = place(units, model.heat.values.ravel(), sites, spare)
         self.targets = dict(zip(drives, masks, strict=True))
         self.room = sum(max(0, site.room) for site in sites)
@@ -55,7 +55,7 @@ class Placement:
 
     def apply(self, job: JobContext) -> list[str]:
         """Moves what is stored. Returns what went wrong with single units."""
-        sizes, notes = self._copies.catalog.sizes, list[str]()
+        sizes, notes = self._replicas.catalog.sizes, list[str]()
         left = self._misplaced()
         count = job.counter("Moving units between drives", int(sizes[left].sum()))
 
@@ -74,44 +74,44 @@ class Placement:
         return list(dict.fromkeys(notes))
 
     def _misplaced(self) -> list[int]:
-        copies = self._copies
+        replicas = self._replicas
         differs = [
-            copies.held(drive) != mask
+            replicas.held(drive) != mask
             for drive, mask in self.targets.items()
             if drive.is_up and drive.state != "read-only"
         ]
         has_place = np.any(list(self.targets.values()), axis=0)
-        return list(np.flatnonzero(np.any(differs, axis=0) & has_place & copies.mask()).tolist())
+        return list(np.flatnonzero(np.any(differs, axis=0) & has_place & replicas.mask()).tolist())
 
     def _move(self, unit: int, slot: memoryview, notes: list[str], below_floor: bool) -> bool:
-        copies, targets = self._copies, self.drives_of(unit)
-        size = copies.shelf.file_size(unit)
-        lacking = [drive for drive in targets if not copies.held(drive)[unit]]
+        replicas, targets = self._replicas, self.drives_of(unit)
+        size = replicas.unit_files.file_size(unit)
+        lacking = [drive for drive in targets if not replicas.held(drive)[unit]]
         takers = [drive for drive in lacking if drive.takes(size, below_floor)]
         try:
-            if takers and (starts := copies.read(unit, slot, notes)):
+            if takers and (starts := replicas.read(unit, slot, notes)):
                 for drive in takers:
-                    copies.copy_to(drive, unit, slot, starts)
-            holders = copies.holders(unit)
+                    replicas.copy_to(drive, unit, slot, starts)
+            holders = replicas.holders(unit)
             surplus = [drive for drive in holders if drive not in targets]
             keepers = (drive for drive in holders if drive in targets)
             # Read back first: a copy that was only written may be the bad one.
-            good = (drive for drive in keepers if copies.is_good(drive, unit, slot, notes, True))
+            good = (drive for drive in keepers if replicas.is_good(drive, unit, slot, notes, True))
             if surplus and (keeper := next(good, None)):
-                copies.settle(keeper, unit)
+                replicas.settle(keeper, unit)
                 for drive in surplus:
-                    _refuse_same_file(copies, unit, drive, keeper)
-                    _delete(copies, drive, unit)
+                    _refuse_same_file(replicas, unit, drive, keeper)
+                    _delete(replicas, drive, unit)
         except OSError as error:
             raise StoreError(
                 f"Cannot write to {error.filename or 'a drive'} ({error.strerror}): mend that, and "
                 "run the command again. Nothing is lost."
             ) from error
-        return set(copies.holders(unit)) == set(targets)
+        return set(replicas.holders(unit)) == set(targets)
 
 
-def _refuse_same_file(copies: Replicas, unit: int, drive: Drive, keeper: Drive) -> None:
-    one, other = (copies.shelf.path(each.root, unit).parent for each in (drive, keeper))
+def _refuse_same_file(replicas: Replicas, unit: int, drive: Drive, keeper: Drive) -> None:
+    one, other = (replicas.unit_files.path(each.root, unit).parent for each in (drive, keeper))
     if drive.run(lambda: one.samefile(other)):
         raise StoreError(
             f"{drive.name} and {keeper.name} are the same folder under two paths: run "
@@ -119,19 +119,19 @@ def _refuse_same_file(copies: Replicas, unit: int, drive: Drive, keeper: Drive) 
         )
 
 
-def _delete(copies: Replicas, drive: Drive, unit: int) -> None:
+def _delete(replicas: Replicas, drive: Drive, unit: int) -> None:
     try:
-        copies.delete(drive, unit)
+        replicas.delete(drive, unit)
     except OSError:
         if not (drive.is_up and (drive.entry.is_draining or drive.state == "read-only")):
             raise
         # A drive that turned read-only, as failing ones do, can still be left behind.
-        copies.held(drive)[unit] = False
+        replicas.held(drive)[unit] = False
 
 
-def _site(copies: Replicas, drive: Drive, sharers: int) -> Site:
+def _site(replicas: Replicas, drive: Drive, sharers: int) -> Site:
     """Folders on one file system share its room."""
-    sizes, held = drive.space.taken(copies.catalog.sizes), copies.held(drive).copy()
+    sizes, held = drive.space.taken(replicas.catalog.sizes), replicas.held(drive).copy()
     room = int(sizes @ held) + max(0, drive.space.room) // sharers if drive.takes(0, True) else 0
     return Site(drive.speed, room, sizes, held)
 
@@ -140,13 +140,13 @@ def spare_experts(
     model: OpenModel, cap: int | None, coming: Mask | None = None, wanted: Mask | None = None
 ) -> int:
     """How many experts may yet be fetched on demand, by default of the installed share."""
-    copies, sizes = model.source.copies, model.catalog.sizes
+    replicas, sizes = model.source.replicas, model.catalog.sizes
     local = model.source.local() if coming is None else model.source.local() | coming
     wanted = owned_by(_installed_share(model), model.catalog) if wanted is None else wanted
     absent = int((wanted & ~local)[-model.heat.values.size :].sum())
-    if cap is None or copies is None:
+    if cap is None or replicas is None:
         return absent
-    stored = copies.mask() if coming is None else copies.mask() | coming
+    stored = replicas.mask() if coming is None else replicas.mask() | coming
     return min(absent, max(0, cap - int(sizes @ stored)) // model.catalog.expert_size)
 
 

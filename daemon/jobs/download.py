@@ -31,13 +31,13 @@ def download(
     """Returns the units that were stored. Each is kept as it arrives, whatever fails later."""
     catalog, stored = source.catalog, []
     count = job.counter(label, int(catalog.sizes[list(units)].sum()))
-    pace = _pacer(job, source, rate_limit)
+    throttle = _throttle(job, source, rate_limit)
     # Under a low limit, a full batch would take minutes to give a chat its turn.
     limit = min(BATCH_BYTES, rate_limit or BATCH_BYTES)
 
     def read(target: memoryview, file: str, offset: int) -> None:
         with contextlib.nullcontext() if rate_limit else source.link.reading(len(target)):
-            source.repo(job.hub).read_into(target, file, offset, pace)
+            source.repo(job.hub).read_into(target, file, offset, throttle)
         job.has_downloaded = True
 
     def fetch(batch: RangeRequest) -> None:
@@ -66,17 +66,17 @@ def download(
 
 def onto(source: RepoSource, drives_of: Callable[[int], Sequence[Drive]]) -> Store:
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        size = source.copies.shelf.file_size(unit)
+        size = source.replicas.unit_files.file_size(unit)
         return source.keep(unit, data, starts, [d for d in drives_of(unit) if d.takes(size)])
 
     return store
 
 
-def _pacer(job: JobContext, source: RepoSource, rate_limit: int | None) -> Callable[[int], None]:
+def _throttle(job: JobContext, source: RepoSource, rate_limit: int | None) -> Callable[[int], None]:
     """Called between chunks, so that a chat gets the link at once."""
     lock, free_at = threading.Lock(), 0.0
 
-    def pace(size: int) -> None:
+    def throttle(size: int) -> None:
         nonlocal free_at
         job.check()
         while source.is_in_demand():
@@ -87,4 +87,4 @@ def _pacer(job: JobContext, source: RepoSource, rate_limit: int | None) -> Calla
                 until = free_at = max(free_at, now) + size / rate_limit
             job.pause(until - now)
 
-    return pace
+    return throttle

@@ -48,9 +48,9 @@ def add(job: JobContext, path: Path) -> list[str]:
 
 def _placement(job: JobContext, model: OpenModel) -> Placement:
     source = model.source
-    assert source.copies
+    assert source.replicas
     spare = spare_experts(model, source.install.terms.cap) if isinstance(source, RepoSource) else 0
-    return Placement(model, source.copies, job.opener.drives.all, spare=spare)
+    return Placement(model, source.replicas, job.opener.drives.all, spare=spare)
 
 
 def _drain(job: JobContext, drive: Drive) -> Done:
@@ -69,8 +69,8 @@ def _drain(job: JobContext, drive: Drive) -> Done:
         notes += _placement(job, model).apply(job)
     drives.require_all()
     for model in models:
-        assert model.source.copies
-        if left := int(model.source.copies.held(drive).sum()):
+        assert model.source.replicas
+        if left := int(model.source.replicas.held(drive).sum()):
             raise StoreError(
                 f"{left:,} units of {model.manifest.name} could not be moved off {drive.name}"
                 f"{f' ({notes[0]})' if notes else ''}: make room on the other drives, or run "

@@ -122,7 +122,7 @@ def replace_differing(
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
         checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
-        differs = checksum != source.copies.ledger.recorded(unit)
+        differs = checksum != source.replicas.checksums.recorded(unit)
         # First, so that no crash leaves int8 units that were made from the wrong bytes.
         if lossy and differs:
             lossy.disown(unit)

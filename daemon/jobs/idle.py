@@ -55,21 +55,21 @@ class IdleWarmer:
     def look(self) -> None:
         if self._running and self._running[1].cancelled.is_set():
             self._running = None
-        wish = read_idle_setting(self._home)
-        if not (wish.is_on and self._read_activity().is_idle and self._unasked_s() >= QUIET_S):
+        setting = read_idle_setting(self._home)
+        if not (setting.is_on and self._read_activity().is_idle and self._unasked_s() >= QUIET_S):
             self._interrupt()
             return
         for manifest in Registry(self._home.models).manifests():
             is_due = time.monotonic() >= self._due.get(manifest.name, 0)
             if manifest.revision and is_due and not self._running:
-                self._begin(manifest.name, wish)
+                self._begin(manifest.name, setting)
 
-    def _begin(self, name: str, wish: IdleSetting) -> None:
+    def _begin(self, name: str, setting: IdleSetting) -> None:
         self._due[name] = time.monotonic() + AGAIN_S
         if not (units := make_plan(self._home, name).units):
             return
-        path = wish.mirror_path if name == ALIASES["kimi-k3"] else None
-        request = Warm(Open(name, wish.endpoint, hub_token(), path), units)
+        path = setting.mirror_path if name == ALIASES["kimi-k3"] else None
+        request = Warm(Open(name, setting.endpoint, hub_token(), path), units)
         job = JobContext(self._home, self._opener, request.open.hub, lambda _: None, lambda _: None)
         job.is_background, job.unasked_s = True, self._unasked_s
         self._running = name, job

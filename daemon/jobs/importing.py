@@ -107,7 +107,7 @@ def _join(job: JobContext, request: Import) -> Done:
         if not is_vouched:
             raise
         lines.append(f"No samples were compared with the hub: {error}")
-    found = imported.ImportedFolder.of(record, model.catalog, source.copies.ledger)
+    found = imported.ImportedFolder.of(record, model.catalog, source.replicas.checksums)
     if not found.mask().any():
         raise Foreign(" ".join([f"{folder} has no usable weights of {name}.", *lines]))
 

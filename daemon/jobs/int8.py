@@ -87,11 +87,11 @@ def build(job: JobContext, source: Int8Source) -> list[str]:
     except OSError as error:
         raise _unwritable(error) from error
     every = list(source.origins.matrices)
-    in_place = int(sizes[[unit for unit in every if not source.copies.has(unit)]].sum())
+    in_place = int(sizes[[unit for unit in every if not source.replicas.has(unit)]].sum())
     lines = [f"The int8 spine is built: {format_size(int(sizes[every].sum()))}."]
     if in_place:
         lines.append(f"Of that, {format_size(in_place)} is upstream's, read in place.")
-    if wrong := sum(map(source.copies.has, offered)):
+    if wrong := sum(map(source.replicas.has, offered)):
         lines.append(
             f"Upstream's files differ from the rounded original in {wrong:,} of its units."
         )
@@ -106,7 +106,7 @@ def verify(job: JobContext, model: OpenModel, repair: bool) -> Done:
     if not is_begun(model.folder):
         return Done()
     source = source_of(job, model)
-    if away := source.copies.drives.away:
+    if away := source.replicas.drives.away:
         return Done([], [str(drive.problem) for drive in away])
     is_local, made_from = source.original.is_local, source.origins.made_from
     expected = [u for u in source.origins.matrices if source.has(u) or is_built(model.folder)]
@@ -120,7 +120,7 @@ def verify(job: JobContext, model: OpenModel, repair: bool) -> Done:
             bad[unit] = f"{name} is missing."
         elif notes := source.check(unit, scratch):
             bad[unit] = " ".join(notes)
-        elif source.ledger.recorded(unit) != checksum:
+        elif source.checksums.recorded(unit) != checksum:
             bad[unit] = f"{name} differs from the rounded original."
         if repair and unit in bad:
             try:

@@ -87,12 +87,12 @@ def _placed_anew(
 
 
 def _prune(job: JobContext, source: RepoSource, planned: SetupWork) -> str:
-    copies = source.copies
-    for unit in np.flatnonzero(copies.mask() & ~planned.wanted).tolist():
+    replicas = source.replicas
+    for unit in np.flatnonzero(replicas.mask() & ~planned.wanted).tolist():
         job.check()
-        for drive in copies.holders(unit):
+        for drive in replicas.holders(unit):
             try:
-                copies.delete(drive, unit)
+                replicas.delete(drive, unit)
             except OSError as error:
                 raise StoreError(
                     f"Cannot delete from {drive.name} ({error.strerror}): mend that, and run the "

@@ -50,16 +50,16 @@ def plan_setup(
     to_build: Indices = NOTHING,
 ) -> SetupWork:
     """`to_build` has the sizes of the int8 units that need room too."""
-    catalog, copies = model.catalog, source.copies
+    catalog, replicas = model.catalog, source.replicas
     host_share = request.host_share or source.install.terms.host_share
     with_int8 = request.spine == "int8" if request.spine else is_begun(model.folder)
     wanted = installed_for(host_share, catalog, with_int8)
     sizes, absent = catalog.sizes, wanted & ~source.local()
-    outside = int(sizes @ (copies.mask() & ~wanted))
+    outside = int(sizes @ (replicas.mask() & ~wanted))
     layers, is_spine = catalog.units["layer"][:-1], ~catalog.is_of(Kind.EXPERT)
     first, last = wanted_layers(model, request)
     units = absent & (is_spine | ((first <= layers) & (layers <= last)))
-    placement = Placement(model, copies, drives, units, spare_experts(model, None, units, wanted))
+    placement = Placement(model, replicas, drives, units, spare_experts(model, None, units, wanted))
 
     def lacking() -> int:
         both = int8.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
@@ -73,13 +73,13 @@ def plan_setup(
     cap = None
     if mode == "stream":
         units = absent & is_spine
-        least = int(sizes @ (is_spine & (units | copies.mask())))
+        least = int(sizes @ (is_spine & (units | replicas.mask())))
         if request.cap is not None and request.cap < least:
             raise InputError(f"--cap: the spine alone takes {format_need(least)}.")
         share = least + int(max(0, placement.room - least) * CAP_SHARE)
         cap = request.cap or source.install.terms.cap or min(catalog.total_bytes, share)
         placement = Placement(
-            model, copies, drives, units, spare_experts(model, cap, units, wanted)
+            model, replicas, drives, units, spare_experts(model, cap, units, wanted)
         )
     placed = {
         drive.name: (int(sizes @ (mask & is_spine)), int(sizes @ (mask & ~is_spine)))

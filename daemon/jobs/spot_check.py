@@ -99,7 +99,7 @@ def differing_units(
 ) -> list[int]:
     """Those of a few that differ from the hub's."""
     catalog, repo = model.catalog, source.repo(job.hub)
-    found = imported.ImportedFolder.of(record, catalog, source.copies.ledger)
+    found = imported.ImportedFolder.of(record, catalog, source.replicas.checksums)
     held, slot = np.flatnonzero(found.mask()), job.buffer(model.slot_size)
     units = [int(part[0]) for part in np.array_split(held, 2 * SAMPLES) if len(part)]
     differing = []

@@ -61,19 +61,19 @@ def _lost(model: OpenModel, source: RepoSource) -> list[int]:
     absent = installed_for(terms.host_share, catalog, is_begun(model.folder)) & ~source.local()
     if terms.mode == "stream":
         absent[catalog.of_kind(Kind.EXPERT)] = False
-    recorded = source.copies.ledger.recorded
+    recorded = source.replicas.checksums.recorded
     return [unit for unit in np.flatnonzero(absent).tolist() if recorded(unit) is not None]
 
 
 def _heal(job: JobContext, model: OpenModel, source: RepoSource, units: list[int]) -> str:
-    slot, copies, lost = job.buffer(model.slot_size), source.copies, []
+    slot, replicas, lost = job.buffer(model.slot_size), source.replicas, []
     for unit in units:
         job.check()
-        holders = copies.holders(unit)
-        bad = [drive for drive in holders if not copies.is_good(drive, unit, slot, [], True)]
+        holders = replicas.holders(unit)
+        bad = [drive for drive in holders if not replicas.is_good(drive, unit, slot, [], True)]
         if starts := source.read_local(unit, slot, []):
             if bad:
-                copies.write(unit, slot, starts, bad)
+                replicas.write(unit, slot, starts, bad)
         else:
             lost.append(unit)
     label = "Downloading what was damaged"
@@ -115,7 +115,7 @@ def _compare(
         replaced = hashes.replace_differing(job, model, source, units, "Comparing with the hub")
         found = f"{hashes.name_units(catalog, replaced)} replaced" if replaced else "none differed"
         lines.append(f"{len(units):,} other units were compared byte for byte: {found}.")
-    elif imported := int(catalog.sizes @ (unproven & ~source.copies.mask())):
+    elif imported := int(catalog.sizes @ (unproven & ~source.replicas.mask())):
         lines.append(
             f"{format_size(imported)} of imported weights are unverified, since a hash needs a "
             "whole shard: `--refetch` downloads them to compare."

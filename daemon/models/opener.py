@@ -15,7 +15,7 @@ from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.source import CONFIG, Borrowed, HostedSource
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.catalog import int8
-from deltafin.tiers.catalog.checksums import LEDGER, Checksums
+from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.catalog.quantized import refuse_int8
@@ -214,9 +214,9 @@ class Opener:
         heat = Heat(catalog, folder)
         source: Source
         if revision := manifest.revision:
-            copies = Replicas(self.drives, manifest.id, catalog, Checksums(folder / LEDGER))
+            replicas = Replicas(self.drives, manifest.id, catalog, Checksums(folder / CHECKSUMS))
             connect = functools.partial(_connect, name, revision)
-            source = RepoSource(copies, Install(folder), heat.values.ravel(), connect)
+            source = RepoSource(replicas, Install(folder), heat.values.ravel(), connect)
         else:
             source = FolderSource(manifest, catalog, folder)
         model = OpenModel(manifest, folder, catalog, source, slot_size(catalog), heat)

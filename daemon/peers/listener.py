@@ -87,11 +87,11 @@ class Listener:
     def __init__(self, address: str, keys: Keys, find: Callable[[str], str] = resolve) -> None:
         from zmq.auth.thread import ThreadAuthenticator  # It imports asyncio, which is slow.
 
-        secret, self.key, self.doorman = keys.secret(), keys.public(), Authenticator(keys)
+        secret, self.key, self.authenticator = keys.secret(), keys.public(), Authenticator(keys)
         self._context = new_context()
-        self._authenticator = ThreadAuthenticator(self._context)
-        self._authenticator.start()
-        self._authenticator.configure_curve_callback(credentials_provider=self.doorman)
+        self._zap = ThreadAuthenticator(self._context)
+        self._zap.start()
+        self._zap.configure_curve_callback(credentials_provider=self.authenticator)
         self.socket = new_socket(self._context, zmq.ROUTER)
         try:
             endpoint = find(address)
@@ -116,7 +116,7 @@ class Listener:
     def close(self) -> None:
         """When it returns, ZeroMQ reads from no slot."""
         self.socket.close()
-        self._authenticator.stop()
+        self._zap.stop()
         self._context.term()
 
     def receive(self) -> tuple[Caller, bytes | None] | None:
@@ -139,15 +139,15 @@ class Listener:
         self, caller: Caller, reply: RemoteReply, extents: Iterable[memoryview] = ()
     ) -> PendingSend:
         chunks = [part[at : at + CHUNK] for part in extents for at in range(0, len(part), CHUNK)]
-        shipment = PendingSend(caller)
+        sending = PendingSend(caller)
         with contextlib.suppress(zmq.ZMQError):  # The caller is gone.
             for chunk in (memoryview(protocol.encode(RELEASE, reply)), *chunks):
                 self.socket.send(caller.route, MORE)
                 frame = zmq.Frame(chunk, track=True, copy=False)
                 assert frame.tracker
-                shipment.trackers.append(frame.tracker)
+                sending.trackers.append(frame.tracker)
                 self.socket.send(frame, zmq.NOBLOCK, copy=False)
-        return shipment
+        return sending
 
 
 def _borrowed(descriptor: int) -> socket.socket:

@@ -133,7 +133,7 @@ class HostedSource:
     """It stores nothing: only this daemon's cache keeps a unit."""
 
     readers = 1
-    copies = None
+    replicas = None
 
     def __init__(self, borrowed: Borrowed, catalog: Catalog) -> None:
         self.borrowed = borrowed

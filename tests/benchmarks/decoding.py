@@ -45,7 +45,7 @@ def drafts(options):
     folder, common = find_granite(download=True), {"memory": options.memory, "saved_state": "off"}
 
     def run(draft, case):
-        # Loaded anew, so that the pace has learnt nothing of this text.
+        # Loaded anew, so that the draft lengths have learnt nothing of this text.
         with load(folder, draft=draft, **common) as model:
             reply = model.complete(case["prompt_ids"], max_new=int(case["max_new"])).finish()
         if reply.output_ids != case["output_ids"]:

@@ -27,8 +27,8 @@ def main():
         "| Case | Drafts | Tokens a pass | Tokens a second | Against off |\n|---|---|--:|--:|--:|"
     )
     with fresh_home(), load(find_granite(download=True), **settings) as model:
-        means = model._scheduler.means
-        small = means.drafter
+        shared = model._scheduler.shared
+        small = shared.drafter
         ways = {
             "off": (None, DraftLength),
             "paced": (small, DraftLength),
@@ -36,7 +36,7 @@ def main():
         }
 
         def answer(question, way):
-            means.drafter, means.pace = ways[way][0], ways[way][1]()
+            shared.drafter, shared.lengths = ways[way][0], ways[way][1]()
             messages = [{"role": "user", "content": question}]
             return model.chat(messages, max_new=options.tokens).finish()
 
@@ -52,7 +52,7 @@ def main():
                 yields = statistics.mean(count / reply.stats.passes for reply in runs)
                 ratio = statistics.median(rates[way]) / statistics.median(rates["off"])
                 print(f"| {case} | {way} | {yields:.2f} | {spread(rates[way], 1)} | {ratio:.2f}x |")
-        means.drafter = small
+        shared.drafter = small
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def answer(folder, name, tokens, limits):
         load(folder, memory=memory, backend=backend, observer=notes) as model,
     ):
         engine = model._engine
-        session, layers = engine.session, engine.network.layers
+        store, layers = engine.store, engine.network.layers
         if backend == "native":
             return model.complete(prompt, max_new=tokens).finish().output_ids
         model.complete(prompt, max_new=tokens).finish()
@@ -121,10 +121,10 @@ def answer(folder, name, tokens, limits):
             ids.append(int(engine.forward(fed, state, profile).argmax()))
 
         first = seconds_of(lambda: advance(prompt, Profile()))
-        before = session.delivered.copy()
+        before = store.delivered.copy()
         with _syncs() as count:
             times = [seconds_of(lambda: advance(ids[-1:], profile)) for _ in range(tokens - 1)]
-        moved = session.delivered - before
+        moved = store.delivered - before
     if moved["drive"]:  # A drive's speed wanders, so its limit is the best reading so far.
         limits["drive"] = max(limits["drive"], drive_rate(folder), drive_rate(folder))
     drive, whole = moved["drive"] / sum(times), moved.total() / sum(times)

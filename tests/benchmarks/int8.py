@@ -47,7 +47,7 @@ def _tokens(folder, spine, memory):
     """The ids, each token's seconds, and a token's bytes from the drive."""
     with load(folder, memory=memory, spine=spine) as model:
         engine, ids, seconds = model._engine, [40], []
-        cache, delivered = engine.network.make_cache(), engine.session.delivered
+        cache, delivered = engine.network.make_cache(), engine.store.delivered
         for step in range(WARM_TOKENS + TIMED_TOKENS):
             if step == WARM_TOKENS:
                 before = delivered["drive"]

@@ -47,8 +47,8 @@ def full_size(folder):
 @contextlib.contextmanager
 def _reads(home, model):
     """Counts the units that the client uses, and the bytes that the daemon reads."""
-    session, tally = model._engine.session, {"units": Counter()}
-    take = session.take
+    store, tally = model._engine.store, {"units": Counter()}
+    take = store.take
 
     def counting(units):
         leases = take(units)
@@ -56,11 +56,11 @@ def _reads(home, model):
         return leases
 
     def read():
-        return ask_daemon(home).bytes_read["drive"], session.delivered["drive"]
+        return ask_daemon(home).bytes_read["drive"], store.delivered["drive"]
 
-    session.take, before = counting, read()
+    store.take, before = counting, read()
     yield tally
-    session.take = take
+    store.take = take
     tally["read"], tally["used"] = np.subtract(read(), before)
 
 
@@ -78,7 +78,7 @@ def reads(folder):
         with _reads(home, model) as tally:
             seconds, _ = timed(lambda: model.complete(random_ids(64), max_new=1).finish())
         _print_reads(f"A 64-token prompt, in {seconds:.1f} s", tally)
-        spine = model._engine.session.catalog.of_kind(Kind.MATRIX).tolist()
+        spine = model._engine.store.catalog.of_kind(Kind.MATRIX).tolist()
         print(f"  uses of each spine unit: {sorted({tally['units'][unit] for unit in spine})}")
 
 
@@ -139,7 +139,7 @@ def pressure(folder):
     hog = spawn.Process(target=_hog, args=(size, taken, done), daemon=True)
     with fresh_home() as home, Sampler(home, os.getpid()) as sampler:
         with load(folder, observer=notes) as model:
-            allowance = model._engine.allowance
+            memory_plan = model._engine.memory_plan
             reply = model.complete(PROMPT, max_new=200)
             list(itertools.islice(reply, 12))
             hog.start()
@@ -152,7 +152,7 @@ def pressure(folder):
                 hog.join()
             reply.close()
             calm = model.complete(PROMPT, max_new=len(reply.output_ids)).finish().output_ids
-        planned = allowance.plan.cache + allowance.size
+        planned = memory_plan.plan.cache + memory_plan.size
     print(f"Planned {format_size(planned)}, peak {format_size(max(sampler.samples))}")
     print(f"After another process took {format_size(taken.value)}: {format_size(after)}")
     print(f"{len(calm)} tokens. Said:", *notes.warned)

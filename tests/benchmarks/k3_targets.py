@@ -87,7 +87,7 @@ def _prompt(model):
 
 def _drawing(model, action):
     """The seconds that it takes, the bytes that it uses from the drive, and its result."""
-    delivered = model._engine.session.delivered
+    delivered = model._engine.store.delivered
     before = delivered["drive"]
     seconds, result = timed(action)
     return seconds, delivered["drive"] - before, result

@@ -152,7 +152,7 @@ def decode(folder: str, tokens: int, memory: str | None) -> None:
         engine, pool = model._engine, joined()
 
         def counters():
-            hosts = by_host(engine.session) if pool else [engine.session.delivered]
+            hosts = by_host(engine.store) if pool else [engine.store.delivered]
             traffic = [pool.traffic.messages, pool.traffic.bytes] if pool else [0, 0]
             return np.array([time.perf_counter(), *traffic, *(each.total() for each in hosts)])
 

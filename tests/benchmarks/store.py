@@ -99,9 +99,9 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
         with mock.patch.object(volumes, "measure", lambda folder: simulated[folder].speed):
             store.run(Setup, "full", drives=[str(path) for path in paths[1:]])
 
-        def read(shelf, root, unit, slot, offset, length):
+        def read(unit_files, root, unit, slot, offset, length):
             due = simulated[root.parent].finish_time(length)
-            real_read(shelf, root, unit, slot, offset, length)
+            real_read(unit_files, root, unit, slot, offset, length)
             time.sleep(max(0, due - time.perf_counter()))
 
         model, slots, rng = store.open(), threading.local(), random.Random(0)

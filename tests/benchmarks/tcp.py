@@ -69,7 +69,7 @@ def bare(count: int, size: int, frame: int, connections: int, is_curve: bool) ->
 
 def through(store: ExpertStore) -> float:
     """Bytes a second of experts that are in the other daemon's memory, and not in this one's."""
-    delivered, experts = store._session.delivered, range(store.experts_per_layer)
+    delivered, experts = store._store.delivered, range(store.experts_per_layer)
     before, started = delivered["remote"], time.perf_counter()
     for layer in store.layers[:LAYERS]:
         for _ in store.stream(layer, experts):
@@ -87,7 +87,7 @@ def main() -> None:
         host.admit(home)
         with ExpertStore.connect(store=host.address, memory="150MB") as store:
             through(store)
-            count, size = LAYERS * store.experts_per_layer, store._session.sizes[-1]
+            count, size = LAYERS * store.experts_per_layer, store._store.sizes[-1]
             ways = {
                 "Deltafin": lambda: through(store),
                 "Bare CURVE, the same frames and connections": lambda: bare(

@@ -34,7 +34,7 @@ def test_a_size_from_the_command_line_holds_and_traces_are_taken_in(home, tiny_k
         records = (f'{{"step": 0, "layer": {layer}, "ids": [3, 4]}}\n' for layer in store.layers)
         (home.traces / "old.jsonl").write_text("".join(records))
         wait_until(lambda: "--memory holds" in home.log.read_text())
-        wait_until(lambda: Heat(store._session.catalog, store._session.folder).values[:, 3].all())
+        wait_until(lambda: Heat(store._store.catalog, store._store.folder).values[:, 3].all())
         assert ask_daemon(home).memory_setting == slots(tiny_k3, 8)
 
 

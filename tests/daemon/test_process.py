@@ -23,7 +23,7 @@ from support.running import command, run, run_json, started, wait_until
 
 
 def _mappings(store):
-    return [mapped.mapping for mapped in store._session._leases._segments.values()]
+    return [mapped.mapping for mapped in store._store._leases._segments.values()]
 
 
 def _exists(mapping):
@@ -81,7 +81,7 @@ def test_a_reserve_beyond_the_machine_is_refused_by_a_daemon_with_automatic_memo
     with ExpertStore.connect(tiny_k3) as store:
         pid = ask_daemon(home).pid
         with pytest.raises(DeltafinError, match="this machine has"):
-            store._session.reserve(1 << 62)
+            store._store.reserve(1 << 62)
         assert len(list(store.stream(store.layers[0], [1]))) == 1
         assert ask_daemon(home).pid == pid
 

@@ -39,8 +39,8 @@ def _damaged(value, rng):
 
 def _send_nonsense(folder, rng):
     """From a client that has a model open, so that what still parses reaches the handlers."""
-    with ExpertStore.connect(folder) as store, store._session._lock:
-        link = store._session._link
+    with ExpertStore.connect(folder) as store, store._store._lock:
+        link = store._store._link
         for _ in range(40):
             data = protocol.encode(link.address.epoch, rng.choice(MESSAGES))
             version, epoch, body = msgpack.unpackb(data)

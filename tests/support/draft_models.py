@@ -136,7 +136,7 @@ class Eager(DraftLength):
 
 
 def eager(model, count=4):
-    model._scheduler.means.pace = Eager(count)
+    model._scheduler.shared.lengths = Eager(count)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Drafters and a pace whose behaviour a test decides."""
+"""Drafters and draft lengths whose behaviour a test decides."""
 
 from deltafin.client.drafts.drafter import DraftToken
 from deltafin.client.drafts.length import Draft, DraftLength

@@ -12,10 +12,10 @@ from deltafin.tiers.errors import PoolError, StoreError
 from support.running import Notes, trace
 
 
-def by_host(session) -> list[Counter]:
+def by_host(store) -> list[Counter]:
     """The bytes of weights that each host has used so far, by tier."""
-    others = [session.by_host[host].copy() for host in range(2, session.host_share.hosts + 1)]
-    return [session.delivered - sum(others, Counter()), *others]
+    others = [store.by_host[host].copy() for host in range(2, store.host_share.hosts + 1)]
+    return [store.delivered - sum(others, Counter()), *others]
 
 
 def persistent_trace(model, prompt, steps, failures: list[str]):
@@ -34,9 +34,9 @@ def main(folder: Path) -> None:
     for number, run in enumerate(json.loads((folder / "runs.json").read_text())):
         notes, failures = Notes(), []
         with load(**run["load"], observer=notes) as model:
-            before = by_host(model._engine.session)
+            before = by_host(model._engine.store)
             traces = [persistent_trace(model, *each, failures) for each in run["prompts"]]
-            used = [a - b for a, b in zip(by_host(model._engine.session), before, strict=True)]
+            used = [a - b for a, b in zip(by_host(model._engine.store), before, strict=True)]
         logits |= {f"{number}-{index}": each.logits for index, each in enumerate(traces)}
         ids = [each.ids for each in traces]
         said = notes.informed + notes.warned

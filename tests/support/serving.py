@@ -20,7 +20,7 @@ class Running:
         self.server, self.notes, self.url = server, notes, server.url
         self.name = server.worker.served.name
         self.scheduler = server.worker.scheduler
-        self.engine = self.scheduler.means.engine
+        self.engine = self.scheduler.shared.engine
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.sdk = openai.OpenAI(

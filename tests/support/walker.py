@@ -21,17 +21,17 @@ def _walk(folder, home, seed, rounds):
     """Its lookahead is mostly right. It never returns."""
     rng, tensors = random.Random(seed), raw_tensors(folder)
     with ExpertStore.connect(folder, home=home) as store:
-        session, layers = store._session, store.layers
+        client, layers = store._store, store.layers
         while True:
             chosen = [rng.sample(range(8), 4) for _ in layers]
             for place, layer in enumerate(layers):
                 stream = store.stream(layer, chosen[place])
                 ahead = [*chosen[(place + 1) % len(layers)][:3], rng.randrange(8)]
-                session._leases._news.steps[:] = [Step(layer, [chosen[place]], [ahead])]
+                client._leases._news.steps[:] = [Step(layer, [chosen[place]], [ahead])]
                 for number, views in stream:
                     assert as_bytes(views) == k3_expert(tensors, layer, number), (layer, number)
             ids = np.array([chosen])
-            session.report(Routes(layers, ids, np.ones(ids.shape)), [0], [rounds.value])
+            client.report(Routes(layers, ids, np.ones(ids.shape)), [0], [rounds.value])
             rounds.value += 1
 
 

@@ -12,7 +12,7 @@ import xxhash
 from deltafin.tiers.system.files import check_version, open_private
 
 VERSION = 1
-LEDGER = "checksums"
+CHECKSUMS = "checksums"
 _ENTRY = struct.Struct("<QQ")
 _HEADER = struct.Struct("<8sQ")
 _MAGIC = b"DFLEDGER"

@@ -80,7 +80,7 @@ class Drive:
 
     def __init__(self, entry: DriveRecord, root: Path, patience_s: float | None = None) -> None:
         self.entry = entry
-        self.pace = Throughput(self.speed)
+        self.throughput = Throughput(self.speed)
         self.space = volumes.Space()
         self.fault: str | None = "absent"
         """Why it cannot be read."""

@@ -125,7 +125,7 @@ class DriveSet:
             try:
                 if drive is self.own or not self.own.entry.speed:
                     self.own.entry.speed = self.measure_own()
-                    self.own.pace.speed = self.own.speed
+                    self.own.throughput.speed = self.own.speed
                 if drive is not self.own:
                     root = drive.root
                     identity = drive.run(lambda: (mark(root), root.stat().st_ino))
@@ -181,7 +181,7 @@ class DriveSet:
             drive.fault = "absent"
             drive.move_to(new.root)
         drive.entry = DriveRecord(id, str(new.root), new.speed, inode=inode)
-        drive.pace.speed = new.speed
+        drive.throughput.speed = new.speed
         return drive
 
     def _look_at(self, drive: Drive) -> None:

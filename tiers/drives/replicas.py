@@ -30,11 +30,13 @@ _choosing = threading.Lock()  # Or readers that start together would all choose 
 class Replicas:
     """Any thread may use it. `notes` collect what went wrong on the way, as sentences."""
 
-    def __init__(self, drives: DriveSet, model: str, catalog: Catalog, ledger: Checksums) -> None:
+    def __init__(
+        self, drives: DriveSet, model: str, catalog: Catalog, checksums: Checksums
+    ) -> None:
         self.drives = drives
         self.catalog = catalog
-        self.ledger = ledger
-        self.shelf = UnitFiles(model, catalog)
+        self.checksums = checksums
+        self.unit_files = UnitFiles(model, catalog)
         self._held: dict[Drive, Mask] = {}
         with drives.lock:
             drives.tenants.add(self)
@@ -45,7 +47,7 @@ class Replicas:
                     drive.fault = "denied" if isinstance(error, PermissionError) else "failing"
 
     def scan(self, drive: Drive) -> None:
-        units = self.shelf.units(drive.root, sweep=self.drives.is_writer)
+        units = self.unit_files.units(drive.root, sweep=self.drives.is_writer)
         held = np.zeros(len(self.catalog), bool)
         held[list(units if drive.is_home else drive.guard.each(units))] = True
         self._held[drive] = held
@@ -79,14 +81,16 @@ class Replicas:
     def read(self, unit: int, slot: memoryview, notes: list[str]) -> Starts | None:
         """None if no drive has a good copy. Raises SlotHeld."""
         notes += [str(drive.problem) for drive in self.drives.away if self.held(drive)[unit]]
-        size, before = self.shelf.file_size(unit), self.holders(unit)
+        size, before = self.unit_files.file_size(unit), self.holders(unit)
         left = list(before)
         while left:
             with _choosing:
-                plan = schedule(size, [(drive.pace.speed, drive.pace.queued) for drive in left])
+                plan = schedule(
+                    size, [(drive.throughput.speed, drive.throughput.queued) for drive in left]
+                )
                 parts = [(left[copy], offset, length) for copy, offset, length in plan]
                 for drive, _, length in parts:
-                    drive.pace.begin(length)
+                    drive.throughput.begin(length)
             try:
                 starts = self._read_parts(unit, slot, parts)
             except (BadCopyError, OSError) as error:
@@ -110,8 +114,8 @@ class Replicas:
         self, drive: Drive, unit: int, slot: memoryview, notes: list[str], set_aside: bool
     ) -> bool:
         """Reads that one copy, packed, into the slot."""
-        size = self.shelf.file_size(unit)
-        drive.pace.begin(size)
+        size = self.unit_files.file_size(unit)
+        drive.throughput.begin(size)
         try:
             self._read_parts(unit, slot, [(drive, 0, size)])
         except (BadCopyError, OSError) as error:
@@ -121,7 +125,10 @@ class Replicas:
 
     def choose(self, unit: int) -> Drive | None:
         """For a new unit: the spine goes to the fastest drive, and experts to each by its speed."""
-        size, is_spine = self.shelf.file_size(unit), self.catalog.kinds[unit] is not Kind.EXPERT
+        size, is_spine = (
+            self.unit_files.file_size(unit),
+            self.catalog.kinds[unit] is not Kind.EXPERT,
+        )
         drives = [drive for drive in self.drives.all if drive.takes(size)]
         if is_spine:
             # No answer can do without it, so it is kept even below the free-space floor.
@@ -142,7 +149,7 @@ class Replicas:
         """To those drives, else to any that takes it. Raises OSError if none did."""
         if checksum is None:
             checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
-        self.ledger.record(unit, checksum)
+        self.checksums.record(unit, checksum)
         errors = [self._write(drive, unit, data, starts, checksum) for drive in drives]
         for _ in self.drives.all:
             if None in errors or not (drive := self.choose(unit)):
@@ -161,7 +168,7 @@ class Replicas:
 
     def settle(self, drive: Drive, unit: int) -> None:
         """Makes a copy's name outlast a power cut, before another copy is deleted."""
-        folder = self.shelf.path(drive.root, unit).parent
+        folder = self.unit_files.path(drive.root, unit).parent
         for path in (folder, folder.parent, drive.root):
             drive.run(partial(sync_folder, path))
 
@@ -169,7 +176,7 @@ class Replicas:
         """Raises OSError."""
         self.held(drive)[unit] = False
         try:
-            drive.change(partial(self.shelf.path(drive.root, unit).unlink, missing_ok=True))
+            drive.change(partial(self.unit_files.path(drive.root, unit).unlink, missing_ok=True))
         except OSError:
             self.held(drive)[unit] = True
             raise
@@ -179,7 +186,7 @@ class Replicas:
     ) -> OSError | None:
         # The checksum is made first: a write that hangs may wake to find other bytes in `data`.
         try:
-            drive.change(partial(self.shelf.write, drive.root, unit, data, starts, checksum))
+            drive.change(partial(self.unit_files.write, drive.root, unit, data, starts, checksum))
         except OSError as error:
             log.warning("Cannot write to %s (%s).", drive.name, error.strerror)
             return OSError(error.errno, error.strerror, drive.name)
@@ -190,8 +197,8 @@ class Replicas:
         self, unit: int, slot: memoryview, parts: list[tuple[Drive, int, int]]
     ) -> Starts:
         def read(drive: Drive, offset: int, length: int) -> None:
-            with drive.pace.reading(length, has_begun=True):
-                self.shelf.read(drive.root, unit, slot, offset, length)
+            with drive.throughput.reading(length, has_begun=True):
+                self.unit_files.read(drive.root, unit, slot, offset, length)
 
         # The home's part runs on this thread, and the others beside it.
         calls = {p[0]: hung_calls.start(partial(read, *p)) for p in parts if not p[0].is_home}
@@ -205,15 +212,15 @@ class Replicas:
                 errors.append(error)
         if errors:
             raise errors[0]
-        starts, checksum = self.shelf.checked(unit, slot)
-        if not self.ledger.agrees(unit, checksum):
+        starts, checksum = self.unit_files.checked(unit, slot)
+        if not self.checksums.agrees(unit, checksum):
             raise BadCopyError("it differs from what was last fetched")
         return starts
 
     def _note_fault(
         self, drive: Drive, unit: int, error: Exception, notes: list[str], set_aside: bool
     ) -> None:
-        path = self.shelf.path(drive.root, unit)
+        path = self.unit_files.path(drive.root, unit)
         if fault := drive.look():
             drive.fault = fault
             note = str(drive.problem)
@@ -228,7 +235,7 @@ class Replicas:
         elif set_aside:
             self.held(drive)[unit] = False
             with contextlib.suppress(OSError):
-                drive.change(partial(self.shelf.set_aside, drive.root, unit))
+                drive.change(partial(self.unit_files.set_aside, drive.root, unit))
             note = f"{path} was damaged ({error}) and is set aside."
         else:
             note = f"{path} is damaged ({error})."

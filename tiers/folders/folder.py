@@ -72,12 +72,16 @@ class InPlace:
     """Reads units from the folder's shards into slots."""
 
     def __init__(
-        self, folder: Path, stamps: Mapping[str, Stamp | None], catalog: Catalog, ledger: Checksums
+        self,
+        folder: Path,
+        stamps: Mapping[str, Stamp | None],
+        catalog: Catalog,
+        checksums: Checksums,
     ) -> None:
         self._paths = [folder / file for file in catalog.files]
         self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
-        self._ledger = ledger
+        self._checksums = checksums
         self._plans: dict[tuple[int, int], tuple[list[Extent], AlignedRead]] = {}
 
     def read(self, unit: int, slot: memoryview) -> Starts:
@@ -91,7 +95,7 @@ class InPlace:
                     f"Cannot read unit {key(unit)} from {error.filename} ({error.strerror}): "
                     "check the file and its drive."
                 ) from error
-            if self._ledger.agrees(unit, payload.checksum(slot, starts, extents)):
+            if self._checksums.agrees(unit, payload.checksum(slot, starts, extents)):
                 return starts
         raise StoreError(
             f"Unit {key(unit)} in {self._paths[extents[0].file]} differs from "

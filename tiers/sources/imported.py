@@ -69,7 +69,7 @@ class ImportedFolder:
         folder: Path,
         files: Files,
         catalog: Catalog,
-        ledger: Checksums,
+        checksums: Checksums,
         patience_s: float | None = None,
     ) -> None:
         self.folder = folder
@@ -77,7 +77,7 @@ class ImportedFolder:
         self.record: ImportRecord | None = None
         self.guard = HungCallGuard(f"The imported folder {folder}", patience_s)
         self._catalog = catalog
-        self._ledger = ledger
+        self._checksums = checksums
         self._held: Mask = np.zeros(len(catalog), bool)
         self._absent_at: float | None = None
         self.scan()
@@ -87,14 +87,14 @@ class ImportedFolder:
         cls,
         record: ImportRecord,
         catalog: Catalog,
-        ledger: Checksums,
+        checksums: Checksums,
         patience_s: float | None = None,
     ) -> "ImportedFolder":
         folder = Path(record.path)
         files: Files = Upstream(folder, catalog, record.newest)
         if record.kind == "shards":
             files = Shards(record, catalog)
-        found = cls(folder, files, catalog, ledger, patience_s)
+        found = cls(folder, files, catalog, checksums, patience_s)
         found.record = record
         return found
 
@@ -149,7 +149,7 @@ class ImportedFolder:
             # Twice, since a drive can return wrong bytes once and the right ones after.
             for _ in range(2):
                 starts = self.guard.call(lambda: self.files.read(unit, slot))
-                if self._ledger.agrees(unit, payload.checksum(slot, starts, extents)):
+                if self._checksums.agrees(unit, payload.checksum(slot, starts, extents)):
                     return starts
             note = f"{where} is damaged: it differs from when it was first read, or from the hub."
             self._held[unit] = not set_aside

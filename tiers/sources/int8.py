@@ -98,8 +98,8 @@ class Int8Source:
         self.origins = int8.Origins(catalog, self.catalog)
         self.original = original
         self._id = model + ID_SUFFIX
-        self.ledger = Checksums(model_folder / INT8_LEDGER)
-        self.copies = Replicas(drives, self._id, self.catalog, self.ledger)
+        self.checksums = Checksums(model_folder / INT8_LEDGER)
+        self.replicas = Replicas(drives, self._id, self.catalog, self.checksums)
         self.imports: list[ImportedFolder] = []
         self._folder = model_folder
         self._install = (
@@ -112,13 +112,13 @@ class Int8Source:
         catalog, records = self.catalog, self._install.terms.imports
         roots = [Path(record.path) for record in records if record.kind == "upstream"]
         self.imports = [
-            ImportedFolder(root, UpstreamInt8(root, catalog), catalog, self.ledger)
+            ImportedFolder(root, UpstreamInt8(root, catalog), catalog, self.checksums)
             for root in roots
         ]
 
     @property
     def readers(self) -> int:
-        return max(self.copies.readers, self.original.readers)
+        return max(self.replicas.readers, self.original.readers)
 
     def is_local(self, unit: int) -> bool:
         if unit not in self.origins.matrices:
@@ -129,11 +129,11 @@ class Int8Source:
 
     def is_offered(self, unit: int) -> bool:
         """Whether a drive or an import has a file for this int8 unit."""
-        return self.copies.has(unit) or any(each.has(unit) for each in self.imports)
+        return self.replicas.has(unit) or any(each.has(unit) for each in self.imports)
 
     def has(self, unit: int) -> bool:
         """As `is_offered`, but upstream's bytes count only once they were compared with ours."""
-        return self.copies.has(unit) or (self._is_compared(unit) and self.is_offered(unit))
+        return self.replicas.has(unit) or (self._is_compared(unit) and self.is_offered(unit))
 
     def local(self) -> Mask:
         theirs, ours = self.original.local(), self.origins.matrices
@@ -145,13 +145,13 @@ class Int8Source:
     def would_keep(self, unit: int) -> bool:
         if unit not in self.origins.matrices:
             return self.original.would_keep(self.origins.same_as(unit))
-        return self.copies.choose(unit) is not None
+        return self.replicas.choose(unit) is not None
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         if unit not in self.origins.matrices:
             return self.original.load(self.origins.same_as(unit), slot, hub, is_guess)
         notes: list[str] = []
-        starts = self.copies.read(unit, slot, notes)
+        starts = self.replicas.read(unit, slot, notes)
         for each in self.imports if not starts and self._is_compared(unit) else ():
             if each.problem and not each.guard.is_hung:
                 each.scan()  # It may be back, and looking costs less than rounding.
@@ -164,17 +164,17 @@ class Int8Source:
         if unit not in self.origins.matrices:
             return self.original.check(self.origins.same_as(unit), slot)
         notes: list[str] = []
-        holders = self.copies.holders(unit)
+        holders = self.replicas.holders(unit)
         for drive in holders:
-            self.copies.is_good(drive, unit, slot, notes, set_aside=False)
+            self.replicas.is_good(drive, unit, slot, notes, set_aside=False)
         for each in self.imports if not holders and self._is_compared(unit) else ():
             if each.read(unit, slot, notes, set_aside=False):
                 return []
         return notes
 
     def forget(self) -> None:
-        self.copies.forget()
-        self.ledger.forget()
+        self.replicas.forget()
+        self.checksums.forget()
         self.imports = []
 
     def quantizer(self, hub: Hub, reads: list[Loaded]) -> int8.Quantizer:
@@ -194,7 +194,7 @@ class Int8Source:
                 starts = each.guard.call(partial(each.files.read, unit, scratch))
                 if payload.checksum(scratch, starts, extents) == checksum:
                     self._overrule(unit, checksum)
-                    self.ledger.record(unit, checksum)
+                    self.checksums.record(unit, checksum)
                     return True
         return False
 
@@ -202,7 +202,7 @@ class Int8Source:
         """What was rounded just now, in place of its copies. Raises OSError."""
         checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
         self._overrule(unit, checksum)
-        self.copies.write(unit, data, starts, self.copies.holders(unit), checksum)
+        self.replicas.write(unit, data, starts, self.replicas.holders(unit), checksum)
 
     def disown(self, origin: int) -> None:
         """Makes every copy of what was rounded from this original unit fail its check."""
@@ -210,7 +210,7 @@ class Int8Source:
         for unit in self.origins.matrices:
             is_near = self.catalog.layers[unit] == layer and self._is_compared(unit)
             if is_near and origin in self.origins.made_from(unit):
-                self.ledger.record(unit, 0)
+                self.checksums.record(unit, 0)
 
     def mark_built(self) -> None:
         """Raises OSError."""
@@ -219,18 +219,18 @@ class Int8Source:
     def delete(self) -> None:
         """The mark goes first, so that a deletion that is cut short leaves the spine off."""
         (self._folder / BUILT).unlink(missing_ok=True)
-        self.copies.drives.remove_model(self._id)
+        self.replicas.drives.remove_model(self._id)
         (self._folder / INT8_LEDGER).unlink(missing_ok=True)
         self.forget()
 
     def _is_compared(self, unit: int) -> bool:
-        return self.ledger.recorded(unit) is not None
+        return self.checksums.recorded(unit) is not None
 
     def _overrule(self, unit: int, checksum: int) -> None:
         """If a unit was other bytes before, neither its copies nor saved states count any more."""
-        if self.ledger.recorded(unit) not in (None, checksum):
+        if self.checksums.recorded(unit) not in (None, checksum):
             self._install.note_mend()
-            self.ledger.record(unit, checksum)
+            self.checksums.record(unit, checksum)
 
     def _rebuild(self, unit: int, slot: memoryview, hub: Hub, notes: list[str]) -> Loaded:
         reads: list[Loaded] = []
@@ -245,7 +245,7 @@ class Int8Source:
         notes += [read.warning for read in reads if read.warning]
         notes.append("Parts of the int8 spine are made again from the original, which takes time.")
         # What an absent drive holds will come back, and a spine that was deleted must not.
-        is_away = any(self.copies.held(drive)[unit] for drive in self.copies.drives.away)
+        is_away = any(self.replicas.held(drive)[unit] for drive in self.replicas.drives.away)
         is_away = is_away or any(each.problem for each in self.imports)
         try:
             if not is_away and is_built(self._folder):

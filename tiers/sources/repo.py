@@ -36,14 +36,14 @@ class RepoSource:
 
     def __init__(
         self,
-        copies: Replicas,
+        replicas: Replicas,
         install: Install,
         heat: npt.NDArray[np.float32],
         repo: Callable[[Hub], "HubRepo"],
     ) -> None:
         """`heat` is a live view with a value for each expert."""
-        self.copies = copies
-        self.catalog = copies.catalog
+        self.replicas = replicas
+        self.catalog = replicas.catalog
         self.install = install
         self.repo = repo
         self.link = Throughput(install.terms.rate or 0.0)
@@ -57,31 +57,31 @@ class RepoSource:
         self.scan_imports()
 
     def scan_imports(self) -> None:
-        patience = None if self.copies.drives.is_writer else GLANCE_S
+        patience = None if self.replicas.drives.is_writer else GLANCE_S
         known = {each.record: each for each in self.imports}
         for each in known.values():
             each.scan()
         self.imports = [
             known.get(record)
-            or ImportedFolder.of(record, self.catalog, self.copies.ledger, patience)
+            or ImportedFolder.of(record, self.catalog, self.replicas.checksums, patience)
             for record in self.install.terms.imports
         ]
 
     @property
     def readers(self) -> int:
-        return self.copies.readers
+        return self.replicas.readers
 
     @property
     def problems(self) -> list[str]:
         """About the drives and imports that cannot be read now."""
         problems = [each.problem for each in self.imports]
-        return list(filter(None, [*(d.problem for d in self.copies.drives.away), *problems]))
+        return list(filter(None, [*(d.problem for d in self.replicas.drives.away), *problems]))
 
     def is_local(self, unit: int) -> bool:
-        return self.copies.has(unit) or any(each.has(unit) for each in self.imports)
+        return self.replicas.has(unit) or any(each.has(unit) for each in self.imports)
 
     def local(self) -> Mask:
-        return self.copies.mask() | self.imported()
+        return self.replicas.mask() | self.imported()
 
     def imported(self) -> Mask:
         mask = np.zeros(len(self.catalog), bool)
@@ -101,7 +101,7 @@ class RepoSource:
     ) -> bool:
         """Stores what was fetched, unless that is local already. Raises OSError if it cannot."""
         checksum = self._checksum(unit, data, starts)
-        if self.copies.ledger.recorded(unit) == checksum and self.is_local(unit):
+        if self.replicas.checksums.recorded(unit) == checksum and self.is_local(unit):
             return False
         self.store(unit, data, starts, drives, checksum)
         return True
@@ -117,9 +117,9 @@ class RepoSource:
         """In place of its copies, if it has any. Other bytes than before undo a shard's proof."""
         if checksum is None:
             checksum = self._checksum(unit, data, starts)
-        if self.copies.ledger.recorded(unit) not in (None, checksum):
+        if self.replicas.checksums.recorded(unit) not in (None, checksum):
             self.install.note_mend(self._shards(unit))
-        self.copies.write(unit, data, starts, self.copies.holders(unit) or drives, checksum)
+        self.replicas.write(unit, data, starts, self.replicas.holders(unit) or drives, checksum)
 
     def admit(self, unit: int, data: memoryview, starts: Starts) -> bool:
         """As `keep`, within the cap and the floor. False if the unit is too cold for them."""
@@ -127,9 +127,9 @@ class RepoSource:
         with self._admitting:
             if not self._has_room(unit):
                 if (victim := self._victim(unit)) is not None:
-                    for drive in (freed := self.copies.holders(victim)):
-                        self.copies.delete(drive, victim)
-                elif self.copies.choose(unit):
+                    for drive in (freed := self.replicas.holders(victim)):
+                        self.replicas.delete(drive, victim)
+                elif self.replicas.choose(unit):
                     return False
             self._admitted.add(unit)
         try:
@@ -140,7 +140,7 @@ class RepoSource:
 
     def read_local(self, unit: int, slot: memoryview, notes: list[str]) -> Starts | None:
         # A stored copy comes first, since it may be the repair of an imported one.
-        starts = self.copies.read(unit, slot, notes)
+        starts = self.replicas.read(unit, slot, notes)
         for each in self.imports:
             starts = starts or each.read(unit, slot, notes)
         return starts
@@ -149,7 +149,7 @@ class RepoSource:
         notes: list[str] = []
         if starts := self.read_local(unit, slot, notes):
             return Loaded(starts, Tier.DRIVE, " ".join(notes) or None)
-        is_unreadable = self.copies.holders(unit)
+        is_unreadable = self.replicas.holders(unit)
         try:
             starts = self._fetch_checked(unit, slot, hub, is_guess)
         except StoreError as error:
@@ -172,17 +172,17 @@ class RepoSource:
 
     def check(self, unit: int, slot: memoryview) -> list[str]:
         notes: list[str] = []
-        holders = self.copies.holders(unit)
+        holders = self.replicas.holders(unit)
         for drive in holders:
-            self.copies.is_good(drive, unit, slot, notes, set_aside=False)
+            self.replicas.is_good(drive, unit, slot, notes, set_aside=False)
         for each in [] if holders else self.imports:
             if each.read(unit, slot, notes, set_aside=False):
                 break
         return notes
 
     def forget(self) -> None:
-        self.copies.forget()
-        self.copies.ledger.forget()
+        self.replicas.forget()
+        self.replicas.checksums.forget()
         self.install.terms, self.imports = InstallRecord(), []
         self._heat[:] = 0
 
@@ -202,7 +202,7 @@ class RepoSource:
 
     def _fetch_checked(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool) -> Starts:
         """A fetch overrules an earlier checksum only twice in a row, and never a proven one."""
-        recorded, before = self.copies.ledger.recorded(unit), None
+        recorded, before = self.replicas.checksums.recorded(unit), None
         for _ in range(3):
             starts = self._fetch(unit, slot, hub, is_guess)
             if recorded is None:
@@ -231,20 +231,20 @@ class RepoSource:
     def _has_room(self, unit: int) -> bool:
         cap = self.install.terms.cap
         if cap is not None and self.catalog.kinds[unit] is Kind.EXPERT:
-            stored = self.copies.mask()
+            stored = self.replicas.mask()
             stored[[unit, *list(self._admitted)]] = True
             if self.catalog.sizes @ stored > cap:
                 return False
-        return self.copies.choose(unit) is not None
+        return self.replicas.choose(unit) is not None
 
     def _victim(self, unit: int) -> int | None:
-        first, drives = self._first_expert, self.copies.drives
+        first, drives = self._first_expert, self.replicas.drives
         # With a drive away, the others fill up with what it holds: that is no reason to evict.
         if self.install.terms.mode != "stream" or unit < first or drives.away:
             return None
-        stored = self.copies.mask()
+        stored = self.replicas.mask()
         for drive in drives.all:
             if not drive.takes(0, below_floor=True):
-                stored &= ~self.copies.held(drive)
+                stored &= ~self.replicas.held(drive)
         victim = admission.victim(unit - first, self._heat, stored[first:])
         return None if victim is None else first + victim

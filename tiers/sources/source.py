@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from deltafin.tiers.catalog.checksums import LEDGER, Checksums
+from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.replicas import Replicas
@@ -38,7 +38,7 @@ class Source(Protocol):
         """How many local reads are worth running at once."""
 
     @property
-    def copies(self) -> Replicas | None:
+    def replicas(self) -> Replicas | None:
         """What it stores on the drives."""
 
     def is_local(self, unit: int) -> bool: ...
@@ -60,11 +60,11 @@ class Source(Protocol):
 
 class FolderSource:
     readers = READERS
-    copies = None
+    replicas = None
 
     def __init__(self, manifest: Manifest, catalog: Catalog, model_folder: Path) -> None:
-        self._ledger = Checksums(model_folder / LEDGER)
-        self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, self._ledger)
+        self._checksums = Checksums(model_folder / CHECKSUMS)
+        self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, self._checksums)
         self._count = len(catalog)
 
     def is_local(self, unit: int) -> bool:
@@ -87,4 +87,4 @@ class FolderSource:
         return []
 
     def forget(self) -> None:
-        self._ledger.forget()
+        self._checksums.forget()

@@ -78,15 +78,15 @@ def test_a_thinking_budget_closes_the_thinking_so_that_an_answer_follows(home, t
 def test_a_pass_reads_no_unit_twice_and_not_the_whole_embedding(home, tiny_k3, count):
     catalog = catalog_of(tiny_k3)
     with load(tiny_k3, memory=slots(tiny_k3, count)) as model:
-        session, taken = model._engine.session, []
-        take = session.take
+        store, taken = model._engine.store, []
+        take = store.take
 
         def recording(units):
             leases = take(units)
             taken.extend(lease.unit for lease in leases)
             return leases
 
-        session.take = recording
+        store.take = recording
         before = ask_daemon(home).units_read["drive"]
         model.complete(list(range(64)), max_new=1).finish()
         read = ask_daemon(home).units_read["drive"] - before
@@ -107,11 +107,11 @@ def test_a_model_that_is_all_kept_still_hears_warnings_and_outlives_its_daemon(h
         first, warm = answer(), answer()
         assert warm.stats.bytes["drive"] == 0
         assert warm.stats.bytes["memory"] == sum(first.stats.bytes.values())
-        model._engine.session._notes.append("A drive is slow.")
+        model._engine.store._notes.append("A drive is slow.")
         assert answer().output_ids == first.output_ids
         assert notes.warned == ["A drive is slow."]
         stop_daemon(home)
-        wait_until(lambda: model._engine.session._link is None)
+        wait_until(lambda: model._engine.store._link is None)
         again = answer()
     assert again.output_ids == first.output_ids
     assert again.stats.bytes["drive"] > 0

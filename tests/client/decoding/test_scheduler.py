@@ -48,7 +48,7 @@ def test_replies_join_and_leave_shared_passes_and_get_their_own_tokens(plain, fi
     model = plain(fixture)
     cases = [(ids, 3 + 2 * n, {"temperature": n % 2, "seed": 4}) for n, ids in enumerate(PROMPTS)]
     expected = [alone(model, ids, count, **options) for ids, count, options in cases]
-    model._scheduler.means.drafter, model._scheduler.means.pace = NgramDrafter(), Eager()
+    model._scheduler.shared.drafter, model._scheduler.shared.lengths = NgramDrafter(), Eager()
     replies = []
     for ids, count, options in cases:
         replies.append(model.complete(ids, max_new=count, **options))
@@ -60,14 +60,14 @@ def test_replies_join_and_leave_shared_passes_and_get_their_own_tokens(plain, fi
 def test_the_spine_is_read_once_for_all_and_a_dropped_reply_takes_no_part(plain):
     model = plain()
     model.complete([1], max_new=500)
-    jobs = [submit(model, prompt) for prompt in PROMPTS]
+    generations = [submit(model, prompt) for prompt in PROMPTS]
     assert drain(model) == 4
-    spine = model._engine.session.catalog.bytes_of(Kind.MATRIX)
+    spine = model._engine.store.catalog.bytes_of(Kind.MATRIX)
     one = model.complete([5], max_new=4).finish()._answer.profiles["decode"].bytes
-    four = jobs[0].answer.profiles["decode"].bytes
+    four = generations[0].answer.profiles["decode"].bytes
     assert 0 < four[Phase.ATTENTION] == one[Phase.ATTENTION] < 3 * spine
     model._scheduler.most_running = 2
-    jobs = [submit(model, prompt) for prompt in PROMPTS]
+    generations = [submit(model, prompt) for prompt in PROMPTS]
     assert drain(model) == 8
 
 
@@ -77,10 +77,10 @@ def test_other_threads_submit_while_one_generates(plain):
 
     def client(prompt):
         news = threading.Semaphore(0)
-        job = submit(model, prompt, on_news=news.release)
-        while not job.is_over:
+        generation = submit(model, prompt, on_news=news.release)
+        while not generation.is_over:
             assert news.acquire(timeout=60)
-        return job.answer.output_ids
+        return generation.answer.output_ids
 
     with ThreadPoolExecutor(12) as clients:
         answers = [clients.submit(client, prompt) for prompt in PROMPTS * 5]
@@ -92,18 +92,18 @@ def test_other_threads_submit_while_one_generates(plain):
 def test_a_job_parked_within_its_prompt_computes_no_layer_twice(plain, monkeypatch):
     model = plain()
     expected, scheduler = [alone(model, prompt) for prompt in PROMPTS[:2]], model._scheduler
-    job = submit(model, PROMPTS[0])
+    generation = submit(model, PROMPTS[0])
     with monkeypatch.context() as patch:
-        entered = at_layer(patch, model, 1, lambda _: scheduler.park(job))
-        assert (drain(model), entered, job.is_over) == (1, [0, 1], False)
+        entered = at_layer(patch, model, 1, lambda _: scheduler.park(generation))
+        assert (drain(model), entered, generation.is_over) == (1, [0, 1], False)
     assert alone(model, PROMPTS[1]) == expected[1]
-    assert job.claim.size and not job.answer.output_ids
+    assert generation.claim.size and not generation.answer.output_ids
     entered = at_layer(monkeypatch, model, None, None)
-    scheduler.resume(job)
+    scheduler.resume(generation)
     scheduler.step()
     assert entered == [*range(2, model._engine.network.layers)]
     drain(model)
-    assert (job.answer.output_ids, job.claim.size) == (expected[0], 0)
+    assert (generation.answer.output_ids, generation.claim.size) == (expected[0], 0)
 
 
 def test_a_cancelled_job_leaves_within_a_layer_and_the_others_go_on(plain, monkeypatch):
@@ -130,7 +130,7 @@ def test_each_jobs_exception_ends_that_job_alone(plain, monkeypatch):
     unheard = submit(model, PROMPTS[3], on_news=lambda: [][0])
     unparsable._writer._parser.push = lambda _: 1 / 0
     drain(model)
-    errors = [type(job.answer.error) for job in (unreadable, unparsable, unheard)]
+    errors = [type(generation.answer.error) for generation in (unreadable, unparsable, unheard)]
     assert errors == [StoreError, ZeroDivisionError, IndexError]
     assert (sound.answer.output_ids, sound.answer.error) == (expected, None)
 
@@ -152,10 +152,10 @@ def test_ctrl_c_ends_the_reply_that_is_read_and_no_other(plain, monkeypatch):
 
 def test_a_job_waits_for_memory_that_another_holds(plain, monkeypatch):
     model = plain("tiny_granite")
-    expected, allowance = alone(model, [5]), model._engine.allowance
+    expected, memory_plan = alone(model, [5]), model._engine.memory_plan
     first = submit(model, [5])
     model._scheduler.admit()
-    room, declare = int(1.5 * first.claim.size), allowance._declare
+    room, declare = int(1.5 * first.claim.size), memory_plan._declare
 
     def within_room(working, growth):
         if working > room:
@@ -163,7 +163,7 @@ def test_a_job_waits_for_memory_that_another_holds(plain, monkeypatch):
         return declare(working, growth)
 
     for name, value in {"_declare": within_room, "_working": room, "_least": room}.items():
-        monkeypatch.setattr(allowance, name, value)
+        monkeypatch.setattr(memory_plan, name, value)
     second = submit(model, [5])
     assert drain(model) == 8
     assert first.answer.output_ids == second.answer.output_ids == expected

@@ -16,7 +16,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def drafting(model, drafter):
-    model._scheduler.means.drafter, model._scheduler.means.pace = drafter, Eager()
+    model._scheduler.shared.drafter, model._scheduler.shared.lengths = drafter, Eager()
     return model
 
 
@@ -98,7 +98,7 @@ def test_routes_and_residuals_are_those_of_the_accepted_rows_and_the_rest_are_ma
     alone = SequenceStep(whole[:-1], engine.network.make_cache(), taps=[0, 2])
     engine.run([alone], Profile())
     drafter = knowing(whole, lambda place: place % 3 == 0, taps=[0, 2])
-    monkeypatch.setattr(engine.session, "report", lambda *report: reports.append(report))
+    monkeypatch.setattr(engine.store, "report", lambda *report: reports.append(report))
     reply = drafting(model, drafter).complete(PROMPT, max_new=8, routes=True).finish()
     np.testing.assert_equal(vars(reply.routes), vars(alone.routes()))
     for layer, seen in zip([0, 2], zip(*drafter.observed, strict=True), strict=True):

@@ -97,7 +97,7 @@ def test_the_tiny_model_is_a_real_test(home, tmp_path, monkeypatch):
         stock = tiny_model.write_model(tmp_path / "sound")
     with load(tmp_path / "sound", memory=tiny_model.MEMORY) as model:
         answer = model.complete(tiny_model.PROMPT, max_new=tiny_model.TOKENS).finish().output_ids
-        assert ask_daemon(home).units_read["drive"] > 2 * len(model._engine.session.catalog)
+        assert ask_daemon(home).units_read["drive"] > 2 * len(model._engine.store.catalog)
     assert len(set(answer)) > 8
     # Far from any tie, so that another machine's rounding cannot fail it.
     with mx.stream(mx.cpu):

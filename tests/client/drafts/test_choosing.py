@@ -162,7 +162,7 @@ def test_a_damaged_draft_model_costs_one_warning(
 def test_a_draft_models_weights_are_planned_for(common_home, tiny_granite, dense, monkeypatch):
     def held(draft):
         with load(tiny_granite, draft=draft, home=common_home, observer=notes) as model:
-            return model._engine.session._reserve.state, model._scheduler.means.drafter
+            return model._engine.store._reserve.state, model._scheduler.shared.drafter
 
     notes, size = Notes(), (dense / "model.safetensors").stat().st_size
     without = held("ngram")[0]
@@ -186,7 +186,7 @@ def test_auto_takes_an_imported_dspark_and_keeps_the_ngrams(hub, home, tiny_k3, 
     notes = Notes()
     with load("kimi-k3", observer=notes) as model:
         reply = eager(model, 7).complete(PROMPT, max_new=8).finish()
-        repeated = model._scheduler.means.drafter.start().guesses([*range(9), *range(7)])
+        repeated = model._scheduler.shared.drafter.start().guesses([*range(9), *range(7)])
         assert next(repeated).token == 7
     assert notes.said("Drafts").startswith(f"DSpark from {dspark}")
     assert (reply.output_ids, notes.warned) == (plain, [])

@@ -25,7 +25,7 @@ def dspark(tmp_path_factory, tiny_k3):
 
 def record(model):
     """The list to which each draft of seven is added, with the ids that it follows."""
-    drafter, drafts = eager(model, 7)._scheduler.means.drafter, []
+    drafter, drafts = eager(model, 7)._scheduler.shared.drafter, []
     guesses = drafter.guesses
 
     def recording(newest, histories):

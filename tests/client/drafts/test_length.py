@@ -13,7 +13,7 @@ from deltafin.client.drafts.ngram import NgramDrafter
 class Simulation:
     def __init__(self):
         self.now, self.random = 0.0, random.Random(0)
-        self.pace = DraftLength(lambda: self.now)
+        self.lengths = DraftLength(lambda: self.now)
 
     def run(self, right, row_cost, guess_cost=0.0, passes=300):
         """The speed against plain decoding, and the drafts' mean length."""
@@ -25,13 +25,13 @@ class Simulation:
 
         started, tokens, drafted = self.now, 0, 0
         for _ in range(passes):
-            draft = self.pace.draft(guesses(), 100, PassEstimate(1, 1))
+            draft = self.lengths.draft(guesses(), 100, PassEstimate(1, 1))
             truth = [int(self.random.random() < right) for _ in range(len(draft.ids) + 1)]
             accepted = len([*itertools.takewhile(bool, truth[:-1])])
             seconds = (1 + row_cost * len(draft.ids)) * self.random.uniform(0.9, 1.1)
             self.now += seconds
-            self.pace.note_pass(1 + len(draft.ids), seconds)
-            self.pace.note_tokens(draft, truth[: accepted + 1])
+            self.lengths.note_pass(1 + len(draft.ids), seconds)
+            self.lengths.note_tokens(draft, truth[: accepted + 1])
             tokens, drafted = tokens + accepted + 1, drafted + len(draft.ids)
         return tokens / (self.now - started), drafted / passes
 

@@ -103,23 +103,23 @@ def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
 def test_a_chunks_memory_follows_what_is_free_now_and_is_given_back(home, machine, tiny_k3):
     machine(8 * 10**9)
     with load(tiny_k3, backend="native") as model:
-        allowance = model._engine.allowance
-        allowance.footprint = memory_plan.Footprint(state=0, per_position=0, per_row=10**7)
+        plan = model._engine.memory_plan
+        plan.footprint = memory_plan.Footprint(state=0, per_position=0, per_row=10**7)
         before = ask_daemon(home).memory_budget
         reply = model.complete([1] * 150, max_new=1)
         assert ask_daemon(home).memory_budget < before - 10**9
         reply.finish()
         assert ask_daemon(home).memory_budget >= before
         machine(10**9)
-        assert allowance.chunk_rows(150, 150, most_rows=4096) == 25
+        assert plan.chunk_rows(150, 150, most_rows=4096) == 25
 
 
 def test_memory_that_is_promised_to_one_client_is_not_promised_again(home, machine, tiny_k3):
     machine(4 * 10**9)
     with ExpertStore.connect(tiny_k3) as first, ExpertStore.connect(tiny_k3) as second:
-        first._session.reserve(1, growth=3 * 10**9)
+        first._store.reserve(1, growth=3 * 10**9)
         with pytest.raises(DeltafinError, match=r"needs 3 GB more memory, and 1.8 GB is free"):
-            second._session.reserve(1, growth=3 * 10**9)
+            second._store.reserve(1, growth=3 * 10**9)
 
 
 def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypatch):
@@ -128,7 +128,7 @@ def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypa
     monkeypatch.setattr(memory_plan, "LEAST_WORKING", 0)
     notes = Notes()
     with load(tiny_granite, backend="native", observer=notes) as model:
-        before = model._engine.allowance.size
+        before = model._engine.memory_plan.size
         model.complete([7] * 3, max_new=300).finish()
-        assert model._engine.allowance.size > before
+        assert model._engine.memory_plan.size > before
     assert "tokens of context" in notes.informed[-1]

@@ -88,7 +88,7 @@ def test_sequences_in_one_pass_get_the_logits_and_routes_that_they_get_alone(eng
 
 
 def test_each_scored_row_has_the_logits_of_stock_decoding(engine):
-    ids, logits = stock_greedy(engine.session.origin.name, PROMPTS[0], 4)
+    ids, logits = stock_greedy(engine.store.origin.name, PROMPTS[0], 4)
     step = through(engine, PROMPTS[0] + ids[:-1], scored=4)
     np.testing.assert_allclose(step.logits, logits, atol=1e-3)
 
@@ -112,10 +112,10 @@ def test_a_rejection_leaves_the_state_of_a_pass_over_the_accepted_rows(engine, a
     before = bits(state)
     expected = contents(through(engine, rows[:accepted], state).state_after(accepted))
     step = through(engine, rows, state, scored=5)
-    delivered = engine.session.delivered.copy()
+    delivered = engine.store.delivered.copy()
     with engine.on_device():
         assert_same(engine, contents(step.state_after(accepted)), expected)
-    assert engine.session.delivered == delivered
+    assert engine.store.delivered == delivered
     assert bits(state) == before
 
 

@@ -82,7 +82,7 @@ def test_a_config_as_transformers_5_saves_it_runs_the_same(home, tiny_granite, t
     (folder / "config.json").write_text(json.dumps(config))
     with load(folder, backend="native") as model:
         assert trace(model, PROMPT, 6).ids == stock_greedy(tiny_granite, PROMPT, 6)[0]
-        assert model._engine.allowance.footprint.per_score == 0
+        assert model._engine.memory_plan.footprint.per_score == 0
 
 
 MISMATCHES = [

@@ -65,9 +65,9 @@ def test_a_prompt_in_any_chunks_gives_stock_logits(model, expected):
 
 
 def test_rejected_drafts_change_no_id(model, expected, monkeypatch):
-    means = model._scheduler.means
-    monkeypatch.setattr(means, "drafter", knowing(PROMPT + expected[0], lambda at: at % 3 == 0))
-    monkeypatch.setattr(means, "pace", Eager())
+    shared = model._scheduler.shared
+    monkeypatch.setattr(shared, "drafter", knowing(PROMPT + expected[0], lambda at: at % 3 == 0))
+    monkeypatch.setattr(shared, "lengths", Eager())
     reply = model.complete(PROMPT, max_new=7).finish()
     assert reply.output_ids == expected[0]
     assert 0 < reply.stats.accepted < reply.stats.drafted
@@ -87,13 +87,13 @@ def test_sequences_at_different_positions_share_a_pass(model, expected):
 
 
 def test_state_from_the_disk_continues_a_sequence(model, expected, tmp_path, monkeypatch):
-    means, session, ids = model._scheduler.means, model._engine.session, expected[0]
-    settings = dataclasses.replace(session.settings, home=Home(tmp_path), saved_state=None)
-    monkeypatch.setattr(session, "settings", settings)
+    shared, store, ids = model._scheduler.shared, model._engine.store, expected[0]
+    settings = dataclasses.replace(store.settings, home=Home(tmp_path), saved_state=None)
+    monkeypatch.setattr(store, "settings", settings)
     for done in (0, 4):
-        monkeypatch.setattr(means, "saved", open_saved(model._engine, None))
+        monkeypatch.setattr(shared, "saved", open_saved(model._engine, None))
         reply = model.complete(PROMPT + ids[:done], max_new=3).finish()
-        means.saved.close()
+        shared.saved.close()
         assert reply.output_ids == ids[done : done + 3]
     assert reply.stats.cached_tokens >= len(PROMPT)
 

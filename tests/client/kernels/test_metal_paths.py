@@ -61,7 +61,7 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
         got = trace(model, PROMPT, 5)
         # mlx-lm's cached products were in use, and so must not have come from a slot.
         assert not model._engine.network.stock.training
-        assert model._engine.session._leases.writable == (mode is Adoption.WRITABLE)
+        assert model._engine.store._leases.writable == (mode is Adoption.WRITABLE)
     assert "with Metal" in notes.said("Back end")
     assert got.ids == ids
     np.testing.assert_allclose(got.logits, logits, atol=1e-3)
@@ -102,10 +102,10 @@ def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_gr
 def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
     metal()
     with load(tiny_k3) as model:
-        client = model._engine.session._reserve.state
+        client = model._engine.store._reserve.state
     metal(working_set=client + slots(tiny_k3, 10))
     with load(tiny_k3) as model:
-        assert model._engine.allowance.plan.cache == slots(tiny_k3, 10)
+        assert model._engine.memory_plan.plan.cache == slots(tiny_k3, 10)
     metal(working_set=client)
     with pytest.raises(DeltafinError, match="the GPU can use"):
         load(tiny_k3)

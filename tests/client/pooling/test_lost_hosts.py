@@ -208,11 +208,11 @@ def test_a_host_with_another_revision_is_refused(hosts, hub, tiny_granite, tmp_p
 
 def test_copies_of_a_folder_match_and_a_fine_tune_does_not(home, tiny_granite, tmp_path):
     def of(folder):
-        session = StoreClient(load_settings(), Origin(str(folder)), Observer())
+        store = StoreClient(load_settings(), Origin(str(folder)), Observer())
         try:
-            return fingerprint(session)
+            return fingerprint(store)
         finally:
-            session.close()
+            store.close()
 
     copy = shutil.copytree(tiny_granite, tmp_path / "copy", copy_function=shutil.copyfile)
     assert of(tiny_granite) == of(copy) != of(make_granite(tmp_path / "tuned", seed=1))

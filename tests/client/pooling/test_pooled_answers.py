@@ -154,10 +154,10 @@ def test_a_streaming_host_fetches_pins_and_guesses_nothing_of_anothers(hosts, hu
     pool.run(*command("deltafin", "complete", "Hello there", *arguments))
     for number, home in enumerate(pool.homes):
         share = HostShare(number + 1, 2)
-        session = StoreClient(load_settings(home=home.root), Origin(REPO), Observer(), share)
-        with contextlib.closing(session):
-            assert session.reserve(2).pinned == catalog.sizes[spine] @ session.owned[spine]
-        own = np.flatnonzero(session.owned)
+        store = StoreClient(load_settings(home=home.root), Origin(REPO), Observer(), share)
+        with contextlib.closing(store):
+            assert store.reserve(2).pinned == catalog.sizes[spine] @ store.owned[spine]
+        own = np.flatnonzero(store.owned)
         assert census(home)[0].experts_local
         assert set(unit_files(home.root)) <= {catalog.key(unit) for unit in own}
 

@@ -30,13 +30,13 @@ def restart(tmp_path, monkeypatch):
     home = Home(tmp_path)
 
     def start(model, cap=None):
-        means, session = model._scheduler.means, model._engine.session
-        if means.saved:
-            means.saved.close()
+        shared, store = model._scheduler.shared, model._engine.store
+        if shared.saved:
+            shared.saved.close()
         with monkeypatch.context() as patch:
-            settings = dataclasses.replace(session.settings, home=home, saved_state=cap)
-            patch.setattr(session, "settings", settings)
-            means.saved = open_saved(model._engine, means.drafter)
+            settings = dataclasses.replace(store.settings, home=home, saved_state=cap)
+            patch.setattr(store, "settings", settings)
+            shared.saved = open_saved(model._engine, shared.drafter)
         return home.states
 
     return start
@@ -44,11 +44,11 @@ def restart(tmp_path, monkeypatch):
 
 def ask(model, messages, **options):
     """A reply, after checking its ids and log-probabilities against a cold run's."""
-    means, options = model._scheduler.means, {"max_new": 3, "logprobs": 0} | options
+    shared, options = model._scheduler.shared, {"max_new": 3, "logprobs": 0} | options
     warm = model.chat(messages, **options).finish()
-    saved, means.saved = means.saved, None
+    saved, shared.saved = shared.saved, None
     cold = model.chat(messages, **options).finish()
-    means.saved = saved
+    shared.saved = saved
     assert (warm.output_ids, warm.logprobs) == (cold.output_ids, cold.logprobs)
     assert (cold.stats.cached_tokens, warm.stats.passes) == (0, cold.stats.passes)
     return warm
@@ -92,8 +92,8 @@ def test_k3_reuses_the_shared_part_at_each_branch(plain, restart, is_restarted, 
 def test_the_state_after_drafts_goes_on_after_a_restart(plain, restart, fixture, backend):
     model, prompt = plain(fixture, backend), [*range(40, 52)]
     whole = prompt + model.complete(prompt, max_new=9).finish().output_ids
-    means = model._scheduler.means
-    means.drafter, means.pace = knowing(whole, lambda place: place % 3 == 0), Eager()
+    shared = model._scheduler.shared
+    shared.drafter, shared.lengths = knowing(whole, lambda place: place % 3 == 0), Eager()
     restart(model)
     model.complete(prompt, max_new=6).finish()
     restart(model)
@@ -149,7 +149,7 @@ def cached(model, prompt=range(40, 52)):
 def test_state_from_before_a_repair_is_not_used(plain, restart):
     model, seen = plain("tiny_granite"), []
     for mends in (0, 0, 1, 1):
-        Install(model._engine.session.folder).change(mends=mends)
+        Install(model._engine.store.folder).change(mends=mends)
         restart(model)
         seen.append(cached(model))
     assert seen == [0, 11, 0, 11]
@@ -163,7 +163,7 @@ def test_a_small_model_does_not_push_out_a_large_ones_state(plain, restart, monk
     for first in range(20):
         cached(small, range(first, first + 12))
     restart(small)
-    own = folder.glob(f"{small._engine.session.folder.name}-*")
+    own = folder.glob(f"{small._engine.store.folder.name}-*")
     assert 15_000 < sum(path.stat().st_size for path in own) <= 30_000
     assert cached(large) == 11
 

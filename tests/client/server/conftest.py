@@ -43,7 +43,7 @@ def ids_of():
     def ids(server, script):
         engine = server.engine
         if engine.chat.thinks:
-            markup = Markup(engine.session.folder, engine.tokenizer)
+            markup = Markup(engine.store.folder, engine.tokenizer)
             signs = {"⟨": markup.open, "⟨/": markup.close, "⟩": markup.sep}
         else:
             signs = {"§": engine.tokenizer.controls["<|tool_call|>"]}

@@ -93,7 +93,7 @@ def one_round(server, library, home, rng, most_tokens):
 
 def settled(server):
     """MLX's memory and the process's, once all that was parked has grown old."""
-    wait_until(lambda: not server.scheduler._jobs)
+    wait_until(lambda: not server.scheduler._generations)
     assert not any(figure for name, figure in server.health().items() if name != "status")
     gc.collect()
     return mx.get_active_memory(), psutil.Process().memory_info().rss

@@ -39,10 +39,10 @@ def asking(server, path=TEXT, **body):
 @pytest.fixture
 def limit(k3, monkeypatch):
     """Changes the shared server's limits, and starts with nothing parked."""
-    desk, limits = k3.server.desk, k3.server.desk._limits
+    tracker, limits = k3.server.tracker, k3.server.tracker._limits
 
     def change(**changes):
-        monkeypatch.setattr(desk, "_limits", replace(limits, **changes))
+        monkeypatch.setattr(tracker, "_limits", replace(limits, **changes))
 
     change(parked_s=0)
     wait_until(lambda: not k3.health()["parked"])
@@ -69,9 +69,9 @@ def interrupt(k3, monkeypatch):
                 assert reached.wait(30)
             wait_until(lambda: not k3.health()["running"])
             left.set()
-        ticket = next(reversed(k3.server.desk._kept))
-        wait_until(lambda: len(ticket.answers[0].output_ids) > 3)
-        return ticket
+        tracked = next(reversed(k3.server.tracker._kept))
+        wait_until(lambda: len(tracked.answers[0].output_ids) > 3)
+        return tracked
 
     return run
 
@@ -132,13 +132,13 @@ def test_a_finished_greedy_request_is_answered_again_without_a_pass(k3):
 def test_a_request_resumes_where_it_was_left(options, cap, k3, library, limit, interrupt):
     limit(parked_memory=cap)
     prompt = f"Resume {cap} {options}"
-    ticket = interrupt(prompt=prompt, max_tokens=10, **options)
-    begun = ticket.answers[0]
+    tracked = interrupt(prompt=prompt, max_tokens=10, **options)
+    begun = tracked.answers[0]
     assert k3.health()["parked"] == (cap is None)
     right = library.complete(prompt, max_new=10, seed=begun.seed, **options).finish()
     assert len(begun.output_ids) < 10
     (choice,) = k3.ask(TEXT, prompt=prompt, max_tokens=10, **options)["choices"]
-    (answer,) = ticket.answers
+    (answer,) = tracked.answers
     assert (choice["text"], answer.output_ids) == (right.text, right.output_ids)
     assert (answer is begun) == (cap is None)
     if "logprobs" in options:
@@ -158,10 +158,10 @@ def test_the_longest_parked_gives_way_to_the_cap(k3, limit, interrupt):
 def test_parked_work_gives_way_to_a_request_that_lacks_memory(k3, limit, interrupt, monkeypatch):
     parked, admit = interrupt(prompt="In the way", max_tokens=10), Generation.admit
 
-    def admit_alone(job, others):
+    def admit_alone(generation, others):
         if parked.claim:
             raise BudgetError("There is no room.")
-        admit(job, others)
+        admit(generation, others)
 
     monkeypatch.setattr(Generation, "admit", admit_alone)
     assert k3.ask(TEXT, prompt="Large", max_tokens=2)["usage"]["completion_tokens"] == 2
@@ -261,14 +261,16 @@ def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(
                 tries += 1
                 wait_until(lambda: not server.health()["running"])
                 with server.held():  # Which waits until the work has stopped.
-                    ticket = next(reversed(server.server.desk._kept))
-                    layers += [job.step.layer for job in ticket.live if job.step]
-                if ticket.is_done:
+                    tracked = next(reversed(server.server.tracker._kept))
+                    layers += [
+                        generation.step.layer for generation in tracked.live if generation.step
+                    ]
+                if tracked.is_done:
                     break
             (choice,) = server.ask(TEXT, prompt=prompt, max_tokens=1)["choices"]
             broken = reads() - before
     print(f"{tries} tries, stopping at {layers}; {broken} reads against {unbroken}")
-    assert (ticket.answers[0].output_ids, choice["text"]) == (right.output_ids, right.text)
+    assert (tracked.answers[0].output_ids, choice["text"]) == (right.output_ids, right.text)
     assert tries >= 3 and len(set(layers)) >= 3 and layers == sorted(layers)
     assert broken <= 1.25 * unbroken
 

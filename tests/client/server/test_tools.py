@@ -70,7 +70,7 @@ def test_calls_come_streamed_or_not_and_their_results_go_back(server, family, sc
     messages.append(choice.message)
     messages += [{"role": "tool", "tool_call_id": c.id, "content": "Sunny"} for c in calls]
     create.create(model="", messages=messages, tools=[tool()], max_tokens=1)
-    prompt = next(reversed(server.server.desk._kept)).answers[0].prompt_ids
+    prompt = next(reversed(server.server.tracker._kept)).answers[0].prompt_ids
     assert server.server.worker.served.text_of(prompt).count("Sunny") == 2
     one = server.ask(CHAT, messages=user("Call"), tools=[tool()], parallel_tool_calls=False)
     assert len(one["choices"][0]["message"]["tool_calls"]) == 1
@@ -189,7 +189,7 @@ def test_a_grammar_fits_k3s_real_vocabulary(shared, ids_of):
     tokenizer = load_tokenizer(folder)
     engine = SimpleNamespace(
         tokenizer=tokenizer,
-        session=SimpleNamespace(folder=folder),
+        store=SimpleNamespace(folder=folder),
         stop_ids=_stop_ids(folder, {}),
         chat=K3Chat(folder, tokenizer),
     )

@@ -142,7 +142,7 @@ def test_a_lease_in_use_survives_a_daemon_that_only_seems_gone(home, tiny_k3, te
         address = home.address.read_bytes()
         home.address.unlink()
         try:
-            wait_until(lambda: store._session._link is None)
+            wait_until(lambda: store._store._link is None)
         finally:
             home.address.write_bytes(address)
         with ExpertStore.connect(tiny_k3) as other:
@@ -153,13 +153,13 @@ def test_a_lease_in_use_survives_a_daemon_that_only_seems_gone(home, tiny_k3, te
 def test_a_dead_daemons_memory_is_unmapped_before_the_next_one_plans(home, tiny_k3, monkeypatch):
     with ExpertStore.connect(tiny_k3) as store:
         list(store.stream(1, range(8)))
-        session, mapped_then = store._session, []
-        mapped = weakref.ref(next(iter(session._leases._segments.values())).bytes)
-        reconnect = session._reconnect
+        client, mapped_then = store._store, []
+        mapped = weakref.ref(next(iter(client._leases._segments.values())).bytes)
+        reconnect = client._reconnect
         monkeypatch.setattr(
-            session, "_reconnect", lambda: (mapped_then.append(mapped()), reconnect())
+            client, "_reconnect", lambda: (mapped_then.append(mapped()), reconnect())
         )
-        with session._lock:
+        with client._lock:
             stop_daemon(home)
             with store.experts(2, [0]):
                 assert mapped_then == [None]
@@ -180,7 +180,7 @@ def test_a_model_whose_drive_hangs_does_not_hold_up_another(home, tiny_k3, tiny_
     with ExpertStore.connect(folder) as stuck:
         (folder / "model.safetensors").unlink()
         os.mkfifo(folder / "model.safetensors")
-        stuck._session.announce(stuck._units[0], Urgency.SOON)
+        stuck._store.announce(stuck._units[0], Urgency.SOON)
         wait_until(lambda: ask_daemon(home).reads == 8)
         with ExpertStore.connect(tiny_k3) as other:
             assert len(list(other.stream(1, range(8)))) == 8

@@ -61,7 +61,7 @@ def card(home, monkeypatch):
 
 def held(model):
     """The bytes of the arrays that are kept on the GPU."""
-    copies = model._engine.weights.lender.keep.copies.values()
+    copies = model._engine.weights.access.keep.copies.values()
     return sum(array.nbytes for copy in copies for array in copy.slot.wrapped.values())
 
 
@@ -83,11 +83,11 @@ def test_what_is_kept_stays_within_the_setting_and_changes_no_bit(card, request,
 def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
     notes = Notes()
     with card(tiny_k3, memory=slots(tiny_k3, 12), observer=notes) as model:
-        first, session, asked = trace(model, PROMPT, 3), model._engine.session, set()
-        want = session._leases.want
-        monkeypatch.setattr(session._leases, "want", lambda u, how: (asked.update(u), want(u, how)))
+        first, store, asked = trace(model, PROMPT, 3), model._engine.store, set()
+        want = store._leases.want
+        monkeypatch.setattr(store._leases, "want", lambda u, how: (asked.update(u), want(u, how)))
         np.testing.assert_array_equal(trace(model, PROMPT, 3).logits, first.logits)
-        assert {session.catalog.kinds[unit] for unit in asked} == {Kind.LOOKUP}
+        assert {store.catalog.kinds[unit] for unit in asked} == {Kind.LOOKUP}
     assert notes.said("Memory").endswith("free) holds all of the spine and all of the experts.")
     assert not notes.warned
 
@@ -95,8 +95,8 @@ def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
 def test_few_copies_are_alive_at_once_even_if_the_host_holds_every_expert(card, tmp_path):
     folder = make_granite(tmp_path / "many", num_local_experts=64, num_experts_per_tok=48)
     with card(folder, "off") as model:
-        first, lender, alive = trace(model, PROMPT, 1), model._engine.weights.lender, []
-        copy, counts = lender._copy, []
+        first, access, alive = trace(model, PROMPT, 1), model._engine.weights.access, []
+        copy, counts = access._copy, []
 
         def counting(lease):
             made = copy(lease)
@@ -104,7 +104,7 @@ def test_few_copies_are_alive_at_once_even_if_the_host_holds_every_expert(card, 
             counts.append(sum(each() is not None for each in alive))
             return made
 
-        lender._copy = counting
+        access._copy = counting
         np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, first.logits)
     assert MOST_COPIES <= max(counts) <= TRANSFERS
 
@@ -114,19 +114,19 @@ def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
     with card(tiny_granite, "off", memory=slots(tiny_granite, 8)) as model:
         engine = model._engine
         engine.forward(PROMPT, engine.network.make_cache(), Profile())
-        leases, spine = engine.session._leases, engine.session.catalog.of_kind(Kind.MATRIX)
-        with engine.session._lock:
+        leases, spine = engine.store._leases, engine.store.catalog.of_kind(Kind.MATRIX)
+        with engine.store._lock:
             assert {*leases._wanted, *leases.held} >= set(spine[:-1].tolist())
             assert not any(lease.users for lease in leases.held.values())
 
 
 def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card, home, tiny_k3):
     with card(tiny_k3, memory=slots(tiny_k3, 12)) as model:
-        engine, lender = model._engine, model._engine.weights.lender
-        expected, upload = trace(model, PROMPT, 1).logits, lender._upload
+        engine, access = model._engine, model._engine.weights.access
+        expected, upload = trace(model, PROMPT, 1).logits, access._upload
         for at in (0, 7, 30, 61):
-            lender.keep.resize(0)
-            lender.keep.resize(GIB)
+            access.keep.resize(0)
+            access.keep.resize(GIB)
             calls, step = itertools.count(), SequenceStep(PROMPT, engine.network.make_cache())
 
             def failing(view, slot, at=at, calls=calls):
@@ -137,7 +137,7 @@ def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card
                     os.kill(find_daemon(home).pid, signal.SIGKILL)
                 return upload(view, slot)
 
-            lender._upload = failing
+            access._upload = failing
             with pytest.raises(KeyboardInterrupt):
                 engine.run([step], Profile())
             engine.run([step], Profile())
@@ -147,14 +147,14 @@ def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card
 
 def test_a_prompt_takes_its_room_from_what_is_kept_and_gives_it_back(card, tiny_k3):
     with card(tiny_k3) as model:
-        state = model._engine.session._reserve.state
+        state = model._engine.store._reserve.state
     with card(tiny_k3, free=GIB + state + slots(tiny_k3, 32 + 20)) as model:
         trace(model, PROMPT, 1)
-        allowance, before = model._engine.allowance, held(model)
+        memory_plan, before = model._engine.memory_plan, held(model)
         assert slots(tiny_k3, 10) < before <= slots(tiny_k3, 20)
-        allowance.chunk_rows(4096, 100_000, 4096)
+        memory_plan.chunk_rows(4096, 100_000, 4096)
         assert not held(model)
-        allowance.settle(7)
+        memory_plan.settle(7)
         trace(model, PROMPT, 1)
         assert held(model) == before
     with pytest.raises(DeltafinError, match=r"The GPU has .* free.*--backend native"):

@@ -21,12 +21,12 @@ class World:
 
     def __init__(self, slots, clients=1):
         self.slots, self.made, self.reads_done = slots, [], 0
-        self.pool = LeaseTable(KINDS, LAYER_OF, self)
+        self.table = LeaseTable(KINDS, LAYER_OF, self)
         self.reads, self.begun, self.contents, self.held = [], set(), {}, []
         self.holders = [Holder(reserve=2) for _ in range(clients)]
         self.views = {holder: {} for holder in self.holders}
-        self.pool.holders += self.holders
-        self.pool.resize(slots)
+        self.table.holders += self.holders
+        self.table.resize(slots)
         self.segments = iter(range(10**6))
 
     def grow(self):
@@ -49,20 +49,20 @@ class World:
         pass
 
     def hang(self, entry):
-        """The pool is told of one slot fewer, and the world can make another."""
+        """The lease table is told of one slot fewer, and the world can make another."""
         self.reads.remove(entry)
         self.held.append(entry.slot)
-        self.pool.hung(entry)
+        self.table.hung(entry)
         if entry.slot in self.made:
             self.made.remove(entry.slot)
 
     def come_back(self, slot):
         self.held.remove(slot)
         if len(self.made) == self.slots:
-            self.pool.retire(slot.segment)
-        elif self.pool.slots.hung[slot]:
+            self.table.retire(slot.segment)
+        elif self.table.slots.hung[slot]:
             self.made.append(slot)
-        self.pool.slots.returned(slot)
+        self.table.slots.returned(slot)
 
     def cancel(self, entry):
         if entry not in self.begun:
@@ -73,10 +73,10 @@ class World:
         self.reads.remove(entry)
         self.reads_done += 1
         if fails:
-            self.pool.failed(entry, "It failed.")
+            self.table.failed(entry, "It failed.")
         else:
             self.contents[entry.slot] = entry.unit
-            self.pool.loaded(entry, [0], "drive")
+            self.table.loaded(entry, [0], "drive")
 
     def listen(self, holder):
         for unit, grant in holder.grants.items():
@@ -89,15 +89,15 @@ class World:
     def release(self, holder, units):
         for unit in units:
             self.views[holder].pop(unit, None)
-        self.pool.release(holder, units)
+        self.table.release(holder, units)
 
     def use(self, holder, units):
         """As a client does, to the end. It fails if the client would wait for ever."""
-        self.pool.used(units)
+        self.table.used(units)
         waiting = set(units) - set(self.views[holder])
-        self.pool.want(holder, [unit for unit in units if unit in waiting], 1, Urgency.NOW)
+        self.table.want(holder, [unit for unit in units if unit in waiting], 1, Urgency.NOW)
         while waiting:
-            self.pool.serve()
+            self.table.serve()
             for entry in list(self.reads):
                 self.finish(entry)
             granted, recalled = self.listen(holder), list(holder.recalls)
@@ -107,13 +107,13 @@ class World:
 
 
 def _step(world, rng):
-    pool, holder = world.pool, rng.choice(world.holders)
+    table, holder = world.table, rng.choice(world.holders)
     units = rng.sample(range(len(KINDS)), rng.randint(1, 10))
     match rng.randrange(12):
         case 0 | 1:
-            pool.want(holder, units, 1, rng.choice(list(Urgency)))
+            table.want(holder, units, 1, rng.choice(list(Urgency)))
         case 2:
-            pool.hurry(holder, units)
+            table.hurry(holder, units)
         case 3:
             world.release(holder, units + list(holder.recalls))
         case 4 | 5 if world.reads:
@@ -123,21 +123,21 @@ def _step(world, rng):
         case 7:
             world.listen(holder)
         case 8 if world.made and rng.random() < 0.2:
-            pool.retire(world.made.pop(rng.randrange(len(world.made))).segment)
+            table.retire(world.made.pop(rng.randrange(len(world.made))).segment)
         case 9:
             holder.awaited.clear()
             for unit in (unit for unit in units if unit >= SPINE):
                 if rng.random() < 0.8:
-                    pool.guess(holder, unit)
-                elif unit not in pool.entries:
-                    before = set(pool.entries)
-                    pool.refill(holder, unit)
-                    assert before <= set(pool.entries), "A refill evicts nothing."
+                    table.guess(holder, unit)
+                elif unit not in table.entries:
+                    before = set(table.entries)
+                    table.refill(holder, unit)
+                    assert before <= set(table.entries), "A refill evicts nothing."
         case 10 if world.reads and rng.random() < 0.3:
             world.hang(rng.choice(world.reads))
         case 11 if world.held and rng.random() < 0.2:
             world.come_back(rng.choice(world.held))
-    pool.serve()
+    table.serve()
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -146,7 +146,7 @@ def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
     world = World(slots=rng.choice([6, 7, 10, 20, 40, 120]), clients=3)
     for _ in range(600):
         _step(world, rng)
-        assert world.pool.tally.extra <= world.pool.terms.extra
+        assert world.table.tally.extra <= world.table.terms.extra
     # The other two now answer nothing, whatever they hold or want.
     active, *stopped = world.holders
     world.release(active, range(len(KINDS)))
@@ -159,16 +159,16 @@ def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
     for holder in (active, *stopped):
         world.listen(holder)
         world.views[holder].clear()
-        world.pool.leave(holder)
-    assert vars(world.pool.tally) == {"extra": 0, "kept": 0, "settled": 0}
-    assert sum(world.pool.slots.occupied.values()) == len(world.pool.entries)
+        world.table.leave(holder)
+    assert vars(world.table.tally) == {"extra": 0, "kept": 0, "settled": 0}
+    assert sum(world.table.slots.occupied.values()) == len(world.table.entries)
 
 
 def test_clients_that_want_the_same_unit_share_one_read():
     world = World(slots=20, clients=2)
     for holder in world.holders:
-        world.pool.want(holder, [SPINE], 1, Urgency.NOW)
-    world.pool.serve()
+        world.table.want(holder, [SPINE], 1, Urgency.NOW)
+    world.table.serve()
     (entry,) = world.reads
     world.finish(entry)
     assert [world.listen(holder)[SPINE].tier for holder in world.holders] == ["drive", "drive"]
@@ -179,10 +179,10 @@ def test_guesses_that_never_end_leave_the_reserve_alone():
     (holder,) = world.holders
     for unit in range(SPINE + 2, len(KINDS)):
         holder.awaited.clear()
-        world.pool.guess(holder, unit)
-    assert len(world.reads) == world.pool.terms.extra
-    world.pool.want(holder, [SPINE, SPINE + 1], 1, Urgency.NOW)
-    world.pool.serve()
+        world.table.guess(holder, unit)
+    assert len(world.reads) == world.table.terms.extra
+    world.table.want(holder, [SPINE, SPINE + 1], 1, Urgency.NOW)
+    world.table.serve()
     assert list(holder.leases) == [SPINE, SPINE + 1]
 
 
@@ -190,12 +190,12 @@ def test_guesses_that_never_end_leave_the_reserve_alone():
 def test_a_guess_that_is_wanted_is_read_once_and_counts_where_it_was_read(is_early):
     world = World(slots=40)
     (holder,) = world.holders
-    world.pool.guess(holder, SPINE)
+    world.table.guess(holder, SPINE)
     if is_early:
         world.finish(*world.reads)
     for tier in ("drive", "memory"):
-        world.pool.want(holder, [SPINE], 1, Urgency.NOW)
-        world.pool.serve()
+        world.table.want(holder, [SPINE], 1, Urgency.NOW)
+        world.table.serve()
         for entry in list(world.reads):
             world.finish(entry)
         assert world.listen(holder)[SPINE].tier == tier
@@ -208,11 +208,11 @@ def test_a_client_does_not_hear_of_a(fault):
     world = World(slots=40)
     (holder,) = world.holders
     if fault == "failed guess":
-        world.pool.guess(holder, SPINE)
-    world.pool.want(holder, [SPINE], 7, Urgency.NOW)
-    world.pool.serve()
+        world.table.guess(holder, SPINE)
+    world.table.want(holder, [SPINE], 7, Urgency.NOW)
+    world.table.serve()
     world.hang(*world.reads) if fault == "hung read" else world.finish(*world.reads, fails=True)
-    world.pool.serve()
+    world.table.serve()
     world.finish(*world.reads)
     assert (world.listen(holder)[SPINE].ticket, holder.failures) == (7, {})
 
@@ -220,13 +220,13 @@ def test_a_client_does_not_hear_of_a(fault):
 def test_a_guess_stays_while_it_is_awaited_and_is_the_first_to_go_after():
     world = World(slots=20)
     (holder,) = world.holders
-    world.pool.guess(holder, SPINE)
+    world.table.guess(holder, SPINE)
     for unit in range(SPINE + 1, len(KINDS)):
         world.use(holder, [unit])
-    assert SPINE in world.pool.entries
+    assert SPINE in world.table.entries
     holder.awaited.clear()
-    world.use(holder, [next(u for u in range(SPINE, len(KINDS)) if u not in world.pool.entries)])
-    assert SPINE not in world.pool.entries
+    world.use(holder, [next(u for u in range(SPINE, len(KINDS)) if u not in world.table.entries)])
+    assert SPINE not in world.table.entries
 
 
 def test_a_read_that_fails_through_one_hub_is_tried_through_the_next():
@@ -234,11 +234,11 @@ def test_a_read_that_fails_through_one_hub_is_tried_through_the_next():
     first, alike, other = world.holders
     other.hub = Hub("https://mirror.example")
     for holder in (first, alike, other):
-        world.pool.want(holder, [SPINE], 1, Urgency.NOW)
-        world.pool.serve()
+        world.table.want(holder, [SPINE], 1, Urgency.NOW)
+        world.table.serve()
     world.finish(*world.reads, fails=True)
     assert [list(holder.failures) for holder in (first, alike, other)] == [[SPINE], [SPINE], []]
-    world.pool.serve()
+    world.table.serve()
     world.finish(*world.reads)
     assert list(world.listen(other)) == [SPINE]
 
@@ -247,8 +247,8 @@ def test_a_client_that_lost_a_grant_is_told_again():
     world = World(slots=20)
     (holder,) = world.holders
     for ticket in (1, 2):
-        world.pool.want(holder, [SPINE], ticket, Urgency.NOW)
-        world.pool.serve()
+        world.table.want(holder, [SPINE], ticket, Urgency.NOW)
+        world.table.serve()
         for entry in list(world.reads):
             world.finish(entry)
         assert world.listen(holder)[SPINE].ticket == ticket

@@ -51,13 +51,13 @@ def test_nothing_is_looked_ahead_to_once_all_is_in_memory(home, tiny_granite, mo
         model.complete(PROMPT, max_new=8).finish()
         model.complete(PROMPT, max_new=8).finish()
         monkeypatch.setattr(routers, "_look_ahead", None)
-        monkeypatch.setattr(model._engine.session, "step", None)
+        monkeypatch.setattr(model._engine.store, "step", None)
         assert len(model.complete(PROMPT, max_new=8).finish().output_ids) == 8
 
 
 def _teach(store, walks):
     ids = np.array(walks, np.uint16).repeat(50, axis=0)[..., None]
-    store._session.report(Routes(store.layers, ids, np.ones(ids.shape)))
+    store._store.report(Routes(store.layers, ids, np.ones(ids.shape)))
 
 
 @pytest.mark.parametrize("tier", ["drive", "remote"])

@@ -14,17 +14,17 @@ from deltafin.warmer.heat import Heat
 from support.running import catalog_of, wait_until
 
 
-def _saved_heat(session):
-    return Heat(session.catalog, session.folder).values
+def _saved_heat(store):
+    return Heat(store.catalog, store.folder).values
 
 
 def test_each_token_heats_its_experts_and_the_last_client_saves_them(home, tiny_k3, monkeypatch):
     monkeypatch.setenv("DELTAFIN_DRAFT", "off")
     with load(tiny_k3) as model:
         model.complete([1, 2, 3, 4, 5], max_new=4).finish()
-        session = model._engine.session
-    wait_until(lambda: _saved_heat(session).any())
-    heat = _saved_heat(session)
+        store = model._engine.store
+    wait_until(lambda: _saved_heat(store).any())
+    heat = _saved_heat(store)
     assert heat.sum(axis=1) == pytest.approx([8 * 2] * len(heat), rel=0.01)
 
 
@@ -34,11 +34,11 @@ def test_a_stores_wants_are_heat_a_rejected_draft_is_not_and_a_stop_saves(home, 
             list(store.stream(store.layers[1], [7]))
             ids = np.array([[[1, 2]], [[3, 4]]]).repeat(len(store.layers), axis=1)
             routes = Routes(store.layers, ids, np.ones(ids.shape))
-            store._session.report(routes, [0, 0], [5, 6], kept=[True, False])
+            store._store.report(routes, [0, 0], [5, 6], kept=[True, False])
         stop_daemon(home)
     expected = np.zeros((len(store.layers), 8))
     expected[:, [1, 2]] = expected[1, 7] = 1
-    assert _saved_heat(stays._session) == pytest.approx(expected, rel=0.01)
+    assert _saved_heat(stays._store) == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_a_bad_copy_is_healed_from_the_other_drive(store, hub, volume, monkeypat
         damage(*paths)
         store.warnings.clear()
         for drive in store.opener.drives.all:
-            drive.pace = throughput.Throughput(1e9)
+            drive.throughput = throughput.Throughput(1e9)
         assert store.read(units, model) == {"drive": 2}
         assert paths[0].name in store.warnings[0], name
         assert contents(store.home.drive) == good, name

@@ -98,7 +98,7 @@ def test_a_name_that_is_slow_to_be_found_does_not_hold_up_the_daemon(home, monke
         listening.tick(math.inf)
     assert "Cannot listen at tcp://studio.local:0 (Not known)" in listening.report().problem
     is_found.set()
-    wait_until(lambda: listening.tick(math.inf) or listening.lender)
+    wait_until(lambda: listening.tick(math.inf) or listening.server)
     listening.close()
     assert [asker is threading.current_thread() for asker in askers] == [True, False]
 

@@ -128,7 +128,7 @@ def test_neither_an_absent_unit_nor_a_damaged_one_is_downloaded(home, hub, tiny_
     hub.publish("test/k3", tiny_k3)
     with Host(tmp_path / "host") as host:
         with ExpertStore.connect("test/k3", home=host.home.root) as store:
-            layer, catalog = store.layers[0], store._session.catalog
+            layer, catalog = store.layers[0], store._store.catalog
             assert len(list(store.stream(layer, [0, 1]))) == 2
         good, damaged = catalog.expert_ranges[layer][:2]
         host.kill()
@@ -174,10 +174,10 @@ def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
         def is_stalled():
             """Once the buffers of both ends are full, its requests stay under way."""
             nonlocal asked
-            (guest,) = host.report().clients
-            assert guest.under_way <= server.CREDIT
-            if asked - guest.units_sent > 20:
-                return guest.under_way == server.CREDIT and guest.idle_s > 0.3
+            (peer,) = host.report().clients
+            assert peer.under_way <= server.CREDIT
+            if asked - peer.units_sent > 20:
+                return peer.under_way == server.CREDIT and peer.idle_s > 0.3
             with contextlib.suppress(zmq.Again):  # It was cut.
                 for unit in range(count - 40, count):
                     request = protocol.encode(RELEASE, FetchUnit(loan, unit))
@@ -221,11 +221,11 @@ def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
 
 
 def test_a_local_client_that_never_reads_has_a_bounded_outbox_with_the_latest_of_each_kind():
-    session = ClientConnection(b"", None, "")
-    session.tell(protocol.Done())
+    store = ClientConnection(b"", None, "")
+    store.tell(protocol.Done())
     for number in range(1000):
-        session.tell(protocol.Plan(number, 0, 0, None, 0, 0, 0))
-        session.tell(protocol.Opening(number, 1000))
-    assert len(session.outbox) == MOST_REPLIES
-    assert session.outbox[0] == protocol.Done()
-    assert (session.outbox[-2].cache, session.outbox[-1].done) == (999, 999)
+        store.tell(protocol.Plan(number, 0, 0, None, 0, 0, 0))
+        store.tell(protocol.Opening(number, 1000))
+    assert len(store.outbox) == MOST_REPLIES
+    assert store.outbox[0] == protocol.Done()
+    assert (store.outbox[-2].cache, store.outbox[-1].done) == (999, 999)

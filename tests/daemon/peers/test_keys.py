@@ -38,9 +38,9 @@ def test_one_command_on_each_side_lets_a_host_in_and_one_shuts_it_out(home, host
 
     with ExpertStore.connect(store=host.address) as store:
         assert len(list(store.stream(store.layers[0], [0]))) == 1
-        (guest,) = [client for client in host.report().clients if client.name == "laptop"]
-        assert (guest.host, guest.models) == ("127.0.0.1", [host.model])
-        assert guest.bytes_sent > 0
+        (peer,) = [client for client in host.report().clients if client.name == "laptop"]
+        assert (peer.host, peer.models) == ("127.0.0.1", [host.model])
+        assert peer.bytes_sent > 0
         deltafind(host.home, "revoke", "laptop")
         with pytest.raises(DeltafinError, match=f"run `deltafind allow {own['key']}"):
             list(store.stream(store.layers[-1], range(8)))

@@ -48,11 +48,11 @@ def test_the_tiny_k3_gives_the_reference_ids_within_its_memory(home, shared, tmp
             assert reply.stats.bytes["remote"] > 0 == reply.stats.bytes["drive"]
             assert ask_daemon(home).memory_used <= memory
             # The spine came once, and stays.
-            session = model._engine.session
-            before = session.delivered["remote"]
-            for _ in session.arrivals(session.catalog.of_kind(Kind.MATRIX).tolist()):
-                assert session.delivered["remote"] == before
-            assert session.delivered["remote"] > session.catalog.total_bytes  # Experts came again.
+            store = model._engine.store
+            before = store.delivered["remote"]
+            for _ in store.arrivals(store.catalog.of_kind(Kind.MATRIX).tolist()):
+                assert store.delivered["remote"] == before
+            assert store.delivered["remote"] > store.catalog.total_bytes  # Experts came again.
 
 
 @pytest.mark.shared
@@ -78,7 +78,7 @@ def test_experts_are_the_checkpoints_and_nothing_travels_in_the_clear(home, host
         with ExpertStore.connect(host.model, store=relay.address) as store:
             layer = store.layers[0]
             got = {number: as_bytes(views) for number, views in store.stream(layer, range(8))}
-            folder = store._session.folder
+            folder = store._store.folder
     assert got == {number: k3_expert(tensors, layer, number) for number in range(8)}
     assert len(relay.seen) > sum(len(data) for expert in got.values() for data in expert.values())
     for clear in (host.model.encode(), b"model_type", max(got[0].values(), key=len)[:32]):

@@ -68,9 +68,9 @@ def bench(hub, tiny_granite, tmp_path, monkeypatch):
     bench.root = bench.drives.own.root
 
     def source():
-        copies = Replicas(bench.drives, MODEL, bench.catalog, Checksums(tmp_path / "checksums"))
+        replicas = Replicas(bench.drives, MODEL, bench.catalog, Checksums(tmp_path / "checksums"))
         heat = np.zeros(len(bench.catalog.of_kind(Kind.EXPERT)), np.float32)
-        return RepoSource(copies, Install(tmp_path), heat, lambda _: bench.repo)
+        return RepoSource(replicas, Install(tmp_path), heat, lambda _: bench.repo)
 
     bench.source = source
     bench.path = lambda unit: UnitFiles(MODEL, bench.catalog).path(bench.root, unit)
@@ -195,8 +195,8 @@ def test_a_folder_that_rots_after_its_first_read_is_noticed(in_place):
 
 def test_a_damaged_ledger_does_not_condemn_good_weights(in_place, tmp_path):
     in_place.load(in_place.source())
-    ledger = tmp_path / "checksums"
-    flip_bit(ledger, ledger.stat().st_size - 12)
+    checksums = tmp_path / "checksums"
+    flip_bit(checksums, checksums.stat().st_size - 12)
     assert in_place.load(in_place.source()).tier == "drive"
 
 

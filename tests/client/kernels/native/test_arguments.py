@@ -133,9 +133,9 @@ def test_impossible_settings_are_refused():
         native.attend(*valid_arguments()["attend"], None, -1)
     with pytest.raises(ValueError, match="sin"):
         native.rotate(zeros(2, 3, 4), zeros(2, 2), zeros(1, 2))
-    job = (zeros(7, 8), None), None, (zeros(8, 3), None), np.arange(1)
+    work = (zeros(7, 8), None), None, (zeros(8, 3), None), np.arange(1)
     with pytest.raises(ValueError, match="pairs of rows"):
-        native.experts(zeros(1, 8), [job], zeros(1, 1, 8), 0, 0)
+        native.experts(zeros(1, 8), [work], zeros(1, 1, 8), 0, 0)
 
 
 def test_no_buffer_stays_borrowed_after_a_call_or_a_refusal():

@@ -52,14 +52,14 @@ def test_glu_passes_on_a_nan(variant, activation):
     assert np.isnan(out).all()
 
 
-def make_jobs(rng, kinds, counts, places, k, hidden, d):
-    jobs, exact = [], []
+def make_works(rng, kinds, counts, places, k, hidden, d):
+    works, exact = [], []
     for positions in np.split(rng.permutation(places), np.cumsum(counts))[:-1]:
         shapes = [(hidden, k), (hidden, k), (d, hidden)]
         made = [make_weight(rng, kind, *shape) for kind, shape in zip(kinds, shapes, strict=True)]
-        jobs.append((*(weight for weight, _ in made), positions))
+        works.append((*(weight for weight, _ in made), positions))
         exact.append([values for _, values in made])
-    return jobs, exact
+    return works, exact
 
 
 @pytest.mark.parametrize(
@@ -72,10 +72,10 @@ def make_jobs(rng, kinds, counts, places, k, hidden, d):
     ],
 )
 def test_experts_match_float64_and_leave_other_rows_alone(variant, rng, kinds, k, hidden, betas):
-    jobs, exact = make_jobs(rng, kinds, [1, 0, 4, 9, 70], 90, k, hidden, 43)
+    works, exact = make_works(rng, kinds, [1, 0, 4, 9, 70], 90, k, hidden, 43)
     x, out, expected = normal(rng, 30, k), blank(30, 3, 43), np.full((90, 43), np.nan)
-    native.experts(x, jobs, out, *betas)
-    for (*_, positions), (gate, up, down) in zip(jobs, exact, strict=True):
+    native.experts(x, works, out, *betas)
+    for (*_, positions), (gate, up, down) in zip(works, exact, strict=True):
         rows = x[positions // 3]
         expected[positions] = reference_glu(rows @ gate.T, rows @ up.T, *betas) @ down.T
     assert_allclose(out.reshape(90, 43), expected, rtol=0, atol=5e-6)
@@ -106,11 +106,11 @@ def test_interleaved_experts_with_biases_match_float64_and_separate_ones(
 
 @pytest.mark.parametrize("kind", ["bf16", "mxfp4", "8/32/f16", "5/32/f32"])
 def test_an_expert_row_has_the_same_bits_alone_as_among_many_jobs(variant, rng, kind):
-    jobs, _ = make_jobs(rng, [kind] * 3, [70, 3, 5] + [1] * 130, 208, 96, 96, 37)
+    works, _ = make_works(rng, [kind] * 3, [70, 3, 5] + [1] * 130, 208, 96, 96, 37)
     x, together, alone = normal(rng, 52, 96), blank(52, 4, 37), blank(52, 4, 37)
-    native.experts(x, jobs, together, 4, 25)
+    native.experts(x, works, together, 4, 25)
     native.set_threads(1)
-    for *weights, positions in jobs:
+    for *weights, positions in works:
         for position in positions[:, None]:
             native.experts(x, [(*weights, position)], alone, 4, 25)
     assert_same_bits(alone, together)
