@@ -25,7 +25,7 @@ SETTINGS: dict[str, Any] = {
     "draft": _value(
         str,
         "auto|off|ngram|MODEL",
-        "What guesses tokens, such as a small model (alias, repo or folder).",
+        "What drafts tokens, such as a small model (alias, repo or folder).",
     ),
     "trace": Annotated[bool, typer.Option("--trace", help="Write the routers' choices to a file.")],
     "trace_path": _value(str, "FILE", "Where that trace goes."),

@@ -129,7 +129,7 @@ class Generation:
                 self.step = SequenceStep(ids[length:end], caches, int(end == len(ids)), marks, taps)
             else:
                 shared.engine.memory_plan.extend(len(ids), others + self._extra)
-                self._draft = draft = self._guess(min(most_rows, self._writer.room) - 1, tally)
+                self._draft = draft = self._next_draft(min(most_rows, self._writer.room) - 1, tally)
                 self.step = SequenceStep(
                     ids[length:] + draft.ids, caches, 1 + len(draft.ids), (), taps
                 )
@@ -224,14 +224,14 @@ class Generation:
         if self._shared.saved and all(history.offset >= length for history in histories):
             self._shared.saved.save(self._writer.ids[:length], [*caches, *histories])
 
-    def _guess(self, most: int, tally: PassEstimate) -> Draft:
+    def _next_draft(self, most: int, tally: PassEstimate) -> Draft:
         engine, draft = self._shared.engine, Draft()
         if self._drafting:
             with self._tolerating(), engine.reading(self._profile):
-                guesses = self._drafting.guesses(self._writer.ids)
+                proposed = self._drafting.draft_tokens(self._writer.ids)
                 known = range(engine.network.vocabulary)
-                guesses = itertools.takewhile(lambda guess: guess.token in known, guesses)
-                draft = self._shared.lengths.draft(guesses, most, tally)
+                proposed = itertools.takewhile(lambda each: each.token in known, proposed)
+                draft = self._shared.lengths.draft(proposed, most, tally)
         return draft
 
     def _accept(self, step: SequenceStep) -> int:

@@ -1,7 +1,7 @@
 """Drafts from a model with another tokenizer. The two models exchange text.
 
 The text may end inside a character, or inside what the draft model would take as one token. And
-a guess is given only once its word is over, since more text could have changed how that is cut.
+a token is given only once its word is over, since more text could have changed how that is cut.
 """
 
 import bisect
@@ -101,9 +101,9 @@ class _Translating:
     def observe(self, residuals: object) -> None:
         pass
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
+    def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         if not self._known and len(seen := self._seen(ids)) > 2:
-            # Not lazily, or the prompt's time would be taken for what every guess costs.
+            # Not lazily, or the prompt's time would be taken for what every draft token costs.
             self._reader.logits(seen[:-2])
         return self._translate(ids)
 

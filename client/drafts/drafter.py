@@ -1,8 +1,8 @@
 """What a source of drafts does. The main model decides, so a drafter can only change the speed.
 
 All calls come on the generating thread, between passes. A drafter is made with the `Engine`, and
-may use `network.embed` and `network.head` there, since `guesses` is read in `Engine.reading`. If
-one raises, its request goes on without drafts.
+may use `network.embed` and `network.head` there, since `draft_tokens` is read in `Engine.reading`.
+If one raises, its request goes on without drafts.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ class Drafting(Protocol):
     def observe(self, residuals: Sequence["mx.array"]) -> None:
         """Takes the next accepted rows: [rows, hidden] after each of the drafter's `taps`."""
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
+    def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         """The tokens that may follow `ids`, each computed only when it is asked for.
 
         `ids` is the prompt and the answer so far, and only ever grows. The main model has yet

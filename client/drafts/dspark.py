@@ -1,4 +1,4 @@
-"""DSpark, K3's own drafter: it reads K3's hidden states, and guesses a block of tokens at once.
+"""DSpark, K3's own drafter: it reads K3's hidden states, and drafts a block of tokens at once.
 
 This follows a description of the model. No run with its real weights has confirmed it.
 """
@@ -160,7 +160,7 @@ class DSpark:
             mx.eval(x)
         return self._norm("final_norm", x)
 
-    def guesses(self, newest: int, histories: Sequence[KVCache]) -> Iterator[DraftToken]:
+    def draft_tokens(self, newest: int, histories: Sequence[KVCache]) -> Iterator[DraftToken]:
         hidden, matrices = self.block(newest, histories), self._matrices
         # All rows at once, since each call reads the main model's whole head.
         logits, token = np.array(self._network.head(hidden[None]))[0], newest
@@ -212,7 +212,7 @@ class _Drafting:
     def observe(self, residuals: Sequence[mx.array]) -> None:
         self._dspark.remember(residuals, self.histories)
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
+    def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         # After ids that were forced, the main model has more than the newest yet to see.
         if self.histories[0].offset == len(ids) - 1:
-            yield from self._dspark.guesses(ids[-1], self.histories)
+            yield from self._dspark.draft_tokens(ids[-1], self.histories)

@@ -1,4 +1,4 @@
-"""How long drafts are: a guess joins a pass only if it should raise the tokens a second.
+"""How long drafts are: a draft token joins a pass only if it should raise the tokens a second.
 
 Costs are in passes of one row. Everything is measured, and nothing here does I/O.
 """
@@ -22,7 +22,7 @@ FADING = 0.96
 BELIEF = 3
 """A drafter's own chance counts as this many trials, and fades as they do."""
 PROBING = 0.02
-"""The part of the time that may go to guesses that are not expected to pay."""
+"""The part of the time that may go to draft tokens that are not expected to pay."""
 
 
 @dataclass
@@ -32,13 +32,13 @@ class PassEstimate:
     rows: int
     tokens: float
     """Expected of it."""
-    guessing_s: float = 0.0
+    drafting_s: float = 0.0
 
 
 @dataclass
 class Draft:
     ids: list[int] = field(default_factory=list)
-    guesses: list[DraftToken] = field(default_factory=list)
+    tokens: list[DraftToken] = field(default_factory=list)
     """These may go one beyond `ids`. The pass then tells for nothing whether that was right."""
 
 
@@ -62,46 +62,46 @@ class DraftLength:
         """What each further row adds to a pass."""
         self._clock = clock
         self._by_tenth: dict[int, _Acceptance] = defaultdict(_Acceptance)
-        # These two are for a draft's first guess, and for its later ones.
+        # These two are for a draft's first token, and for its later ones.
         self._records = _Acceptance(), _Acceptance()
-        self._guess_s: dict[bool, float] = {}
+        self._token_s: dict[bool, float] = {}
         self._credit_s = 0.0
         self._pass_s = math.inf
         self._unmeasured = 0
         self._passes: deque[tuple[int, float]] = deque(maxlen=4)
         self._costs = deque([FIRST_ROW_COST], maxlen=21)
 
-    def draft(self, guesses: Iterator[DraftToken], most: int, tally: PassEstimate) -> Draft:
-        """Takes as many guesses as pay, up to `most`, and adds them to the tally."""
+    def draft(self, proposed: Iterator[DraftToken], most: int, tally: PassEstimate) -> Draft:
+        """Takes as many of the tokens as pay, up to `most`, and adds them to the tally."""
         draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
         # Short while a row's cost is little more than a belief.
         most = min(most, MOST_DRAFTS, 2 * len(self._costs) - 1)
         while self._unmeasured < STALE_PASSES and len(draft.ids) < most:
-            spent = self._cost(tally.rows) + tally.guessing_s / self._pass_s
+            spent = self._cost(tally.rows) + tally.drafting_s / self._pass_s
             rate = max(least_rate, tally.tokens / spent)
-            guess = self._ask(guesses, bool(draft.ids), reach / rate)
-            if guess is None:
+            drafted = self._ask(proposed, bool(draft.ids), reach / rate)
+            if drafted is None:
                 break
-            tally.guessing_s += self._guess_s[bool(draft.ids)]
-            draft.guesses.append(guess)
-            reach *= self._by_tenth[_tenth(guess)].chance(guess.chance)
+            tally.drafting_s += self._token_s[bool(draft.ids)]
+            draft.tokens.append(drafted)
+            reach *= self._by_tenth[_tenth(drafted)].chance(drafted.chance)
             if reach <= rate * self.row_cost:
                 break
-            draft.ids.append(guess.token)
+            draft.ids.append(drafted.token)
             tally.rows, tally.tokens = tally.rows + 1, tally.tokens + reach
         return draft
 
     def note_tokens(self, draft: Draft, tokens: Sequence[int]) -> None:
         """`tokens` are those that really followed."""
-        for place, (guess, token) in enumerate(zip(draft.guesses, tokens, strict=False)):
-            for record in (self._by_tenth[_tenth(guess)], self._records[place > 0]):
-                record.add(guess.token == token)
-            if guess.token != token:
+        for place, (drafted, token) in enumerate(zip(draft.tokens, tokens, strict=False)):
+            for record in (self._by_tenth[_tenth(drafted)], self._records[place > 0]):
+                record.add(drafted.token == token)
+            if drafted.token != token:
                 return
 
     def note_pass(self, rows: int, seconds: float) -> None:
         """Compares only passes that are close in time, since the cache warms and loads vary."""
-        most_s = max([seconds, *self._guess_s.values()])
+        most_s = max([seconds, *self._token_s.values()])
         self._credit_s = min(self._credit_s + PROBING * seconds, most_s)
         unlike = [past for past in self._passes if max(past[0], rows) >= 1.5 * min(past[0], rows)]
         self._passes.append((rows, seconds))
@@ -120,21 +120,21 @@ class DraftLength:
         return 1 + self.row_cost * (rows - 1)
 
     def _ask(
-        self, guesses: Iterator[DraftToken], is_later: bool, worth: float
+        self, proposed: Iterator[DraftToken], is_later: bool, worth: float
     ) -> DraftToken | None:
-        """`worth` is what a right guess would save."""
-        usual_s = self._guess_s.get(is_later, 0.0)
+        """`worth` is what a right token would save."""
+        usual_s = self._token_s.get(is_later, 0.0)
         gain_s = (worth * self._records[is_later].chance(0.5) - self.row_cost) * self._pass_s
         is_probe = gain_s < usual_s
         if is_probe and self._credit_s < usual_s:
             return None
         started = self._clock()
-        guess = next(guesses, None)
+        drafted = next(proposed, None)
         seconds = self._clock() - started
-        self._credit_s -= seconds * (is_probe and is_later in self._guess_s)
+        self._credit_s -= seconds * (is_probe and is_later in self._token_s)
         # Near the least, since a drafter that has been idle first has to catch up.
-        self._guess_s[is_later] = min(seconds, 1.05 * self._guess_s.get(is_later, seconds))
-        return guess
+        self._token_s[is_later] = min(seconds, 1.05 * self._token_s.get(is_later, seconds))
+        return drafted
 
 
 def _row_cost(short: tuple[int, float], long: tuple[int, float]) -> float:
@@ -144,5 +144,5 @@ def _row_cost(short: tuple[int, float], long: tuple[int, float]) -> float:
     return row_s / one_s if one_s > 0 else 1.0
 
 
-def _tenth(guess: DraftToken) -> int:
-    return int(10 * guess.chance)
+def _tenth(drafted: DraftToken) -> int:
+    return int(10 * drafted.chance)

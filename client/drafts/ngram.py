@@ -37,7 +37,7 @@ class _Lookup:
     def observe(self, residuals: object) -> None:
         pass
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
+    def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         known = self._ids = np.append(self._ids, np.array(ids[len(self._ids) :], np.int32))
         ends, length = np.flatnonzero(known[:-1] == known[-1]), 1
         if not len(ends):
@@ -77,8 +77,8 @@ class _Both:
     def observe(self, residuals: Sequence["mx.array"]) -> None:
         self._other.observe(residuals)
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
-        repeats = self._repeats.guesses(ids)
+    def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
+        repeats = self._repeats.draft_tokens(ids)
         if (first := next(repeats, None)) and first.chance >= SURE:
             return itertools.chain([first], repeats)
-        return self._other.guesses(ids)
+        return self._other.draft_tokens(ids)

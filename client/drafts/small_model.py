@@ -115,9 +115,9 @@ class _Following:
     def observe(self, residuals: object) -> None:
         pass
 
-    def guesses(self, ids: Sequence[int]) -> Iterator[DraftToken]:
+    def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         if self._start is None and len(seen := self._seen(ids)) > 1:
-            # Not lazily, or the prompt's time would be taken for what every guess costs.
+            # Not lazily, or the prompt's time would be taken for what every draft token costs.
             self._reader.logits(seen[:-1])
         return self._continue(ids)
 
@@ -130,6 +130,6 @@ class _Following:
     def _continue(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         seen = self._seen(ids)
         for _ in range(MOST_STEPS if seen else 0):
-            guess = likeliest(self._reader.logits(seen)[0])
-            yield guess
-            seen.append(guess.token)
+            drafted = likeliest(self._reader.logits(seen)[0])
+            yield drafted
+            seen.append(drafted.token)

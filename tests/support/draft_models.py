@@ -1,4 +1,4 @@
-"""Writes tiny random draft models, and makes a loaded model take every guess."""
+"""Writes tiny random draft models, and makes a loaded model take every draft token."""
 
 import itertools
 import json
@@ -124,15 +124,15 @@ def make_dspark(folder, target: Path, **changes) -> Path:
 
 
 class Eager(DraftLength):
-    """Takes so many guesses, whatever they cost."""
+    """Takes so many draft tokens, whatever they cost."""
 
     def __init__(self, count):
         super().__init__()
         self._count = count
 
-    def draft(self, guesses, most, tally):
-        taken = list(itertools.islice(guesses, max(0, min(most, self._count))))
-        return Draft([guess.token for guess in taken], taken)
+    def draft(self, proposed, most, tally):
+        taken = list(itertools.islice(proposed, max(0, min(most, self._count))))
+        return Draft([drafted.token for drafted in taken], taken)
 
 
 def eager(model, count=4):

@@ -6,7 +6,7 @@ from deltafin.client.footprint import Footprint
 
 
 class Scripted:
-    """Guesses what `script(ids)` gives, and records the residuals that it is shown."""
+    """Drafts what `script(ids)` gives, and records the residuals that it is shown."""
 
     name, histories = "scripted", ()
     footprint = Footprint(state=0, per_position=0, per_row=0)
@@ -23,19 +23,19 @@ class Scripted:
     def observe(self, residuals):
         self.observed.append(residuals)
 
-    def guesses(self, ids):
+    def draft_tokens(self, ids):
         return map(DraftToken, self.script(ids))
 
 
 def knowing(sequence, wrong=lambda place: False, **options) -> Scripted:
-    """It guesses `sequence`, but for another token at each place that is `wrong`."""
+    """It drafts `sequence`, but for another token at each place that is `wrong`."""
     spoiled = [token ^ 1 if wrong(place) else token for place, token in enumerate(sequence)]
     return Scripted(lambda ids: spoiled[len(ids) :], **options)
 
 
 class Eager(DraftLength):
-    """It takes three guesses, whatever they cost and however they fare."""
+    """It takes three draft tokens, whatever they cost and however they fare."""
 
-    def draft(self, guesses, most, tally):
-        taken = [guess for _, guess in zip(range(min(3, most)), guesses, strict=False)]
-        return Draft([guess.token for guess in taken], taken)
+    def draft(self, proposed, most, tally):
+        taken = [drafted for _, drafted in zip(range(min(3, most)), proposed, strict=False)]
+        return Draft([drafted.token for drafted in taken], taken)

@@ -186,7 +186,7 @@ def test_auto_takes_an_imported_dspark_and_keeps_the_ngrams(hub, home, tiny_k3, 
     notes = Notes()
     with load("kimi-k3", observer=notes) as model:
         reply = eager(model, 7).complete(PROMPT, max_new=8).finish()
-        repeated = model._scheduler.shared.drafter.start().guesses([*range(9), *range(7)])
+        repeated = model._scheduler.shared.drafter.start().draft_tokens([*range(9), *range(7)])
         assert next(repeated).token == 7
     assert notes.said("Drafts").startswith(f"DSpark from {dspark}")
     assert (reply.output_ids, notes.warned) == (plain, [])

@@ -26,14 +26,14 @@ def dspark(tmp_path_factory, tiny_k3):
 def record(model):
     """The list to which each draft of seven is added, with the ids that it follows."""
     drafter, drafts = eager(model, 7)._scheduler.shared.drafter, []
-    guesses = drafter.guesses
+    proposed = drafter.draft_tokens
 
     def recording(newest, histories):
         hidden = np.array(drafter.block(newest, histories))
-        drafts.append((histories[0].offset, hidden, list(guesses(newest, histories))))
+        drafts.append((histories[0].offset, hidden, list(proposed(newest, histories))))
         return drafts[-1][-1]
 
-    drafter.guesses = recording
+    drafter.draft_tokens = recording
     return drafts
 
 
@@ -51,15 +51,15 @@ def test_every_draft_of_an_answer_is_the_plain_statements(
         residuals = [np.array(step.residuals[layer]) for layer in step.taps]
     main = float64_tensors(tiny_k3)
     assert len(drafts) >= 3
-    for seen, hidden, guesses in drafts:
+    for seen, hidden, proposed in drafts:
         rows = [each[:seen] for each in residuals]
         expected = dspark_draft(
             dspark, main[k3_plan.EMBEDDING], main[k3_plan.HEAD], rows, ids[seen]
         )
         np.testing.assert_allclose(hidden, expected[0], atol=1e-3)
-        assert [guess.token for guess in guesses] == expected[1]
+        assert [drafted.token for drafted in proposed] == expected[1]
         chances = 1 / (1 + np.exp(-expected[2]))
-        np.testing.assert_allclose([guess.chance for guess in guesses], chances, atol=1e-3)
+        np.testing.assert_allclose([drafted.chance for drafted in proposed], chances, atol=1e-3)
 
 
 def test_saved_state_brings_dsparks_own_back_and_no_other_dsparks(

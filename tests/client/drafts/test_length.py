@@ -15,17 +15,17 @@ class Simulation:
         self.now, self.random = 0.0, random.Random(0)
         self.lengths = DraftLength(lambda: self.now)
 
-    def run(self, right, row_cost, guess_cost=0.0, passes=300):
+    def run(self, right, row_cost, token_cost=0.0, passes=300):
         """The speed against plain decoding, and the drafts' mean length."""
 
-        def guesses():
+        def draft_tokens():
             while True:
-                self.now += guess_cost
+                self.now += token_cost
                 yield DraftToken(1)
 
         started, tokens, drafted = self.now, 0, 0
         for _ in range(passes):
-            draft = self.lengths.draft(guesses(), 100, PassEstimate(1, 1))
+            draft = self.lengths.draft(draft_tokens(), 100, PassEstimate(1, 1))
             truth = [int(self.random.random() < right) for _ in range(len(draft.ids) + 1)]
             accepted = len([*itertools.takewhile(bool, truth[:-1])])
             seconds = (1 + row_cost * len(draft.ids)) * self.random.uniform(0.9, 1.1)
@@ -36,22 +36,22 @@ class Simulation:
         return tokens / (self.now - started), drafted / passes
 
 
-@pytest.mark.parametrize("guess_cost", [0.001, 0.1, 2])
+@pytest.mark.parametrize("token_cost", [0.001, 0.1, 2])
 @pytest.mark.parametrize("row_cost", [0.1, 0.5, 1])
 @pytest.mark.parametrize("right", [0, 0.3, 0.6, 0.9, 1])
-def test_the_speed_comes_near_that_of_the_best_fixed_length(right, row_cost, guess_cost):
+def test_the_speed_comes_near_that_of_the_best_fixed_length(right, row_cost, token_cost):
     best = max(
-        sum(right**depth for depth in range(length + 1)) / (1 + (row_cost + guess_cost) * length)
+        sum(right**depth for depth in range(length + 1)) / (1 + (row_cost + token_cost) * length)
         for length in range(MOST_DRAFTS + 1)
     )
-    speed, _ = Simulation().run(right, row_cost, guess_cost, passes=600)
+    speed, _ = Simulation().run(right, row_cost, token_cost, passes=600)
     assert speed > max(0.85 * best, 0.95)
 
 
-@pytest.mark.parametrize("guess_cost", [0.001, 0.1])
-def test_drafts_stop_when_they_fail_and_return_when_they_would_not(guess_cost):
+@pytest.mark.parametrize("token_cost", [0.001, 0.1])
+def test_drafts_stop_when_they_fail_and_return_when_they_would_not(token_cost):
     simulation = Simulation()
-    lengths = [simulation.run(right, 0.2, guess_cost)[1] for right in (1, 0, 0, 1, 1)]
+    lengths = [simulation.run(right, 0.2, token_cost)[1] for right in (1, 0, 0, 1, 1)]
     assert lengths[2] == 0
     assert min(lengths[0], lengths[4]) > 10
 
@@ -68,5 +68,5 @@ def test_drafts_stop_when_they_fail_and_return_when_they_would_not(guess_cost):
 )
 def test_ngrams_continue_the_longest_and_then_the_latest_match(ids, expected):
     lookup = NgramDrafter().start()
-    next(lookup.guesses(ids[:1]), None)
-    assert [guess.token for guess in itertools.islice(lookup.guesses(ids), 5)] == expected
+    next(lookup.draft_tokens(ids[:1]), None)
+    assert [drafted.token for drafted in itertools.islice(lookup.draft_tokens(ids), 5)] == expected

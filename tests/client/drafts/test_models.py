@@ -66,7 +66,7 @@ def test_a_long_text_costs_a_draft_model_each_token_about_twice(dense, monkeypat
 
     model.run = counting
     for length in range(500, 600):
-        next(drafting.guesses(range(length)))
+        next(drafting.draft_tokens(range(length)))
     assert 100 < sum(rows) <= 16 + 2 * 100
 
 

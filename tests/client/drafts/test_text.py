@@ -94,11 +94,13 @@ def test_a_model_that_knows_the_text_drafts_it_in_the_other_tokenizer(tokenizers
     for cut in range(6, len(ids)):
         text = Decoder(tokenizers[main])(ids[:cut])
         seen = tokenizers[small].encode(text.rstrip("\ufffd"))
-        guesses = [guess.token for guess in itertools.islice(drafting.guesses(ids[:cut]), 4)]
+        proposed = [
+            drafted.token for drafted in itertools.islice(drafting.draft_tokens(ids[:cut]), 4)
+        ]
         known, spell = small_model.known[: len(seen)], Decoder(tokenizers[small])
         # Where a cut does more than shorten the last of its tokens, the reciter is lost.
         if seen[:-1] == known[:-1] and spell(known).startswith(spell(seen)):
-            assert guesses == ids[cut : cut + 4]
+            assert proposed == ids[cut : cut + 4]
             inside_character += text.endswith("\ufffd")
             inside_token += seen != known
     assert inside_character > 5
@@ -106,18 +108,18 @@ def test_a_model_that_knows_the_text_drafts_it_in_the_other_tokenizer(tokenizers
 
 
 @pytest.mark.parametrize(("main", "small"), [*itertools.permutations(SIZES, 2)])
-def test_any_ids_on_either_side_give_ordinary_guesses_within_the_window(
+def test_any_ids_on_either_side_give_ordinary_draft_tokens_within_the_window(
     tokenizers, main, small, monkeypatch
 ):
     monkeypatch.setattr(draft_model, "WINDOW", 40)
     rng, model = random.Random(0), Reciter(tokenizers[small], SIZES[small])
     model._next = lambda _: rng.randrange(SIZES[small])
-    drafting, ids, guesses = TextDrafter(model, tokenizers[main]).start(), [], []
+    drafting, ids, proposed = TextDrafter(model, tokenizers[main]).start(), [], []
     for _ in range(60):
         ids += rng.choices(range(SIZES[main] + 5), k=rng.choice([1, 1, 2, 5, 200]))
-        guesses += itertools.islice(drafting.guesses(ids), 5)
-    assert len(guesses) > 60
-    assert all(0 <= token < SIZES[main] and 0 <= chance < 1 for token, chance in guesses)
+        proposed += itertools.islice(drafting.draft_tokens(ids), 5)
+    assert len(proposed) > 60
+    assert all(0 <= token < SIZES[main] and 0 <= chance < 1 for token, chance in proposed)
     assert model.longest <= 40 + draft_model.MOST_STEPS
 
 
