@@ -70,20 +70,20 @@ def census(home: Home) -> list[Holding]:
 
 def survey(home: Home, avoid: Collection[str] = ()) -> Survey:
     """Waits a second at most for a drive, and not at all for those whose paths are in `avoid`."""
-    models, drives = Registry(home.models), DriveSet(home, is_writer=False)
+    registry, drives = Registry(home.models), DriveSet(home, is_writer=False)
     drives.look(avoid)
     units: dict[str, tuple[Catalog, Mask]] = {}
-    holdings = [_count(models, manifest, drives, units) for manifest in models.manifests()]
+    holdings = [_count(registry, manifest, drives, units) for manifest in registry.manifests()]
     return Survey(drives.health(), holdings, units)
 
 
 def _count(
-    models: Registry, manifest: Manifest, drives: DriveSet, units: dict[str, tuple[Catalog, Mask]]
+    registry: Registry, manifest: Manifest, drives: DriveSet, units: dict[str, tuple[Catalog, Mask]]
 ) -> Holding:
-    name, folder = manifest.name, models.folder(manifest)
+    name, folder = manifest.name, registry.folder(manifest)
     names = short_name(name), name, manifest.revision, manifest.family, manifest.id
     try:
-        catalog = models.catalog(manifest)
+        catalog = registry.catalog(manifest)
     except StoreError as error:
         return Holding(*names, problem=f"{error} The model's next use rebuilds it.")
     holding, share = Holding(*names), WHOLE
@@ -93,8 +93,8 @@ def _count(
             source = RepoSource(replicas, Install(folder), np.zeros(0, np.float32), _no_remote)
         except StoreError as error:
             return replace(holding, problem=str(error))
-        local, holding = source.local(), _with_terms(holding, source)
-        share = source.install.terms.host_share
+        local, holding = source.local(), _with_install(holding, source)
+        share = source.install.record.host_share
     elif _is_unchanged(manifest):
         local = np.ones(len(catalog), bool)
         holding = replace(holding, bytes_in_place=catalog.total_bytes)
@@ -117,19 +117,19 @@ def _count(
     )
 
 
-def _with_terms(holding: Holding, source: RepoSource) -> Holding:
-    replicas, sizes, terms = source.replicas, source.catalog.sizes, source.install.terms
+def _with_install(holding: Holding, source: RepoSource) -> Holding:
+    replicas, sizes, record = source.replicas, source.catalog.sizes, source.install.record
     problem = next(filter(None, (each.problem for each in source.imports)), None)
-    if terms.wrong:
-        problem = f"{terms.wrong[0]} differs from the hub's: run `deltafin verify --repair`."
+    if record.wrong:
+        problem = f"{record.wrong[0]} differs from the hub's: run `deltafin verify --repair`."
     up = [drive for drive in replicas.drives.all if drive.is_up]
     return replace(
         holding,
         bytes_in_place=int(sizes @ (source.imported() & ~replicas.mask())),
         bytes_on_drives={drive.name: int(sizes @ replicas.held(drive)) for drive in up},
-        mode=terms.mode,
-        cap=terms.cap,
-        rate=terms.rate,
+        mode=record.mode,
+        cap=record.cap,
+        rate=record.rate,
         problem=problem,
         is_place_away=any(each.problem for each in source.imports),
     )

@@ -120,7 +120,7 @@ def _samples(
             elif drive.problem:
                 observer.warn(drive.problem)
         if not holding.is_place_away:
-            imports = Install(home.models / holding.id).terms.imports
+            imports = Install(home.models / holding.id).record.imports
             places |= {each.path: [Path(each.path)] for each in imports}
     samples = (speeds.sample_of(name, folders) for name, folders in places.items())
     return [sample for sample in samples if sample.blocks]

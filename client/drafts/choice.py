@@ -61,7 +61,7 @@ def choose_drafter(engine: Engine) -> Drafter | None:
 
 
 def _imported_dspark(engine: Engine) -> Path | None:
-    imports = Install(engine.store.folder).terms.imports
+    imports = Install(engine.store.folder).record.imports
     folders = (Path(each.path, UPSTREAM_DSPARK) for each in imports if each.kind == "upstream")
     return next((folder for folder in reversed([*folders]) if folder.is_dir()), None)
 

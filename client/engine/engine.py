@@ -83,7 +83,7 @@ class Engine:
         """Beside the model's id, whatever can change a bit of a result, on any host of a pool."""
         found = [self._config_text, self.backend.name, self.backend.description]
         found += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
-        found += [str(Install(self.store.folder).terms.mends)]
+        found += [str(Install(self.store.folder).record.mends)]
         return found + (self.runtime.pool.shapers if self.runtime.pool else [])
 
     def run(

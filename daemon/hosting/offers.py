@@ -40,18 +40,18 @@ def choose(installed: list[Manifest], asked: str, default: str | None) -> Manife
 
 
 def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer]:
-    models = Registry(home.models)
-    installed = [m for m in models.manifests() if Folder.is_unchanged(m.name, m.stamps)]
+    registry = Registry(home.models)
+    installed = [m for m in registry.manifests() if Folder.is_unchanged(m.name, m.stamps)]
     manifest = choose(installed, look.model, default_name(home.models))
-    name, folder = plain_name(manifest.name), models.folder(manifest)
+    name, folder = plain_name(manifest.name), registry.folder(manifest)
     if look.spine == "int8" and not is_built(folder):
         raise Declined(
             f"{short_name(name)} has no int8 spine: run `deltafin setup --spine int8` there, "
             "or use --spine original."
         )
     model = opener.open(Open(manifest.name, NO_HUB, spine=look.spine), lambda *_: None, "known")
-    terms = Install(folder).terms
-    if terms.wrong:
+    record = Install(folder).record
+    if record.wrong:
         raise Declined(
             f"{short_name(name)} differs from the hub's: run `deltafin verify --repair` there."
         )
@@ -61,5 +61,5 @@ def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer
         if (folder / file).exists()
     }
     absent = int((~model.source.local()).sum())
-    edition = f"{manifest.id}.{terms.mends}"
+    edition = f"{manifest.id}.{record.mends}"
     return model, Offer(name, edition, "int8" if model.original else "original", files, absent)

@@ -152,4 +152,4 @@ def spare_experts(
 
 def _installed_share(model: OpenModel) -> HostShare:
     source = (model.original or model).source
-    return source.install.terms.host_share if isinstance(source, RepoSource) else WHOLE
+    return source.install.record.host_share if isinstance(source, RepoSource) else WHOLE

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_ranges
 from deltafin.tiers.folders.upstream import EXPERTS, Upstream
 from deltafin.tiers.sources.imported import ImportedFolder
 from deltafin.tiers.sources.repo import RepoSource
@@ -68,7 +68,7 @@ def _convert(files: Upstream, unit: int, slot: memoryview) -> str | None:
             os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
         with contextlib.suppress(OSError):  # exFAT has no modes.
             raw.chmod(stat.S_IMODE(status.st_mode))
-    (start,) = read_spans([[ByteRange(raw, 0, len(data))]], slot)
+    (start,) = read_ranges([[ByteRange(raw, 0, len(data))]], slot)
     if bytes(slot[start : start + len(data)]) != data:
         if is_new:
             raw.unlink()  # It would win over the good one.

@@ -37,7 +37,7 @@ def download(
 
     def read(target: memoryview, file: str, offset: int) -> None:
         with contextlib.nullcontext() if rate_limit else source.link.reading(len(target)):
-            source.repo(job.hub).read_into(target, file, offset, throttle)
+            source.connect(job.hub).read_into(target, file, offset, throttle)
         job.has_downloaded = True
 
     def fetch(batch: RangeRequest) -> None:

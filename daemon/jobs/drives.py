@@ -49,7 +49,7 @@ def add(job: JobContext, path: Path) -> list[str]:
 def _placement(job: JobContext, model: OpenModel) -> Placement:
     source = model.source
     assert source.replicas
-    spare = spare_experts(model, source.install.terms.cap) if isinstance(source, RepoSource) else 0
+    spare = spare_experts(model, source.install.record.cap) if isinstance(source, RepoSource) else 0
     return Placement(model, source.replicas, job.opener.drives.all, spare=spare)
 
 

@@ -64,7 +64,7 @@ def compare(
     wait_for: Callable[[int], None] = lambda unit: None,
 ) -> bool | None:
     """Whether the shard has the hub's hash, which is recorded. None where that cannot be told."""
-    repo, name = source.repo(job.hub), shard.name
+    repo, name = source.connect(job.hub), shard.name
     size, expected = job.patiently(lambda: (repo.size(name), repo.sha256(name)))
     if not size or not expected or size - shard.stored > LARGEST_GAPS:
         count(shard.stored)
@@ -159,7 +159,7 @@ def repair(
 def repair_rest(job: JobContext, model: OpenModel, source: RepoSource) -> list[str]:
     """Shards that were found wrong and are no longer whole: what is left of them is fetched."""
     catalog, lines = model.catalog, []
-    for name in source.install.terms.wrong:
+    for name in source.install.record.wrong:
         within = catalog.per_unit(1 * (catalog.extents["file"] == catalog.files.index(name))) > 0
         units = np.flatnonzero(within & source.local()).tolist()
         replace_differing(job, model, source, units, f"Downloading {name} again")

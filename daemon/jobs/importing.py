@@ -112,7 +112,7 @@ def _join(job: JobContext, request: Import) -> Done:
         raise Foreign(" ".join([f"{folder} has no usable weights of {name}.", *lines]))
 
     job.opener.install(model)
-    others = tuple(r for r in source.install.terms.imports if r.path != record.path)
+    others = tuple(r for r in source.install.record.imports if r.path != record.path)
     there = {str(each.folder) for each in source.imports if each.mask().any()}
     lines += [f"{r.path} is absent, and is forgotten." for r in others if r.path not in there]
     kept = tuple(r for r in others if r.path in there)
@@ -149,7 +149,7 @@ def _summary(model: OpenModel, source: RepoSource, found: imported.ImportedFolde
 def forget_import(job: JobContext, request: ForgetImport) -> Done:
     for model in job.opener.installed():
         if isinstance(source := model.source, RepoSource):
-            records = source.install.terms.imports
+            records = source.install.record.imports
             if len(kept := tuple(r for r in records if r.path != request.path)) < len(records):
                 source.install.change(imports=kept)
                 source.scan_imports()

@@ -42,9 +42,9 @@ def set_up(job: JobContext, request: Setup) -> Done:
     lossy = int8.source_of(job, model) if request.spine == "int8" else None
     if request.spine == "original" and not request.dry_run:
         lines += int8.delete(job, model)
-    planned = plan_setup(model, source, [*drives.all, *tried], request, int8.sizes_to_store(lossy))
-    plan = planned.plan
-    job.tell(project(job, model, source, planned, request) if request.dry_run else plan)
+    work = plan_setup(model, source, [*drives.all, *tried], request, int8.sizes_to_store(lossy))
+    plan = work.plan
+    job.tell(project(job, model, source, work, request) if request.dry_run else plan)
     if request.dry_run:
         return Done()
     if plan.lacking and plan.bytes_to_build and not plan.bytes_to_fetch:
@@ -64,31 +64,31 @@ def set_up(job: JobContext, request: Setup) -> Done:
     source.install.change(mode=plan.mode, cap=plan.cap, host_share=plan.host_share)
     set_default(job.home.models, model.manifest.name)
     if request.prune:
-        lines.append(_prune(job, source, planned))
-        planned = _placed_anew(job, model, source, planned, request)
-    lines += planned.placement.apply(job)
+        lines.append(_prune(job, source, work))
+        work = _placed_anew(job, model, source, work, request)
+    lines += work.placement.apply(job)
     if lossy:
         # Before the experts, which take days and would fill the fastest drive.
-        spine = np.flatnonzero(planned.units[: -model.heat.values.size]).tolist()
-        store = onto(source, planned.placement.drives_of)
+        spine = np.flatnonzero(work.units[: -model.heat.values.size]).tolist()
+        store = onto(source, work.placement.drives_of)
         download(job, source, spine, "Downloading the spine", request.rate_limit, store)
         lines += int8.build(job, lossy)
-        planned = _placed_anew(job, model, source, planned, request)
-    return Done([*lines, *_fetch(job, model, source, planned, request.rate_limit)])
+        work = _placed_anew(job, model, source, work, request)
+    return Done([*lines, *_fetch(job, model, source, work, request.rate_limit)])
 
 
 def _placed_anew(
-    job: JobContext, model: OpenModel, source: RepoSource, planned: SetupWork, request: Setup
+    job: JobContext, model: OpenModel, source: RepoSource, work: SetupWork, request: Setup
 ) -> SetupWork:
     """The same plan, for drives whose room has changed."""
-    rest = replace(request, mode=planned.plan.mode)
+    rest = replace(request, mode=work.plan.mode)
     placement = plan_setup(model, source, job.opener.drives.all, rest).placement
-    return SetupWork(planned.plan, planned.units, placement, planned.wanted)
+    return SetupWork(work.plan, work.units, placement, work.wanted)
 
 
-def _prune(job: JobContext, source: RepoSource, planned: SetupWork) -> str:
+def _prune(job: JobContext, source: RepoSource, work: SetupWork) -> str:
     replicas = source.replicas
-    for unit in np.flatnonzero(replicas.mask() & ~planned.wanted).tolist():
+    for unit in np.flatnonzero(replicas.mask() & ~work.wanted).tolist():
         job.check()
         for drive in replicas.holders(unit):
             try:
@@ -99,7 +99,7 @@ def _prune(job: JobContext, source: RepoSource, planned: SetupWork) -> str:
                     "command again."
                 ) from error
     job.opener.drives.look()
-    return f"Deleted {format_size(planned.plan.bytes_outside_share)} outside the share."
+    return f"Deleted {format_size(work.plan.bytes_outside_share)} outside the share."
 
 
 def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
@@ -136,13 +136,13 @@ def _fetch(
     job: JobContext,
     model: OpenModel,
     source: RepoSource,
-    planned: SetupWork,
+    work: SetupWork,
     rate_limit: int | None,
 ) -> list[str]:
     """The hashes follow the download on another thread, so that little is left of them after."""
-    catalog, terms = model.catalog, source.install.terms
-    whole = hashes.whole_shards(catalog, source.local() | planned.units)
-    shards = [s for s in whole if s.name not in terms.checked or planned.units[s.units].any()]
+    catalog, record = model.catalog, source.install.record
+    whole = hashes.whole_shards(catalog, source.local() | work.units)
+    shards = [s for s in whole if s.name not in record.checked or work.units[s.units].any()]
     is_over, has_failed = threading.Event(), threading.Event()
     count = job.counter(hashes.LABEL, sum(shard.stored for shard in shards), is_over)
 
@@ -161,27 +161,27 @@ def _fetch(
 
     repaired: list[str] = []
     results = hung_calls.start(lambda: [check(shard) for shard in shards])
-    store = onto(source, planned.placement.drives_of)
+    store = onto(source, work.placement.drives_of)
     is_spine = ~catalog.is_of(Kind.EXPERT)
     try:
         # The spine first: from then on the model can answer.
         for label, part in ("Downloading the spine", is_spine), ("Downloading experts", ~is_spine):
-            units = np.flatnonzero(planned.units & part & ~source.local()).tolist()
+            units = np.flatnonzero(work.units & part & ~source.local()).tolist()
             download(job, source, units, label, rate_limit, store)
     except BaseException:
         has_failed.set()
         raise
     finally:
         is_over.set()
-    lines = [f"Fetched {format_size(planned.plan.bytes_to_fetch)}."]
+    lines = [f"Fetched {format_size(work.plan.bytes_to_fetch)}."]
     lines += filter(None, results.result())
     lines += hashes.repair_rest(job, model, source)
     if repaired:
         lines += int8.verify(job, model, repair=True).lines
     job.opener.drives.require_all()
-    if checked := len(source.install.terms.checked):
+    if checked := len(source.install.record.checked):
         lines.append(f"{checked} of {len(catalog.files)} shards have the hub's SHA-256.")
-    if checked < len(catalog.files) and not planned.plan.host_share.is_whole:
+    if checked < len(catalog.files) and not work.plan.host_share.is_whole:
         lines.append(
             "The hub has hashes only of whole shards: `deltafin verify --refetch` downloads the "
             "share again to compare it."

@@ -51,7 +51,7 @@ def plan_setup(
 ) -> SetupWork:
     """`to_build` has the sizes of the int8 units that need room too."""
     catalog, replicas = model.catalog, source.replicas
-    host_share = request.host_share or source.install.terms.host_share
+    host_share = request.host_share or source.install.record.host_share
     with_int8 = request.spine == "int8" if request.spine else is_begun(model.folder)
     wanted = installed_for(host_share, catalog, with_int8)
     sizes, absent = catalog.sizes, wanted & ~source.local()
@@ -67,7 +67,7 @@ def plan_setup(
 
     to_free = lacking()
     # To change the spine of a streaming install, or to prune it, is not to ask for all experts.
-    is_streaming = (model.folder / MANIFEST).exists() and source.install.terms.mode == "stream"
+    is_streaming = (model.folder / MANIFEST).exists() and source.install.record.mode == "stream"
     stays = (request.spine or request.prune) and is_streaming
     mode = request.mode or ("stream" if to_free or request.cap or stays else "full")
     cap = None
@@ -77,7 +77,7 @@ def plan_setup(
         if request.cap is not None and request.cap < least:
             raise InputError(f"--cap: the spine alone takes {format_need(least)}.")
         share = least + int(max(0, placement.room - least) * CAP_SHARE)
-        cap = request.cap or source.install.terms.cap or min(catalog.total_bytes, share)
+        cap = request.cap or source.install.record.cap or min(catalog.total_bytes, share)
         placement = Placement(
             model, replicas, drives, units, spare_experts(model, cap, units, wanted)
         )
@@ -99,7 +99,7 @@ def plan_setup(
         volumes={str(v): room for v, room in volumes.with_room(to_free, set(devices))}
         if to_free
         else {},
-        rate=request.rate_limit or source.install.terms.rate,
+        rate=request.rate_limit or source.install.record.rate,
         bytes_to_build=int(to_build.sum()),
         host_share=host_share,
         bytes_outside_share=outside,

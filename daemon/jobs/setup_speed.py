@@ -24,17 +24,16 @@ LINK_SAMPLE_S = 1.0
 
 
 def project(
-    job: JobContext, model: OpenModel, source: RepoSource, planned: SetupWork, request: Setup
+    job: JobContext, model: OpenModel, source: RepoSource, work: SetupWork, request: Setup
 ) -> SetupPlan:
     """The plan, with the seconds that a token's reads would take."""
-    plan, catalog, drives = planned.plan, model.catalog, job.opener.drives
+    plan, catalog, drives = work.plan, model.catalog, job.opener.drives
     own = drives.own.entry.speed or drives.measure_own() or drives.own.speed
     spine_speed, expert_speed = (
-        _speed_of(kind, catalog, planned.placement.targets, own)
-        for kind in (Kind.MATRIX, Kind.EXPERT)
+        _speed_of(kind, catalog, work.placement.targets, own) for kind in (Kind.MATRIX, Kind.EXPERT)
     )
-    local = _local_part(model, planned)
-    rate = source.install.terms.rate
+    local = _local_part(model, work)
+    rate = source.install.record.rate
     if not rate and (plan.bytes_to_fetch or local < 1):
         rate = _sample_link(job, source)
     is_lossy = request.spine == "int8" or (request.spine is None and is_built(model.folder))
@@ -64,12 +63,12 @@ def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasur
     return total / max(together, *alone)
 
 
-def _local_part(model: OpenModel, planned: SetupWork) -> float:
+def _local_part(model: OpenModel, work: SetupWork) -> float:
     """Of the host's experts, once the install is done and has grown to its cap."""
-    experts = planned.wanted & model.catalog.is_of(Kind.EXPERT)
-    count = int((model.source.local() | planned.units)[experts].sum())
-    if planned.plan.cap is not None:
-        count += spare_experts(model, planned.plan.cap, planned.units, planned.wanted)
+    experts = work.wanted & model.catalog.is_of(Kind.EXPERT)
+    count = int((model.source.local() | work.units)[experts].sum())
+    if work.plan.cap is not None:
+        count += spare_experts(model, work.plan.cap, work.units, work.wanted)
     return count / int(experts.sum()) if experts.any() else 1.0
 
 
@@ -80,7 +79,7 @@ def _cache_size(catalog: Catalog, setting: int | None) -> int:
 
 
 def _sample_link(job: JobContext, source: RepoSource) -> float:
-    catalog, repo, done = source.catalog, source.repo(job.hub), list[int]()
+    catalog, repo, done = source.catalog, source.connect(job.hub), list[int]()
     extents = [catalog.extents_of(unit)[0] for unit in catalog.of_kind(Kind.EXPERT)[:24].tolist()]
     started = time.perf_counter()
 

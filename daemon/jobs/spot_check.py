@@ -58,7 +58,7 @@ def differing_shards(job: JobContext, source: RepoSource, record: ImportRecord) 
     folder, guard, repo = (
         Folder(Path(record.path)),
         HungCallGuard(record.path),
-        source.repo(job.hub),
+        source.connect(job.hub),
     )
     count, differing = job.counter("Sampling", sum(size for _, size, _ in record.shards)), []
 
@@ -98,7 +98,7 @@ def differing_units(
     job: JobContext, model: OpenModel, source: RepoSource, record: ImportRecord
 ) -> list[int]:
     """Those of a few that differ from the hub's."""
-    catalog, repo = model.catalog, source.repo(job.hub)
+    catalog, repo = model.catalog, source.connect(job.hub)
     found = imported.ImportedFolder.of(record, catalog, source.replicas.checksums)
     held, slot = np.flatnonzero(found.mask()), job.buffer(model.slot_size)
     units = [int(part[0]) for part in np.array_split(held, 2 * SAMPLES) if len(part)]

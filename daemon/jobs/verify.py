@@ -57,9 +57,9 @@ def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done
 
 def _lost(model: OpenModel, source: RepoSource) -> list[int]:
     """Those that were here once. A streaming install may have evicted its experts."""
-    catalog, terms = source.catalog, source.install.terms
-    absent = installed_for(terms.host_share, catalog, is_begun(model.folder)) & ~source.local()
-    if terms.mode == "stream":
+    catalog, record = source.catalog, source.install.record
+    absent = installed_for(record.host_share, catalog, is_begun(model.folder)) & ~source.local()
+    if record.mode == "stream":
         absent[catalog.of_kind(Kind.EXPERT)] = False
     recorded = source.replicas.checksums.recorded
     return [unit for unit in np.flatnonzero(absent).tolist() if recorded(unit) is not None]
@@ -102,7 +102,7 @@ def _compare(
         if source.problems:
             raise
         note = f"The hub's hashes were not all compared: {error}"
-        if any(shard.name not in source.install.terms.checked for shard in shards):
+        if any(shard.name not in source.install.record.checked for shard in shards):
             return Done(lines, [note])
         lines.append(f"{note} All had them at an earlier check.")
     if request.repair:
@@ -120,10 +120,10 @@ def _compare(
             f"{format_size(imported)} of imported weights are unverified, since a hash needs a "
             "whole shard: `--refetch` downloads them to compare."
         )
-    elif unproven.any() and not source.install.terms.host_share.is_whole:
+    elif unproven.any() and not source.install.record.host_share.is_whole:
         lines.append(
             f"{format_size(int(catalog.sizes @ unproven))} of the share are as they were fetched, "
             "but a hash needs a whole shard: `--refetch` downloads them to compare."
         )
-    differing = source.install.terms.wrong
+    differing = source.install.record.wrong
     return Done(lines, [f"{name} differs from the hub's SHA-256." for name in differing])

@@ -65,7 +65,7 @@ class OpenModel:
             self.slot_size,
             np.flatnonzero(absent[:first_expert]).tolist(),
             int(absent[first_expert:].sum()),
-            repo.install.terms.rate if repo else None,
+            repo.install.record.rate if repo else None,
             repo.problems if repo else [],
             spine=spine,
         )

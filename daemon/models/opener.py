@@ -62,13 +62,13 @@ class Opener:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._models = Registry(home.models)
+        self._registry = Registry(home.models)
         self.drives = DriveSet(home)
         self.drives.watch()
         self._locks: dict[str, threading.RLock] = {}
         self._in_use: WeakValueDictionary[str, OpenModel] = WeakValueDictionary()
         self._unstored: WeakKeyDictionary[OpenModel, Description] = WeakKeyDictionary()
-        self._models.sweep()
+        self._registry.sweep()
 
     def open(
         self,
@@ -86,7 +86,7 @@ class Opener:
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
         self.drives.look()
         with self._lock(name):
-            known = self._models.find(name)
+            known = self._registry.find(name)
             if known is None and purpose == "known":
                 raise ModelError(
                     f"{name} is not installed, or its folder has changed: see `deltafin status`."
@@ -130,20 +130,20 @@ class Opener:
             if description := self._unstored.get(model):
                 if model.manifest.revision:
                     self.drives.prepare()
-                for old in self._models.manifests():
+                for old in self._registry.manifests():
                     if old.stamps and old.name == model.manifest.name and old.id != model.id:
                         self.drives.remove_model(old.id)  # The int8 spine of a changed folder.
-                self._models.add(model.manifest, description)
+                self._registry.add(model.manifest, description)
                 del self._unstored[model]
                 log.info("Described %s as %s", model.manifest.name, model.manifest.id)
 
     def installed(self) -> list[OpenModel]:
         """Every model that has units on the drives."""
-        names = {manifest.name for manifest in self._models.manifests() if manifest.revision}
+        names = {manifest.name for manifest in self._registry.manifests() if manifest.revision}
         repos = [self.open(Open(n, Hub.endpoint), lambda *_: None, "known") for n in sorted(names)]
         # Not by `open`: a folder may be absent, and its int8 spine must move all the same.
-        begun = [m for m in self._models.manifests() if is_begun(self._models.folder(m))]
-        return [*(self.with_int8(self._model(m, self._models.catalog(m))) for m in begun), *repos]
+        begun = [m for m in self._registry.manifests() if is_begun(self._registry.folder(m))]
+        return [*(self.with_int8(self._model(m, self._registry.catalog(m))) for m in begun), *repos]
 
     def top_k(self, model: OpenModel) -> int:
         description = self._unstored.get(model)
@@ -153,13 +153,13 @@ class Opener:
     def remove(self, name: str) -> list[OpenModel]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
-            manifests = [m for m in self._models.manifests() if m.name == name]
-            if any(m.revision or is_begun(self._models.folder(m)) for m in manifests):
+            manifests = [m for m in self._registry.manifests() if m.name == name]
+            if any(m.revision or is_begun(self._registry.folder(m)) for m in manifests):
                 self.drives.require_all()
             for manifest in manifests:
                 # The units first, so that an interrupted removal can be asked for again.
                 self.drives.remove_model(manifest.id)
-                self._models.remove(manifest)
+                self._registry.remove(manifest)
             models = [model for model in list(self._in_use.values()) if model.manifest in manifests]
             for model in models:
                 model.source.forget()
@@ -167,7 +167,7 @@ class Opener:
 
     def _hosted(self, request: Open) -> OpenModel:
         borrowed = Borrowed.ask_for(request.model, request.spine, Keys(self._home))
-        with self._lock(borrowed.line.address):
+        with self._lock(borrowed.address):
             manifest, folder, catalog = borrowed.describe(self._home.models)
             if not (model := self._in_use.get(manifest.id)):
                 source, heat = HostedSource(borrowed.original(), catalog), Heat(catalog, folder)
@@ -210,7 +210,7 @@ class Opener:
             if isinstance(model.source, RepoSource) and model.source.problems:
                 model.source.scan_imports()
             return model
-        folder, name = self._models.folder(manifest), manifest.name
+        folder, name = self._registry.folder(manifest), manifest.name
         heat = Heat(catalog, folder)
         source: Source
         if revision := manifest.revision:
@@ -225,7 +225,7 @@ class Opener:
 
     def _stored_catalog(self, manifest: Manifest) -> Catalog | None:
         try:
-            catalog = self._models.catalog(manifest)
+            catalog = self._registry.catalog(manifest)
         except NewerFormatError:
             raise
         except StoreError as error:
@@ -264,12 +264,12 @@ def _check_usable(model: OpenModel) -> None:
     source, name = model.source, short_name(model.manifest.name)
     if not isinstance(source, RepoSource):
         return
-    if wrong := source.install.terms.wrong:
+    if wrong := source.install.record.wrong:
         raise StoreError(
             f"{wrong[0]} of {name} differs from the hub's, and could change tokens: "
             f"run `deltafin verify {name} --repair`."
         )
-    installed, asked = source.install.terms.host_share, model.host_share
+    installed, asked = source.install.record.host_share, model.host_share
     if installed not in (WHOLE, asked) and (model.owned & ~source.local()).any():
         use = "all of it" if asked.is_whole else f"share {asked}"
         raise ModelError(

@@ -48,8 +48,9 @@ FIRST_PATIENCE_S = 1.0
 class Borrowed:
     """One edition of a model, which it asks for again whenever the other daemon has forgotten."""
 
-    def __init__(self, line: PeerConnections, offer: Offer) -> None:
-        self.line = line
+    def __init__(self, connections: PeerConnections, offer: Offer) -> None:
+        self.connections = connections
+        self.address = connections.address
         self.offer = offer
         self._renewing = threading.Lock()
         self._renewals = 0
@@ -57,35 +58,33 @@ class Borrowed:
     @classmethod
     def ask_for(cls, name: str, spine: str, keys: Keys) -> Self:
         address, model = split_hosted(name)
-        line, look = (
-            PeerConnections(address, keys),
-            msgspec.convert({"model": model, "spine": spine}, Look),
-        )
-        return cls(line, line.use(partial(_look, look), FIRST_PATIENCE_S)[0])
+        connections = PeerConnections(address, keys)
+        look = msgspec.convert({"model": model, "spine": spine}, Look)
+        return cls(connections, connections.use(partial(_look, look), FIRST_PATIENCE_S)[0])
 
     @property
     def notes(self) -> list[str]:
         if not self.offer.absent:
             return []
         return [
-            f"{self.line.address} lacks {self.offer.absent:,} of the model's units, and an answer "
+            f"{self.address} lacks {self.offer.absent:,} of the model's units, and an answer "
             "fails when it needs one: run `deltafin setup --full` for this model there."
         ]
 
     def original(self) -> "Borrowed":
         """The same edition with its original spine."""
-        return Borrowed(self.line, msgspec.structs.replace(self.offer, spine="original"))
+        return Borrowed(self.connections, msgspec.structs.replace(self.offer, spine="original"))
 
     def describe(self, models: Path) -> tuple[Manifest, Path, Catalog]:
         """Brings the copy of the model's files up to date. They are kept for the next time."""
-        name, edition = f"{self.line.address}/{self.offer.name}", self.offer.edition
+        name, edition = f"{self.address}/{self.offer.name}", self.offer.edition
         folder = models / Manifest(VERSION, name, "", edition).id
         try:
             private_folder(models)
             record = _record_in(private_folder(folder))
             for file, checksum in self.offer.files.items():
                 if _checksum_of(folder / file) != checksum:
-                    data, _ = self.line.use(partial(self._file, file), FIRST_PATIENCE_S)
+                    data, _ = self.connections.use(partial(self._file, file), FIRST_PATIENCE_S)
                     with atomic_file(folder / file) as stored:
                         stored.write(data)
             config = parse_config((folder / CONFIG).read_bytes(), f"{CONFIG} of {name}")
@@ -115,7 +114,7 @@ class Borrowed:
     def _renew(self, connection: PeerConnection) -> None:
         offer = self.offer
         if _look(Look(offer.name, offer.spine), connection).loan != offer.loan:
-            raise ModelError(f"{offer.name} has changed on {self.line.address}: load it again.")
+            raise ModelError(f"{offer.name} has changed on {self.address}: load it again.")
         self._renewals += 1
 
     def _file(self, name: str, connection: PeerConnection) -> bytearray:
@@ -149,9 +148,9 @@ class HostedSource:
         return False
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
-        line = self.borrowed.line
-        starts, was_lost = line.use(partial(self._read, unit, slot))
-        note = f"The connection to {line.address} was lost, and is back." if was_lost else None
+        borrowed = self.borrowed
+        starts, was_lost = borrowed.connections.use(partial(self._read, unit, slot))
+        note = f"The connection to {borrowed.address} was lost, and is back." if was_lost else None
         return Loaded(starts, Tier.REMOTE, note)
 
     def check(self, unit: int, slot: memoryview) -> list[str]:

@@ -22,7 +22,7 @@ MOST_EXTENTS = 4  # Each is a read of its own, and pads every slot by up to two 
 FLOATS = ("BF16", "F16", "F32")
 
 _place = operator.attrgetter("file", "offset")
-_form = operator.attrgetter("name", "dtype", "shape")
+_signature = operator.attrgetter("name", "dtype", "shape")
 
 Rows = tuple[Stored, int, int]
 """A stored tensor, the first of some of its rows, and their number."""
@@ -143,9 +143,9 @@ def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
     for layer in layout.expert_layers:
         first = None  # Layers may be quantized differently.
         for number in range(layout.experts):
-            form = sorted(map(_form, found.experts.get((layer, number), ())))
-            first = first or form
-            if not form or form != first:
+            signature = sorted(map(_signature, found.experts.get((layer, number), ())))
+            first = first or signature
+            if not signature or signature != first:
                 why = f"expert {number} of layer {layer} is missing or unlike the others"
                 raise _mismatch(name, why)
 
@@ -203,7 +203,7 @@ class Tables:
                     self._extents.extend((file, start, 0))
                 end = offset + rows * width
                 self._extents[-1] = end - start
-                tensor = self._tensors.setdefault(_form(stored), len(self._tensors))
+                tensor = self._tensors.setdefault(_signature(stored), len(self._tensors))
                 self._pieces.extend((tensor, row, rows, extent, offset - start))
 
     def _open_unit(self, kind: int, layer: int, number: int) -> None:

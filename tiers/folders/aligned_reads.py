@@ -21,9 +21,9 @@ class ByteRange(NamedTuple):
 
 
 class _Move(NamedTuple):
-    """A span's way into the slot."""
+    """A range's way into the slot."""
 
-    span: ByteRange
+    part: ByteRange
     start: int
     page: int | None
     """Where its aligned superset is read, or None if that is outside the slot."""
@@ -34,41 +34,41 @@ class AlignedRead(NamedTuple):
 
     starts: Starts
     moves: list[tuple[Path, list[_Move]]]
-    """In order, since a superset may cover the place of a later span. Neighbours share a file."""
+    """In order, since a superset may cover the place of a later range. Neighbours share a file."""
 
 
-def read_spans(
+def read_ranges(
     extents: Sequence[Sequence[ByteRange]], slot: memoryview, on_file: OnFile = lambda *_: None
 ) -> Starts:
-    """Each extent is its spans end to end. Raises OSError, with the file's name."""
+    """Each extent is its ranges end to end. Raises OSError, with the file's name."""
     return follow(align_read(extents, len(slot)), slot, on_file)
 
 
 def align_read(extents: Sequence[Sequence[ByteRange]], slot_size: int) -> AlignedRead:
-    lengths = [sum(span.length for span in spans) for spans in extents]
+    lengths = [sum(part.length for part in ranges) for ranges in extents]
     starts, moves, used = [], [], 0
-    for number, (spans, length) in enumerate(zip(extents, lengths, strict=True)):
+    for number, (ranges, length) in enumerate(zip(extents, lengths, strict=True)):
         later = sum(round_up(n, EXTENT_ALIGNMENT) for n in lengths[number + 1 :])
-        page, (_, room) = round_up(used, ALIGNMENT), superset(spans[0].offset, length)
-        if len(spans) == 1 and page + room + later <= slot_size:
-            start = page + spans[0].offset % ALIGNMENT
+        page, (_, room) = round_up(used, ALIGNMENT), superset(ranges[0].offset, length)
+        if len(ranges) == 1 and page + room + later <= slot_size:
+            start = page + ranges[0].offset % ALIGNMENT
             if start % 8:
                 start -= start % EXTENT_ALIGNMENT
-            moves.append(_Move(spans[0], start, page))
+            moves.append(_Move(ranges[0], start, page))
         else:
             start = end = used
-            for span in spans:
-                moves.append(_Move(span, end, None))
-                end += span.length
+            for part in ranges:
+                moves.append(_Move(part, end, None))
+                end += part.length
         starts.append(start)
         used = round_up(start + length, EXTENT_ALIGNMENT)
-    by_file = itertools.groupby(moves, lambda move: move.span.path)
+    by_file = itertools.groupby(moves, lambda move: move.part.path)
     return AlignedRead(starts, [(path, list(own)) for path, own in by_file])
 
 
-def follow(plan: AlignedRead, slot: memoryview, on_file: OnFile) -> Starts:
+def follow(aligned: AlignedRead, slot: memoryview, on_file: OnFile) -> Starts:
     """`on_file` sees each file after it was read. Raises OSError, with the file's name."""
-    for path, moves in plan.moves:
+    for path, moves in aligned.moves:
         try:
             with DirectFile(path) as file:
                 for move in moves:
@@ -76,7 +76,7 @@ def follow(plan: AlignedRead, slot: memoryview, on_file: OnFile) -> Starts:
                 on_file(path, file.stat())
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from error
-    return list(plan.starts)
+    return list(aligned.starts)
 
 
 def _read(file: DirectFile, move: _Move, slot: memoryview) -> None:

@@ -14,7 +14,7 @@ from deltafin.tiers.folders.aligned_reads import AlignedRead, ByteRange, align_r
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
-MOST_PLANS = 8192
+MOST_REMEMBERED = 8192
 """More than the units of K3's spine, and a few megabytes."""
 
 
@@ -82,14 +82,14 @@ class InPlace:
         self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
         self._checksums = checksums
-        self._plans: dict[tuple[int, int], tuple[list[Extent], AlignedRead]] = {}
+        self._reads: dict[tuple[int, int], tuple[list[Extent], AlignedRead]] = {}
 
     def read(self, unit: int, slot: memoryview) -> Starts:
-        (extents, plan), key = self._plan(unit, len(slot)), self._catalog.key
+        (extents, aligned), key = self._aligned(unit, len(slot)), self._catalog.key
         # Twice, since a drive can return wrong bytes once and the right ones after.
         for _ in range(2):
             try:
-                starts = follow(plan, slot, self._check_stamp)
+                starts = follow(aligned, slot, self._check_stamp)
             except OSError as error:
                 raise StoreError(
                     f"Cannot read unit {key(unit)} from {error.filename} ({error.strerror}): "
@@ -102,16 +102,16 @@ class InPlace:
             "when it was first read: check the drive, and download that file again."
         )
 
-    def _plan(self, unit: int, slot_size: int) -> tuple[list[Extent], AlignedRead]:
-        if (known := self._plans.get((unit, slot_size))) is None:
+    def _aligned(self, unit: int, slot_size: int) -> tuple[list[Extent], AlignedRead]:
+        if (known := self._reads.get((unit, slot_size))) is None:
             extents = self._catalog.extents_of(unit)
-            spans = [
+            ranges = [
                 [ByteRange(self._paths[file], offset, length)] for file, offset, length in extents
             ]
-            known = extents, align_read(spans, slot_size)
+            known = extents, align_read(ranges, slot_size)
             # Nothing is evicted: a pass is a cycle, which would push out what it needs next.
-            if len(self._plans) < MOST_PLANS:
-                self._plans[unit, slot_size] = known
+            if len(self._reads) < MOST_REMEMBERED:
+                self._reads[unit, slot_size] = known
         return known
 
     def _check_stamp(self, path: Path, status: os.stat_result) -> None:

@@ -18,7 +18,7 @@ from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.catalog.safetensors import INDEX_FILE, ITEM_SIZES, LARGEST_HEADER
 from deltafin.tiers.catalog.units import Catalog, Kind, Tensor, TensorRows
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_ranges
 from deltafin.tiers.folders.folder import Folder
 
 EXPERTS = "k3-experts"
@@ -80,16 +80,16 @@ class Upstream:
     def read(self, unit: int, slot: memoryview) -> Starts:
         pieces = self._catalog.pieces_of(unit)
         if self._catalog.kinds[unit] is not Kind.EXPERT:
-            spans = [self._rows(piece) for piece in pieces]
-            return read_spans(_by_extent(pieces, spans), slot, self._check)
+            ranges = [self._rows(piece) for piece in pieces]
+            return read_ranges(_by_extent(pieces, ranges), slot, self._check)
         if unit in self.legacy and not self.has_raw(unit):
             try:
                 return self._read_legacy(unit, pieces, slot)
             except FileNotFoundError:
                 pass  # It was converted just now.
         offsets, path = _offsets(pieces), self.path(unit, ".bin")
-        spans = [ByteRange(path, offsets[piece], _size(piece.tensor)) for piece in pieces]
-        return read_spans(_by_extent(pieces, spans), slot, self._check)
+        ranges = [ByteRange(path, offsets[piece], _size(piece.tensor)) for piece in pieces]
+        return read_ranges(_by_extent(pieces, ranges), slot, self._check)
 
     def has_raw(self, unit: int) -> bool:
         path = self.path(unit, ".bin")
@@ -149,14 +149,14 @@ def _offsets(pieces: list[TensorRows]) -> dict[TensorRows, int]:
     return offsets
 
 
-def _by_extent(pieces: list[TensorRows], spans: list[ByteRange]) -> list[list[ByteRange]]:
+def _by_extent(pieces: list[TensorRows], ranges: list[ByteRange]) -> list[list[ByteRange]]:
     extents: list[list[ByteRange]] = [[] for _ in range(pieces[-1].extent + 1)]
-    for piece, span in zip(pieces, spans, strict=True):
+    for piece, part in zip(pieces, ranges, strict=True):
         joined = extents[piece.extent]
-        if joined and (joined[-1].path, sum(joined[-1][1:])) == span[:2]:
-            joined[-1] = joined[-1]._replace(length=joined[-1].length + span.length)
+        if joined and (joined[-1].path, sum(joined[-1][1:])) == part[:2]:
+            joined[-1] = joined[-1]._replace(length=joined[-1].length + part.length)
         else:
-            joined.append(span)
+            joined.append(part)
     return extents
 
 

@@ -49,19 +49,20 @@ class Install:
     def __init__(self, model_folder: Path) -> None:
         self._path = model_folder / INSTALL
         self._lock = threading.RLock()
-        self.terms = InstallRecord()
+        self.record = InstallRecord()
         with contextlib.suppress(FileNotFoundError):
-            self.terms = read_record(self._path, InstallRecord, VERSION)
+            self.record = read_record(self._path, InstallRecord, VERSION)
 
     def note_mend(self, shards: Collection[str] = ()) -> None:
         """A unit gets other bytes than it had, which undoes the proof of its shards."""
         with self._lock:
-            self.change(checked=_without(self.terms.checked, shards), mends=self.terms.mends + 1)
+            self.change(checked=_without(self.record.checked, shards), mends=self.record.mends + 1)
 
     def note_hash(self, shard: str, agrees: bool | None) -> None:
         """Whether a shard has the hub's SHA-256. None where that is no longer known."""
         with self._lock:
-            checked, wrong = (_without(s, [shard]) for s in (self.terms.checked, self.terms.wrong))
+            record = self.record
+            checked, wrong = _without(record.checked, [shard]), _without(record.wrong, [shard])
             self.change(
                 checked=tuple(sorted((*checked, shard))) if agrees else checked,
                 wrong=tuple(sorted((*wrong, shard))) if agrees is False else wrong,
@@ -69,13 +70,13 @@ class Install:
 
     def change(self, **fields: Any) -> None:
         with self._lock:
-            terms = msgspec.structs.replace(self.terms, **fields)
-            if terms == self.terms:
+            record = msgspec.structs.replace(self.record, **fields)
+            if record == self.record:
                 return
             # Also if it cannot be saved: a wrong shard must be refused on a full disk too.
-            self.terms = terms
+            self.record = record
             try:
-                write_record(self._path, terms)
+                write_record(self._path, record)
             except OSError as error:
                 raise StoreError(
                     f"Cannot write {self._path} ({error.strerror}): free some space."

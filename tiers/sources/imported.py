@@ -16,7 +16,7 @@ from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_ranges
 from deltafin.tiers.folders.folder import Folder, stamp_of
 from deltafin.tiers.folders.upstream import Upstream
 from deltafin.tiers.installed.install import ImportRecord
@@ -53,8 +53,8 @@ class Shards:
 
     def read(self, unit: int, slot: memoryview) -> Starts:
         files, extents = self._catalog.files, self._catalog.extents_of(unit)
-        spans = [[ByteRange(self._folder.path / files[file], *place)] for file, *place in extents]
-        return read_spans(spans, slot, self._check)
+        ranges = [[ByteRange(self._folder.path / files[file], *place)] for file, *place in extents]
+        return read_ranges(ranges, slot, self._check)
 
     def _check(self, path: Path, status: os.stat_result) -> None:
         name = path.relative_to(self._folder.path).as_posix()

@@ -21,7 +21,7 @@ from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import SlotHeld, StoreError
-from deltafin.tiers.folders.aligned_reads import ByteRange, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, read_ranges
 from deltafin.tiers.folders.upstream import listing
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.names.origin import Hub
@@ -81,7 +81,7 @@ class UpstreamInt8:
 
     def read(self, unit: int, slot: memoryview) -> Starts:
         files, extents = self._catalog.files, self._catalog.extents_of(unit)
-        return read_spans(
+        return read_ranges(
             [[ByteRange(self._folder / files[f], *place)] for f, *place in extents], slot
         )
 
@@ -109,7 +109,7 @@ class Int8Source:
         self.scan_imports()
 
     def scan_imports(self) -> None:
-        catalog, records = self.catalog, self._install.terms.imports
+        catalog, records = self.catalog, self._install.record.imports
         roots = [Path(record.path) for record in records if record.kind == "upstream"]
         self.imports = [
             ImportedFolder(root, UpstreamInt8(root, catalog), catalog, self.checksums)

@@ -39,14 +39,14 @@ class RepoSource:
         replicas: Replicas,
         install: Install,
         heat: npt.NDArray[np.float32],
-        repo: Callable[[Hub], "HubRepo"],
+        connect: Callable[[Hub], "HubRepo"],
     ) -> None:
         """`heat` is a live view with a value for each expert."""
         self.replicas = replicas
         self.catalog = replicas.catalog
         self.install = install
-        self.repo = repo
-        self.link = Throughput(install.terms.rate or 0.0)
+        self.connect = connect
+        self.link = Throughput(install.record.rate or 0.0)
         self.imports: list[ImportedFolder] = []
         self._heat = heat
         self._first_expert = len(self.catalog) - len(heat)
@@ -64,7 +64,7 @@ class RepoSource:
         self.imports = [
             known.get(record)
             or ImportedFolder.of(record, self.catalog, self.replicas.checksums, patience)
-            for record in self.install.terms.imports
+            for record in self.install.record.imports
         ]
 
     @property
@@ -183,7 +183,7 @@ class RepoSource:
     def forget(self) -> None:
         self.replicas.forget()
         self.replicas.checksums.forget()
-        self.install.terms, self.imports = InstallRecord(), []
+        self.install.record, self.imports = InstallRecord(), []
         self._heat[:] = 0
 
     def save_rate(self) -> None:
@@ -198,7 +198,7 @@ class RepoSource:
         return {self.catalog.files[extent.file] for extent in self.catalog.extents_of(unit)}
 
     def _is_proven(self, unit: int) -> bool:
-        return not self._shards(unit).isdisjoint(self.install.terms.checked)
+        return not self._shards(unit).isdisjoint(self.install.record.checked)
 
     def _fetch_checked(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool) -> Starts:
         """A fetch overrules an earlier checksum only twice in a row, and never a proven one."""
@@ -219,7 +219,7 @@ class RepoSource:
             self._fetching.add(fetch)
         try:
             with self.link.reading(int(self.catalog.sizes[unit])):
-                starts = self.repo(hub).read_unit(self.catalog, unit, slot)
+                starts = self.connect(hub).read_unit(self.catalog, unit, slot)
         finally:
             if not is_guess:
                 self._quiet_from = time.monotonic() + DEMAND_LINGERS_S
@@ -229,7 +229,7 @@ class RepoSource:
         return starts
 
     def _has_room(self, unit: int) -> bool:
-        cap = self.install.terms.cap
+        cap = self.install.record.cap
         if cap is not None and self.catalog.kinds[unit] is Kind.EXPERT:
             stored = self.replicas.mask()
             stored[[unit, *list(self._admitted)]] = True
@@ -240,7 +240,7 @@ class RepoSource:
     def _victim(self, unit: int) -> int | None:
         first, drives = self._first_expert, self.replicas.drives
         # With a drive away, the others fill up with what it holds: that is no reason to evict.
-        if self.install.terms.mode != "stream" or unit < first or drives.away:
+        if self.install.record.mode != "stream" or unit < first or drives.away:
             return None
         stored = self.replicas.mask()
         for drive in drives.all:

@@ -149,7 +149,7 @@ def test_refetch_finds_old_damage_where_no_hash_covers_it(k3, tiny_k3, volume):
     # The same bytes again are no reason to give up saved state.
     flip_bit(unit_files(k3.home.drive)["L3-E4"], 5000)
     assert k3.read()["remote"]
-    assert Install(k3.open().folder).terms.mends == 1
+    assert Install(k3.open().folder).record.mends == 1
 
 
 def test_an_absent_import_is_named_and_not_fetched_again_by_setup(k3, tiny_k3, volume):

@@ -24,10 +24,10 @@ def either(request, store, hub):
 def repair(store):
     """No progress may be told between a mend and the dropping of the old bytes from memory."""
     folder, dropped = store.open().folder, []
-    before = Install(folder).terms.mends
+    before = Install(folder).record.mends
 
     def tell(reply):
-        assert dropped or Install(folder).terms.mends == before
+        assert dropped or Install(folder).record.mends == before
 
     job = JobContext(store.home, store.opener, store.request.hub, tell, dropped.append)
     assert not verify(job, Verify(store.request, repair=True)).problems
@@ -59,7 +59,7 @@ def test_an_int8_unit_counts_as_mended_only_if_it_gets_other_bytes(either, monke
     for _ in range(2):  # The second time, the unit is made again as it was.
         flip_bit(next(either.home.drive.glob("*-int8/L1/L1-M0.unit")), 9)
         mend(either, way)
-        counts.append(Install(folder).terms.mends)
+        counts.append(Install(folder).record.mends)
     assert counts[0] == counts[1] > 0
 
 
@@ -76,7 +76,7 @@ def test_a_unit_that_was_spoiled_on_the_way_leaves_memory_as_it_is_mended(
     if is_damaged_too:
         flip_bit(unit_files(store.home.drive)[catalog.key(unit)], 9)
     repair(store)
-    assert Install(model.folder).terms.mends == 1
+    assert Install(model.folder).record.mends == 1
     assert store.read([unit]) == {"drive": 1}
 
 
@@ -85,5 +85,5 @@ def test_workers_that_mend_and_hash_at_once_lose_none_of_each_others_news(tmp_pa
     with ThreadPoolExecutor(6) as workers:
         list(workers.map(lambda shard: install.note_hash(shard, shard != "11"), shards))
         list(workers.map(lambda shard: install.note_mend([shard]), shards[1:]))
-    terms = Install(tmp_path).terms
-    assert (terms.checked, terms.wrong, terms.mends) == (("00",), ("11",), 11)
+    record = Install(tmp_path).record
+    assert (record.checked, record.wrong, record.mends) == (("00",), ("11",), 11)

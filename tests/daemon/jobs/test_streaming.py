@@ -35,7 +35,7 @@ def test_a_full_cache_admits_only_hotter_experts_and_remembers_heat(store, tiny_
 
     store.run(Setup, "full")
     assert store.plan.bytes_to_fetch == catalog.bytes_of(Kind.EXPERT) - 2 * catalog.sizes[-1]
-    assert store.open().source.install.terms.cap is None
+    assert store.open().source.install.record.cap is None
 
 
 def test_a_dry_run_projects_from_measured_speeds_and_stores_nothing(store):
@@ -67,7 +67,7 @@ def test_the_cost_of_a_download_says_whether_its_rate_was_measured():
 def test_choosing_a_spine_does_not_turn_a_streaming_install_into_a_full_one(store):
     store.run(Setup, cap=10**7)
     store.run(Setup, spine="original")
-    assert (experts(store), store.open().source.install.terms.cap) == (set(), 10**7)
+    assert (experts(store), store.open().source.install.record.cap) == (set(), 10**7)
 
 
 def test_a_download_outlasts_an_outage(store, hub, monkeypatch):

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from deltafin.tiers.catalog.payload import EXTENT_ALIGNMENT
-from deltafin.tiers.folders.aligned_reads import ByteRange, align_read, follow, read_spans
+from deltafin.tiers.folders.aligned_reads import ByteRange, align_read, follow, read_ranges
 from deltafin.tiers.sizes import round_up
 from deltafin.tiers.system.direct_io import ALIGNMENT
 
@@ -52,6 +52,6 @@ def test_each_file_is_looked_at_once_its_spans_are_read_and_a_failure_names_it(f
         [ByteRange(second, SIZE - 4, 8)],
     ]
     with pytest.raises(OSError, match="ends too early") as failure:
-        read_spans(extents, slot, lambda path, _: seen.append((path, bytes(slot[ALIGNMENT:][:8]))))
+        read_ranges(extents, slot, lambda path, _: seen.append((path, bytes(slot[ALIGNMENT:][:8]))))
     assert seen == [(first, files[first][ALIGNMENT:][:8])]
     assert failure.value.filename == str(second)
