@@ -1,11 +1,26 @@
-"""The `deltafin` command."""
+"""The `deltafin` command. Each of its commands has the module of its name in `commands`."""
 
-from deltafin.cli.commands import bench, generate, health, serve, store, warming
+from deltafin.cli.commands import bench, drives
+from deltafin.cli.commands.batch import batch
+from deltafin.cli.commands.chat import chat
+from deltafin.cli.commands.complete import complete
+from deltafin.cli.commands.doctor import doctor
+from deltafin.cli.commands.forget import forget
+from deltafin.cli.commands.import_ import import_
+from deltafin.cli.commands.remove import remove
+from deltafin.cli.commands.serve import serve
+from deltafin.cli.commands.setup import setup
+from deltafin.cli.commands.status import status
+from deltafin.cli.commands.verify import verify
+from deltafin.cli.commands.warm import warm
 from deltafin.cli.shell.arguments import new_app, run
 
 app = new_app("Runs mixture-of-experts models far larger than memory.")
-for group in (generate, serve, store, warming, bench, health):
-    app.add_typer(group.app)
+_GENERATING = chat, complete, batch, forget, serve
+for command in (*_GENERATING, setup, import_, verify, remove, warm, status, doctor):
+    app.command(command.__name__.removesuffix("_"))(command)
+app.add_typer(drives.app, name="drives")
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:

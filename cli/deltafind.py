@@ -7,25 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deltafin.cli.commands import hosts
+from deltafin.cli.commands import keys
 from deltafin.cli.shell.arguments import Json, Memory, announced_settings, new_app, run
-from deltafin.cli.shell.output import say
+from deltafin.cli.shell.output import say, warn
 
 if TYPE_CHECKING:
     from deltafin.daemon.protocol import Address
     from deltafin.daemon.settings import Settings
 
 app = new_app("Holds the weights of Deltafin's models, and serves them to its clients.")
-app.add_typer(hosts.app)
+app.add_typer(keys.app)
 
 
 class Manager(enum.StrEnum):
     LAUNCHD = "launchd"
     SYSTEMD = "systemd"
-
-
-def warn(text: str) -> None:
-    say(f"warning: {text}")
 
 
 @app.command()
@@ -153,17 +149,17 @@ def install(
     ] = None,
 ) -> None:
     """Run the daemon as a service, which starts at login and again after a crash."""
-    from deltafin.cli.actions import service
+    from deltafin.cli.actions.install import print_file, run_install
 
-    service.print_file(show) if show else service.install()
+    print_file(show) if show else run_install()
 
 
 @app.command()
 def uninstall() -> None:
     """Stop and remove the service. Models and settings stay."""
-    from deltafin.cli.actions import service
+    from deltafin.cli.actions.install import run_uninstall
 
-    service.uninstall()
+    run_uninstall()
 
 
 def main() -> None:

@@ -1,1 +1,1 @@
-"""What each command does once its flags are parsed."""
+"""What each command does once its flags are parsed, in the module of the same name."""

@@ -1,4 +1,4 @@
-"""Lists and changes the drives."""
+"""`deltafin drives`."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from deltafin.cli.shell.arguments import announced_settings
-from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.shell.output import print_json, say, warn
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import run_job
 from deltafin.daemon.protocol.jobs import ChangeDrives
@@ -56,4 +56,4 @@ def show(as_json: bool) -> None:
         )
         print(f"{drive.path}{' (home)' * drive.is_home}: {drive.state}, {speed}{use}")
     for problem in filter(None, (drive.problem for drive in found.drives)):
-        say(f"warning: {problem}")
+        warn(problem)

@@ -1,4 +1,4 @@
-"""Installs a model, and says what that takes."""
+"""`deltafin setup`."""
 
 import re
 import shlex
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from deltafin.cli.actions.drives import absolute
-from deltafin.cli.shell.arguments import announced_settings
-from deltafin.cli.shell.output import confirm, print_json, say
+from deltafin.cli.shell.arguments import announced_settings, confirm
+from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol import Setup, SetupPlan

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.shell.output import print_json, warn
 from deltafin.cli.views.expert_map import PLAIN_SHADES, SHADES
 from deltafin.cli.views.status import describe
 from deltafin.client.control.store_status import State, StatusReader
@@ -23,7 +23,7 @@ def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
     for state, rates in _states(reader):
         if as_json:
             if state.problem:
-                say(f"warning: {state.problem}")
+                warn(state.problem)
             print_json(state.as_dict())
         else:
             width = min(shutil.get_terminal_size((100, 0)).columns, WIDEST)

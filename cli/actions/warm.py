@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deltafin.cli.shell.arguments import announced_settings
-from deltafin.cli.shell.output import print_json, say
+from deltafin.cli.shell.output import print_json, say, warn
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol.jobs import Warm
@@ -27,7 +27,7 @@ class WarmOptions:
     convert: bool
 
 
-def warm(options: WarmOptions, as_json: bool) -> None:
+def run_warm(options: WarmOptions, as_json: bool) -> None:
     if options.plan and (options.fetch or options.convert):
         raise InputError("--plan changes nothing, so it goes with neither --fetch nor --convert.")
     budget = None if options.budget is None else parse_size(options.budget)
@@ -35,7 +35,7 @@ def warm(options: WarmOptions, as_json: bool) -> None:
     origin, traces = settings.local_origin(), [Path(trace).expanduser() for trace in options.traces]
     plan = make_plan(settings.home, origin.name, traces, budget)
     for warning in plan.warnings:
-        say(f"warning: {warning}")
+        warn(warning)
     for line in _describe(plan):
         say(line) if as_json or options.fetch else print(line)
     units, fetched = plan.units if options.fetch else [], 0

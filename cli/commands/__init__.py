@@ -1,1 +1,1 @@
-"""The flags of each `deltafin` command. Each imports what it needs, so the others stay quick."""
+"""A module for each command, with its flags. The work is imported late, so `--help` is quick."""

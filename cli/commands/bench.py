@@ -1,4 +1,4 @@
-"""The commands that measure: this machine, and the cache's policy on a trace."""
+"""`deltafin bench` and `bench replay`."""
 
 from typing import Annotated, Any
 
@@ -8,12 +8,10 @@ from deltafin.cli.shell.arguments import Json, ModelName
 from deltafin.cli.shell.flags import SETTINGS, given, with_flags
 from deltafin.tiers.errors import InputError
 
-app = typer.Typer()
-bench = typer.Typer(subcommand_metavar="[replay ...]")
-app.add_typer(bench, name="bench")
+app = typer.Typer(subcommand_metavar="[replay ...]")
 
 
-@bench.callback(invoke_without_command=True)
+@app.callback(invoke_without_command=True)
 @with_flags({name: SETTINGS[name] for name in ("model", "store", "memory", "backend", "spine")})
 def measure(
     context: typer.Context,
@@ -34,7 +32,7 @@ def measure(
         raise InputError("Options before `replay` do not reach it: put its own after it.")
 
 
-@bench.command()
+@app.command()
 def replay(
     trace: Annotated[str, typer.Argument(help="A router trace: .jsonl, gzipped or not, or .npz.")],
     slots: Annotated[
@@ -49,6 +47,6 @@ def replay(
     json: Json = False,
 ) -> None:
     """Run the daemon's cache policy over a trace, beside per-layer LRU and Belady."""
-    from deltafin.cli.actions.replay import show_replay
+    from deltafin.cli.actions.bench_replay import show_replay
 
     show_replay(trace, slots or [], size or [], model, json)

@@ -1,4 +1,4 @@
-"""The command that serves a model over HTTP."""
+"""`deltafin serve`."""
 
 import signal
 from typing import Annotated
@@ -9,10 +9,7 @@ from deltafin.cli.shell.flags import SETTINGS, with_flags
 from deltafin.cli.shell.pooling import pooled
 from deltafin.tiers.errors import InputError
 
-app = typer.Typer()
 
-
-@app.command()
 @with_flags(SETTINGS, without=("trace", "trace_path", "profile"))
 @pooled
 def serve(

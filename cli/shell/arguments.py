@@ -2,17 +2,20 @@
 
 import fcntl
 import os
+import sys
 import termios
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.shell.output import explaining, say
+from deltafin.cli.shell.output import explaining, warn
+from deltafin.tiers.errors import InputError
 
 if TYPE_CHECKING:
     from deltafin.daemon.settings import Settings
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")]
 ModelName = Annotated[
     str | None,
     typer.Option("--model", metavar="M", help="An alias (granite, kimi-k3), hub repo or folder."),
@@ -54,8 +57,15 @@ def announced_settings(**flags: object) -> "Settings":
 
     settings = load_settings(**flags)
     for warning in settings.warnings:
-        say(f"warning: {warning}")
+        warn(warning)
     return settings
+
+
+def confirm(question: str) -> None:
+    """Returns only if the answer is yes."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InputError(f"{question} There is no terminal to ask on: pass --yes.")
+    typer.confirm(question, abort=True, err=True)
 
 
 def has_unread_input() -> bool:

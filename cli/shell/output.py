@@ -1,4 +1,4 @@
-"""What both commands owe the shell: results apart from notes, and sentences for failures."""
+"""Prints results on standard output, and notes, warnings and errors on standard error."""
 
 import io
 import json
@@ -7,10 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import typer
-
 from deltafin.cli.shell.interrupts import INTERRUPTED
-from deltafin.tiers.errors import DeltafinError, InputError
+from deltafin.tiers.errors import DeltafinError
 
 
 def explaining(command: Callable[[], object]) -> None:
@@ -40,12 +38,9 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
 def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result), flush=True)
-
-
-def confirm(question: str) -> None:
-    """Returns only if the answer is yes."""
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise InputError(f"{question} There is no terminal to ask on: pass --yes.")
-    typer.confirm(question, abort=True, err=True)

@@ -6,8 +6,10 @@ import signal
 import subprocess
 
 import pytest
+import typer
 
 from deltafin.cli import entry
+from deltafin.cli.deltafin import app
 from deltafin.client import ExpertStore
 from support.running import run
 
@@ -70,3 +72,9 @@ def test_ctrl_c_ends_the_first_imports_unless_it_is_ignored(monkeypatch, given, 
         assert signal.getsignal(signal.SIGINT) is given
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_each_command_is_in_the_module_of_its_name():
+    for name, command in typer.main.get_command(app).commands.items():
+        first = command if command.callback else next(iter(command.commands.values()))
+        assert first.callback.__module__.removesuffix("_") == f"deltafin.cli.commands.{name}"

@@ -1,4 +1,4 @@
-"""The command that fetches experts before they are needed."""
+"""`deltafin warm`."""
 
 from typing import Annotated
 
@@ -6,10 +6,7 @@ import typer
 
 from deltafin.cli.shell.arguments import Json, ModelName
 
-app = typer.Typer()
 
-
-@app.command()
 def warm(
     plan: Annotated[
         bool, typer.Option("--plan", help="Only say what would be fetched. This is the default.")
@@ -35,10 +32,10 @@ def warm(
     json: Json = False,
 ) -> None:
     """Fetch the absent experts that heat and traces say will be needed."""
-    from deltafin.cli.actions import warm as warming
+    from deltafin.cli.actions.warm import WarmOptions, run_warm, set_idle
 
-    options = warming.WarmOptions(plan, fetch, model, trace or [], budget, convert)
+    options = WarmOptions(plan, fetch, model, trace or [], budget, convert)
     if idle is None:
-        warming.warm(options, json)
+        run_warm(options, json)
     else:
-        warming.set_idle(idle, options, json)
+        set_idle(idle, options, json)

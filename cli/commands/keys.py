@@ -1,4 +1,4 @@
-"""The commands of `deltafind` that let hosts read from each other."""
+"""`deltafind keys`, and `trust`, `allow` and `revoke`, which change them."""
 
 import shlex
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""The commands that show how things stand."""
+"""`deltafin doctor`."""
 
 from typing import Annotated
 
@@ -6,21 +6,7 @@ import typer
 
 from deltafin.cli.shell.arguments import Json
 
-app = typer.Typer()
 
-
-@app.command()
-def status(
-    json: Json = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second.")] = False,
-) -> None:
-    """Show the daemon, the drives, and what is where of each model."""
-    from deltafin.cli.actions.status import show_status
-
-    show_status(json, with_models=True, watch=watch)
-
-
-@app.command()
 def doctor(
     checks: Annotated[
         list[str] | None, typer.Argument(metavar="[CHECK]...", help="By default, all.")

@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 from deltafin.cli.shell.arguments import announced_settings
-from deltafin.cli.shell.output import say
+from deltafin.cli.shell.output import say, warn
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.control.service import KINDS, Refusal, installed_service
 from deltafin.client.control.service_install import install_service, service_text, uninstall_service
@@ -19,7 +19,7 @@ def print_file(manager: str) -> None:
     sys.stdout.flush()
 
 
-def install() -> None:
+def run_install() -> None:
     home = announced_settings().home
     before = None
     with contextlib.suppress(DaemonError):  # It may hang, or be of another release.
@@ -30,20 +30,20 @@ def install() -> None:
     say(f"deltafind is running under {service.manager} (pid {address.pid}), and starts at login.")
     say(f"File: {service.file}\nLog:  {service.log}")
     if names := setting_variables():
-        say(
-            f"warning: The service does not see {', '.join(names)}. Clients still do; "
+        warn(
+            f"The service does not see {', '.join(names)}. Clients still do; "
             f"settings for the service itself go in {home.config}."
         )
     after = ask_daemon(home)
     if before and after and (size := before.memory_setting) not in (None, after.memory_setting):
         line = f'memory = "{format_size(size or 0)}"'
-        say(f"warning: To keep the last daemon's cache size, add {line} to {home.config}.")
+        warn(f"To keep the last daemon's cache size, add {line} to {home.config}.")
     if before and before.listener and after and not after.listener:
         line = f'listen = "{before.listener.address}"'
-        say(f"warning: To go on serving other hosts, add {line} to {home.config}.")
+        warn(f"To go on serving other hosts, add {line} to {home.config}.")
 
 
-def uninstall() -> None:
+def run_uninstall() -> None:
     home = find_home()
     service = installed_service(home)
     if service is None:
@@ -52,5 +52,5 @@ def uninstall() -> None:
     try:
         uninstall_service(service)
     except Refusal as refusal:
-        say(f"warning: {refusal.cause}, so {service.manager} may list it until the next login.")
+        warn(f"{refusal.cause}, so {service.manager} may list it until the next login.")
     say("The service is removed. Clients start a daemon when they need one.")

@@ -1,0 +1,29 @@
+"""`deltafin import`."""
+
+from typing import Annotated
+
+import typer
+
+
+def import_(
+    path: Annotated[
+        str | None,
+        typer.Argument(
+            help="A checkpoint, a snapshot in the hub's cache, or upstream Deltafin's folder. "
+            "By default, DELTAFIN_ROOT."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="M", help="The alias or repo that it is a copy of.")
+    ] = None,
+    convert: Annotated[
+        bool, typer.Option("--convert", help="Replace legacy .npz experts with raw files.")
+    ] = False,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Stop reading a folder that was imported.")
+    ] = False,
+) -> None:
+    """Use weights that you already have, in place, and make them the default model."""
+    from deltafin.cli.actions.import_ import import_folder
+
+    import_folder(path, model, convert, forget)

@@ -1,0 +1,18 @@
+"""`deltafin verify`."""
+
+from typing import Annotated
+
+import typer
+
+
+def verify(
+    model: Annotated[str | None, typer.Argument(help="By default, every model.")] = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Fetch what is damaged.")] = False,
+    refetch: Annotated[
+        bool, typer.Option("--refetch", help="Also download what no hash covers, to compare it.")
+    ] = False,
+) -> None:
+    """Read and check all that is stored."""
+    from deltafin.cli.actions.verify import verify_models
+
+    verify_models(model, repair or refetch, refetch)
