@@ -4,41 +4,46 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from deltafin.client.control.store_status import status
-    from deltafin.client.decoding.reply import Piece, Reply
-    from deltafin.client.model import Model, load
-    from deltafin.client.observer import Observer
-    from deltafin.client.store.expert_store import ExpertStore
-    from deltafin.tiers.errors import DeltafinError
-    from deltafin.warmer.replaying import replay
+    from deltafin.client.control.store_status import status as status
+    from deltafin.client.decoding.answer import Candidate as Candidate
+    from deltafin.client.decoding.answer import Logprob as Logprob
+    from deltafin.client.decoding.answer import Piece as Piece
+    from deltafin.client.decoding.answer import Stats as Stats
+    from deltafin.client.decoding.reply import Reply as Reply
+    from deltafin.client.model import Model as Model
+    from deltafin.client.model import load as load
+    from deltafin.client.observer import Observer as Observer
+    from deltafin.client.store.expert_store import ExpertStore as ExpertStore
+    from deltafin.client.store.routes import Routes as Routes
+    from deltafin.client.text.chat import ToolCall as ToolCall
+    from deltafin.tiers.errors import DeltafinError as DeltafinError
+    from deltafin.warmer.replaying import replay as replay
 
-__all__ = [
-    "DeltafinError",
-    "ExpertStore",
-    "Model",
-    "Observer",
-    "Piece",
-    "Reply",
-    "load",
-    "replay",
-    "status",
-]
+    __version__: str
 
 # Imported on first use, so that `deltafin status` does not wait for NumPy or MLX.
 _MODULES = {
-    "DeltafinError": "deltafin.tiers.errors",
-    "ExpertStore": "deltafin.client.store.expert_store",
-    "Model": "deltafin.client.model",
-    "Observer": "deltafin.client.observer",
-    "Piece": "deltafin.client.decoding.reply",
-    "Reply": "deltafin.client.decoding.reply",
-    "load": "deltafin.client.model",
-    "replay": "deltafin.warmer.replaying",
-    "status": "deltafin.client.control.store_status",
+    **dict.fromkeys(("Candidate", "Logprob", "Piece", "Stats"), "client.decoding.answer"),
+    **dict.fromkeys(("Model", "load"), "client.model"),
+    "DeltafinError": "tiers.errors",
+    "ExpertStore": "client.store.expert_store",
+    "Observer": "client.observer",
+    "Reply": "client.decoding.reply",
+    "Routes": "client.store.routes",
+    "ToolCall": "client.text.chat",
+    "replay": "warmer.replaying",
+    "status": "client.control.store_status",
 }
+__all__ = sorted(_MODULES)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("deltafin")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    return getattr(importlib.import_module(f"deltafin.{_MODULES[name]}"), name)

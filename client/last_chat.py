@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -74,15 +73,12 @@ class Chat:
     def __init__(
         self,
         model: "Model",
-        settings: Settings,
-        warn: Callable[[str], None],
         past: ChatRecord,
         system: str | None,
         options: dict[str, Any],
     ) -> None:
         """`system` and `options` replace those of the past."""
-        self._model = model
-        self._warn = warn
+        self._model, settings = model, model.settings
         self._path = None if settings.saved_state == 0 else settings.home.states / NAME
         self._max_new = options.pop("max_new", None)
         self._logprobs = options.pop("logprobs", None)
@@ -90,8 +86,8 @@ class Chat:
         self._due = 0.0
         self._record = record = msgspec.structs.replace(
             past,
-            model=model._engine.store.origin.name,
-            model_id=model._engine.store.folder.name,
+            model=model.info.name,
+            model_id=model.info.folder_id,
             system=past.system if system is None else system,
             options=past.options | options,
             effort=settings.effort,
@@ -179,4 +175,4 @@ class Chat:
 
     def _give_up(self, why: str) -> None:
         self._path = None
-        self._warn(f"This conversation is not kept for --continue. {why}")
+        self._model.observer.warn(f"This conversation is not kept for --continue. {why}")

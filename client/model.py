@@ -1,23 +1,26 @@
 """`load`, and the `Model` that it gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from deltafin.client.decoding.reply import Reply
-from deltafin.client.decoding.request import RAW_MAX_NEW, Options, chat_request, text_request
 from deltafin.client.machine import describe_machine
 from deltafin.client.observer import Observer
 from deltafin.client.pooling.joining import join, joined
+from deltafin.client.requests.openai_fields import chat_spec, text_spec
+from deltafin.client.requests.spec import RAW_MAX_NEW, RequestSpec
 from deltafin.client.store.announce import announce_model
 from deltafin.client.store.client import StoreClient
-from deltafin.client.text.chat import ChatRequest
 from deltafin.daemon.settings import Settings, load_settings, require_true_float32
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
-    from deltafin.client.decoding.scheduler import Scheduler
+    from deltafin.client.decoding.generation import Generation
     from deltafin.client.engine.engine import Engine
+    from deltafin.client.requests.builder import Request, Warn
+    from deltafin.client.requests.guides import Vocabulary
 
 
 class Decoding(TypedDict, total=False):
@@ -27,17 +30,55 @@ class Decoding(TypedDict, total=False):
     top_p: float
     seed: int | None
     stop: str | Sequence[str] | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    presence_penalty: float
+    frequency_penalty: float
     logprobs: int | None
     routes: bool
     resume: Sequence[int]
 
 
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    """A repo, a folder's path, or a model on another host."""
+    id: str
+    """Of its weights as they are computed with, so a lossy spine has another."""
+    folder_id: str
+    """Of the checkpoint. It changes when another takes its name."""
+    family: str
+    context: int
+    thinks: bool
+    free_memory: int
+    """When it was loaded."""
+
+
 class Model:
     """Made by `load`. Use it on the thread that loaded it, since MLX's streams are per thread."""
 
-    def __init__(self, engine: "Engine", scheduler: "Scheduler") -> None:
-        self._engine = engine
-        self._scheduler = scheduler
+    def __init__(self, engine: "Engine") -> None:
+        # Not at the top, since MLX takes a second to import and a wrong name should not wait.
+        from deltafin.client.decoding.reporter import WorkReporter
+        from deltafin.client.decoding.generation import SharedParts
+        from deltafin.client.decoding.scheduler import Scheduler
+        from deltafin.client.drafts.choice import choose_drafter
+        from deltafin.client.requests.builder import RequestBuilder
+        from deltafin.client.saved.states import open_saved
+
+        store, drafter = engine.store, choose_drafter(engine)
+        shared = SharedParts(engine, drafter, open_saved(engine, drafter))
+        self._engine, self._builder = engine, RequestBuilder(engine)
+        self._scheduler = Scheduler(shared, WorkReporter(engine.observer))
+        self.settings, self.observer = store.settings, engine.observer
+        self.info = ModelInfo(
+            name=store.origin.name,
+            id=store.model.id,
+            folder_id=store.folder.name,
+            family=store.model.family,
+            context=engine.network.context,
+            thinks=engine.chat.thinks,
+            free_memory=engine.memory_plan.plan.available,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -69,16 +110,18 @@ class Model:
         *,
         max_new: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         response_format: Mapping[str, Any] | None = None,
         effort: str | None = None,
         think_budget: int | None = None,
         **decoding: Unpack[Decoding],
     ) -> Reply:
         """Answers OpenAI-style messages, until the model stops or `max_new` tokens are made."""
-        chat = ChatRequest(messages, tools, effort, tool_choice, response_format)
-        options = Options(max_new, think_budget, **decoding)
-        return Reply(self._scheduler, chat_request(self._engine, chat, options))
+        chat = {"tools": tools, "tool_choice": tool_choice, "response_format": response_format}
+        limits = {"max_new": max_new, "think_budget": think_budget}
+        fields = chat | limits | {"parallel_tool_calls": parallel_tool_calls, **decoding}
+        return Reply(self._scheduler, self.prepare(chat_spec(messages, effort, **fields)))
 
     def complete(
         self,
@@ -88,8 +131,31 @@ class Model:
         **decoding: Unpack[Decoding],
     ) -> Reply:
         """Continues text or token ids, with no chat format."""
-        options = Options(max_new, **decoding)
-        return Reply(self._scheduler, text_request(self._engine, prompt, options))
+        return Reply(self._scheduler, self.prepare(text_spec(prompt, max_new=max_new, **decoding)))
+
+    # The serving interface, for the server and batches. It is not public. Any thread may use it,
+    # but for `step`.
+
+    @property
+    def vocabulary(self) -> "Vocabulary":
+        return self._builder.vocabulary
+
+    def prepare(self, spec: RequestSpec, warn: "Warn | None" = None) -> "Request":
+        return self._builder.build(spec, warn or self.observer.warn)
+
+    def submit(
+        self, request: "Request", on_news: Callable[[], None] = lambda: None
+    ) -> "Generation":
+        """`on_news` is called on the generating thread whenever the answer may have grown."""
+        return self._scheduler.submit(request, on_news)
+
+    def limit_parallel(self, count: int) -> None:
+        """The most requests that share a pass."""
+        self._scheduler.most_running = count
+
+    def step(self, wait_s: float = 0) -> bool:
+        """Makes one pass. If no request wants one, it waits that long for news, and gives False."""
+        return self._scheduler.step(wait_s)
 
 
 def load(
@@ -143,15 +209,13 @@ def load_with(settings: Settings, observer: Observer) -> Model:
                 "Spine: int8, which is lossy; --spine original selects the exact weights."
             )
         require_true_float32()
-        # Only now, since MLX takes a second to import and a wrong name should not wait for it.
-        from deltafin.client.decoding.scheduler import Scheduler
         from deltafin.client.engine.engine import Engine
 
         engine = leading.engine() if leading else Engine(store, observer)
-        scheduler = Scheduler(engine)
+        model = Model(engine)
     except BaseException:
         store.close()
         raise
     if settings.effort not in (None, "off") and not engine.chat.thinks:
         observer.warn("This model does not think, so the effort setting has no effect.")
-    return Model(engine, scheduler)
+    return model

@@ -13,8 +13,8 @@ from deltafin.cli.shell.output import print_json, say
 from deltafin.client.batch.input import BatchLine, read_lines
 from deltafin.client.batch.results import Results
 from deltafin.client.batch.run import Batch, Totals, refuse
-from deltafin.client.decoding.request import Options
 from deltafin.client.observer import Observer
+from deltafin.client.requests.spec import Options
 from deltafin.client.store.client import StoreClient
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError

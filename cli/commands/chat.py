@@ -37,7 +37,7 @@ def chat(
         raise InputError("The last answer is complete: give a prompt to go on from it.")
     flags = {"model": past.model or None, "effort": past.effort, "spine": past.spine} | flags
     with Answers(json, **flags) as answers:
-        held = Chat(answers.model, answers.settings, answers.terminal.warn, past, system, options)
+        held = Chat(answers.model, past, system, options)
         if is_interactive:
             from deltafin.cli.actions.conversation import converse
 
@@ -47,7 +47,7 @@ def chat(
 
 
 def checked_options(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
-    from deltafin.client.decoding.request import Options
+    from deltafin.client.requests.spec import Options
 
     options = given(flags, OPTIONS)
     Options(**options)  # Refused now, and not after the model has loaded.

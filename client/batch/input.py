@@ -9,14 +9,24 @@ from typing import Any
 
 import xxhash
 
+from deltafin.client.requests.openai_fields import EFFORTS, PenaltyFields, chat_spec, text_spec
+from deltafin.client.requests.spec import RAW_MAX_NEW, RequestSpec
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import OPENAI_EFFORTS
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.system.files import decode_text
 
-CHAT_FIELDS = "messages", "tools", "effort", "tool_choice", "response_format"
-OPTIONS = "max_new", "think_budget", "temperature", "top_p", "seed", "stop", "logprobs"
-_KNOWN = *CHAT_FIELDS, *OPTIONS, "prompt", "id", "top_logprobs"
+_CHAT_FIELDS = "messages", "effort", "think_budget", "tools", "tool_choice", "response_format"
+_OPTIONS = (
+    "max_new",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+    "logprobs",
+    *PenaltyFields.model_fields,
+)
+_REQUEST_FIELDS = *_CHAT_FIELDS, "parallel_tool_calls", *_OPTIONS
+_KNOWN = *_REQUEST_FIELDS, "prompt", "id", "top_logprobs"
 _SYNONYMS = {
     "custom_id": "id",
     "max_tokens": "max_new",
@@ -32,6 +42,13 @@ class BatchLine:
     """The same wherever the request stands in the file, and however it is spaced."""
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+
+    def spec(self, defaults: dict[str, Any]) -> RequestSpec:
+        fields = defaults | self.fields
+        if "prompt" not in fields:
+            return chat_spec(**{name: fields[name] for name in _REQUEST_FIELDS if name in fields})
+        options = {name: fields[name] for name in _OPTIONS if name in fields}
+        return text_spec(fields["prompt"], **{"max_new": RAW_MAX_NEW} | options)
 
 
 def read_lines(data: bytes, name: str) -> tuple[list[BatchLine], list[str]]:
@@ -77,7 +94,7 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
         if content is not None:
             name = _SYNONYMS.get(given, given)
             if given == "reasoning_effort" and isinstance(content, str):
-                content = OPENAI_EFFORTS.get(content, content)
+                content = EFFORTS.get(content, content)
             if fields.setdefault(name, content) != content:
                 raise InputError(f"The line sets {name} twice, once as {given}: keep one.")
     for name in ("max_new", "think_budget", "seed", "top_logprobs"):
@@ -94,7 +111,7 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
 def _check(fields: dict[str, Any]) -> None:
     if ("messages" in fields) == ("prompt" in fields):
         raise InputError("The line needs either messages or a prompt: give one of the two.")
-    misplaced = [name for name in (*CHAT_FIELDS, "think_budget") if name in fields]
+    misplaced = [name for name in _CHAT_FIELDS if name in fields]
     if "prompt" in fields and misplaced:
         raise InputError(f"A raw prompt cannot have {misplaced[0]}: send messages instead.")
 

@@ -7,22 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from deltafin.client.batch.input import CHAT_FIELDS, OPTIONS, BatchLine
+from deltafin.client.batch.input import BatchLine
 from deltafin.client.batch.results import Begun, Results
 from deltafin.client.decoding.reply import result_of
-from deltafin.client.decoding.request import (
-    RAW_MAX_NEW,
-    Options,
-    Request,
-    chat_request,
-    text_request,
-)
-from deltafin.client.text.chat import ChatRequest
 from deltafin.tiers.errors import DeltafinError, InputError, PoolError
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.generation import Generation
     from deltafin.client.model import Model
+    from deltafin.client.requests.builder import Request
 
 JOURNAL_EVERY_S = 2.0
 NOTE_EVERY_S = 10.0
@@ -48,27 +41,27 @@ class Batch:
     def __init__(self, model: "Model", results: Results, defaults: dict[str, Any]) -> None:
         """`defaults` are options for the lines that do not set them."""
         self.totals = Totals()
-        self._scheduler = model._scheduler
-        self._engine = model._engine
+        self._model = model
         self._results = results
         self._defaults = defaults
         self._running: dict[Generation, tuple[BatchLine, str]] = {}
 
     def run(self, lines: list[BatchLine], parallel: int) -> None:
-        waiting, self._scheduler.most_running = deque(lines), parallel
+        waiting = deque(lines)
+        self._model.limit_parallel(parallel)
         journal_due = note_due = time.monotonic()
         try:
             while waiting or self._running:
                 while waiting and len(self._running) < parallel:
                     self._start(waiting.popleft())
-                self._scheduler.step()
+                self._model.step()
                 has_news, now = self._collect(), time.monotonic()
                 if now >= journal_due:
                     journal_due = now + JOURNAL_EVERY_S
                     self._write_journal()
                 if has_news and now >= note_due + NOTE_EVERY_S:
                     note_due, done = now, len(lines) - len(waiting) - len(self._running)
-                    self._engine.observer.inform(f"{done:,} of {len(lines):,} requests are done.")
+                    self._model.observer.inform(f"{done:,} of {len(lines):,} requests are done.")
         finally:
             if not (waiting or self._running or self.totals.failed):
                 self._results.begun.clear()
@@ -76,38 +69,30 @@ class Batch:
 
     def _start(self, line: BatchLine) -> None:
         try:
-            request = self._request(line)
+            request = self._model.prepare(line.spec(self._defaults))
         except InputError as error:
-            self._engine.observer.warn(refuse(line, self._results, str(error)))
+            self._model.observer.warn(refuse(line, self._results, str(error)))
             return
-        # A begun answer holds only for the same weights, prompt and options.
-        terms = self._engine.store.model.id, request.prompt, request.options
-        name = f"{line.key}-{xxhash.xxh3_64_hexdigest(repr(terms).encode())}"
+        name = f"{line.key}-{_digest(self._model.info.id, request)}"
         if (begun := self._results.begun.get(name)) and request.options.logprobs is None:
             options = replace(request.options, resume=begun.output_ids, seed=begun.seed)
             request = replace(request, options=options)
-        self._running[self._scheduler.submit(replace(request, is_one_off=True))] = line, name
-
-    def _request(self, line: BatchLine) -> Request:
-        fields = self._defaults | line.fields
-        options = {name: fields[name] for name in OPTIONS if name in fields}
-        if "prompt" in fields:
-            options = {"max_new": RAW_MAX_NEW} | options | {"think_budget": None}
-            return text_request(self._engine, fields["prompt"], Options(**options))
-        chat = ChatRequest(**{name: fields[name] for name in CHAT_FIELDS if name in fields})
-        return chat_request(self._engine, chat, Options(**options))
+        self._running[self._model.submit(replace(request, is_one_off=True))] = line, name
 
     def _collect(self) -> bool:
         ended = [generation for generation in self._running if generation.is_over]
         for generation in ended:
             (line, name), answer = self._running[generation], generation.answer
-            if error := answer.error:
+            if isinstance(error := answer.error, InputError):  # Its grammar met a dead end.
+                self._model.observer.warn(refuse(line, self._results, str(error)))
+                self._results.begun.pop(name, None)
+            elif error:
                 # After a pool's end, every further line would fail in the same way.
                 if isinstance(error, PoolError) or not isinstance(error, DeltafinError):
                     raise error
                 self.totals.failed += 1
                 self._write_journal()
-                self._engine.observer.warn(f"Line {line.number} is not done: {error}")
+                self._model.observer.warn(f"Line {line.number} is not done: {error}")
             else:
                 self._results.add(line.key, _naming(line) | result_of(answer))
                 self._results.begun.pop(name, None)
@@ -118,11 +103,17 @@ class Batch:
 
     def _write_journal(self) -> None:
         for generation, (_, name) in self._running.items():
-            if generation.answer.output_ids:
-                self._results.begun[name] = Begun(
-                    list(generation.answer.output_ids), generation.answer.seed
-                )
+            if ids := list(generation.answer.output_ids):
+                self._results.begun[name] = Begun(ids, generation.answer.seed)
         self._results.write_journal()
+
+
+def _digest(model_id: str, request: "Request") -> str:
+    """A begun answer holds only for these. Journals store the digest, so its text must stay."""
+    names = "max_new think_budget temperature top_p seed stop logprobs routes resume"
+    options = ", ".join(f"{name}={getattr(request.options, name)!r}" for name in names.split())
+    text = f"({model_id!r}, {request.prompt}, Options({options}))" + " guided" * len(request.guides)
+    return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _naming(line: BatchLine) -> dict[str, Any]:

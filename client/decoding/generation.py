@@ -4,12 +4,11 @@ import enum
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from deltafin.client.arrays import shared_length
-from deltafin.client.decoding.request import Request
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.drafts.drafter import Drafter, Drafting
 from deltafin.client.drafts.length import MOST_DRAFTS, Draft, DraftLength, PassEstimate
@@ -18,6 +17,7 @@ from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.footprint import Claim
 from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.profile import Profile
+from deltafin.client.requests.builder import Request
 from deltafin.client.saved.states import SavedStates
 
 PLANNED_ANSWER = 256
@@ -34,7 +34,13 @@ class SharedParts:
     engine: Engine
     drafter: Drafter | None
     saved: SavedStates | None
-    lengths: DraftLength
+    lengths: DraftLength = field(default_factory=DraftLength)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for part in (self.saved, self.drafter):
+                if part:
+                    stack.callback(part.close)
 
 
 class Command(enum.Enum):
@@ -51,11 +57,17 @@ class _State(NamedTuple):
 
 
 class Generation:
-    """Any thread may read `answer`, `is_over` and `claim`. The rest is the scheduler's."""
+    """Any thread may park, resume or cancel it, and read `answer`, `is_over` and `claim`."""
 
-    def __init__(self, shared: SharedParts, request: Request, on_news: Callable[[], None]) -> None:
-        self._writer = TokenPicker(request, shared.engine.tokenizer, shared.engine.stop_ids)
-        self.answer = self._writer.answer
+    def __init__(
+        self,
+        shared: SharedParts,
+        request: Request,
+        on_news: Callable[[], None],
+        on_command: Callable[[], None],
+    ) -> None:
+        self._picker = TokenPicker(request, shared.engine.tokenizer, shared.engine.stop_ids)
+        self.answer = self._picker.answer
         self.is_over = False
         """After this, `answer` has a `finish_reason` or an `error`, and changes no more."""
         self.command = Command.RUN
@@ -66,6 +78,7 @@ class Generation:
         self.is_reading = True
         """Until the first new token."""
         self._shared = shared
+        self._on_command = on_command
         self._request = request
         self._number = next(_numbers)
         self._state = _State(0, [])
@@ -76,6 +89,21 @@ class Generation:
         marks = [*request.branches, len(request.prompt) - 1]
         marks = list(request.branches[:1]) if request.is_one_off else marks
         self._marks = sorted(set(marks) - {0}) if shared.saved else []
+
+    def park(self) -> None:
+        """It stops within a layer, and keeps its memory and all its work, even half a pass."""
+        self._give(Command.PARK)
+
+    def resume(self) -> None:
+        self._give(Command.RUN)
+
+    def cancel(self) -> None:
+        """It stops within a layer, and ends as interrupted."""
+        self._give(Command.CANCEL)
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.command is Command.RUN and not self.is_over
 
     @property
     def claim(self) -> Claim:
@@ -93,11 +121,11 @@ class Generation:
         cached, step = self.answer.stats.cached_tokens, self.step
         layers = self._shared.engine.network.layers + 1
         done = self._state.length + (len(step.ids) * step.layer / layers if step else 0)
-        return done - cached, len(self._writer.ids) - cached
+        return done - cached, len(self._picker.ids) - cached
 
     def admit(self, others: Claim) -> None:
         """Makes room for the prompt, or raises before any work is done."""
-        saved, ids = self._saved_to_read(), self._writer.ids
+        saved, ids = self._saved_to_read(), self._picker.ids
         caches = self._shared.engine.network.make_cache()
         self._make_room(saved.known(ids[:-1], caches) if saved else 0, others)
 
@@ -107,14 +135,14 @@ class Generation:
             return False
         if not (coming := [mark for mark in other._marks if mark > other._state.length]):
             return False
-        shared = shared_length(self._writer.ids[:-1], other._writer.ids[: coming[-1]])
+        shared = shared_length(self._picker.ids[:-1], other._picker.ids[: coming[-1]])
         if self._shared.engine.memory_plan.footprint.state:
             shared = max((mark for mark in coming if mark <= shared), default=0)
         return shared - other._state.length >= WORTH_WAITING
 
-    def plan(self, most_rows: int, tally: PassEstimate, others: Claim) -> None:
+    def plan(self, most_rows: int, estimate: PassEstimate, others: Claim) -> None:
         """Sets `step`."""
-        shared, ids = self._shared, self._writer.ids
+        shared, ids = self._shared, self._picker.ids
         with self._timed():
             if not self._state.caches:
                 self._start(others)
@@ -129,7 +157,9 @@ class Generation:
                 self.step = SequenceStep(ids[length:end], caches, int(end == len(ids)), marks, taps)
             else:
                 shared.engine.memory_plan.extend(len(ids), others + self._extra)
-                self._draft = draft = self._next_draft(min(most_rows, self._writer.room) - 1, tally)
+                self._draft = draft = self._next_draft(
+                    min(most_rows, self._picker.room) - 1, estimate
+                )
                 self.step = SequenceStep(
                     ids[length:] + draft.ids, caches, 1 + len(draft.ids), (), taps
                 )
@@ -166,7 +196,7 @@ class Generation:
             if length and not self._request.is_one_off:
                 with self._shared.engine.on_device():
                     self._save(length, caches)
-            if answer.finish_reason == "length" and self._writer.is_thinking and answer.output_ids:
+            if answer.finish_reason == "length" and self._picker.is_thinking and answer.output_ids:
                 self._shared.engine.observer.warn(
                     f"Thinking used up all {len(answer.output_ids):,} tokens before an answer "
                     "began: raise --max-new, or set a lower --think-budget or --effort."
@@ -178,13 +208,19 @@ class Generation:
                 answer.error, answer.finish_reason = error, None if error else "interrupt"
             self.is_over = True
 
+    def _give(self, command: Command) -> None:
+        # With no lock on the way, since the collector may cancel.
+        if self.command is not Command.CANCEL:
+            self.command = command
+        self._on_command()
+
     @property
     def _profile(self) -> Profile:
         return self.answer.profiles["prefill" if self.is_reading else "decode"]
 
     @property
     def _positions(self) -> int:
-        return len(self._writer.ids) + min(self._writer.room, PLANNED_ANSWER)
+        return len(self._picker.ids) + min(self._picker.room, PLANNED_ANSWER)
 
     @property
     def _extra(self) -> Claim:
@@ -202,7 +238,7 @@ class Generation:
         return None if self._request.options.routes else self._shared.saved
 
     def _make_room(self, cached: int, others: Claim) -> None:
-        engine, length = self._shared.engine, len(self._writer.ids)
+        engine, length = self._shared.engine, len(self._picker.ids)
         most_rows = min(engine.backend.most_rows, length - cached)
         beside = others + self._extra
         self.chunk = engine.memory_plan.chunk_rows(length, self._positions, most_rows, beside)
@@ -214,7 +250,7 @@ class Generation:
             self._drafting = shared.drafter.start() if shared.drafter else None
             self._histories = self._drafting.histories if self._drafting else ()
             if saved:
-                length = saved.restore(self._writer.ids[:-1], [*caches, *self._histories])
+                length = saved.restore(self._picker.ids[:-1], [*caches, *self._histories])
         self._make_room(length, others)  # Again, since a file may have proved damaged.
         self.answer.stats.cached_tokens = min(length, len(self._request.prompt))
         self._state = _State(length, caches)
@@ -222,16 +258,16 @@ class Generation:
     def _save(self, length: int, caches: list[Cache]) -> None:
         histories = self._histories
         if self._shared.saved and all(history.offset >= length for history in histories):
-            self._shared.saved.save(self._writer.ids[:length], [*caches, *histories])
+            self._shared.saved.save(self._picker.ids[:length], [*caches, *histories])
 
-    def _next_draft(self, most: int, tally: PassEstimate) -> Draft:
+    def _next_draft(self, most: int, estimate: PassEstimate) -> Draft:
         engine, draft = self._shared.engine, Draft()
         if self._drafting:
             with self._tolerating(), engine.reading(self._profile):
-                proposed = self._drafting.draft_tokens(self._writer.ids)
+                proposed = self._drafting.draft_tokens(self._picker.ids)
                 known = range(engine.network.vocabulary)
                 proposed = itertools.takewhile(lambda each: each.token in known, proposed)
-                draft = self._shared.lengths.draft(proposed, most, tally)
+                draft = self._shared.lengths.draft(proposed, most, estimate)
         return draft
 
     def _accept(self, step: SequenceStep) -> int:
@@ -239,7 +275,7 @@ class Generation:
         stats, output, draft = self.answer.stats, self.answer.output_ids, self._draft
         before, accepted = len(output), 0
         for logits in checked_logits(step):
-            is_right = self._writer.choose(logits) == draft.ids[accepted : accepted + 1]
+            is_right = self._picker.choose(logits) == draft.ids[accepted : accepted + 1]
             if not is_right or self.answer.finish_reason:
                 break
             accepted += 1

@@ -5,14 +5,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
 from deltafin.client.decoding.answer import Answer, FinishReason, Logprob, Piece, Stats
-from deltafin.client.decoding.request import Request
 from deltafin.client.store.routes import Routes
 from deltafin.client.text.chat import ToolCall
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.scheduler import Scheduler
-
-__all__ = ["Piece", "Reply"]
+    from deltafin.client.requests.builder import Request
 
 
 class Reply:
@@ -21,14 +19,14 @@ class Reply:
     The attributes hold what has been computed so far.
     """
 
-    def __init__(self, scheduler: "Scheduler", request: Request) -> None:
+    def __init__(self, scheduler: "Scheduler", request: "Request") -> None:
         """Makes room now, or raises. The work starts when a reply is read."""
         self._scheduler = scheduler
         self._generation = scheduler.submit(request)
         self._answer = self._generation.answer
         self._read = 0
         # A reply that nobody holds must not go on in the passes of others.
-        self._finalizer = weakref.finalize(self, scheduler.cancel, self._generation)
+        self._finalizer = weakref.finalize(self, self._generation.cancel)
         self._finalizer.atexit = False
         scheduler.admit()
         if self._answer.error:
@@ -61,7 +59,7 @@ class Reply:
 
     def close(self) -> None:
         """Stops early."""
-        self._scheduler.cancel(self._generation)
+        self._generation.cancel()
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -1,13 +1,13 @@
-"""Writes an answer token by token from the model's logits, and decides where it ends."""
+"""Picks an answer's tokens from the model's logits, and decides where it ends."""
 
 import secrets
 from collections.abc import Collection
 
 from deltafin.client.arrays import Array
 from deltafin.client.decoding.answer import Answer, Candidate, FinishReason, Logprob, Piece
-from deltafin.client.decoding.request import Request
 from deltafin.client.decoding.sampling import likeliest, log_probabilities, sample
 from deltafin.client.decoding.stop_strings import StopStrings
+from deltafin.client.requests.builder import Request
 from deltafin.client.text.tokenizers.base import Tokenizer
 
 
@@ -22,6 +22,7 @@ class TokenPicker:
         self._stop_ids = stop_ids
         self._parser = request.parser()
         self._guides = [make() for make in request.guides]
+        self._most_calls = request.most_calls
         self._stops = StopStrings(options.stops)
         self._budget = options.think_budget
         if not self.room:
@@ -59,6 +60,8 @@ class TokenPicker:
         resumed = list(self._options.resume[place : place + len(forced)])
         if resumed != forced[: len(resumed)]:
             return  # They were thought under a higher budget, and stand.
+        if not all(guide.allows(forced) for guide in self._guides):
+            return  # A grammar lets a character or a tag end first.
         self._budget = None
         # The model sees these with its next pass, which they do not make dearer.
         for token in forced:
@@ -84,7 +87,7 @@ class TokenPicker:
 
     def _finish(self, reason: FinishReason) -> None:
         rest = self._parser.finish()
-        self.answer.tool_calls = self._parser.tool_calls
+        self.answer.tool_calls = self._parser.tool_calls[: self._most_calls]
         piece = Piece(self._stops.push(rest.text, is_last=True), rest.reasoning)
         if piece.text or piece.reasoning:
             self._write(piece)

@@ -19,7 +19,6 @@ from deltafin.client.engine.sweep import SequenceStep, Stays, sweep
 from deltafin.client.families import FAMILIES
 from deltafin.client.kernels.backend import to_mlx
 from deltafin.client.kernels.choice import choose_backend
-from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase, Profile
 from deltafin.client.store.client import StoreClient
@@ -92,25 +91,6 @@ class Engine:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
         with self.reading(profile):
             sweep(self.network, self.runtime, steps, stays)
-
-    def forward(
-        self,
-        ids: Sequence[int],
-        state: list[Cache],
-        profile: Profile,
-        logits: bool = True,
-        on_routes: Callable[[int, Array], None] | None = None,
-    ) -> Array | None:
-        """A pass for one sequence, which advances `state` and gives the last row's logits."""
-        step = SequenceStep(ids, state, scored=int(logits))
-        self.run([step], profile)
-        state[:] = step.state_after(len(ids))
-        routes = step.routes()
-        self.store.report(routes)
-        for index, layer in enumerate(routes.layers):
-            if on_routes:
-                on_routes(layer, routes.ids[:, index])
-        return checked_logits(step)[0] if logits else None
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
         return mx.stream(self.backend.device)

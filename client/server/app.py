@@ -5,66 +5,63 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deltafin.client.server.auth import Authorizer
-from deltafin.client.server.bodies import read_body
-from deltafin.client.server.dialect import Json, Output
+from deltafin.client.server.bodies import Body, read_body
+from deltafin.client.server.dialect import Dialect, OutputOf
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD, Limits
-from deltafin.client.server.model_thread import ModelThread
-from deltafin.client.server.openai.chat_input import ChatBody, TextBody
-from deltafin.client.server.openai.chat_output import ChatOutput, TextOutput
-from deltafin.client.server.openai.responses_input import ResponsesBody
-from deltafin.client.server.openai.responses_output import ResponsesOutput
-from deltafin.client.server.question import Question
+from deltafin.client.server.openai.dialect import OPENAI
+from deltafin.client.server.output import Json
 from deltafin.client.server.served_model import ServedModel
-from deltafin.client.server.streaming import Delivery, Prepared, error_response
+from deltafin.client.server.streaming import Exchange, ReplyResponse
 from deltafin.client.server.tracker import RequestTracker
+from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
 
-Kind = TypeVar("Kind", ChatBody, TextBody, ResponsesBody)
+DIALECTS = (OPENAI,)
+"""The first also answers for every path that none of them has."""
 _SCHEMAS = "#/components/schemas/"
 
 
 def make_app(
-    worker: ModelThread, tracker: RequestTracker, limits: Limits, key: str | None
+    served: ServedModel, tracker: RequestTracker, limits: Limits, key: str | None
 ) -> FastAPI:
     # FastAPI's own pages would load scripts from the web.
     app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
-    served, intake = worker.served, _Intake()
+    intake = _Intake()
     card = {"id": served.name, "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "deltafin", "max_model_len": served.context}
+    card |= {"owned_by": "deltafin", "max_model_len": served.model.info.context}
 
-    def route(
-        path: str, kind: type[Kind], output: Callable[[Kind, Question, ServedModel], Output]
-    ) -> None:
-        def prepare(data: bytes) -> Prepared:
+    def route(dialect: Dialect, path: str, kind: type[Body], output: OutputOf) -> None:
+        def prepare(data: bytes) -> Exchange:
             body = read_body(data, kind)
             served.check_name(body.model)
-            question = body.question()
-            order = served.order(question)
+            specs = body.specs()
+            prepared = served.prepare(specs, body.choices, body.source)
             for field in body.without_effect():
                 served.note_without_effect(field)
-            return Prepared(order, output(body, question, served), question.choices, body.stream)
+            return Exchange(prepared, dialect, output(body, specs, served), body.stream)
 
         async def answer(request: Request) -> Response:
-            prepared = await intake.take(request, prepare)
-            return Delivery(prepared, tracker, limits.keep_alive_s, worker.observer)
+            exchange = await intake.take(request, prepare)
+            return ReplyResponse(exchange, tracker, limits.keep_alive_s, served.model.observer)
 
+        kinds.append((kind, "validation"))
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
         extra = {"requestBody": {"required": True, "content": content}}
         app.post(path, name=path.removeprefix("/v1/"), openapi_extra=extra)(answer)
 
-    route("/v1/chat/completions", ChatBody, ChatOutput)
-    route("/v1/completions", TextBody, TextOutput)
-    route("/v1/responses", ResponsesBody, ResponsesOutput)
+    kinds: list[tuple[type[Body], JsonSchemaMode]] = []
+    for dialect in DIALECTS:
+        for path, (kind, output) in dialect.routes.items():
+            route(dialect, path, kind, output)
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -81,16 +78,15 @@ def make_app(
             raise problem
         return {"status": "ok", **tracker.figures()}
 
-    for failure in (ApiError, HTTPException, ClientDisconnect, Exception):
+    for failure in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _refuse)
-    app.add_middleware(Authorizer, key=key)
-    # Outside the gate, since a browser's first question carries no key. The gate judges the rest.
+    app.add_middleware(Authorizer, key=key, dialect_of=_dialect_of)
+    # Outside the authorizer, since a browser's preflight request carries no key.
     everything = ["*"]
     app.add_middleware(
         CORSMiddleware, allow_origins=everything, allow_methods=everything, allow_headers=everything
     )
-    kinds = [(kind, "validation") for kind in (ChatBody, TextBody, ResponsesBody)]
-    _, schemas = models_json_schema(kinds, ref_template=_SCHEMAS + "{model}")  # type: ignore[arg-type]
+    _, schemas = models_json_schema(kinds, ref_template=_SCHEMAS + "{model}")
     described = app.openapi()
     described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
@@ -103,7 +99,7 @@ class _Intake:
         self._threads = ThreadPoolExecutor(2, "deltafin-intake")
         self._unread = 0
 
-    async def take(self, request: Request, prepare: Callable[[bytes], Prepared]) -> Prepared:
+    async def take(self, request: Request, prepare: Callable[[bytes], Exchange]) -> Exchange:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError("The body is compressed: send it as it is.", status=415)
         _check_size(int(request.headers.get("content-length", 0)))
@@ -135,13 +131,15 @@ def _check_size(size: int) -> None:
         raise ApiError(message, code="request_too_large", status=413)
 
 
+def _dialect_of(path: str) -> Dialect:
+    return next((each for each in DIALECTS if path in each.routes), DIALECTS[0])
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = (
-            f"There is no {request.method} {request.url.path:.100} here: POST to "
-            "/v1/chat/completions, /v1/completions or /v1/responses."
-        )
+        paths = ", ".join(path for dialect in DIALECTS for path in dialect.routes)
+        message = f"There is no {request.method} {request.url.path:.100} here: POST to {paths}."
         error = ApiError(message, None, "unknown_url", error.status_code, error.headers)
     elif isinstance(error, ClientDisconnect):
         error = ApiError("The body broke off: send it again.")
-    return error_response(api_error(error))
+    return _dialect_of(request.url.path).error_response(api_error(error))

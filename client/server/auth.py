@@ -3,12 +3,13 @@
 import hmac
 import ipaddress
 import re
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deltafin.client.server.dialect import Dialect
 from deltafin.client.server.errors import ApiError
-from deltafin.client.server.streaming import error_response
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", re.ASCII)
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)")
@@ -21,14 +22,10 @@ def is_loopback(name: str) -> bool:
         return f".{name}".lower().removesuffix(".").endswith(".localhost")
 
 
-def refusal(headers: Headers, path: str, key: str | None) -> ApiError | None:
+def refusal(headers: Headers, path: str, key: str | None, dialect: Dialect) -> ApiError | None:
     if key is not None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode(), key.encode())
-        if path == "/health" or (is_right and scheme.lower() == "bearer"):
-            return None
-        message = "The API key is missing or wrong: send the server's as a Bearer token."
-        return ApiError(message, None, "invalid_api_key", 401, {"WWW-Authenticate": "Bearer"})
+        is_right = hmac.compare_digest(dialect.key_of(headers).encode(), key.encode())
+        return None if path == "/health" or is_right else dialect.wrong_key()
     remedy = "use localhost, or give the server an API key."
     # A page can point its own name at 127.0.0.1, or simply post to it.
     if not _names_loopback(headers.get("host", "")):
@@ -39,13 +36,16 @@ def refusal(headers: Headers, path: str, key: str | None) -> ApiError | None:
 
 
 class Authorizer:
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
-        self._app = app
-        self._key = key
+    def __init__(self, app: ASGIApp, key: str | None, dialect_of: Callable[[str], Dialect]) -> None:
+        self._app, self._key, self._dialect_of = app, key, dialect_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = scope["type"] == "http" and refusal(Headers(scope=scope), scope["path"], self._key)
-        await (error_response(error) if error else self._app)(scope, receive, send)
+        app = self._app
+        if scope["type"] == "http":
+            dialect = self._dialect_of(scope["path"])
+            if error := refusal(Headers(scope=scope), scope["path"], self._key, dialect):
+                app = dialect.error_response(error)
+        await app(scope, receive, send)
 
 
 def _names_loopback(host: str) -> bool:

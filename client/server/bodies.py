@@ -1,39 +1,22 @@
-"""Reads a request's body, and holds what all three kinds of body have in common."""
+"""Reads a request's body, and holds what the bodies of all routes have in common."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field
 
-from deltafin.client.server.errors import ApiError, invalid, unsupported
+from deltafin.client.requests.openai_fields import BodyObject
+from deltafin.client.requests.spec import Options, ParameterError, RequestSpec, unsupported
+from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import MOST_DEPTH, MOST_VALUES
 from deltafin.client.text import json_text
 
 Effort = Literal["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 def _as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class BodyObject(BaseModel):
-    """Any object in a body. Null means absent, and a field that is not known does no harm."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: object) -> object:
-        if isinstance(given, dict):
-            return {name: value for name, value in given.items() if value is not None}
-        return given
-
-    def unknown(self, place: str) -> Iterator[str]:
-        return (f"{place}.{name}" for name in self.model_extra or {})
-
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True, by_alias=True)
 
 
 class ContentPart(BodyObject):
@@ -56,16 +39,9 @@ def text_parts(content: list[ContentPart], place: str) -> list[dict[str, str]]:
             why = f"this server reads only text, not {part.type!r:.40}; remove the part."
             raise unsupported(f"{place}[{index}]", why)
         if (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise invalid(f"{place}[{index}].text", "it is missing; send a string.")
+            raise ParameterError(f"{place}[{index}].text", "it is missing; send a string.")
         parts.append({"type": "text", "text": text})
     return parts
-
-
-class Schema(BodyObject):
-    name: str | None = None
-    description: str | None = None
-    schema_: dict[str, Any] = Field(default={}, alias="schema")
-    strict: bool | None = None
 
 
 class Body(BodyObject):
@@ -75,6 +51,8 @@ class Body(BodyObject):
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
 
+    source: ClassVar[str]
+    """The field that holds the messages or the prompts."""
     refused: ClassVar[dict[str, str]] = {"moderation": "there is none here; leave it out."}
     """Fields that cannot be honoured unless they are empty, each with the reason."""
     flat: ClassVar[frozenset[str]] = frozenset()
@@ -87,6 +65,20 @@ class Body(BodyObject):
         )
     )
     """Fields that would change no answer anywhere."""
+
+    @property
+    def choices(self) -> int:
+        """For each prompt."""
+        return 1
+
+    @abstractmethod
+    def specs(self) -> list[RequestSpec]:
+        """One for each prompt."""
+
+    def options(self, max_new: int | None, logprobs: int | None) -> Options:
+        """Greedy requests that differ only in top-p or seed are the same request."""
+        top_p, seed = (self.top_p, self.seed) if self.temperature else (1.0, None)
+        return Options(max_new, None, self.temperature, top_p, seed, logprobs=logprobs)
 
     def without_effect(self) -> Iterator[str]:
         for name, value in (self.model_extra or {}).items():
@@ -114,14 +106,7 @@ def read_body(data: bytes, kind: type[Kind]) -> Kind:
             room -= _count_values(name[:100], field, room)
         if field and name in kind.refused:
             raise unsupported(name, kind.refused[name])
-    try:
-        return kind.model_validate(value)
-    except ValidationError as error:
-        fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-        is_missing = fault["type"] == "missing"
-        place = _place(value, fault["loc"], is_missing)
-        code = "missing_required_parameter" if is_missing else "invalid_value"
-        raise ApiError(f"{place}: {fault['msg']}.", place, code) from None
+    return kind.read(value)
 
 
 def _count_values(place: str, value: object, most: int) -> int:
@@ -131,19 +116,10 @@ def _count_values(place: str, value: object, most: int) -> int:
         holders = [each for each in level if isinstance(each, dict | list)]
         count += sum(map(len, holders))
         if count > most:
-            raise invalid(place, f"the body has more than {MOST_VALUES:,} values; send fewer.")
+            raise ParameterError(
+                place, f"the body has more than {MOST_VALUES:,} values; send fewer."
+            )
         if not holders:
             return count
         level = [x for each in holders for x in (each.values() if isinstance(each, dict) else each)]
-    raise invalid(place, f"it nests more than {MOST_DEPTH} levels deep; flatten it.")
-
-
-def _place(value: Any, steps: tuple[int | str, ...], is_missing: bool) -> str:
-    """As `messages[0].content`, without the names of a union's branches that pydantic adds."""
-    place = ""
-    for number, step in enumerate(steps, start=1):
-        if isinstance(value, list) and isinstance(step, int):
-            place, value = f"{place}[{step}]", value[step]
-        elif isinstance(value, dict) and (step in value or (is_missing and number == len(steps))):
-            place, value = f"{place}.{step!s:.100}", value.get(step)
-    return place.removeprefix(".")
+    raise ParameterError(place, f"it nests more than {MOST_DEPTH} levels deep; flatten it.")

@@ -1,103 +1,30 @@
-"""What the writers of OpenAI's three kinds of reply share."""
+"""A dialect is one vendor's API: its routes, its error bodies and the header with its key."""
 
-import json
-import secrets
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from deltafin.client.decoding.answer import Answer, Candidate, Logprob, Piece
+from starlette.datastructures import Headers
+from starlette.responses import Response
+
+from deltafin.client.requests.spec import RequestSpec
+from deltafin.client.server.bodies import Body
 from deltafin.client.server.errors import ApiError
-from deltafin.client.server.guides import Vocabulary
+from deltafin.client.server.output import Json, Output, to_json
+from deltafin.client.server.served_model import ServedModel
 
-Json = dict[str, Any]
-
-
-class TokenUsage(NamedTuple):
-    prompt: int
-    cached: int
-    output: int
-    reasoning: int
+OutputOf = Callable[[Any, Sequence[RequestSpec], ServedModel], Output]
+"""The writer of the reply to a body, of the route's own kind, and to its specs."""
 
 
-def usage_of(answers: Sequence[Answer], choices: int, is_repeat: bool) -> TokenUsage:
-    """A prompt counts once, however many choices it has."""
-    firsts = answers[::choices]
-    prompt = sum(len(answer.prompt_ids) for answer in firsts)
-    return TokenUsage(
-        prompt,
-        prompt if is_repeat else sum(answer.stats.cached_tokens for answer in firsts),
-        sum(len(answer.output_ids) for answer in answers),
-        sum(answer.reasoning_tokens for answer in answers),
-    )
+@dataclass(frozen=True)
+class Dialect:
+    routes: Mapping[str, tuple[type[Body], OutputOf]]
+    """By path, those that generate."""
+    error_json: Callable[[ApiError], Json]
+    key_of: Callable[[Headers], str]
+    wrong_key: Callable[[], ApiError]
 
-
-@dataclass
-class Growth:
-    """What a choice has gained."""
-
-    reasoning: str = ""
-    text: str = ""
-    logprobs: list[Logprob] = field(default_factory=list)
-    """Of the text's tokens."""
-
-
-class Cursor:
-    """How far one connection has read a choice."""
-
-    def __init__(self, vocabulary: Vocabulary, has_markup: bool = True) -> None:
-        self._vocabulary = vocabulary
-        self._has_markup = has_markup
-        self._read = 0
-        self._pending: list[Logprob] = []
-
-    def read(self, pieces: Sequence[Piece]) -> Growth:
-        growth, new = Growth(), pieces[self._read :]
-        self._read += len(new)
-        for piece in new:
-            growth.reasoning += piece.reasoning
-            growth.text += piece.text
-            self._pending += [piece.logprob] if piece.logprob else []
-            # A token without text is part of a character or is held back, unless a tag ends so.
-            if piece.text:
-                growth.logprobs += self._pending
-            if piece.text or piece.reasoning or self._ends_tag(piece):
-                self._pending = []
-        return growth
-
-    def _ends_tag(self, piece: Piece) -> bool:
-        logprob = piece.logprob
-        return bool(logprob and self._has_markup and self._vocabulary.is_control(logprob.id))
-
-
-class Output(Protocol):
-    """Writes one reply: either as the events of a stream, in this order, or whole."""
-
-    def begin(self) -> Iterator[str]: ...
-
-    def grow(self, answers: Sequence[Answer]) -> Iterator[str]: ...
-
-    def keep_alive(self) -> str: ...
-
-    def end(self, answers: Sequence[Answer], usage: TokenUsage) -> Iterator[str]: ...
-
-    def fail(self, error: ApiError) -> str: ...
-
-    def whole(self, answers: Sequence[Answer], usage: TokenUsage) -> Json: ...
-
-
-def logprobs_json(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> list[Json]:
-    def entry(each: Logprob | Candidate) -> Json:
-        spelling = list(vocabulary.bytes_of(each.id))
-        return {"token": each.text, "logprob": each.logprob, "bytes": spelling}
-
-    return [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in logprobs]
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
-def to_json(value: Json) -> str:
-    # In ASCII, since some clients also end a line at Unicode's separators.
-    return json.dumps(value, separators=(",", ":"))
+    def error_response(self, error: ApiError) -> Response:
+        body = to_json(self.error_json(error))
+        return Response(body, error.status, error.headers, "application/json")

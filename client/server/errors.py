@@ -1,12 +1,11 @@
-"""Failures in OpenAI's shape, from which clients decide whether to try again."""
+"""A failure with the HTTP status and code from which clients decide whether to try again."""
 
 from collections.abc import Mapping
-from typing import Any
 
+from deltafin.client.requests.spec import ParameterError
 from deltafin.tiers.errors import BudgetError, DeltafinError, InputError
 
 RETRY_AFTER_S = 30
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -24,23 +23,12 @@ class ApiError(Exception):
         if status in (429, 503):
             self.headers["Retry-After"] = str(RETRY_AFTER_S)
 
-    def as_json(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        fields = {"type": _TYPES.get(self.status, kind), "param": self.param, "code": self.code}
-        return {"error": {"message": str(self), **fields}}
-
-
-def unsupported(param: str, why: str) -> ApiError:
-    return ApiError(f"{param}: {why}", param, "unsupported_parameter")
-
-
-def invalid(param: str, why: str) -> ApiError:
-    return ApiError(f"{param}: {why}", param, "invalid_value")
-
 
 def api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ParameterError):
+        return ApiError(str(error), error.param, error.code)
     if isinstance(error, InputError):
         return ApiError(str(error))
     if isinstance(error, DeltafinError):

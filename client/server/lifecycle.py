@@ -29,15 +29,15 @@ class Server(uvicorn.Server):
         """Takes the address first, so that a wrong one does not wait for the model to load."""
         self._socket = _listen(host, port, has_key=settings.api_key is not None)
         try:
-            self.worker = ModelThread(settings, observer)
+            self.thread = ModelThread(settings, observer)
         except BaseException:
             self._socket.close()
             raise
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        self.tracker = RequestTracker(self.worker, limits)
+        self.tracker = RequestTracker(self.thread, limits)
         config = uvicorn.Config(
-            make_app(self.worker, self.tracker, limits, settings.api_key),
+            make_app(self.thread.served, self.tracker, limits, settings.api_key),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -54,7 +54,7 @@ class Server(uvicorn.Server):
     def __exit__(self, *_: object) -> None:
         self._socket.close()
         self.tracker.close()
-        self.worker.close()
+        self.thread.close()
 
     def answer(self) -> None:
         """Until SIGINT, SIGTERM or `should_exit`. uvicorn then raises the signal again."""

@@ -15,7 +15,6 @@ MOST_DEPTH = 64
 """Of the whole body's JSON, and so of any schema in it."""
 MOST_MESSAGES = 10_000
 MOST_TOOLS = 512
-MOST_SCHEMA = 1_000_000
 MOST_STOPS, LONGEST_STOP = 16, 1000
 MOST_CHOICES = 16
 

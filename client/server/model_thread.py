@@ -4,16 +4,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
 
-from deltafin.client.model import load_with
+from deltafin.client.model import Model, load_with
 from deltafin.client.observer import Observer
 from deltafin.client.server.served_model import ServedModel
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DeltafinError
-
-if TYPE_CHECKING:
-    from deltafin.client.decoding.scheduler import Scheduler
 
 PAUSE_S = 0.5
 
@@ -25,23 +21,23 @@ class ModelThread:
         self.is_alive = True
         self.on_end: Callable[[], None] = lambda: None
         self._stopping = threading.Event()
-        loaded: Future[tuple[Scheduler, ServedModel]] = Future()
+        loaded: Future[ServedModel] = Future()
         self._thread = threading.Thread(
             target=self._live, args=(settings, loaded), name="deltafin-generating", daemon=True
         )
         self._thread.start()
-        self.scheduler, self.served = loaded.result()
+        self.served = loaded.result()
 
     def close(self) -> None:
         """Waits for the pass under way, which a cancelled generation leaves within a layer."""
         self._stopping.set()
         self._thread.join()
 
-    def _live(self, settings: Settings, loaded: "Future[tuple[Scheduler, ServedModel]]") -> None:
+    def _live(self, settings: Settings, loaded: "Future[ServedModel]") -> None:
         try:
             with load_with(settings, self.observer) as model:
-                loaded.set_result((model._scheduler, ServedModel(model._engine)))
-                self._generate(model._scheduler)
+                loaded.set_result(ServedModel(model))
+                self._generate(model)
         except BaseException as error:
             if loaded.done():
                 self.observer.warn(f"The generating thread has died.\n{traceback.format_exc()}")
@@ -51,11 +47,10 @@ class ModelThread:
             self.is_alive = False
             self.on_end()
 
-    def _generate(self, scheduler: "Scheduler") -> None:
+    def _generate(self, model: Model) -> None:
         while not self._stopping.is_set():
             try:
-                if not scheduler.step():
-                    scheduler.wait(PAUSE_S)
+                model.step(PAUSE_S)
             except DeltafinError as error:
                 # Between passes, as when the daemon is gone. The next request starts another.
                 self.observer.warn(str(error))

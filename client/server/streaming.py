@@ -11,8 +11,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from deltafin.client.observer import Observer
-from deltafin.client.server.dialect import Output, to_json, usage_of
+from deltafin.client.server.dialect import Dialect
 from deltafin.client.server.errors import ApiError, api_error
+from deltafin.client.server.output import Output, to_json, usage_of
 from deltafin.client.server.served_model import PreparedRequest
 from deltafin.client.server.tracker import RequestTracker, Subscriber, TrackedRequest
 
@@ -23,25 +24,23 @@ GATHER_S = 0.1
 
 
 @dataclass(frozen=True)
-class Prepared:
-    order: PreparedRequest
+class Exchange:
+    """One HTTP request that is ready to be answered."""
+
+    prepared: PreparedRequest
+    dialect: Dialect
     output: Output
-    choices: int
     is_streaming: bool
 
 
-def error_response(error: ApiError) -> Response:
-    return Response(to_json(error.as_json()), error.status, error.headers, "application/json")
-
-
-class Delivery(Response):
+class ReplyResponse(Response):
     def __init__(
-        self, prepared: Prepared, tracker: RequestTracker, keep_alive_s: float, observer: Observer
+        self, exchange: Exchange, tracker: RequestTracker, keep_alive_s: float, observer: Observer
     ) -> None:
         super().__init__()
-        self._order, self._output, self._choices = prepared.order, prepared.output, prepared.choices
-        self._is_streaming = prepared.is_streaming
-        self._listener = Subscriber(prepared.is_streaming)
+        self._prepared, self._output = exchange.prepared, exchange.output
+        self._dialect, self._is_streaming = exchange.dialect, exchange.is_streaming
+        self._subscriber = Subscriber(exchange.is_streaming)
         self._tracker = tracker
         self._keep_alive_s = keep_alive_s
         self._observer = observer
@@ -58,16 +57,16 @@ class Delivery(Response):
             sending.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             if error := await sending:
-                await error_response(error)(scope, receive, send)
+                await self._dialect.error_response(error)(scope, receive, send)
 
     async def _send(self, send: Send) -> ApiError | None:
         """Gives the failure, if it came while the status could still tell of it."""
         is_streaming = self._is_streaming
         try:
-            with self._tracker.attending(self._order, self._listener) as tracked:
+            with self._tracker.attending(self._prepared, self._subscriber) as tracked:
                 async for text in self._events(tracked) if is_streaming else self._whole(tracked):
                     await self._write(send, text, has_more=True)
-                self._listener.is_served = True
+                self._subscriber.is_served = True
         except Exception as failure:
             error = api_error(failure)
             if error.status == 500:
@@ -76,7 +75,8 @@ class Delivery(Response):
                 self._observer.warn(f"A request failed. {error}")
             if not self._has_begun:
                 return error
-            last = self._output.fail(error) if is_streaming else to_json(error.as_json())
+            body = self._dialect.error_json(error)
+            last = self._output.fail(error) if is_streaming else to_json(body)
             # The SDKs take any whole body under status 200 for an answer, so this one breaks off.
             await self._write(send, last, has_more=not is_streaming)
         else:
@@ -93,12 +93,12 @@ class Delivery(Response):
                 yield text or output.keep_alive()
                 due = time.monotonic() + self._keep_alive_s
             if text:
-                self._listener.wants_tokens = False
+                self._subscriber.wants_tokens = False
                 await self._wait(tracked, GATHER_S)
-                self._listener.wants_tokens = True
+                self._subscriber.wants_tokens = True
             else:
                 await self._wait(tracked, due - time.monotonic())
-        usage = usage_of(tracked.answers, self._choices, self._listener.is_repeat)
+        usage = usage_of(tracked.answers, self._prepared.choices, self._subscriber.is_repeat)
         yield "".join([*output.grow(tracked.answers), *output.end(tracked.answers, usage)])
 
     async def _whole(self, tracked: TrackedRequest) -> AsyncIterator[str]:
@@ -108,16 +108,16 @@ class Delivery(Response):
                 yield " "  # JSON may begin with any amount of it.
                 due = time.monotonic() + self._keep_alive_s
             await self._wait(tracked, due - time.monotonic())
-        usage = usage_of(tracked.answers, self._choices, self._listener.is_repeat)
+        usage = usage_of(tracked.answers, self._prepared.choices, self._subscriber.is_repeat)
         yield to_json(self._output.whole(tracked.answers, usage))
 
     async def _wait(self, tracked: TrackedRequest, seconds: float) -> None:
-        if failure := self._tracker.failure(tracked, self._order):
+        if failure := self._tracker.failure(tracked, self._prepared):
             raise failure
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._listener.news.wait()
-        self._listener.news.clear()
+                await self._subscriber.news.wait()
+        self._subscriber.news.clear()
 
     async def _write(self, send: Send, text: str, has_more: bool) -> None:
         if not self._has_begun:

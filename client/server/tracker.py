@@ -13,7 +13,7 @@ from functools import partial
 
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.decoding.generation import Command, Generation
-from deltafin.client.decoding.request import Request
+from deltafin.client.requests.builder import Request
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.model_thread import ModelThread
@@ -44,7 +44,7 @@ class TrackedRequest:
     answers: list[Answer] = field(default_factory=list)
     generations: dict[int, Generation] = field(default_factory=dict)
     """By choice. A generation holds its whole request, so one that is over is let go."""
-    listeners: tuple[Subscriber, ...] = ()
+    subscribers: tuple[Subscriber, ...] = ()
     left_at: float = 0.0
 
     @property
@@ -53,12 +53,8 @@ class TrackedRequest:
 
     @property
     def live(self) -> list[Generation]:
-        generations = self.generations.values()
-        return [
-            generation
-            for generation in generations
-            if not _is_over(generation.answer) and generation.command is not Command.CANCEL
-        ]
+        going = (each for each in self.generations.values() if not _is_over(each.answer))
+        return [each for each in going if each.command is not Command.CANCEL]
 
     @property
     def claim(self) -> int:
@@ -79,10 +75,10 @@ class TrackedRequest:
     def tell(self, choice: int | None = None) -> None:
         """From any thread. A token wakes only those who stream, since waking costs the model."""
         is_over = choice is None or _is_over(self.answers[choice])
-        for listener in self.listeners:
-            if (is_over or listener.wants_tokens) and not listener.news.is_set():
+        for subscriber in self.subscribers:
+            if (is_over or subscriber.wants_tokens) and not subscriber.news.is_set():
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    self.loop.call_soon_threadsafe(listener.news.set)
+                    self.loop.call_soon_threadsafe(subscriber.news.set)
 
 
 def is_whole(answer: Answer) -> bool:
@@ -94,17 +90,16 @@ def _is_over(answer: Answer) -> bool:
 
 
 class RequestTracker:
-    def __init__(self, worker: ModelThread, limits: Limits) -> None:
-        self._worker = worker
-        self._scheduler = worker.scheduler
+    def __init__(self, thread: ModelThread, limits: Limits) -> None:
+        self._thread = thread
+        self._model = thread.served.model
         self._limits = limits
-        self._free = worker.scheduler.shared.engine.memory_plan.plan.available
         self._attended: list[TrackedRequest] = []
         self._kept: OrderedDict[TrackedRequest, None] = OrderedDict()
         """Those that nobody waits for, the longest left first."""
         self._is_closed = False
-        self._scheduler.most_running = limits.parallel
-        worker.on_end = self._tell_all
+        self._model.limit_parallel(limits.parallel)
+        thread.on_end = self._tell_all
 
     @property
     def problem(self) -> ApiError | None:
@@ -112,7 +107,7 @@ class RequestTracker:
         if self._is_closed:
             message = "The server is stopping: send the request again when it is back."
             return ApiError(message, code="server_stopping", status=503)
-        if not self._worker.is_alive:
+        if not self._thread.is_alive:
             message = "The generating thread has died: see the server's log, and restart it."
             return ApiError(message, code="server_error", status=503)
         return None
@@ -128,37 +123,39 @@ class RequestTracker:
         }
 
     @contextlib.contextmanager
-    def attending(self, order: PreparedRequest, listener: Subscriber) -> Iterator[TrackedRequest]:
+    def attending(
+        self, prepared: PreparedRequest, subscriber: Subscriber
+    ) -> Iterator[TrackedRequest]:
         """The work goes on for as long as somebody is in this block."""
         if problem := self.problem:
             raise problem
-        tracked = self._find(order)
-        listener.is_repeat = bool(tracked and tracked.is_done)
-        if not tracked or not (tracked.listeners or tracked.is_done):
-            self._check_room(len(order.requests))
+        tracked = self._find(prepared)
+        subscriber.is_repeat = bool(tracked and tracked.is_done)
+        if not tracked or not (tracked.subscribers or tracked.is_done):
+            self._check_room(len(prepared.requests))
         if not tracked:
-            answers = [Answer() for _ in order.requests]
+            answers = [Answer() for _ in prepared.requests]
             tracked = TrackedRequest(
-                order.key, order.is_repeatable, asyncio.get_running_loop(), answers
+                prepared.key, prepared.is_repeatable, asyncio.get_running_loop(), answers
             )
-        if not tracked.listeners:
+        if not tracked.subscribers:
             self._kept.pop(tracked, None)
             self._attended.append(tracked)
-        tracked.listeners += (listener,)
+        tracked.subscribers += (subscriber,)
         try:
-            self._run(tracked, order)
+            self._run(tracked, prepared)
             yield tracked
         finally:
-            self._leave(tracked, listener)
+            self._leave(tracked, subscriber)
 
-    def failure(self, tracked: TrackedRequest, order: PreparedRequest) -> Exception | None:
+    def failure(self, tracked: TrackedRequest, prepared: PreparedRequest) -> Exception | None:
         """What keeps the request from ever being done."""
         error = next((answer.error for answer in tracked.answers if answer.error), None)
         holding = [each for each in self._kept if each.claim]
         if isinstance(error, BudgetError) and holding:
             # Somebody who waits comes before those who may never return.
             self._release(holding[0])
-            self._run(tracked, order)
+            self._run(tracked, prepared)
             return None
         return None if tracked.is_done else self.problem or error
 
@@ -173,7 +170,8 @@ class RequestTracker:
         claims = {tracked: tracked.claim for tracked in kept}
         held, cap = sum(claims.values()), limits.parked_memory
         if cap is None:
-            cap = max(self._free // 4, next(filter(None, reversed(claims.values())), 0))
+            latest = next(filter(None, reversed(claims.values())), 0)
+            cap = max(self._model.info.free_memory // 4, latest)
         for tracked, claim in claims.items():
             is_old = time.monotonic() - tracked.left_at > limits.parked_s
             if is_old or (claim and held > cap) or not tracked.live:
@@ -186,10 +184,10 @@ class RequestTracker:
             self._release(tracked)
         self._tell_all()
 
-    def _find(self, order: PreparedRequest) -> TrackedRequest | None:
+    def _find(self, prepared: PreparedRequest) -> TrackedRequest | None:
         # Those who sample without a seed at the same time each want a sample of their own.
-        known = [*self._attended, *self._kept] if order.is_repeatable else self._kept
-        return next((tracked for tracked in known if tracked.key == order.key), None)
+        known = [*self._attended, *self._kept] if prepared.is_repeatable else self._kept
+        return next((tracked for tracked in known if tracked.key == prepared.key), None)
 
     def _check_room(self, wanted: int) -> None:
         active = sum(len(tracked.live) for tracked in self._attended)
@@ -197,29 +195,28 @@ class RequestTracker:
             message = f"The queue is full, with {active} answers under way: try again later."
             raise ApiError(message, code="rate_limit_exceeded", status=429)
 
-    def _run(self, tracked: TrackedRequest, order: PreparedRequest) -> None:
+    def _run(self, tracked: TrackedRequest, prepared: PreparedRequest) -> None:
         live = tracked.live
-        for choice, request in enumerate(order.requests):
+        for choice, request in enumerate(prepared.requests):
             answer, generation = tracked.answers[choice], tracked.generations.get(choice)
             if generation and generation in live:
-                self._scheduler.resume(generation)
+                generation.resume()
             elif not is_whole(answer):
                 # Its own news may come before it is entered here, and is then seen anyway.
-                generation = self._scheduler.submit(
-                    _rest(request, answer), partial(tracked.tell, choice)
-                )
+                on_news = partial(tracked.tell, choice)
+                generation = self._model.submit(_rest(request, answer), on_news)
                 tracked.generations[choice], tracked.answers[choice] = generation, generation.answer
 
-    def _leave(self, tracked: TrackedRequest, listener: Subscriber) -> None:
-        tracked.listeners = tuple(each for each in tracked.listeners if each is not listener)
-        if tracked.listeners:
+    def _leave(self, tracked: TrackedRequest, subscriber: Subscriber) -> None:
+        tracked.subscribers = tuple(each for each in tracked.subscribers if each is not subscriber)
+        if tracked.subscribers:
             return
         self._attended.remove(tracked)
         for generation in tracked.live:
-            self._scheduler.park(generation)
+            generation.park()
         if tracked.live:
             made = sum(len(answer.output_ids) for answer in tracked.answers)
-            self._worker.observer.inform(
+            self._thread.observer.inform(
                 f"A client left after {made:,} tokens. Its work is parked in "
                 f"{format_size(tracked.claim)}, and the same request resumes it."
             )
@@ -227,12 +224,9 @@ class RequestTracker:
         has_failed = any(isinstance(answer.error, InputError) for answer in tracked.answers)
         # An error's traceback holds a whole pass in memory.
         tracked.answers = [replace(a, error=None) if a.error else a for a in tracked.answers]
-        tracked.generations = {
-            choice: generation
-            for choice, generation in tracked.generations.items()
-            if not generation.answer.error
-        }
-        if not has_failed and (tracked.is_repeatable or not listener.is_served):
+        generations = tracked.generations.items()
+        tracked.generations = {n: each for n, each in generations if not each.answer.error}
+        if not has_failed and (tracked.is_repeatable or not subscriber.is_served):
             tracked.left_at = time.monotonic()
             self._kept[tracked] = None
         else:
@@ -242,7 +236,7 @@ class RequestTracker:
     def _release(self, tracked: TrackedRequest) -> None:
         """The memory comes free. The state is saved as any other, and the ids stay here."""
         for generation in tracked.live:
-            self._scheduler.cancel(generation)
+            generation.cancel()
         tracked.generations = {}
 
     def _tell_all(self) -> None:

@@ -1,25 +1,35 @@
 """What every chat format offers: a request turned into ids, and a reply turned back into parts."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
+from deltafin.client.text.grammar import ReplyShape
 from deltafin.client.text.tokenizers.base import Tokenizer
 
 LEVELS = ("low", "medium", "high", "max")
-OPENAI_EFFORTS = {"none": "off", "minimal": "low", "xhigh": "max"}
-"""What stands in for each of OpenAI's levels that Deltafin lacks."""
+ToolChoice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True)
+class JsonFormat:
+    """The reply's text must be JSON."""
+
+    schema: dict[str, Any] | None
+    """None for any object."""
+    place: str = field(default="response_format", repr=False)
+    """Of the schema in the request, for an error."""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """OpenAI-style messages and options. Without an effort, the family's default holds."""
+    """What a prompt is written from. Without an effort, the family's default holds."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
     effort: str | None = None
-    tool_choice: str | None = None
-    response_format: Mapping[str, Any] | None = None
+    tool_choice: ToolChoice = "auto"
+    json_format: JsonFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,10 @@ class ChatFormat(Protocol):
     def thinks(self) -> bool: ...
 
     @property
+    def keeps_reasoning(self) -> bool:
+        """Whether a prompt has the reasoning of past turns."""
+
+    @property
     def stop_ids(self) -> frozenset[int]:
         """Ids that end a reply, whether or not the model's config names them."""
 
@@ -77,16 +91,13 @@ class ChatFormat(Protocol):
     def parser(self, request: ChatRequest) -> ReplyParser:
         """A fresh parser for the reply to this request."""
 
-
-def fitted_effort(form: ChatFormat, effort: str | None, warn: Callable[[str], None]) -> str | None:
-    """The level at which the model will think."""
-    level = effort and form.nearest_effort(effort)
-    if level != effort:
-        warn(f"This model has no effort {effort}, so it thinks at {level or 'its only level'}.")
-    return level
+    def grammar(self, shape: ReplyShape) -> str:
+        """In llguidance's Lark, the replies of this shape that `parser` can read."""
 
 
 class RawParser:
+    """For a continuation with no chat format, in which everything is text."""
+
     thinking = False
 
     def __init__(self, tokenizer: Tokenizer) -> None:

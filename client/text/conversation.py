@@ -1,16 +1,14 @@
-"""Checks an OpenAI-style request and gives it the one typed shape that chat formats work from."""
+"""Checks OpenAI-style messages, and gives them the one typed shape that chat formats work from."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import LEVELS, ChatRequest
+from deltafin.client.text.chat import LEVELS, ChatRequest, JsonFormat, ToolChoice
 from deltafin.tiers.errors import InputError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EFFORTS = (*LEVELS, "off")
-_TOOL_CHOICES = ("auto", "none", "required")
-_RESPONSE_TYPES = ("text", "json_object", "json_schema")
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,8 @@ class Conversation:
     messages: list[Turn]
     tools: list[dict[str, Any]]
     effort: str | None
-    tool_choice: str
-    response_type: str
-    schema: dict[str, Any] | None
+    tool_choice: ToolChoice
+    json_format: JsonFormat | None
 
 
 def read_conversation(request: ChatRequest) -> Conversation:
@@ -60,12 +57,7 @@ def read_conversation(request: ChatRequest) -> Conversation:
         raise InputError("The request has no messages; send at least one.")
     tools = _objects(json_text.checked_copy(request.tools), "tools")
     effort = None if request.effort is None else _one_of(request.effort, _EFFORTS, "effort")
-    choice = "auto" if request.tool_choice is None else request.tool_choice
-    _one_of(choice, _TOOL_CHOICES, "tool_choice")
-    if choice == "required" and not tools and not any(message.tools for message in messages):
-        raise InputError("The request requires a tool call but has no tools; declare one.")
-    response_type, schema = _response_format(json_text.checked_copy(request.response_format))
-    return Conversation(messages, tools, effort, choice, response_type, schema)
+    return Conversation(messages, tools, effort, request.tool_choice, request.json_format)
 
 
 def _message(fields: dict[str, Any], place: str) -> Turn:
@@ -129,20 +121,6 @@ def _arguments(value: object, place: str) -> dict[str, Any] | str:
     if not isinstance(value, dict):
         raise _wrong(f"{place}.function.arguments", "a JSON object")
     return value
-
-
-def _response_format(value: object) -> tuple[str, dict[str, Any] | None]:
-    if value is None:
-        return "text", None
-    if not isinstance(value, dict):
-        raise _wrong("response_format", "an object")
-    kind = _one_of(value.get("type"), _RESPONSE_TYPES, "response_format.type")
-    if kind != "json_schema":
-        return kind, None
-    wrapper = value.get("json_schema")
-    if not isinstance(wrapper, dict) or not isinstance(wrapper.get("schema"), dict):
-        raise _wrong("response_format.json_schema.schema", "an object")
-    return kind, wrapper["schema"]
 
 
 def _objects(value: object, place: str) -> list[dict[str, Any]]:

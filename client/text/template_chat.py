@@ -5,10 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from deltafin.client.text import json_text
 from deltafin.client.text.call_reader import CallReader
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
 from deltafin.client.text.control_escape import ControlEscape
 from deltafin.client.text.conversation import Conversation, Turn, read_conversation
+from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template, load_template
 from deltafin.client.text.tokenizers.base import TextStream, Tokenizer
 from deltafin.client.text.tokenizers.files import malformed
@@ -24,6 +26,7 @@ class TemplateChat:
     It reads no file until the first chat, so a model without a template can still complete text.
     """
 
+    keeps_reasoning = False
     _STOPS: tuple[str, ...] = ()
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
@@ -51,25 +54,38 @@ class TemplateChat:
         self._check(conversation, tools)
         if tools and not template.renders_tools:
             raise InputError("This model's chat template has no place for tools; leave them out.")
-        disguise = self._disguise
-        messages = [disguise.hide(_fields(message)) for message in conversation.messages]
+        turns = [_fields(message) for message in conversation.messages]
+        if wanted := conversation.json_format:
+            # The grammar sees to it, but a model that knows the schema fills it in better.
+            hint = f" It must match this schema: {json_text.spaced(wanted.schema)}"
+            hint = "Answer in JSON only." + hint * bool(wanted.schema)
+            turns.append({"role": "system", "content": hint})
+        escape = self._escape
+        messages = [escape.hide(turn) for turn in turns]
         try:
-            text = self._render(template, messages, disguise.hide(tools), conversation.effort)
+            text = self._render(template, messages, escape.hide(tools), conversation.effort)
         except InputError as error:
-            raise InputError(disguise.reveal(str(error))) from error
-        if disguise.is_in(text):
-            return self._tokenizer.encode_pieces(disguise.pieces(text))
+            raise InputError(escape.reveal(str(error))) from error
+        if escape.is_in(text):
+            return self._tokenizer.encode_pieces(escape.pieces(text))
         return self._tokenizer.encode_markup(text)
 
     def parser(self, request: ChatRequest) -> ReplyParser:
         tools = offered(request)
         return TextParser(self._tokenizer.stream(), self._reader(tools) if tools else None)
 
+    def grammar(self, shape: ReplyShape) -> str:
+        return reply_grammar(shape)
+
     def id_of(self, marker: str) -> int:
         """The token of one of the format's markers."""
         if marker not in self._tokenizer.added:
             raise malformed(self._folder, f"its tokenizer lacks the marker {marker}")
         return self._tokenizer.added[marker]
+
+    def _terminals(self, *markers: str) -> list[str]:
+        """The markers as a grammar names them."""
+        return [f"<[{self.id_of(marker)}]>" for marker in markers]
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
@@ -86,7 +102,7 @@ class TemplateChat:
         return self._reader(()) is not None
 
     @cached_property
-    def _disguise(self) -> ControlEscape:
+    def _escape(self) -> ControlEscape:
         return ControlEscape(self._tokenizer.controls)
 
     def _template(self, with_tools: bool) -> Template:
@@ -107,15 +123,6 @@ class TemplateChat:
             raise InputError(
                 f"This model does not think, so effort cannot be {conversation.effort!r}; "
                 "leave it out or use off."
-            )
-        if conversation.tool_choice == "required":
-            raise InputError(
-                "This model cannot be made to call a tool; use tool_choice auto or none."
-            )
-        if conversation.response_type != "text":
-            raise InputError(
-                "This model has no JSON mode; "
-                "leave out response_format and ask for JSON in a message."
             )
         if any(message.tools for message in messages):
             raise InputError(

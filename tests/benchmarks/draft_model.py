@@ -7,6 +7,7 @@ from benchmarks.measuring import alternating, fresh_home, spread
 from deltafin.client import load
 from deltafin.client.drafts.length import DraftLength
 from support.draft_models import Eager
+from support.internals import shared_of
 from support.real_drafter import find_smollm
 from support.real_granite import find_granite
 
@@ -27,7 +28,7 @@ def main():
         "| Case | Drafts | Tokens a pass | Tokens a second | Against off |\n|---|---|--:|--:|--:|"
     )
     with fresh_home(), load(find_granite(download=True), **settings) as model:
-        shared = model._scheduler.shared
+        shared = shared_of(model)
         small = shared.drafter
         ways = {
             "off": (None, DraftLength),

@@ -18,6 +18,7 @@ from deltafin.client import load
 from deltafin.client.diagnostics import speeds
 from deltafin.client.profile import Profile
 from deltafin.daemon.settings import require_true_float32
+from support.internals import engine_of, forward
 from support.running import Notes
 
 MATRIX = 12288, 7168
@@ -110,7 +111,7 @@ def answer(folder, name, tokens, limits):
         fresh_home(),
         load(folder, memory=memory, backend=backend, observer=notes) as model,
     ):
-        engine = model._engine
+        engine = engine_of(model)
         store, layers = engine.store, engine.network.layers
         if backend == "native":
             return model.complete(prompt, max_new=tokens).finish().output_ids
@@ -118,7 +119,7 @@ def answer(folder, name, tokens, limits):
         state, ids, profile = engine.network.make_cache(), [], Profile()
 
         def advance(fed, profile):
-            ids.append(int(engine.forward(fed, state, profile).argmax()))
+            ids.append(int(forward(engine, fed, state, profile).argmax()))
 
         first = seconds_of(lambda: advance(prompt, Profile()))
         before = store.delivered.copy()

@@ -18,6 +18,7 @@ from deltafin.client.engine.engine import checked_logits
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
 from deltafin.tiers.sizes import format_size
+from support.internals import engine_of, forward
 from support.real_granite import find_granite
 from support.running import command
 
@@ -46,13 +47,13 @@ def _build(home, folder):
 def _tokens(folder, spine, memory):
     """The ids, each token's seconds, and a token's bytes from the drive."""
     with load(folder, memory=memory, spine=spine) as model:
-        engine, ids, seconds = model._engine, [40], []
+        engine, ids, seconds = engine_of(model), [40], []
         cache, delivered = engine.network.make_cache(), engine.store.delivered
         for step in range(WARM_TOKENS + TIMED_TOKENS):
             if step == WARM_TOKENS:
                 before = delivered["drive"]
             started = time.perf_counter()
-            ids.append(int(engine.forward(ids[-1:], cache, Profile()).argmax()))
+            ids.append(int(forward(engine, ids[-1:], cache).argmax()))
             seconds.append(time.perf_counter() - started)
         return tuple(ids), seconds[WARM_TOKENS:], (delivered["drive"] - before) // TIMED_TOKENS
 
@@ -79,7 +80,7 @@ def speed(folder, memories):
 
 def _forced(model, prompt, answer):
     """The log-probabilities before each token of the answer."""
-    engine = model._engine
+    engine = engine_of(model)
     step = SequenceStep([*prompt, *answer[:-1]], engine.network.make_cache(), scored=len(answer))
     engine.run([step], Profile())
     logits = checked_logits(step).astype(np.float64)

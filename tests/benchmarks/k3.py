@@ -18,9 +18,9 @@ from benchmarks.k3_targets import PROMPT, floor, print_targets, random_ids
 from benchmarks.measuring import Sampler, fresh_home, run_deltafin, spread, timed
 from deltafin.client import ExpertStore, load
 from deltafin.client.control.launch import ask_daemon, stop_daemon
-from deltafin.client.profile import Profile
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.sizes import format_size
+from support.internals import engine_of, forward
 from support.running import Notes
 
 HOG_STEP = 200_000_000
@@ -47,7 +47,7 @@ def full_size(folder):
 @contextlib.contextmanager
 def _reads(home, model):
     """Counts the units that the client uses, and the bytes that the daemon reads."""
-    store, tally = model._engine.store, {"units": Counter()}
+    store, tally = engine_of(model).store, {"units": Counter()}
     take = store.take
 
     def counting(units):
@@ -78,7 +78,7 @@ def reads(folder):
         with _reads(home, model) as tally:
             seconds, _ = timed(lambda: model.complete(random_ids(64), max_new=1).finish())
         _print_reads(f"A 64-token prompt, in {seconds:.1f} s", tally)
-        spine = model._engine.store.catalog.of_kind(Kind.MATRIX).tolist()
+        spine = engine_of(model).store.catalog.of_kind(Kind.MATRIX).tolist()
         print(f"  uses of each spine unit: {sorted({tally['units'][unit] for unit in spine})}")
 
 
@@ -91,15 +91,15 @@ def _print_reads(what, tally):
 
 def rows(folder):
     with fresh_home(), load(folder, memory="2GB") as model:
-        engine = model._engine
+        engine = engine_of(model)
         model.complete(random_ids(1000), max_new=1)  # Makes room.
         cache = engine.network.make_cache()
-        seconds, _ = timed(lambda: engine.forward(random_ids(1000), cache, Profile()))
+        seconds, _ = timed(lambda: forward(engine, random_ids(1000), cache))
         print(f"A 1,000-token prompt: {seconds:.0f} s")
         costs = {1: [], 4: []}
         for seed, count in enumerate((1, 4, 4, 1) * 4):
             ids = random_ids(count, seed + 1)
-            costs[count].append(timed(lambda: engine.forward(ids, cache, Profile()))[0])  # noqa: B023
+            costs[count].append(timed(lambda: forward(engine, ids, cache))[0])  # noqa: B023
     one, four = (statistics.median(costs[count]) for count in (1, 4))
     print(f"One row {spread(costs[1])} s, four rows {spread(costs[4])} s: {four / one:.2f}x")
 
@@ -139,7 +139,7 @@ def pressure(folder):
     hog = spawn.Process(target=_hog, args=(size, taken, done), daemon=True)
     with fresh_home() as home, Sampler(home, os.getpid()) as sampler:
         with load(folder, observer=notes) as model:
-            memory_plan = model._engine.memory_plan
+            memory_plan = engine_of(model).memory_plan
             reply = model.complete(PROMPT, max_new=200)
             list(itertools.islice(reply, 12))
             hog.start()

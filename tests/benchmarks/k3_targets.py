@@ -17,6 +17,7 @@ from benchmarks.measuring import fio, fresh_home, spread, timed
 from deltafin.client import load
 from deltafin.tiers.memory.shared_memory import Segment
 from deltafin.tiers.system.direct_io import DirectFile
+from support.internals import engine_of
 
 PROMPT = "The drive"
 TOKENS = 6
@@ -87,7 +88,7 @@ def _prompt(model):
 
 def _drawing(model, action):
     """The seconds that it takes, the bytes that it uses from the drive, and its result."""
-    delivered = model._engine.store.delivered
+    delivered = engine_of(model).store.delivered
     before = delivered["drive"]
     seconds, result = timed(action)
     return seconds, delivered["drive"] - before, result

@@ -19,7 +19,6 @@ from benchmarks.projection import DRIVE, GIB, KEPT, MULTIPLYING
 from deltafin.client import load
 from deltafin.client.pooling.joining import joined
 from deltafin.client.pooling.rank import HostRank
-from deltafin.client.profile import Profile
 from deltafin.tiers.catalog import int8
 from deltafin.tiers.catalog.cutting import cut
 from deltafin.tiers.catalog.layouts import layout_for
@@ -28,6 +27,7 @@ from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.names.host_share import HostShare
 from support import k3_plan
+from support.internals import engine_of, forward
 from support.pool_tracer import by_host
 from support.pools import Hosts
 from support.running import catalog_of
@@ -149,7 +149,7 @@ def project(routes_file: Path | None) -> None:
 def decode(folder: str, tokens: int, memory: str | None) -> None:
     """What each host runs. The same tokens go twice, so that the second time reads nothing."""
     with load(folder, memory=memory, draft="off", saved_state=0) as model:
-        engine, pool = model._engine, joined()
+        engine, pool = engine_of(model), joined()
 
         def counters():
             hosts = by_host(engine.store) if pool else [engine.store.delivered]
@@ -158,11 +158,11 @@ def decode(folder: str, tokens: int, memory: str | None) -> None:
 
         for _ in range(2):
             state, routes = engine.network.make_cache(), []
-            logits = engine.forward(PROMPT, state, Profile())
+            logits = forward(engine, PROMPT, state)
             before = counters()
             for _ in range(tokens):
                 note = lambda _, ids: routes.append(ids[0].tolist())  # noqa: B023, E731
-                logits = engine.forward([int(logits.argmax())], state, Profile(), on_routes=note)
+                logits = forward(engine, [int(logits.argmax())], state, on_routes=note)
             seconds, messages, size, *weights = ((counters() - before) / tokens).tolist()
     found = {"seconds": seconds, "messages": messages, "bytes": size, "weights": weights}
     print(json.dumps(found | {"routes": routes}))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from deltafin.client import load
-from deltafin.client.decoding.scheduler import Scheduler
+from deltafin.client import Model, load
 from support.homes import shared_home
+from support.internals import engine_of, scheduler_of
 from support.running import Notes
 
 
@@ -30,10 +30,10 @@ def plain(request, common_home, _loaded):
         if (fixture, backend) not in _loaded:
             folder, off = request.getfixturevalue(fixture), {"draft": "off", "saved_state": "off"}
             _loaded[fixture, backend] = load(folder, backend=backend, home=common_home.root, **off)
-        model = _loaded[fixture, backend]
-        model._scheduler.close()
-        model._engine.observer = Notes()
-        model._scheduler = Scheduler(model._engine)
+        last = _loaded[fixture, backend]
+        scheduler_of(last).close()
+        engine_of(last).observer = Notes()
+        model = _loaded[fixture, backend] = Model(engine_of(last))
         return model
 
     return get

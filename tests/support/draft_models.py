@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from deltafin.client.drafts.length import Draft, DraftLength
+from support.internals import shared_of
 from support.shards import Shard, centred, draw, encode, matrix, norm, write_json
 from support.vocabularies import write_granite_tokenizer
 
@@ -136,7 +137,7 @@ class Eager(DraftLength):
 
 
 def eager(model, count=4):
-    model._scheduler.shared.lengths = Eager(count)
+    shared_of(model).lengths = Eager(count)
     return model
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from deltafin.client import load
 from deltafin.tiers.errors import PoolError, StoreError
+from support.internals import engine_of
 from support.running import Notes, trace
 
 
@@ -34,9 +35,9 @@ def main(folder: Path) -> None:
     for number, run in enumerate(json.loads((folder / "runs.json").read_text())):
         notes, failures = Notes(), []
         with load(**run["load"], observer=notes) as model:
-            before = by_host(model._engine.store)
+            before = by_host(engine_of(model).store)
             traces = [persistent_trace(model, *each, failures) for each in run["prompts"]]
-            used = [a - b for a, b in zip(by_host(model._engine.store), before, strict=True)]
+            used = [a - b for a, b in zip(by_host(engine_of(model).store), before, strict=True)]
         logits |= {f"{number}-{index}": each.logits for index, each in enumerate(traces)}
         ids = [each.ids for each in traces]
         said = notes.informed + notes.warned

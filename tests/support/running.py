@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from deltafin.client import Observer
-from deltafin.client.profile import Profile
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.installed.registry import describe
+from support.internals import engine_of, forward
 
 BIN = Path(sys.executable).parent
 
@@ -32,19 +32,17 @@ class Trace:
 
 def trace(model, prompt_ids, max_new, chunk=None) -> Trace:
     """Greedy decoding pass by pass, with what a reply does not show."""
-    engine = model._engine
+    engine = engine_of(model)
     cache, routes = engine.network.make_cache(), defaultdict(list)
 
-    def forward(ids):
-        return engine.forward(
-            ids, cache, Profile(), on_routes=lambda layer, chosen: routes[layer].append(chosen)
-        )
+    def feed(ids):
+        return forward(engine, ids, cache, on_routes=lambda n, chosen: routes[n].append(chosen))
 
     step = chunk or len(prompt_ids)
-    logits = [[forward(prompt_ids[i : i + step]) for i in range(0, len(prompt_ids), step)][-1]]
+    logits = [[feed(prompt_ids[i : i + step]) for i in range(0, len(prompt_ids), step)][-1]]
     ids = [int(logits[0].argmax())]
     while len(ids) < max_new and ids[-1] not in engine.stop_ids:
-        logits.append(forward(ids[-1:]))
+        logits.append(feed(ids[-1:]))
         ids.append(int(logits[-1].argmax()))
     engine.rest()
     by_layer = [np.concatenate(routes[layer]) for layer in sorted(routes)]

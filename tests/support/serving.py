@@ -10,6 +10,7 @@ import openai
 from deltafin.client.server.lifecycle import Server
 from deltafin.client.server.limits import Limits
 from deltafin.daemon.settings import load_settings
+from support.internals import engine_of, scheduler_of
 from support.running import Notes
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -18,9 +19,9 @@ CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/response
 class Running:
     def __init__(self, server, notes):
         self.server, self.notes, self.url = server, notes, server.url
-        self.name = server.worker.served.name
-        self.scheduler = server.worker.scheduler
-        self.engine = self.scheduler.shared.engine
+        self.name = server.thread.served.name
+        self.model = server.thread.served.model
+        self.scheduler, self.engine = scheduler_of(self.model), engine_of(self.model)
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.sdk = openai.OpenAI(

@@ -6,30 +6,28 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from deltafin.client.decoding.answer import Answer, Logprob
-from deltafin.client.server.dialect import (
-    Cursor,
-    Growth,
-    Json,
-    TokenUsage,
-    logprobs_json,
-    new_id,
-    to_json,
-)
+from deltafin.client.requests.spec import RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.chat_input import ChatBody, CompletionBody, TextBody
-from deltafin.client.server.question import Question
+from deltafin.client.server.openai.json_parts import error_json, logprobs_json
+from deltafin.client.server.output import Cursor, Growth, Json, TokenUsage, new_id, to_json
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.server.tracker import is_whole
 
 
 class _Completion(ABC):
     def __init__(
-        self, body: CompletionBody, question: Question, served: ServedModel, prefix: str, kind: str
+        self,
+        body: CompletionBody,
+        specs: Sequence[RequestSpec],
+        served: ServedModel,
+        prefix: str,
+        kind: str,
     ) -> None:
-        count = question.choices * max(1, len(question.prompts))
-        self._question = question
+        count, is_chat = body.choices * len(specs), specs[0].messages is not None
+        self._with_logprobs = specs[0].options.logprobs is not None
         self._vocabulary = served.vocabulary
-        self._cursors = [Cursor(served.vocabulary, not question.prompts) for _ in range(count)]
+        self._cursors = [Cursor(served.vocabulary, is_chat) for _ in range(count)]
         self._ended: set[int] = set()
         self._with_usage = body.stream_options.include_usage
         self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time())}
@@ -54,7 +52,7 @@ class _Completion(ABC):
         yield "data: [DONE]\n\n"
 
     def fail(self, error: ApiError) -> str:
-        return _event(error.as_json())
+        return _event(error_json(error))
 
     def whole(self, answers: Sequence[Answer], usage: TokenUsage) -> Json:
         choices = [
@@ -79,9 +77,9 @@ class _Completion(ABC):
 
 
 class ChatOutput(_Completion):
-    def __init__(self, body: ChatBody, question: Question, served: ServedModel) -> None:
+    def __init__(self, body: ChatBody, specs: Sequence[RequestSpec], served: ServedModel) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(body, question, served, "chatcmpl-", kind)
+        super().__init__(body, specs, served, "chatcmpl-", kind)
 
     def begin(self) -> Iterator[str]:
         for index in range(len(self._cursors)):
@@ -107,20 +105,20 @@ class ChatOutput(_Completion):
         return {"message": message, "logprobs": logprobs, "finish_reason": _reason(answer)}
 
     def _calls(self, answer: Answer) -> list[Json]:
-        calls = answer.tool_calls if self._question.calls.is_parallel else answer.tool_calls[:1]
+        calls = answer.tool_calls
         return [{"id": new_id("call_"), "type": "function", "function": vars(c)} for c in calls]
 
     def _logprobs(self, growth: Growth) -> Json | None:
-        if self._question.logprobs is None:
+        if not self._with_logprobs:
             return None
         return {"content": logprobs_json(growth.logprobs, self._vocabulary), "refusal": None}
 
 
 class TextOutput(_Completion):
-    def __init__(self, body: TextBody, question: Question, served: ServedModel) -> None:
-        super().__init__(body, question, served, "cmpl-", "text_completion")
-        texts = [p if isinstance(p, str) else served.text_of(p) for p in question.prompts]
-        texts = [text for text in texts for _ in range(question.choices)]
+    def __init__(self, body: TextBody, specs: Sequence[RequestSpec], served: ServedModel) -> None:
+        super().__init__(body, specs, served, "cmpl-", "text_completion")
+        texts = [p if isinstance(p, str) else served.vocabulary.text_of(p) for p in body.prompts]
+        texts = [text for text in texts for _ in range(body.choices)]
         self._echoes = [text * body.echo for text in texts]
         self._offsets = [len(text) for text in texts]
 
@@ -130,7 +128,7 @@ class TextOutput(_Completion):
     def _delta(self, index: int, growth: Growth) -> Json:
         logprobs, start = None, self._offsets[index]
         self._offsets[index] += len(growth.text)
-        if self._question.logprobs is not None:
+        if self._with_logprobs:
             tokens = growth.logprobs
             offsets = accumulate((len(each.text) for each in tokens), initial=start)
             logprobs = {

@@ -5,20 +5,18 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from deltafin.client.decoding.request import MOST_LOGPROBS
-from deltafin.client.server.bodies import (
-    Body,
-    BodyObject,
-    Content,
-    Effort,
-    Name,
-    Schema,
-    text_parts,
+from deltafin.client.requests.openai_fields import EFFORTS, BodyObject, Function, Name, Schema
+from deltafin.client.requests.spec import (
+    MOST_LOGPROBS,
+    Calls,
+    ParameterError,
+    RequestSpec,
+    Tool,
+    unsupported,
 )
-from deltafin.client.server.errors import invalid, unsupported
+from deltafin.client.server.bodies import Body, Content, Effort, text_parts
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
-from deltafin.client.server.openai.chat_input import Function
-from deltafin.client.server.question import Calls, Format, Question, Tool
+from deltafin.client.text.chat import JsonFormat, ToolChoice
 
 _STATELESS = "this server stores nothing; send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
@@ -80,7 +78,7 @@ class ResponsesTool(BodyObject):
             why = f"this server runs no tools, such as {self.type!r:.40}; offer only functions."
             raise unsupported(f"{place}.type", why)
         if not self.name:
-            raise invalid(f"{place}.name", "it is missing; name the tool.")
+            raise ParameterError(f"{place}.name", "it is missing; name the tool.")
         declared = Declared(self.name, space, self.type == "custom")
         if self.type == "namespace":
             for index, tool in enumerate(self.tools):
@@ -133,12 +131,13 @@ class ResponsesBody(Body):
     reasoning: Reasoning = Reasoning()
     text: Text = Text()
     tools: list[ResponsesTool] = Field([], max_length=MOST_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice | AllowedChoices = "auto"
+    tool_choice: ToolChoice | NamedChoice | AllowedChoices = "auto"
     parallel_tool_calls: bool = True
     include: list[str] = Field([])
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     metadata: dict[str, str] = Field({})
 
+    source: ClassVar = "input"
     refused: ClassVar = Body.refused | {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS),
         "background": "this server stores nothing; hang up instead, and send the request again.",
@@ -154,26 +153,22 @@ class ResponsesBody(Body):
         yield from self.reasoning.unknown("reasoning")
         yield from (f"include {name}" for name in self.include if name != _LOGPROBS)
 
-    def question(self) -> Question:
-        form, wants_logprobs = self.text.format, _LOGPROBS in self.include
+    def specs(self) -> list[RequestSpec]:
+        form, wants_logprobs = self.text.format, _LOGPROBS in self.include or self.top_logprobs
         schema = form.schema_ if form.type == "json_schema" else None
-        return Question(
-            "input",
+        spec = RequestSpec(
+            self.options(self.max_output_tokens, self.top_logprobs if wants_logprobs else None),
             messages=self._messages(),
+            effort=EFFORTS.get(self.reasoning.effort or "", self.reasoning.effort),
             calls=self._calls(),
-            format=None if form.type == "text" else Format(schema, "text.format.schema"),
-            effort=self.reasoning.effort,
-            max_new=self.max_output_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            seed=self.seed,
-            logprobs=self.top_logprobs if wants_logprobs or self.top_logprobs else None,
+            json_format=None if form.type == "text" else JsonFormat(schema, "text.format.schema"),
         )
+        return [spec]
 
     def _calls(self) -> Calls:
         tools, choice = [tool for _, tool in self.declared()], self.tool_choice
         if len(tools) > MOST_TOOLS:
-            raise invalid("tools", f"there are more than {MOST_TOOLS}; offer fewer.")
+            raise ParameterError("tools", f"there are more than {MOST_TOOLS}; offer fewer.")
         if isinstance(choice, str):
             return Calls(tools, choice, None, self.parallel_tool_calls)
         if isinstance(choice, NamedChoice):
@@ -199,14 +194,14 @@ class ResponsesBody(Body):
 def _message(item: Item, place: str) -> dict[str, Any]:
     if item.type == "message":
         if not item.role:
-            raise invalid(f"{place}.role", "it is missing; say whose message this is.")
+            raise ParameterError(f"{place}.role", "it is missing; say whose message this is.")
         return {"role": item.role, "content": text_parts(item.content, f"{place}.content")}
     if item.type == "reasoning":
         text = "".join(part["text"] for part in text_parts(item.content, f"{place}.content"))
         return {"role": "assistant", "reasoning_content": text}
     if item.type in ("function_call", "custom_tool_call"):
         if not item.name:
-            raise invalid(f"{place}.name", "it is missing; name the tool that was called.")
+            raise ParameterError(f"{place}.name", "it is missing; name the tool that was called.")
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         function = {"name": Declared(item.name, item.namespace).flat, "arguments": arguments}
         return {"role": "assistant", "tool_calls": [{"id": item.call_id, "function": function}]}

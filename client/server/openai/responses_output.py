@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from deltafin.client.decoding.answer import Answer
-from deltafin.client.server.dialect import Cursor, Json, TokenUsage, logprobs_json, new_id, to_json
+from deltafin.client.requests.spec import RequestSpec
 from deltafin.client.server.errors import ApiError
+from deltafin.client.server.openai.json_parts import logprobs_json
 from deltafin.client.server.openai.responses_input import Declared, ResponsesBody
-from deltafin.client.server.question import Question
+from deltafin.client.server.output import Cursor, Json, TokenUsage, new_id, to_json
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ToolCall
@@ -27,9 +28,10 @@ _ECHOED = (
 
 
 class ResponsesOutput:
-    def __init__(self, body: ResponsesBody, question: Question, served: ServedModel) -> None:
+    def __init__(
+        self, body: ResponsesBody, specs: Sequence[RequestSpec], served: ServedModel
+    ) -> None:
         self._declared = {declared.flat: declared for declared, _ in body.declared()}
-        self._is_parallel = question.calls.is_parallel
         self._vocabulary = served.vocabulary
         self._cursor = Cursor(served.vocabulary)
         self._numbers = itertools.count()
@@ -74,7 +76,7 @@ class ResponsesOutput:
         (answer,) = answers
         status = "completed" if answer.finish_reason == "stop" else "incomplete"
         yield from self._close(status)
-        for call in answer.tool_calls if self._is_parallel else answer.tool_calls[:1]:
+        for call in answer.tool_calls:
             yield from self._call(call)
         self._response |= {"status": status, "output": self._items, "usage": _usage(usage)}
         if status == "incomplete":

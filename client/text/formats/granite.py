@@ -7,6 +7,14 @@ from collections.abc import Collection, Sequence
 from deltafin.client.text import json_text
 from deltafin.client.text.call_reader import json_call
 from deltafin.client.text.chat import ToolCall
+from deltafin.client.text.grammar import (
+    TEXT_RULE,
+    ReplyShape,
+    call_rules,
+    json_call_rule,
+    json_rule,
+    literal,
+)
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat, Tools
 from deltafin.client.text.turns import Fields, in_call_order
@@ -105,6 +113,24 @@ def _read_calls(text: str) -> tuple[list[ToolCall] | None, int]:
 
 
 class GraniteChat(TemplateChat):
+    def grammar(self, shape: ReplyShape) -> str:
+        if not shape.calls:
+            return super().grammar(shape)
+        marker, tag = self._tokenizer.controls.get(_CONTROL), literal(_TAG)
+        opening = tag if marker is None else f"(<[{marker}]> | {tag})"
+        rules = [TEXT_RULE] + ([] if shape.schema is None else [json_rule("answer", shape.schema)])
+        if shape.must_call:
+            start = f"{opening} calls"
+        elif shape.schema is not None:
+            start = f"answer | {opening} calls"
+        else:
+            start = "TEXT | tagged calls" + (
+                "" if marker is None else f" | TEXT <[{marker}]> calls"
+            )
+            rules.append(f"tagged[lazy]: TEXT {tag}")
+        rules.append('calls: "[" call' + ' (", " call)*' * shape.is_parallel + ' "]"')
+        return "\n".join([f"start: {start}", *rules, *call_rules(shape, json_call_rule)])
+
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
     ) -> str:

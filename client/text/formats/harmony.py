@@ -7,6 +7,7 @@ from collections.abc import Callable
 from deltafin.client.text import json_text
 from deltafin.client.text.call_reader import named_call
 from deltafin.client.text.chat import ChatRequest, Delta, ToolCall
+from deltafin.client.text.grammar import ReplyShape, literal, reply_grammar
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat, offered
 from deltafin.client.text.tokenizers.base import Tokenizer
@@ -146,6 +147,21 @@ class HarmonyChat(TemplateChat):
     def parser(self, request: ChatRequest) -> HarmonyParser:
         may_call, is_thinking = bool(offered(request)), request.effort != "off"
         return HarmonyParser(self._tokenizer, self.id_of, may_call, is_thinking)
+
+    def grammar(self, shape: ReplyShape) -> str:
+        """A call ends the reply, so there is at most one."""
+        names = (f"<|{name}|>" for name in ("start", "end", "channel", "constrain", "message"))
+        start, end, channel, constrain, message = self._terminals(*names)
+
+        def call(name: str, arguments: str) -> str:
+            header = literal(f"commentary to=functions.{name} ")
+            return f'{channel} {header} {constrain} "json" {message} {arguments}'
+
+        thinking = (
+            f'({channel} "analysis" {message} TEXT {end} {start} "assistant")?' * shape.thinks
+        )
+        final = f'{channel} "final" {message}'
+        return reply_grammar(shape, thinking, final, "call", call, has_preamble=False)
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None

@@ -8,8 +8,10 @@ from pathlib import Path
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatRequest, ReplyParser
 from deltafin.client.text.conversation import Conversation, PastCall, Turn, read_conversation
+from deltafin.client.text.formats.k3_grammar import k3_grammar
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
+from deltafin.client.text.grammar import ReplyShape
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.tiers.errors import InputError
 
@@ -58,6 +60,7 @@ class K3Chat:
     """Thinks at effort `max` unless the request says otherwise."""
 
     thinks: bool = True
+    keeps_reasoning: bool = True
     stop_ids: frozenset[int] = frozenset()
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
@@ -72,6 +75,9 @@ class K3Chat:
     def parser(self, request: ChatRequest) -> ReplyParser:
         return K3Parser(self.markup, thinking=request.effort != "off")
 
+    def grammar(self, shape: ReplyShape) -> str:
+        return k3_grammar(self.markup, shape)
+
     def _prompt(self, conversation: Conversation) -> Iterator[list[int]]:
         if conversation.effort == "medium":
             raise InputError("K3's effort cannot be 'medium'; use low, high, max or off.")
@@ -83,10 +89,11 @@ class K3Chat:
         yield from self._history(conversation.messages, thinking)
         if conversation.tool_choice in _TOOL_CHOICES:
             yield self._notice("tool-choice", _TOOL_CHOICES[conversation.tool_choice])
-        if conversation.response_type != "text":
-            text = _RESPONSE_FORMAT.format(conversation.response_type)
-            if conversation.schema is not None:
-                text += _SCHEMA + _fenced(conversation.schema)
+        if wanted := conversation.json_format:
+            if wanted.schema is None:
+                text = _RESPONSE_FORMAT.format("json_object")
+            else:
+                text = _RESPONSE_FORMAT.format("json_schema") + _SCHEMA + _fenced(wanted.schema)
             yield self._notice("response-format", text)
         yield self.markup.opening("message", role="assistant")
         yield self.markup.opening("think" if thinking else "response")

@@ -5,6 +5,7 @@ import re
 
 from deltafin.client.text.call_reader import TaggedReader, named_call
 from deltafin.client.text.chat import ToolCall
+from deltafin.client.text.grammar import ReplyShape, literal, reply_grammar
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat, Tools
 from deltafin.client.text.turns import Fields, answered
@@ -20,6 +21,18 @@ _CALL = re.compile(
 
 class KimiLinearChat(TemplateChat):
     _STOPS = ("<|im_end|>",)
+
+    def grammar(self, shape: ReplyShape) -> str:
+        def call(name: str, arguments: str) -> str:
+            begin, middle, end = self._terminals(*CALL)
+            return (
+                f"{begin} {literal(f'functions.{name}:')} /[0-9]{{1,4}}/ {middle} {arguments} {end}"
+            )
+
+        section = self._terminals(*SECTION) if shape.calls else []
+        return reply_grammar(
+            shape, calls=f" call{'+' * shape.is_parallel} ".join(section), call=call
+        )
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None

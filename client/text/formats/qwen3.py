@@ -8,6 +8,7 @@ from typing import Any
 from deltafin.client.text import json_text
 from deltafin.client.text.call_reader import TaggedReader, json_call, named_call
 from deltafin.client.text.chat import LEVELS, ChatRequest, Delta, ReplyParser, ToolCall
+from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat, Tools
 from deltafin.client.text.tokenizers.base import Tokenizer
@@ -91,6 +92,18 @@ class Qwen3Chat(TemplateChat):
             return answer
         opening, closing = map(self.id_of, THINK)
         return _Parser(self._tokenizer, opening, closing, self.opens_thinking, answer)
+
+    def grammar(self, shape: ReplyShape) -> str:
+        """Calls are JSON, also for Qwen3-Coder, since no schema can be kept to in its own form."""
+        thinking, calls = "", ""
+        if shape.thinks:
+            opening, closing = self._terminals(*THINK)
+            thinking = f'{"" if self.opens_thinking else opening} TEXT {closing} "\\n\\n"'
+        if shape.calls:
+            opening, closing = self._terminals(*TAGS)
+            one = f'{opening} "\\n" call "\\n" {closing}'
+            calls = one + f' ("\\n" {one})*' * shape.is_parallel
+        return reply_grammar(shape, thinking, calls=calls)
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None

@@ -8,6 +8,7 @@ from deltafin.client.batch.input import read_lines
 from deltafin.client.batch.results import Results
 from deltafin.client.batch.run import Batch
 from deltafin.tiers.errors import PoolError, StoreError
+from support.internals import engine_of
 
 TEXT = '{"id": "é", "prompt": "a\u2028b", "max_new": 3}\n{"prompt": "x"}\n{"prompt": "x"}\n'
 
@@ -100,14 +101,16 @@ def test_a_stopped_batch_goes_on_in_the_middle_of_its_answers(
     requests = {"prompt": "a", "max_new": 2}, {"prompt": [9], "temperature": 2}, {"prompt": [-1]}
     lines = lines_of(*requests, {"id": "chat", "messages": messages})
 
-    def failing(*args, run=model._engine.run):
+    run = engine_of(model).run
+
+    def failing(*args):
         passes.append(1)
         if len(passes) > 4:
             raise failure("The drive is gone.")
         run(*args)
 
     with monkeypatch.context() as patch, Results(path, "m") as results:
-        patch.setattr(model._engine, "run", failing)
+        patch.setattr(engine_of(model), "run", failing)
         try:
             Batch(model, results, {"max_new": 8}).run(lines, parallel=4)
         except KeyboardInterrupt:
@@ -130,7 +133,7 @@ def test_a_lost_pool_ends_a_batch_instead_of_failing_each_line(plain, tmp_path, 
         passes.append(1)
         raise PoolError("Host 2 is lost.")
 
-    monkeypatch.setattr(model._engine, "run", lost)
+    monkeypatch.setattr(engine_of(model), "run", lost)
     with Results(tmp_path / "out", "m") as results, pytest.raises(PoolError):
         Batch(model, results, {}).run(lines_of(*[{"prompt": "a"}] * 5), parallel=1)
     assert len(passes) == 1 and not results.errors

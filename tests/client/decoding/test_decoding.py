@@ -7,6 +7,7 @@ from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.client.text.chat import ChatRequest
 from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_granite
+from support.internals import engine_of
 from support.running import Notes, catalog_of, slots, wait_until
 from support.stock import stock_greedy
 from support.tensors import edit_json
@@ -65,7 +66,7 @@ def test_a_thinking_budget_closes_the_thinking_so_that_an_answer_follows(home, t
         assert (free.text, len(notes.warned)) == ("", 1)
         assert "Thinking used up all 30 tokens" in notes.warned[0]
         reply = model.chat(HELLO, effort="low", max_new=30, think_budget=budget).finish()
-        closing = model._engine.chat.parser(ChatRequest(HELLO)).end_thinking()
+        closing = engine_of(model).chat.parser(ChatRequest(HELLO)).end_thinking()
     forced = free.output_ids[:budget] + closing
     rest, _ = stock_greedy(tiny_k3, reply.prompt_ids + forced, 30 - len(forced))
     assert reply.output_ids == forced + rest
@@ -78,7 +79,7 @@ def test_a_thinking_budget_closes_the_thinking_so_that_an_answer_follows(home, t
 def test_a_pass_reads_no_unit_twice_and_not_the_whole_embedding(home, tiny_k3, count):
     catalog = catalog_of(tiny_k3)
     with load(tiny_k3, memory=slots(tiny_k3, count)) as model:
-        store, taken = model._engine.store, []
+        store, taken = engine_of(model).store, []
         take = store.take
 
         def recording(units):
@@ -107,11 +108,11 @@ def test_a_model_that_is_all_kept_still_hears_warnings_and_outlives_its_daemon(h
         first, warm = answer(), answer()
         assert warm.stats.bytes["drive"] == 0
         assert warm.stats.bytes["memory"] == sum(first.stats.bytes.values())
-        model._engine.store._notes.append("A drive is slow.")
+        engine_of(model).store._notes.append("A drive is slow.")
         assert answer().output_ids == first.output_ids
         assert notes.warned == ["A drive is slow."]
         stop_daemon(home)
-        wait_until(lambda: model._engine.store._link is None)
+        wait_until(lambda: engine_of(model).store._link is None)
         again = answer()
     assert again.output_ids == first.output_ids
     assert again.stats.bytes["drive"] > 0

@@ -103,4 +103,4 @@ def test_bad_options_are_refused_and_idle_ones_named(plain):
             with pytest.raises(DeltafinError, match=name):
                 model.complete(PROMPT, **{name: value})
     model.complete(PROMPT, top_p=0.5)
-    assert "have no effect" in model._engine.observer.warned[0]
+    assert "have no effect" in model.observer.warned[0]

@@ -10,13 +10,14 @@ from deltafin.client.drafts.ngram import NgramDrafter
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
 from support.drafting import Eager, Scripted, knowing
+from support.internals import engine_of, forward, shared_of
 
 PROMPT = [*range(40, 70), 5, 80, 113, 40]
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def drafting(model, drafter):
-    model._scheduler.shared.drafter, model._scheduler.shared.lengths = drafter, Eager()
+    shared_of(model).drafter, shared_of(model).lengths = drafter, Eager()
     return model
 
 
@@ -50,7 +51,7 @@ def test_drafts_go_past_no_stop_and_no_thinking_budget(plain, monkeypatch):
     free = model.chat(HELLO, effort="low", max_new=14).finish()
     drafter = knowing(free.prompt_ids + free.output_ids)
     for stop_ids, options in [({-1}, {"think_budget": 3}), ({free.output_ids[2]}, {})]:
-        monkeypatch.setattr(model._engine, "stop_ids", stop_ids)
+        monkeypatch.setattr(engine_of(model), "stop_ids", stop_ids)
         expected, got = (
             drafting(model, each).chat(HELLO, effort="low", max_new=14, **options).finish()
             for each in (None, drafter)
@@ -61,10 +62,10 @@ def test_drafts_go_past_no_stop_and_no_thinking_budget(plain, monkeypatch):
 
 def test_sampling_with_drafts_keeps_the_models_distribution(plain):
     model, temperature, count = plain("tiny_granite"), 0.5, 600
-    engine = model._engine
+    engine = engine_of(model)
 
     def chances(ids):
-        logits = engine.forward(ids, engine.network.make_cache(), Profile())
+        logits = forward(engine, ids, engine.network.make_cache())
         weights = np.exp((logits.astype(float) - logits.max()) / temperature)
         return weights / weights.sum()
 
@@ -77,7 +78,8 @@ def test_sampling_with_drafts_keeps_the_models_distribution(plain):
             paths |= {(*path, int(token)): chance * row[token] for token in np.argsort(-row)[:2]}
     paths = {path: chance for path, chance in paths.items() if chance * count >= 5}
     drafting(model, Scripted(lambda ids: [likeliest.get(tuple(ids[1:]), 3)]))
-    model._scheduler.most_running, replies = 100, []
+    model.limit_parallel(100)
+    replies = []
     for first in range(0, count, 100):
         seeds = range(first, first + 100)
         some = [model.complete([9], max_new=3, temperature=temperature, seed=n) for n in seeds]
@@ -94,7 +96,7 @@ def test_routes_and_residuals_are_those_of_the_accepted_rows_and_the_rest_are_ma
     plain, monkeypatch
 ):
     model, reports = plain(), []
-    engine, whole = model._engine, PROMPT + model.complete(PROMPT, max_new=8).finish().output_ids
+    engine, whole = engine_of(model), PROMPT + model.complete(PROMPT, max_new=8).finish().output_ids
     alone = SequenceStep(whole[:-1], engine.network.make_cache(), taps=[0, 2])
     engine.run([alone], Profile())
     drafter = knowing(whole, lambda place: place % 3 == 0, taps=[0, 2])
@@ -118,7 +120,7 @@ def test_a_drafter_that_fails_or_raves_costs_only_the_drafts(plain):
     for script in (lambda _: 1 / 0, lambda _: [10**6], lambda _: [-1]):
         reply = drafting(model, Scripted(script)).complete(PROMPT, max_new=4).finish()
         assert (reply.output_ids, reply.stats.drafted) == (expected, 0)
-    (warning,) = model._engine.observer.warned
+    (warning,) = model.observer.warned
     assert "The drafter failed" in warning
 
 

@@ -21,6 +21,7 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.names.origin import ALIASES
 from deltafin.tiers.remote import retries
 from deltafin.tiers.system import direct_io
+from support.internals import engine_of
 from support.running import run
 
 
@@ -97,7 +98,7 @@ def test_the_tiny_model_is_a_real_test(home, tmp_path, monkeypatch):
         stock = tiny_model.write_model(tmp_path / "sound")
     with load(tmp_path / "sound", memory=tiny_model.MEMORY) as model:
         answer = model.complete(tiny_model.PROMPT, max_new=tiny_model.TOKENS).finish().output_ids
-        assert ask_daemon(home).units_read["drive"] > 2 * len(model._engine.store.catalog)
+        assert ask_daemon(home).units_read["drive"] > 2 * len(engine_of(model).store.catalog)
     assert len(set(answer)) > 8
     # Far from any tie, so that another machine's rounding cannot fail it.
     with mx.stream(mx.cpu):

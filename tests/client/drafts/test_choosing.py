@@ -8,6 +8,7 @@ from deltafin.client.drafts import choice, download
 from deltafin.client.drafts.ngram import NgramDrafter
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.draft_models import eager, make_dense, make_dspark
+from support.internals import engine_of, shared_of
 from support.running import Notes, flip_bit, run
 from support.tensors import edit_header, edit_json
 from support.upstream import write_upstream
@@ -162,7 +163,7 @@ def test_a_damaged_draft_model_costs_one_warning(
 def test_a_draft_models_weights_are_planned_for(common_home, tiny_granite, dense, monkeypatch):
     def held(draft):
         with load(tiny_granite, draft=draft, home=common_home, observer=notes) as model:
-            return model._engine.store._reserve.state, model._scheduler.shared.drafter
+            return engine_of(model).store._reserve.state, shared_of(model).drafter
 
     notes, size = Notes(), (dense / "model.safetensors").stat().st_size
     without = held("ngram")[0]
@@ -186,7 +187,7 @@ def test_auto_takes_an_imported_dspark_and_keeps_the_ngrams(hub, home, tiny_k3, 
     notes = Notes()
     with load("kimi-k3", observer=notes) as model:
         reply = eager(model, 7).complete(PROMPT, max_new=8).finish()
-        repeated = model._scheduler.shared.drafter.start().draft_tokens([*range(9), *range(7)])
+        repeated = shared_of(model).drafter.start().draft_tokens([*range(9), *range(7)])
         assert next(repeated).token == 7
     assert notes.said("Drafts").startswith(f"DSpark from {dspark}")
     assert (reply.output_ids, notes.warned) == (plain, [])

@@ -13,6 +13,7 @@ from deltafin.client.profile import Profile
 from support import k3_plan
 from support.draft_models import eager, make_dspark
 from support.dspark_reference import dspark_draft, float64_tensors
+from support.internals import engine_of, shared_of
 from support.running import Notes
 
 PROMPT = [(37 * place) % 500 for place in range(40)]
@@ -25,7 +26,7 @@ def dspark(tmp_path_factory, tiny_k3):
 
 def record(model):
     """The list to which each draft of seven is added, with the ids that it follows."""
-    drafter, drafts = eager(model, 7)._scheduler.shared.drafter, []
+    drafter, drafts = shared_of(eager(model, 7)).drafter, []
     proposed = drafter.draft_tokens
 
     def recording(newest, histories):
@@ -43,11 +44,11 @@ def test_every_draft_of_an_answer_is_the_plain_statements(
 ):
     monkeypatch.setattr(resident, "PIECE", 4096)
     with load(tiny_k3, draft=dspark, backend=backend, home=common_home, saved_state=0) as model:
-        assert model._engine.backend.name == backend
+        assert engine_of(model).backend.name == backend
         drafts = record(model)
         ids = PROMPT + model.complete(PROMPT, max_new=6).finish().output_ids
-        step = SequenceStep(ids, model._engine.network.make_cache(), taps=[0, 2, 4])
-        model._engine.run([step], Profile())
+        step = SequenceStep(ids, engine_of(model).network.make_cache(), taps=[0, 2, 4])
+        engine_of(model).run([step], Profile())
         residuals = [np.array(step.residuals[layer]) for layer in step.taps]
     main = float64_tensors(tiny_k3)
     assert len(drafts) >= 3

@@ -14,6 +14,7 @@ from deltafin.client.kernels.native_backend import NativeBackend
 from deltafin.client.text.tokenizers.files import read_object
 from deltafin.tiers.home import Home
 from support.draft_models import eager, make_dense, make_dspark
+from support.internals import shared_of
 from support.running import Notes, wait_until
 from support.stock import load_stock
 
@@ -115,7 +116,7 @@ def with_tokenizer_of(main, folder):
 
 def test_a_recurrent_draft_model_goes_back_only_a_little(common_home, tiny_k3):
     with load(tiny_k3, draft=tiny_k3, home=common_home) as model:
-        small, rows = model._scheduler.shared.drafter._model, []
+        small, rows = shared_of(model).drafter._model, []
         run, reader = small.run, Reader(small)
         small.run = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
         for length in range(40, 52):

@@ -13,6 +13,7 @@ from deltafin.client.engine import memory_plan
 from deltafin.daemon.cache.budget import headroom
 from deltafin.daemon.protocol import find_daemon
 from support.checkpoints import make_granite
+from support.internals import engine_of
 from support.running import Notes, slots, started, wait_until
 from support.starved_daemon import TOTAL
 from support.stock import stock_greedy
@@ -88,8 +89,8 @@ def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
         machine(free)
         notes = Notes()
         with load(tiny_k3, backend="native", observer=notes) as model:
-            passes, run = [], model._engine.run
-            model._engine.run = lambda steps, *rest, f=run, p=passes: (
+            passes, run = [], engine_of(model).run
+            engine_of(model).run = lambda steps, *rest, f=run, p=passes: (
                 p.append(len(steps[0].ids)) or f(steps, *rest)
             )
             results.append((passes, model.complete(prompt, max_new=1).finish().output_ids))
@@ -103,7 +104,7 @@ def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
 def test_a_chunks_memory_follows_what_is_free_now_and_is_given_back(home, machine, tiny_k3):
     machine(8 * 10**9)
     with load(tiny_k3, backend="native") as model:
-        plan = model._engine.memory_plan
+        plan = engine_of(model).memory_plan
         plan.footprint = memory_plan.Footprint(state=0, per_position=0, per_row=10**7)
         before = ask_daemon(home).memory_budget
         reply = model.complete([1] * 150, max_new=1)
@@ -128,7 +129,7 @@ def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypa
     monkeypatch.setattr(memory_plan, "LEAST_WORKING", 0)
     notes = Notes()
     with load(tiny_granite, backend="native", observer=notes) as model:
-        before = model._engine.memory_plan.size
+        before = engine_of(model).memory_plan.size
         model.complete([7] * 3, max_new=300).finish()
-        assert model._engine.memory_plan.size > before
+        assert engine_of(model).memory_plan.size > before
     assert "tokens of context" in notes.informed[-1]

@@ -12,6 +12,7 @@ from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
 from deltafin.client.store import leases
 from deltafin.client.weights import weights
+from support.internals import engine_of
 from support.running import slots, wait_until
 
 FILES = {module.__file__ for module in (leases, sweep, weights)}
@@ -50,7 +51,7 @@ def striking(line, count):
 )
 def test_an_interrupted_pass_goes_on_to_the_same_bits(home, tiny_granite, room, stride):
     with load(tiny_granite, memory=room and slots(tiny_granite, room)) as model:
-        engine = model._engine
+        engine = engine_of(model)
 
         def begun():
             """One step waits before its second layer, so that the groups must change."""

@@ -12,6 +12,7 @@ from deltafin.client.kernels.check import TOLERANCE
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 from deltafin.client.profile import Profile
 from support.homes import shared_home
+from support.internals import engine_of
 from support.running import Notes
 from support.stock import stock_greedy
 
@@ -34,7 +35,7 @@ def engine(request, own_home):
     folder, notes = request.getfixturevalue(fixture), Notes()
     with load(folder, backend=backend, home=own_home, observer=notes) as model:
         assert not notes.warned
-        yield model._engine
+        yield engine_of(model)
 
 
 def through(engine, ids, state=None, **options):

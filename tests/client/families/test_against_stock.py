@@ -9,6 +9,7 @@ import pytest
 from deltafin.client import DeltafinError, load
 from deltafin.client.control.launch import stop_daemon
 from support.checkpoints import make_granite, make_k3
+from support.internals import engine_of
 from support.running import Notes, catalog_of, slots, trace
 from support.stock import stock_greedy
 from support.tensors import with_config, without_tensor
@@ -82,7 +83,7 @@ def test_a_config_as_transformers_5_saves_it_runs_the_same(home, tiny_granite, t
     (folder / "config.json").write_text(json.dumps(config))
     with load(folder, backend="native") as model:
         assert trace(model, PROMPT, 6).ids == stock_greedy(tiny_granite, PROMPT, 6)[0]
-        assert model._engine.memory_plan.footprint.per_score == 0
+        assert engine_of(model).memory_plan.footprint.per_score == 0
 
 
 MISMATCHES = [

@@ -23,6 +23,7 @@ from support.checkpoints import make_family
 from support.drafting import Eager, knowing
 from support.family_plans import CONFIGS
 from support.homes import shared_home
+from support.internals import engine_of, forward, shared_of
 from support.running import Notes, catalog_of, trace
 from support.stock import load_stock, resave, stock_greedy, uncompiled
 from support.tensors import edit_json
@@ -65,7 +66,7 @@ def test_a_prompt_in_any_chunks_gives_stock_logits(model, expected):
 
 
 def test_rejected_drafts_change_no_id(model, expected, monkeypatch):
-    shared = model._scheduler.shared
+    shared = shared_of(model)
     monkeypatch.setattr(shared, "drafter", knowing(PROMPT + expected[0], lambda at: at % 3 == 0))
     monkeypatch.setattr(shared, "lengths", Eager())
     reply = model.complete(PROMPT, max_new=7).finish()
@@ -74,9 +75,9 @@ def test_rejected_drafts_change_no_id(model, expected, monkeypatch):
 
 
 def test_sequences_at_different_positions_share_a_pass(model, expected):
-    engine, (ids, logits) = model._engine, expected
+    engine, (ids, logits) = engine_of(model), expected
     state = engine.network.make_cache()
-    engine.forward(PROMPT, state, Profile())
+    forward(engine, PROMPT, state)
     steps = [
         SequenceStep(ids[:3], state, scored=3),
         SequenceStep(PROMPT, engine.network.make_cache()),
@@ -87,11 +88,11 @@ def test_sequences_at_different_positions_share_a_pass(model, expected):
 
 
 def test_state_from_the_disk_continues_a_sequence(model, expected, tmp_path, monkeypatch):
-    shared, store, ids = model._scheduler.shared, model._engine.store, expected[0]
+    shared, store, ids = shared_of(model), engine_of(model).store, expected[0]
     settings = dataclasses.replace(store.settings, home=Home(tmp_path), saved_state=None)
     monkeypatch.setattr(store, "settings", settings)
     for done in (0, 4):
-        monkeypatch.setattr(shared, "saved", open_saved(model._engine, None))
+        monkeypatch.setattr(shared, "saved", open_saved(engine_of(model), None))
         reply = model.complete(PROMPT + ids[:done], max_new=3).finish()
         shared.saved.close()
         assert reply.output_ids == ids[done : done + 3]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
+from support.internals import engine_of
 from support.running import slots, trace
 from support.stock import stock_greedy
 
@@ -27,7 +28,7 @@ def converted(granite_files, tmp_path):
 
 def test_it_gives_stock_mlx_lms_ids_and_logits_and_answers_a_chat(home, converted):
     with load(converted, backend="native", memory="1.5GB") as model:
-        prompt = model._engine.tokenizer.encode("The capital of France is")
+        prompt = engine_of(model).tokenizer.encode("The capital of France is")
         native = trace(model, prompt, STEPS)
         question = {"role": "user", "content": "What is the capital of France?"}
         assert "Paris" in model.chat([question], max_new=16).finish().text

@@ -17,6 +17,7 @@ from deltafin.client import DeltafinError, load
 from deltafin.client.kernels import choice, gpu_queue, metal_probe
 from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
 from support.gpus import lazy_product, read_late
+from support.internals import engine_of
 from support.running import Notes, slots, trace
 from support.stock import stock_greedy
 
@@ -60,8 +61,8 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
         wrapped.clear()
         got = trace(model, PROMPT, 5)
         # mlx-lm's cached products were in use, and so must not have come from a slot.
-        assert not model._engine.network.stock.training
-        assert model._engine.store._leases.writable == (mode is Adoption.WRITABLE)
+        assert not engine_of(model).network.stock.training
+        assert engine_of(model).store._leases.writable == (mode is Adoption.WRITABLE)
     assert "with Metal" in notes.said("Back end")
     assert got.ids == ids
     np.testing.assert_allclose(got.logits, logits, atol=1e-3)
@@ -81,7 +82,7 @@ def test_the_host_waits_for_the_gpu_a_few_times_a_layer(metal, tiny_k3, monkeypa
     metal()
     with load(tiny_k3) as model:
         trace(model, PROMPT, 2)
-        layers, waits, evaluate = model._engine.network.layers, [], mx.eval
+        layers, waits, evaluate = engine_of(model).network.layers, [], mx.eval
         monkeypatch.setattr(
             mx, "eval", lambda *arrays: (waits.append(tree_flatten(arrays)), evaluate(*arrays))
         )
@@ -102,10 +103,10 @@ def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_gr
 def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
     metal()
     with load(tiny_k3) as model:
-        client = model._engine.store._reserve.state
+        client = engine_of(model).store._reserve.state
     metal(working_set=client + slots(tiny_k3, 10))
     with load(tiny_k3) as model:
-        assert model._engine.memory_plan.plan.cache == slots(tiny_k3, 10)
+        assert engine_of(model).memory_plan.plan.cache == slots(tiny_k3, 10)
     metal(working_set=client)
     with pytest.raises(DeltafinError, match="the GPU can use"):
         load(tiny_k3)

@@ -15,6 +15,7 @@ from deltafin.client.saved.states import SavedStates, open_saved
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
 from support.drafting import Eager, knowing
+from support.internals import engine_of, shared_of
 from support.running import flip_bit
 
 SYSTEM = {"role": "system", "content": "Answer as briefly as you can. " * 3}
@@ -30,13 +31,13 @@ def restart(tmp_path, monkeypatch):
     home = Home(tmp_path)
 
     def start(model, cap=None):
-        shared, store = model._scheduler.shared, model._engine.store
+        shared, store = shared_of(model), engine_of(model).store
         if shared.saved:
             shared.saved.close()
         with monkeypatch.context() as patch:
             settings = dataclasses.replace(store.settings, home=home, saved_state=cap)
             patch.setattr(store, "settings", settings)
-            shared.saved = open_saved(model._engine, shared.drafter)
+            shared.saved = open_saved(engine_of(model), shared.drafter)
         return home.states
 
     return start
@@ -44,7 +45,7 @@ def restart(tmp_path, monkeypatch):
 
 def ask(model, messages, **options):
     """A reply, after checking its ids and log-probabilities against a cold run's."""
-    shared, options = model._scheduler.shared, {"max_new": 3, "logprobs": 0} | options
+    shared, options = shared_of(model), {"max_new": 3, "logprobs": 0} | options
     warm = model.chat(messages, **options).finish()
     saved, shared.saved = shared.saved, None
     cold = model.chat(messages, **options).finish()
@@ -71,8 +72,8 @@ def test_k3_reuses_the_shared_part_at_each_branch(plain, restart, is_restarted, 
 
     history = [SYSTEM, user("One?"), {"role": "assistant", "content": "1"}]
     with monkeypatch.context() as patch:
-        run = model._engine.run
-        patch.setattr(model._engine, "run", lambda *args: passes.append(1) or run(*args))
+        run = engine_of(model).run
+        patch.setattr(engine_of(model), "run", lambda *args: passes.append(1) or run(*args))
         first = again([*history, user("Two?")])
     assert (first.stats.cached_tokens, len(passes)) == (0, 2 * 3)
     new = again([SYSTEM, user("Another?")])
@@ -92,7 +93,7 @@ def test_k3_reuses_the_shared_part_at_each_branch(plain, restart, is_restarted, 
 def test_the_state_after_drafts_goes_on_after_a_restart(plain, restart, fixture, backend):
     model, prompt = plain(fixture, backend), [*range(40, 52)]
     whole = prompt + model.complete(prompt, max_new=9).finish().output_ids
-    shared = model._scheduler.shared
+    shared = shared_of(model)
     shared.drafter, shared.lengths = knowing(whole, lambda place: place % 3 == 0), Eager()
     restart(model)
     model.complete(prompt, max_new=6).finish()
@@ -135,10 +136,10 @@ def test_a_damaged_file_is_computed_again_and_mended(plain, restart):
         for path in folder.iterdir():
             damage(path)
         for cached in (0, 11):
-            model._engine.observer.warned.clear()
+            model.observer.warned.clear()
             reply = model.complete(prompt, max_new=1, logprobs=0).finish()
             assert (reply.logprobs, reply.stats.cached_tokens) == (expected, cached)
-            assert any("is damaged" in text for text in model._engine.observer.warned) != cached
+            assert any("is damaged" in text for text in model.observer.warned) != cached
             restart(model)
 
 
@@ -149,7 +150,7 @@ def cached(model, prompt=range(40, 52)):
 def test_state_from_before_a_repair_is_not_used(plain, restart):
     model, seen = plain("tiny_granite"), []
     for mends in (0, 0, 1, 1):
-        Install(model._engine.store.folder).change(mends=mends)
+        Install(engine_of(model).store.folder).change(mends=mends)
         restart(model)
         seen.append(cached(model))
     assert seen == [0, 11, 0, 11]
@@ -163,7 +164,7 @@ def test_a_small_model_does_not_push_out_a_large_ones_state(plain, restart, monk
     for first in range(20):
         cached(small, range(first, first + 12))
     restart(small)
-    own = folder.glob(f"{small._engine.store.folder.name}-*")
+    own = folder.glob(f"{small.info.folder_id}-*")
     assert 15_000 < sum(path.stat().st_size for path in own) <= 30_000
     assert cached(large) == 11
 

@@ -227,7 +227,7 @@ def test_health_fails_and_nobody_waits_when_the_generating_thread_dies(tiny_gran
         with server.held():
             waiting = pool.submit(server.events, TEXT, prompt="Hi", max_tokens=100_000)
             wait_until(lambda: server.health()["queued"])
-            server.scheduler.step = lambda: 1 / 0
+            server.model.step = lambda _: 1 / 0
         assert "has died" in waiting.result()[-1]["error"]["message"]
         assert server.http.get("/health").status_code == 503
         assert server.post(TEXT, prompt="More").status_code == 503

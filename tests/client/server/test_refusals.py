@@ -8,6 +8,7 @@ import openai
 import pytest
 from pydantic import ValidationError
 
+from deltafin.client.requests.guides import MOST_SCHEMA
 from deltafin.client.server import app, limits
 from deltafin.client.server.lifecycle import Server
 from deltafin.client.server.limits import Limits
@@ -64,7 +65,7 @@ def function(**fields):
         ),
         (CHAT, schema(type="array", uniqueItems=True), SCHEMA_PLACE),
         (CHAT, schema(**{"$ref": "#/missing"}), SCHEMA_PLACE),
-        (CHAT, schema(description="x" * limits.MOST_SCHEMA), SCHEMA_PLACE),
+        (CHAT, schema(description="x" * MOST_SCHEMA), SCHEMA_PLACE),
         (CHAT, schema(**nested(limits.MOST_DEPTH)), "response_format"),
         (TEXT, {"prompt": ""}, "prompt"),
         (TEXT, {"prompt": [10**30]}, "prompt"),

@@ -11,12 +11,12 @@ from openai.types.responses import Response
 
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.engine.engine import _stop_ids
-from deltafin.client.server.dialect import TokenUsage
-from deltafin.client.server.guides import Vocabulary
+from deltafin.client.requests.guides import Vocabulary
 from deltafin.client.server.openai.chat_input import ChatBody
 from deltafin.client.server.openai.chat_output import ChatOutput
 from deltafin.client.server.openai.responses_input import ResponsesBody
 from deltafin.client.server.openai.responses_output import ResponsesOutput
+from deltafin.client.server.output import TokenUsage
 from deltafin.client.text.chat import ChatRequest
 from deltafin.client.text.formats.k3 import K3Chat
 from deltafin.client.text.tokenizers.base import load_tokenizer
@@ -71,7 +71,7 @@ def test_calls_come_streamed_or_not_and_their_results_go_back(server, family, sc
     messages += [{"role": "tool", "tool_call_id": c.id, "content": "Sunny"} for c in calls]
     create.create(model="", messages=messages, tools=[tool()], max_tokens=1)
     prompt = next(reversed(server.server.tracker._kept)).answers[0].prompt_ids
-    assert server.server.worker.served.text_of(prompt).count("Sunny") == 2
+    assert server.model.vocabulary.text_of(prompt).count("Sunny") == 2
     one = server.ask(CHAT, messages=user("Call"), tools=[tool()], parallel_tool_calls=False)
     assert len(one["choices"][0]["message"]["tool_calls"]) == 1
 
@@ -139,8 +139,8 @@ def k3_call(arguments, text=""):
     ],
 )
 def test_a_grammar_allows_just_what_was_asked_for(server, body, reply, is_allowed, ids_of):
-    question = ChatBody(messages=user("Hi"), reasoning_effort="none", **body).question()
-    (request,) = server.server.worker.served.order(question).requests
+    (spec,) = ChatBody(messages=user("Hi"), reasoning_effort="none", **body).specs()
+    request = server.model.prepare(spec)
     matcher, ids = request.guides[0]()._matcher, ids_of(server, reply)
     is_whole = matcher.try_consume_tokens(ids[:-1]) == len(ids) - 1 and matcher.is_accepting()
     assert is_whole == is_allowed
@@ -154,21 +154,21 @@ def test_a_grammar_allows_just_what_was_asked_for(server, body, reply, is_allowe
     ],
 )
 def test_a_reply_cut_at_any_token_is_the_same_in_every_form(reply, k3, ids_of):
-    served, ids, usage = k3.server.worker.served, ids_of(k3, reply), TokenUsage(1, 0, 1, 0)
+    served, ids, usage = k3.server.thread.served, ids_of(k3, reply), TokenUsage(1, 0, 1, 0)
     chat, responses = ChatBody(messages=user("Hi"), stream=True), ResponsesBody(input="Hi")
-    (request,) = served.order(chat.question()).requests
+    request = k3.model.prepare(*chat.specs())
     for end in range(1, len(ids) + 1):
         options = replace(request.options, max_new=end)
-        writer = TokenPicker(
+        picker = TokenPicker(
             replace(request, options=options), k3.engine.tokenizer, k3.engine.stop_ids
         )
         outputs = [
-            ChatOutput(chat, chat.question(), served),
-            ResponsesOutput(responses, responses.question(), served),
+            ChatOutput(chat, chat.specs(), served),
+            ResponsesOutput(responses, responses.specs(), served),
         ]
-        answer, streams = writer.answer, ["".join(output.begin()) for output in outputs]
+        answer, streams = picker.answer, ["".join(output.begin()) for output in outputs]
         for token in ids[:end]:
-            writer._add(token)
+            picker._add(token)
             streams = [s + "".join(o.grow([answer])) for s, o in zip(streams, outputs, strict=True)]
         chunks = events_of(streams[0])
         assert joined(chunks, "reasoning_content") == answer.reasoning
@@ -193,8 +193,9 @@ def test_a_grammar_fits_k3s_real_vocabulary(shared, ids_of):
         stop_ids=_stop_ids(folder, {}),
         chat=K3Chat(folder, tokenizer),
     )
-    question = ChatBody(messages=user("Hi"), response_format=FORMAT, **STRICT).question()
-    make = Vocabulary(engine).guide(question.format, question.calls, thinks=True)
+    (spec,) = ChatBody(messages=user("Hi"), response_format=FORMAT, **STRICT).specs()
+    vocabulary = Vocabulary(folder, tokenizer, engine.stop_ids)
+    make = vocabulary.guide(engine.chat, spec.json_format, spec.calls, thinks=True)
     guide, parser, rng = make(), engine.chat.parser(ChatRequest([])), np.random.default_rng(0)
     thought = ids_of(SimpleNamespace(engine=engine), "世界 🙂⟨/think⟩")[:-1]
     deltas = []

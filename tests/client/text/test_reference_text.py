@@ -6,6 +6,7 @@ import struct
 
 import pytest
 
+from deltafin.client.requests.openai_fields import ResponseFormat
 from deltafin.client.text.chat import ChatRequest, ToolCall
 from deltafin.client.text.formats.granite import GraniteChat
 from deltafin.client.text.formats.k3 import K3Chat
@@ -28,8 +29,8 @@ def k3_request(fields):
         fields["messages"],
         fields.get("tools"),
         fields.get("reasoning_effort") if fields.get("thinking", True) else "off",
-        fields.get("tool_choice"),
-        fields.get("response_format"),
+        fields.get("tool_choice") or "auto",
+        ResponseFormat.read(fields.get("response_format") or {}).format(),
     )
 
 

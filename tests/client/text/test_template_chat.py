@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from deltafin.client.text.chat import ChatRequest, ToolCall
+from deltafin.client.text.chat import ChatRequest, JsonFormat, ToolCall
 from deltafin.client.text.formats.granite import GraniteChat
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.errors import InputError, ModelError
@@ -116,12 +116,16 @@ def test_forbidding_calls_leaves_the_tools_out(model):
     assert tiny.ids(USER, tools=TOOLS, tool_choice="none", effort="off") == tiny.ids(USER)
 
 
+def test_json_is_asked_for_in_a_last_system_message(model):
+    hint = 'Answer in JSON only. It must match this schema: {"const": "<|end|>"}'
+    wanted, tiny = JsonFormat({"const": "<|end|>"}), model()
+    assert tiny.ids(USER, json_format=wanted) == tiny.ids(USER, {"role": "system", "content": hint})
+
+
 @pytest.mark.parametrize(
     ("template", "options", "cause"),
     [
         (TEMPLATE, {"effort": "low"}, "does not think"),
-        (TEMPLATE, {"tools": TOOLS, "tool_choice": "required"}, "cannot be made to call"),
-        (TEMPLATE, {"response_format": {"type": "json_object"}}, "no JSON mode"),
         ("plain", {"tools": TOOLS}, "no place for tools"),
         ("{{ raise_exception('Roles must alternate.') }}", {}, "Roles must alternate"),
         ("{{ messages[0].content + 1 }}", {}, "rejects this request"),

@@ -28,6 +28,7 @@ from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import GIB
 from support.checkpoints import make_granite
 from support.gpus import lazy_product, lazy_upload, read_late
+from support.internals import engine_of, forward
 from support.running import Notes, catalog_of, slots, trace
 from support.stock import stock_greedy
 
@@ -61,7 +62,7 @@ def card(home, monkeypatch):
 
 def held(model):
     """The bytes of the arrays that are kept on the GPU."""
-    copies = model._engine.weights.access.keep.copies.values()
+    copies = engine_of(model).weights.access.keep.copies.values()
     return sum(array.nbytes for copy in copies for array in copy.slot.wrapped.values())
 
 
@@ -83,7 +84,7 @@ def test_what_is_kept_stays_within_the_setting_and_changes_no_bit(card, request,
 def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
     notes = Notes()
     with card(tiny_k3, memory=slots(tiny_k3, 12), observer=notes) as model:
-        first, store, asked = trace(model, PROMPT, 3), model._engine.store, set()
+        first, store, asked = trace(model, PROMPT, 3), engine_of(model).store, set()
         want = store._leases.want
         monkeypatch.setattr(store._leases, "want", lambda u, how: (asked.update(u), want(u, how)))
         np.testing.assert_array_equal(trace(model, PROMPT, 3).logits, first.logits)
@@ -95,7 +96,7 @@ def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
 def test_few_copies_are_alive_at_once_even_if_the_host_holds_every_expert(card, tmp_path):
     folder = make_granite(tmp_path / "many", num_local_experts=64, num_experts_per_tok=48)
     with card(folder, "off") as model:
-        first, access, alive = trace(model, PROMPT, 1), model._engine.weights.access, []
+        first, access, alive = trace(model, PROMPT, 1), engine_of(model).weights.access, []
         copy, counts = access._copy, []
 
         def counting(lease):
@@ -112,8 +113,8 @@ def test_few_copies_are_alive_at_once_even_if_the_host_holds_every_expert(card, 
 def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
     """Its next use is announced while the GPU still holds the lease of the last."""
     with card(tiny_granite, "off", memory=slots(tiny_granite, 8)) as model:
-        engine = model._engine
-        engine.forward(PROMPT, engine.network.make_cache(), Profile())
+        engine = engine_of(model)
+        forward(engine, PROMPT, engine.network.make_cache())
         leases, spine = engine.store._leases, engine.store.catalog.of_kind(Kind.MATRIX)
         with engine.store._lock:
             assert {*leases._wanted, *leases.held} >= set(spine[:-1].tolist())
@@ -122,7 +123,7 @@ def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
 
 def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card, home, tiny_k3):
     with card(tiny_k3, memory=slots(tiny_k3, 12)) as model:
-        engine, access = model._engine, model._engine.weights.access
+        engine, access = engine_of(model), engine_of(model).weights.access
         expected, upload = trace(model, PROMPT, 1).logits, access._upload
         for at in (0, 7, 30, 61):
             access.keep.resize(0)
@@ -147,10 +148,10 @@ def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card
 
 def test_a_prompt_takes_its_room_from_what_is_kept_and_gives_it_back(card, tiny_k3):
     with card(tiny_k3) as model:
-        state = model._engine.store._reserve.state
+        state = engine_of(model).store._reserve.state
     with card(tiny_k3, free=GIB + state + slots(tiny_k3, 32 + 20)) as model:
         trace(model, PROMPT, 1)
-        memory_plan, before = model._engine.memory_plan, held(model)
+        memory_plan, before = engine_of(model).memory_plan, held(model)
         assert slots(tiny_k3, 10) < before <= slots(tiny_k3, 20)
         memory_plan.chunk_rows(4096, 100_000, 4096)
         assert not held(model)

@@ -13,6 +13,7 @@ from deltafin.client.blocks import routers
 from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.client.store import connection
 from deltafin.client.store.routes import Routes
+from support.internals import engine_of
 from support.running import Notes, flip_bit, slots, wait_until
 from support.store import unit_files
 from support.tensors import as_bytes, k3_expert, raw_tensors
@@ -51,7 +52,7 @@ def test_nothing_is_looked_ahead_to_once_all_is_in_memory(home, tiny_granite, mo
         model.complete(PROMPT, max_new=8).finish()
         model.complete(PROMPT, max_new=8).finish()
         monkeypatch.setattr(routers, "_look_ahead", None)
-        monkeypatch.setattr(model._engine.store, "step", None)
+        monkeypatch.setattr(engine_of(model).store, "step", None)
         assert len(model.complete(PROMPT, max_new=8).finish().output_ids) == 8
 
 
@@ -139,7 +140,7 @@ def test_a_trace_is_written_only_when_asked_for_and_has_every_route(home, tiny_k
     path = tmp_path / "interrupted.jsonl"
     with load(tiny_k3, trace="buffered", trace_path=path, **PLAIN) as model:
         model.complete(PROMPT, max_new=4).finish()
-        model._engine.weights.abandon()  # As Ctrl-C in the next pass would.
+        engine_of(model).weights.abandon()  # As Ctrl-C in the next pass would.
     assert len(path.read_text().splitlines()) == 4 * len(routes[0].layers)
 
     notes = Notes()

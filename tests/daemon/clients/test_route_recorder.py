@@ -11,6 +11,7 @@ from deltafin.daemon.clients.routes import checked
 from deltafin.daemon.protocol.routes import Routed
 from deltafin.daemon.settings import Settings
 from deltafin.warmer.heat import Heat
+from support.internals import engine_of
 from support.running import catalog_of, wait_until
 
 
@@ -22,7 +23,7 @@ def test_each_token_heats_its_experts_and_the_last_client_saves_them(home, tiny_
     monkeypatch.setenv("DELTAFIN_DRAFT", "off")
     with load(tiny_k3) as model:
         model.complete([1, 2, 3, 4, 5], max_new=4).finish()
-        store = model._engine.store
+        store = engine_of(model).store
     wait_until(lambda: _saved_heat(store).any())
     heat = _saved_heat(store)
     assert heat.sum(axis=1) == pytest.approx([8 * 2] * len(heat), rel=0.01)

@@ -104,7 +104,7 @@ def test_a_loaded_model_keeps_its_spine_through_a_build_and_a_new_daemon(home, t
         before = trace(exact, PROMPT, 3).logits
         build(tiny_granite)
         with load(tiny_granite) as lossy:
-            assert lossy._engine.store.model.id != exact._engine.store.model.id
+            assert lossy.info.id != exact.info.id
             rounded = trace(lossy, PROMPT, 3).logits
             np.testing.assert_array_equal(trace(exact, PROMPT, 3).logits, before)
             os.kill(find_daemon(home).pid, signal.SIGKILL)

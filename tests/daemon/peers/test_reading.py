@@ -28,6 +28,7 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.installed.registry import Manifest
 from deltafin.tiers.names.addresses import plain_name
 from support.hosts import Host, Relay, bytes_of, opened
+from support.internals import engine_of
 from support.running import Notes, catalog_of, run_json, slots
 from support.tensors import as_bytes, k3_expert, raw_tensors
 
@@ -48,7 +49,7 @@ def test_the_tiny_k3_gives_the_reference_ids_within_its_memory(home, shared, tmp
             assert reply.stats.bytes["remote"] > 0 == reply.stats.bytes["drive"]
             assert ask_daemon(home).memory_used <= memory
             # The spine came once, and stays.
-            store = model._engine.store
+            store = engine_of(model).store
             before = store.delivered["remote"]
             for _ in store.arrivals(store.catalog.of_kind(Kind.MATRIX).tolist()):
                 assert store.delivered["remote"] == before

@@ -85,13 +85,9 @@ def nested(depth):
         ({"messages": [calling("a", arguments="[1]")]}, "JSON object"),
         ({"messages": [result("x")]}, "answers no call"),
         ({"effort": "medium"}, "effort cannot be"),
-        ({"tool_choice": {"type": "function"}}, "tool_choice cannot be"),
-        ({"tool_choice": "required"}, "no tools"),
         ({"tools": [{"a": {1}}]}, "JSON values"),
         ({"tools": [{"a": 10**5000}]}, "too long"),
         ({"tools": [nested(200)]}, "levels deep"),
-        ({"response_format": {"type": "xml"}}, "type cannot be"),
-        ({"response_format": {"type": "json_schema"}}, "schema"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_cause(fields, cause, k3):

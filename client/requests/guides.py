@@ -1,38 +1,46 @@
-"""What has a say in a reply's tokens beside the model: a grammar, penalties and biases."""
+"""Guides change a reply's logits before each token is chosen: a grammar, penalties, biases."""
 
 import json
 from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from deltafin.client.arrays import Array
-from deltafin.client.decoding.request import Guide
-from deltafin.client.server import grammars
-from deltafin.client.server.errors import invalid, unsupported
-from deltafin.client.server.grammars import Call, Shape
-from deltafin.client.server.limits import MOST_SCHEMA
-from deltafin.client.server.question import Calls, Format, Leaning, Tool
+from deltafin.client.requests.spec import Calls, ParameterError, Penalties, Tool, unsupported
+from deltafin.client.text.chat import ChatFormat, JsonFormat
+from deltafin.client.text.grammar import CallShape, ReplyShape, json_rule
+from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.client.text.tokenizers.files import read_text
 from deltafin.client.text.tokenizers.k3 import K3Tokenizer
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
 
-if TYPE_CHECKING:
-    from deltafin.client.engine.engine import Engine
-
 ANY_OBJECT = {"type": "object"}
+MOST_SCHEMA = 1_000_000
+
+
+class Guide(Protocol):
+    """Has a say in each token of one reply. Drafts are checked after it, and cannot evade it."""
+
+    def steer(self, logits: Array) -> Array:
+        """The logits to choose from. Those given stay as they are."""
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        """Whether these ids could be pushed next."""
+
+    def push(self, token: int) -> None:
+        """Takes the next id, which is never the stop id."""
 
 
 class Vocabulary:
     """A model's tokens as bytes, and the grammars that are made of them."""
 
-    def __init__(self, engine: "Engine") -> None:
-        tokenizer, folder = engine.tokenizer, engine.store.folder
-        stops = sorted(engine.stop_ids) or None
-        self._grammar = grammars.grammar_of(engine.chat, tokenizer)
+    def __init__(self, folder: Path, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
+        self._tokenizer, stops = tokenizer, sorted(stop_ids) or None
         if isinstance(tokenizer, K3Tokenizer):
             wrapper = TokenizerWrapper(_Wrapped(tokenizer, (stops or tokenizer.control_ids)[0]))
             self._tokens = LLTokenizer(wrapper, eos_token=stops)
@@ -45,21 +53,24 @@ class Vocabulary:
     def is_control(self, token: int) -> bool:
         return token < self._tokens.vocab_size and self._tokens.is_special_token(token)
 
-    def guide(self, form: Format | None, calls: Calls, thinks: bool) -> Callable[[], Guide] | None:
-        """None if the reply is free."""
-        if not form and not calls.needs_grammar:
-            return None
+    def text_of(self, ids: Sequence[int]) -> str:
+        stream = self._tokenizer.stream()
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def guide(
+        self, chat: ChatFormat, form: JsonFormat | None, calls: Calls, thinks: bool
+    ) -> Callable[[], Guide]:
         schema = None
         if form:
             schema = ANY_OBJECT if form.schema is None else form.schema
             if fault := _fault(schema):
                 raise unsupported(form.place, fault)
-        forms = [Call(tool.name, _arguments(tool), tool.is_strict) for tool in calls.allowed]
-        shape = Shape(schema, forms, calls.choice == "required", calls.is_parallel, thinks)
-        matcher = LLMatcher(self._tokens, self._grammar(shape), log_level=0)
+        forms = [CallShape(tool.name, _arguments(tool), tool.is_strict) for tool in calls.allowed]
+        shape = ReplyShape(schema, forms, calls.choice == "required", calls.is_parallel, thinks)
+        matcher = LLMatcher(self._tokens, chat.grammar(shape), log_level=0)
         if matcher.is_error():
             raise unsupported(form.place if form else "tools", _unenforceable(matcher.get_error()))
-        return lambda: _Grammar(matcher.deep_copy())
+        return lambda: _GrammarGuide(matcher.deep_copy())
 
 
 class _Wrapped:
@@ -77,7 +88,7 @@ class _Wrapped:
         return self._tokenizer.encode(text)
 
 
-class _Grammar:
+class _GrammarGuide:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
@@ -86,6 +97,9 @@ class _Grammar:
         self._check()
         is_allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
         return np.where(is_allowed, logits, -np.inf)
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        return self._matcher.validate_tokens(list(tokens)) == len(tokens)
 
     def push(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -96,17 +110,20 @@ class _Grammar:
             raise InputError(f"In mid-answer, {_unenforceable(self._matcher.get_error())}")
 
 
-class Leaner:
-    def __init__(self, leaning: Leaning) -> None:
-        self._leaning = leaning
+class PenaltyGuide:
+    def __init__(self, penalties: Penalties) -> None:
+        self._penalties = penalties
         self._counts = Counter[int]()
 
     def steer(self, logits: Array) -> Array:
-        leaning, logits = self._leaning, logits.copy()
+        penalties, logits = self._penalties, logits.copy()
         counts = np.fromiter(self._counts.values(), np.float32)
-        logits[list(self._counts)] -= leaning.presence + leaning.frequency * counts
-        logits[list(leaning.bias)] += np.fromiter(leaning.bias.values(), np.float32)
+        logits[list(self._counts)] -= penalties.presence + penalties.frequency * counts
+        logits[list(penalties.bias)] += np.fromiter(penalties.bias.values(), np.float32)
         return logits
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        return True
 
     def push(self, token: int) -> None:
         self._counts[token] += 1
@@ -117,7 +134,7 @@ def _arguments(tool: Tool) -> dict[str, Any]:
     schema = tool.function.get("parameters") or {"additionalProperties": not tool.is_strict}
     schema = ANY_OBJECT | schema
     if schema["type"] != "object":
-        raise invalid(tool.place, "arguments are an object; give the schema that type.")
+        raise ParameterError(tool.place, "arguments are an object; give the schema that type.")
     if (fault := _fault(schema)) and tool.is_strict:
         raise unsupported(tool.place, fault)
     return ANY_OBJECT if fault else schema
@@ -126,7 +143,7 @@ def _arguments(tool: Tool) -> dict[str, Any]:
 def _fault(schema: dict[str, Any]) -> str | None:
     if len(json.dumps(schema)) > MOST_SCHEMA:
         return f"the schema is larger than {format_size(MOST_SCHEMA)}; shorten it."
-    error = LLMatcher.validate_grammar(f"start: value\n{grammars.json_rule('value', schema)}")
+    error = LLMatcher.validate_grammar(f"start: value\n{json_rule('value', schema)}")
     return _unenforceable(error) if error else None
 
 

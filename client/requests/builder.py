@@ -1,0 +1,176 @@
+"""Turns a request's spec into ids for one model. Any thread may, since nothing here computes."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from deltafin.client.arrays import shared_length
+from deltafin.client.engine.engine import Engine
+from deltafin.client.requests.guides import Guide, PenaltyGuide, Vocabulary
+from deltafin.client.requests.spec import (
+    ContextError,
+    Options,
+    ParameterError,
+    Penalties,
+    RequestSpec,
+    Tool,
+)
+from deltafin.client.text import json_text
+from deltafin.client.text.chat import ChatFormat, ChatRequest, RawParser, ReplyParser
+from deltafin.client.text.conversation import Conversation, read_conversation
+from deltafin.tiers.errors import InputError
+
+TEXT_BLOCK = 100_000
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Checked and tokenized, and so ready to be submitted."""
+
+    prompt: list[int]
+    parser: Callable[[], ReplyParser]
+    options: Options
+    """Its `max_new` is set, and within the context."""
+    branches: Sequence[int] = ()
+    """The lengths of the prompt at which other requests are likely to part from it, ascending."""
+    guides: Sequence[Callable[[], Guide]] = ()
+    most_calls: int | None = None
+    is_one_off: bool = False
+    """Whether nobody will continue it, so that only its first branch is worth saving."""
+
+
+class RequestBuilder:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """Made on first use, since only grammars and the server need it."""
+        return Vocabulary(self._engine.store.folder, self._engine.tokenizer, self._engine.stop_ids)
+
+    def build(self, spec: RequestSpec, warn: Warn) -> Request:
+        penalties, size = spec.penalties, self._engine.network.vocabulary
+        if not all(0 <= token < size for token in penalties.bias):
+            raise ParameterError("logit_bias", f"the ids end before {size}.")
+        request = self._text(spec) if spec.messages is None else self._chat(spec, warn)
+        options = spec.options
+        if not options.temperature and (options.top_p != 1 or options.seed is not None):
+            warn("Without a temperature, top-p and the seed have no effect.")
+        if penalties == Penalties():
+            return request
+        return replace(request, guides=[partial(PenaltyGuide, penalties), *request.guides])
+
+    def _text(self, spec: RequestSpec) -> Request:
+        tokenizer, prompt = self._engine.tokenizer, spec.prompt
+        if isinstance(prompt, str):
+            self._refuse_if_far_too_long([prompt])
+            prompt = tokenizer.encode(prompt)
+        ids = _ids(prompt, "The prompt must be text or a list of token ids.")
+        return Request(ids, partial(RawParser, tokenizer), self._fitted(ids, spec.options))
+
+    def _chat(self, spec: RequestSpec, warn: Warn) -> Request:
+        form, calls, effort = self._engine.chat, spec.calls, self._effort(spec.effort, warn)
+        thinks = form.thinks and effort != "off"
+        if spec.options.think_budget is not None and not thinks:
+            warn("There is no thinking, so the thinking budget has no effect.")
+        tools = spec.raw_tools or [
+            {"type": "function", "function": t.function} for t in calls.tools
+        ]
+        chat = ChatRequest(spec.messages or (), tools, effort, json_format=spec.json_format)
+        conversation = read_conversation(chat)
+        calls = replace(calls, tools=[*calls.tools, *_later_tools(conversation)])
+        calls.check()
+        if tools or calls.tools:
+            chat = replace(chat, tool_choice="none" if calls.only == [] else calls.choice)
+        self._refuse_if_far_too_long(_texts(conversation, thinks and form.keeps_reasoning))
+        prompt, guides = form.encode(chat), []
+        options = self._fitted(prompt, spec.options)
+        if spec.json_format or calls.needs_grammar:
+            guides.append(self.vocabulary.guide(form, spec.json_format, calls, thinks))
+        branches, most_calls = _branches(form, chat, prompt), None if calls.is_parallel else 1
+        return Request(prompt, partial(form.parser, chat), options, branches, guides, most_calls)
+
+    def _effort(self, effort: str | None, warn: Warn) -> str | None:
+        """The level at which the model will think."""
+        if effort is None and self._engine.chat.thinks:
+            effort = self._engine.store.settings.effort
+        level = effort and self._engine.chat.nearest_effort(effort)
+        if level != effort:
+            warn(f"This model has no effort {effort}, so it thinks at {level or 'its only level'}.")
+        return level
+
+    def _fitted(self, prompt: list[int], options: Options) -> Options:
+        network, resume = self._engine.network, _ids(options.resume, "resume must list token ids.")
+        if not prompt:
+            raise InputError("The prompt is empty: give some text.")
+        for name, ids in (("The prompt", prompt), ("The answer to resume", resume)):
+            if ids and not 0 <= min(ids) <= max(ids) < network.vocabulary:
+                raise InputError(f"{name} has an id outside the model's {network.vocabulary:,}.")
+        room = network.context - len(prompt)
+        if room < 1:
+            raise ContextError(
+                f"The prompt has {len(prompt):,} tokens, and the model's context is "
+                f"{network.context:,}: shorten it."
+            )
+        max_new = room if options.max_new is None else min(options.max_new, room)
+        return replace(options, max_new=max_new, resume=resume)
+
+    def _refuse_if_far_too_long(self, texts: Iterable[str]) -> None:
+        """Tokenizing takes 100 times a text's size in memory, so a huge one goes in blocks."""
+        texts, context, tokens = list(texts), self._engine.network.context, 0
+        if sum(map(len, texts)) <= max(context, TEXT_BLOCK):
+            return
+        for text in texts:
+            for start in range(0, len(text), TEXT_BLOCK):
+                tokens += len(self._engine.tokenizer.encode(text[start : start + TEXT_BLOCK]))
+                # The margin is for the tokens that the cuts add.
+                if tokens > context + context // 100:
+                    raise ContextError(
+                        f"The prompt is longer than the model's context of {context:,} tokens: "
+                        "shorten it."
+                    )
+
+
+def _later_tools(conversation: Conversation) -> Iterator[Tool]:
+    """Those that system messages declare, as K3's may. A grammar must allow them too."""
+    for tool in (tool for message in conversation.messages for tool in message.tools):
+        if isinstance(function := tool.get("function", tool), dict) and "name" in function:
+            yield Tool({"name": function["name"]}, False, "messages")
+
+
+def _texts(conversation: Conversation, has_reasoning: bool) -> Iterator[str]:
+    """What its prompt is sure to hold, each at its shortest."""
+    form = conversation.json_format
+    values: list[object] = [*conversation.tools, (form and form.schema) or ""]
+    for message in conversation.messages:
+        values += ["".join(message.parts), message.reasoning * has_reasoning, *message.tools]
+        for call in message.calls:
+            given = call.arguments
+            values += given.values() if isinstance(given, dict) else [given]
+    return (each if isinstance(each, str) else json_text.canonical(each) for each in values)
+
+
+def _branches(form: ChatFormat, chat: ChatRequest, prompt: list[int]) -> list[int]:
+    """Where the prompt would differ with another first, or another last, user message."""
+    roles = [message["role"] for message in chat.messages]
+    users = [place for place, role in enumerate(roles) if role == "user"]
+    found = set()
+    for place in {*users[:1], *users[-1:]}:
+        messages = [*chat.messages[:place], {"role": "user", "content": ""}]
+        # A template may refuse the made-up conversation, which costs only the branch.
+        with contextlib.suppress(InputError):
+            found.add(shared_length(prompt, form.encode(replace(chat, messages=messages))))
+    return sorted(length for length in found if 0 < length < len(prompt))
+
+
+def _ids(given: Iterable[int], complaint: str) -> list[int]:
+    try:
+        if isinstance(given, bytes | bytearray | Mapping):
+            raise TypeError
+        return [operator.index(token) for token in given]
+    except TypeError as error:
+        raise InputError(complaint) from error

@@ -1,0 +1,181 @@
+"""The one parser of OpenAI's fields for tools, JSON, biases and penalties.
+
+The server's bodies extend its classes. The library and batches call `chat_spec` and `text_spec`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from deltafin.client.requests.spec import (
+    Calls,
+    Options,
+    ParameterError,
+    Penalties,
+    RequestSpec,
+    Tool,
+)
+from deltafin.client.text import json_text
+from deltafin.client.text.chat import JsonFormat, ToolChoice
+
+EFFORTS = {"none": "off", "minimal": "low", "xhigh": "max"}
+"""What stands in for each of OpenAI's levels that Deltafin lacks."""
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class BodyObject(BaseModel):
+    """Any object in a request. Null means absent, and a field that is not known does no harm."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if value is not None}
+        return given
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+            is_missing = fault["type"] == "missing"
+            code = "missing_required_parameter" if is_missing else "invalid_value"
+            place = _place(given, fault["loc"], is_missing)
+            raise ParameterError(place, f"{fault['msg']}.", code) from None
+
+    def unknown(self, place: str) -> Iterator[str]:
+        return (f"{place}.{name}" for name in self.model_extra or {})
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, by_alias=True)
+
+
+class Schema(BodyObject):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(default={}, alias="schema")
+    strict: bool | None = None
+
+
+class Function(BodyObject):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def tool(self, place: str) -> Tool:
+        shown = self.model_dump(include={"name", "description", "parameters"}, exclude_unset=True)
+        return Tool(shown, self.strict, f"{place}.parameters")
+
+
+class ChatTool(BodyObject):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(BodyObject):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChatTool]
+
+
+class AllowedChoice(BodyObject):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ResponseFormat(BodyObject):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = None
+
+    def format(self) -> JsonFormat | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else JsonFormat(None, "response_format")
+        if not self.json_schema:
+            raise ParameterError(
+                "response_format.json_schema", "it is missing; send it, with a schema."
+            )
+        return JsonFormat(self.json_schema.schema_, "response_format.json_schema.schema")
+
+
+class PenaltyFields(BodyObject):
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({})
+
+    def penalties(self) -> Penalties:
+        return Penalties(self.presence_penalty, self.frequency_penalty, self.logit_bias)
+
+
+class ChatFields(BodyObject):
+    tools: list[ChatTool] = Field([])
+    tool_choice: ToolChoice | ChatTool | AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+
+    def calls(self) -> Calls:
+        tools = [each.function.tool(f"tools[{n}].function") for n, each in enumerate(self.tools)]
+        choice, is_parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, str):
+            return Calls(tools, choice, None, is_parallel)
+        if isinstance(choice, ChatTool):
+            return Calls(tools, "required", [choice.function.name], is_parallel=False)
+        names = [each.function.name for each in choice.allowed_tools.tools]
+        return Calls(tools, choice.allowed_tools.mode, names, is_parallel)
+
+
+def text_spec(prompt: str | Sequence[int], **fields: Any) -> RequestSpec:
+    """`fields` are those of `PenaltyFields` and `Options`."""
+    penalties = PenaltyFields.read(_take(PenaltyFields, fields)).penalties()
+    return RequestSpec(Options(**fields), penalties, prompt)
+
+
+def chat_spec(
+    messages: Sequence[Mapping[str, Any]], effort: str | None = None, **fields: Any
+) -> RequestSpec:
+    """`fields` are those of `ChatFields` and of `text_spec`."""
+    given = json_text.checked_copy(_take(ChatFields, fields))
+    tools = given.pop("tools", None)
+    listed = tools if isinstance(tools, list) else []
+    # Templates also take bare functions, and shapes of their own while no grammar is involved.
+    wrapped = [
+        {"function": t} if isinstance(t, dict) and "function" not in t else t for t in listed
+    ]
+    chat = ChatFields.read(given)
+    is_enforced = chat.response_format.format() or chat.tool_choice not in ("auto", "none")
+    if wrapped and (is_enforced or any(map(_is_strict, wrapped))):
+        chat, tools = ChatFields.read(given | {"tools": wrapped}), None
+    return replace(
+        text_spec((), **fields),
+        messages=() if messages is None else messages,
+        effort=effort,
+        json_format=chat.response_format.format(),
+        calls=chat.calls(),
+        raw_tools=tools,
+    )
+
+
+def _is_strict(tool: Any) -> bool:
+    function = isinstance(tool, dict) and tool["function"]
+    return isinstance(function, dict) and bool(function.get("strict"))
+
+
+def _take(kind: type[BodyObject], fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: fields.pop(name) for name in kind.model_fields if name in fields}
+
+
+def _place(value: Any, steps: tuple[int | str, ...], is_missing: bool) -> str:
+    """As `messages[0].content`, without the names of a union's branches that pydantic adds."""
+    place = ""
+    for number, step in enumerate(steps, start=1):
+        if isinstance(value, list) and isinstance(step, int):
+            place, value = f"{place}[{step}]", value[step]
+        elif isinstance(value, dict) and (step in value or (is_missing and number == len(steps))):
+            place, value = f"{place}.{step!s:.100}", value.get(step)
+    return place.removeprefix(".")

@@ -1,0 +1,133 @@
+"""One request, in the same shape whether the library, a batch or the server makes it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from deltafin.client.text.chat import JsonFormat, ToolChoice
+from deltafin.tiers.errors import InputError
+
+MOST_LOGPROBS = 20
+RAW_MAX_NEW = 256
+
+
+class ParameterError(InputError):
+    """A fault in one field of a request, which an HTTP reply can point to."""
+
+    def __init__(self, param: str, why: str, code: str = "invalid_value") -> None:
+        super().__init__(f"{param}: {why}")
+        self.param, self.code = param, code
+
+
+class ContextError(InputError):
+    """The prompt leaves no room for an answer."""
+
+
+def unsupported(param: str, why: str) -> ParameterError:
+    return ParameterError(param, why, "unsupported_parameter")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to decode, as `Model.chat` takes it."""
+
+    max_new: int | None = None
+    think_budget: int | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    logprobs: int | None = None
+    routes: bool = False
+    resume: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("max_new", "think_budget"):
+            self._check(name, Integral, 0, math.inf, "a whole number from 0 up")
+        self._check("seed", Integral, -math.inf, math.inf, "a whole number")
+        self._check("logprobs", Integral, 0, MOST_LOGPROBS, f"from 0 to {MOST_LOGPROBS}")
+        self._check("temperature", Real, 0, 1000, "from 0 to 1000", is_optional=False)
+        self._check("top_p", Real, 0, 1, "from 0 to 1", is_optional=False)
+        is_listed = isinstance(self.stop, str | list | tuple | None)
+        if not is_listed or not all(isinstance(text, str) and text for text in self.stops):
+            raise InputError("stop must be a text or a list of texts, none of them empty.")
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+    def _check(
+        self, name: str, kind: type, least: float, most: float, what: str, is_optional: bool = True
+    ) -> None:
+        value = getattr(self, name)
+        if value is None and is_optional:
+            return
+        number: Any = value if isinstance(value, kind) and not isinstance(value, bool) else math.nan
+        if not least <= number <= most:
+            raise InputError(f"{name} must be {what}, not {value!r:.40}.")
+
+
+@dataclass(frozen=True)
+class Tool:
+    function: dict[str, Any]
+    """As the model is shown it: a name, and perhaps a description and parameters."""
+    is_strict: bool
+    place: str = field(repr=False)
+    """Of its parameters in the request, for an error."""
+
+    @property
+    def name(self) -> str:
+        return str(self.function["name"])
+
+
+@dataclass(frozen=True)
+class Calls:
+    """What the reply may call."""
+
+    tools: Sequence[Tool] = ()
+    choice: ToolChoice = "auto"
+    only: Sequence[str] | None = None
+    is_parallel: bool = True
+
+    def check(self) -> None:
+        names = {tool.name for tool in self.tools}
+        if stray := next((name for name in self.only or () if name not in names), None):
+            raise ParameterError("tool_choice", f"no tool is named {stray!r:.80}; declare it.")
+        if self.choice == "required" and not self.allowed:
+            raise ParameterError("tool_choice", "a call is required, so declare a tool.")
+
+    @property
+    def allowed(self) -> list[Tool]:
+        tools = () if self.choice == "none" else self.tools
+        return [tool for tool in tools if self.only is None or tool.name in self.only]
+
+    @property
+    def needs_grammar(self) -> bool:
+        is_narrowed = self.choice == "required" or self.only is not None
+        return bool(self.allowed) and (is_narrowed or any(tool.is_strict for tool in self.allowed))
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """What is added to the logits before a token is chosen."""
+
+    presence: float = 0.0
+    frequency: float = 0.0
+    bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RequestSpec:
+    """A chat if it has `messages`, and otherwise a `prompt` to continue."""
+
+    options: Options
+    penalties: Penalties = field(default_factory=Penalties)
+    prompt: str | Sequence[int] = ()
+    messages: Sequence[Mapping[str, Any]] | None = None
+    effort: str | None = None
+    json_format: JsonFormat | None = None
+    calls: Calls = Calls()
+    raw_tools: Sequence[Mapping[str, Any]] | None = None
+    """Tools of any shape, which the prompt shows as they are, in place of those in `calls`."""

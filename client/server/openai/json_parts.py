@@ -1,0 +1,27 @@
+"""The objects that all of OpenAI's replies have in common."""
+
+from collections.abc import Sequence
+
+from deltafin.client.decoding.answer import Candidate, Logprob
+from deltafin.client.requests.guides import Vocabulary
+from deltafin.client.server.errors import ApiError
+from deltafin.client.server.output import Json
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_json(error: ApiError) -> Json:
+    kind = _TYPES.get(
+        error.status, "server_error" if error.status >= 500 else "invalid_request_error"
+    )
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def logprobs_json(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> list[Json]:
+    def entry(each: Logprob | Candidate) -> Json:
+        spelling = list(vocabulary.bytes_of(each.id))
+        return {"token": each.text, "logprob": each.logprob, "bytes": spelling}
+
+    return [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in logprobs]
