@@ -58,8 +58,8 @@ class Model:
 
     def __init__(self, engine: "Engine") -> None:
         # Not at the top, since MLX takes a second to import and a wrong name should not wait.
-        from deltafin.client.decoding.reporter import WorkReporter
         from deltafin.client.decoding.generation import SharedParts
+        from deltafin.client.decoding.reporter import WorkReporter
         from deltafin.client.decoding.scheduler import Scheduler
         from deltafin.client.drafts.choice import choose_drafter
         from deltafin.client.requests.builder import RequestBuilder

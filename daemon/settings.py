@@ -13,7 +13,7 @@ import platformdirs
 from deltafin.daemon import setting_parsers as parsers
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed.registry import default_name
+from deltafin.tiers.installed.default_model import default_name
 from deltafin.tiers.names.addresses import hosted_name, is_hosted, split_hosted
 from deltafin.tiers.names.origin import Hub, Origin, find_origin
 from deltafin.tiers.system.files import decode_text

@@ -9,8 +9,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from deltafin.client.decoding.reporter import WorkReporter
 from deltafin.client.decoding.generation import Command, Generation, SharedParts
+from deltafin.client.decoding.reporter import WorkReporter
 from deltafin.client.drafts.length import PassEstimate
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.footprint import Claim

@@ -10,8 +10,9 @@ from deltafin.daemon.protocol.remote import Look, Offer
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
+from deltafin.tiers.installed.default_model import default_name
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import Manifest, Registry, default_name
+from deltafin.tiers.installed.registry import Manifest, Registry
 from deltafin.tiers.names.addresses import answers_to, plain_name
 from deltafin.tiers.names.origin import ALIASES, short_name
 from deltafin.tiers.sources.int8 import is_built

@@ -20,8 +20,9 @@ from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, ModelError, SlotHeld, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.folders.upstream import Inventory, Upstream, times
+from deltafin.tiers.installed.default_model import set_default
 from deltafin.tiers.installed.install import ImportRecord
-from deltafin.tiers.installed.registry import parse_config, set_default
+from deltafin.tiers.installed.registry import parse_config
 from deltafin.tiers.names.origin import REVISIONS, Origin, short_name
 from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sizes import format_size

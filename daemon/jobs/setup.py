@@ -16,7 +16,7 @@ from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.installed.registry import set_default
+from deltafin.tiers.installed.default_model import set_default
 from deltafin.tiers.sizes import format_need, format_size
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.system import hung_calls

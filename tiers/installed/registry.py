@@ -1,4 +1,4 @@
-"""The models that a home knows: which is the default, and each one's manifest and catalog."""
+"""The models that a home knows: for each a manifest, a catalog and the small files."""
 
 import contextlib
 import json
@@ -20,6 +20,7 @@ from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder, Stamp
+from deltafin.tiers.installed.default_model import default_name, set_default
 from deltafin.tiers.system.files import (
     PARTIAL,
     NewerFormatError,
@@ -32,7 +33,6 @@ from deltafin.tiers.system.files import (
 
 VERSION = 1
 MANIFEST = "model.json"
-DEFAULT, DEFAULT_VERSION = "default.json", 1
 SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -178,22 +178,3 @@ class Registry:
             for entry in list(os.scandir(self._root)):
                 if entry.name.endswith(PARTIAL):
                     shutil.rmtree(entry.path, ignore_errors=True)
-
-
-class _Default(msgspec.Struct):
-    version: int
-    name: str
-
-
-def default_name(models: Path) -> str | None:
-    try:
-        return read_record(models / DEFAULT, _Default, DEFAULT_VERSION).name
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-def set_default(models: Path, name: str | None) -> None:
-    if name is None:
-        (models / DEFAULT).unlink(missing_ok=True)
-    else:
-        write_record(models / DEFAULT, _Default(DEFAULT_VERSION, name))

@@ -9,7 +9,7 @@ from support.running import started, wait_until
 # The product takes MLX's CPU minutes, and cannot be interrupted.
 STUCK = """
 import mlx.core as mx
-from deltafin.cli.interrupts import exit_on_interrupt
+from deltafin.cli.shell.interrupts import exit_on_interrupt
 
 square = product = mx.zeros((3000, 3000), stream=mx.cpu)
 for _ in range(2000):
