@@ -107,7 +107,7 @@ def run_python(reader, step):
 
 
 def find_in_the_source(reader, step):
-    files = [*ROOT.glob("tiers/layouts/*.py"), *ROOT.glob("client/families/*.py")]
+    files = [*ROOT.glob("tiers/catalog/layouts/*.py"), *ROOT.glob("client/families/*.py")]
     assert any(step.command in path.read_text() for path in files), step.command
 
 
