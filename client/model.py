@@ -51,6 +51,7 @@ class ModelInfo:
     thinks: bool
     free_memory: int
     """When it was loaded."""
+    is_on_gpu: bool
 
 
 class Model:
@@ -78,6 +79,7 @@ class Model:
             context=engine.network.context,
             thinks=engine.chat.thinks,
             free_memory=engine.memory_plan.plan.available,
+            is_on_gpu=engine.is_on_gpu,
         )
 
     def __enter__(self) -> Self:

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from deltafin.client.blocks.sequence_rows import SequenceRows, history_of, joined, own, recur
 from deltafin.client.kernels.backend import Backend, KdaWeights, MlaWeights
+from deltafin.client.kernels.kv_cache import RecurrentState
 
 
 class DeltaAttention:
@@ -18,7 +19,7 @@ class DeltaAttention:
         self._core = backend.recurrence(
             KdaWeights(stock.qkv_conv, stock.A_log, stock.dt_bias, stock.lower_bound)
         )
-        self.make_cache = self._core.make_cache
+        self.make_cache = RecurrentState
 
     def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
         stock = self._stock
@@ -35,7 +36,7 @@ class LatentAttention:
         self._core = backend.latent_attention(
             MlaWeights(stock.embed_q.weight, stock.unembed_out.weight, stock.scale)
         )
-        self.make_cache = self._core.make_cache
+        self.make_cache = backend.make_history
 
     def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
         stock = self._stock

@@ -33,11 +33,7 @@ class StoredLinear:
         return StoredLinear(linears[0]._runtime, matrices, bias)
 
     def __call__(self, x: Any) -> Any:
-        runtime = self._runtime
-        if runtime.pool:
-            y = runtime.pool.linear(x, self._matrices)
-        else:
-            y = runtime.backend.linear(x, runtime.weights.rows(self._matrices), self.width)
+        y = self._runtime.products.linear(x, self._matrices, self.width)
         if self.bias is None:
             return y
         return y + (self._host_bias if isinstance(x, np.ndarray) else self.bias)
@@ -52,6 +48,5 @@ class StoredEmbedding:
 
     def __call__(self, ids: mx.array) -> mx.array:
         """In float32, which makes every activation after it float32."""
-        source = self._runtime.pool or self._runtime.weights
-        rows = source.look_up(self._matrix, self._width, np.array(ids).reshape(-1))
+        rows = self._runtime.products.look_up(self._matrix, self._width, np.array(ids).reshape(-1))
         return mx.array(rows.reshape(*ids.shape, -1))

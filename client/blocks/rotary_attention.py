@@ -1,4 +1,8 @@
-"""Grouped-query attention with rotary positions, whole on the host."""
+"""Keeps a pre-norm layer of rotary attention in NumPy where it can, which saves every MLX sync.
+
+mlx-lm's layer still runs: it only calls its modules and adds their results, which NumPy arrays
+allow as well as MLX's.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,12 +11,45 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.host_norm import HostNorm
-from deltafin.client.blocks.linear import StoredLinear
+from deltafin.client.blocks.grouped_attention import GroupedAttention
 from deltafin.client.blocks.sequence_rows import SequenceRows, history_of
-from deltafin.client.kernels import _native
+from deltafin.client.kernels.backend import Backend, HostKernels
+from deltafin.client.kernels.conversions import on_host
 from deltafin.client.kernels.kv_cache import KVCache
-from deltafin.client.kernels.native_cores import attend, on_host
+
+
+def stays_on_host(layer: Any, backend: Backend) -> bool:
+    rope = layer.self_attn.rope
+    is_known = type(rope).__name__ in ("RoPE", "Llama3RoPE", "YarnRoPE") and not rope.traditional
+    return is_known and backend.host is not None
+
+
+def attention_for(layer: Any, backend: Backend, width: int, window: int = 0) -> Any:
+    """For heads of that `width`. A layer that stays on the host has its norms replaced too."""
+    scale = getattr(layer.self_attn, "scale", width**-0.5)
+    if backend.host is None or not stays_on_host(layer, backend):
+        return GroupedAttention(layer.self_attn, width, scale, window)
+    layer.input_layernorm = HostNorm(layer.input_layernorm, backend.host)
+    layer.post_attention_layernorm = HostNorm(layer.post_attention_layernorm, backend.host)
+    return RotaryAttention(layer.self_attn, backend.host, width, scale, window)
+
+
+class HostNorm:
+    def __init__(self, stock: Any, kernels: HostKernels) -> None:
+        self.weight = on_host(stock.weight.astype(mx.float32))
+        self._epsilon = stock.eps
+        self._normalize = kernels.normalize
+
+    def __call__(self, x: Array) -> Array:
+        """Of x [1, rows, width]."""
+        out = np.empty(x.shape, np.float32)
+        self._normalize(x, self.weight, self._epsilon, out)
+        return out
+
+    def in_place(self, x: Array) -> None:
+        """Of x [rows, heads, width]: by head or over all heads, as wide as the weight is."""
+        x = x.reshape(len(x), -1, len(self.weight))
+        self._normalize(x, self.weight, self._epsilon, x)
 
 
 class _Rope(NamedTuple):
@@ -26,20 +63,18 @@ class _Rope(NamedTuple):
 class RotaryAttention:
     """Takes and gives NumPy arrays. `stock` may have `q_norm` and `k_norm`, and `sinks`."""
 
-    def __init__(self, stock: Any, width: int, scale: float, window: int) -> None:
-        self._qkv = StoredLinear.fused([stock.q_proj, stock.k_proj, stock.v_proj])
+    def __init__(
+        self, stock: Any, kernels: HostKernels, width: int, scale: float, window: int
+    ) -> None:
+        self._rotate, self._attend = kernels.rotate, kernels.attend
+        self._qkv = stock.q_proj.fused([stock.q_proj, stock.k_proj, stock.v_proj])
         self._out = stock.o_proj
         self._width, self._scale, self._window = width, scale, window
         self._heads = stock.q_proj.width // width
         self._turned = self._heads + stock.k_proj.width // width
-        self._norms = [HostNorm(stock[name]) for name in ("q_norm", "k_norm") if name in stock]
+        self._norms = [HostNorm(stock[n], kernels) for n in ("q_norm", "k_norm") if n in stock]
         self._sinks = on_host(stock.sinks.astype(mx.float32)) if "sinks" in stock else None
         self._rope = _describe(stock.rope)
-
-    @staticmethod
-    def can_replace(stock: Any) -> bool:
-        known = type(stock.rope).__name__ in ("RoPE", "Llama3RoPE", "YarnRoPE")
-        return known and not stock.rope.traditional
 
     def make_cache(self) -> KVCache:
         return KVCache()
@@ -51,12 +86,12 @@ class RotaryAttention:
         for norm, part in zip(self._norms, (q, k), strict=False):
             norm.in_place(part)
         runs = tuple([(span.before.offset, span.rows.stop - span.rows.start) for span in spans])
-        _native.rotate(qkv[:, :turned], *_turns(runs, self._rope))
+        self._rotate(qkv[:, :turned], *_turns(runs, self._rope))
         mixed = np.empty(q.shape, np.float32)
         for span in spans:
             own = span.rows
             keys, values = history_of(span).extend(k[own], v[own])
-            attend(q[own], keys, values, self._scale, mixed[own], self._sinks, self._window)
+            self._attend(q[own], keys, values, self._scale, mixed[own], self._sinks, self._window)
         return self._out(mixed.reshape(1, rows, -1))  # type: ignore[no-any-return]
 
 

@@ -63,8 +63,8 @@ def own(array: mx.array, span: SequenceRows) -> mx.array:
     return _rows(array, span.rows.start, span.rows.stop)
 
 
-def joined(runtime: list[mx.array]) -> mx.array:
-    return runtime[0] if len(runtime) == 1 else mx.concatenate(runtime, axis=1)
+def joined(parts: list[mx.array]) -> mx.array:
+    return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis=1)
 
 
 def _rows(array: mx.array, start: int, end: int) -> mx.array:

@@ -95,7 +95,7 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
         bench.decoding = _decode(model, tokens, observer)
     if bench.decoding.bytes_per_token["drive"]:
         _measure_drives(bench, samples)
-    if bench.machine["back end"].startswith("mlx"):
+    if model.info.is_on_gpu:
         bench.memory_speed = max(bench.memory_speed, speeds.device_speed(MEMORY_S))
     bench.limit = find_limit(bench.decoding, name, bench.drives_together, bench.memory_speed)
     if bench.limit.share > 1:

@@ -1,6 +1,5 @@
 """A small dense model as a drafter: mlx-lm's, with its products on the engine's back end."""
 
-import copy
 import importlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -12,17 +11,14 @@ from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
 
 from deltafin.client.arrays import Array
-from deltafin.client.drafts.resident import (
-    ResidentMatrix,
-    attend,
-    extend,
-    load_tensors,
-    new_history,
-)
+from deltafin.client.blocks.dense import dense
+from deltafin.client.blocks.rotary_attention import attention_for, stays_on_host
+from deltafin.client.blocks.sequence_rows import SequenceRows
+from deltafin.client.drafts.resident import ResidentMatrix, load_tensors
 from deltafin.client.families.configs import with_rotary_keys
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.backend import Backend
-from deltafin.client.kernels.kv_cache import Cache, KVCache
+from deltafin.client.kernels.backend import Activation, Backend
+from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.catalog.layouts.layout import count
 
@@ -45,7 +41,7 @@ class DenseModel:
         self.stop_ids: Collection[int] = ()
         self.vocabulary: int = frame.args.vocab_size
         self.context: int = frame.args.max_position_embeddings or 2048
-        self._frame, self._backend = frame, backend
+        self._frame = frame
         initial: dict[str, mx.array] = dict(tree_flatten(frame.parameters()))
         tensors = load_tensors(folder, {name: array.shape for name, array in initial.items()})
         frame.load_weights(list(tensors.items()))
@@ -54,6 +50,9 @@ class DenseModel:
         self._head = (
             ResidentMatrix(backend, frame.lm_head.weight) if "lm_head" in frame else self._embedding
         )
+        first = frame.layers[0]
+        self._place: Any = np.array if stays_on_host(first, backend) else mx.array
+        width = len(first.self_attn.k_proj.weight) // first.self_attn.n_kv_heads
         for layer in frame.layers:
             for block in (layer.self_attn, layer.mlp):
                 for name, module in block.children().items():
@@ -61,42 +60,26 @@ class DenseModel:
                         setattr(
                             block, name, ResidentMatrix(backend, module.weight, module.get("bias"))
                         )
-            layer.self_attn = _Attention(layer.self_attn, backend)
+            layer.mlp = dense(layer.mlp, backend, Activation())
+            layer.self_attn = attention_for(layer, backend, width)
 
     def make_cache(self) -> list[Cache]:
-        return [new_history(self._backend) for _ in self._frame.layers]
+        return [layer.self_attn.make_cache() for layer in self._frame.layers]
 
     def run(
         self, ids: Sequence[int], caches: list[Cache], scored: int
     ) -> tuple[Array, list[Cache]]:
-        frame, caches = self._frame, [copy.copy(cache) for cache in caches]
-        x = self._embedding.look_up(mx.array([ids]))
+        frame, spans = self._frame, [SequenceRows(slice(0, len(ids)), cache) for cache in caches]
+        x = self._place(self._embedding.look_up(mx.array([ids])))
         x = x * getattr(frame.args, "embedding_multiplier", 1.0)
-        for layer, cache in zip(frame.layers, caches, strict=True):
-            x = layer(x, None, cache)
-        logits = self._head(frame.model.norm(x[0, -scored:]))
+        for layer, span in zip(frame.layers, spans, strict=True):
+            x = layer(x, None, [span])
+        caches = [span.after(len(ids)) for span in spans]
+        logits = self._head(frame.model.norm(mx.array(x[0, -scored:])))
         return np.array(logits) / getattr(frame.args, "logits_scaling", 1.0), caches
 
     def close(self) -> None:
         del self._frame, self._embedding, self._head
-
-
-class _Attention:
-    def __init__(self, stock: Any, backend: Backend) -> None:
-        self._stock, self._backend = stock, backend
-
-    def __call__(self, x: mx.array, mask: None, history: KVCache) -> mx.array:
-        stock, backend, rows = self._stock, self._backend, x.shape[1]
-        q = stock.q_proj(x).reshape(rows, stock.n_heads, -1)
-        k, v = (p(x).reshape(rows, stock.n_kv_heads, -1) for p in (stock.k_proj, stock.v_proj))
-        if "q_norm" in stock:
-            q, k = stock.q_norm(q), stock.k_norm(k)
-        both = mx.concatenate([q, k], axis=1).swapaxes(0, 1)[None]
-        both = stock.rope(both, offset=history.offset)[0].swapaxes(0, 1)
-        keys, values = extend(backend, history, both[:, stock.n_heads :], v)
-        mixed = attend(backend, both[:, : stock.n_heads], keys, values, stock.scale)
-        result: mx.array = stock.o_proj(mixed.reshape(1, rows, -1))
-        return result
 
 
 def _footprint(frame: Any) -> Footprint:

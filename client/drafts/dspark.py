@@ -15,13 +15,7 @@ import numpy as np
 from mlx_lm.models.rope_utils import initialize_rope
 
 from deltafin.client.drafts.drafter import DraftToken
-from deltafin.client.drafts.resident import (
-    ResidentMatrix,
-    attend,
-    extend,
-    load_tensors,
-    new_history,
-)
+from deltafin.client.drafts.resident import ResidentMatrix, load_tensors
 from deltafin.client.drafts.small_model import likeliest
 from deltafin.client.engine.engine import Engine
 from deltafin.client.footprint import Footprint
@@ -187,16 +181,17 @@ class DSpark:
         keys = self._cache(name, x, history)
         # Every row sees every position, so the rows are just more heads of the last one.
         q = q.reshape(1, heads * BLOCK, -1)
-        mixed = attend(self.backend, q, keys, keys[..., :width], self._scale)
+        mixed = self.backend.attend_last(q, keys, keys[..., :width], self._scale)
         values = mixed.reshape(heads, BLOCK, width) @ expand[:, plain:].swapaxes(1, 2)
-        return matrices[f"{name}.o_proj"](values.swapaxes(0, 1).reshape(BLOCK, -1))
+        out: mx.array = matrices[f"{name}.o_proj"](values.swapaxes(0, 1).reshape(BLOCK, -1))
+        return out
 
     def _cache(self, name: str, x: mx.array, history: KVCache) -> Any:
         """Adds the rows to the history, and gives all of it as [1, positions, latent + rotary]."""
         both, width = self._matrices[f"{name}.kv_a_proj_with_mqa"](x), self.config.kv_lora_rank
         latent = self._norm(f"{name}.kv_a_layernorm", both[:, :width])
         turned = self._rope(both[None, None, :, width:], offset=history.offset)[0, 0]
-        return extend(self.backend, history, mx.concatenate([latent, turned], axis=-1)[:, None])[0]
+        return history.extend(mx.concatenate([latent, turned], axis=-1)[:, None])[0]
 
     def _norm(self, name: str, x: mx.array) -> mx.array:
         return mx.fast.rms_norm(x, self._tensors[f"{name}.weight"], self.config.rms_norm_eps)
@@ -206,7 +201,7 @@ class _Drafting:
     def __init__(self, dspark: DSpark) -> None:
         self._dspark = dspark
         self.histories: Sequence[KVCache] = [
-            new_history(dspark.backend) for _ in range(dspark.config.num_hidden_layers)
+            dspark.backend.make_history() for _ in range(dspark.config.num_hidden_layers)
         ]
 
     def observe(self, residuals: Sequence[mx.array]) -> None:

@@ -1,22 +1,18 @@
 """A drafter's own weights, which the client holds whole, and the products that use them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.arrays import MappedSlot
-from deltafin.client.kernels.backend import Backend, Rows, Weight, row_slices, to_numpy
-from deltafin.client.kernels.kv_cache import KVCache
+from deltafin.client.arrays import Array
+from deltafin.client.kernels.backend import Backend
+from deltafin.client.kernels.conversions import on_host
 from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folders.folder import Folder
-from deltafin.tiers.sizes import MIB
-
-PIECE = 32 * MIB
-"""Of a matrix, which MLX converts to float32 before it multiplies."""
 
 
 def load_tensors(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, mx.array]:
@@ -38,56 +34,21 @@ def load_tensors(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
 
 
 class ResidentMatrix:
-    """Stands in for a linear layer or an embedding, with float32 activations."""
+    """Stands in for a linear layer or an embedding. As `StoredLinear`, it answers in kind."""
 
     def __init__(self, backend: Backend, weight: mx.array, bias: mx.array | None = None) -> None:
-        self._backend, self._weight, self._bias = backend, weight, bias
-        self._rows: list[Rows] = []
-        if backend.name == "native":
-            data = to_numpy(weight)
-            self._rows = [Rows(0, Weight(data), MappedSlot(data))]
+        self.width = len(weight)
+        self._times, self._weight, self._bias = backend.resident(weight), weight, bias
 
-    def __call__(self, x: mx.array) -> mx.array:
-        y = self._backend.linear(x, self._rows, len(self._weight)) if self._rows else self._mlx(x)
-        return y if self._bias is None else y + self._bias
+    @staticmethod
+    def fused(linears: list["ResidentMatrix"]) -> Callable[[Array], Array]:
+        return lambda x: np.concatenate([linear(x) for linear in linears], axis=-1)
+
+    def __call__(self, x: Any) -> Any:
+        y = self._times(x)
+        if self._bias is None:
+            return y
+        return y + (on_host(self._bias) if isinstance(x, np.ndarray) else self._bias)
 
     def look_up(self, ids: mx.array) -> mx.array:
         return self._weight[ids].astype(mx.float32)
-
-    def _mlx(self, x: mx.array) -> mx.array:
-        # Not the back end's `linear`, which would copy the weights, since they are in no slot.
-        weight, parts = self._weight, []
-        if weight.nbytes <= PIECE:
-            return x @ weight.T
-        for rows in row_slices(len(weight), len(weight) * PIECE // weight.nbytes):
-            parts.append(x @ weight[rows].T)
-            mx.eval(parts[-1])
-        return mx.concatenate(parts, axis=-1)
-
-
-def new_history(backend: Backend) -> KVCache:
-    return KVCache() if backend.name == "native" else KVCache(mx.zeros)
-
-
-def extend(backend: Backend, history: KVCache, *arrays: mx.array) -> list[Any]:
-    """`KVCache.extend`, wherever the back end keeps its histories."""
-    if backend.name == "native":
-        return history.extend(*map(np.asarray, arrays))
-    return history.extend(*arrays)
-
-
-def attend(backend: Backend, queries: mx.array, keys: Any, values: Any, scale: float) -> mx.array:
-    """Causal attention of queries [rows, heads, width] to what `extend` gave."""
-    if backend.name == "native":
-        from deltafin.client.kernels import native_cores  # The native kernels may be missing.
-
-        return mx.array(native_cores.attend(native_cores.on_host(queries), keys, values, scale))
-    rows, heads, width = queries.shape
-    if rows == 1:
-        scores = (queries.reshape(len(keys), -1, width) * scale) @ keys.swapaxes(1, 2)
-        mixed: mx.array = mx.softmax(scores, axis=-1, precise=True) @ values
-        return mixed.reshape(1, heads, -1)
-    mixed = mx.fast.scaled_dot_product_attention(
-        queries.swapaxes(0, 1)[None], keys[None], values[None], scale=scale, mask="causal"
-    )
-    return mixed[0].swapaxes(0, 1)

@@ -17,15 +17,15 @@ from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.engine.memory_plan import MemoryPlan
 from deltafin.client.engine.sweep import SequenceStep, Stays, sweep
 from deltafin.client.families import FAMILIES
-from deltafin.client.kernels.backend import to_mlx
 from deltafin.client.kernels.choice import choose_backend
+from deltafin.client.kernels.conversions import to_mlx
+from deltafin.client.kernels.formats import varieties
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase, Profile
 from deltafin.client.store.client import StoreClient
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.client.weights.access import access_for
 from deltafin.client.weights.weights import Weights
-from deltafin.tiers.catalog.quantized import affine_groupings
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.installed.install import Install
@@ -47,13 +47,10 @@ class Engine:
         self.chat = family.chat(store.folder, self.tokenizer)
         self.stop_ids |= self.chat.stop_ids
 
-        choice = choose_backend(
-            store.settings.backend,
-            observer,
-            int8=store.model.spine == "int8",
-            affine=affine_groupings(config),
-        )
+        formats = varieties(self.weights.formats(), config)
+        choice = choose_backend(store.settings.backend, observer, formats)
         self.backend = backend = choice.backend
+        self.is_on_gpu = backend.device == mx.gpu
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
         if choice.maps_writable:
             store.map_writable()
@@ -62,7 +59,7 @@ class Engine:
         with mx.stream(backend.device):
             try:
                 stock = family.stock(config)
-                footprint = family.footprint(stock, backend.name)
+                footprint = family.footprint(stock, backend)
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise ModelError(
                     f"The model's config.json is incomplete or unsupported ({error}): "
@@ -83,7 +80,7 @@ class Engine:
         found = [self._config_text, self.backend.name, self.backend.description]
         found += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
         found += [str(Install(self.store.folder).record.mends)]
-        return found + (self.runtime.pool.shapers if self.runtime.pool else [])
+        return found + self.runtime.products.shapers
 
     def run(
         self, steps: Sequence[SequenceStep], profile: Profile, stays: Stays = lambda _: True
@@ -114,9 +111,7 @@ class Engine:
         # A reply that the collector closes may end in the middle of another's pass.
         if self._passing.acquire(blocking=False):
             try:
-                self.weights.rest()
-                if self.runtime.pool:
-                    self.runtime.pool.rest()
+                self.runtime.products.rest()
             except BaseException:
                 self.weights.abandon()
                 raise

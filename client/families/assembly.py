@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 
 from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
 from deltafin.client.blocks.runtime import Runtime
-from deltafin.client.kernels.backend import to_numpy
+from deltafin.client.kernels.conversions import on_host
 from deltafin.client.kernels.formats import fits, floats_of, weight_in
 from deltafin.tiers.catalog.quantized import companions_of
 from deltafin.tiers.errors import ModelError
@@ -76,10 +76,10 @@ def unpack(weights: dict[str, mx.array], name: str, columns: int) -> None:
     """Makes a small quantized matrix, or a stack of them, float32. Any other tensor stays."""
     if (codes := weights[name]).dtype != mx.uint32 or codes.ndim < 2:
         return
-    runtime = {each: weights.pop(each) for each in companions_of(name) if each in weights}
+    companions = {each: weights.pop(each) for each in companions_of(name) if each in weights}
     flat = {
-        each: to_numpy(array).reshape(-1, *array.shape[-1:])
-        for each, array in (runtime | {name: codes}).items()
+        each: on_host(array).reshape(-1, *array.shape[-1:])
+        for each, array in (companions | {name: codes}).items()
     }
     weight = weight_in(flat, name.removesuffix(".weight"))
     if not fits(weight, len(weight.data), columns):

@@ -10,6 +10,7 @@ import mlx.core as mx
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.footprint import Footprint
+from deltafin.client.kernels.backend import Backend
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.tokenizers.base import Tokenizer
@@ -42,8 +43,8 @@ class Network:
 class Family:
     stock: Callable[[dict[str, Any]], Any]
     """mlx-lm's model for a config.json. Its weights are lazy, and never evaluated."""
-    footprint: Callable[[Any, str], Footprint]
-    """Of that model, on the back end of that name."""
+    footprint: Callable[[Any, Backend], Footprint]
+    """Of that model, on that back end."""
     build: Callable[[Any, dict[str, mx.array], Runtime], Network]
     """From that model and its resident tensors."""
     chat: Callable[[Path, Tokenizer], ChatFormat]

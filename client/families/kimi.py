@@ -9,7 +9,7 @@ from mlx_lm.models import kimi_k3
 
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
-from deltafin.client.blocks.experts import RoutedExperts, best
+from deltafin.client.blocks.experts import add_experts
 from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttention
 from deltafin.client.blocks.metered import Block, metered
 from deltafin.client.blocks.runtime import Runtime
@@ -18,7 +18,7 @@ from deltafin.client.families.assembly import assemble, unpack
 from deltafin.client.families.family import Network, Stream
 from deltafin.client.families.splitting import named
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.backend import Activation
+from deltafin.client.kernels.backend import Activation, Backend, best
 from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.layouts.layout import count
 
@@ -30,7 +30,8 @@ class SigmoidMixture:
         self._args = stock.args
         self._router = runtime.backend.router(stock.gate.weight)
         self._bias = np.array(stock.e_score_correction_bias)
-        self._experts = RoutedExperts(runtime, layer, stock.switch_mlp, named, activation)
+        self._runtime, self._layer = runtime, layer
+        add_experts(runtime, layer, stock.switch_mlp, named, activation)
         self._down, self._norm, self._up = (
             getattr(stock, f"routed_expert_{name}", None)
             for name in ("down_proj", "norm", "up_proj")
@@ -44,7 +45,7 @@ class SigmoidMixture:
         # The spine's part goes first, while the experts are being read.
         latent = x if self._down is None else self._down(x)
         shared = self._shared(x) if self._shared else None
-        y = self._experts(latent, ids, weights)
+        y: mx.array = self._runtime.products.experts(self._layer, latent, ids, weights)
         for step in (self._norm, self._up):
             y = y if step is None else step(y)
         return y if shared is None else y + shared
@@ -78,7 +79,7 @@ def _text(model: Any) -> Any:
     return getattr(model, "language_model", model)
 
 
-def footprint(model: Any, backend: str) -> Footprint:
+def footprint(model: Any, backend: Backend) -> Footprint:
     args = _text(model).args
     kda, hidden = args.linear_attn_config, args.hidden_size
     width = kda["num_heads"] * kda["head_dim"]

@@ -11,19 +11,18 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
-from deltafin.client.blocks.experts import RoutedExperts, Split
-from deltafin.client.blocks.grouped_attention import GroupedAttention
-from deltafin.client.blocks.host_layer import can_stay_on_host, move_to_host
+from deltafin.client.blocks.experts import add_experts
 from deltafin.client.blocks.metered import Block, metered
+from deltafin.client.blocks.products import Split
+from deltafin.client.blocks.rotary_attention import attention_for, stays_on_host
 from deltafin.client.blocks.runtime import Runtime
-from deltafin.client.blocks.softmax_top import softmax_top
 from deltafin.client.families.assembly import assemble
 from deltafin.client.families.configs import check_top_k, require, with_rotary_keys
 from deltafin.client.families.family import Network
 from deltafin.client.families.rope_scaling import scaled_rope
 from deltafin.client.families.splitting import named
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.backend import Activation
+from deltafin.client.kernels.backend import Activation, Backend
 from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.layouts.layout import count
 
@@ -52,17 +51,18 @@ class SoftmaxMixture:
         router, experts = attrgetter(traits.router, traits.experts)(stock[traits.block])
         self._router = runtime.backend.router(router.weight)
         self._bias = np.array(router.bias) if "bias" in router else None
-        top_k = model.args.num_experts_per_tok
-        self._top = softmax_top(top_k, traits.renormalizes, runtime.backend.name)
-        self._experts = RoutedExperts(runtime, layer, experts, traits.split, traits.activation)
+        self._top_k, self._renormalizes = model.args.num_experts_per_tok, traits.renormalizes
+        self._runtime, self._layer = runtime, layer
+        add_experts(runtime, layer, experts, traits.split, traits.activation)
         self._route = runtime.routing.add(layer, self.choose, stock.post_attention_layernorm.weight)
 
-    def __call__(self, x: mx.array) -> mx.array:
-        return self._experts(x, *self._route(x))
+    def __call__(self, x: mx.array) -> Any:
+        return self._runtime.products.experts(self._layer, x, *self._route(x))
 
     def choose(self, x: mx.array) -> tuple[Array, Array]:
         logits = self._router(x)
-        return self._top(logits if self._bias is None else logits + self._bias)
+        logits = logits if self._bias is None else logits + self._bias
+        return self._runtime.backend.softmax_top(logits, self._top_k, self._renormalizes)
 
 
 def frame(module: ModuleType, config: dict[str, Any], traits: Traits) -> Any:
@@ -90,12 +90,12 @@ def _head_width(args: Any) -> int:
     return int(getattr(args, "head_dim", None) or args.hidden_size // args.num_attention_heads)
 
 
-def footprint(model: Any, backend: str) -> Footprint:
+def footprint(model: Any, backend: Backend) -> Footprint:
     args = model.args
     hidden, head = args.hidden_size, _head_width(args)
     inner = getattr(args, "moe_intermediate_size", args.intermediate_size)
     experts = 3 * max(args.num_experts_per_tok * (hidden + inner), args.intermediate_size)
-    on_host = can_stay_on_host(model.layers[0], backend)
+    on_host = stays_on_host(model.layers[0], backend)
     return Footprint(
         state=0,
         per_position=4 * args.num_hidden_layers * 2 * args.num_key_value_heads * head,
@@ -108,7 +108,7 @@ def footprint(model: Any, backend: str) -> Footprint:
 def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Network:
     assemble(model, resident, runtime, lambda path: [f"{path}.weight"])
     args, traits, meter = model.args, model.traits, runtime.weights.meter
-    on_host, width = can_stay_on_host(model.layers[0], runtime.backend.name), _head_width(args)
+    on_host, width = stays_on_host(model.layers[0], runtime.backend), _head_width(args)
     caches = []
     for number, layer in enumerate(model.layers):
         block: Block
@@ -117,11 +117,8 @@ def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Networ
         else:
             block = dense(layer[traits.block], runtime.backend, traits.activation)
         setattr(layer, traits.block, metered(block, meter, Phase.EXPERTS))
-        scale = getattr(layer.self_attn, "scale", width**-0.5)
-        form = width, scale, traits.windows[number % len(traits.windows)]
-        attention = (
-            move_to_host(layer, *form) if on_host else GroupedAttention(layer.self_attn, *form)
-        )
+        window = traits.windows[number % len(traits.windows)]
+        attention = attention_for(layer, runtime.backend, width, window)
         caches.append(attention.make_cache)
         layer.self_attn = metered(attention, meter, Phase.ATTENTION)
     body = model.model

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from deltafin.client.arrays import Array
-from deltafin.client.kernels.backend import Expert, Weight
-from deltafin.client.kernels.formats import weight_in
+from deltafin.client.kernels.backend import Expert
+from deltafin.client.kernels.formats import float_weight, weight_in
 from deltafin.tiers.catalog.layouts.layout import GLU
 
 # The gate's rows above the up projection's, and then down: in Granite, and in transformers 5.
@@ -15,7 +15,7 @@ def named(tensors: Mapping[str, Array]) -> Expert:
     for first, second in _FUSED.items():
         if (both := tensors.get(first)) is not None:
             half = len(both) // 2
-            return Expert(Weight(both[:half]), Weight(both[half:]), Weight(tensors[second]))
+            return Expert(*map(float_weight, (both[:half], both[half:], tensors[second])))
     is_numbered = any(name.startswith("w1.") for name in tensors)
     gate, up, down = ("w1", "w3", "w2") if is_numbered else GLU
     return Expert(weight_in(tensors, gate), weight_in(tensors, up), weight_in(tensors, down))

@@ -15,11 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
-# [M, K] uint16 (BF16 bits), float16 or float32, with None; or MXFP4: uint8 [M, K/2], [M, K/32].
-# Or int8 [M, K], with a float16 scale [M] for each row.
-# Or affine: uint32 [M, K * bits / 32], with scales and offsets [M, K / group] of one such float.
-# A fourth item is a bias [M] of such floats. The third and fourth may be None or left out.
-_Weight: TypeAlias = tuple[NDArray[Any] | None, ...]
+# As `formats.Weight`: a format's name and its arrays. Those that end it may be None or left out.
+_Weight: TypeAlias = tuple[str | NDArray[Any] | None, ...]
 _ExpertWork: TypeAlias = tuple[_Weight, _Weight | None, _Weight, NDArray[np.int64]]
 
 def variants() -> list[str]:
@@ -37,8 +34,8 @@ def set_threads(n: int, /) -> None:
 def matmul(x: _Floats, weight: _Weight, out: _Floats, /) -> None:
     """out [n, M] = x [n, K] @ weight.T, with x and out strided."""
 
-def matmul_heads(x: _Floats, data: NDArray[Any], out: _Floats, /) -> None:
-    """For each head, out [n, H, M] = x [n, H, K] @ data [H, M, K].T, with x and out strided."""
+def matmul_heads(x: _Floats, weight: _Weight, out: _Floats, /) -> None:
+    """For each head, out [n, H, M] = x [n, H, K] @ floats [H, M, K].T, with x and out strided."""
 
 def glu(gate: _Floats, up: _Floats, out: _Floats, /, *activation: float) -> None:
     """`activation` is beta and linear_beta, then perhaps limit and alpha: see `Activation`."""

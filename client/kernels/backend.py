@@ -1,6 +1,6 @@
 """What a back end does, and the plain values that it takes. Activations are float32."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,35 +8,13 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array, MappedSlot
-
-
-class Weight(NamedTuple):
-    """A matrix [out, in], whose format shows in the type of `data`.
-
-    Floats, of which uint16 is BF16; uint8 for MXFP4; int8 with a scale for each row; or uint32
-    for MLX's affine codes, where a weight is its code times a group's scale, plus its offset.
-    """
-
-    data: Array
-    scales: Array | None = None
-    offsets: Array | None = None
-    bias: Array | None = None
-    """[out], added to the product."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self if array is not None)
-
-    def grouping(self, columns: int) -> tuple[int, int]:
-        """An affine matrix's group size and bits, which its arrays alone do not tell."""
-        assert self.scales is not None
-        return columns // self.scales.shape[1], 32 * self.data.shape[1] // columns
+from deltafin.client.kernels.formats import Weight
+from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
 
 class Rows(NamedTuple):
-    """The rows of a matrix from `first` on."""
+    """Some rows of a matrix, which follow those of the piece before."""
 
-    first: int
     weight: Weight
     slot: MappedSlot
 
@@ -88,38 +66,36 @@ class MlaWeights:
     scale: float
 
 
-class Recurrence(Protocol):
-    """KDA from its projections [1, rows, ...] to its output before the norm."""
+Recurrence = Callable[[mx.array, mx.array, mx.array, RecurrentState], mx.array]
+"""KDA from its projections qkv, a and b, each [1, rows, ...], to its output before the norm."""
 
-    def make_cache(self) -> Any: ...
+Attention = Callable[[mx.array, mx.array, KVCache], mx.array]
+"""MLA in its absorbed form, which never expands the cache: from the queries
+[1, rows, heads * (key + shared)] and the latent [1, rows, latent + shared]."""
 
-    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: Any) -> mx.array: ...
-
-
-class Attention(Protocol):
-    """MLA in its absorbed form, which never expands the cache.
-
-    `queries` is [1, rows, heads * (key + shared)], and `latent` [1, rows, latent + shared].
-    """
-
-    def make_cache(self) -> Any: ...
-
-    def __call__(self, queries: mx.array, latent: mx.array, cache: Any) -> mx.array: ...
+Router = Callable[[mx.array], Array]
+"""Gives the logits [rows, experts], on the host."""
 
 
-class Router(Protocol):
-    def __call__(self, x: mx.array) -> Array:
-        """The logits [rows, experts], on the host."""
+class HostKernels(NamedTuple):
+    """For the rest of a layer that stays in NumPy. See _native.pyi and native_cores.py."""
+
+    normalize: Callable[..., None]
+    rotate: Callable[..., None]
+    attend: Callable[..., Array]
 
 
 class Backend(Protocol):
-    """What reads leased weights is evaluated, or `Pending`, before the iterator is advanced."""
+    """What reads leased weights is evaluated, or queued, before the iterator is advanced."""
 
     name: str
+    """For messages only. What the back end can do is told by the rest."""
     description: str
     device: mx.Device
     most_rows: int
     """In one pass."""
+    host: HostKernels | None
+    """If it takes activations in NumPy as well as in MLX, and answers in kind."""
 
     def linear(self, x: mx.array, pieces: Iterable[Rows], width: int) -> mx.array: ...
 
@@ -139,26 +115,26 @@ class Backend(Protocol):
 
     def router(self, weight: mx.array) -> Router: ...
 
+    def softmax_top(self, logits: Array, top_k: int, renormalizes: bool) -> tuple[Array, Array]:
+        """The `best` experts, and a softmax: over them if it `renormalizes`, and else over all."""
+
+    def resident(self, weight: mx.array) -> Callable[[Any], Any]:
+        """The product with a matrix of floats that the client holds, outside any slot."""
+
+    def make_history(self) -> KVCache: ...
+
+    def attend_last(self, queries: mx.array, keys: Any, values: Any, scale: float) -> mx.array:
+        """Queries [1, heads, width] of the last position, on the arrays of such a history."""
+
     def recurrence(self, delta: KdaWeights) -> Recurrence: ...
 
     def latent_attention(self, latent: MlaWeights) -> Attention: ...
 
 
-def to_float32(data: Array) -> Array:
-    if data.dtype == np.uint16:
-        return (data.astype(np.uint32) << 16).view(np.float32)
-    return data.astype(np.float32)
-
-
-def to_mlx(data: Array) -> mx.array:
-    """A copy."""
-    array = mx.array(data)
-    return array.view(mx.bfloat16) if data.dtype == np.uint16 else array
-
-
-def to_numpy(array: mx.array) -> Array:
-    """A view."""
-    return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
+def best(scores: Array, count: int) -> Array:
+    """Each row's `count` highest, best first. A tie goes to the lower id on every back end."""
+    # A copy, since a pass keeps these and a view would keep every expert's rank.
+    return np.argsort(-scores, axis=-1, kind="stable")[:, :count].copy()
 
 
 def row_slices(rows: int, step: int) -> Iterator[slice]:

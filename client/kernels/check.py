@@ -16,32 +16,30 @@ from deltafin.client.kernels.backend import (
     KdaWeights,
     MlaWeights,
     Rows,
-    Weight,
-    to_mlx,
 )
+from deltafin.client.kernels.formats import FLOAT_FORMATS, FORMATS, Variety, Weight
+from deltafin.client.kernels.kv_cache import RecurrentState
 from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 
 TOLERANCE = 5e-5
 """Of the largest value. Float32 is within 1e-6 here, and TF32 is off by over 2e-4."""
 WIDTH, WIDE, HEADS, ROWS = 64, 512, 2, 9
-
-
-Groupings = Sequence[tuple[int, int]]
-"""The group size and bits of each affine format to check."""
+BASIC: list[Variety] = [(name,) for name in (*FLOAT_FORMATS, "mxfp4")]
+"""Checked for every model: floats may be resident, and the check's experts have MXFP4."""
 
 
 def disagreement(
-    backend: Backend, reference: dict[str, Array], int8: bool, affine: Groupings = ()
+    backend: Backend, reference: dict[str, Array], formats: Sequence[Variety]
 ) -> str | None:
     """The first operation that differs from the reference's `results`, if any."""
     try:
-        ours = results(backend, int8, affine)
+        ours = results(backend, formats)
     except (RuntimeError, TypeError, ValueError) as error:
         return f"it failed with {error}"
     for name, expected in reference.items():
-        error_share = np.abs(ours[name] - expected).max() / np.abs(expected).max()
-        if not error_share <= TOLERANCE:
-            return f"its {name} is off by {error_share:.1e}"
+        relative = np.abs(ours[name] - expected).max() / np.abs(expected).max()
+        if not relative <= TOLERANCE:
+            return f"its {name} is off by {relative:.1e}"
     return None
 
 
@@ -58,26 +56,12 @@ class _Inputs:
     def floats(self, *shape: int) -> Array:
         return self._random.standard_normal(shape, np.float32) / np.float32(2)
 
-    def weight(self, kind: str, columns: int = WIDTH) -> Weight:
-        if kind == "MXFP4":
-            codes = self._random.integers(0, 256, (WIDTH, columns // 2), np.uint8)
-            scales = self._random.integers(122, 126, (WIDTH, columns // 32), np.uint8)
-            return Weight(self._placed(codes), self._placed(scales))
-        if kind == "int8":
-            levels = self._random.integers(-127, 128, (WIDTH, columns), np.int8)
-            steps = self._random.uniform(0.002, 0.01, WIDTH).astype(np.float16)
-            return Weight(self._placed(levels), self._placed(steps))
-        return Weight(self._placed(_stored(self.floats(WIDTH, columns), kind)))
-
-    def affine(self, group: int, bits: int, scale_kind: str) -> Weight:
-        codes = self._random.integers(0, 1 << 32, (WIDTH, WIDE * bits // 32), np.uint32)
-        offsets = self.floats(WIDTH, WIDE // group)
-        scales = -offsets / np.float32(1 << bits - 1)
-        levels = (self._placed(_stored(each, scale_kind)) for each in (scales, offsets))
-        return Weight(self._placed(codes), *levels)
+    def weight(self, format: str, *parameters: object, columns: int = WIDTH) -> Weight:
+        arrays = FORMATS[format].sample(self._random, WIDTH, columns, *parameters)
+        return Weight(format, *map(self._placed, arrays))
 
     def biased(self, weight: Weight) -> Weight:
-        return weight._replace(bias=self._placed(_bf16(self.floats(len(weight.data)))))
+        return weight._replace(bias=self.weight("bf16", columns=1).data[:, 0])
 
     def _placed(self, data: Array) -> Array:
         start, self._used = self._used, self._used + data.nbytes
@@ -86,31 +70,28 @@ class _Inputs:
         return view
 
 
-def _stored(values: Array, kind: str) -> Array:
-    return _bf16(values) if kind == "BF16" else values.astype(kind)
-
-
-def _bf16(values: Array) -> Array:
-    return (values.view(np.uint32) >> 16).astype(np.uint16)
-
-
-def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, Array]:
-    inputs, quantized = _Inputs(11 + 6 * len(affine)), ("MXFP4", "int8") if int8 else ("MXFP4",)
-    weights = {kind: inputs.weight(kind) for kind in ("BF16", "float16", "float32", *quantized)}
-    wide = {kind: inputs.weight(kind, WIDE) for kind in quantized}
-    for (group, bits), kind in itertools.product(affine, ("BF16", "float16")):
-        wide[f"{bits}-bit by {group} {kind}"] = inputs.affine(group, bits, kind)
-    bf16, packed = weights["BF16"], weights["MXFP4"]
-    paired = Expert(inputs.biased(packed), None, inputs.biased(inputs.weight("MXFP4", WIDTH // 2)))
+def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
+    formats = list(dict.fromkeys([*BASIC, *formats]))
+    inputs = _Inputs(4 * len(formats))
+    # A variety may need more columns than the narrow ones have.
+    weights = {name: inputs.weight(name) for name, *parameters in formats if not parameters}
+    wide = {
+        " ".join(map(str, variety)): inputs.weight(*variety, columns=WIDE)
+        for variety in formats
+        if variety[0] not in FLOAT_FORMATS
+    }
+    bf16, packed = weights["bf16"], weights["mxfp4"]
+    down = inputs.weight("mxfp4", columns=WIDTH // 2)
+    paired = Expert(inputs.biased(packed), None, inputs.biased(down))
     found: dict[str, Array] = {}
     with mx.stream(backend.device):
         convolution = ShortConv1d(3 * WIDTH, 4)
         convolution.conv.weight = mx.array(inputs.floats(3 * WIDTH, 4, 1))
         a_log, dt_bias = mx.array(inputs.floats(HEADS)), mx.array(inputs.floats(WIDTH))
         recurrence = backend.recurrence(KdaWeights(convolution, a_log, dt_bias, -5.0))
-        embed, unembed = (to_mlx(_bf16(inputs.floats(HEADS, 16, 16))) for _ in range(2))
+        embed, unembed = (mx.array(inputs.floats(HEADS, 16, 16), mx.bfloat16) for _ in range(2))
         attention = backend.latent_attention(MlaWeights(embed, unembed, 0.2))
-        state, history = recurrence.make_cache(), attention.make_cache()
+        state, history = RecurrentState(), backend.make_history()
         # The second step reads the first's state.
         for rows in (ROWS, 1):
             x, qkv, b, latent = (
@@ -121,7 +102,7 @@ def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, A
                 ExpertWork(Expert(bf16, bf16, bf16), np.arange(rows) * 2, inputs.slot),
             ]
             step = {
-                f"{kind} product": backend.linear(x, [Rows(0, weight, inputs.slot)], WIDTH)
+                f"{kind} product": backend.linear(x, [Rows(weight, inputs.slot)], WIDTH)
                 for kind, weight in weights.items()
             }
             step["experts"] = backend.experts(x, [works], inputs.floats(rows, 2), Activation(4, 25))
@@ -135,6 +116,6 @@ def results(backend: Backend, int8: bool, affine: Groupings = ()) -> dict[str, A
         # Metal picks a quantized kernel by width and by rows, and these reach those that K3 does.
         for kind, rows in itertools.product(wide, (1, 4, 40)):
             x = mx.array(inputs.floats(1, rows, WIDE))
-            out = backend.linear(x, [Rows(0, wide[kind], inputs.slot)], WIDTH)
+            out = backend.linear(x, [Rows(wide[kind], inputs.slot)], WIDTH)
             found[f"wide {kind} product of {rows} rows"] = np.array(out)
     return found

@@ -1,13 +1,14 @@
 """Picks the back end by what the machine can do, checks it, and says why."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import Backend
-from deltafin.client.kernels.check import Groupings, disagreement, results
+from deltafin.client.kernels.check import disagreement, results
+from deltafin.client.kernels.formats import FORMATS, Variety, varieties
 from deltafin.client.kernels.gpu_product import GpuProduct
 from deltafin.client.kernels.gpu_queue import GpuQueue
 from deltafin.client.kernels.metal_probe import Adoption, adopt, probe_adoption
@@ -23,6 +24,7 @@ CUDA_CACHE = 512 * MIB
 TEMPORARIES = 32 * MIB
 """Of a group of pending work. Two groups, each overshooting by a unit, fit the plan's scratch."""
 GPU = mx.Device(mx.gpu)
+EVERY_FORMAT = varieties(FORMATS, {})
 
 
 @dataclass(frozen=True)
@@ -46,23 +48,23 @@ class Choice:
 
 
 def choose_backend(
-    asked: str, observer: Observer, int8: bool = True, affine: Groupings = ()
+    asked: str, observer: Observer, formats: Sequence[Variety] = EVERY_FORMAT
 ) -> Choice:
-    """Without `int8`, a fault in that product does not cost the model its back end."""
+    """A fault in the product for a format that the model lacks does not cost it its back end."""
     # By default MLX keeps freed buffers until memory is full, outside any plan.
     mx.set_cache_limit(MLX_CACHE)
     has_gpu = mx.metal.is_available() or mx.cuda.is_available()
     reference = MlxBackend(mx.Device(mx.cpu), "on the CPU, which is slow")
     # On the CPU, compiling runs a C++ compiler for seconds, and gains nothing here.
     mx.disable_compile()
-    expected = results(reference, int8, affine)
+    expected = results(reference, formats)
     order = {"auto": (_gpu, _native), "mlx": (_gpu,), "native": (_native, _gpu)}[asked]
     candidates = [candidate for candidate in order if has_gpu or candidate is not _gpu]
     for failures, candidate in enumerate(candidates):
         if choice := candidate(observer):
             if candidate is _gpu:
                 mx.enable_compile()
-            if not (wrong := disagreement(choice.backend, expected, int8, affine)):
+            if not (wrong := disagreement(choice.backend, expected, formats)):
                 mx.set_cache_limit(CUDA_CACHE if choice.card else MLX_CACHE)
                 reason = "as asked" if asked == choice.backend.name else choice.reason
                 return replace(choice, reason="as a fallback" if failures else reason)

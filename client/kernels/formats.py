@@ -1,33 +1,187 @@
-"""Finds a matrix among a unit's tensors, checks its format, and turns it into floats."""
+"""The table of weight formats, and all that follows from it but the products.
 
-from collections.abc import Mapping
+A new format is a row of `FORMATS`, its product in mlx_backend.py, and its decoding in csrc.
+"""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from numpy.random import Generator
 
 from deltafin.client.arrays import DTYPES, Array
-from deltafin.client.kernels.backend import Weight, to_float32, to_mlx
-from deltafin.tiers.catalog import int8
-from deltafin.tiers.catalog.quantized import BITS, GROUP_SIZES
+from deltafin.client.kernels.conversions import to_float32
+from deltafin.tiers.catalog.int8 import SCALES
+from deltafin.tiers.catalog.quantized import BITS, GROUP_SIZES, affine_groupings
 from deltafin.tiers.catalog.units import Tensor
 
-_FLOATS = (np.uint16, np.float16, np.float32)
+_FLOATS = {DTYPES["BF16"]: "bf16", DTYPES["F16"]: "f16", DTYPES["F32"]: "f32"}
+_U8, _I8, _U32 = DTYPES["U8"], DTYPES["I8"], DTYPES["U32"]
+UNKNOWN = "unknown"
+"""The format of a matrix that no row of the table finds. It never `fits`."""
+
+
+class Weight(NamedTuple):
+    """A matrix [out, in]."""
+
+    format: str
+    """Its row of `FORMATS`, which says what the next three are."""
+    data: Array
+    scales: Array | None = None
+    offsets: Array | None = None
+    bias: Array | None = None
+    """[out], added to the product."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self[1:] if array is not None)
+
+    def grouping(self, columns: int) -> tuple[int, int]:
+        """An affine matrix's group size and bits, which its arrays alone do not tell."""
+        assert self.scales is not None
+        return columns // self.scales.shape[1], 32 * self.data.shape[1] // columns
+
+
+class Naming(NamedTuple):
+    """How a checkpoint stores a linear layer: what follows the layer's name in each tensor's."""
+
+    dtype: np.dtype[Any]
+    """Of the data."""
+    companions: tuple[str, ...] = ()
+    """The scales, and then the offsets."""
+    data: str = ".weight"
+    bias: str = ".bias"
+    as_bytes: bool = False
+    """Whether the kernels take each row of the data as uint8."""
+
+
+class Format(NamedTuple):
+    namings: list[Naming]
+    layouts: Callable[[int, int], list[list[tuple[Any, ...]]]]
+    """For rows and columns, each way that its arrays may be: a dtype and the sizes for each."""
+    floats: Callable[..., Array]
+    """Float32, from the columns and its arrays."""
+    sample: Callable[..., Sequence[Array]]
+    """Random arrays for the check at load, from a generator, rows, columns and `parameters`."""
+    parameters: Callable[[Mapping[str, Any]], Iterable[tuple[Any, ...]]] = lambda config: [()]
+    """For a config.json, the varieties that have kernels of their own."""
+
+
+def _stored(values: Array, dtype: np.dtype[Any]) -> Array:
+    is_bf16 = dtype == DTYPES["BF16"]
+    return (values.astype(np.float32).view(np.uint32) >> 16 if is_bf16 else values).astype(dtype)
+
+
+def _float_format(dtype: np.dtype[Any]) -> Format:
+    return Format(
+        [Naming(dtype)],
+        layouts=lambda m, k: [[(dtype, m, k)]],
+        floats=lambda k, data: to_float32(data),
+        sample=lambda random, m, k: [_stored(random.normal(0, 0.5, (m, k)), dtype)],
+    )
+
+
+def _dequantized(data: Array, *levels: Array, **options: Any) -> Array:
+    with mx.stream(mx.cpu):
+        arrays: Any = map(mx.array, (data.view(_U32), *levels))
+        return np.array(mx.dequantize(*arrays, **options))
+
+
+def _affine_floats(columns: int, data: Array, *levels: Array) -> Array:
+    group, bits = Weight("affine", data, *levels).grouping(columns)
+    return _dequantized(data, *map(to_float32, levels), group_size=group, bits=bits)
+
+
+def _affine_sample(random: Generator, m: int, k: int, group: int, bits: int, dtype: str) -> Any:
+    offsets = random.normal(0, 0.5, (m, k // group))
+    levels = (_stored(each, DTYPES[dtype]) for each in (-offsets / (1 << bits - 1), offsets))
+    return random.integers(0, 1 << 32, (m, k * bits // 32), _U32), *levels
+
+
+FORMATS = {name: _float_format(dtype) for dtype, name in _FLOATS.items()} | {
+    # MLX's: a weight is its code times its group's scale, plus that group's offset.
+    "affine": Format(
+        [Naming(_U32, (".scales", ".biases"))],
+        layouts=lambda m, k: [
+            [(_U32, m, k * bits / 32), (dtype, m, k / group), (dtype, m, k / group)]
+            for bits, group, dtype in product(BITS, GROUP_SIZES, _FLOATS)
+        ],
+        floats=_affine_floats,
+        sample=_affine_sample,
+        parameters=lambda config: [
+            (*grouping, dtype) for grouping in affine_groupings(config) for dtype in ("BF16", "F16")
+        ],
+    ),
+    # Floats of 4 bits, with a power of two for each 32.
+    "mxfp4": Format(
+        [
+            Naming(_U8, (".weight_scale",), ".weight_packed"),  # compressed-tensors
+            Naming(_U8, ("_scales",), "_blocks", "_bias", as_bytes=True),  # gpt-oss
+            Naming(_U32, (".scales",), as_bytes=True),  # MLX
+        ],
+        layouts=lambda m, k: [[(_U8, m, k / 2), (_U8, m, k / 32)]],
+        floats=lambda k, *arrays: _dequantized(*arrays, mode="mxfp4", dtype=mx.float32),
+        sample=lambda random, m, k: [
+            random.integers(0, 256, (m, k // 2), _U8),
+            random.integers(122, 126, (m, k // 32), _U8),
+        ],
+    ),
+    # With a scale for each row.
+    "int8": Format(
+        [Naming(_I8, (f".weight{SCALES}",))],
+        layouts=lambda m, k: [[(_I8, m, k), (np.float16, m)]],
+        floats=lambda k, data, scales: to_float32(data) * scales[:, None],
+        sample=lambda random, m, k: [
+            random.integers(-127, 128, (m, k), _I8),
+            random.uniform(0.002, 0.01, m).astype(np.float16),
+        ],
+    ),
+}
+FLOAT_FORMATS = tuple(_FLOATS.values())
+_NAMINGS = [(name, *naming) for name, row in FORMATS.items() for naming in row.namings]
+_NAMINGS.sort(key=lambda each: each[3] == ".weight")  # Those that only experts have come first.
+COMPANIONS = tuple(end for row in FORMATS.values() for n in row.namings for end in n.companions)
+"""How the names of scales and offsets end."""
+
+Variety = tuple[Any, ...]
+"""A format's name, and then its `parameters`."""
+
+
+def varieties(formats: Container[str], config: Mapping[str, Any]) -> list[Variety]:
+    rows = ((name, row) for name, row in FORMATS.items() if name in formats)
+    return [(name, *each) for name, row in rows for each in row.parameters(config)]
 
 
 def weight_in(tensors: Mapping[str, Array], name: str) -> Weight:
-    """Views of the linear layer `name`, in the naming of any checkpoint."""
+    """Views of the linear layer `name`. The first naming that matches decides its format."""
     get = tensors.get
-    if (packed := get(f"{name}.weight_packed")) is not None:  # compressed-tensors
-        return Weight(packed, tensors[f"{name}.weight_scale"])
-    if (blocks := get(f"{name}_blocks")) is not None:  # gpt-oss
-        data = blocks.reshape(len(blocks), -1)
-        return Weight(data, tensors[f"{name}_scales"], bias=get(f"{name}_bias"))
-    data, scales, offsets = tensors[f"{name}.weight"], get(f"{name}.scales"), get(f"{name}.biases")
-    if data.dtype == np.int8:
-        scales = get(f"{name}.weight{int8.SCALES}")
-    elif data.dtype == np.uint32 and offsets is None:
-        data = data.view(np.uint8)
-    return Weight(data, scales, offsets, get(f"{name}.bias"))
+    for format, dtype, companions, end, bias, as_bytes in _NAMINGS:
+        if (data := get(name + end)) is None or data.dtype != dtype:
+            continue
+        try:
+            scales = tensors[name + companions[0]] if companions else None
+            offsets = tensors[name + companions[1]] if len(companions) > 1 else None
+        except KeyError:
+            continue
+        data = data.reshape(len(data), -1).view(_U8) if as_bytes else data
+        return Weight(format, data, scales, offsets, get(name + bias))
+    return Weight(UNKNOWN, tensors[f"{name}.weight"])
+
+
+def float_weight(data: Array) -> Weight:
+    """For a matrix that has no tensors but this one."""
+    return Weight(_FLOATS.get(data.dtype, UNKNOWN), data)
+
+
+def formats_among(tensors: Mapping[str, Array]) -> set[str]:
+    """Those of the linear layers that a unit holds."""
+    return {
+        weight_in(tensors, name.removesuffix(end)).format
+        for name, (_, dtype, _, end, _, _) in product(tensors, _NAMINGS)
+        if name.endswith(end) and tensors[name].dtype == dtype
+    }
 
 
 def stand_in(tensor: Tensor) -> Array:
@@ -37,37 +191,16 @@ def stand_in(tensor: Tensor) -> Array:
 
 def fits(weight: Weight, rows: int, columns: int) -> bool:
     """Whether the back ends can multiply by it as a matrix of that shape."""
-    data, scales, offsets, bias = weight
-    if bias is not None and (bias.shape != (rows,) or bias.dtype not in _FLOATS):
+    bias, row = weight.bias, FORMATS.get(weight.format)
+    if row is None or (bias is not None and (bias.shape != (rows,) or bias.dtype not in _FLOATS)):
         return False
-    if scales is None:
-        return offsets is None and data.shape == (rows, columns) and data.dtype in _FLOATS
-    if offsets is not None:
-        return (
-            data.dtype == np.uint32
-            and scales.dtype == offsets.dtype in _FLOATS
-            and data.shape in [(rows, columns * bits / 32) for bits in BITS]
-            and scales.shape == offsets.shape in [(rows, columns / size) for size in GROUP_SIZES]
-        )
-    if data.dtype == np.int8:
-        is_whole = data.shape == (rows, columns) and scales.shape == (rows,)
-        return is_whole and scales.dtype == np.float16
-    is_whole = data.shape == (rows, columns / 2) and scales.shape == (rows, columns / 32)
-    return is_whole and data.dtype == scales.dtype == np.uint8
+    return [(array.dtype, *array.shape) for array in _arrays(weight)] in row.layouts(rows, columns)
 
 
 def floats_of(weight: Weight, columns: int, rows: list[int] | slice = slice(None)) -> Array:
     """Some rows of a matrix that `fits`, as float32."""
-    data, scales, offsets = (None if array is None else array[rows] for array in weight[:3])
-    assert data is not None
-    if scales is None:
-        return to_float32(data)
-    if data.dtype == np.int8:
-        scaled: Array = to_float32(data) * scales[:, None]
-        return scaled
-    with mx.stream(mx.cpu):
-        codes = mx.array(data.view(np.uint32))
-        if offsets is None:
-            return np.array(mx.dequantize(codes, to_mlx(scales), mode="mxfp4", dtype=mx.float32))
-        levels = mx.array(to_float32(scales)), mx.array(to_float32(offsets))
-        return np.array(mx.dequantize(codes, *levels, *weight.grouping(columns)))
+    return FORMATS[weight.format].floats(columns, *(array[rows] for array in _arrays(weight)))
+
+
+def _arrays(weight: Weight) -> list[Array]:
+    return [array for array in (weight.data, weight.scales, weight.offsets) if array is not None]

@@ -31,11 +31,9 @@ const int tile = blockIdx.z;
 CUDA_PARAMETERS = "const float* x, const Element* w, float* y, int rows, int outs, int columns"
 _HALF = "struct Element {{ unsigned short bits; __device__ operator float() const {{ {} }} }};"
 _ELEMENTS = {
-    mx.bfloat16: _HALF.format("return __uint_as_float((unsigned)bits << 16);"),
-    mx.float16: _HALF.format(
-        'float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(bits)); return f;'
-    ),
-    mx.int8: "using Element = signed char;",
+    "bf16": _HALF.format("return __uint_as_float((unsigned)bits << 16);"),
+    "f16": _HALF.format('float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(bits)); return f;'),
+    "int8": "using Element = signed char;",
 }
 
 # The lanes of a group share the columns, and make OUTS outputs for ROWS rows. Elements are read
@@ -69,7 +67,7 @@ EACH(r, ROWS) EACH(o, OUTS) {
 class _Variant(NamedTuple):
     """What is compiled separately. All variants of one `step` give a row the same bits."""
 
-    dtype: mx.Dtype
+    format: str
     rows: int
     step: int
 
@@ -80,7 +78,7 @@ def _compile(variant: _Variant) -> Callable[..., Any]:
     if mx.metal.is_available():
         kernel: Any = mx.fast.metal_kernel(name, ["x", "w"], ["y"], sizes + METAL + BODY)
         return lambda scalars, **arguments: kernel(**arguments)
-    return cuda.kernel(name, CUDA_PARAMETERS, sizes + CUDA + BODY, _ELEMENTS[variant.dtype])
+    return cuda.kernel(name, CUDA_PARAMETERS, sizes + CUDA + BODY, _ELEMENTS[variant.format])
 
 
 class GpuProduct:
@@ -91,18 +89,18 @@ class GpuProduct:
         self._kernels: dict[_Variant, Callable[..., Any]] = {}
         self._is_sound = True
 
-    def __call__(self, x: mx.array, w: mx.array) -> mx.array | None:
+    def __call__(self, x: mx.array, w: mx.array, format: str) -> mx.array | None:
         """[n, rows, in] times [n, out, in], where an n of 1 may be left out. None if MLX should."""
         rows, columns = x.shape[-2:]
         is_paired = x.size * w.shape[-2] == w.size * rows and w.shape[-1] == columns
-        is_known = x.dtype == mx.float32 and w.dtype in _ELEMENTS
+        is_known = x.dtype == mx.float32 and format in _ELEMENTS
         if not (self._is_sound and is_paired and is_known and 0 < rows <= MOST_ROWS):
             return None
-        variant = _Variant(w.dtype, 1 if rows == 1 else 4, 1 if columns % 4 else 4)
-        if variant not in self._kernels and (fault := self._fault(variant)):
+        variant = _Variant(format, 1 if rows == 1 else 4, 1 if columns % 4 else 4)
+        if variant not in self._kernels and (fault := self._fault(variant, w.dtype)):
             self._is_sound = False
             self._warn(
-                f"The GPU's kernel for {w.dtype} weights is not used, because {fault}. "
+                f"The GPU's kernel for {format} weights is not used, because {fault}. "
                 "MLX's slower product takes over: please report it."
             )
             return None
@@ -122,14 +120,14 @@ class GpuProduct:
         )[0]
         return y
 
-    def _fault(self, variant: _Variant) -> str | None:
+    def _fault(self, variant: _Variant, dtype: mx.Dtype) -> str | None:
         """Every tile overhangs here, and the matrix starts at an odd place, as in a slot."""
         random, shape = np.random.default_rng(0), (2, 37, 67 * variant.step)
         x = random.standard_normal((2, 2 * variant.rows - 1, shape[-1]), np.float32)
         values = random.uniform(-127, 127, 4 + np.prod(shape)).astype(np.float32)
         try:
             self._kernels[variant] = _compile(variant)
-            w = mx.array(values).astype(variant.dtype)[4:].reshape(shape)
+            w = mx.array(values).astype(dtype)[4:].reshape(shape)
             got = np.array(self._run(variant, mx.array(x), w))
         except (RuntimeError, TypeError, ValueError) as error:
             return f"it failed with {error}"

@@ -11,31 +11,41 @@ from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import (
     Activation,
     ExpertWork,
+    HostKernels,
     KdaWeights,
     MlaWeights,
     Router,
     Rows,
-    Weight,
-    to_mlx,
+    best,
+    row_slices,
 )
+from deltafin.client.kernels.conversions import to_mlx
+from deltafin.client.kernels.formats import FLOAT_FORMATS, Weight
 from deltafin.client.kernels.gpu_queue import GpuQueue
+from deltafin.client.kernels.kv_cache import KVCache
 from deltafin.client.kernels.mlx_cores import MlxAttention, MlxRecurrence
+from deltafin.tiers.sizes import MIB
 
-Product = Callable[[mx.array, mx.array], mx.array | None]
+Product = Callable[[mx.array, mx.array, str], mx.array | None]
+"""Of activations, a matrix's data and its format."""
+PIECE = 32 * MIB
+"""Of a resident matrix, which MLX converts to float32 before it multiplies."""
 
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
+_FLOAT_FORMATS = {mx.bfloat16: "bf16", mx.float16: "f16", mx.float32: "f32"}
 
 
 class MlxBackend:
     name = "mlx"
+    host: HostKernels | None = None
 
     def __init__(
         self,
         device: mx.Device,
         description: str,
         adopt: Callable[[Array], mx.array | None] | None = None,
-        product: Product = lambda x, w: None,
+        product: Product = lambda x, w, format: None,
         pending: GpuQueue | None = None,
     ) -> None:
         """`adopt` wraps a whole slot in place. Where it is or gives None, weights are copied.
@@ -54,7 +64,7 @@ class MlxBackend:
 
     def linear(self, x: mx.array, pieces: Iterable[Rows], width: int) -> mx.array:
         parts = []
-        for _, weight, slot in pieces:
+        for weight, slot in pieces:
             parts.append(self._multiply(x, weight, slot))
             self._submit(parts[-1], slot)
         return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis=-1)
@@ -88,7 +98,6 @@ class MlxBackend:
         return mixed
 
     def mix(self, outputs: Array | mx.array, weights: Array) -> mx.array:
-        """Experts' outputs [rows, top_k, width], summed by `weights` [rows, top_k]."""
         y = outputs if isinstance(outputs, mx.array) else mx.array(outputs)
         return (y * mx.array(weights)[..., None]).sum(axis=1)
 
@@ -111,15 +120,42 @@ class MlxBackend:
 
         return logits
 
+    def softmax_top(self, logits: Array, top_k: int, renormalizes: bool) -> tuple[Array, Array]:
+        ids = best(logits, top_k)
+        chosen = np.take_along_axis(logits, ids, axis=-1)
+        weights = np.exp(chosen - chosen[:, :1])
+        terms = weights if renormalizes else np.exp(logits - chosen[:, :1])
+        return ids, weights / terms.sum(axis=-1, keepdims=True)
+
+    def resident(self, weight: mx.array) -> Callable[[mx.array], mx.array]:
+        def in_pieces(x: mx.array) -> mx.array:
+            parts = []
+            for rows in row_slices(len(weight), len(weight) * PIECE // weight.nbytes):
+                parts.append(x @ weight[rows].T)
+                mx.eval(parts[-1])
+            return mx.concatenate(parts, axis=-1)
+
+        return in_pieces if weight.nbytes > PIECE else lambda x: x @ weight.T
+
+    def make_history(self) -> KVCache:
+        return KVCache(mx.zeros)
+
+    def attend_last(
+        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float
+    ) -> mx.array:
+        _, heads, width = queries.shape
+        scores = (queries.reshape(len(keys), -1, width) * scale) @ keys.swapaxes(1, 2)
+        return (mx.softmax(scores, axis=-1, precise=True) @ values).reshape(1, heads, -1)
+
     def recurrence(self, delta: KdaWeights) -> MlxRecurrence:
         return MlxRecurrence(delta)
 
     def latent_attention(self, latent: MlaWeights) -> MlxAttention:
         return MlxAttention(latent, self.times)
 
-    def times(self, x: mx.array, w: mx.array) -> mx.array:
-        """[..., rows, in] times a matrix [..., out, in] that is in MLX."""
-        if (y := self._own_product(x, w)) is not None:
+    def times(self, x: mx.array, w: mx.array, format: str | None = None) -> mx.array:
+        """[..., rows, in] times a matrix [..., out, in] that is in MLX, by default of floats."""
+        if (y := self._own_product(x, w, format or _FLOAT_FORMATS[w.dtype])) is not None:
             return y
         self._temporaries += 4 * w.size * (w.dtype != mx.float32)
         return x @ w.astype(mx.float32).swapaxes(-1, -2)
@@ -133,46 +169,46 @@ class MlxBackend:
             mx.eval(result)
 
     def _multiply(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
-        y = self._product(x, weight, slot)
+        y = self._PRODUCTS[weight.format](self, x, weight, slot)
         return y if weight.bias is None else y + self._array(weight.bias, slot)
 
-    def _product(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
-        if weight.scales is None:
-            return self.times(x, self._array(weight.data, slot))
-        if weight.data.dtype == np.int8:
-            return self._multiply_int8(x, weight.data, weight.scales, slot)
-        if weight.offsets is not None:
-            group, bits = weight.grouping(x.shape[-1])
-            codes, scales = self._array(weight.data, slot), self._array(weight.scales, slot)
-            offsets = self._array(weight.offsets, slot)
-            return _affine(x, codes, scales, offsets, group, bits)
-        return mx.quantized_matmul(
-            x,
-            self._array(weight.data.view(np.uint32), slot),
-            self._array(weight.scales, slot),
-            transpose=True,
-            group_size=32,
-            bits=4,
-            mode="mxfp4",
-        )
+    def _times_floats(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
+        return self.times(x, self._array(weight.data, slot), weight.format)
 
-    def _multiply_int8(self, x: mx.array, data: Array, scales: Array, slot: MappedSlot) -> mx.array:
-        rows, columns = data.shape
-        scale = self._array(scales, slot).astype(mx.float32)
-        codes = self._array(data, slot)
-        if (y := self._own_product(x, codes)) is not None:
+    def _times_affine(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
+        codes, scales = self._array(weight.data, slot), self._array(weight.scales, slot)
+        offsets = self._array(weight.offsets, slot)
+        return _affine(x, codes, scales, offsets, *weight.grouping(x.shape[-1]))
+
+    def _times_mxfp4(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
+        codes = self._array(weight.data.view(np.uint32), slot)
+        scales = self._array(weight.scales, slot)
+        return mx.quantized_matmul(x, codes, scales, group_size=32, bits=4, mode="mxfp4")
+
+    def _times_int8(self, x: mx.array, weight: Weight, slot: MappedSlot) -> mx.array:
+        rows, columns = weight.data.shape
+        scale = self._array(weight.scales, slot).astype(mx.float32)
+        codes = self._array(weight.data, slot)
+        if (y := self._own_product(x, codes, weight.format)) is not None:
             return y * scale
         group = next((size for size in (128, 64, 32) if columns % size == 0), None)
         if group is None:
             # MLX has no kernel for such a width, so the unit is converted, as one of floats is.
-            return self.times(x, codes) * scale
+            return self.times(x, codes, weight.format) * scale
         # MLX's 8-bit codes are unsigned. Flipping a sign bit adds 128, which the bias takes back.
         unsigned = codes.view(mx.uint32) ^ mx.array(0x80808080, mx.uint32)
-        self._temporaries += data.nbytes
+        self._temporaries += weight.data.nbytes
         scale = mx.contiguous(mx.broadcast_to(scale[:, None], (rows, columns // group)))
         return _affine(x, unsigned, scale, -128 * scale, group, 8)
 
-    def _array(self, view: Array, slot: MappedSlot) -> mx.array:
+    _PRODUCTS = dict.fromkeys(FLOAT_FORMATS, _times_floats) | {
+        "affine": _times_affine,
+        "mxfp4": _times_mxfp4,
+        "int8": _times_int8,
+    }
+
+    def _array(self, view: Array | None, slot: MappedSlot) -> mx.array:
+        assert view is not None
         if self._adopt and slot.wrapped is None:
             slot.wrapped = self._adopt(slot.bytes)
         whole, start = slot.wrapped, view.ctypes.data - slot.bytes.ctypes.data

@@ -22,9 +22,6 @@ class MlxRecurrence:
     def __init__(self, delta: KdaWeights) -> None:
         self._delta = delta
 
-    def make_cache(self) -> RecurrentState:
-        return RecurrentState()
-
     def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: RecurrentState) -> mx.array:
         delta = self._delta
         _, rows, heads = b.shape
@@ -57,9 +54,6 @@ class MlxAttention:
     def __init__(self, latent: MlaWeights, times: Callable[[mx.array, mx.array], mx.array]) -> None:
         self._latent = latent
         self._times = times
-
-    def make_cache(self) -> KVCache:
-        return KVCache(mx.zeros)
 
     def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
         embed, unembed = self._latent.embed, self._latent.unembed

@@ -1,6 +1,6 @@
 """The native back end: threaded SIMD on the CPU, which reads slots where they lie."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
@@ -8,26 +8,27 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
-from deltafin.client.kernels.activations import Values, as_rows, like
 from deltafin.client.kernels.backend import (
     Activation,
     ExpertWork,
+    HostKernels,
     KdaWeights,
     MlaWeights,
     Router,
     Rows,
 )
+from deltafin.client.kernels.conversions import Values, as_rows, like, on_host
+from deltafin.client.kernels.formats import float_weight
+from deltafin.client.kernels.kv_cache import KVCache
 from deltafin.client.kernels.native_cores import (
     WORK_PER_CALL,
     NativeAttention,
     NativeRecurrence,
-    on_host,
+    attend,
 )
 
 
 class NativeBackend:
-    """It takes activations in NumPy as well as in MLX, and answers in kind."""
-
     name = "native"
     device = mx.Device(mx.cpu)
     most_rows = 4096
@@ -36,12 +37,15 @@ class NativeBackend:
         _native.set_threads(threads)
         plural = "s" * (threads > 1)
         self.description = f"{_native.selected()} on {threads} thread{plural}"
+        self.host: HostKernels | None = HostKernels(_native.normalize, _native.rotate, attend)
 
     def linear(self, x: Values, pieces: Iterable[Rows], width: int) -> Values:
         rows = as_rows(x)
         out = np.empty((len(rows), width), np.float32)
-        for first, weight, _ in pieces:
-            _native.matmul(rows, weight, out[:, first : first + len(weight.data)])
+        end = 0
+        for weight, _ in pieces:
+            first, end = end, end + len(weight.data)
+            _native.matmul(rows, weight, out[:, first:end])
         return like(x, out)
 
     def experts(
@@ -62,7 +66,6 @@ class NativeBackend:
         return like(x, self.mix(outputs, weights))
 
     def mix(self, outputs: Array, weights: Array) -> Array:
-        """The sum that `experts` ends with, of outputs [rows, top_k, width]."""
         mixed = np.empty((len(outputs), outputs.shape[2]), np.float32)
         _native.mix(outputs, weights, mixed)
         return mixed
@@ -73,15 +76,31 @@ class NativeBackend:
         return like(gate, out)
 
     def router(self, weight: mx.array) -> Router:
-        data = on_host(weight)
+        matrix, width = float_weight(on_host(weight)), len(weight)
 
         def logits(x: mx.array | Array) -> Array:
             rows = as_rows(x)
-            out = np.empty((len(rows), len(data)), np.float32)
-            _native.matmul(rows, (data, None), out)
+            out = np.empty((len(rows), width), np.float32)
+            _native.matmul(rows, matrix, out)
             return out
 
         return logits
+
+    def softmax_top(self, logits: Array, top_k: int, renormalizes: bool) -> tuple[Array, Array]:
+        shape = len(logits), top_k
+        ids, weights = np.empty(shape, np.int64), np.empty(shape, np.float32)
+        _native.softmax_top(logits, renormalizes, ids, weights)
+        return ids, weights
+
+    def resident(self, weight: mx.array) -> Callable[[Any], Any]:
+        times: Any = self.router(weight)
+        return lambda x: like(x, times(x))
+
+    def make_history(self) -> KVCache:
+        return KVCache()
+
+    def attend_last(self, queries: mx.array, keys: Array, values: Array, scale: float) -> mx.array:
+        return mx.array(attend(on_host(queries), keys, values, scale))
 
     def recurrence(self, delta: KdaWeights) -> NativeRecurrence:
         return NativeRecurrence(delta)

@@ -6,20 +6,13 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
+from deltafin.client.kernels.conversions import on_host
+from deltafin.client.kernels.formats import float_weight
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
 WORK_PER_CALL = 4_000_000_000
 """Multiplications. Ctrl-C is heard only between calls."""
 LATENT_ROWS = 64  # An absorbed row is 0.4 MB at K3's width.
-
-
-def on_host(array: mx.array | Array) -> Array:
-    """Evaluates the array, and views it without a copy where it is contiguous."""
-    if isinstance(array, np.ndarray):
-        return array
-    if array.dtype == mx.bfloat16:
-        array = array.view(mx.uint16)
-    return np.ascontiguousarray(array)
 
 
 def attend(
@@ -49,20 +42,17 @@ def attend(
 
 class NativeAttention:
     def __init__(self, latent: MlaWeights) -> None:
-        self._embed = on_host(latent.embed)
-        self._unembed = on_host(latent.unembed)
+        self._embed = float_weight(on_host(latent.embed))
+        self._unembed = float_weight(on_host(latent.unembed))
         self._scale = latent.scale
 
-    def make_cache(self) -> KVCache:
-        return KVCache()
-
     def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
-        heads, width, key_width = self._embed.shape
+        heads, width, key_width = self._embed.data.shape
         rows = queries.shape[1]
         by_head = on_host(queries).reshape(rows, heads, -1)
         past = cache.offset
         (keys,) = cache.extend(on_host(latent).reshape(rows, 1, -1))
-        out = np.empty((rows, heads, self._unembed.shape[1]), np.float32)
+        out = np.empty((rows, heads, self._unembed.data.shape[1]), np.float32)
         for part in row_slices(rows, LATENT_ROWS):
             own, seen = by_head[part], keys[:, : past + part.stop]
             absorbed = np.empty((len(own), heads, keys.shape[2]), np.float32)
@@ -79,9 +69,6 @@ class NativeRecurrence:
         self._a_log = on_host(delta.a_log.astype(mx.float32))
         self._dt_bias = on_host(delta.dt_bias.astype(mx.float32)).reshape(len(self._a_log), -1)
         self._lower_bound = delta.lower_bound
-
-    def make_cache(self) -> RecurrentState:
-        return RecurrentState()
 
     def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: RecurrentState) -> mx.array:
         rows, (heads, width) = qkv.shape[1], self._dt_bias.shape

@@ -11,12 +11,12 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.engine.engine import Engine
-from deltafin.client.kernels.activations import as_rows, like
+from deltafin.client.kernels.conversions import as_rows, like
 from deltafin.client.observer import Observer
 from deltafin.client.pooling import messages
 from deltafin.client.pooling.fingerprint import fingerprint
+from deltafin.client.pooling.host_part import HostPart, Product
 from deltafin.client.pooling.links import NOTHING
-from deltafin.client.pooling.local_products import LocalProducts, Product
 from deltafin.client.pooling.messages import HostResult, Order
 from deltafin.client.pooling.pool import Pool
 from deltafin.client.pooling.rank import LEADER
@@ -60,7 +60,7 @@ class LeadingClient(StoreClient):
         self.ask_all(messages.Load(self.origin.name, self.model.spine, fingerprint(self)))
         self._has_workers = self.pool.is_in_use = True
         engine = Engine(self, self._observer)
-        engine.runtime.pool = Leader(self, engine.runtime)
+        engine.runtime.products = PooledProducts(self, engine.runtime)
         return engine
 
     def ask_all(self, task: messages.Task) -> None:
@@ -120,21 +120,21 @@ class LeadingClient(StoreClient):
             super().close()
 
 
-class Leader:
-    """The `Pooled` products. The hosts' results are disjoint, so nothing is rounded twice."""
+class PooledProducts:
+    """The hosts' results are disjoint, so nothing is rounded twice."""
 
     def __init__(self, store: LeadingClient, runtime: Runtime) -> None:
         self._store = store
         self._runtime = runtime
-        self._own = LocalProducts(runtime)
+        self._own = HostPart(runtime)
         self._numbers = {name: number for number, name in enumerate(runtime.weights.matrices)}
         self.shapers = sorted(f"{part.host} {part.shaper}" for part, _ in store.collect())
 
-    def linear(self, x: Any, matrices: list[Matrix]) -> Any:
+    def linear(self, x: Any, matrices: list[Matrix], width: int) -> Any:
         product = messages.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])
         rows, hosts = as_rows(x), self._own.hosts_of(product)
-        y = np.empty((len(rows), len(hosts)), np.float32)
-        runs = list(pairwise([0, *(np.flatnonzero(np.diff(hosts)) + 1).tolist(), len(hosts)]))
+        y = np.empty((len(rows), width), np.float32)
+        runs = list(pairwise([0, *(np.flatnonzero(np.diff(hosts)) + 1).tolist(), width]))
         for host, values in self._gather(product, hosts, rows, Phase.SPINE_WAIT):
             rest = values.reshape(len(rows), -1)
             for start, stop in runs:
@@ -152,6 +152,7 @@ class Leader:
         return like(x, self._runtime.backend.mix(outputs.reshape(*ids.shape, -1), weights))
 
     def rest(self) -> None:
+        self._runtime.local.rest()
         pool = self._store.pool
         if pool.branches.is_idle and not pool.watchdog.ending:
             self._store.ask_all(messages.Rest())

@@ -16,8 +16,8 @@ from deltafin.client.footprint import Claim
 from deltafin.client.observer import Observer
 from deltafin.client.pooling import messages
 from deltafin.client.pooling.fingerprint import fingerprint
+from deltafin.client.pooling.host_part import HostPart, Product
 from deltafin.client.pooling.links import NOTHING
-from deltafin.client.pooling.local_products import LocalProducts, Product
 from deltafin.client.pooling.messages import HostReply, HostResult, Order
 from deltafin.client.pooling.pool import Pool
 from deltafin.client.pooling.watchdog import Ending, Note
@@ -137,7 +137,7 @@ class _Model:
         # It is built as on one host, so a family's experts need nothing more for a pool.
         self._engine = engine = Engine(store, observer)
         engine.keep_only_products()
-        self._own = LocalProducts(engine.runtime)
+        self._own = HostPart(engine.runtime)
         self.shaper = " ".join(engine.shapers)
         self._told = Counter(store.delivered)
         self._reading: contextlib.ExitStack | None = None

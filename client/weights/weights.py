@@ -9,15 +9,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deltafin.client.arrays import DTYPES, Array
-from deltafin.client.kernels.backend import Rows, Weight
-from deltafin.client.kernels.formats import floats_of, stand_in, weight_in
+from deltafin.client.kernels.backend import Rows
+from deltafin.client.kernels.formats import (
+    COMPANIONS,
+    Weight,
+    floats_of,
+    formats_among,
+    stand_in,
+    weight_in,
+)
 from deltafin.client.profile import Meter, Phase
 from deltafin.client.store.client import StoreClient, Take
 from deltafin.client.store.leases import Lease
 from deltafin.client.weights.access import HostAccess
 from deltafin.daemon.protocol import Urgency
-from deltafin.tiers.catalog.int8 import SCALES
-from deltafin.tiers.catalog.quantized import COMPANIONS
 from deltafin.tiers.catalog.units import Kind, Tensor
 
 HORIZON = 96
@@ -50,12 +55,11 @@ class Weights:
         self.matrices: dict[str, Matrix] = {}
         catalog = store.catalog
         for unit in catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
-            every = catalog.pieces_of(unit)
-            pieces = [p for p in every if not p.tensor.name.endswith((SCALES, *COMPANIONS))]
+            pieces = [p for p in catalog.pieces_of(unit) if not p.tensor.name.endswith(COMPANIONS)]
             for piece in pieces:
                 if (matrix := self.matrices.get(piece.tensor.name)) is None:
                     name = piece.tensor.name.removesuffix(".weight")
-                    form = weight_in({p.tensor.name: stand_in(p.tensor) for p in every}, name)
+                    form = weight_in(self.stand_ins(unit), name)
                     matrix = self.matrices[piece.tensor.name] = Matrix(piece.tensor, form, name)
                 if store.owned[unit]:
                     matrix.units.append(unit)
@@ -68,6 +72,17 @@ class Weights:
         self._joins = self._kept_in_a_row = 0
         self._place: int | None = None
         self._current: Lease | None = None
+
+    def stand_ins(self, unit: int) -> dict[str, Array]:
+        """For the whole of each tensor that the unit has a part of."""
+        return {p.tensor.name: stand_in(p.tensor) for p in self.store.catalog.pieces_of(unit)}
+
+    def formats(self) -> set[str]:
+        """Those of the large matrices and the experts."""
+        found = {matrix.form.format for matrix in self.matrices.values()}
+        for units in self.store.catalog.expert_ranges.values():
+            found |= formats_among(self.stand_ins(units[0]))
+        return found
 
     def resident(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Tensor, Array]]:
         """A copy of each resident tensor, as soon as it is whole."""
@@ -103,18 +118,16 @@ class Weights:
 
     def rows(self, matrices: list[Matrix]) -> Iterator[Rows]:
         """The rows of matrices laid end to end. Each is good until the next is asked for."""
-        base = 0
         for matrix in matrices:
-            for unit, row in zip(matrix.units, matrix.rows, strict=True):
+            for unit in matrix.units:
                 lease = self._current
                 if lease is None or lease.unit != unit:
                     lease = self._advance(unit)
                 weight = _weight(lease, matrix)
                 self.meter.count(weight.data.nbytes)
-                yield Rows(base + row, weight, lease.slot)
+                yield Rows(weight, lease.slot)
             if matrix.ends_last_unit:
                 self._let_go()
-            base += matrix.tensor.shape[0]
 
     def arrivals(self, units: Collection[int], waiting: Phase) -> Iterator[list[Lease]]:
         """As `HostAccess.arrivals`, with the waits and the bytes on the meter."""

@@ -74,7 +74,7 @@ def products():
         mx.eval(x, pieces)
         ours, theirs = (
             _median_seconds(lambda: mx.eval([times(x, w) for w in pieces])) / len(pieces)  # noqa: B023
-            for times in (product, lambda x, w: x @ w.T)
+            for times in (lambda x, w: product(x, w, "bf16"), lambda x, w: x @ w.T)
         )
         print(f"  {rows:2} rows: {ours * 1e6:.0f}, against {theirs * 1e6:.0f} for MLX's product")
 

@@ -34,20 +34,20 @@ def weights(kind, m, k):
         count = ROTATION_BYTES // (m * k // 2)
         data = memory()[: count * m * k // 2].reshape(count, m, k // 2)
         scales = rng.integers(119, 124, (count, m, k // 32), np.uint8)
-        return itertools.cycle(zip(data, scales, strict=True))
+        return itertools.cycle(zip(itertools.repeat(kind), data, scales))
     if kind.startswith("affine"):
         data = memory().view(np.uint32)
         words = k * int(kind[-1]) // 32
         data = data[: data.size // (m * words) * m * words].reshape(-1, m, words)
         levels = rng.integers(0x3A00, 0x3C00, (2, len(data), m, k // 64), np.uint16)
-        return itertools.cycle(zip(data, *levels, strict=True))
+        return itertools.cycle(zip(itertools.repeat("affine"), data, *levels))
     items = memory().view({"bf16": np.uint16, "f16": np.float16, "f32": np.float32}[kind])
     data = items[: items.size // (m * k) * m * k].reshape(-1, m, k)
-    return itertools.cycle((matrix, None) for matrix in data)
+    return itertools.cycle((kind, matrix) for matrix in data)
 
 
 def size(weight):
-    return sum(array.nbytes for array in weight if array is not None)
+    return sum(array.nbytes for array in weight[1:])
 
 
 # Each case returns what to call, the bytes that a call reads, and its multiply-adds.
@@ -62,7 +62,7 @@ def matmul_heads(m, k, n):
     source, x, out = weights("bf16", 96 * m, k), normal(n, 96, k), normal(n, 96, m)
 
     def call():
-        native.matmul_heads(x, next(source)[0].reshape(96, m, k), out)
+        native.matmul_heads(x, ("bf16", next(source)[1].reshape(96, m, k)), out)
 
     return call, size(next(source)), n * 96 * m * k
 
@@ -71,16 +71,16 @@ def experts(kind, hidden, k, count, n):
     source, x, out = weights(kind, hidden, k), normal(n, k), normal(n, count, k)
     betas = (4, 25) if kind == "mxfp4" else (0, 0)
 
-    def job(index):
+    def expert(index):
         gate, up, down = itertools.islice(source, 3)
-        down = tuple(None if array is None else array.reshape(k, -1) for array in down)
+        down = (down[0], *(array.reshape(k, -1) for array in down[1:]))
         return gate, up, down, np.arange(n) * count + index
 
-    job_bytes = 3 * size(next(source))
-    rounds = range(ROTATION_BYTES // (count * job_bytes))
-    calls = itertools.cycle([[job(index) for index in range(count)] for _ in rounds])
+    expert_bytes = 3 * size(next(source))
+    rounds = range(ROTATION_BYTES // (count * expert_bytes))
+    calls = itertools.cycle([[expert(index) for index in range(count)] for _ in rounds])
     work = 3 * count * n * hidden * k
-    return lambda: native.experts(x, next(calls), out, *betas), count * job_bytes, work
+    return lambda: native.experts(x, next(calls), out, *betas), count * expert_bytes, work
 
 
 def attend(heads, groups, dk, dv, length, n):
@@ -88,8 +88,8 @@ def attend(heads, groups, dk, dv, length, n):
     caches = weights("f32", groups * length, dk)
 
     def call():
-        keys = next(caches)[0].reshape(groups, length, dk)
-        values = keys[..., :dv] if dv < dk else next(caches)[0].reshape(keys.shape)
+        keys = next(caches)[1].reshape(groups, length, dk)
+        values = keys[..., :dv] if dv < dk else next(caches)[1].reshape(keys.shape)
         native.attend(q, keys, values, dk**-0.5, out)
 
     read = 4 * groups * length * (dk if dv < dk else dk + dv)

@@ -12,7 +12,7 @@ def test_a_replay_does_the_same_products_on_weights_of_its_own(monkeypatch):
     leased = np.zeros((8, 64), np.uint16)
     leased.flags.writeable = False
     with k3_kernels.recorded() as calls:
-        _native.matmul(x, (leased, None), out)
+        _native.matmul(x, ("bf16", leased), out)
     assert not out.any()
     assert [kernel for kernel, _ in calls] == [_native.matmul]
     k3_kernels.replay(calls)

@@ -69,7 +69,7 @@ def metal_kernel_in_c(name, input_names, output_names, source):
 
 def lazy_product(warn):
     """As `GpuProduct`, and like the real kernel it reads its inputs only when evaluated."""
-    return lambda x, w: x @ w.astype(mx.float32).swapaxes(-1, -2) if x.shape[-2] <= 4 else None
+    return lambda x, w, _: x @ w.astype(mx.float32).swapaxes(-1, -2) if x.shape[-2] <= 4 else None
 
 
 def read_late(monkeypatch):

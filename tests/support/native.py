@@ -4,6 +4,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 from deltafin.client.kernels import _native as native
+from deltafin.client.kernels.formats import Weight
 
 PLAIN_FORMATS = ["bf16", "f16", "f32"]
 # Bits, group size and the type of the scales.
@@ -43,7 +44,7 @@ def _make_affine(rng, kind, m, k):
     scales, steps = as_stored(middles / np.float32(1 << bits - 1), plain)
     offsets, starts = as_stored(-middles, plain)
     steps, starts = (np.repeat(each, int(group), axis=1) for each in (steps, starts))
-    return (pack_codes(codes, bits), scales, offsets), codes * steps + starts
+    return Weight("affine", pack_codes(codes, bits), scales, offsets), codes * steps + starts
 
 
 def make_weight(rng, kind, m, k):
@@ -54,13 +55,15 @@ def make_weight(rng, kind, m, k):
         data = rng.integers(0, 256, (m, k // 2), np.uint8)
         scales = rng.integers(119, 124, (m, k // 32), np.uint8)
         codes = np.stack([data & 15, data >> 4], axis=-1).reshape(m, k)
-        return (data, scales), CODES[codes] * np.repeat(2.0 ** (scales - 127.0), 32, axis=1)
+        return Weight(kind, data, scales), CODES[codes] * np.repeat(
+            2.0 ** (scales - 127.0), 32, axis=1
+        )
     if kind == "int8":
         data = rng.integers(-128, 128, (m, k), np.int8)
         scales = rng.uniform(1e-4, 3e-3, m).astype(np.float16)
-        return (data, scales), data * scales.astype(float)[:, None]
+        return Weight(kind, data, scales), data * scales.astype(float)[:, None]
     data, exact = as_stored(normal(rng, m, k) / np.float32(max(k, 1) ** 0.5), kind)
-    return (data, None), exact
+    return Weight(kind, data), exact
 
 
 def fit(kind, k):
@@ -68,10 +71,12 @@ def fit(kind, k):
     return -(-k // group) * group
 
 
+def with_arrays(weight, change):
+    return (weight.format, *(None if array is None else change(array) for array in weight[1:]))
+
+
 def shifted(array, offset):
     """A read-only copy that starts `offset` bytes into a cache line."""
-    if array is None:
-        return None
     raw = np.empty(array.nbytes + 128, np.uint8)
     start = -raw.ctypes.data % 64 + offset
     copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
@@ -93,7 +98,7 @@ def sigmoid(x):
 
 
 def matmul(x, weight):
-    out = blank(len(x), len(weight[0]))
+    out = blank(len(x), len(weight[1]))
     native.matmul(x, weight, out)
     return out
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from deltafin.cli import deltafin
 from deltafin.client import awake, load
 from deltafin.client.pooling import handshake, pool, watchdog
-from deltafin.client.pooling.local_products import LocalProducts
+from deltafin.client.pooling.host_part import HostPart
 from deltafin.client.pooling.ring import Ring
 from deltafin.tiers.errors import PoolError, StoreError
 from support import pool_tracer
@@ -63,7 +63,7 @@ def use_gpu(has_memory):
 
 def fail_often(error, first):
     for number in range(first, first + 70, 11):
-        at_call(LocalProducts, "compute", number, lambda: fail(error))
+        at_call(HostPart, "compute", number, lambda: fail(error))
 
 
 def note_holding_sleep_off():
@@ -83,14 +83,12 @@ def outlast_the_pool(model):
 
 FAULTS = {
     "none": lambda: None,
-    "slow": lambda: at_call(LocalProducts, "compute", 5, lambda: time.sleep(2 * LIMIT_S)),
+    "slow": lambda: at_call(HostPart, "compute", 5, lambda: time.sleep(2 * LIMIT_S)),
     "unreadable": lambda: at_call(
-        LocalProducts, "compute", 5, lambda: fail(StoreError("A drive fails."))
+        HostPart, "compute", 5, lambda: fail(StoreError("A drive fails."))
     ),
-    "bug": lambda: at_call(LocalProducts, "compute", 5, lambda: fail(KeyError("a bug"))),
-    "stops": lambda: at_call(
-        LocalProducts, "compute", 5, lambda: os.kill(os.getpid(), signal.SIGSTOP)
-    ),
+    "bug": lambda: at_call(HostPart, "compute", 5, lambda: fail(KeyError("a bug"))),
+    "stops": lambda: at_call(HostPart, "compute", 5, lambda: os.kill(os.getpid(), signal.SIGSTOP)),
     "stops-within": lambda: send_half(signal.SIGSTOP),
     "dies-within": lambda: send_half(signal.SIGKILL),
     "often-unreadable": lambda: fail_often(StoreError("A drive fails."), 3),

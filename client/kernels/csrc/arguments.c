@@ -115,120 +115,128 @@ bool borrow_flat(Loans *loans, PyObject *object, const char *name, int flags,
     return same || FAIL(ValueError, "%s must have the shape of the other arrays", name);
 }
 
-static bool find_plain_format(const Py_buffer *view, const char *name, Format *format) {
-    if (holds(view, "H", 2)) *format = BF16;
-    else if (holds(view, "e", 2)) *format = F16;
-    else if (holds(view, "f", 4)) *format = F32;
+// Of a bias, or of affine scales and offsets, which may be any floats.
+static bool find_float_type(const Py_buffer *view, const char *name, Format *type) {
+    if (holds(view, "H", 2)) *type = BF16;
+    else if (holds(view, "e", 2)) *type = F16;
+    else if (holds(view, "f", 4)) *type = F32;
     else return FAIL(TypeError, "%s must be uint16, float16 or float32", name);
     return true;
 }
 
-static bool check_mxfp4(const Py_buffer *data, const Py_buffer *scales, const char *name,
-                        ptrdiff_t *outputs, ptrdiff_t *inputs) {
-    if (!holds(data, "B", 1) || !holds(scales, "B", 1))
-        return FAIL(TypeError, "%s with scales must be int8, or MXFP4 in two uint8 arrays", name);
-    ptrdiff_t bytes = UNKNOWN;
-    if (!check_shape(data, name, SHAPE(outputs, &bytes))) return false;
-    if (bytes % group_bytes(MXFP4) != 0 || bytes > PTRDIFF_MAX / 2)
-        return FAIL(ValueError, "%s is MXFP4, so its inputs must be a multiple of 32", name);
-    if (*inputs == UNKNOWN) *inputs = 2 * bytes;
-    if (*inputs != 2 * bytes) {
-        return FAIL(ValueError, "%s must have %zd inputs, not %zd", name, (Py_ssize_t)*inputs,
-                    (Py_ssize_t)(2 * bytes));
-    }
-    ptrdiff_t groups = *inputs / GROUP;
-    return check_shape(scales, "scales", SHAPE(outputs, &groups)) &&
-           check_layout(scales, "scales", CONTIGUOUS);
+enum { DATA, SCALES, OFFSETS, BIAS, ARRAYS };
+static const char *const array_names[ARRAYS] = {"data", "scales", "offsets", "bias"};
+
+// Checks the shapes of a format's arrays, and the types of all but its data.
+typedef bool Check(const Py_buffer *const *arrays, const char *name, Weight *w);
+
+static bool check_plain(const Py_buffer *const *arrays, const char *name, Weight *w) {
+    return check_shape(arrays[DATA], name, SHAPE(&w->outputs, &w->inputs));
 }
 
-static bool check_int8(const Py_buffer *data, const Py_buffer *scales, const char *name,
-                       ptrdiff_t *outputs, ptrdiff_t *inputs) {
-    if (!holds(scales, "e", 2))
-        return FAIL(TypeError, "%s is int8, so its scales must be float16", name);
-    return check_shape(data, name, SHAPE(outputs, inputs)) &&
-           check_shape(scales, "scales", SHAPE(outputs)) &&
-           check_layout(scales, "scales", CONTIGUOUS);
+static bool check_mxfp4(const Py_buffer *const *arrays, const char *name, Weight *w) {
+    if (!holds(arrays[SCALES], "B", 1)) return FAIL(TypeError, "%s must have uint8 scales", name);
+    if (w->inputs % GROUP) return FAIL(ValueError, "%s must have a multiple of 32 inputs", name);
+    ptrdiff_t bytes = w->inputs / 2, groups = w->inputs / GROUP;
+    return check_shape(arrays[DATA], name, SHAPE(&w->outputs, &bytes)) &&
+           check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs, &groups));
 }
 
-static bool find_affine_format(ptrdiff_t words, ptrdiff_t inputs, Format *format) {
-#define X(name, bytes)                                                                \
-    if (is_affine(name) && inputs % GROUP == 0 && 4 * words == inputs / GROUP * bytes) \
-        return *format = name, true;
+static bool check_int8(const Py_buffer *const *arrays, const char *name, Weight *w) {
+    if (!holds(arrays[SCALES], "e", 2)) return FAIL(TypeError, "%s must have float16 scales", name);
+    return check_plain(arrays, name, w) &&
+           check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs));
+}
+
+// The arrays do not tell the bits and the group size apart, so both follow from the inputs.
+static bool check_affine(const Py_buffer *const *arrays, const char *name, Weight *w) {
+    ptrdiff_t words = UNKNOWN, groups = UNKNOWN;
+    Format offset_type;
+    if (!find_float_type(arrays[SCALES], "scales", &w->scale_format) ||
+        !find_float_type(arrays[OFFSETS], "offsets", &offset_type))
+        return false;
+    if (offset_type != w->scale_format)
+        return FAIL(TypeError, "%s must have scales and offsets of one type", name);
+    if (!check_shape(arrays[DATA], name, SHAPE(&w->outputs, &words)) ||
+        !check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs, &groups)) ||
+        !check_shape(arrays[OFFSETS], "offsets", SHAPE(&w->outputs, &groups)))
+        return false;
+    while (w->sharing <= 2 && (GROUP << w->sharing) * groups != w->inputs) w->sharing++;
+#define X(each, bytes)                                                                \
+    if (is_affine(each) && w->sharing <= 2 && 4 * words == w->inputs / GROUP * bytes) \
+        return w->format = each, true;
     EACH_FORMAT(X)
 #undef X
-    return false;
+    return FAIL(ValueError, "%s must have %zd inputs, at 2 to 6 or 8 bits in groups of 32, 64 "
+                "or 128", name, (Py_ssize_t)w->inputs);
 }
 
-// The arrays do not tell the bits and the group size apart, so both follow from `inputs`.
-static bool check_affine(Loans *loans, const Py_buffer *data, const Py_buffer *scales,
-                         PyObject *offsets_in, const char *name, ptrdiff_t *outputs,
-                         ptrdiff_t inputs, Weight *weight) {
-    const Py_buffer *offsets = borrow(loans, offsets_in, "offsets");
-    ptrdiff_t words = UNKNOWN, groups = UNKNOWN;
-    Format offset_format;
-    if (!offsets || !find_plain_format(scales, "scales", &weight->scale_format) ||
-        !find_plain_format(offsets, "offsets", &offset_format))
+// The rows of FORMATS in formats.py.
+static const struct NamedFormat {
+    const char *name;
+    Format format;
+    int arrays;         // without the bias
+    const char *codes;  // with `size`, the type of the data: see `holds`
+    Py_ssize_t size;
+    Check *check;
+} named_formats[] = {
+    {"bf16", BF16, 1, "H", 2, check_plain},   {"f16", F16, 1, "e", 2, check_plain},
+    {"f32", F32, 1, "f", 4, check_plain},     {"mxfp4", MXFP4, 2, "B", 1, check_mxfp4},
+    {"int8", INT8, 2, "b", 1, check_int8},    {"affine", AFFINE4, 3, "IL", 4, check_affine},
+    {NULL},
+};
+
+// Borrows the arrays that the tuple's format has, and any bias. It leaves their shapes unchecked.
+static bool borrow_arrays(Loans *loans, PyObject *tuple, const char *name,
+                          const struct NamedFormat **found, const Py_buffer **arrays) {
+    PyObject *tag, *given[ARRAYS] = {Py_None, Py_None, Py_None, Py_None};
+    if (!PyTuple_Check(tuple))
+        return FAIL(TypeError, "%s must be a tuple (format, data, scales, offsets, bias)", name);
+    if (!PyArg_UnpackTuple(tuple, name, 2, 5, &tag, given, given + 1, given + 2, given + 3))
         return false;
-    if (!holds(data, "IL", 4) || offset_format != weight->scale_format)
-        return FAIL(TypeError, "%s is affine: uint32, with scales and offsets of one type", name);
-    if (!check_shape(data, name, SHAPE(outputs, &words)) ||
-        !check_shape(scales, "scales", SHAPE(outputs, &groups)) ||
-        !check_shape(offsets, "offsets", SHAPE(outputs, &groups)))
-        return false;
-    while (weight->sharing <= 2 && (GROUP << weight->sharing) * groups != inputs) weight->sharing++;
-    if (weight->sharing > 2 || !find_affine_format(words, inputs, &weight->format)) {
-        return FAIL(ValueError, "%s must have %zd inputs, at 2 to 6 or 8 bits in groups of 32, 64 "
-                    "or 128", name, (Py_ssize_t)inputs);
+    const char *text = PyUnicode_AsUTF8(tag);
+    if (!text) return false;
+    const struct NamedFormat *named = named_formats;
+    while (named->name && strcmp(named->name, text) != 0) named++;
+    if (!named->name) return FAIL(ValueError, "%s is in the unknown format %s", name, text);
+    *found = named;
+    for (int i = 0; i < ARRAYS; i++) {
+        if (i >= named->arrays && given[i] == Py_None) continue;
+        if (i >= named->arrays && i != BIAS)
+            return FAIL(TypeError, "%s is %s, which has no %s", name, text, array_names[i]);
+        arrays[i] = borrow(loans, given[i], array_names[i]);
+        if (!arrays[i] || !check_layout(arrays[i], array_names[i], CONTIGUOUS)) return false;
     }
-    weight->offsets = offsets->buf;
-    return check_layout(scales, "scales", CONTIGUOUS) &&
-           check_layout(offsets, "offsets", CONTIGUOUS);
-}
-
-static bool borrow_bias(Loans *loans, PyObject *object, Weight *weight) {
-    const Py_buffer *bias = borrow(loans, object, "bias");
-    if (!bias || !find_plain_format(bias, "bias", &weight->bias_format)) return false;
-    weight->bias = bias->buf;
-    return check_shape(bias, "bias", SHAPE(&weight->outputs)) &&
-           check_layout(bias, "bias", CONTIGUOUS);
+    return holds(arrays[DATA], named->codes, named->size) ||
+           FAIL(TypeError, "%s has the wrong type of data for %s", name, text);
 }
 
 bool borrow_weight(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
-                   ptrdiff_t *inputs, Weight *weight) {
-    PyObject *data_in, *scales_in, *offsets = Py_None, *bias = Py_None;
-    if (!PyTuple_Check(tuple))
-        return FAIL(TypeError, "%s must be a tuple (data, scales, offsets, bias)", name);
-    if (!PyArg_UnpackTuple(tuple, name, 2, 4, &data_in, &scales_in, &offsets, &bias)) return false;
-    const Py_buffer *data = borrow(loans, data_in, name);
-    if (!data) return false;
-    *weight = (Weight){.data = data->buf};
-    bool fits;
-    if (scales_in == Py_None && offsets == Py_None) {
-        fits = find_plain_format(data, name, &weight->format) &&
-               check_shape(data, name, SHAPE(outputs, inputs));
-    } else {
-        const Py_buffer *scales = borrow(loans, scales_in, "scales");
-        if (!scales) return false;
-        weight->scales = scales->buf;
-        weight->format = holds(data, "b", 1) ? INT8 : MXFP4;
-        if (offsets != Py_None)
-            fits = check_affine(loans, data, scales, offsets, name, outputs, *inputs, weight);
-        else if (weight->format == INT8) fits = check_int8(data, scales, name, outputs, inputs);
-        else fits = check_mxfp4(data, scales, name, outputs, inputs);
-    }
-    weight->outputs = *outputs;
-    weight->inputs = *inputs;
-    return fits && check_layout(data, name, CONTIGUOUS) &&
-           (bias == Py_None || borrow_bias(loans, bias, weight));
+                   ptrdiff_t inputs, Weight *weight) {
+    const struct NamedFormat *named;
+    const Py_buffer *arrays[ARRAYS] = {NULL};
+    if (!borrow_arrays(loans, tuple, name, &named, arrays)) return false;
+    *weight = (Weight){named->format, arrays[DATA]->buf, .outputs = *outputs, .inputs = inputs};
+    if (!named->check(arrays, name, weight)) return false;
+    *outputs = weight->outputs;
+    if (arrays[SCALES]) weight->scales = arrays[SCALES]->buf;
+    if (arrays[OFFSETS]) weight->offsets = arrays[OFFSETS]->buf;
+    if (!arrays[BIAS]) return true;
+    weight->bias = arrays[BIAS]->buf;
+    return find_float_type(arrays[BIAS], "bias", &weight->bias_format) &&
+           check_shape(arrays[BIAS], "bias", SHAPE(outputs));
 }
 
-bool borrow_heads(Loans *loans, PyObject *object, ptrdiff_t *heads, ptrdiff_t *outputs,
+bool borrow_heads(Loans *loans, PyObject *tuple, ptrdiff_t *heads, ptrdiff_t *outputs,
                   ptrdiff_t *inputs, Weight *weight) {
-    const Py_buffer *data = borrow(loans, object, "data");
-    if (!data || !check_shape(data, "data", SHAPE(heads, outputs, inputs))) return false;
-    *weight = (Weight){.data = data->buf, .outputs = *outputs, .inputs = *inputs};
-    return find_plain_format(data, "data", &weight->format) &&
-           check_layout(data, "data", CONTIGUOUS);
+    const struct NamedFormat *named;
+    const Py_buffer *arrays[ARRAYS] = {NULL};
+    if (!borrow_arrays(loans, tuple, "weight", &named, arrays)) return false;
+    if (named->check != check_plain || arrays[BIAS])
+        return FAIL(TypeError, "weight must be floats without a bias");
+    if (!check_shape(arrays[DATA], "weight", SHAPE(heads, outputs, inputs))) return false;
+    *weight = (Weight){named->format, arrays[DATA]->buf, .outputs = *outputs, .inputs = *inputs};
+    return true;
 }
 
 bool borrow_ids(Loans *loans, PyObject *object, ptrdiff_t *const *shape, int64_t **ids) {

@@ -27,11 +27,11 @@ bool borrow_floats(Loans *loans, PyObject *object, const char *name, int flags,
 // A contiguous array of any shape, which must be that of `*like` unless that is NULL.
 bool borrow_flat(Loans *loans, PyObject *object, const char *name, int flags,
                  const Py_buffer **like, float **floats);
-// An affine weight needs `inputs` to be known.
+// A tuple (format, data, scales, offsets, bias), whose arrays must be those of the named format.
 bool borrow_weight(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
-                   ptrdiff_t *inputs, Weight *weight);
-// One unquantised matrix for each head; `weight` describes the first.
-bool borrow_heads(Loans *loans, PyObject *object, ptrdiff_t *heads, ptrdiff_t *outputs,
+                   ptrdiff_t inputs, Weight *weight);
+// The same with one matrix of floats for each head; `weight` describes the first.
+bool borrow_heads(Loans *loans, PyObject *tuple, ptrdiff_t *heads, ptrdiff_t *outputs,
                   ptrdiff_t *inputs, Weight *weight);
 // A contiguous int64 array that is to be written.
 bool borrow_ids(Loans *loans, PyObject *object, ptrdiff_t *const *shape, int64_t **ids);

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// A new format needs a line here, its decoding in formats.h and its dtypes in arguments.c.
+// A new format needs a line here, its decoding in formats.h and its name in arguments.c.
 // The second column is the size in bytes of a group of weights.
 #define EACH_COMMON_FORMAT(X) \
     X(BF16, 64) X(F16, 64) X(F32, 128) X(MXFP4, 16) X(INT8, 32) X(AFFINE4, 16) X(AFFINE8, 32)
@@ -68,7 +68,7 @@ typedef struct {
     const int64_t *positions;
     ptrdiff_t rows;
     bool interleaved;  // the odd rows of `gate` take the place of `up`
-} Job;
+} ExpertWork;
 
 typedef struct {
     Strided y, weights, out;
@@ -129,8 +129,8 @@ const char *selected_variant(void);
 // Any thread may call these. They return false if memory ran out.
 // `weight` is the first head's, and the others follow it in memory.
 bool run_matmul(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, ptrdiff_t heads);
-bool run_experts(Strided x, const Job *jobs, ptrdiff_t count, Strided out, ptrdiff_t top_k,
-                 Activation activation);
+bool run_experts(Strided x, const ExpertWork *works, ptrdiff_t count, Strided out,
+                 ptrdiff_t top_k, Activation activation);
 bool run_glu(const float *gate, const float *up, float *out, ptrdiff_t count,
              Activation activation);
 bool run_mix(const Mixture *mixture);

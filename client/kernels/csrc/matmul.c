@@ -11,7 +11,7 @@ enum { WAVE_PIECES = 128, WAVE_FLOATS = 1 << 20 };
 
 // An expert's gate and up, or nothing, and then the weight whose product is the output.
 typedef struct {
-    const Job *expert;
+    const ExpertWork *expert;
     Weight last;
     ptrdiff_t rows;
     const float *x[BLOCK_ROWS];
@@ -94,7 +94,7 @@ static void hidden_task(const void *context, ptrdiff_t index, int thread) {
     const Wave *wave = context;
     const Variant *variant = wave->variant;
     const Piece *piece = piece_of(wave, &index);
-    const Job *expert = piece->expert;
+    const ExpertWork *expert = piece->expert;
     ptrdiff_t width = expert->down.inputs, first = index * task_columns(piece);
     ptrdiff_t columns = least(task_columns(piece), width - first), rows = piece->rows;
     _Alignas(64) BlockRow gate[BLOCK_ROWS], up[BLOCK_ROWS];
@@ -162,7 +162,7 @@ static ptrdiff_t reserve(Wave *wave, const Weight *weight, ptrdiff_t rows) {
 }
 
 // Adds a piece for some of the `left` rows, and leaves its x and out for the caller to fill.
-static Piece *add_piece(Wave *wave, const Job *expert, const Weight *last, ptrdiff_t left) {
+static Piece *add_piece(Wave *wave, const ExpertWork *expert, const Weight *last, ptrdiff_t left) {
     if ((wave->count == WAVE_PIECES || wave->floats >= WAVE_FLOATS) && !flush(wave)) return NULL;
     Piece *piece = &wave->pieces[wave->count++];
     piece->expert = expert;
@@ -207,17 +207,17 @@ bool run_matmul(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, pt
     return end(flush(wave));
 }
 
-bool run_experts(Strided x, const Job *jobs, ptrdiff_t count, Strided out, ptrdiff_t top_k,
-                 Activation activation) {
+bool run_experts(Strided x, const ExpertWork *works, ptrdiff_t count, Strided out,
+                 ptrdiff_t top_k, Activation activation) {
     Wave *wave = begin();
     wave->activation = activation;
     for (ptrdiff_t j = 0; j < count; j++) {
-        const Job *job = &jobs[j];
-        for (ptrdiff_t row = 0; row < job->rows;) {
-            Piece *piece = add_piece(wave, job, &job->down, job->rows - row);
+        const ExpertWork *work = &works[j];
+        for (ptrdiff_t row = 0; row < work->rows;) {
+            Piece *piece = add_piece(wave, work, &work->down, work->rows - row);
             if (!piece) return end(false);
             for (ptrdiff_t i = 0; i < piece->rows; i++, row++) {
-                ptrdiff_t position = (ptrdiff_t)job->positions[row];
+                ptrdiff_t position = (ptrdiff_t)work->positions[row];
                 piece->x[i] = vector_at(x, position / top_k, 0);
                 piece->out[i] = vector_at(out, position / top_k, position % top_k);
             }

@@ -19,19 +19,19 @@ static bool matmul(Loans *loans, PyObject *args) {
     Weight weight;
     if (!PyArg_ParseTuple(args, "OOO:matmul", &x_in, &weight_in, &out_in) ||
         !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &k), &x) ||
-        !borrow_weight(loans, weight_in, "weight", &m, &k, &weight) ||
+        !borrow_weight(loans, weight_in, "weight", &m, k, &weight) ||
         !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &m), &out))
         return false;
     COMPUTE(run_matmul(x, &weight, out, n, 1));
 }
 
 static bool matmul_heads(Loans *loans, PyObject *args) {
-    PyObject *x_in, *data_in, *out_in;
+    PyObject *x_in, *weight_in, *out_in;
     ptrdiff_t n = UNKNOWN, h = UNKNOWN, m = UNKNOWN, k = UNKNOWN;
     Strided x, out;
     Weight weight;
-    if (!PyArg_ParseTuple(args, "OOO:matmul_heads", &x_in, &data_in, &out_in) ||
-        !borrow_heads(loans, data_in, &h, &m, &k, &weight) ||
+    if (!PyArg_ParseTuple(args, "OOO:matmul_heads", &x_in, &weight_in, &out_in) ||
+        !borrow_heads(loans, weight_in, &h, &m, &k, &weight) ||
         !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &h, &k), &x) ||
         !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &h, &m), &out))
         return false;
@@ -59,52 +59,52 @@ typedef struct {
 } Routing;
 
 // `positions` and `seen` have room for every row of out.
-static bool run_jobs(Loans *loans, Routing r, PyObject *tuple, Job *jobs, int64_t *positions,
-                     bool *seen) {
+static bool run_works(Loans *loans, Routing r, PyObject *tuple, ExpertWork *works,
+                      int64_t *positions, bool *seen) {
     ptrdiff_t count = PyTuple_GET_SIZE(tuple);
     for (ptrdiff_t i = 0; i < count; i++) {
         PyObject *item = PyTuple_GET_ITEM(tuple, i);
         if (!PyTuple_Check(item) || PyTuple_GET_SIZE(item) != 4)
-            return FAIL(TypeError, "a job must be a tuple (gate, up, down, positions)");
+            return FAIL(TypeError, "each of works must be a tuple (gate, up, down, positions)");
         PyObject **parts = PySequence_Fast_ITEMS(item);
-        Job *job = &jobs[i];
+        ExpertWork *work = &works[i];
         ptrdiff_t hidden = UNKNOWN;
-        if (!borrow_weight(loans, parts[0], "gate", &hidden, &r.inputs, &job->gate)) return false;
-        if ((job->interleaved = parts[1] == Py_None)) {
+        if (!borrow_weight(loans, parts[0], "gate", &hidden, r.inputs, &work->gate)) return false;
+        if ((work->interleaved = parts[1] == Py_None)) {
             if (hidden % 2) return FAIL(ValueError, "without up, gate must have pairs of rows");
             hidden /= 2;
-        } else if (!borrow_weight(loans, parts[1], "up", &hidden, &r.inputs, &job->up)) {
+        } else if (!borrow_weight(loans, parts[1], "up", &hidden, r.inputs, &work->up)) {
             return false;
         }
-        if (!borrow_weight(loans, parts[2], "down", &r.outputs, &hidden, &job->down) ||
-            !copy_positions(loans, parts[3], r.rows * r.top_k, seen, positions, &job->rows))
+        if (!borrow_weight(loans, parts[2], "down", &r.outputs, hidden, &work->down) ||
+            !copy_positions(loans, parts[3], r.rows * r.top_k, seen, positions, &work->rows))
             return false;
-        job->positions = positions;
-        positions += job->rows;
+        work->positions = positions;
+        positions += work->rows;
     }
-    COMPUTE(run_experts(r.x, jobs, count, r.out, r.top_k, r.activation));
+    COMPUTE(run_experts(r.x, works, count, r.out, r.top_k, r.activation));
 }
 
 static bool experts(Loans *loans, PyObject *args) {
-    PyObject *x_in, *jobs_in, *out_in;
+    PyObject *x_in, *works_in, *out_in;
     Routing r = {.rows = UNKNOWN, .top_k = UNKNOWN, .inputs = UNKNOWN, .outputs = UNKNOWN};
-    if (!PyArg_ParseTuple(args, "OOOff|ff:experts", &x_in, &jobs_in, &out_in, &r.activation.beta,
+    if (!PyArg_ParseTuple(args, "OOOff|ff:experts", &x_in, &works_in, &out_in, &r.activation.beta,
                           &r.activation.linear_beta, &r.activation.limit, &r.activation.alpha) ||
         !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&r.rows, &r.inputs), &r.x) ||
         !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&r.rows, &r.top_k, &r.outputs),
                        &r.out))
         return false;
-    PyObject *tuple = PySequence_Tuple(jobs_in);
+    PyObject *tuple = PySequence_Tuple(works_in);
     if (!tuple) return false;
-    Job *jobs = PyMem_New(Job, PyTuple_GET_SIZE(tuple));
+    ExpertWork *works = PyMem_New(ExpertWork, PyTuple_GET_SIZE(tuple));
     int64_t *positions = PyMem_New(int64_t, r.rows * r.top_k);
     bool *seen = PyMem_Calloc((size_t)(r.rows * r.top_k), sizeof(bool));
     bool done = false;
-    if (jobs && positions && seen) done = run_jobs(loans, r, tuple, jobs, positions, seen);
+    if (works && positions && seen) done = run_works(loans, r, tuple, works, positions, seen);
     else PyErr_NoMemory();
     PyMem_Free(seen);
     PyMem_Free(positions);
-    PyMem_Free(jobs);
+    PyMem_Free(works);
     Py_DECREF(tuple);
     return done;
 }

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.drafts import resident
 from deltafin.client.drafts.dspark import Config
 from deltafin.client.engine.sweep import SequenceStep
+from deltafin.client.kernels import mlx_backend
 from deltafin.client.profile import Profile
 from support import k3_plan
 from support.draft_models import eager, make_dspark
@@ -42,7 +42,7 @@ def record(model):
 def test_every_draft_of_an_answer_is_the_plain_statements(
     common_home, tiny_k3, dspark, backend, monkeypatch
 ):
-    monkeypatch.setattr(resident, "PIECE", 4096)
+    monkeypatch.setattr(mlx_backend, "PIECE", 4096)
     with load(tiny_k3, draft=dspark, backend=backend, home=common_home, saved_state=0) as model:
         assert engine_of(model).backend.name == backend
         drafts = record(model)

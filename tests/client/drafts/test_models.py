@@ -38,6 +38,7 @@ def dense_model(folder, backend="native"):
     ("kind", "changes"),
     [
         ("llama", {"rope_scaling": LLAMA3}),
+        ("llama", {"rope_traditional": True}),  # Which the kernels on the host do not turn.
         ("mistral", {"tie_word_embeddings": False, "dtype": "F16"}),
         ("qwen2", {"dtype": "F32"}),
         ("qwen3", {}),

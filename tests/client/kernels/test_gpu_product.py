@@ -1,5 +1,6 @@
 """The GPU's product: on a GPU where there is one, and else its Metal text compiled as C."""
 
+import functools
 import itertools
 
 import mlx.core as mx
@@ -8,7 +9,8 @@ import pytest
 
 from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import gpu_product
-from deltafin.client.kernels.backend import Rows, Weight
+from deltafin.client.kernels.backend import Rows
+from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from support.gpus import metal_kernel_in_c
@@ -39,24 +41,28 @@ def test_it_matches_float64_on_odd_shapes():
         ((3,), 1, 5, 130),
         ((3,), 6, 16, 128),
     ]
-    for dtype, shape in itertools.product([mx.bfloat16, mx.float16, mx.int8], shapes):
+    formats = {"bf16": mx.bfloat16, "f16": mx.float16, "int8": mx.int8}
+    for (format, dtype), shape in itertools.product(formats.items(), shapes):
         x, w = operands(*shape, dtype)
         expected = np.array(x).astype(float) @ np.array(w.astype(mx.float32)).swapaxes(-1, -2)
-        got = np.array(product(x, w))
+        got = np.array(product(x, w, format))
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("columns", [45, 1024])
 def test_a_row_has_the_same_bits_alone_or_among_others(columns):
-    product, (x, w) = GpuProduct(pytest.fail), operands((), 7, 21, columns)
+    product = functools.partial(GpuProduct(pytest.fail), format="bf16")
+    x, w = operands((), 7, 21, columns)
     alone = [np.array(product(x[row : row + 1], w))[0] for row in range(7)]
     np.testing.assert_array_equal(product(x, w), alone)
 
 
 def test_many_rows_broadcasts_and_other_activations_are_left_to_mlx():
-    product, (x, w) = GpuProduct(pytest.fail), operands((2,), MOST_ROWS + 1, 4, 8)
+    product = functools.partial(GpuProduct(pytest.fail), format="bf16")
+    x, w = operands((2,), MOST_ROWS + 1, 4, 8)
     assert product(x, w) is product(x[:, :2], w[0]) is product(x[0, :2], w) is None
     assert product(x[:, :2].astype(mx.float16), w) is None
+    assert product(x[:, :2], w.astype(mx.float32), format="f32") is None
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_a_faulty_kernel_is_announced_once_and_mlx_takes_over(monkeypatch, right
     backend = MlxBackend(mx.default_device(), "", product=GpuProduct(warned.append))
     data = np.array(w)
     for rows in (x, x[:1]):
-        got = backend.linear(rows, [Rows(0, Weight(data, None), MappedSlot(data))], 8)
+        got = backend.linear(rows, [Rows(Weight("f16", data), MappedSlot(data))], 8)
         np.testing.assert_array_equal(got, rows @ w.T)
     assert len(warned) == 1 and fault in warned[0]
 
@@ -92,10 +98,10 @@ def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
 
     monkeypatch.setattr(mx, "quantized_matmul", noting)
     for weight, values in (
-        (Weight(*map(np.array, packed)), np.array(mx.dequantize(*packed, columns, 4))),
-        (Weight(codes, ones), codes),
+        (Weight("affine", *map(np.array, packed)), np.array(mx.dequantize(*packed, columns, 4))),
+        (Weight("int8", codes, ones), codes),
     ):
-        got = MlxBackend(mx.default_device(), "").linear(x, [Rows(0, weight, MappedSlot(codes))], 8)
+        got = MlxBackend(mx.default_device(), "").linear(x, [Rows(weight, MappedSlot(codes))], 8)
         expected = np.array(x).astype(float) @ values.T
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     assert groups == [max(32, columns // 2)] * 2

@@ -6,15 +6,16 @@ import pytest
 
 from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import _native
-from deltafin.client.kernels.backend import Rows, Weight
+from deltafin.client.kernels.backend import Rows
 from deltafin.client.kernels.choice import choose_backend
+from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from support.running import Notes
 
 
 def product(x, codes, scales):
     backend = MlxBackend(mx.default_device(), "")
-    rows = Rows(0, Weight(codes, scales), MappedSlot(codes.view(np.uint8)))
+    rows = Rows(Weight("int8", codes, scales), MappedSlot(codes.view(np.uint8)))
     return np.array(backend.linear(mx.array(x), [rows], len(codes)))
 
 
@@ -36,11 +37,11 @@ def test_a_wrong_int8_kernel_costs_the_back_end_only_where_it_would_be_used(monk
 
     def off_for_int8(x, weight, out):
         real(x, weight, out)
-        out *= 1.001 if weight[0].dtype == np.int8 else 1
+        out *= 1.001 if weight.format == "int8" else 1
 
     monkeypatch.setattr(_native, "matmul", off_for_int8)
-    assert choose_backend("native", notes, int8=False).backend.name == "native"
-    assert choose_backend("native", notes, int8=True).backend.name == "mlx"
+    assert choose_backend("native", notes, [("bf16",)]).backend.name == "native"
+    assert choose_backend("native", notes, [("int8",)]).backend.name == "mlx"
     assert "its int8 product" in notes.warned[0]
 
 

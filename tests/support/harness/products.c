@@ -126,11 +126,11 @@ static void check_experts(Format format, Activation f, bool interleaved) {
     Matrix down = make_matrix(format, d, width);
     if (interleaved) gate = with_bias(gate, BF16), down = with_bias(down, F16);
     else up = make_matrix(BF16, width, k);
-    Job jobs[] = {{gate.weight, up.weight, down.weight, positions, 1, interleaved},
-                  {gate.weight, up.weight, down.weight, positions + 1, 3, interleaved},
-                  {gate.weight, up.weight, down.weight, positions + 4, 8, interleaved}};
+    ExpertWork works[] = {{gate.weight, up.weight, down.weight, positions, 1, interleaved},
+                          {gate.weight, up.weight, down.weight, positions + 1, 3, interleaved},
+                          {gate.weight, up.weight, down.weight, positions + 4, 8, interleaved}};
     float *x = inputs_for(format, n * k), *out = floats(n * top_k * d), *hidden = floats(width);
-    run_experts((Strided){x, k, 0}, jobs, 3, (Strided){out, top_k * d, d}, top_k, f);
+    run_experts((Strided){x, k, 0}, works, 3, (Strided){out, top_k * d, d}, top_k, f);
     EACH(p, n * top_k) {
         const float *row = x + p / top_k * k;
         EACH(i, width) {

@@ -12,14 +12,23 @@ def zeros(*shape, dtype=np.float32):
 
 
 def affine(words=4, groups=1, data=np.uint32, rows=4, offsets=np.float32):
-    return zeros(4, words, dtype=data), zeros(4, groups), zeros(rows, groups, dtype=offsets)
+    levels = zeros(4, groups), zeros(rows, groups, dtype=offsets)
+    return "affine", zeros(4, words, dtype=data), *levels
+
+
+def uint8(*shape):
+    return zeros(*shape, dtype=np.uint8)
+
+
+def int8(scales, columns=32):
+    return "int8", zeros(4, columns, dtype=np.int8), scales
 
 
 def valid_arguments():
-    weight = zeros(32, 32), None
+    weight = "f32", zeros(32, 32)
     return {
         "matmul": [zeros(2, 32), weight, zeros(2, 32)],
-        "matmul_heads": [zeros(2, 3, 4), zeros(3, 5, 4), zeros(2, 3, 5)],
+        "matmul_heads": [zeros(2, 3, 4), ("f32", zeros(3, 5, 4)), zeros(2, 3, 5)],
         "glu": [zeros(2, 3), zeros(2, 3), zeros(2, 3), 0, 0],
         "experts": [zeros(2, 32), [(weight, weight, weight, np.arange(4))], zeros(2, 2, 32), 0, 0],
         "mix": [zeros(2, 3, 4), zeros(2, 3), zeros(2, 4)],
@@ -63,24 +72,26 @@ def test_a_wrong_dtype_shape_or_stride_in_any_array_is_refused(name):
     ("weight", "error"),
     [
         (zeros(4, 32), TypeError),
-        ((zeros(4, 32),), TypeError),
-        ((zeros(4, 32, dtype=np.int16), None), TypeError),
-        ((zeros(4, 16, dtype=np.uint8), None), TypeError),
-        ((zeros(4, 32), zeros(4, 1, dtype=np.uint8)), TypeError),
-        ((zeros(4, 16, dtype=np.uint8), zeros(4, 1)), TypeError),
-        ((zeros(4, 16, dtype=np.uint8), zeros(3, 1, dtype=np.uint8)), ValueError),
-        ((zeros(4, 16, dtype=np.uint8), zeros(4, 2, dtype=np.uint8)[:, :1]), ValueError),
-        ((zeros(4, 17, dtype=np.uint8), zeros(4, 1, dtype=np.uint8)), ValueError),
-        ((zeros(4, 32, dtype=np.uint8), zeros(4, 2, dtype=np.uint8)), ValueError),
-        ((zeros(4, 40)[:, :32], None), ValueError),
-        ((zeros(4, 32, dtype=np.int8), None), TypeError),
-        ((zeros(4, 32, dtype=np.int8), zeros(4)), TypeError),
-        ((zeros(4, 32, dtype=np.int8), zeros(3, dtype=np.float16)), ValueError),
-        ((zeros(4, 32, dtype=np.int8), zeros(4, 1, dtype=np.float16)), ValueError),
-        ((zeros(4, 32, dtype=np.int8), zeros(8, dtype=np.float16)[::2]), ValueError),
-        ((zeros(4, 31, dtype=np.int8), zeros(4, dtype=np.float16)), ValueError),
-        (affine()[:2], TypeError),
-        ((affine()[0], None, affine()[2]), TypeError),
+        (("f32",), TypeError),
+        ((zeros(4, 32), None), TypeError),
+        (("f64", zeros(4, 32)), ValueError),
+        (("f32", zeros(4, 40)[:, :32]), ValueError),
+        (("f32", zeros(4, 32), uint8(4, 1)), TypeError),
+        (("bf16", zeros(4, 32, dtype=np.int16)), TypeError),
+        (("mxfp4", uint8(4, 16)), TypeError),
+        (("mxfp4", uint8(4, 16), zeros(4, 1)), TypeError),
+        (("mxfp4", uint8(4, 16), uint8(3, 1)), ValueError),
+        (("mxfp4", uint8(4, 16), uint8(4, 2)[:, :1]), ValueError),
+        (("mxfp4", uint8(4, 17), uint8(4, 1)), ValueError),
+        (("mxfp4", uint8(4, 32), uint8(4, 2)), ValueError),
+        (int8(None), TypeError),
+        (int8(zeros(4)), TypeError),
+        (int8(zeros(3, dtype=np.float16)), ValueError),
+        (int8(zeros(4, 1, dtype=np.float16)), ValueError),
+        (int8(zeros(8, dtype=np.float16)[::2]), ValueError),
+        (int8(zeros(4, dtype=np.float16), columns=31), ValueError),
+        (affine()[:3], TypeError),
+        ((*affine()[:2], None, affine()[3]), TypeError),
         (affine(data=np.int32), TypeError),
         (affine(offsets=np.float16), TypeError),
         (affine(rows=3), ValueError),
@@ -88,7 +99,7 @@ def test_a_wrong_dtype_shape_or_stride_in_any_array_is_refused(name):
         (affine(words=16), ValueError),
         (affine(groups=2), ValueError),
         (affine(groups=0), ValueError),
-        ((*affine()[:2], zeros(4, 2)[:, :1]), ValueError),
+        ((*affine()[:3], zeros(4, 2)[:, :1]), ValueError),
         ((*affine(), zeros(3)), ValueError),
         ((*affine(), zeros(8)[::2]), ValueError),
         ((*affine(), zeros(4, dtype=np.float64)), TypeError),
@@ -99,6 +110,21 @@ def test_a_malformed_weight_is_refused(weight, error):
     native.matmul(zeros(1, 32), (*affine(), zeros(4)), zeros(1, 4))
     with pytest.raises(error):
         native.matmul(zeros(1, 32), weight, zeros(1, 4))
+
+
+def test_a_malformed_matrix_for_each_head_is_refused():
+    x, (_, data), out = valid_arguments()["matmul_heads"]
+    for wrong, error in spoiled(data):
+        with pytest.raises(error):
+            native.matmul_heads(x, ("f32", wrong), out)
+    for weight in (("f32", data, None, None, zeros(5)), ("int8", data.astype("b"), zeros(5))):
+        with pytest.raises(TypeError, match="floats without a bias"):
+            native.matmul_heads(x, weight, out)
+
+
+def test_mxfp4_with_a_part_of_a_group_is_refused():
+    with pytest.raises(ValueError, match="multiple of 32"):
+        native.matmul(zeros(1, 34), ("mxfp4", uint8(4, 17), uint8(4, 1)), zeros(1, 4))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +138,7 @@ def test_a_malformed_weight_is_refused(weight, error):
     ],
 )
 def test_bad_positions_are_refused_before_anything_is_written(positions, error):
-    weights, out = [(zeros(8, 8), None)] * 3, blank(2, 2, 8)
+    weights, out = [("f32", zeros(8, 8))] * 3, blank(2, 2, 8)
     with pytest.raises(error, match="position"):
         native.experts(zeros(2, 8), [(*weights, np.array([0])), (*weights, positions)], out, 0, 0)
     assert np.isnan(out).all()
@@ -133,7 +159,7 @@ def test_impossible_settings_are_refused():
         native.attend(*valid_arguments()["attend"], None, -1)
     with pytest.raises(ValueError, match="sin"):
         native.rotate(zeros(2, 3, 4), zeros(2, 2), zeros(1, 2))
-    work = (zeros(7, 8), None), None, (zeros(8, 3), None), np.arange(1)
+    work = ("f32", zeros(7, 8)), None, ("f32", zeros(8, 3)), np.arange(1)
     with pytest.raises(ValueError, match="pairs of rows"):
         native.experts(zeros(1, 8), [work], zeros(1, 1, 8), 0, 0)
 
@@ -141,8 +167,8 @@ def test_impossible_settings_are_refused():
 def test_no_buffer_stays_borrowed_after_a_call_or_a_refusal():
     memory = bytearray(128)
     weight = memoryview(memory).cast("f", (1, 32))
-    native.matmul(zeros(1, 32), (weight, None), zeros(1, 1))
+    native.matmul(zeros(1, 32), ("f32", weight), zeros(1, 1))
     with pytest.raises(ValueError):
-        native.matmul(zeros(1, 31), (weight, None), zeros(1, 1))
+        native.matmul(zeros(1, 31), ("f32", weight), zeros(1, 1))
     weight.release()
     memory.clear()

@@ -13,6 +13,7 @@ from support.native import (
     make_weight,
     normal,
     sigmoid,
+    with_arrays,
 )
 
 
@@ -90,10 +91,10 @@ def test_interleaved_experts_with_biases_match_float64_and_separate_ones(
             make_weight(rng, kind, m, k),
             as_stored(normal(rng, m), "bf16"),
         )
-        return (*(*weight, None)[:3], bias), lambda x: x @ exact.T + added
+        return weight._replace(bias=bias), lambda x: x @ exact.T + added
 
     (both, raise_), (down, lower) = biased(2 * hidden, 64), biased(43, hidden)
-    gate, up = (tuple(a if a is None else a[odd::2].copy() for a in both) for odd in (0, 1))
+    gate, up = (with_arrays(both, lambda a, odd=odd: a[odd::2].copy()) for odd in (0, 1))
     x, activation = normal(rng, 75, 64), (0, 0, 1.5, 1.702)
     together, apart = blank(75, 1, 43), blank(75, 1, 43)
     runs = np.split(np.arange(75), [1, 4])
@@ -105,7 +106,7 @@ def test_interleaved_experts_with_biases_match_float64_and_separate_ones(
 
 
 @pytest.mark.parametrize("kind", ["bf16", "mxfp4", "8/32/f16", "5/32/f32"])
-def test_an_expert_row_has_the_same_bits_alone_as_among_many_jobs(variant, rng, kind):
+def test_an_expert_row_has_the_same_bits_alone_as_among_many(variant, rng, kind):
     works, _ = make_works(rng, [kind] * 3, [70, 3, 5] + [1] * 130, 208, 96, 96, 37)
     x, together, alone = normal(rng, 52, 96), blank(52, 4, 37), blank(52, 4, 37)
     native.experts(x, works, together, 4, 25)

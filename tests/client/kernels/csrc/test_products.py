@@ -22,6 +22,7 @@ from support.native import (
     normal,
     pack_codes,
     shifted,
+    with_arrays,
 )
 
 
@@ -42,24 +43,27 @@ def test_every_16_bit_weight_decodes_exactly(variant):
     bits = np.arange(65536, dtype=np.uint16)[:, None]
     one = np.ones((1, 1), np.float32)
     half = bits.view(np.float16)
-    assert_array_equal(matmul(one, (half, None)).T, half.astype(np.float32))
-    assert_array_equal(matmul(one, (bits, None)).T, (bits.astype(np.uint32) << 16).view(np.float32))
+    assert_array_equal(matmul(one, ("f16", half)).T, half.astype(np.float32))
+    assert_array_equal(
+        matmul(one, ("bf16", bits)).T, (bits.astype(np.uint32) << 16).view(np.float32)
+    )
 
 
 def test_every_mxfp4_code_decodes_exactly_under_every_finite_scale(variant):
     scales = np.arange(253, dtype=np.uint8)[:, None]
     codes = (np.arange(32) * 7 + np.arange(32) // 16 + scales) % 16
     data = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8)
-    decoded = matmul(np.eye(32, dtype=np.float32), (data, scales))
+    decoded = matmul(np.eye(32, dtype=np.float32), ("mxfp4", data, scales))
     assert_array_equal(decoded.T, CODES[codes] * 2.0 ** (scales - 127.0))
 
 
 def test_every_int8_code_decodes_exactly_and_so_does_every_finite_scale(variant):
     codes = np.arange(-128, 128, dtype=np.int8)[None]
-    assert_array_equal(matmul(np.eye(256, dtype="f"), (codes, np.float16([1]))).T, codes)
+    assert_array_equal(matmul(np.eye(256, dtype="f"), ("int8", codes, np.float16([1]))).T, codes)
     scales = np.arange(0x7C00, dtype=np.uint16).view(np.float16)
     column = np.full((len(scales), 1), -127, np.int8)
-    assert_array_equal(matmul(np.ones((1, 1), "f"), (column, scales))[0], scales.astype("f") * -127)
+    found = matmul(np.ones((1, 1), "f"), ("int8", column, scales))
+    assert_array_equal(found[0], scales.astype("f") * -127)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -70,7 +74,7 @@ def test_every_affine_code_decodes_exactly_in_every_place_group_and_type_of_scal
         codes = (np.arange(1 << bits)[:, None] + rng.integers(0, 256, 256)) % (1 << bits)
         steps, starts = (rng.integers(-99, 99, (len(codes), 256 // group)) / 8 for _ in range(2))
         levels = (as_stored(each.astype("f"), plain)[0] for each in (steps, starts))
-        weight, x = (pack_codes(codes, bits), *levels), np.eye(256, dtype="f")
+        weight, x = ("affine", pack_codes(codes, bits), *levels), np.eye(256, dtype="f")
         expected = codes * steps.repeat(group, 1) + starts.repeat(group, 1)
         assert_array_equal(matmul(x, weight).T, expected)
 
@@ -80,7 +84,7 @@ def test_a_bias_of_any_type_is_added_to_the_finished_product(variant, rng, kind)
     weight, _ = make_weight(rng, kind, 77, 64)
     for n, plain in itertools.product((1, 9), PLAIN_FORMATS):
         x, (bias, exact) = normal(rng, n, 64), as_stored(normal(rng, 77), plain)
-        biased = matmul(x, (*(*weight, None)[:3], bias))
+        biased = matmul(x, weight._replace(bias=bias))
         assert_same_bits(biased, matmul(x, weight) + exact.astype("f"))
 
 
@@ -97,7 +101,7 @@ def test_matmul_bits_ignore_rows_threads_cuts_and_alignment(variant, rng, kind):
     for n in (1, 3, 9):
         out = blank(n, 103)
         for cut in (slice(0, 1), slice(1, 38), slice(38, 103)):
-            part = tuple(None if array is None else shifted(array[cut], 8) for array in weight)
+            part = with_arrays(weight, lambda array, cut=cut: shifted(array[cut], 8))
             native.matmul(shifted(x[:n], 4), part, out[:, cut])
         assert_same_bits(out, whole[:n])
 
@@ -119,9 +123,8 @@ def test_matmul_is_right_when_its_rows_outgrow_the_scratch(rng):
 @pytest.mark.parametrize("kind", PLAIN_FORMATS)
 @pytest.mark.parametrize(("n", "heads"), [(1, 131), (8, 3), (0, 2)])
 def test_matmul_heads_equals_a_matmul_for_each_head(variant, rng, kind, n, heads):
-    (data, _), _ = make_weight(rng, kind, heads * 37, 50)
-    data = data.reshape(heads, 37, 50)
+    data = make_weight(rng, kind, heads * 37, 50)[0].data.reshape(heads, 37, 50)
     x, out = normal(rng, n, heads, 70)[..., 20:], blank(heads, n, 40).transpose(1, 0, 2)[..., :37]
-    native.matmul_heads(x, data, out)
+    native.matmul_heads(x, (kind, data), out)
     for head in range(heads):
-        assert_same_bits(out[:, head], matmul(x[:, head], (data[head], None)))
+        assert_same_bits(out[:, head], matmul(x[:, head], (kind, data[head])))

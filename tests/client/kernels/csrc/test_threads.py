@@ -35,7 +35,7 @@ from deltafin.client.kernels import _native as native
 native.set_threads(3)
 def compute():
     out = np.empty((8, 512), "f")
-    native.matmul(np.ones((8, 512), "f"), (np.ones((512, 512), "f"), None), out)
+    native.matmul(np.ones((8, 512), "f"), ("f32", np.ones((512, 512), "f")), out)
     assert (out == 512).all()
 """
 

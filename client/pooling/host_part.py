@@ -1,14 +1,12 @@
 """One host's part of a product. The leader and the workers compute theirs alike."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
 
 import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.runtime import Runtime
-from deltafin.client.kernels.backend import Rows
 from deltafin.client.pooling.messages import Apply, LookUp, Multiply
 from deltafin.daemon.protocol.routes import ID
 from deltafin.tiers.catalog.owners import owners
@@ -17,15 +15,7 @@ from deltafin.tiers.catalog.units import Indices, Kind
 Product = Multiply | LookUp | Apply
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """How a matrix's rows are dealt out."""
-
-    firsts: list[int]
-    hosts: list[int]
-
-
-class LocalProducts:
+class HostPart:
     def __init__(self, runtime: Runtime) -> None:
         store = runtime.weights.store
         self._matrices = list(runtime.weights.matrices.values())
@@ -33,12 +23,11 @@ class LocalProducts:
         self._host = store.host_share.host
         self._owners = owners(store.catalog, store.host_share.hosts)
         self._expert_units = store.catalog.expert_ranges
-        self._cuts = {name: _Cut([], []) for name in runtime.weights.matrices}
+        self._pieces: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        """By tensor, the host and the count of rows of each piece."""
         for unit in store.catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
             for piece in store.catalog.pieces_of(unit):
-                if cut := self._cuts.get(piece.tensor.name):
-                    cut.firsts.append(piece.row)
-                    cut.hosts.append(int(self._owners[unit]))
+                self._pieces[piece.tensor.name].append((self._owners[unit], piece.rows))
         self._row_hosts: dict[tuple[int, ...], Indices] = {}
 
     def hosts_of(self, product: Product) -> Indices:
@@ -70,26 +59,16 @@ class LocalProducts:
             return runtime.weights.look_up(matrix, product.columns, np.array(product.ids)[places])
         if isinstance(product, Multiply):
             rows = runtime.weights.rows([self._matrices[number] for number in product.matrices])
-            return np.asarray(runtime.backend.linear(mx.array(x), _end_to_end(rows), len(places)))
+            return np.asarray(runtime.backend.linear(mx.array(x), rows, len(places)))
         ids = np.frombuffer(product.ids, ID)
         inputs = mx.array(x[places // (len(ids) // len(x))])
         # Each output by itself, times one, so that the leader can add them in router order.
         ones = np.ones((len(places), 1), np.float32)
-        return np.asarray(runtime.experts[product.layer](inputs, ids[places, None], ones))
+        return np.asarray(runtime.local.experts(product.layer, inputs, ids[places, None], ones))
 
     def _hosts_of_rows(self, matrices: tuple[int, ...]) -> Indices:
         if matrices not in self._row_hosts:
-            found = []
-            for tensor in (self._matrices[number].tensor for number in matrices):
-                cut = self._cuts[tensor.name]
-                counts = np.diff([*cut.firsts, tensor.shape[0]])
-                found.append(np.repeat(np.array(cut.hosts, np.uint8), counts))
-            self._row_hosts[matrices] = np.concatenate(found)
+            names = [self._matrices[number].tensor.name for number in matrices]
+            hosts, counts = np.array([piece for name in names for piece in self._pieces[name]]).T
+            self._row_hosts[matrices] = np.repeat(hosts.astype(np.uint8), counts)
         return self._row_hosts[matrices]
-
-
-def _end_to_end(pieces: Iterable[Rows]) -> Iterator[Rows]:
-    first = 0
-    for piece in pieces:
-        yield piece._replace(first=first)
-        first += len(piece.weight.data)

@@ -1,0 +1,40 @@
+"""Moves arrays between NumPy, where BF16 is uint16, and MLX."""
+
+from typing import TypeVar, cast
+
+import mlx.core as mx
+import numpy as np
+
+from deltafin.client.arrays import Array
+
+Values = TypeVar("Values", bound=mx.array | Array)
+
+
+def to_float32(data: Array) -> Array:
+    if data.dtype == np.uint16:
+        return (data.astype(np.uint32) << 16).view(np.float32)
+    return data.astype(np.float32)
+
+
+def to_mlx(data: Array) -> mx.array:
+    """A copy."""
+    array = mx.array(data)
+    return array.view(mx.bfloat16) if data.dtype == np.uint16 else array
+
+
+def on_host(array: mx.array | Array) -> Array:
+    """Evaluates the array, and views it without a copy where it is contiguous."""
+    if isinstance(array, np.ndarray):
+        return array
+    return np.ascontiguousarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
+
+
+def as_rows(x: mx.array | Array) -> Array:
+    """As `on_host`, for float32 activations, which it makes [rows, width]."""
+    return (x if isinstance(x, np.ndarray) else np.ascontiguousarray(x)).reshape(-1, x.shape[-1])
+
+
+def like(x: Values, rows: mx.array | Array) -> Values:
+    """A result in the kind of array, and with the leading axes, of its input."""
+    shaped = rows.reshape(*x.shape[:-1], rows.shape[-1])
+    return cast(Values, shaped if isinstance(x, np.ndarray) else mx.array(shaped))
