@@ -206,9 +206,10 @@ def load_with(settings: Settings, observer: Observer) -> Model:
     store = leading or StoreClient(settings, settings.origin(), observer)
     try:
         announce_model(store, observer)
-        if store.model.spine == "int8":
+        if store.form and store.form.is_lossy:
             observer.inform(
-                "Spine: int8, which is lossy; --spine original selects the exact weights."
+                f"Spine: {store.form.name}, which is lossy; "
+                "--spine original selects the exact weights."
             )
         require_true_float32()
         from deltafin.client.engine.engine import Engine

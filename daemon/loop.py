@@ -31,7 +31,6 @@ from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import parse_address
-from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system import machine
 from deltafin.tiers.system.mounts import mount_folders
@@ -111,8 +110,8 @@ class Daemon:
             self._handlers.opener.drives.look_soon,
             mount_folders(),
         )
-        intake = TraceWatcher(self._home, self._open_installed)
-        intake.start()
+        traces = TraceWatcher(self._home, self._handlers.opener.known)
+        traces.start()
         clients = self._handlers
         idle = IdleWarmer(self._home, clients.opener, clients.jobs, self._post, clients.unasked_s)
         idle.start()
@@ -144,17 +143,12 @@ class Daemon:
             self._handlers.stop()
             idle.stop()
             watcher.stop()
-            intake.stop()
+            traces.stop()
 
     def _drop(self, model: OpenModel) -> None:
         if server := self.hosting.server:
             server.withdraw(model)
         self._cache.drop(model)
-
-    def _open_installed(self, name: str) -> OpenModel:
-        return self._handlers.opener.open(
-            protocol.Open(name, Hub.endpoint), lambda *_: None, "known"
-        )
 
     def _follow_settings(self, before: Settings, now: Settings) -> None:
         """Clients read the other settings for themselves."""
@@ -267,8 +261,8 @@ class Daemon:
             units_read=dict(self._resources.units_read),
             bytes_read=dict(self._resources.bytes_read),
             models=[
-                report_model(history, self._cache.models.get(history.id))
-                for history in self._resources.histories.values()
+                report_model(stats, self._cache.models.get(stats.id))
+                for stats in self._resources.histories.values()
             ],
             connected=[report_client(client) for client in clients],
             jobs=self._handlers.jobs.describe(),

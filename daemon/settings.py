@@ -32,7 +32,7 @@ class Settings:
     mirror_path: str | None = None
     """Where the endpoint has K3's files, if not where the hub has them."""
     spine: str = "auto"
-    """`auto` takes the int8 spine once it is built."""
+    """`auto` takes another form of the spine once one is built."""
     prefetch: bool = True
     trace: str = "off"
     trace_path: str | None = None

@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
-from deltafin.tiers.catalog.int8 import derive
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Kind
@@ -24,7 +23,7 @@ from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.registry import Manifest, Registry
 from deltafin.tiers.names.host_share import WHOLE
 from deltafin.tiers.names.origin import Hub, short_name
-from deltafin.tiers.sources.int8 import ID_SUFFIX, INT8_LEDGER, is_begun, is_built
+from deltafin.tiers.sources.forms import FORMS, Form, begun_forms
 from deltafin.tiers.sources.repo import RepoSource
 
 
@@ -48,12 +47,17 @@ class Holding:
     rate: float | None = None
     """Bytes a second of the latest downloads."""
     problem: str | None = None
-    int8: str | None = None
-    """`built` or `unfinished`. Its bytes count in `bytes_on_drives`."""
+    forms: dict[Form, str] = field(default_factory=dict)
+    """Each one begun: `built` or `unfinished`. Their bytes count in `bytes_on_drives`."""
     is_place_away: bool = False
     """A folder that is read in place cannot be read now."""
     share: str | None = None
     """Such as `1/2`, where that is what is installed. The totals above are then of the share."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """For `status`, where every form has a key of its own."""
+        others = {key: value for key, value in vars(self).items() if key != "forms"}
+        return others | {form.name: self.forms.get(form) for form in FORMS}
 
 
 @dataclass(frozen=True)
@@ -102,10 +106,10 @@ def _count(
         local = np.zeros(len(catalog), bool)
         problem = "The folder is absent, or has changed since it was last used."
         holding = replace(holding, problem=problem, is_place_away=True)
-    if is_begun(folder):
-        holding = _with_int8(holding, catalog, drives, folder)
+    for form in (forms := begun_forms(folder)):
+        holding = _with_form(holding, form, catalog, drives, folder)
     units[manifest.id] = catalog, local
-    wanted = installed_for(share, catalog, is_begun(folder))
+    wanted = installed_for(share, catalog, bool(forms))
     experts = wanted & catalog.is_of(Kind.EXPERT)
     return replace(
         holding,
@@ -135,15 +139,17 @@ def _with_install(holding: Holding, source: RepoSource) -> Holding:
     )
 
 
-def _with_int8(holding: Holding, original: Catalog, drives: DriveSet, folder: Path) -> Holding:
+def _with_form(
+    holding: Holding, form: Form, original: Catalog, drives: DriveSet, folder: Path
+) -> Holding:
     try:
-        state = "built" if is_built(folder) else "unfinished"
+        state = "built" if form.is_built(folder) else "unfinished"
     except StoreError as error:
         return replace(holding, problem=str(error))
-    catalog, stored = derive(original), Counter(holding.bytes_on_drives)
-    replicas = Replicas(drives, holding.id + ID_SUFFIX, catalog, Checksums(folder / INT8_LEDGER))
+    catalog, stored = form.derive(original), Counter(holding.bytes_on_drives)
+    replicas = Replicas(drives, form.id(holding.id), catalog, Checksums(form.checksums(folder)))
     stored.update({d.name: int(catalog.sizes @ replicas.held(d)) for d in drives.all if d.is_up})
-    return replace(holding, bytes_on_drives=dict(stored), int8=state)
+    return replace(holding, bytes_on_drives=dict(stored), forms=holding.forms | {form: state})
 
 
 def _is_unchanged(manifest: Manifest) -> bool:

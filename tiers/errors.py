@@ -1,5 +1,7 @@
 """The failures that a user can act on. Each message is a sentence with the cause and the remedy."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -41,3 +43,13 @@ class DaemonError(DeltafinError):
 
 class PoolError(DeltafinError):
     """A host of a pool is lost, or does not fit the others."""
+
+
+@contextlib.contextmanager
+def attempt(action: str, remedy: str, file: str = "") -> Iterator[None]:
+    """Words an OSError. With `file`, the failing file's name ends the action, or else `file`."""
+    try:
+        yield
+    except OSError as error:
+        place = file and f" {error.filename or file}"
+        raise StoreError(f"Cannot {action}{place} ({error.strerror}): {remedy}") from error

@@ -32,8 +32,8 @@ def remove_model(model: str, yes: bool) -> None:
         question += " What was imported stays as it is."
     if origin.is_folder:
         question = f"Forget {origin.name}? The folder itself stays as it is."
-    if any(holding.int8 for holding in known):
-        question += " Its int8 spine is deleted."
+    for name in sorted({form.name for holding in known for form in holding.forms}):
+        question += f" Its {name} spine is deleted."
     if not yes:
         confirm(question)
     with Terminal() as terminal:

@@ -54,7 +54,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         None if options.cap is None else parse_size(options.cap),
         settings.memory,
         # Only the flag deletes: the setting may be there for a comparison.
-        "int8" if spine == "int8" else "original" if options.spine and spine != "auto" else None,
+        None if spine == "auto" or (spine == "original" and not options.spine) else spine,
         _share(options.share),
         options.prune,
     )
@@ -64,7 +64,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
 
         def on_plan(plan: SetupPlan) -> None:
             plans.append(plan)
-            for line in _describe(plan, short_name(origin.name), options.prune):
+            for line in _describe(plan, short_name(origin.name), request):
                 print(line) if dry_run and not as_json else terminal.inform(line)
 
         done = run_job(settings, request, terminal, on_plan)
@@ -105,7 +105,7 @@ def _agree_to_prune(settings: Settings, request: Setup, name: str, yes: bool) ->
         confirm(question + f" That share still lacks {format_size(lacking)}." * bool(lacking))
 
 
-def _describe(plan: SetupPlan, name: str, prune: bool) -> list[str]:
+def _describe(plan: SetupPlan, name: str, request: Setup) -> list[str]:
     what = "the spine of " if plan.mode == "stream" else ""
     what += "" if plan.host_share.is_whole else f"share {plan.host_share} of "
     size = plan.bytes_to_fetch
@@ -114,9 +114,9 @@ def _describe(plan: SetupPlan, name: str, prune: bool) -> list[str]:
         f"Mode {plan.mode}, with {format_size(plan.free)} free. To fetch for {what}{name}: {fetch}."
     ]
     if plan.bytes_to_build:
-        lines.append(f"To build for the int8 spine: {format_size(plan.bytes_to_build)}.")
+        lines.append(f"To build for the {request.spine} spine: {format_size(plan.bytes_to_build)}.")
     if plan.bytes_outside_share:
-        fate = "To delete" if prune else "Kept until you add --prune"
+        fate = "To delete" if request.prune else "Kept until you add --prune"
         lines.append(f"{fate}: {format_size(plan.bytes_outside_share)} outside the share.")
     for drive, (spine, experts) in plan.placed.items():
         lines.append(

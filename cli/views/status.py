@@ -172,11 +172,12 @@ def _model(model: ModelState, is_drive_away: bool) -> Iterator[_Row]:
     cap = holding.cap and f"capped at {format_size(holding.cap)}"
     share = holding.share and f"share {holding.share}"
     yield _Row("Model", _listed(holding.name, share, size, size and holding.mode, cap))
-    if holding.int8 == "built":
-        yield _Row("  spine", "an int8 copy is built (lossy)")
-    elif holding.int8:
-        command = f"deltafin setup {shlex.quote(holding.name)} --spine int8"
-        yield _Row("  spine", f"its int8 copy is unfinished: run `{command}`")
+    for form, state in holding.forms.items():
+        command = f"deltafin setup {shlex.quote(holding.name)} --spine {form.name}"
+        article, loss = "an" if form.name[0] in "aeiou" else "a", " (lossy)" * form.is_lossy
+        built = f"{article} {form.name} copy is built{loss}"
+        unfinished = f"its {form.name} copy is unfinished: run `{command}`"
+        yield _Row("  spine", built if state == "built" else unfinished)
     if holding.problem:
         yield _Row("  problem", holding.problem, is_alarm=True)
     if not holding.bytes_total:

@@ -72,7 +72,7 @@ class State:
         result = {"daemon": daemon, "home": str(self.home.root), "service": self.service}
         lists: dict[str, Any] = {}
         if self.models is not None:
-            models = [vars(m.holding) | vars(m.use) | {"map": m.places} for m in self.models]
+            models = [m.holding.as_dict() | vars(m.use) | {"map": m.places} for m in self.models]
             lists = {"drives": self.drives, "models": models}
         return dict(msgspec.to_builtins(result | lists, str_keys=True))
 
@@ -131,7 +131,7 @@ class StatusReader:
 def _join(
     holding: "Holding", units: "tuple[Catalog, Mask] | None", reports: Sequence[ModelReport]
 ) -> ModelState:
-    # With an int8 spine, the daemon has the model under a longer id.
+    # In another form, the daemon has the model under a longer id.
     own = [report for report in reports if report.id.startswith(holding.id)]
     cached = {expert for report in own for expert in report.experts_in_memory}
     use = Use(

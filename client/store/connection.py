@@ -18,11 +18,11 @@ from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update
 from deltafin.daemon.protocol.routes import Flush, Flushed
 from deltafin.daemon.settings import Settings
-from deltafin.tiers.catalog import int8
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.tiers.names.origin import Origin
+from deltafin.tiers.sources.forms import form_named
 from deltafin.tiers.system.machine import raise_file_limit
 
 MOST_RESTARTS = 5
@@ -61,10 +61,11 @@ class DaemonConnection:
             self.model = self._surviving(self._open, connect=False)
             self.folder = Path(self.model.folder)
             self.catalog = Catalog.load(self.folder / CATALOG)
-            if self.model.spine == "int8":
-                self.catalog = int8.derive(self.catalog)
+            self.form = form_named(self.model.spine)
+            if self.form:
+                self.catalog = self.form.derive(self.catalog)
             self.origin = Origin(self.model.name or origin.name)
-            # A later daemon must give the same spine, even if the int8 one was built meanwhile.
+            # A later daemon must give the same spine, even if another was built meanwhile.
             self._request = replace(self._request, model=self.origin.name, spine=self.model.spine)
         except BaseException:
             self._close_link()

@@ -22,17 +22,7 @@ from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
-from deltafin.daemon.protocol import (
-    Ask,
-    JobRequest,
-    Open,
-    Opened,
-    Refused,
-    Remove,
-    Reply,
-    Reserve,
-    Setup,
-)
+from deltafin.daemon.protocol import Ask, JobRequest, Open, Opened, Refused, Reply, Reserve
 from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
 from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError
@@ -99,9 +89,9 @@ class Handlers:
         if is_hosted(name):
             raise InputError(f"{name} is on another host: run this there, or set `store` to local.")
         users = [client for client in self.all.values() if client.name == name]
-        prunes = isinstance(request, Setup) and request.prune and not request.dry_run
+        prunes = isinstance(request, protocol.Setup) and request.prune and not request.dry_run
         # The dry run that comes before a pruning may not have left yet.
-        if (isinstance(request, Remove) and users) or (prunes and any(not s.job for s in users)):
+        if any(isinstance(request, protocol.Remove) or (prunes and not u.job) for u in users):
             raise StoreError(f"{name} is in use: end the commands that use it first.")
         client = self._join(identity, name)
         client.job = JobContext(
@@ -206,24 +196,19 @@ class Handlers:
 
     def serve(self, send: Callable[[bytes, Reply], bool]) -> None:
         """Admits what has room, then tells each client as much as its socket takes."""
-        closed = [
-            number
-            for model_cache in self._cache.models.values()
-            for number in model_cache.drained()
-        ]
+        caches, segments = self._cache.models.values(), self._cache.resources.segments
+        closed = [number for model_cache in caches for number in model_cache.drained()]
         for number in closed:
-            for identity in self._cache.resources.segments.close(number):
+            for identity in segments.close(number):
                 self.all[identity].unmap.append(number)
         if closed:
             self._cache.rebalance()
-        for model_cache in self._cache.models.values():
+        for model_cache in caches:
             model_cache.table.serve()
         for client in self.all.values():
-            while (reply := client.next_reply(self._cache.resources.segments)) and send(
-                client.identity, reply
-            ):
+            while (reply := client.next_reply(segments)) and send(client.identity, reply):
                 del client.outbox[0]
-        for model_cache in self._cache.models.values():
+        for model_cache in caches:
             model_cache.prefetch.advance(time.monotonic())
 
     def _wake(self) -> None:

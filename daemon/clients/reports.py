@@ -8,21 +8,19 @@ from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
 from deltafin.tiers.catalog.units import Kind
 
 
-def report_model(history: ModelStats, model_cache: ModelCache | None) -> ModelReport:
+def report_model(stats: ModelStats, model_cache: ModelCache | None) -> ModelReport:
     size, expert_size, experts = 0, 0, []
     if model_cache:
-        catalog = model_cache.model.catalog
-        units = [
-            unit for unit, entry in model_cache.table.entries.items() if entry.starts is not None
-        ]
+        catalog, entries = model_cache.model.catalog, model_cache.table.entries
+        units = [unit for unit, entry in entries.items() if entry.starts is not None]
         size = int(catalog.sizes[units].sum())
         every = catalog.of_kind(Kind.EXPERT)
         places = np.flatnonzero(np.isin(every, units))
         experts, expert_size = places.tolist(), int(catalog.sizes[every[places]].sum())
-    usage = history.usage
+    usage = stats.usage
     return ModelReport(
-        id=history.id,
-        name=history.name,
+        id=stats.id,
+        name=stats.name,
         clients=len(model_cache.table.holders) if model_cache else 0,
         memory_bytes=size,
         expert_bytes=expert_size,
@@ -37,7 +35,7 @@ def report_model(history: ModelStats, model_cache: ModelCache | None) -> ModelRe
                 Rank(int(scores[rank].right), int(scores[rank].judged))
                 for rank in range(max(scores, default=-1) + 1)
             ]
-            for basis, scores in history.precision.totals.items()
+            for basis, scores in stats.precision.totals.items()
         },
     )
 

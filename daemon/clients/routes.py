@@ -59,17 +59,17 @@ class Tracing:
     def write(self, model: OpenModel, passes: list[RoutedPass]) -> None:
         if self._open is None:
             try:
-                routing = RouterShape.of(model.manifest.name, model.folder)
+                router = RouterShape.of(model.manifest.name, model.folder)
             except DeltafinError as error:
                 self.problem = f"No trace is written. {error}"
                 return
-            self._open = TraceWriter(self._path, self._is_synced), routing
-        writer, routing = self._open
+            self._open = TraceWriter(self._path, self._is_synced), router
+        writer, router = self._open
         for one in passes:
             told = one.told
             for rows, (place, layer) in itertools.product(_runs(told), enumerate(told.layers)):
                 writer.write(
-                    routing,
+                    router,
                     model.heat.origin,
                     request=f"{self._client}-{told.requests[rows.start]}",
                     step=told.step,

@@ -15,7 +15,7 @@ from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.registry import Manifest, Registry
 from deltafin.tiers.names.addresses import answers_to, plain_name
 from deltafin.tiers.names.origin import ALIASES, short_name
-from deltafin.tiers.sources.int8 import is_built
+from deltafin.tiers.sources.forms import FORMS
 
 
 class Declined(ModelError):
@@ -45,10 +45,11 @@ def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer
     installed = [m for m in registry.manifests() if Folder.is_unchanged(m.name, m.stamps)]
     manifest = choose(installed, look.model, default_name(home.models))
     name, folder = plain_name(manifest.name), registry.folder(manifest)
-    if look.spine == "int8" and not is_built(folder):
+    built = (form.name for form in FORMS if form.is_built(folder))
+    if look.spine not in ("auto", "original") and look.spine not in built:
         raise Declined(
-            f"{short_name(name)} has no int8 spine: run `deltafin setup --spine int8` there, "
-            "or use --spine original."
+            f"{short_name(name)} has no {look.spine} spine: run `deltafin setup --spine "
+            f"{look.spine}` there, or use --spine original."
         )
     model = opener.open(Open(manifest.name, NO_HUB, spine=look.spine), lambda *_: None, "known")
     record = Install(folder).record
@@ -63,4 +64,4 @@ def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer
     }
     absent = int((~model.source.local()).sum())
     edition = f"{manifest.id}.{record.mends}"
-    return model, Offer(name, edition, "int8" if model.original else "original", files, absent)
+    return model, Offer(name, edition, model.spine, files, absent)

@@ -85,16 +85,14 @@ class PeerServer:
 
     def begin(self) -> None:
         """Takes back the credit of what has left, and spends it. The caches must serve next."""
-        now = time.monotonic()
+        now, allowed = time.monotonic(), self.listener.authenticator.names
         for peer in self._peers.values():
             for sending in [each for each in peer.sends if each.is_done(now)]:
                 peer.sends.pop(sending)()
                 peer.under_way -= 1
             while peer.waiting and peer.under_way < CREDIT:
                 caller, data = peer.waiting.popleft()
-                if (
-                    caller.key not in self.listener.authenticator.names
-                ):  # Revoked since it connected.
+                if caller.key not in allowed:  # Revoked since it connected.
                     caller.cut()
                     continue
                 peer.under_way += 1

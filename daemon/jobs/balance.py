@@ -7,14 +7,13 @@ import numpy as np
 
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.models.open_model import OpenModel
-from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.placement import Site, place
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.volumes import READERS
-from deltafin.tiers.errors import StoreError
-from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.errors import StoreError, attempt
 from deltafin.tiers.sources.repo import RepoSource
 
 
@@ -88,7 +87,8 @@ class Placement:
         size = replicas.unit_files.file_size(unit)
         lacking = [drive for drive in targets if not replicas.held(drive)[unit]]
         takers = [drive for drive in lacking if drive.takes(size, below_floor)]
-        try:
+        remedy = "mend that, and run the command again. Nothing is lost."
+        with attempt("write to", remedy, "a drive"):
             if takers and (starts := replicas.read(unit, slot, notes)):
                 for drive in takers:
                     replicas.copy_to(drive, unit, slot, starts)
@@ -102,11 +102,6 @@ class Placement:
                 for drive in surplus:
                     _refuse_same_file(replicas, unit, drive, keeper)
                     _delete(replicas, drive, unit)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {error.filename or 'a drive'} ({error.strerror}): mend that, and "
-                "run the command again. Nothing is lost."
-            ) from error
         return set(replicas.holders(unit)) == set(targets)
 
 
@@ -136,20 +131,11 @@ def _site(replicas: Replicas, drive: Drive, sharers: int) -> Site:
     return Site(drive.speed, room, sizes, held)
 
 
-def spare_experts(
-    model: OpenModel, cap: int | None, coming: Mask | None = None, wanted: Mask | None = None
-) -> int:
-    """How many experts may yet be fetched on demand, by default of the installed share."""
-    replicas, sizes = model.source.replicas, model.catalog.sizes
-    local = model.source.local() if coming is None else model.source.local() | coming
-    wanted = owned_by(_installed_share(model), model.catalog) if wanted is None else wanted
-    absent = int((wanted & ~local)[-model.heat.values.size :].sum())
-    if cap is None or replicas is None:
+def spare_experts(source: RepoSource, cap: int | None, coming: Mask, wanted: Mask) -> int:
+    """How many of the wanted experts may yet be fetched on demand."""
+    catalog = source.catalog
+    absent = int((wanted & ~(source.local() | coming) & catalog.is_of(Kind.EXPERT)).sum())
+    if cap is None:
         return absent
-    stored = replicas.mask() if coming is None else replicas.mask() | coming
-    return min(absent, max(0, cap - int(sizes @ stored)) // model.catalog.expert_size)
-
-
-def _installed_share(model: OpenModel) -> HostShare:
-    source = (model.original or model).source
-    return source.install.record.host_share if isinstance(source, RepoSource) else WHOLE
+    stored = int(catalog.sizes @ (source.replicas.mask() | coming))
+    return min(absent, max(0, cap - stored) // catalog.expert_size)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
-from deltafin.tiers.errors import StoreError
+from deltafin.tiers.errors import attempt
 from deltafin.tiers.folders.aligned_reads import ByteRange, read_ranges
 from deltafin.tiers.folders.upstream import EXPERTS, Upstream
 from deltafin.tiers.sources.imported import ImportedFolder
@@ -37,14 +37,10 @@ def _convert_folder(
 
     def convert(unit: int) -> None:
         slot = job.buffer(2 * int(sizes[unit]) + 65536)
-        try:
+        remedy = "it must be writable, with room for an expert. Nothing is lost."
+        with attempt(f"convert in {found.folder}", remedy):
             if why := found.guard.call(partial(_convert, files, unit, slot)):
                 left.append(why)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot convert in {found.folder} ({error.strerror}): it must be writable, with "
-                "room for an expert. Nothing is lost."
-            ) from error
         count(int(sizes[unit]))
 
     job.each(units, convert, WORKERS)

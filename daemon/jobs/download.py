@@ -10,7 +10,7 @@ from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.range_requests import BATCH_BYTES, RangeRequest, batches
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.drives.drive import Drive
-from deltafin.tiers.errors import StoreError
+from deltafin.tiers.errors import attempt
 from deltafin.tiers.sources.repo import RepoSource
 
 WORKERS = 6
@@ -47,15 +47,11 @@ def download(
         for file, offset, length in batch.ranges:
             job.patiently(partial(read, buffer[used : used + length], catalog.files[file], offset))
             used += length
+        remedy = "mend that or add a drive, and run the command again. What was fetched is kept."
         for unit, starts in batch.starts.items():
-            try:
+            with attempt("write to", remedy, "any drive"):
                 if (store or source.keep)(unit, buffer, starts):
                     stored.append(unit)
-            except OSError as error:
-                raise StoreError(
-                    f"Cannot write to {error.filename or 'any drive'} ({error.strerror}): mend "
-                    "that or add a drive, and run the command again. What was fetched is kept."
-                ) from error
         count(batch.size)
 
     job.each(batches(catalog, units, limit), fetch, WORKERS)

@@ -3,14 +3,16 @@
 import contextlib
 from pathlib import Path
 
+import numpy as np
+
 from deltafin.daemon.jobs.balance import Placement, spare_experts
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
+from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.drives.drive import MARKER, Drive
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.sizes import format_need, format_size
-from deltafin.tiers.sources.repo import RepoSource
 
 
 def change_drives(job: JobContext, request: ChangeDrives) -> Done:
@@ -47,10 +49,13 @@ def add(job: JobContext, path: Path) -> list[str]:
 
 
 def _placement(job: JobContext, model: OpenModel) -> Placement:
-    source = model.source
-    assert source.replicas
-    spare = spare_experts(model, source.install.record.cap) if isinstance(source, RepoSource) else 0
-    return Placement(model, source.replicas, job.opener.drives.all, spare=spare)
+    assert model.source.replicas
+    spare = 0
+    if repo := model.repo:
+        record = repo.install.record
+        wanted = owned_by(record.host_share, model.catalog)
+        spare = spare_experts(repo, record.cap, np.zeros_like(wanted), wanted)
+    return Placement(model, model.source.replicas, job.opener.drives.all, spare=spare)
 
 
 def _drain(job: JobContext, drive: Drive) -> Done:

@@ -4,14 +4,14 @@ import hashlib
 import itertools
 import mmap
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 
 import numpy as np
 
-from deltafin.daemon.jobs import int8
+from deltafin.daemon.jobs import forms
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.models.open_model import OpenModel
@@ -20,7 +20,7 @@ from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog, Extent
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.sizes import MIB
-from deltafin.tiers.sources.int8 import is_begun
+from deltafin.tiers.sources.forms import begun_forms
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.system import hung_calls
 
@@ -55,41 +55,93 @@ def whole_shards(catalog: Catalog, local: Mask) -> list[Shard]:
     return [shard for shard in shards if local[shard.units].all()]
 
 
-def compare(
-    job: JobContext,
-    model: OpenModel,
-    source: RepoSource,
-    shard: Shard,
-    count: Callable[[int], None],
-    wait_for: Callable[[int], None] = lambda unit: None,
-) -> bool | None:
-    """Whether the shard has the hub's hash, which is recorded. None where that cannot be told."""
-    repo, name = source.connect(job.hub), shard.name
-    size, expected = job.patiently(lambda: (repo.size(name), repo.sha256(name)))
-    if not size or not expected or size - shard.stored > LARGEST_GAPS:
-        count(shard.stored)
-        return None
-    digest, end = hashlib.sha256(), 0
+@dataclass(frozen=True)
+class ShardChecker:
+    """Compares one install with the hub, and repairs it from there."""
 
-    def load(unit: int, slot: memoryview) -> Starts:
-        wait_for(unit)
-        if starts := source.read_local(unit, slot, []):
-            return starts
-        if source.problems:  # What a drive took with it is not fetched again.
-            raise StoreError(source.problems[0])
-        return source.load(unit, slot, job.hub, is_guess=True).starts
+    job: JobContext
+    model: OpenModel
+    source: RepoSource
 
-    for extent, data in _in_order(shard, load, model.slot_size):
-        if extent.offset > end:
-            digest.update(job.patiently(partial(repo.read, name, end, extent.offset - end)))
-        digest.update(data)
-        end = extent.offset + extent.length
-        count(extent.length)
-    if size > end:
-        digest.update(job.patiently(partial(repo.read, name, end, size - end)))
-    agrees = digest.hexdigest() == expected
-    source.install.note_hash(name, agrees)
-    return agrees
+    def compare(
+        self,
+        shard: Shard,
+        count: Callable[[int], None],
+        wait_for: Callable[[int], None] = lambda unit: None,
+    ) -> bool | None:
+        """Whether the shard has the hub's hash, which is recorded. None if that cannot be told."""
+        job, source = self.job, self.source
+        repo, name = source.connect(job.hub), shard.name
+        size, expected = job.patiently(lambda: (repo.size(name), repo.sha256(name)))
+        if not size or not expected or size - shard.stored > LARGEST_GAPS:
+            count(shard.stored)
+            return None
+        digest, end = hashlib.sha256(), 0
+
+        def load(unit: int, slot: memoryview) -> Starts:
+            wait_for(unit)
+            if starts := source.read_local(unit, slot, []):
+                return starts
+            if source.problems:  # What a drive took with it is not fetched again.
+                raise StoreError(source.problems[0])
+            return source.load(unit, slot, job.hub, is_guess=True).starts
+
+        for extent, data in _in_order(shard, load, self.model.slot_size):
+            if extent.offset > end:
+                digest.update(job.patiently(partial(repo.read, name, end, extent.offset - end)))
+            digest.update(data)
+            end = extent.offset + extent.length
+            count(extent.length)
+        if size > end:
+            digest.update(job.patiently(partial(repo.read, name, end, size - end)))
+        agrees = digest.hexdigest() == expected
+        source.install.note_hash(name, agrees)
+        return agrees
+
+    def refetch(
+        self, units: list[int], label: str, rate_limit: int | None = None, is_damaged: bool = False
+    ) -> list[int]:
+        """Fetches units that were read before, and stores only those that differ: an imported
+        shard has no room for a second copy. Damaged ones are stored in any case."""
+        job, model, source = self.job, self.model, self.source
+        derived = [forms.source_of(job, model, form) for form in begun_forms(model.folder)]
+
+        def store(unit: int, data: memoryview, starts: Starts) -> bool:
+            checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
+            differs = checksum != source.replicas.checksums.recorded(unit)
+            # First, so that no crash leaves converted units that were made from the wrong bytes.
+            for each in derived if differs else ():
+                each.disown(unit)
+            if not (differs or is_damaged) and source.is_local(unit):
+                return False
+            try:
+                source.store(unit, data, starts, checksum=checksum)
+            finally:
+                if differs:  # At once, or a new client would save states made from the old bytes.
+                    job.drop_cached(model)
+            return True
+
+        return download(job, source, units, label, rate_limit, store)
+
+    def repair(self, shard: Shard, rate_limit: int | None = None) -> str:
+        """A hash does not say which unit is wrong, so all are fetched. Says what was done."""
+        name = shard.name
+        replaced = self.refetch(shard.units, f"Downloading {name} again", rate_limit)
+        if not self.compare(shard, self.job.counter(LABEL, shard.stored)):
+            raise StoreError(
+                f"{name} differs from its SHA-256 even when fetched again, so the model is not "
+                "to be trusted: check the mirror or proxy, then run `deltafin verify --repair`."
+            )
+        return f"{name} was damaged: {name_units(self.model.catalog, replaced)} fetched again."
+
+    def repair_rest(self) -> list[str]:
+        """Shards that were found wrong and are no longer whole: what is left of them is fetched."""
+        catalog, source, wrong = self.model.catalog, self.source, self.source.install.record.wrong
+        for name in wrong:
+            within = catalog.in_files([file == name for file in catalog.files]) & source.local()
+            self.refetch(np.flatnonzero(within).tolist(), f"Downloading {name} again")
+            source.install.note_hash(name, None)
+        return [f"What is local of {name} now agrees with the hub." for name in wrong]
 
 
 def _in_order(
@@ -105,67 +157,6 @@ def _in_order(
         for extent, _, number in run:
             yield extent, slot[starts[number] : starts[number] + extent.length]
         pending.extend(itertools.islice(reads, 1))
-
-
-def replace_differing(
-    job: JobContext,
-    model: OpenModel,
-    source: RepoSource,
-    units: Collection[int],
-    label: str,
-    rate_limit: int | None = None,
-    is_damaged: bool = False,
-) -> list[int]:
-    """Fetches units that were read before, and stores only those that differ: an imported
-    shard has no room for a second copy. Damaged ones are stored in any case."""
-    lossy = int8.source_of(job, model) if is_begun(model.folder) else None
-
-    def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
-        differs = checksum != source.replicas.checksums.recorded(unit)
-        # First, so that no crash leaves int8 units that were made from the wrong bytes.
-        if lossy and differs:
-            lossy.disown(unit)
-        if not (differs or is_damaged) and source.is_local(unit):
-            return False
-        try:
-            source.store(unit, data, starts, checksum=checksum)
-        finally:
-            if differs:  # At once, or a new client would save states that came from the old bytes.
-                job.drop_cached(model)
-        return True
-
-    return download(job, source, units, label, rate_limit, store)
-
-
-def repair(
-    job: JobContext,
-    model: OpenModel,
-    source: RepoSource,
-    shard: Shard,
-    rate_limit: int | None = None,
-) -> str:
-    """A hash does not say which unit is wrong, so all are fetched. Says what was done."""
-    label = f"Downloading {shard.name} again"
-    replaced = replace_differing(job, model, source, shard.units, label, rate_limit)
-    if not compare(job, model, source, shard, job.counter(LABEL, shard.stored)):
-        raise StoreError(
-            f"{shard.name} differs from its SHA-256 even when fetched again, so the model is not "
-            "to be trusted: check the mirror or proxy, then run `deltafin verify --repair`."
-        )
-    return f"{shard.name} was damaged: {name_units(model.catalog, replaced)} fetched again."
-
-
-def repair_rest(job: JobContext, model: OpenModel, source: RepoSource) -> list[str]:
-    """Shards that were found wrong and are no longer whole: what is left of them is fetched."""
-    catalog, lines = model.catalog, []
-    for name in source.install.record.wrong:
-        within = catalog.per_unit(1 * (catalog.extents["file"] == catalog.files.index(name))) > 0
-        units = np.flatnonzero(within & source.local()).tolist()
-        replace_differing(job, model, source, units, f"Downloading {name} again")
-        source.install.note_hash(name, None)
-        lines.append(f"What is local of {name} now agrees with the hub.")
-    return lines
 
 
 def name_units(catalog: Catalog, units: list[int]) -> str:

@@ -82,16 +82,15 @@ def _join(job: JobContext, request: Import) -> Done:
     is_upstream = request.kind == "upstream"
     local = (lambda: Inventory(folder)) if is_upstream else (lambda: Folder(folder))
     model = job.opener.open(request.open, job.on_header, "look", request.revision, local)
-    source = model.source
-    assert isinstance(source, RepoSource)
+    source = model.repo
+    assert source
     record, lines = ImportRecord(request.path, request.kind), list[str]()
     # Its path says which weights it holds. Any other folder is believed only after samples.
     is_vouched = request.revision == model.manifest.revision or (is_upstream and name == "kimi-k3")
     differing: list[int] = []
     if is_upstream:
-        record = replace(
-            record, newest=max(HungCallGuard(str(folder)).each(times(folder)), default=0)
-        )
+        newest = max(HungCallGuard(str(folder)).each(times(folder)), default=0)
+        record = replace(record, newest=newest)
     else:
         record = replace(record, shards=finished_shards(job, model.catalog, folder, lines))
     try:
@@ -121,7 +120,7 @@ def _join(job: JobContext, request: Import) -> Done:
     source.scan_imports()
     set_default(job.home.models, model.manifest.name)
     if differing:
-        replaced = hashes.replace_differing(job, model, source, differing, "Downloading")
+        replaced = hashes.ShardChecker(job, model, source).refetch(differing, "Downloading")
         lines.append(f"Damage was found, and {hashes.name_units(model.catalog, replaced)} fetched.")
     lines = [_summary(model, source, found), *lines]
     if isinstance(files := found.files, Upstream):
@@ -149,7 +148,7 @@ def _summary(model: OpenModel, source: RepoSource, found: imported.ImportedFolde
 
 def forget_import(job: JobContext, request: ForgetImport) -> Done:
     for model in job.opener.installed():
-        if isinstance(source := model.source, RepoSource):
+        if source := model.repo:
             records = source.install.record.imports
             if len(kept := tuple(r for r in records if r.path != request.path)) < len(records):
                 source.install.change(imports=kept)

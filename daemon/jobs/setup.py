@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from deltafin.daemon.jobs import drives as drive_jobs
-from deltafin.daemon.jobs import hashes, int8
+from deltafin.daemon.jobs import forms, hashes
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.setup_plan import SetupWork, plan_setup, wanted_layers
@@ -15,9 +15,10 @@ from deltafin.daemon.jobs.setup_speed import project
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers.catalog.units import Kind
-from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.errors import InputError, StoreError, attempt
 from deltafin.tiers.installed.default_model import set_default
 from deltafin.tiers.sizes import format_need, format_size
+from deltafin.tiers.sources.forms import form_named
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.system import hung_calls
 
@@ -27,7 +28,7 @@ FOLLOW_S = 0.05
 def set_up(job: JobContext, request: Setup) -> Done:
     model = job.opener.open(request.open, job.on_header, "look")
     wanted_layers(model, request)
-    if not isinstance(source := model.source, RepoSource):
+    if not (source := model.repo):
         return _set_up_folder(job, model, request)
     drives, lines = job.opener.drives, []
     new = [Path(path) for path in dict.fromkeys(request.drives)]
@@ -39,21 +40,22 @@ def set_up(job: JobContext, request: Setup) -> Done:
     tried = [drives.candidate(path) for path in new if request.dry_run and not drives.find(path)]
     if tried and not drives.own.entry.speed:
         drives.own.entry.speed = drives.measure_own()
-    lossy = int8.source_of(job, model) if request.spine == "int8" else None
+    form = form_named(request.spine)
+    derived = forms.source_of(job, model, form) if form else None
     if request.spine == "original" and not request.dry_run:
-        lines += int8.delete(job, model)
-    work = plan_setup(model, source, [*drives.all, *tried], request, int8.sizes_to_store(lossy))
+        lines += forms.delete(job, model)
+    work = plan_setup(model, source, [*drives.all, *tried], request, forms.sizes_to_store(derived))
     plan = work.plan
     job.tell(project(job, model, source, work, request) if request.dry_run else plan)
     if request.dry_run:
         return Done()
     if plan.lacking and plan.bytes_to_build and not plan.bytes_to_fetch:
-        raise int8.no_room(plan.lacking)
+        raise forms.no_room(request.spine, plan.lacking)
     if plan.lacking:
         what = "the whole model" if plan.mode == "full" else "even the spine"
         if plan.mode == "full" and not plan.host_share.is_whole:
             what = f"share {plan.host_share}"
-        what += " with its int8 copy" * bool(plan.bytes_to_build)
+        what += f" with its {request.spine} copy" * bool(plan.bytes_to_build)
         remedy = "use --stream, or add a --drive" if plan.mode == "full" else "add a --drive"
         if plan.bytes_outside_share and not request.prune:
             remedy = f"use --prune, {remedy}"
@@ -63,27 +65,24 @@ def set_up(job: JobContext, request: Setup) -> Done:
     job.opener.install(model)
     source.install.change(mode=plan.mode, cap=plan.cap, host_share=plan.host_share)
     set_default(job.home.models, model.manifest.name)
+
+    def placed_anew() -> SetupWork:
+        """The same plan, for drives whose room has changed."""
+        rest = plan_setup(model, source, drives.all, replace(request, mode=plan.mode))
+        return SetupWork(plan, work.units, rest.placement, work.wanted)
+
     if request.prune:
         lines.append(_prune(job, source, work))
-        work = _placed_anew(job, model, source, work, request)
+        work = placed_anew()
     lines += work.placement.apply(job)
-    if lossy:
+    if derived:
         # Before the experts, which take days and would fill the fastest drive.
         spine = np.flatnonzero(work.units[: -model.heat.values.size]).tolist()
         store = onto(source, work.placement.drives_of)
         download(job, source, spine, "Downloading the spine", request.rate_limit, store)
-        lines += int8.build(job, lossy)
-        work = _placed_anew(job, model, source, work, request)
-    return Done([*lines, *_fetch(job, model, source, work, request.rate_limit)])
-
-
-def _placed_anew(
-    job: JobContext, model: OpenModel, source: RepoSource, work: SetupWork, request: Setup
-) -> SetupWork:
-    """The same plan, for drives whose room has changed."""
-    rest = replace(request, mode=work.plan.mode)
-    placement = plan_setup(model, source, job.opener.drives.all, rest).placement
-    return SetupWork(work.plan, work.units, placement, work.wanted)
+        lines += forms.build(job, model, derived)
+        work = placed_anew()
+    return Done(lines + _fetch(hashes.ShardChecker(job, model, source), work, request.rate_limit))
 
 
 def _prune(job: JobContext, source: RepoSource, work: SetupWork) -> str:
@@ -91,13 +90,8 @@ def _prune(job: JobContext, source: RepoSource, work: SetupWork) -> str:
     for unit in np.flatnonzero(replicas.mask() & ~work.wanted).tolist():
         job.check()
         for drive in replicas.holders(unit):
-            try:
+            with attempt(f"delete from {drive.name}", "mend that, and run the command again."):
                 replicas.delete(drive, unit)
-            except OSError as error:
-                raise StoreError(
-                    f"Cannot delete from {drive.name} ({error.strerror}): mend that, and run the "
-                    "command again."
-                ) from error
     job.opener.drives.look()
     return f"Deleted {format_size(work.plan.bytes_outside_share)} outside the share."
 
@@ -113,33 +107,28 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
             "A folder is read in place, so --share and --prune do not apply: in a pool, each host "
             "reads only its share of its own copy."
         )
-    drives, lossy = job.opener.drives, None
-    if request.spine == "int8":
+    drives, derived = job.opener.drives, None
+    if form := form_named(request.spine):
         drives.require_all()
-        lossy = int8.source_of(job, model)
-    sizes = int8.sizes_to_store(lossy)
-    lacking, free = int8.lacking(drives.all, sizes), drives.own.space.free
+        derived = forms.source_of(job, model, form)
+    sizes = forms.sizes_to_store(derived)
+    lacking, free = forms.lacking(drives.all, sizes), drives.own.space.free
     job.tell(SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum())))
     lines = ["The folder is read in place, so there is nothing to fetch."]
     if request.dry_run:
         return Done(lines)
     if lacking:
-        raise int8.no_room(lacking)
+        raise forms.no_room(request.spine, lacking)
     job.opener.install(model)
     set_default(job.home.models, model.manifest.name)
     if request.spine:
-        lines += int8.build(job, lossy) if lossy else int8.delete(job, model)
+        lines += forms.build(job, model, derived) if derived else forms.delete(job, model)
     return Done(lines)
 
 
-def _fetch(
-    job: JobContext,
-    model: OpenModel,
-    source: RepoSource,
-    work: SetupWork,
-    rate_limit: int | None,
-) -> list[str]:
+def _fetch(checker: hashes.ShardChecker, work: SetupWork, rate_limit: int | None) -> list[str]:
     """The hashes follow the download on another thread, so that little is left of them after."""
+    job, model, source = checker.job, checker.model, checker.source
     catalog, record = model.catalog, source.install.record
     whole = hashes.whole_shards(catalog, source.local() | work.units)
     shards = [s for s in whole if s.name not in record.checked or work.units[s.units].any()]
@@ -153,10 +142,10 @@ def _fetch(
             raise Cancelled("The download failed.")
 
     def check(shard: hashes.Shard) -> str | None:
-        agrees = hashes.compare(job, model, source, shard, count, wait_for)
+        agrees = checker.compare(shard, count, wait_for)
         if agrees is False:  # At once, since chats are refused meanwhile.
             repaired.append(shard.name)
-            return hashes.repair(job, model, source, shard, rate_limit)
+            return checker.repair(shard, rate_limit)
         return None if agrees else f"{shard.name} cannot be compared with a hash from the hub."
 
     repaired: list[str] = []
@@ -175,9 +164,9 @@ def _fetch(
         is_over.set()
     lines = [f"Fetched {format_size(work.plan.bytes_to_fetch)}."]
     lines += filter(None, results.result())
-    lines += hashes.repair_rest(job, model, source)
+    lines += checker.repair_rest()
     if repaired:
-        lines += int8.verify(job, model, repair=True).lines
+        lines += forms.verify(job, model, repair=True).lines
     job.opener.drives.require_all()
     if checked := len(source.install.record.checked):
         lines.append(f"{checked} of {len(catalog.files)} shards have the hub's SHA-256.")

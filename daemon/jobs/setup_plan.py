@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deltafin.daemon.jobs import int8
+from deltafin.daemon.jobs import forms
 from deltafin.daemon.jobs.balance import Placement, spare_experts
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
@@ -16,7 +16,7 @@ from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.installed.registry import MANIFEST
 from deltafin.tiers.sizes import format_need
-from deltafin.tiers.sources.int8 import is_begun
+from deltafin.tiers.sources.forms import begun_forms, form_named
 from deltafin.tiers.sources.repo import RepoSource
 
 CAP_SHARE = 0.75
@@ -49,22 +49,25 @@ def plan_setup(
     request: Setup,
     to_build: Indices = NOTHING,
 ) -> SetupWork:
-    """`to_build` has the sizes of the int8 units that need room too."""
+    """`to_build` has the sizes of the converted units that need room too."""
     catalog, replicas = model.catalog, source.replicas
     host_share = request.host_share or source.install.record.host_share
-    with_int8 = request.spine == "int8" if request.spine else is_begun(model.folder)
-    wanted = installed_for(host_share, catalog, with_int8)
+    has_form = bool(form_named(request.spine) if request.spine else begun_forms(model.folder))
+    wanted = installed_for(host_share, catalog, has_form)
     sizes, absent = catalog.sizes, wanted & ~source.local()
     outside = int(sizes @ (replicas.mask() & ~wanted))
     layers, is_spine = catalog.units["layer"][:-1], ~catalog.is_of(Kind.EXPERT)
     first, last = wanted_layers(model, request)
     units = absent & (is_spine | ((first <= layers) & (layers <= last)))
-    placement = Placement(model, replicas, drives, units, spare_experts(model, None, units, wanted))
+
+    def place(cap: int | None) -> Placement:
+        return Placement(model, replicas, drives, units, spare_experts(source, cap, units, wanted))
 
     def lacking() -> int:
-        both = int8.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
+        both = forms.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
         return max(0, max(both, placement.lacking if units.any() else 0) - outside * request.prune)
 
+    placement = place(None)
     to_free = lacking()
     # To change the spine of a streaming install, or to prune it, is not to ask for all experts.
     is_streaming = (model.folder / MANIFEST).exists() and source.install.record.mode == "stream"
@@ -78,15 +81,14 @@ def plan_setup(
             raise InputError(f"--cap: the spine alone takes {format_need(least)}.")
         share = least + int(max(0, placement.room - least) * CAP_SHARE)
         cap = request.cap or source.install.record.cap or min(catalog.total_bytes, share)
-        placement = Placement(
-            model, replicas, drives, units, spare_experts(model, cap, units, wanted)
-        )
+        placement = place(cap)
     placed = {
         drive.name: (int(sizes @ (mask & is_spine)), int(sizes @ (mask & ~is_spine)))
         for drive, mask in placement.targets.items()
         if mask.any() and len(drives) > 1
     }
     devices = {drive.space.device: drive.space.free for drive in drives if drive.takes(0, True)}
+    roomy = volumes.with_room(to_free, set(devices)) if to_free else []
     plan = SetupPlan(
         mode,
         bytes_to_fetch=int(sizes @ units),
@@ -96,9 +98,7 @@ def plan_setup(
         free=sum(devices.values()),
         cap=cap,
         placed=placed,
-        volumes={str(v): room for v, room in volumes.with_room(to_free, set(devices))}
-        if to_free
-        else {},
+        volumes={str(volume): room for volume, room in roomy},
         rate=request.rate_limit or source.install.record.rate,
         bytes_to_build=int(to_build.sum()),
         host_share=host_share,

@@ -15,7 +15,7 @@ from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.sizes import GIB, MIB
-from deltafin.tiers.sources.int8 import is_built
+from deltafin.tiers.sources.forms import choose_form
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.system.machine import read_memory
 
@@ -32,13 +32,13 @@ def project(
     spine_speed, expert_speed = (
         _speed_of(kind, catalog, work.placement.targets, own) for kind in (Kind.MATRIX, Kind.EXPERT)
     )
-    local = _local_part(model, work)
+    local = _local_part(source, work)
     rate = source.install.record.rate
     if not rate and (plan.bytes_to_fetch or local < 1):
         rate = _sample_link(job, source)
-    is_lossy = request.spine == "int8" or (request.spine is None and is_built(model.folder))
+    form = choose_form(request.spine or "auto", model.folder)
     seconds = seconds_per_token(
-        job.opener.with_int8(model).catalog if is_lossy else catalog,
+        form.derive(catalog) if form else catalog,
         job.opener.top_k(model),
         _cache_size(catalog, request.memory),
         (spine_speed, expert_speed, rate or 1.0),
@@ -63,12 +63,12 @@ def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasur
     return total / max(together, *alone)
 
 
-def _local_part(model: OpenModel, work: SetupWork) -> float:
+def _local_part(source: RepoSource, work: SetupWork) -> float:
     """Of the host's experts, once the install is done and has grown to its cap."""
-    experts = work.wanted & model.catalog.is_of(Kind.EXPERT)
-    count = int((model.source.local() | work.units)[experts].sum())
+    experts = work.wanted & source.catalog.is_of(Kind.EXPERT)
+    count = int((source.local() | work.units)[experts].sum())
     if work.plan.cap is not None:
-        count += spare_experts(model, work.plan.cap, work.units, work.wanted)
+        count += spare_experts(source, work.plan.cap, work.units, work.wanted)
     return count / int(experts.sum()) if experts.any() else 1.0
 
 

@@ -55,11 +55,8 @@ def finished_shards(
 
 
 def differing_shards(job: JobContext, source: RepoSource, record: ImportRecord) -> list[str]:
-    folder, guard, repo = (
-        Folder(Path(record.path)),
-        HungCallGuard(record.path),
-        source.connect(job.hub),
-    )
+    folder, guard = Folder(Path(record.path)), HungCallGuard(record.path)
+    repo = source.connect(job.hub)
     count, differing = job.counter("Sampling", sum(size for _, size, _ in record.shards)), []
 
     def look(shard: tuple[str, int, int]) -> None:

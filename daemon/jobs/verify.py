@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deltafin.daemon.jobs import hashes, int8
+from deltafin.daemon.jobs import forms, hashes
 from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Verify
@@ -10,7 +10,7 @@ from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.sources.int8 import is_begun
+from deltafin.tiers.sources.forms import begun_forms
 from deltafin.tiers.sources.repo import RepoSource
 
 
@@ -18,13 +18,13 @@ def verify(job: JobContext, request: Verify) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
     done = _verify_original(job, model, request)
     if done.problems:
-        return done  # The int8 spine could only be compared with damaged weights.
-    lossy = int8.verify(job, model, request.repair)
-    return Done([*done.lines, *lossy.lines], lossy.problems)
+        return done  # Another form could only be compared with damaged weights.
+    derived = forms.verify(job, model, request.repair)
+    return Done([*done.lines, *derived.lines], derived.problems)
 
 
 def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done:
-    source, sizes = model.source, model.catalog.sizes
+    source, repo, sizes = model.source, model.repo, model.catalog.sizes
     local = np.flatnonzero(source.local()).tolist()
     total = int(sizes[local].sum())
     count, damaged = job.counter("Checking", total), {}
@@ -35,13 +35,13 @@ def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done
         count(int(sizes[unit]))
 
     job.each(local, check, source.readers)
-    if isinstance(source, RepoSource) and not source.problems:
-        lost = _lost(model, source)
+    if repo and not source.problems:
+        lost = _lost(model, repo)
         damaged |= {unit: [f"Unit {model.catalog.key(unit)} is missing."] for unit in lost}
     lines = [f"Checked {len(local):,} units ({format_size(total)}), {len(damaged):,} damaged."]
     problems = list(dict.fromkeys(note for unit in sorted(damaged) for note in damaged[unit]))
     problems = problems[:MOST_NAMED]
-    if not isinstance(source, RepoSource):
+    if not repo:
         lines.append(
             "A folder is compared with its own first reading, and is never repaired. "
             "`deltafin import --model REPO` joins it to the hub's hashes."
@@ -50,22 +50,25 @@ def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done
     # What lies on a drive that is away was not checked, and must not be fetched again.
     if source.problems or (damaged and not request.repair):
         return Done(lines, list(dict.fromkeys([*source.problems, *problems])))
+    checker = hashes.ShardChecker(job, model, repo)
     if damaged:
-        lines += [*problems, _heal(job, model, source, list(damaged))]
-    return _compare(job, model, source, request, lines)
+        lines += [*problems, _heal(checker, list(damaged))]
+    return _compare(checker, request, lines)
 
 
 def _lost(model: OpenModel, source: RepoSource) -> list[int]:
     """Those that were here once. A streaming install may have evicted its experts."""
     catalog, record = source.catalog, source.install.record
-    absent = installed_for(record.host_share, catalog, is_begun(model.folder)) & ~source.local()
+    has_form = bool(begun_forms(model.folder))
+    absent = installed_for(record.host_share, catalog, has_form) & ~source.local()
     if record.mode == "stream":
         absent[catalog.of_kind(Kind.EXPERT)] = False
     recorded = source.replicas.checksums.recorded
     return [unit for unit in np.flatnonzero(absent).tolist() if recorded(unit) is not None]
 
 
-def _heal(job: JobContext, model: OpenModel, source: RepoSource, units: list[int]) -> str:
+def _heal(checker: hashes.ShardChecker, units: list[int]) -> str:
+    job, model, source = checker.job, checker.model, checker.source
     slot, replicas, lost = job.buffer(model.slot_size), source.replicas, []
     for unit in units:
         job.check()
@@ -76,24 +79,22 @@ def _heal(job: JobContext, model: OpenModel, source: RepoSource, units: list[int
                 replicas.write(unit, slot, starts, bad)
         else:
             lost.append(unit)
-    label = "Downloading what was damaged"
-    hashes.replace_differing(job, model, source, lost, label, is_damaged=True)
+    checker.refetch(lost, "Downloading what was damaged", is_damaged=True)
     job.drop_cached(model)
     return (
         f"{len(units) - len(lost):,} came from another copy, and {len(lost):,} were fetched again."
     )
 
 
-def _compare(
-    job: JobContext, model: OpenModel, source: RepoSource, request: Verify, lines: list[str]
-) -> Done:
+def _compare(checker: hashes.ShardChecker, request: Verify, lines: list[str]) -> Done:
     """A unit's own checksum proves only that it is as it was fetched, or first read."""
-    catalog, unproven = model.catalog, source.local()
+    job, source = checker.job, checker.source
+    catalog, unproven = source.catalog, source.local()
     shards, wrong, agreeing = hashes.whole_shards(catalog, unproven), [], 0
     count = job.counter(hashes.LABEL, sum(shard.stored for shard in shards))
     try:
         for shard in shards:
-            agrees = hashes.compare(job, model, source, shard, count)
+            agrees = checker.compare(shard, count)
             unproven[shard.units] = agrees is None
             agreeing += bool(agrees)
             wrong += [shard] * (agrees is False)
@@ -106,13 +107,13 @@ def _compare(
             return Done(lines, [note])
         lines.append(f"{note} All had them at an earlier check.")
     if request.repair:
-        lines += [hashes.repair(job, model, source, shard) for shard in wrong]
-        lines += hashes.repair_rest(job, model, source)
+        lines += [checker.repair(shard) for shard in wrong]
+        lines += checker.repair_rest()
         agreeing += len(wrong)
     lines.append(f"{agreeing} of {len(catalog.files)} shards are whole with the hub's SHA-256.")
     if request.refetch:
         units = np.flatnonzero(unproven).tolist()
-        replaced = hashes.replace_differing(job, model, source, units, "Comparing with the hub")
+        replaced = checker.refetch(units, "Comparing with the hub")
         found = f"{hashes.name_units(catalog, replaced)} replaced" if replaced else "none differed"
         lines.append(f"{len(units):,} other units were compared byte for byte: {found}.")
     elif imported := int(catalog.sizes @ (unproven & ~source.replicas.mask())):

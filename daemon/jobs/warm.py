@@ -27,15 +27,11 @@ class _Yielding(JobContext):
             pass
         super().check()
 
-    @classmethod
-    def of(cls, job: JobContext) -> "_Yielding":
-        return cls(**vars(job))
-
 
 def warm(job: JobContext, request: Warm) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
-    source, experts = model.source, model.heat.values.size
-    if not isinstance(source, RepoSource):
+    source, experts = model.repo, model.heat.values.size
+    if not source:
         return Done()
     valid = range(len(model.catalog) - experts, len(model.catalog))
     if len(request.uses) not in (0, experts) or not all(unit in valid for unit in request.units):
@@ -59,7 +55,7 @@ def warm(job: JobContext, request: Warm) -> Done:
 def _fetch(job: JobContext, model: OpenModel, source: RepoSource, units: list[int]) -> int:
     units, size = [unit for unit in units if not source.is_local(unit)], model.catalog.expert_size
     count = job.counter("Warming", len(units) * size)
-    quiet = _Yielding.of(job)
+    quiet = _Yielding(**vars(job))
     quiet.tell = lambda reply: None  # One report for all chunks.
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.daemon.peers.source import HostedSource
 from deltafin.daemon.protocol import Opened
+from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Indices, Kind
 from deltafin.tiers.installed.registry import Manifest
+from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.host_share import WHOLE, HostShare
-from deltafin.tiers.sources.int8 import ID_SUFFIX
+from deltafin.tiers.sources.forms import Form
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.sources.source import Source
 from deltafin.warmer.heat import Heat
@@ -23,12 +24,13 @@ from deltafin.warmer.heat import Heat
 class OpenModel:
     manifest: Manifest
     folder: Path
-    catalog: Catalog
     source: Source
-    slot_size: int
     heat: Heat
+    repo: RepoSource | None = None
+    """The source again, if it is a repo's: jobs download through it, and change its install."""
+    form: Form | None = None
     original: "OpenModel | None" = None
-    """For a model with its int8 spine, the same model without."""
+    """For a model in another form, the same model in none."""
     host_share: HostShare = WHOLE
     whole: "OpenModel | None" = None
     """For a host's share, the model that it is a share of."""
@@ -37,7 +39,19 @@ class OpenModel:
     def id(self) -> str:
         if self.whole:
             return f"{self.whole.id}-{self.host_share}"
-        return self.manifest.id + (ID_SUFFIX if self.original else "")
+        return self.form.id(self.manifest.id) if self.form else self.manifest.id
+
+    @property
+    def spine(self) -> str:
+        return self.form.name if self.form else "original"
+
+    @functools.cached_property
+    def catalog(self) -> Catalog:
+        return self.source.catalog
+
+    @functools.cached_property
+    def slot_size(self) -> int:
+        return payload.slot_size(self.catalog)
 
     @functools.cached_property
     def owned(self) -> Mask:
@@ -49,15 +63,9 @@ class OpenModel:
         return np.asarray(units[self.owned[units]])
 
     def opened(self) -> Opened:
-        spine = "int8" if self.original else "original"
-        if isinstance(self.source, HostedSource):  # Nothing of it is to be downloaded first.
-            manifest, notes = self.manifest, self.source.borrowed.notes
-            known = self.id, manifest.family, str(self.folder), self.slot_size
-            return Opened(*known, [], 0, notes=notes, spine=spine, name=manifest.name)
-        absent = self.owned & ~self.source.local()
+        absent = self.owned & self.source.to_download()
         first_expert = len(self.catalog) - self.heat.values.size
-        source = (self.original or self).source
-        repo = source if isinstance(source, RepoSource) else None
+        repo, name = (self.original or self).repo, self.manifest.name
         return Opened(
             (self.whole or self).id,
             self.manifest.family,
@@ -66,6 +74,7 @@ class OpenModel:
             np.flatnonzero(absent[:first_expert]).tolist(),
             int(absent[first_expert:].sum()),
             repo.install.record.rate if repo else None,
-            repo.problems if repo else [],
-            spine=spine,
+            self.source.problems,
+            self.spine,
+            name if is_hosted(name) else None,
         )

@@ -14,11 +14,8 @@ from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.source import CONFIG, Borrowed, HostedSource
 from deltafin.daemon.protocol import Open
-from deltafin.tiers.catalog import int8
 from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
 from deltafin.tiers.catalog.layouts import layout_for
-from deltafin.tiers.catalog.payload import slot_size
-from deltafin.tiers.catalog.quantized import refuse_int8
 from deltafin.tiers.catalog.safetensors import Checkpoint
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.drive_set import DriveSet
@@ -41,7 +38,8 @@ from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name
 from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sizes import format_size
-from deltafin.tiers.sources.int8 import ID_SUFFIX, Int8Source, is_begun, is_built
+from deltafin.tiers.sources.derived import DerivedSource
+from deltafin.tiers.sources.forms import Form, begun_forms, choose_form, form_named
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.sources.source import FolderSource, Source
 from deltafin.tiers.system.files import NewerFormatError
@@ -67,6 +65,8 @@ class Opener:
         self.drives.watch()
         self._locks: dict[str, threading.RLock] = {}
         self._in_use: WeakValueDictionary[str, OpenModel] = WeakValueDictionary()
+        self._derived = WeakValueDictionary[tuple[Source, Form], DerivedSource]()
+        self._borrowed = WeakValueDictionary[tuple[str, str], HostedSource]()
         self._unstored: WeakKeyDictionary[OpenModel, Description] = WeakKeyDictionary()
         self._registry.sweep()
 
@@ -113,16 +113,17 @@ class Opener:
                 self.install(model)
             return self._for_host(self._with_spine(model, request.spine), request.host_share)
 
-    def with_int8(self, model: OpenModel) -> OpenModel:
-        """The same model with its int8 spine, built or not."""
+    def known(self, name: str) -> OpenModel:
+        return self.open(Open(name, Hub.endpoint), lambda *_: None, "known")
+
+    def derived(self, model: OpenModel, form: Form) -> DerivedSource:
+        """The source of the model's units in that form, built or not."""
         with self._lock(model.manifest.name):
-            if variant := self._in_use.get(model.id + ID_SUFFIX):
-                return variant
-            source = Int8Source(model.source, model.catalog, self.drives, model.id, model.folder)
-            catalog, size = source.catalog, slot_size(source.catalog)
-            variant = replace(model, catalog=catalog, source=source, slot_size=size, original=model)
-            self._in_use[variant.id] = variant
-            return variant
+            if not (source := self._derived.get((model.source, form))):
+                install = model.repo.install if model.repo else Install(model.folder)
+                source = DerivedSource(form, model.source, self.drives, model.id, install)
+                self._derived[model.source, form] = source
+            return source
 
     def install(self, model: OpenModel) -> None:
         """Stores the description of a model that was only looked at."""
@@ -132,7 +133,7 @@ class Opener:
                     self.drives.prepare()
                 for old in self._registry.manifests():
                     if old.stamps and old.name == model.manifest.name and old.id != model.id:
-                        self.drives.remove_model(old.id)  # The int8 spine of a changed folder.
+                        self.drives.remove_model(old.id)  # The other forms of a changed folder.
                 self._registry.add(model.manifest, description)
                 del self._unstored[model]
                 log.info("Described %s as %s", model.manifest.name, model.manifest.id)
@@ -140,10 +141,14 @@ class Opener:
     def installed(self) -> list[OpenModel]:
         """Every model that has units on the drives."""
         names = {manifest.name for manifest in self._registry.manifests() if manifest.revision}
-        repos = [self.open(Open(n, Hub.endpoint), lambda *_: None, "known") for n in sorted(names)]
-        # Not by `open`: a folder may be absent, and its int8 spine must move all the same.
-        begun = [m for m in self._registry.manifests() if is_begun(self._registry.folder(m))]
-        return [*(self.with_int8(self._model(m, self._registry.catalog(m))) for m in begun), *repos]
+        repos = [self.known(name) for name in sorted(names)]
+        # Not by `open`: a folder may be absent, and its other forms must move all the same.
+        derived = []
+        for manifest in self._registry.manifests():
+            for form in begun_forms(self._registry.folder(manifest)):
+                model = self._model(manifest, self._registry.catalog(manifest))
+                derived.append(self._in_form(model, form, self.derived(model, form)))
+        return [*derived, *repos]
 
     def top_k(self, model: OpenModel) -> int:
         description = self._unstored.get(model)
@@ -154,7 +159,7 @@ class Opener:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
             manifests = [m for m in self._registry.manifests() if m.name == name]
-            if any(m.revision or is_begun(self._registry.folder(m)) for m in manifests):
+            if any(m.revision or begun_forms(self._registry.folder(m)) for m in manifests):
                 self.drives.require_all()
             for manifest in manifests:
                 # The units first, so that an interrupted removal can be asked for again.
@@ -169,59 +174,58 @@ class Opener:
         borrowed = Borrowed.ask_for(request.model, request.spine, Keys(self._home))
         with self._lock(borrowed.address):
             manifest, folder, catalog = borrowed.describe(self._home.models)
+
+            def source(borrowed: Borrowed, catalog: Catalog) -> HostedSource:
+                key = manifest.id, borrowed.offer.spine
+                return self._borrowed.setdefault(key, HostedSource(borrowed, catalog))
+
             if not (model := self._in_use.get(manifest.id)):
-                source, heat = HostedSource(borrowed.original(), catalog), Heat(catalog, folder)
-                model = OpenModel(manifest, folder, catalog, source, slot_size(catalog), heat)
-            if borrowed.offer.spine == "int8":
-                self._in_use[model.id] = model
-                catalog = int8.derive(catalog)
-                source, size = HostedSource(borrowed, catalog), slot_size(catalog)
-                model = replace(
-                    model, catalog=catalog, source=source, slot_size=size, original=model
-                )
-            model = self._in_use.setdefault(model.id, model)
-            assert isinstance(model.source, HostedSource)
-            model.source.borrowed = borrowed  # What the host lacks may have changed.
+                original, heat = source(borrowed.original(), catalog), Heat(catalog, folder)
+                model = self._shared(OpenModel(manifest, folder, original, heat))
+            if form := form_named(borrowed.offer.spine):
+                model = self._in_form(model, form, source(borrowed, form.derive(catalog)))
+            source(borrowed, model.catalog).borrowed = borrowed  # What the host lacks may differ.
             return model
 
     def _with_spine(self, model: OpenModel, spine: str) -> OpenModel:
-        if spine != "original" and is_built(model.folder):
-            return self.with_int8(model)
-        if spine == "int8":
-            refuse_int8(model.catalog)
+        if not (form := choose_form(spine, model.folder)):
+            return model
+        if not form.is_built(model.folder):
+            form.derive(model.catalog)  # If it can never have that form, this says why.
             name = short_name(model.manifest.name)
             raise ModelError(
-                f"{name} has no int8 spine yet: run `deltafin setup {shlex.quote(name)} "
-                "--spine int8`, or use --spine original."
+                f"{name} has no {spine} spine yet: run `deltafin setup {shlex.quote(name)} "
+                f"--spine {spine}`, or use --spine original."
             )
-        return model
+        return self._in_form(model, form, self.derived(model, form))
+
+    def _in_form(self, model: OpenModel, form: Form, source: Source) -> OpenModel:
+        return self._shared(replace(model, source=source, repo=None, form=form, original=model))
 
     def _for_host(self, model: OpenModel, share: HostShare) -> OpenModel:
         if share.is_whole:
             return model
-        variant = replace(model, host_share=share, whole=model)
-        return self._in_use.setdefault(variant.id, variant)
+        return self._shared(replace(model, host_share=share, whole=model))
+
+    def _shared(self, model: OpenModel) -> OpenModel:
+        return self._in_use.setdefault(model.id, model)
 
     def _lock(self, name: str) -> "threading.RLock":
         return self._locks.setdefault(name, threading.RLock())
 
     def _model(self, manifest: Manifest, catalog: Catalog) -> OpenModel:
         if model := self._in_use.get(manifest.id):
-            if isinstance(model.source, RepoSource) and model.source.problems:
-                model.source.scan_imports()
+            if model.repo and model.repo.problems:
+                model.repo.scan_imports()
             return model
-        folder, name = self._registry.folder(manifest), manifest.name
+        folder, repo = self._registry.folder(manifest), None
         heat = Heat(catalog, folder)
-        source: Source
         if revision := manifest.revision:
             replicas = Replicas(self.drives, manifest.id, catalog, Checksums(folder / CHECKSUMS))
-            connect = functools.partial(_connect, name, revision)
-            source = RepoSource(replicas, Install(folder), heat.values.ravel(), connect)
-        else:
-            source = FolderSource(manifest, catalog, folder)
-        model = OpenModel(manifest, folder, catalog, source, slot_size(catalog), heat)
-        self._in_use[manifest.id] = model
-        return model
+            connect = functools.partial(_connect, manifest.name, revision)
+            repo = RepoSource(replicas, Install(folder), heat.values.ravel(), connect)
+        source = repo or FolderSource(manifest, catalog, folder)
+        return self._shared(OpenModel(manifest, folder, source, heat, repo))
 
     def _stored_catalog(self, manifest: Manifest) -> Catalog | None:
         try:
@@ -261,8 +265,8 @@ def _describe(
 
 
 def _check_usable(model: OpenModel) -> None:
-    source, name = model.source, short_name(model.manifest.name)
-    if not isinstance(source, RepoSource):
+    source, name = model.repo, short_name(model.manifest.name)
+    if not source:
         return
     if wrong := source.install.record.wrong:
         raise StoreError(

@@ -11,7 +11,7 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
-from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.errors import InputError, StoreError, attempt
 from deltafin.tiers.home import Home
 from deltafin.tiers.system.files import open_private, private_folder, read_record, write_record
 
@@ -153,11 +153,8 @@ class Keys:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         self._home.prepare()
-        try:
-            with open(private_folder(self._home.keys) / "lock", "ab", opener=open_private) as lock:
+        with attempt(f"write to {self._home.keys}", "free some space."):
+            path = private_folder(self._home.keys) / "lock"
+            with open(path, "ab", opener=open_private) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {self._home.keys} ({error.strerror}): free some space."
-            ) from error

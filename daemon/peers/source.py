@@ -20,12 +20,13 @@ from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import CATALOG, Catalog
-from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.errors import ModelError, StoreError, attempt
 from deltafin.tiers.installed.registry import SMALL_FILES, VERSION, Manifest, parse_config
 from deltafin.tiers.names.addresses import answers_to, split_hosted
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import GIB
-from deltafin.tiers.sources.source import Loaded, Tier
+from deltafin.tiers.sources.forms import FORMS
+from deltafin.tiers.sources.source import Loaded, Source, Tier
 from deltafin.tiers.system.files import (
     NewerFormatError,
     atomic_file,
@@ -62,15 +63,6 @@ class Borrowed:
         look = msgspec.convert({"model": model, "spine": spine}, Look)
         return cls(connections, connections.use(partial(_look, look), FIRST_PATIENCE_S)[0])
 
-    @property
-    def notes(self) -> list[str]:
-        if not self.offer.absent:
-            return []
-        return [
-            f"{self.address} lacks {self.offer.absent:,} of the model's units, and an answer "
-            "fails when it needs one: run `deltafin setup --full` for this model there."
-        ]
-
     def original(self) -> "Borrowed":
         """The same edition with its original spine."""
         return Borrowed(self.connections, msgspec.structs.replace(self.offer, spine="original"))
@@ -79,7 +71,7 @@ class Borrowed:
         """Brings the copy of the model's files up to date. They are kept for the next time."""
         name, edition = f"{self.address}/{self.offer.name}", self.offer.edition
         folder = models / Manifest(VERSION, name, "", edition).id
-        try:
+        with attempt(f"write to {models}", "free some space or set DELTAFIN_HOME."):
             private_folder(models)
             record = _record_in(private_folder(folder))
             for file, checksum in self.offer.files.items():
@@ -93,11 +85,6 @@ class Borrowed:
             if record != manifest:
                 write_record(folder / RECORD, manifest)
                 _forget(models, lambda other: other.name == name and other != manifest)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {models} ({error.strerror}): free some space or set "
-                "DELTAFIN_HOME."
-            ) from error
         return manifest, folder, Catalog.load(folder / CATALOG)
 
     def parcel(self, connection: PeerConnection, request: FetchFile | FetchUnit) -> Parcel:
@@ -128,24 +115,27 @@ class Borrowed:
         return data
 
 
-class HostedSource:
+class HostedSource(Source):
     """It stores nothing: only this daemon's cache keeps a unit."""
-
-    readers = 1
-    replicas = None
 
     def __init__(self, borrowed: Borrowed, catalog: Catalog) -> None:
         self.borrowed = borrowed
-        self._catalog = catalog
+        self.catalog = catalog
+
+    @property
+    def problems(self) -> list[str]:
+        if not (absent := self.borrowed.offer.absent):
+            return []
+        return [
+            f"{self.borrowed.address} lacks {absent:,} of the model's units, and an answer "
+            "fails when it needs one: run `deltafin setup --full` for this model there."
+        ]
 
     def is_local(self, unit: int) -> bool:
         return False
 
-    def local(self) -> Mask:
-        return np.zeros(len(self._catalog), bool)
-
-    def would_keep(self, unit: int) -> bool:
-        return False
+    def to_download(self) -> Mask:
+        return np.zeros(len(self.catalog), bool)
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         borrowed = self.borrowed
@@ -153,14 +143,8 @@ class HostedSource:
         note = f"The connection to {borrowed.address} was lost, and is back." if was_lost else None
         return Loaded(starts, Tier.REMOTE, note)
 
-    def check(self, unit: int, slot: memoryview) -> list[str]:
-        return []
-
-    def forget(self) -> None:
-        pass
-
     def _read(self, unit: int, slot: memoryview, connection: PeerConnection) -> Starts:
-        extents = self._catalog.extents_of(unit)
+        extents = self.catalog.extents_of(unit)
         starts, lengths = payload.packed(extents)[0], [extent.length for extent in extents]
         parcel = self.borrowed.parcel(connection, FetchUnit(self.borrowed.offer.loan, unit))
         if parcel.lengths != lengths:
@@ -181,6 +165,7 @@ def _look(look: Look, connection: PeerConnection) -> Offer:
     if not (
         isinstance(offer, Offer)
         and {CATALOG, CONFIG} <= set(offer.files) <= set(FILES)
+        and offer.spine in ("original", *(form.name for form in FORMS))
         and look.spine in ("auto", offer.spine)
         and (not look.model or answers_to(offer.name, look.model))
         and offer.name.isprintable()

@@ -1,77 +1,39 @@
 """The messages between clients and the daemon, and how a client finds it."""
 
-from deltafin.daemon.protocol.address import Address, find_daemon, read_address
-from deltafin.daemon.protocol.base import Message, Refused, Unknown
-from deltafin.daemon.protocol.jobs import (
-    Done,
-    JobRequest,
-    Progress,
-    Remove,
-    Setup,
-    SetupPlan,
-    Verify,
-)
-from deltafin.daemon.protocol.leases import (
-    Ask,
-    Close,
-    Failure,
-    Grant,
-    Mapping,
-    Plan,
-    Reserve,
-    Update,
-    Urgency,
-    Want,
-)
-from deltafin.daemon.protocol.opening import Open, Opened, Opening
-from deltafin.daemon.protocol.status import Listen, Report, Status
-from deltafin.daemon.protocol.wire import (
-    LARGEST_REQUEST,
-    VERSION,
-    Reply,
-    Request,
-    decode_reply,
-    decode_request,
-    encode,
-    version_mismatch,
-)
-
-__all__ = [
-    "LARGEST_REQUEST",
-    "VERSION",
-    "Address",
-    "Ask",
-    "Close",
-    "Done",
-    "Failure",
-    "Grant",
-    "JobRequest",
-    "Listen",
-    "Mapping",
-    "Message",
-    "Open",
-    "Opened",
-    "Opening",
-    "Plan",
-    "Progress",
-    "Refused",
-    "Remove",
-    "Reply",
-    "Report",
-    "Request",
-    "Reserve",
-    "Setup",
-    "SetupPlan",
-    "Status",
-    "Unknown",
-    "Update",
-    "Urgency",
-    "Verify",
-    "Want",
-    "decode_reply",
-    "decode_request",
-    "encode",
-    "find_daemon",
-    "read_address",
-    "version_mismatch",
-]
+from deltafin.daemon.protocol.address import Address as Address
+from deltafin.daemon.protocol.address import find_daemon as find_daemon
+from deltafin.daemon.protocol.address import read_address as read_address
+from deltafin.daemon.protocol.base import Message as Message
+from deltafin.daemon.protocol.base import Refused as Refused
+from deltafin.daemon.protocol.base import Unknown as Unknown
+from deltafin.daemon.protocol.jobs import Done as Done
+from deltafin.daemon.protocol.jobs import JobRequest as JobRequest
+from deltafin.daemon.protocol.jobs import Progress as Progress
+from deltafin.daemon.protocol.jobs import Remove as Remove
+from deltafin.daemon.protocol.jobs import Setup as Setup
+from deltafin.daemon.protocol.jobs import SetupPlan as SetupPlan
+from deltafin.daemon.protocol.jobs import Verify as Verify
+from deltafin.daemon.protocol.leases import Ask as Ask
+from deltafin.daemon.protocol.leases import Close as Close
+from deltafin.daemon.protocol.leases import Failure as Failure
+from deltafin.daemon.protocol.leases import Grant as Grant
+from deltafin.daemon.protocol.leases import Mapping as Mapping
+from deltafin.daemon.protocol.leases import Plan as Plan
+from deltafin.daemon.protocol.leases import Reserve as Reserve
+from deltafin.daemon.protocol.leases import Update as Update
+from deltafin.daemon.protocol.leases import Urgency as Urgency
+from deltafin.daemon.protocol.leases import Want as Want
+from deltafin.daemon.protocol.opening import Open as Open
+from deltafin.daemon.protocol.opening import Opened as Opened
+from deltafin.daemon.protocol.opening import Opening as Opening
+from deltafin.daemon.protocol.status import Listen as Listen
+from deltafin.daemon.protocol.status import Report as Report
+from deltafin.daemon.protocol.status import Status as Status
+from deltafin.daemon.protocol.wire import LARGEST_REQUEST as LARGEST_REQUEST
+from deltafin.daemon.protocol.wire import VERSION as VERSION
+from deltafin.daemon.protocol.wire import Reply as Reply
+from deltafin.daemon.protocol.wire import Request as Request
+from deltafin.daemon.protocol.wire import decode_reply as decode_reply
+from deltafin.daemon.protocol.wire import decode_request as decode_request
+from deltafin.daemon.protocol.wire import encode as encode
+from deltafin.daemon.protocol.wire import version_mismatch as version_mismatch

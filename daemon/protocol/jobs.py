@@ -25,8 +25,8 @@ class Setup(Message, frozen=True):
     """The most that a streaming install stores."""
     memory: Count | None = None
     """The client's setting, for the projection."""
-    spine: Literal["int8", "original"] | None = None
-    """Builds the int8 spine, or deletes it. None leaves it as it is."""
+    spine: str | None = None
+    """The form to build, or `original` to delete every other. None leaves them as they are."""
     host_share: HostShare | None = None
     """What to install for a pool. None keeps the install's."""
     prune: bool = False
@@ -97,7 +97,7 @@ class SetupPlan(Message, frozen=True):
     seconds_per_token: float | None = None
     """A dry run's projection, from the reads alone."""
     bytes_to_build: int = 0
-    """Of the int8 spine."""
+    """Of the form that `spine` names."""
     host_share: HostShare = WHOLE
     bytes_outside_share: int = 0
     """Stored here, and of no use to this host."""

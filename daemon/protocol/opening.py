@@ -13,7 +13,7 @@ class Open(Message, frozen=True):
     path: str | None = None
     """Where the endpoint has the files, if not where the hub has them."""
     spine: str = "original"
-    """Or `int8`, or `auto` for that one if it is built."""
+    """Or a form's name, or `auto` for the first form that is built."""
     host_share: HostShare = WHOLE
     """The units that the client will use. Only they are planned for, guessed, or told absent."""
 
@@ -42,6 +42,6 @@ class Opened(Message, frozen=True):
     notes: list[str] = []
     """Warnings for the user."""
     spine: str = "original"
-    """With `int8`, the catalog is what `tiers.int8.derive` makes of the folder's."""
+    """With a form's name, the catalog is what that form derives from the folder's."""
     name: str | None = None
     """Of a model on another host, in full: that host has chosen, if the request named none."""

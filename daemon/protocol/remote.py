@@ -1,6 +1,6 @@
 """The messages between two hosts' daemons. `RemoteRequest` is all that another host can ask."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 
@@ -13,12 +13,13 @@ CHUNK = 256 * KIB
 """The most bytes in a frame. Each is encrypted while the one before travels."""
 
 Name = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
+Spine = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9]{1,15}\Z")]
 
 
 class Look(Message, frozen=True, forbid_unknown_fields=True):
     model: Name = ""
     """A repo, or the last part of a folder's path. Empty for the host's default."""
-    spine: Literal["auto", "int8", "original"] = "original"
+    spine: Spine = "original"
 
 
 class FetchFile(Message, frozen=True, forbid_unknown_fields=True):
@@ -35,7 +36,7 @@ class Offer(Message, frozen=True):
     name: Name
     edition: Name
     """Changes whenever the weights may have."""
-    spine: Literal["int8", "original"]
+    spine: Spine
     files: dict[str, int]
     """The catalog, config and tokenizer, each with its checksum."""
     absent: Count = 0

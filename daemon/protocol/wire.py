@@ -1,5 +1,6 @@
 """Messages as bytes."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgpack
@@ -20,36 +21,16 @@ LARGEST_REQUEST = 4_000_000
 Body = TypeVar("Body")
 Request = Open | LeaseRequest | Status | Listen | JobRequest
 Reply = Opening | Opened | LeaseReply | Report | JobReply | Refused | Unknown
+Decode = Callable[[bytes], tuple[str, Body]]
+"""Gives the epoch too. Between hosts, the sender's release stands in its place."""
 
-# Prepared once, since working out a union takes far longer than decoding a message.
 _ENVELOPE = Decoder(tuple[int, str, msgspec.Raw])
-_REQUESTS: "Decoder[Request]" = Decoder(Request)
-_REPLIES: "Decoder[Reply]" = Decoder(Reply)
-_REMOTE_REQUESTS: "Decoder[RemoteRequest]" = Decoder(RemoteRequest)
-_REMOTE_REPLIES: "Decoder[RemoteReply]" = Decoder(RemoteReply)
 
 
 def encode(epoch: str, message: Message) -> bytes:
     body = msgspec.to_builtins(message, builtin_types=(bytes,))
     # A sentence can quote a file's invalid text.
     return bytes(msgpack.packb([VERSION, epoch, body], unicode_errors="replace"))
-
-
-def decode_request(data: bytes) -> tuple[str, Request]:
-    return _decode(data, _REQUESTS)
-
-
-def decode_reply(data: bytes) -> tuple[str, Reply]:
-    return _decode(data, _REPLIES)
-
-
-def decode_remote_request(data: bytes) -> tuple[str, RemoteRequest]:
-    """Between hosts, the sender's release stands in place of the epoch."""
-    return _decode(data, _REMOTE_REQUESTS)
-
-
-def decode_remote_reply(data: bytes) -> tuple[str, RemoteReply]:
-    return _decode(data, _REMOTE_REPLIES)
 
 
 def version_mismatch(theirs: object) -> errors.DaemonError:
@@ -59,11 +40,21 @@ def version_mismatch(theirs: object) -> errors.DaemonError:
     )
 
 
-def _decode(data: bytes, decoder: "Decoder[Body]") -> tuple[str, Body]:
-    try:
-        version, epoch, body = _ENVELOPE.decode(data)
-        if version == VERSION:
-            return epoch, decoder.decode(body)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise errors.DaemonError(f"A message is malformed ({error}).") from error
-    raise version_mismatch(version)
+def _decoding(decoder: "Decoder[Body]") -> Decode[Body]:
+    def decode(data: bytes) -> tuple[str, Body]:
+        try:
+            version, epoch, body = _ENVELOPE.decode(data)
+            if version == VERSION:
+                return epoch, decoder.decode(body)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise errors.DaemonError(f"A message is malformed ({error}).") from error
+        raise version_mismatch(version)
+
+    return decode
+
+
+# Prepared once, since working out a union takes far longer than decoding a message.
+decode_request: Decode[Request] = _decoding(Decoder(Request))
+decode_reply: Decode[Reply] = _decoding(Decoder(Reply))
+decode_remote_request: Decode[RemoteRequest] = _decoding(Decoder(RemoteRequest))
+decode_remote_reply: Decode[RemoteReply] = _decoding(Decoder(RemoteReply))

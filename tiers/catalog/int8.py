@@ -5,18 +5,14 @@ Names and rounding are upstream Deltafin's, so its files and what is built here 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Rows, Tables, pack
-from deltafin.tiers.catalog.payload import Starts
-from deltafin.tiers.catalog.quantized import refuse_int8
+from deltafin.tiers.catalog.derived import Array, OriginalRows, Outputs, spliced
+from deltafin.tiers.catalog.quantized import PACKED
 from deltafin.tiers.catalog.safetensors import Stored
-from deltafin.tiers.catalog.units import Catalog, Kind, Table, Tensor, TensorRows
+from deltafin.tiers.catalog.units import Catalog, Kind, Tensor
 from deltafin.tiers.errors import ModelError
 
 CODES = ".i8"
@@ -26,19 +22,18 @@ LARGEST_CODE = 127
 STEP_VALUES = 1 << 17
 """Rounded at a time, so that the temporaries stay in a CPU's cache."""
 
-_FLOATS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
-
-Array = npt.NDArray[Any]
-
 
 def derive(original: Catalog) -> Catalog:
     """The same resident, lookup and expert units, around matrix units of int8 rows and scales."""
-    refuse_int8(original)
-    matrices = original.of_kind(Kind.MATRIX).tolist()
     by_layer: dict[int, dict[Tensor, None]] = defaultdict(dict)
-    for unit in matrices:
+    for unit in original.of_kind(Kind.MATRIX).tolist():
         for piece in original.pieces_of(unit):
             by_layer[original.layers[unit]][piece.tensor] = None
+    if any(tensor.dtype == PACKED for tensors in by_layer.values() for tensor in tensors):
+        raise ModelError(
+            "This checkpoint's spine is already quantized by MLX, so it cannot have an int8 "
+            "spine: use --spine original."
+        )
     size = max(int(original.sizes[original.of_kind(Kind.EXPERT)].max()), SMALLEST_UNIT)
     files, tables = list(original.files), Tables()
     for layer, tensors in by_layer.items():
@@ -48,7 +43,7 @@ def derive(original: Catalog) -> Catalog:
             files += [name + CODES, name + SCALES]
         # Scales come on top of `size`. Else a layer that just fills a unit would spill a sliver.
         tables.add_all(Kind.MATRIX, layer, map(_with_scales, pack(codes, size)))
-    return _spliced(original, range(matrices[0], matrices[-1] + 1), tables.catalog(files))
+    return spliced(original, tables.catalog(files))
 
 
 def _with_scales(unit: list[Rows]) -> list[Rows]:
@@ -60,29 +55,10 @@ def _with_scales(unit: list[Rows]) -> list[Rows]:
     return both
 
 
-def _spliced(outer: Catalog, gap: range, inner: Catalog) -> Catalog:
-    """`outer` with the units of `inner` in place of those in `gap`."""
-    first, end = outer.units[gap.start], outer.units[gap.stop]
-    middle, tail, pieces = (
-        inner.units[:-1].copy(),
-        outer.units[gap.stop :].copy(),
-        inner.pieces.copy(),
-    )
-    pieces["tensor"] += len(outer.tensors)
-    for field in ("piece", "extent"):
-        middle[field] += first[field]
-        tail[field] += first[field] + inner.units[-1][field] - end[field]
-
-    def around(table: Table, field: str, new: Table) -> Table:
-        return np.concatenate([table[: first[field]], new, table[end[field] :]])
-
-    return Catalog(
-        inner.files,
-        outer.tensors + inner.tensors,
-        np.concatenate([outer.units[: gap.start], middle, tail]),
-        around(outer.pieces, "piece", pieces),
-        around(outer.extents, "extent", inner.extents),
-    )
+def fill(outputs: Outputs, original_rows: OriginalRows) -> None:
+    for (piece, codes), (_, scales) in zip(outputs[::2], outputs[1::2], strict=True):
+        for place, rows in original_rows(piece):
+            quantize(piece.tensor.name, rows, codes[place], scales[place])
 
 
 def quantize(name: str, rows: Array, codes: Array, scales: Array) -> None:
@@ -109,73 +85,3 @@ def quantize(name: str, rows: Array, codes: Array, scales: Array) -> None:
             values /= scale[:, None]
         np.rint(values, out=values)
         codes[part] = values.clip(-LARGEST_CODE, LARGEST_CODE, out=values)
-
-
-class Origins:
-    """Where each unit of an int8 catalog comes from in the original one."""
-
-    def __init__(self, original: Catalog, derived: Catalog) -> None:
-        self.original = original
-        self.derived = derived
-        units = derived.of_kind(Kind.MATRIX)
-        self.matrices = range(int(units[0]), int(units[-1]) + 1)
-        """The int8 units."""
-        self._holders: dict[str, list[tuple[int, TensorRows]]] = defaultdict(list)
-        for unit in original.of_kind(Kind.MATRIX).tolist():
-            for piece in original.pieces_of(unit):
-                self._holders[piece.tensor.name].append((unit, piece))
-
-    def same_as(self, unit: int) -> int:
-        """The original's number for a unit that both catalogs have."""
-        return unit if unit < self.matrices.start else unit + len(self.original) - len(self.derived)
-
-    def overlapping(self, codes: TensorRows) -> list[tuple[int, TensorRows]]:
-        """The original units, and their pieces, that hold some of these rows."""
-        return [
-            (unit, piece)
-            for unit, piece in self._holders[codes.tensor.name]
-            if piece.row < codes.row + codes.rows and codes.row < piece.row + piece.rows
-        ]
-
-    def made_from(self, unit: int) -> set[int]:
-        pieces = self.derived.pieces_of(unit)[::2]
-        return {origin for codes in pieces for origin, _ in self.overlapping(codes)}
-
-
-class Quantizer:
-    """Makes int8 units on one thread. In order, they read each original unit once."""
-
-    def __init__(
-        self, origins: Origins, buffer: memoryview, read: Callable[[int, memoryview], Starts]
-    ) -> None:
-        """`buffer` has room for one original unit, which `read` puts there."""
-        self._origins = origins
-        self._buffer = buffer
-        self._read = read
-        self._held: tuple[int, Starts] | None = None
-
-    def fill(self, unit: int, slot: memoryview) -> Starts:
-        derived = self._origins.derived
-        starts, _ = payload.packed(derived.extents_of(unit))
-        pieces = derived.pieces_of(unit)
-        for codes, scales in zip(pieces[::2], pieces[1::2], strict=True):
-            outputs = _view(slot, starts, codes, "i1"), _view(slot, starts, scales, "<f2")
-            for origin, piece in self._origins.overlapping(codes):
-                rows = _view(self._buffer, self._hold(origin), piece, _FLOATS[piece.tensor.dtype])
-                skipped, done = max(0, codes.row - piece.row), max(0, piece.row - codes.row)
-                count = min(piece.rows - skipped, codes.rows - done)
-                targets = (output[done : done + count] for output in outputs)
-                quantize(piece.tensor.name, rows[skipped : skipped + count], *targets)
-        return starts
-
-    def _hold(self, origin: int) -> Starts:
-        if self._held is None or self._held[0] != origin:
-            self._held = None  # A read that fails leaves the buffer half written.
-            self._held = origin, self._read(origin, self._buffer)
-        return self._held[1]
-
-
-def _view(slot: memoryview, starts: Starts, piece: TensorRows, dtype: str) -> Array:
-    shape = (piece.rows, *piece.tensor.shape[1:])
-    offset = starts[piece.extent] + piece.offset
-    return np.frombuffer(slot, dtype, math.prod(shape), offset).reshape(shape)

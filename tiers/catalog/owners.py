@@ -31,7 +31,7 @@ def owned_by(share: HostShare, catalog: Catalog) -> Mask:
     return np.isin(owners(catalog, share.hosts), (EVERY_HOST, share.host))
 
 
-def installed_for(share: HostShare, catalog: Catalog, with_int8: bool) -> Mask:
-    """An int8 unit is rounded from other hosts' originals too, so that takes all of them."""
+def installed_for(share: HostShare, catalog: Catalog, has_form: bool) -> Mask:
+    """A matrix unit in another form is made from other hosts' originals too, so it takes all."""
     is_matrix = catalog.is_of(Kind.MATRIX)
-    return np.asarray(owned_by(share, catalog) | (is_matrix & with_int8))
+    return np.asarray(owned_by(share, catalog) | (is_matrix & has_form))

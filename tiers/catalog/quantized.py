@@ -49,15 +49,6 @@ def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         yield mode, size, each.get("bits") or 4
 
 
-def refuse_int8(catalog: Catalog) -> None:
-    units = catalog.of_kind(Kind.MATRIX).tolist()
-    if any(piece.tensor.dtype == PACKED for unit in units for piece in catalog.pieces_of(unit)):
-        raise ModelError(
-            "This checkpoint's spine is already quantized by MLX, so it cannot have an int8 "
-            "spine: use --spine original."
-        )
-
-
 def resident_bytes(catalog: Catalog) -> int:
     """A bound on the client's copy of the resident tensors, which has packed ones as float32."""
     units = catalog.of_kind(Kind.RESIDENT).tolist()

@@ -124,6 +124,10 @@ class Catalog:
         """Sums a value over each unit's extents."""
         return np.asarray(np.add.reduceat(per_extent, self.units["extent"][:-1]))
 
+    def in_files(self, files: npt.ArrayLike) -> npt.NDArray[np.bool_]:
+        """Given a truth for each file, whether each unit has bytes in such a file."""
+        return self.per_unit(np.asarray(files, np.int64)[self.extents["file"]]) > 0
+
     def of_kind(self, *kinds: Kind) -> Indices:
         return np.flatnonzero(self.is_of(*kinds))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deltafin.tiers.catalog.payload import EXTENT_ALIGNMENT, Starts
+from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.sizes import round_up
 from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile, superset
 
@@ -35,6 +36,11 @@ class AlignedRead(NamedTuple):
     starts: Starts
     moves: list[tuple[Path, list[_Move]]]
     """In order, since a superset may cover the place of a later range. Neighbours share a file."""
+
+
+def ranges_of(folder: Path, catalog: Catalog, unit: int) -> list[list[ByteRange]]:
+    """Of a unit, in a folder that has the catalog's files."""
+    return [[ByteRange(folder / catalog.files[f], *at)] for f, *at in catalog.extents_of(unit)]
 
 
 def read_ranges(

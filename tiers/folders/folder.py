@@ -10,7 +10,7 @@ from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.catalog.safetensors import LARGEST_SMALL_FILE
 from deltafin.tiers.catalog.units import Catalog, Extent
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.folders.aligned_reads import AlignedRead, ByteRange, align_read, follow
+from deltafin.tiers.folders.aligned_reads import AlignedRead, align_read, follow, ranges_of
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
@@ -78,7 +78,7 @@ class InPlace:
         catalog: Catalog,
         checksums: Checksums,
     ) -> None:
-        self._paths = [folder / file for file in catalog.files]
+        self._folder = folder
         self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
         self._checksums = checksums
@@ -98,17 +98,14 @@ class InPlace:
             if self._checksums.agrees(unit, payload.checksum(slot, starts, extents)):
                 return starts
         raise StoreError(
-            f"Unit {key(unit)} in {self._paths[extents[0].file]} differs from "
-            "when it was first read: check the drive, and download that file again."
+            f"Unit {key(unit)} in {self._folder / self._catalog.files[extents[0].file]} differs "
+            "from when it was first read: check the drive, and download that file again."
         )
 
     def _aligned(self, unit: int, slot_size: int) -> tuple[list[Extent], AlignedRead]:
         if (known := self._reads.get((unit, slot_size))) is None:
             extents = self._catalog.extents_of(unit)
-            ranges = [
-                [ByteRange(self._paths[file], offset, length)] for file, offset, length in extents
-            ]
-            known = extents, align_read(ranges, slot_size)
+            known = extents, align_read(ranges_of(self._folder, self._catalog, unit), slot_size)
             # Nothing is evicted: a pass is a cycle, which would push out what it needs next.
             if len(self._reads) < MOST_REMEMBERED:
                 self._reads[unit, slot_size] = known

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from deltafin.tiers.errors import StoreError
+from deltafin.tiers.errors import attempt
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.tiers.system.files import read_record, write_record
 
@@ -47,6 +47,7 @@ class InstallRecord(msgspec.Struct, frozen=True):
 
 class Install:
     def __init__(self, model_folder: Path) -> None:
+        self.folder = model_folder
         self._path = model_folder / INSTALL
         self._lock = threading.RLock()
         self.record = InstallRecord()
@@ -75,12 +76,8 @@ class Install:
                 return
             # Also if it cannot be saved: a wrong shard must be refused on a full disk too.
             self.record = record
-            try:
+            with attempt(f"write {self._path}", "free some space."):
                 write_record(self._path, record)
-            except OSError as error:
-                raise StoreError(
-                    f"Cannot write {self._path} ({error.strerror}): free some space."
-                ) from error
 
 
 def _without(shards: tuple[str, ...], others: Collection[str]) -> tuple[str, ...]:

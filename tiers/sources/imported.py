@@ -7,7 +7,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.folders.aligned_reads import ByteRange, read_ranges
+from deltafin.tiers.folders.aligned_reads import ranges_of, read_ranges
 from deltafin.tiers.folders.folder import Folder, stamp_of
-from deltafin.tiers.folders.upstream import Upstream
+from deltafin.tiers.folders.upstream import Upstream, listing
 from deltafin.tiers.installed.install import ImportRecord
 from deltafin.tiers.system.hung_calls import HungCallGuard
 
@@ -47,20 +47,34 @@ class Shards:
     def units(self) -> Iterator[int]:
         catalog = self._catalog
         self.changed = {n for n, stamp in self._stamps.items() if self._folder.stamp(n) != stamp}
-        absent = np.array([n in self.changed or n not in self._stamps for n in catalog.files])
-        lacking = catalog.per_unit(absent[catalog.extents["file"]].astype(np.int64))
-        yield from np.flatnonzero(lacking == 0).tolist()
+        absent = [name in self.changed or name not in self._stamps for name in catalog.files]
+        yield from np.flatnonzero(~catalog.in_files(absent)).tolist()
 
     def read(self, unit: int, slot: memoryview) -> Starts:
-        files, extents = self._catalog.files, self._catalog.extents_of(unit)
-        ranges = [[ByteRange(self._folder.path / files[file], *place)] for file, *place in extents]
-        return read_ranges(ranges, slot, self._check)
+        return read_ranges(ranges_of(self._folder.path, self._catalog, unit), slot, self._check)
 
     def _check(self, path: Path, status: os.stat_result) -> None:
         name = path.relative_to(self._folder.path).as_posix()
         if stamp_of(status) != self._stamps.get(name):
             self.changed.add(name)
             raise OSError(errno.ESTALE, "it has changed since the import")
+
+
+class DerivedFiles(NamedTuple):
+    """The files that a derived catalog names. One counts if it ends where its last extent does."""
+
+    folder: Path
+    catalog: Catalog
+
+    def units(self) -> Iterator[int]:
+        files, extents, sizes = self.catalog.files, self.catalog.extents, dict(listing(self.folder))
+        ends = np.zeros(len(files), np.int64)
+        np.maximum.at(ends, extents["file"], extents["offset"] + extents["length"])
+        absent = ends != [sizes.get(name, -1) for name in files]
+        yield from np.flatnonzero(~self.catalog.in_files(absent)).tolist()
+
+    def read(self, unit: int, slot: memoryview) -> Starts:
+        return read_ranges(ranges_of(self.folder, self.catalog, unit), slot)
 
 
 class ImportedFolder:

@@ -21,7 +21,7 @@ from deltafin.tiers.errors import StoreError
 from deltafin.tiers.installed.install import Install, InstallRecord
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sources.imported import ImportedFolder
-from deltafin.tiers.sources.source import Loaded, Tier
+from deltafin.tiers.sources.source import Loaded, Source, Tier
 
 if TYPE_CHECKING:
     from deltafin.tiers.remote.hub import HubRepo
@@ -31,8 +31,10 @@ DEMAND_LINGERS_S = 1.0
 SAVE_RATE_EVERY_S = 30.0
 
 
-class RepoSource:
+class RepoSource(Source):
     """Whatever is fetched and admitted is on a drive before anyone is told of it."""
+
+    replicas: Replicas
 
     def __init__(
         self,
@@ -68,12 +70,7 @@ class RepoSource:
         ]
 
     @property
-    def readers(self) -> int:
-        return self.replicas.readers
-
-    @property
     def problems(self) -> list[str]:
-        """About the drives and imports that cannot be read now."""
         problems = [each.problem for each in self.imports]
         return list(filter(None, [*(d.problem for d in self.replicas.drives.away), *problems]))
 
@@ -171,18 +168,14 @@ class RepoSource:
         return Loaded(starts, Tier.REMOTE, " ".join(notes) or None)
 
     def check(self, unit: int, slot: memoryview) -> list[str]:
-        notes: list[str] = []
-        holders = self.replicas.holders(unit)
-        for drive in holders:
-            self.replicas.is_good(drive, unit, slot, notes, set_aside=False)
+        holders, notes = self.replicas.holders(unit), super().check(unit, slot)
         for each in [] if holders else self.imports:
             if each.read(unit, slot, notes, set_aside=False):
                 break
         return notes
 
     def forget(self) -> None:
-        self.replicas.forget()
-        self.replicas.checksums.forget()
+        super().forget()
         self.install.record, self.imports = InstallRecord(), []
         self._heat[:] = 0
 

@@ -1,8 +1,9 @@
 """What fills a slot with a model's unit, and the plainest such source: a folder."""
 
 import enum
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,51 +31,67 @@ class Loaded(NamedTuple):
     """What went wrong on the way, though the bytes are right."""
 
 
-class Source(Protocol):
-    """Fills slots, on any thread. Only `load` and `check` touch a drive, and raise SlotHeld."""
+class Source(ABC):
+    """Fills slots, on any thread. Only `load` and `check` touch a drive, and raise SlotHeld.
+
+    The defaults are those of a source that stores nothing.
+    """
+
+    catalog: Catalog
+    replicas: Replicas | None = None
+    """What it stores on the drives."""
 
     @property
     def readers(self) -> int:
         """How many local reads are worth running at once."""
+        return self.replicas.readers if self.replicas else READERS
 
     @property
-    def replicas(self) -> Replicas | None:
-        """What it stores on the drives."""
+    def problems(self) -> list[str]:
+        """Why some units cannot be read now, as sentences for the user."""
+        return []
 
+    @abstractmethod
     def is_local(self, unit: int) -> bool: ...
 
-    def local(self) -> Mask: ...
+    def local(self) -> Mask:
+        return np.fromiter(map(self.is_local, range(len(self.catalog))), bool)
+
+    def to_download(self) -> Mask:
+        """The units that would have to come from the hub."""
+        return ~self.local()
 
     def would_keep(self, unit: int) -> bool:
         """Whether a drive would take the unit if it were fetched."""
+        return False
 
+    @abstractmethod
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         """Raises StoreError if no copy is good. A download yields to all but a guess."""
 
     def check(self, unit: int, slot: memoryview) -> list[str]:
         """Reads each local copy and says what is bad, without changing or fetching anything."""
+        notes: list[str] = []
+        if replicas := self.replicas:
+            for drive in replicas.holders(unit):
+                replicas.is_good(drive, unit, slot, notes, set_aside=False)
+        return notes
 
     def forget(self) -> None:
         """What was stored of the model has been deleted."""
+        if self.replicas:
+            self.replicas.forget()
+            self.replicas.checksums.forget()
 
 
-class FolderSource:
-    readers = READERS
-    replicas = None
-
+class FolderSource(Source):
     def __init__(self, manifest: Manifest, catalog: Catalog, model_folder: Path) -> None:
+        self.catalog = catalog
         self._checksums = Checksums(model_folder / CHECKSUMS)
         self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, self._checksums)
-        self._count = len(catalog)
 
     def is_local(self, unit: int) -> bool:
         return True
-
-    def local(self) -> Mask:
-        return np.ones(self._count, bool)
-
-    def would_keep(self, unit: int) -> bool:
-        return False
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         return Loaded(self._reader.read(unit, slot), Tier.DRIVE)

@@ -90,7 +90,9 @@ def test_the_commands_build_announce_choose_and_delete_it(home, tiny_granite):
     assert "lossy" in run("deltafin", "setup", tiny_granite, "--spine", "int8").stderr
     assert plan["bytes_to_build"] == sum(map(len, rounded_spine(tiny_granite).values()))
     (holding,) = census(home)
-    assert (holding.int8, *holding.bytes_on_drives.values()) == ("built", plan["bytes_to_build"])
+    assert list(holding.bytes_on_drives.values()) == [plan["bytes_to_build"]]
+    assert run_json("deltafin", "status")["models"][0]["int8"] == "built"
+    assert "an int8 copy is built (lossy)" in run("deltafin", "status").stdout
     said = run(*complete).stderr
     assert "lossy" in said and "--spine original" in said
     assert run("deltafin", "setup", tiny_granite, "--spine", "original").returncode == 0

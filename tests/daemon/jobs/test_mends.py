@@ -4,8 +4,9 @@ import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
-from deltafin.daemon.jobs import int8 as int8_job
+from deltafin.daemon.jobs import forms as forms_job
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.protocol import Setup, Verify
@@ -37,16 +38,16 @@ def mend(store, way):
     if way == "verify":
         repair(store)
         return
-    model = store.opener.with_int8(store.open())
+    model = store.opener.open(replace(store.request, spine="int8"), lambda *_: None, "use")
     slot = memoryview(mmap.mmap(-1, model.slot_size))
-    for unit in model.source.origins.matrices:
+    for unit in model.source.converted:
         model.source.load(unit, slot, store.request.hub)
 
 
 @pytest.mark.parametrize("way", ["verify", "use"])
 def test_an_int8_unit_counts_as_mended_only_if_it_gets_other_bytes(either, monkeypatch, way):
     quantize = int8.quantize
-    monkeypatch.setattr(int8_job, "MOST_WORKERS", 1)  # Another might tell in between.
+    monkeypatch.setattr(forms_job, "MOST_WORKERS", 1)  # Another might tell in between.
 
     def miscount(name, rows, codes, scales):
         quantize(name, rows, codes, scales)

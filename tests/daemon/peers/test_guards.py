@@ -27,7 +27,7 @@ from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.protocol.wire import decode_remote_reply
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import Catalog
-from support.hosts import Host
+from support.hosts import Host, opened
 from support.running import Notes, flip_bit, slots, wait_until
 from support.store import unit_files
 
@@ -136,7 +136,8 @@ def test_neither_an_absent_unit_nor_a_damaged_one_is_downloaded(home, hub, tiny_
         host.start()
         keys, asked = host.admit(home), len(hub.requests)
         borrowed = Borrowed.ask_for(f"{host.address}/test/k3", "auto", keys)
-        assert "an answer fails when it needs one" in borrowed.notes[0]
+        (note,) = opened(home, f"{host.address}/test/k3").opened().notes
+        assert "an answer fails when it needs one" in note
         connection, loan = PeerConnection(host.address, keys), borrowed.offer.loan
         with pytest.raises(DeltafinError, match="other hosts cause no downloads"):
             connection.ask(FetchUnit(loan, 0))

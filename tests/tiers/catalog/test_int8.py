@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 from deltafin.tiers.catalog import int8, payload
 from deltafin.tiers.catalog.cutting import cut
+from deltafin.tiers.catalog.derived import Converter, Origins
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.catalog.units import Kind
@@ -33,8 +34,8 @@ def quantized(rows):
 def test_only_the_matrix_units_differ_and_they_halve(folder):
     original = catalog_of(folder)
     derived = int8.derive(original)
-    origins = int8.Origins(original, derived)
-    shared = [unit for unit in range(len(derived)) if unit not in origins.matrices]
+    origins = Origins(original, derived)
+    shared = [unit for unit in range(len(derived)) if unit not in origins.converted]
     assert [origins.same_as(unit) for unit in shared] == original.of_kind(
         Kind.RESIDENT, Kind.LOOKUP, Kind.EXPERT
     ).tolist()
@@ -66,7 +67,7 @@ def test_at_k3s_width_the_units_fill_slots_hardly_larger_than_the_originals():
 def test_the_units_are_upstreams_files_and_read_each_original_unit_once(folder):
     original, reads = catalog_of(folder), Counter()
     derived = int8.derive(original)
-    origins = int8.Origins(original, derived)
+    origins = Origins(original, derived)
 
     def read(unit, buffer):
         reads[unit] += 1
@@ -78,16 +79,16 @@ def test_the_units_are_upstreams_files_and_read_each_original_unit_once(folder):
                 shard.readinto(buffer[start : start + length])
         return starts
 
-    buffer, slot = (memoryview(mmap.mmap(-1, payload.slot_size(c))) for c in (original, derived))
-    quantizer, files = int8.Quantizer(origins, buffer, read), defaultdict(bytes)
-    for unit in origins.matrices:
-        starts = quantizer.fill(unit, slot)
+    slot = memoryview(mmap.mmap(-1, payload.slot_size(derived)))
+    converter, files = Converter(origins, int8.fill, read), defaultdict(bytes)
+    for unit in origins.converted:
+        starts = converter.make(unit, slot)
         for start, (file, offset, length) in zip(starts, derived.extents_of(unit), strict=True):
             assert offset == len(files[derived.files[file]])
             files[derived.files[file]] += slot[start : start + length]
     assert files == rounded_spine(folder)
     assert reads == dict.fromkeys(original.of_kind(Kind.MATRIX).tolist(), 1)
-    assert set().union(*map(origins.made_from, origins.matrices)) == set(reads)
+    assert set().union(*map(origins.made_from, origins.converted)) == set(reads)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

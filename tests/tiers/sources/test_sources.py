@@ -154,7 +154,7 @@ def test_a_failed_write_leaves_no_file_and_the_unit_is_still_served(bench, monke
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("deltafin.tiers.files.sync", full)
+    monkeypatch.setattr("deltafin.tiers.system.files.sync", full)
     assert "No space left" in bench.load(bench.source()).warning
     assert [path.name for path in bench.root.rglob("*.*")] == ["drive.json"]
 
