@@ -8,16 +8,16 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from deltafin.client.diagnostics import speeds
 from deltafin.client.diagnostics.bottleneck import Bottleneck, MeasuredDecoding, find_limit
+from deltafin.client.diagnostics.memory_speed import device_speed, memory_speed
 from deltafin.client.machine import describe_machine
 from deltafin.client.model import Model, load_with
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.census import Holding, survey
-from deltafin.tiers.drives import volumes
 from deltafin.tiers.drives.drive_set import DriveSet
+from deltafin.tiers.drives.speed import Sample, measure, read_speed, sample_of
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
@@ -69,13 +69,13 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
     for warning in settings.warnings:
         observer.warn(warning)
     observer.inform("Measuring the memory and the drives.")
-    bench = Bench(describe_machine(), speeds.memory_speed(MEMORY_S))
+    bench = Bench(describe_machine(), memory_speed(MEMORY_S))
     is_here = not is_hosted(origin.name)
     samples = _samples(home, origin, holding, observer) if is_here else []
     _measure_drives(bench, samples)
     if is_here and not samples:
         with contextlib.suppress(OSError):  # A full or read-only drive takes no sample.
-            speed = volumes.measure(volumes.existing(home.root))
+            speed = measure(home.root)
             bench.drive_speeds, bench.drives_together = {str(home.root): speed}, speed
     if is_absent:
         bench.note = f"No model is installed, so nothing was decoded: {remedy}."
@@ -96,7 +96,7 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
     if bench.decoding.bytes_per_token["drive"]:
         _measure_drives(bench, samples)
     if model.info.is_on_gpu:
-        bench.memory_speed = max(bench.memory_speed, speeds.device_speed(MEMORY_S))
+        bench.memory_speed = max(bench.memory_speed, device_speed(MEMORY_S))
     bench.limit = find_limit(bench.decoding, name, bench.drives_together, bench.memory_speed)
     if bench.limit.share > 1:
         observer.warn(
@@ -108,7 +108,7 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
 
 def _samples(
     home: Home, origin: Origin, holding: Holding | None, observer: Observer
-) -> list[speeds.Sample]:
+) -> list[Sample]:
     """One for each drive or folder that holds weights of the model."""
     places = {origin.name: [Path(origin.name)]} if origin.is_folder else {}
     if holding:
@@ -122,17 +122,17 @@ def _samples(
         if not holding.is_place_away:
             imports = Install(home.models / holding.id).record.imports
             places |= {each.path: [Path(each.path)] for each in imports}
-    samples = (speeds.sample_of(name, folders) for name, folders in places.items())
+    samples = (sample_of(name, folders) for name, folders in places.items())
     return [sample for sample in samples if sample.blocks]
 
 
-def _measure_drives(bench: Bench, samples: list[speeds.Sample]) -> None:
+def _measure_drives(bench: Bench, samples: list[Sample]) -> None:
     """Keeps the best of this and earlier figures, since a limit is what they can do at best."""
     known = bench.drive_speeds
     for sample in samples:
-        known[sample.name] = max(known.get(sample.name, 0), speeds.read_speed([sample], DRIVE_S))
+        known[sample.name] = max(known.get(sample.name, 0), read_speed([sample], DRIVE_S))
     # Drives may share a bus, and folders a drive, so their speeds do not add up.
-    together = speeds.read_speed(samples, DRIVE_S) if len(samples) > 1 else 0
+    together = read_speed(samples, DRIVE_S) if len(samples) > 1 else 0
     bench.drives_together = max(together, bench.drives_together or 0, *known.values()) or None
 
 

@@ -13,7 +13,7 @@ from deltafin.client.control.service_files import PROXIES
 from deltafin.client.control.store_status import StatusReader
 from deltafin.client.diagnostics.finding import NETWORK, Finding, from_sentence
 from deltafin.daemon.settings import Settings, daemon_environment
-from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives import speed, volumes
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.installed.registry import Registry
@@ -51,7 +51,7 @@ def _try_direct(name: str, folder: Path) -> Finding:
     if not reader.is_direct:
         detail = f"{name} refuses direct reads, so the system caches every weight a second time."
         return Finding("warning", detail, "Use a local drive with ext4, XFS, APFS or exFAT.")
-    return Finding("ok", f"{name} reads directly, at {format_size(volumes.measure(folder))}/s.")
+    return Finding("ok", f"{name} reads directly, at {format_size(speed.measure(folder))}/s.")
 
 
 def check_drives(settings: Settings, scratch: Path) -> Iterator[Finding]:

@@ -15,9 +15,9 @@ import numpy as np
 from benchmarks import k3_shaped
 from benchmarks.measuring import fresh_home, seconds_of, spread
 from deltafin.client import load
-from deltafin.client.diagnostics import speeds
 from deltafin.client.profile import Profile
 from deltafin.daemon.settings import require_true_float32
+from deltafin.tiers.drives import speed
 from support.internals import engine_of, forward
 from support.running import Notes
 
@@ -39,7 +39,7 @@ def _median_seconds(action, runs=5):
 
 def drive_rate(folder, seconds=3):
     """Random direct reads of 16 MiB, four at a time, as in the fio job of the other benchmarks."""
-    return speeds.read_speed([speeds.sample_of(str(folder), [folder])], seconds)
+    return speed.read_speed([speed.sample_of(str(folder), [folder])], seconds)
 
 
 def link_rate(size=1 << 30):

@@ -17,7 +17,7 @@ from benchmarks.measuring import fresh_home, seconds_of, spread
 from deltafin.client.control.launch import start_daemon
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
-from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives import speed
 from deltafin.tiers.drives.unit_files import UnitFiles
 from deltafin.tiers.names.origin import ALIASES, REVISIONS, Hub
 from deltafin.tiers.remote.hub import HubRepo
@@ -96,7 +96,7 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
         for path in paths:
             path.mkdir(exist_ok=True)
         store, real_read = Store(home, hub, granite, REPO), UnitFiles.read
-        with mock.patch.object(volumes, "measure", lambda folder: simulated[folder].speed):
+        with mock.patch.object(speed, "measure", lambda folder: simulated[folder.parent].speed):
             store.run(Setup, "full", drives=[str(path) for path in paths[1:]])
 
         def read(unit_files, root, unit, slot, offset, length):

@@ -13,7 +13,7 @@ from typing import Protocol
 
 import msgspec
 
-from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives import speed, volumes
 from deltafin.tiers.drives.drive import FOLDER, MARKER, Drive, DriveRecord, mark, read_marker
 from deltafin.tiers.drives.health import Health
 from deltafin.tiers.errors import InputError, StoreError
@@ -106,9 +106,7 @@ class DriveSet:
             with contextlib.suppress(FileNotFoundError):
                 if read_marker(root) == read_marker(self.own.root):
                     raise InputError(f"{root} is the home's own drive, or a copy: name another.")
-            drive = Drive(
-                DriveRecord("new", str(root), volumes.measure(volumes.existing(root))), root
-            )
+            drive = Drive(DriveRecord("new", str(root), speed.measure(root)), root)
             drive.space, drive.fault = volumes.read_space(path), None
             return drive
 
@@ -139,7 +137,7 @@ class DriveSet:
 
     def measure_own(self) -> float | None:
         with contextlib.suppress(OSError):  # A full boot disk is why drives are added.
-            return volumes.measure(volumes.existing(self.own.root))
+            return speed.measure(self.own.root)
         return None
 
     def drop(self, drive: Drive) -> None:

@@ -1,15 +1,11 @@
-"""Mounted volumes: their room, their speed, and where a folder may have moved to."""
+"""Mounted volumes: their room, and where a folder may have moved to."""
 
 import contextlib
-import mmap
 import os
 import re
-import secrets
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,17 +13,11 @@ from pathlib import Path
 from deltafin.tiers.catalog.payload import TRAILER_ROOM
 from deltafin.tiers.catalog.units import Indices
 from deltafin.tiers.errors import SlotHeld
-from deltafin.tiers.sizes import MIB
-from deltafin.tiers.system.direct_io import DirectFile
-from deltafin.tiers.system.files import PARTIAL, bypass_cache, open_private, sync
 from deltafin.tiers.system.hung_calls import HungCallGuard
 
 LARGEST_FLOOR = 10_000_000_000
 READERS = 4
 """Reads at once that keep one drive busy."""
-SAMPLE_BLOCK = 4 * MIB
-SAMPLE_BLOCKS = 16
-ROUNDS = 3
 GLANCE_S = 1.0
 
 _guards: dict[Path, HungCallGuard] = {}
@@ -62,33 +52,6 @@ def read_space(folder: Path) -> Space:
     floor = min(LARGEST_FLOOR, status.f_blocks * block // 50)
     is_read_only = bool(status.f_flag & os.ST_RDONLY)
     return Space(status.f_bavail * block, floor, block, folder.stat().st_dev, is_read_only)
-
-
-def measure(folder: Path) -> float:
-    """Bytes a second of parallel direct reads, from a sample that has no name while it is large."""
-    blocks = max(1, min(SAMPLE_BLOCKS, read_space(folder).free // (4 * SAMPLE_BLOCK)))
-    path = folder / f"{secrets.token_hex(4)}{PARTIAL}"
-    with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(open(path, "xb", opener=open_private))
-        try:
-            reader = stack.enter_context(DirectFile(path))
-        finally:
-            path.unlink()
-        bypass_cache(writer.fileno())
-        writer.writelines([os.urandom(SAMPLE_BLOCK)] * blocks)  # Some drives compress.
-        writer.flush()
-        sync(writer.fileno())
-
-        def read_part(reader_number: int) -> None:
-            # A part each, or a cache would serve three of four.
-            for block in [*range(reader_number, blocks, READERS)] * ROUNDS:
-                reader.read_into(buffers[reader_number], block * SAMPLE_BLOCK, SAMPLE_BLOCK)
-
-        buffers = [memoryview(mmap.mmap(-1, SAMPLE_BLOCK)) for _ in range(READERS)]
-        started = time.perf_counter()
-        with ThreadPoolExecutor(READERS) as threads:
-            list(threads.map(read_part, range(READERS)))
-        return ROUNDS * blocks * SAMPLE_BLOCK / (time.perf_counter() - started)
 
 
 def glance(volume: Path) -> HungCallGuard:

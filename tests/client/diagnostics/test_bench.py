@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
 from deltafin.client import DeltafinError, Observer
-from deltafin.client.diagnostics import bench, speeds
+from deltafin.client.diagnostics import bench, memory_speed
 from deltafin.client.diagnostics.bottleneck import MeasuredDecoding, find_limit
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.settings import load_settings
@@ -24,7 +24,7 @@ GB = 10**9
 def brief(monkeypatch):
     for name in ("DRIVE_S", "MEMORY_S", "WARM_S", "DECODE_S"):
         monkeypatch.setattr(bench, name, 0.02)
-    monkeypatch.setattr(speeds, "MEMORY_SAMPLE", 2**22)
+    monkeypatch.setattr(memory_speed, "MEMORY_SAMPLE", 2**22)
 
 
 def measured(tokens=None, **flags):
@@ -58,22 +58,6 @@ def test_the_tighter_of_drives_and_memory_is_the_limit(rate, sizes, waiting, dri
         MeasuredDecoding(2, rate, sizes, waiting), "m", drives and drives * GB, 25 * GB
     )
     assert (limit.tokens_per_s, limit.set_by, limit.share, limit.cause) == pytest.approx(expected)
-
-
-def test_a_sample_covers_each_byte_of_the_weights_once(tmp_path):
-    (tmp_path / "L1").mkdir()
-    for name, size in (("L1/a.unit", 5), ("b.safetensors", 2 * speeds.BLOCK + 7), ("c.json", 9)):
-        with (tmp_path / name).open("wb") as file:
-            file.truncate(size)
-    sample, block = speeds.sample_of("drive", [tmp_path]), speeds.BLOCK
-    assert sorted((path.name, at, size) for path, at, size in sample.blocks) == [
-        ("a.unit", 0, 5),
-        ("b.safetensors", 0, block),
-        ("b.safetensors", block, block),
-        ("b.safetensors", 2 * block, 7),
-    ]
-    (tmp_path / "b.safetensors").unlink()
-    assert speeds.read_speed([sample], 0.05) > 0
 
 
 def test_without_a_model_it_measures_the_machine_and_leaves_nothing(home):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives import speed
 from deltafin.tiers.remote import retries
 from support.store import REPO, Store
 
@@ -13,7 +13,7 @@ from support.store import REPO, Store
 def store(home, hub, tiny_k3, monkeypatch):
     monkeypatch.setattr(retries, "PAUSES", (0.0,))
     # Equal speeds, since the folders of a test share one noisy disk.
-    monkeypatch.setattr(volumes, "measure", lambda folder: 1e9)
+    monkeypatch.setattr(speed, "measure", lambda folder: 1e9)
     store = Store(home, hub, tiny_k3)
     store.revision = hub.publish(REPO, tiny_k3)
     return store

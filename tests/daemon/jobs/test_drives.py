@@ -14,7 +14,7 @@ from deltafin.daemon.jobs import hashes
 from deltafin.daemon.protocol import Remove, Setup, Verify, find_daemon
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import survey
-from deltafin.tiers.drives import throughput, volumes
+from deltafin.tiers.drives import speed, throughput, volumes
 from support import impatient_daemon
 from support.running import flip_bit, run, run_json, started, wait_until
 from support.stock import stock_greedy
@@ -68,7 +68,7 @@ def test_setup_puts_the_spine_on_the_faster_drive_when_there_is_room_for_one_cop
         return volumes.Space(room - used, 0, 4096, device=len(str(root)))
 
     monkeypatch.setattr(volumes, "read_space", space)
-    monkeypatch.setattr(volumes, "measure", lambda folder: 3e9 if folder == volume else 1e9)
+    monkeypatch.setattr(speed, "measure", lambda folder: 3e9 if folder.parent == volume else 1e9)
     monkeypatch.setattr(volumes, "mounted", lambda: [volume])
     store.run(Setup, dry_run=True)
     assert (store.plan.mode, store.plan.volumes) == ("stream", {str(volume): room})
