@@ -34,6 +34,7 @@ class MixtureModel:
                     f"{short_name(origin.name)}, its experts when they are needed."
                 )
             self._engine = engine = Engine(store, observer)
+            stack.callback(engine.close)
             engine.memory_plan.chunk_rows(CHUNK, CHUNK, CHUNK)
             stack.pop_all()
         self.size = store.catalog.total_bytes
@@ -54,7 +55,7 @@ class MixtureModel:
         return checked_logits(step), step.state_after(len(ids))
 
     def close(self) -> None:
-        self._engine.store.close()
+        self._engine.close()
 
 
 def _absent(store: StoreClient) -> int:

@@ -127,8 +127,10 @@ class Engine:
         self.memory_plan.shed()
 
     def close(self) -> None:
-        self.store.close()
-        self.weights.access.close()
+        try:
+            self.store.close()
+        finally:
+            self.weights.access.close()
 
     def _fetch_spine(self) -> None:
         """Every token needs all of it, so it comes first and with progress shown."""

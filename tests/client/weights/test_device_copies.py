@@ -20,13 +20,15 @@ from deltafin.client.kernels.gpu_queue import GpuQueue
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.upload import Upload
 from deltafin.client.profile import Profile
+from deltafin.client.store.client import StoreClient
 from deltafin.client.store.leases import Lease
-from deltafin.client.weights.access import MOST_COPIES
+from deltafin.client.weights.access import MOST_COPIES, DeviceCopyAccess
 from deltafin.client.weights.device_cache import DeviceCache
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import GIB
 from support.checkpoints import make_granite
+from support.draft_models import eager
 from support.gpus import lazy_product, lazy_upload, read_late
 from support.internals import engine_of, forward
 from support.running import Notes, catalog_of, slots, trace
@@ -60,6 +62,20 @@ def card(home, monkeypatch):
     return loaded
 
 
+@pytest.fixture
+def copies(monkeypatch):
+    """A weak reference to each array that any engine has put on the GPU."""
+    found, copy = [], DeviceCopyAccess._copy
+
+    def recording(access, lease):
+        made = copy(access, lease)
+        found.extend(map(weakref.ref, made.slot.wrapped.values()))
+        return made
+
+    monkeypatch.setattr(DeviceCopyAccess, "_copy", recording)
+    return found
+
+
 def held(model):
     """The bytes of the arrays that are kept on the GPU."""
     copies = engine_of(model).weights.access.keep.copies.values()
@@ -79,6 +95,26 @@ def test_what_is_kept_stays_within_the_setting_and_changes_no_bit(card, request,
         np.testing.assert_array_equal(traces[-1].logits, traces[0].logits)
     assert traces[0].ids == ids
     np.testing.assert_allclose(traces[0].logits, logits, atol=1e-3)
+
+
+def test_closing_a_model_frees_the_copies_of_its_draft_model(card, tiny_k3, tiny_granite, copies):
+    with card(tiny_k3, draft=tiny_granite) as model:
+        assert eager(model).complete(PROMPT, max_new=6).finish().stats.drafted
+        assert sum(each().nbytes for each in copies if each() is not None) > held(model)
+    assert not any(each() is not None for each in copies)
+
+
+def test_copies_are_freed_even_if_closing_the_store_fails(card, tiny_k3, copies, monkeypatch):
+    close = StoreClient.close
+
+    def failing(store):
+        close(store)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(StoreClient, "close", failing)
+    with pytest.raises(KeyboardInterrupt), card(tiny_k3) as model:
+        model.complete(PROMPT, max_new=2).finish()
+    assert copies and not any(each() is not None for each in copies)
 
 
 def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
