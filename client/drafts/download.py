@@ -1,12 +1,15 @@
 """A draft model's files: in a folder, in the hub's cache, or downloaded once into the home."""
 
+import contextlib
 import hashlib
+import os
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from deltafin.client.observer import Observer
 from deltafin.daemon.settings import Settings, hub_token
@@ -16,15 +19,14 @@ from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.installed.registry import SMALL_FILES, parse_config
 from deltafin.tiers.names.origin import Hub, Origin
 from deltafin.tiers.remote.hub import HubRepo
-from deltafin.tiers.sizes import MIB, format_size
+from deltafin.tiers.remote.retries import Retries, TransientError
+from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system.files import PARTIAL, atomic_file, private_folder, sync, sync_folder
-from deltafin.tiers.system.locks import try_lock
+from deltafin.tiers.system.locks import is_locked
 
 DSPARK = "Inferact/Kimi-K3-DSpark"
 REVISIONS = {DSPARK: "cf6b8244620e7ea4b0651d214f28e89eac75bed6"}
 DOWNLOADS = "drafts.noindex"
-PIECE = 32 * MIB
-LOCK_WAIT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,14 @@ def fetch(found: DraftFiles, settings: Settings, observer: Observer) -> Path:
     repo = found.source
     if isinstance(repo, Folder):
         return repo.path
+    from huggingface_hub.utils import WeakFileLock  # Slow to import.
+
     target = _download_of(repo.name, settings)
-    lock_path = private_folder(target.parent) / f"{target.name}.lock"
+    lock = private_folder(target.parent) / f"{target.name}.lock"
     try:
-        if not (lock := try_lock(lock_path)):
+        if is_locked(lock):
             observer.inform(f"Drafts: waiting for another process to download {repo.name}.")
-        while not lock:
-            time.sleep(LOCK_WAIT_S)
-            lock = try_lock(lock_path)
-        with lock:
+        with WeakFileLock(lock):
             if not target.exists():
                 _download(repo, found.shards(), target, observer)
     except OSError as error:
@@ -110,26 +111,23 @@ def _download(repo: HubRepo, shards: dict[str, int], target: Path, observer: Obs
     staging = target.with_name(f"{target.name}@{repo.revision}{PARTIAL}")
     for older in set(target.parent.glob(f"{target.name}@*{PARTIAL}")) - {staging}:
         shutil.rmtree(older)
-    total = sum(shards.values())
-    done = sum(Folder(private_folder(staging)).size(shard) or 0 for shard in shards)
-    if (free := shutil.disk_usage(staging).free) < total - done:
+    folder, total = Folder(private_folder(staging)), sum(shards.values())
+
+    def stored() -> int:
+        return sum(folder.size(shard) or 0 for shard in shards)
+
+    if (free := shutil.disk_usage(staging).free) < (left := total - stored()):
         raise StoreError(
-            f"It needs {format_size(total - done)} in {target.parent}, where "
+            f"It needs {format_size(left)} in {target.parent}, where "
             f"{format_size(free)} is free: free some space."
         )
-    observer.inform(f"Drafts: downloading {format_size(total - done)} of {repo.name} to {target}.")
-    label = f"Downloading the draft model ({format_size(total)})"
-
-    def step(size: int) -> None:
-        nonlocal done
-        done += size
-        observer.progress(label, done, total)
-
+    observer.inform(f"Drafts: downloading {format_size(left)} of {repo.name} to {target}.")
+    show = partial(observer.progress, f"Downloading the draft model ({format_size(total)})")
     try:
         for shard, size in shards.items():
-            _download_shard(repo, shard, size, staging / shard, step)
+            _download_shard(repo, shard, size, staging / shard, lambda _: show(stored(), total))
     finally:
-        observer.progress(label, total, total)
+        show(total, total)
     for name in ("config.json", safetensors.INDEX_FILE, *SMALL_FILES):
         if (data := repo.small_file(name)) is not None:
             with atomic_file(staging / name) as file:
@@ -139,17 +137,32 @@ def _download(repo: HubRepo, shards: dict[str, int], target: Path, observer: Obs
 
 
 def _download_shard(
-    repo: HubRepo, shard: str, size: int, path: Path, step: Callable[[int], None]
+    repo: HubRepo, shard: str, size: int, path: Path, on_bytes: Callable[[int], None]
 ) -> None:
+    # Not `hf_hub_download`, which deletes a file that was cut short, and which sends the token
+    # on to the hub if a mirror redirects there.
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.file_download import http_get
+
+    url, bar = repo.url(shard), contextlib.nullcontext(SimpleNamespace(update=on_bytes))
+    get = partial(http_get, headers=repo.headers_for(url), tqdm_class=cast(Any, lambda **_: bar))
+
+    def resume() -> None:
+        try:
+            if (done := file.seek(0, os.SEEK_END)) < size:
+                get(url, file, resume_size=done, expected_size=size)
+        except HfHubHTTPError as error:
+            raise TransientError(f"it answered {error.response.status_code}") from None
+        except Exception as error:  # Its HTTP library differs from release to release.
+            if getattr(error, "errno", None):
+                raise  # From the drive.
+            raise TransientError(str(error)) from error
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
+        Retries(repo.name, repo.endpoint).run(resume)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256")
-        for offset in range(file.tell(), size, PIECE):
-            data = repo.read(shard, offset, min(PIECE, size - offset))
-            file.write(data)
-            digest.update(data)
-            step(len(data))
         file.flush()
         sync(file.fileno())
     if repo.sha256(shard) not in (None, digest.hexdigest()):

@@ -42,13 +42,13 @@ class HubRepo:
         endpoint, self._token = hub.endpoint, hub.token
         self.name = name
         self.revision = revision
-        self._endpoint = endpoint.rstrip("/")
+        self.endpoint = endpoint.rstrip("/")
         # A mirror's `resolve/main` would follow the hub to a later revision.
         path = re.sub(r"resolve/[^/]+$", f"resolve/{revision}", hub.path or "")
         self._path = path or f"{name}/resolve/{revision}"
         self._addresses: dict[str, _Address] = {}
         self._resolving = threading.Lock()
-        self._retries = Retries(name, self._endpoint)
+        self._retries = Retries(name, self.endpoint)
         self._web = HttpClient()
 
     def commit(self) -> str:
@@ -64,13 +64,22 @@ class HubRepo:
         commit = self._retries.run(ask)
         if not is_commit(commit):
             raise StoreError(
-                f"{self._endpoint} did not name the revision of {self.name}: check HF_ENDPOINT."
+                f"{self.endpoint} did not name the revision of {self.name}: check HF_ENDPOINT."
             )
         return commit
 
+    def url(self, file: str) -> str:
+        return f"{self.endpoint}/{self._path}/{quote(file)}"
+
+    def headers_for(self, url: str) -> dict[str, str]:
+        headers = {"Accept-Encoding": "identity"}
+        if self._token and urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]:
+            headers["Authorization"] = f"Bearer {self._token}"
+        return headers
+
     def small_file(self, file: str) -> bytes | None:
         def fetch() -> bytes | None:
-            with finishing(self._send("GET", self._url(file)).response) as response:
+            with finishing(self._send("GET", self.url(file)).response) as response:
                 if self._is_absent(response, file):
                     return None
                 data = bytearray()
@@ -127,7 +136,7 @@ class HubRepo:
     def _range(self, file: str, offset: int, length: int) -> Iterator[bytes]:
         address = self._resolve(file)
         if address is None:
-            raise StoreError(f"{self._endpoint} no longer has {file} of {self.name}.")
+            raise StoreError(f"{self.endpoint} no longer has {file} of {self.name}.")
         span = f"{offset}-{offset + length - 1}"
         with finishing(self._send("GET", address.url, f"bytes={span}").response) as response:
             if response.status in (401, 403, 404, 410):
@@ -160,11 +169,8 @@ class HubRepo:
             address = self._addresses[file] = _Address(url, int(size), _sha256(answer))
             return address
 
-    def _url(self, file: str) -> str:
-        return f"{self._endpoint}/{self._path}/{quote(file)}"
-
     def _head(self, file: str) -> _Answer:
-        answer = self._send("HEAD", self._url(file))
+        answer = self._send("HEAD", self.url(file))
         with finishing(answer.response):
             return answer
 
@@ -172,9 +178,7 @@ class HubRepo:
         """Follows redirects itself, so that the token goes to the hub and nowhere else."""
         before: list[Response] = []
         for _ in range(10):
-            headers = {"Accept-Encoding": "identity"} | ({"Range": span} if span else {})
-            if self._token and urlsplit(url)[:2] == urlsplit(self._endpoint)[:2]:
-                headers["Authorization"] = f"Bearer {self._token}"
+            headers = self.headers_for(url) | ({"Range": span} if span else {})
             response = self._web.send(method, url, headers)
             self._retries.is_reached = True
             location = response.get_redirect_location()
@@ -191,7 +195,7 @@ class HubRepo:
                     raise TransientError(f"it answered {response.status}", asked_pause(response))
                 if is_other or not onward:
                     raise StoreError(
-                        f"{self._endpoint} serves revision {commit[:40]} of {self.name} in place "
+                        f"{self.endpoint} serves revision {commit[:40]} of {self.name} in place "
                         f"of {self.revision}: use another mirror."
                     )
             before.append(response)
@@ -208,13 +212,13 @@ class HubRepo:
                 f"{self.name} is gated: accept its terms on the hub, then run `hf auth login`."
             )
         if code == "RevisionNotFound":
-            raise ModelError(f"{self._endpoint} lacks revision {self.revision} of {self.name}.")
+            raise ModelError(f"{self.endpoint} lacks revision {self.revision} of {self.name}.")
         # A mirror sends no code, and a repo is known by its config.json.
         known = code == "EntryNotFound" or (code is None and file != "config.json")
         if response.status == 404 and known:
             return True
         raise ModelError(
-            f"The model {self.name} was not found as a folder or at {self._endpoint} "
+            f"The model {self.name} was not found as a folder or at {self.endpoint} "
             f"(HTTP {response.status}): check the name, or run `hf auth login` if it is "
             "private."
         )

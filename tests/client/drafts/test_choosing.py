@@ -41,7 +41,7 @@ def test_a_repo_is_announced_resumed_checked_and_then_used_offline(
     hub.publish(REPO, dense)
     hub.token = "secret"
     monkeypatch.setenv("HF_TOKEN", "secret")
-    monkeypatch.setattr(download, "PIECE", 20_000)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 20_000)
 
     class Impatient(Notes):
         def progress(self, label, done, total):
@@ -63,8 +63,8 @@ def test_a_repo_is_announced_resumed_checked_and_then_used_offline(
     reply, notes = answer(tiny_granite, draft=REPO)
     assert (reply.output_ids, notes.warned) == (plain, [])
     assert notes.said("Drafts").startswith("downloading ")
-    assert next(r.range for r in hub.requests if r.range) == "bytes=40000-59999"
-    assert not any(r.authorization for r in hub.requests if r.path.startswith("/signed"))
+    assert next(r.range for r in hub.requests if r.range) == "bytes=40000-"
+    assert [r.authorization for r in hub.requests if r.path.startswith("/signed")] == [None]
 
     hub.stop()
     reply, notes = answer(tiny_granite, draft=REPO)
@@ -121,7 +121,7 @@ def test_what_can_never_draft_is_refused_before_any_download(
     ]:
         with pytest.raises(DeltafinError, match=f"^--draft: .*{sentence}"):
             load(tiny_granite, draft=draft)
-    assert not any(request.range for request in hub.requests)
+    assert not any(request.path.startswith("/signed") for request in hub.requests)
 
 
 def truncate(folder):
