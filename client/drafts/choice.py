@@ -50,7 +50,7 @@ def choose_drafter(engine: Engine) -> Drafter | None:
             if draft == "auto" and (folder := _imported_dspark(engine)):
                 draft = str(folder)
                 found = download.find(Origin(draft), engine.store.settings)
-                return RepeatsFirst(_plan_dspark(found, engine)())
+                return RepeatsFirst(_dspark_loader(found, engine)())
     except _Refused:
         raise
     except Exception as error:
@@ -80,13 +80,13 @@ def _named(draft: str, engine: Engine) -> Loader:
             not origin.is_folder and Registry(settings.home.models).find(origin.name)
         ):
             return functools.partial(_load_mixture, origin, engine)
-        return _plan(download.find(origin, settings), engine)
+        return _loader(download.find(origin, settings), engine)
     except ModelError as error:
         raise _Refused(f"--draft: {error}") from error
 
 
-def _plan(found: DraftFiles, engine: Engine) -> Loader:
-    """Everything that can be checked before a download."""
+def _loader(found: DraftFiles, engine: Engine) -> Loader:
+    """Checks everything that can be checked before a download."""
     kind = str(found.config.get("model_type"))
     if kind not in (*MODULES, *FAMILIES, dspark.MODEL_TYPE):
         raise ModelError(
@@ -99,7 +99,7 @@ def _plan(found: DraftFiles, engine: Engine) -> Loader:
             f"model's: name one of at most {format_size(LARGEST)}."
         )
     if kind == dspark.MODEL_TYPE:
-        return _plan_dspark(found, engine)
+        return _dspark_loader(found, engine)
     if kind in FAMILIES:
         return functools.partial(_load_mixture, Origin(found.name), engine)
     with _understanding(found):
@@ -107,7 +107,7 @@ def _plan(found: DraftFiles, engine: Engine) -> Loader:
     return functools.partial(_load_dense, found, frame, size, engine)
 
 
-def _plan_dspark(found: DraftFiles, engine: Engine) -> Loader:
+def _dspark_loader(found: DraftFiles, engine: Engine) -> Loader:
     with _understanding(found):
         config = msgspec.convert(found.config, dspark.Config)
     network = engine.network

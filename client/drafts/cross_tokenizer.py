@@ -11,16 +11,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from deltafin.client.drafts.drafter import DraftToken
+from deltafin.client.drafts.drafter import Drafting, DraftToken
 from deltafin.client.drafts.small_model import (
     MOST_STEPS,
+    ModelDrafter,
     Reader,
     SmallModel,
-    footprint_of,
     likeliest,
     window_of,
 )
-from deltafin.client.kernels.kv_cache import KVCache
 from deltafin.client.text.tokenizers.base import Tokenizer
 
 BROKEN = "\ufffd"
@@ -60,14 +59,10 @@ def encode_after(tokenizer: Tokenizer, before: str, text: str) -> list[int]:
     return []
 
 
-class TextDrafter:
-    name = "model"
-    taps: Sequence[int] = ()
-
+class TextDrafter(ModelDrafter):
     def __init__(self, model: SmallModel, main: Tokenizer) -> None:
-        self.footprint = footprint_of(model)
-        self.close = model.close
-        self.model, self.main = model, main
+        super().__init__(model)
+        self.main = main
         self.controls = {*model.stop_ids, *model.tokenizer.controls.values()}
         self.decode_main, self.decode_own = Decoder(main), Decoder(model.tokenizer)
         self._spellings = [self.decode_own([token]) for token in range(model.vocabulary)]
@@ -88,18 +83,13 @@ class TextDrafter:
         return [each for each in self._sorted[first:end] if each not in self.controls] or [token]
 
 
-class _Translating:
-    histories: Sequence[KVCache] = ()
-
+class _Translating(Drafting):
     def __init__(self, drafter: TextDrafter) -> None:
         self._drafter = drafter
         self._reader = Reader(drafter.model)
         self._text = ""
         self._known = 0
         """The main model's ids that `_text` accounts for."""
-
-    def observe(self, residuals: object) -> None:
-        pass
 
     def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         if not self._known and len(seen := self._seen(ids)) > 2:

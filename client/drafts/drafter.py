@@ -24,7 +24,7 @@ class DraftToken(NamedTuple):
 class Drafting(Protocol):
     """A drafter's state for one request."""
 
-    histories: Sequence[KVCache]
+    histories: Sequence[KVCache] = ()
     """Whatever `observe` extends by a position for each row. It is saved and restored with the
     main model's state, whose rows are then not observed again."""
 
@@ -42,11 +42,12 @@ class Drafting(Protocol):
 class Drafter(Protocol):
     name: str
     """It keys the saved `histories`, so it changes whenever their bits would."""
-    taps: Sequence[int]
+    taps: Sequence[int] = ()
     """The main model's layers, from 0, whose outputs it needs."""
     footprint: Footprint
     """Of one request."""
 
     def start(self) -> Drafting: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees its weights."""

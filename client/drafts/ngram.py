@@ -1,41 +1,31 @@
-"""Drafts from the context: what followed the last time that the text ended like this."""
+"""N-gram drafts, alone or before another drafter: what followed when the text last ended so."""
 
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from deltafin.client.drafts.drafter import Drafter, Drafting, DraftToken
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.kv_cache import KVCache
 
 LENGTHS = 1, 2, 3, 4, 6, 9, 16
 CHANCES = 0.15, 0.25, 0.45, 0.55, 0.75, 0.85, 0.95
 """A first belief in a match of at least that length. Each has a measured record of its own."""
+SURE = 0.75
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     name = "ngram"
-    taps: Sequence[int] = ()
     footprint = Footprint(state=0, per_position=32, per_row=0)
 
     def start(self) -> "_Lookup":
         return _Lookup()
 
-    def close(self) -> None:
-        pass
 
-
-class _Lookup:
-    histories: Sequence[KVCache] = ()
-
+class _Lookup(Drafting):
     def __init__(self) -> None:
         self._ids = np.empty(0, np.int32)
-
-    def observe(self, residuals: object) -> None:
-        pass
 
     def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         known = self._ids = np.append(self._ids, np.array(ids[len(self._ids) :], np.int32))
@@ -53,13 +43,9 @@ class _Lookup:
             length += 1
 
 
-if TYPE_CHECKING:
-    import mlx.core as mx
-
-SURE = 0.75
-
-
 class RepeatsFirst:
+    """Another drafter, which gives way to n-grams wherever those are `SURE`."""
+
     def __init__(self, drafter: Drafter) -> None:
         self.name, self.taps, self.footprint = drafter.name, drafter.taps, drafter.footprint
         self.close = drafter.close
@@ -71,11 +57,8 @@ class RepeatsFirst:
 
 class _Both:
     def __init__(self, other: Drafting) -> None:
-        self.histories = other.histories
+        self.histories, self.observe = other.histories, other.observe
         self._other, self._repeats = other, NgramDrafter().start()
-
-    def observe(self, residuals: Sequence["mx.array"]) -> None:
-        self._other.observe(residuals)
 
     def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         repeats = self._repeats.draft_tokens(ids)

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from deltafin.client.arrays import Array, shared_length
-from deltafin.client.drafts.drafter import DraftToken
+from deltafin.client.drafts.drafter import Drafter, Drafting, DraftToken
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.text.tokenizers.base import Tokenizer
@@ -89,31 +89,27 @@ class Reader:
         return states[-1] if states else (0, self._model.make_cache())
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """For a draft model that has the main model's tokenizer."""
 
     name = "model"
-    taps: Sequence[int] = ()
 
     def __init__(self, model: SmallModel) -> None:
         self.footprint = footprint_of(model)
-        self.close = model.close
-        self._model = model
+        self.model = model
 
-    def start(self) -> "_Following":
-        return _Following(self._model)
+    def start(self) -> Drafting:
+        return _Following(self.model)
+
+    def close(self) -> None:
+        self.model.close()
 
 
-class _Following:
-    histories: Sequence[KVCache] = ()
-
+class _Following(Drafting):
     def __init__(self, model: SmallModel) -> None:
         self._model = model
         self._reader = Reader(model)
         self._start: int | None = None
-
-    def observe(self, residuals: object) -> None:
-        pass
 
     def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         if self._start is None and len(seen := self._seen(ids)) > 1:

@@ -1,4 +1,4 @@
-"""Private folders, and files that are either whole or absent after a crash."""
+"""Reads and writes files: private folders, atomic writes, versioned records and users' text."""
 
 import codecs
 import contextlib

@@ -19,7 +19,7 @@ import pytest
 from deltafin.cli.views.status import describe
 from deltafin.client import DeltafinError, ExpertStore, Observer, load
 from deltafin.client import status as library_status
-from deltafin.client.control import store_status as states
+from deltafin.client.control import store_status
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.client.control.launch import start_daemon, stop_daemon
 from deltafin.client.control.store_status import StatusReader
@@ -145,7 +145,7 @@ def test_the_daemons_quick_commands_do_without_numpy(home, verb):
 
 
 def test_a_daemon_or_a_home_that_hangs_is_named(home, monkeypatch):
-    monkeypatch.setattr(states, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(store_status, "PATIENCE_S", 0.3)
     address, _ = start_daemon(home, None, on_demand=False)
     psutil.Process(address.pid).suspend()
     daemon = library_status()["daemon"]

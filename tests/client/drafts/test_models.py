@@ -117,7 +117,7 @@ def with_tokenizer_of(main, folder):
 
 def test_a_recurrent_draft_model_goes_back_only_a_little(common_home, tiny_k3):
     with load(tiny_k3, draft=tiny_k3, home=common_home) as model:
-        small, rows = shared_of(model).drafter._model, []
+        small, rows = shared_of(model).drafter.model, []
         run, reader = small.run, Reader(small)
         small.run = lambda ids, *rest: rows.append(len(ids)) or run(ids, *rest)
         for length in range(40, 52):

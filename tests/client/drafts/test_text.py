@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from deltafin.client.drafts import small_model as draft_model
+from deltafin.client.drafts import small_model
 from deltafin.client.drafts.cross_tokenizer import Decoder, TextDrafter, spell_alike
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.kv_cache import KVCache
@@ -85,11 +85,11 @@ class Reciter:
 
 @pytest.mark.parametrize(("main", "small"), [*itertools.permutations(SIZES, 2)])
 def test_a_model_that_knows_the_text_drafts_it_in_the_other_tokenizer(tokenizers, main, small):
-    small_model = Reciter(tokenizers[small], SIZES[small])
-    drafting = TextDrafter(small_model, tokenizers[main]).start()
+    reciter = Reciter(tokenizers[small], SIZES[small])
+    drafting = TextDrafter(reciter, tokenizers[main]).start()
     ids = tokenizers[main].encode(TEXT)
     if main == "spaced":
-        small_model.learn(Decoder(tokenizers[main])(ids))  # With its start id spelled out.
+        reciter.learn(Decoder(tokenizers[main])(ids))  # With its start id spelled out.
     inside_character = inside_token = 0
     for cut in range(6, len(ids)):
         text = Decoder(tokenizers[main])(ids[:cut])
@@ -97,7 +97,7 @@ def test_a_model_that_knows_the_text_drafts_it_in_the_other_tokenizer(tokenizers
         proposed = [
             drafted.token for drafted in itertools.islice(drafting.draft_tokens(ids[:cut]), 4)
         ]
-        known, spell = small_model.known[: len(seen)], Decoder(tokenizers[small])
+        known, spell = reciter.known[: len(seen)], Decoder(tokenizers[small])
         # Where a cut does more than shorten the last of its tokens, the reciter is lost.
         if seen[:-1] == known[:-1] and spell(known).startswith(spell(seen)):
             assert proposed == ids[cut : cut + 4]
@@ -111,7 +111,7 @@ def test_a_model_that_knows_the_text_drafts_it_in_the_other_tokenizer(tokenizers
 def test_any_ids_on_either_side_give_ordinary_draft_tokens_within_the_window(
     tokenizers, main, small, monkeypatch
 ):
-    monkeypatch.setattr(draft_model, "WINDOW", 40)
+    monkeypatch.setattr(small_model, "WINDOW", 40)
     rng, model = random.Random(0), Reciter(tokenizers[small], SIZES[small])
     model._next = lambda _: rng.randrange(SIZES[small])
     drafting, ids, proposed = TextDrafter(model, tokenizers[main]).start(), [], []
@@ -120,7 +120,7 @@ def test_any_ids_on_either_side_give_ordinary_draft_tokens_within_the_window(
         proposed += itertools.islice(drafting.draft_tokens(ids), 5)
     assert len(proposed) > 60
     assert all(0 <= token < SIZES[main] and 0 <= chance < 1 for token, chance in proposed)
-    assert model.longest <= 40 + draft_model.MOST_STEPS
+    assert model.longest <= 40 + small_model.MOST_STEPS
 
 
 def test_tokenizers_are_the_same_only_if_every_id_is(tokenizers, tmp_path):

@@ -8,7 +8,6 @@ import pytest
 
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 from deltafin.client.saved import files as saved_files
-from deltafin.client.saved import states as saved_module
 from deltafin.client.saved.files import StateFiles
 from deltafin.client.saved.prefix_index import SavedPiece, piece_of
 from deltafin.client.saved.states import SavedStates, open_saved
@@ -157,7 +156,7 @@ def test_state_from_before_a_repair_is_not_used(plain, restart):
 
 
 def test_a_small_model_does_not_push_out_a_large_ones_state(plain, restart, monkeypatch):
-    monkeypatch.setattr(saved_module, "DISK_BASE", 30_000)
+    monkeypatch.setattr("deltafin.client.saved.states.DISK_BASE", 30_000)
     large, small = plain(), plain("tiny_granite")
     folder = restart(large)
     cached(large), restart(large), restart(small)
@@ -206,7 +205,7 @@ def test_the_least_recently_used_conversation_goes_first(tmp_path):
 
 
 def test_clients_that_share_a_small_folder_get_right_states_or_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_module, "PIECE_POSITIONS", 4)
+    monkeypatch.setattr("deltafin.client.saved.states.PIECE_POSITIONS", 4)
 
     def client(seed):
         random, states, total = (

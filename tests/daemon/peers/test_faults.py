@@ -13,7 +13,7 @@ import zmq
 from deltafin.client import DeltafinError, load
 from deltafin.daemon.hosting import hosting
 from deltafin.daemon.hosting.server import PeerServer
-from deltafin.daemon.peers import connection as line
+from deltafin.daemon.peers import connection
 from deltafin.daemon.peers.connection import PeerConnections
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import find_daemon
@@ -56,7 +56,7 @@ def test_no_fault_changes_a_token(home, tiny_k3, tmp_path, rounds):
 
 
 def test_a_cut_in_the_middle_of_a_unit_changes_no_byte(home, host, tiny_k3, monkeypatch):
-    monkeypatch.setattr(line, "RETRY_S", 0.01)
+    monkeypatch.setattr(connection, "RETRY_S", 0.01)
     rng = random.Random(0)
     with Relay(host.address) as relay:
         host.admit(home, relay.address)
@@ -68,15 +68,15 @@ def test_a_cut_in_the_middle_of_a_unit_changes_no_byte(home, host, tiny_k3, monk
 
 
 def test_one_silent_connection_discredits_the_idle_ones(home, host, monkeypatch):
-    monkeypatch.setattr(line, "RETRY_S", 0.01)
+    monkeypatch.setattr(connection, "RETRY_S", 0.01)
     link, tried = PeerConnections(host.address, host.admit(home)), []
     silent = link.use(lambda outer: [outer, link.use(lambda inner: inner)[0]])[0]
 
-    def talk(connection):
-        tried.append(connection)
-        if connection in silent:
-            raise connection.lost("does not answer")
-        return connection.ask(Look(host.model)).name
+    def talk(peer):
+        tried.append(peer)
+        if peer in silent:
+            raise peer.lost("does not answer")
+        return peer.ask(Look(host.model)).name
 
     assert link.use(talk) == (host.model, True)
     assert len(tried) == 2
@@ -105,14 +105,16 @@ def test_a_name_that_is_slow_to_be_found_does_not_hold_up_the_daemon(home, monke
 
 def test_a_stopped_host_gives_an_error_and_reads_behind_it_wait_no_longer(home, host, monkeypatch):
     for name in ("CONNECT_S", "SILENCE_S", "PATIENCE_S", "RETRY_S"):
-        monkeypatch.setattr(line, name, 0.1)
+        monkeypatch.setattr(connection, name, 0.1)
     keys, tries = host.admit(home), []
-    connect = line.PeerConnection
-    monkeypatch.setattr(line, "PeerConnection", lambda *args: tries.append(None) or connect(*args))
+    connect = connection.PeerConnection
+    monkeypatch.setattr(
+        connection, "PeerConnection", lambda *args: tries.append(None) or connect(*args)
+    )
     link = PeerConnections(host.address, keys)
 
     def look():
-        return link.use(lambda connection: connection.ask(Look()))[0]
+        return link.use(lambda peer: peer.ask(Look()))[0]
 
     host.process.send_signal(signal.SIGSTOP)
     try:

@@ -15,8 +15,7 @@ from deltafin.client.control.jobs import open_request, run_job
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.store.client import StoreClient
 from deltafin.daemon.hosting.offers import choose
-from deltafin.daemon.peers import connection
-from deltafin.daemon.peers import source as borrowing
+from deltafin.daemon.peers import connection, source
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.listener import Listener
 from deltafin.daemon.protocol import Setup, Verify
@@ -133,7 +132,7 @@ def test_the_int8_spine_is_lent_and_a_changed_model_is_not_mixed_in(home, tiny_g
     ],
 )
 def test_wrong_answers_are_not_believed(home, host, tmp_path, monkeypatch, fault, why):
-    monkeypatch.setattr(borrowing, "FIRST_PATIENCE_S", 0.01)
+    monkeypatch.setattr(source, "FIRST_PATIENCE_S", 0.01)
     monkeypatch.setattr(connection, "PATIENCE_S", 0.01)
     monkeypatch.setattr(connection, "RETRY_S", 0.01)
     monkeypatch.setattr(connection, "SILENCE_S", 0.1 if fault == "silence" else 30)
@@ -207,8 +206,8 @@ def test_a_folder_with_an_aliass_name_answers_to_it(home, host, tiny_k3, tmp_pat
 
 def test_a_batch_records_which_model_the_other_host_chose(home, host, tmp_path):
     host.admit(home)
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text('{"prompt": null}')
+    requests, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    requests.write_text('{"prompt": null}')
     with pytest.raises(typer.Exit):
-        run_batch(source, target, 1, {}, {"store": host.address}, as_json=False)
+        run_batch(requests, target, 1, {}, {"store": host.address}, as_json=False)
     assert json.loads(target.read_text())["model"] == f"{host.address}/{host.model}"

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-from deltafin.tiers.catalog import units as catalog_module
 from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.catalog.safetensors import ITEM_SIZES
@@ -67,7 +66,7 @@ def test_a_saved_catalog_loads_the_same(tiny_k3, tmp_path):
 def test_a_damaged_or_newer_catalog_is_refused(tiny_k3, tmp_path, monkeypatch):
     path = tmp_path / "catalog.npz"
     with monkeypatch.context() as later:
-        later.setattr(catalog_module, "VERSION", 2)
+        later.setattr("deltafin.tiers.catalog.units.VERSION", 2)
         catalog_of(tiny_k3).save(path)
     with pytest.raises(StoreError, match="has format 2"):
         Catalog.load(path)

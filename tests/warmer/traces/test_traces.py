@@ -12,8 +12,7 @@ import pytest
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.heat import count_uses
-from deltafin.warmer.traces import lines as trace_lines
-from deltafin.warmer.traces import writer as trace_writer
+from deltafin.warmer.traces import lines
 from deltafin.warmer.traces.records import ModelTrace
 from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.traces.writer import TraceWriter
@@ -55,16 +54,16 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("block", [97, trace_lines.BLOCK])
+@pytest.mark.parametrize("block", [97, lines.BLOCK])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_of_a_trace_gives_the_same_counts(path, monkeypatch, variant, block):
-    monkeypatch.setattr(trace_lines, "BLOCK", block)
+    monkeypatch.setattr(lines, "BLOCK", block)
     path.write_bytes(VARIANTS[variant])
     assert (uses_in(path) == uses_of(GRANITE, ROUTES)).all()
 
 
 def test_an_endless_line_is_skipped_in_bounded_memory(path, monkeypatch):
-    monkeypatch.setattr(trace_lines, "LONGEST_LINE", 1 << 20)
+    monkeypatch.setattr(lines, "LONGEST_LINE", 1 << 20)
     with gzip.open(path, "wb", compresslevel=1) as file:
         file.writelines([*LINES[:5], *[bytes(1 << 20)] * 64, b"\n", *LINES[5:]])
     tracemalloc.start()
@@ -145,12 +144,12 @@ def pairs_of(routes):
 
 
 def test_a_tokens_layers_are_paired_across_split_records_and_other_requests(path):
-    lines = []
+    records = []
     for layer in GRANITE.layers:
         for request, rows in ("a", slice(0, 5)), ("b", slice(7, 12)), ("a", slice(5, 7)):
             ids = ROUTES[rows, layer].ravel().tolist()
-            lines.append(json.dumps({"step": 4, "layer": layer, "ids": ids, "request": request}))
-    path.write_text("\n".join(lines))
+            records.append(json.dumps({"step": 4, "layer": layer, "ids": ids, "request": request}))
+    path.write_text("\n".join(records))
     assert pairs_in(path, GRANITE) == pairs_of(ROUTES)
 
 
@@ -190,8 +189,8 @@ def test_a_writer_that_cannot_write_says_so_and_goes_on_when_it_can(path):
 
 
 def test_a_writer_drops_records_rather_than_pile_them_up(path, monkeypatch):
-    monkeypatch.setattr(trace_writer, "MOST_WAITING", 1000)
-    monkeypatch.setattr(trace_writer, "BUFFERED_S", 60)
+    monkeypatch.setattr("deltafin.warmer.traces.writer.MOST_WAITING", 1000)
+    monkeypatch.setattr("deltafin.warmer.traces.writer.BUFFERED_S", 60)
     writer = TraceWriter(path)
     write(writer, ROUTES)
     writer.close()
