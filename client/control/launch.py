@@ -136,10 +136,8 @@ def ask_daemon(home: Home, patience_s: float = REPORT_S) -> Report | None:
     address = find_daemon(home)
     if address is None:
         return None
-    from deltafin.client.control.link import (
-        DaemonLink,  # Without a daemon, ZeroMQ is not needed.
-        DaemonLost,
-    )
+    # Only now, since without a daemon ZeroMQ is not needed.
+    from deltafin.client.control.link import DaemonLink, DaemonLost
 
     with contextlib.suppress(DaemonLost), DaemonLink(home, address) as link:
         link.send(Status())

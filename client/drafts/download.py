@@ -68,7 +68,7 @@ def fetch(found: DraftFiles, settings: Settings, observer: Observer) -> Path:
     repo = found.source
     if isinstance(repo, Folder):
         return repo.path
-    from huggingface_hub.utils import WeakFileLock  # Slow to import.
+    from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
     target = _download_of(repo.name, settings)
     lock = private_folder(target.parent) / f"{target.name}.lock"

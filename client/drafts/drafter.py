@@ -30,6 +30,7 @@ class Drafting(Protocol):
 
     def observe(self, residuals: Sequence["mx.array"]) -> None:
         """Takes the next accepted rows: [rows, hidden] after each of the drafter's `taps`."""
+        return
 
     def draft_tokens(self, ids: Sequence[int]) -> Iterator[DraftToken]:
         """The tokens that may follow `ids`, each computed only when it is asked for.
@@ -50,4 +51,4 @@ class Drafter(Protocol):
     def start(self) -> Drafting: ...
 
     def close(self) -> None:
-        """Frees its weights."""
+        return
