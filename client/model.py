@@ -66,9 +66,14 @@ class Model:
         from deltafin.client.requests.builder import RequestBuilder
         from deltafin.client.saved.states import open_saved
 
-        store, drafter = engine.store, choose_drafter(engine)
-        shared = SharedParts(engine, drafter, open_saved(engine, drafter))
         self._engine, self._builder = engine, RequestBuilder(engine)
+        store, drafter = engine.store, choose_drafter(engine)
+        try:
+            shared = SharedParts(engine, drafter, open_saved(engine, drafter))
+        except BaseException:
+            if drafter:
+                drafter.close()  # It may have an engine of its own.
+            raise
         self._scheduler = Scheduler(shared, WorkReporter(engine.observer))
         self.settings, self.observer = store.settings, engine.observer
         self.info = ModelInfo(
@@ -204,6 +209,7 @@ def load_with(settings: Settings, observer: Observer) -> Model:
 
         leading = LeadingClient(settings, observer, pool)
     store = leading or StoreClient(settings, settings.origin(), observer)
+    close: Callable[[], None] = store.close
     try:
         announce_model(store, observer)
         if store.form and store.form.is_lossy:
@@ -215,10 +221,12 @@ def load_with(settings: Settings, observer: Observer) -> Model:
         from deltafin.client.engine.engine import Engine
 
         engine = leading.engine() if leading else Engine(store, observer)
+        close = engine.close
         model = Model(engine)
+        close = model.close
+        if settings.effort not in (None, "off") and not engine.chat.thinks:
+            observer.warn("This model does not think, so the effort setting has no effect.")
     except BaseException:
-        store.close()
+        close()
         raise
-    if settings.effort not in (None, "off") and not engine.chat.thinks:
-        observer.warn("This model does not think, so the effort setting has no effect.")
     return model

@@ -25,7 +25,6 @@ NOTE_EVERY_S = 10.0
 class Totals:
     """Of one run."""
 
-    answered: int = 0
     failed: int = 0
     """For a cause that may pass. These are not written, so the next run tries them again."""
     tokens: int = 0
@@ -96,7 +95,6 @@ class Batch:
             else:
                 self._results.add(line.key, _naming(line) | result_of(answer))
                 self._results.begun.pop(name, None)
-                self.totals.answered += 1
                 self.totals.tokens += len(answer.output_ids)
             del self._running[generation]
         return bool(ended)

@@ -6,6 +6,9 @@ from huggingface_hub import constants
 from deltafin.client import DeltafinError, load
 from deltafin.client.drafts import choice, download
 from deltafin.client.drafts.ngram import NgramDrafter
+from deltafin.client.engine.engine import Engine
+from deltafin.client.engine.memory_plan import MemoryPlan
+from deltafin.client.saved import states
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.draft_models import eager, make_dense, make_dspark
 from support.internals import engine_of, shared_of
@@ -122,6 +125,37 @@ def test_what_can_never_draft_is_refused_before_any_download(
         with pytest.raises(DeltafinError, match=f"^--draft: .*{sentence}"):
             load(tiny_granite, draft=draft)
     assert not any(request.path.startswith("/signed") for request in hub.requests)
+
+
+def test_a_load_that_is_interrupted_anywhere_leaves_no_client_behind(
+    home, tiny_granite, tiny_k3, monkeypatch
+):
+    class Interrupting(Notes):
+        def __init__(self, steps):
+            super().__init__()
+            self.left = steps
+
+        def step(self, *_):
+            self.left -= 1
+            if self.left == -1:
+                raise KeyboardInterrupt
+
+        inform = warn = step
+
+    def after_a_step(function):
+        return lambda *given: observer.step() or function(*given)
+
+    monkeypatch.setenv("DELTAFIN_EFFORT", "high")  # Its warning is the last step of all.
+    monkeypatch.setattr(states, "open_saved", after_a_step(states.open_saved))
+    monkeypatch.setattr(Engine, "_resident", after_a_step(Engine._resident))
+    monkeypatch.setattr(MemoryPlan, "chunk_rows", after_a_step(MemoryPlan.chunk_rows))
+    load(tiny_granite, draft=tiny_k3, observer=(observer := Interrupting(100))).close()
+    count = 100 - observer.left
+    assert count >= 8
+    for steps in range(count):
+        with pytest.raises(KeyboardInterrupt):
+            load(tiny_granite, draft=tiny_k3, observer=(observer := Interrupting(steps)))
+        assert not any(home.clients.iterdir()), steps
 
 
 def truncate(folder):
