@@ -14,7 +14,11 @@ from markdown_it.tree import SyntaxTreeNode
 from deltafin.cli import deltafin, deltafind
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md")),
+]
 PROGRAMS = {
     "deltafin": typer.main.get_command(deltafin.app),
     "deltafind": typer.main.get_command(deltafind.app),
