@@ -16,6 +16,6 @@ def named(tensors: Mapping[str, Array]) -> Expert:
         if (both := tensors.get(first)) is not None:
             half = len(both) // 2
             return Expert(*map(float_weight, (both[:half], both[half:], tensors[second])))
-    is_numbered = any(name.startswith("w1.") for name in tensors)
+    is_numbered = next(iter(tensors)).startswith(("w1.", "w2.", "w3."))
     gate, up, down = ("w1", "w3", "w2") if is_numbered else GLU
     return Expert(weight_in(tensors, gate), weight_in(tensors, up), weight_in(tensors, down))

@@ -140,9 +140,12 @@ FORMATS = {name: _float_format(dtype) for dtype, name in _FLOATS.items()} | {
     ),
 }
 FLOAT_FORMATS = tuple(_FLOATS.values())
-_NAMINGS = [(name, *naming) for name, row in FORMATS.items() for naming in row.namings]
-_NAMINGS.sort(key=lambda each: each[3] == ".weight")  # Those that only experts have come first.
-COMPANIONS = tuple(end for row in FORMATS.values() for n in row.namings for end in n.companions)
+_NAMINGS = [(name, naming) for name, row in FORMATS.items() for naming in row.namings]
+_BY_DATA: dict[str, dict[np.dtype[Any], list[tuple[Any, ...]]]] = {}
+"""The namings by the data's name and dtype, since a streamed unit is searched at every read."""
+for _name, _naming in _NAMINGS:
+    _BY_DATA.setdefault(_naming.data, {}).setdefault(_naming.dtype, []).append((_name, *_naming))
+COMPANIONS = tuple(end for _, naming in _NAMINGS for end in naming.companions)
 """How the names of scales and offsets end."""
 
 Variety = tuple[Any, ...]
@@ -157,16 +160,17 @@ def varieties(formats: Container[str], config: Mapping[str, Any]) -> list[Variet
 def weight_in(tensors: Mapping[str, Array], name: str) -> Weight:
     """Views of the linear layer `name`. The first naming that matches decides its format."""
     get = tensors.get
-    for format, dtype, companions, end, bias, as_bytes in _NAMINGS:
-        if (data := get(name + end)) is None or data.dtype != dtype:
+    for end, namings in _BY_DATA.items():
+        if (data := get(name + end)) is None:
             continue
-        try:
-            scales = tensors[name + companions[0]] if companions else None
-            offsets = tensors[name + companions[1]] if len(companions) > 1 else None
-        except KeyError:
-            continue
-        data = data.reshape(len(data), -1).view(_U8) if as_bytes else data
-        return Weight(format, data, scales, offsets, get(name + bias))
+        for format, _, companions, _, bias, as_bytes in namings.get(data.dtype, ()):
+            try:
+                scales = tensors[name + companions[0]] if companions else None
+                offsets = tensors[name + companions[1]] if len(companions) > 1 else None
+            except KeyError:
+                continue
+            data = data.reshape(len(data), -1).view(_U8) if as_bytes else data
+            return Weight(format, data, scales, offsets, get(name + bias))
     return Weight(UNKNOWN, tensors[f"{name}.weight"])
 
 
@@ -178,9 +182,9 @@ def float_weight(data: Array) -> Weight:
 def formats_among(tensors: Mapping[str, Array]) -> set[str]:
     """Those of the linear layers that a unit holds."""
     return {
-        weight_in(tensors, name.removesuffix(end)).format
-        for name, (_, dtype, _, end, _, _) in product(tensors, _NAMINGS)
-        if name.endswith(end) and tensors[name].dtype == dtype
+        weight_in(tensors, name.removesuffix(naming.data)).format
+        for name, (_, naming) in product(tensors, _NAMINGS)
+        if name.endswith(naming.data) and tensors[name].dtype == naming.dtype
     }
 
 
