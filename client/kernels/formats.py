@@ -4,6 +4,7 @@ A new format is a row of `FORMATS`, its product in mlx_backend.py, and its decod
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -180,12 +181,13 @@ def float_weight(data: Array) -> Weight:
 
 
 def formats_among(tensors: Mapping[str, Array]) -> set[str]:
-    """Those of the linear layers that a unit holds."""
-    return {
-        weight_in(tensors, name.removesuffix(naming.data)).format
-        for name, (_, naming) in product(tensors, _NAMINGS)
-        if name.endswith(naming.data) and tensors[name].dtype == naming.dtype
-    }
+    """Those of the linear layers that a unit holds. A malformed one is for its user to refuse."""
+    found = set()
+    for name, end in product(tensors, _BY_DATA):
+        with suppress(KeyError, TypeError, ValueError):
+            if name.endswith(end):
+                found.add(weight_in(tensors, name.removesuffix(end)).format)
+    return found
 
 
 def stand_in(tensor: Tensor) -> Array:

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client import load
+from deltafin.client import DeltafinError, load
 from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels.backend import Rows
 from deltafin.client.kernels.formats import (
@@ -20,8 +20,10 @@ from deltafin.client.kernels.formats import (
 )
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.native_backend import NativeBackend
+from support.checkpoints import make_family
 from support.internals import engine_of
 from support.running import run
+from support.tensors import without_tensor
 
 ROWS, COLUMNS = 6, 256
 EVERY = varieties(FORMATS, {"quantization": {"bits": 3, "group_size": 64}})
@@ -72,6 +74,13 @@ def test_arrays_under_another_formats_name_are_refused():
 def test_codes_without_their_scales_fit_nothing():
     for codes in (sample("int8").data, sample("affine", 64, 4, "F16").data):
         assert not fits(weight_in({"up.weight": codes}, "up"), ROWS, COLUMNS)
+
+
+def test_experts_whose_scales_are_missing_get_a_sentence(home, tmp_path):
+    folder = make_family(tmp_path / "model", "gpt_oss")
+    without_tensor("model.layers.0.mlp.experts.down_proj_scales")(folder)
+    with pytest.raises(DeltafinError, match="unsupported format"):
+        load(folder)
 
 
 def test_a_model_names_the_formats_of_its_spine_and_its_experts(home, tiny_k3):
