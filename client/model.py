@@ -1,9 +1,10 @@
 """`load`, and the `Model` that it gives."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from deltafin.client.decoding.reply import Reply
 from deltafin.client.machine import describe_machine
@@ -54,7 +55,7 @@ class ModelInfo:
     is_on_gpu: bool
 
 
-class Model:
+class Model(AbstractContextManager["Model"]):
     """Made by `load`. Use it on the thread that loaded it, since MLX's streams are per thread."""
 
     def __init__(self, engine: "Engine") -> None:
@@ -86,9 +87,6 @@ class Model:
             free_memory=engine.memory_plan.plan.available,
             is_on_gpu=engine.is_on_gpu,
         )
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -3,7 +3,8 @@
 import re
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self, TextIO
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, TextIO
 
 import typer
 
@@ -27,7 +28,7 @@ Note = Callable[[bool], None]
 """Called as a reply grows, and with True when it is over."""
 
 
-class Answers:
+class Answers(AbstractContextManager["Answers"]):
     def __init__(self, as_json: bool, **flags: object) -> None:
         self.terminal = Terminal(estimates=True)
         self._as_json = as_json
@@ -39,9 +40,6 @@ class Answers:
             self.settings = load_settings(**flags)
             with self.terminal:
                 self.model: Model = load_with(self.settings, self.terminal)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.model.close()

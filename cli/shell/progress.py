@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Self
+from contextlib import AbstractContextManager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -14,7 +14,7 @@ QUIET_S = 0.5
 LINE_EVERY_S = 5.0
 
 
-class Terminal(Observer):
+class Terminal(Observer, AbstractContextManager["Terminal"]):
     def __init__(self, estimates: bool = False) -> None:
         """`estimates` adds the time left, for labels that do not have it."""
         self._estimates = estimates
@@ -23,9 +23,6 @@ class Terminal(Observer):
         """Whether an answer's last line on this same terminal is still open."""
         self._bar: Progress | None = None
         self._due: float | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.end_progress()

@@ -6,7 +6,7 @@ import fcntl
 import json
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -44,7 +44,7 @@ class _Result(msgspec.Struct):
     error: str | None = None
 
 
-class Results:
+class Results(contextlib.AbstractContextManager["Results"]):
     """It is only appended to. Beside it, a journal has the answers that are under way."""
 
     def __init__(self, path: Path, model: str) -> None:
@@ -64,9 +64,6 @@ class Results:
         except BaseException:
             self._file.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._file.close()

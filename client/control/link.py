@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import BinaryIO, Self
+from typing import BinaryIO
 
 import zmq
 
@@ -24,7 +24,7 @@ class DaemonLost(DaemonError):
         super().__init__("The daemon stopped: try again.")
 
 
-class DaemonLink:
+class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
     """Not for two threads at once."""
 
     def __init__(
@@ -48,9 +48,6 @@ class DaemonLink:
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # A send must never block on a stopped daemon.
         self._socket.connect(f"ipc://{address.socket}")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import socket
-from typing import Self
+from contextlib import AbstractContextManager
 
 import uvicorn
 
@@ -22,7 +22,7 @@ IDLE_CONNECTION_S = 75
 """Longer than clients keep theirs, or a request could meet a connection that is just closing."""
 
 
-class Server(uvicorn.Server):
+class Server(uvicorn.Server, AbstractContextManager["Server"]):
     def __init__(
         self, settings: Settings, host: str, port: int, limits: Limits, observer: Observer
     ) -> None:
@@ -47,9 +47,6 @@ class Server(uvicorn.Server):
         )
         logging.getLogger("uvicorn.error").addFilter(_is_news)
         super().__init__(config)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()

@@ -21,7 +21,7 @@ Tensors = dict[str, Array]
 """By their names within the expert. BF16 comes as uint16, since NumPy has no such type."""
 
 
-class ExpertStore:
+class ExpertStore(contextlib.AbstractContextManager["ExpertStore"]):
     """For one thread at a time. A view is good only while its expert is leased: copy to keep."""
 
     def __init__(self, store: StoreClient) -> None:
@@ -51,9 +51,6 @@ class ExpertStore:
             experts.close()
             raise
         return experts
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -4,8 +4,8 @@ import errno
 import fcntl
 import mmap
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 
 from deltafin.tiers.sizes import round_up
 from deltafin.tiers.system.files import bypass_cache
@@ -20,7 +20,7 @@ def superset(offset: int, length: int) -> tuple[int, int]:
     return start, round_up(offset + length, ALIGNMENT) - start
 
 
-class DirectFile:
+class DirectFile(AbstractContextManager["DirectFile"]):
     """A file open for aligned reads: direct where its file system allows, else buffered."""
 
     def __init__(self, path: Path) -> None:
@@ -38,9 +38,6 @@ class DirectFile:
     def is_direct(self) -> bool:
         """Whether reads bypass the page cache, as far as they have shown."""
         return self._direct or self._is_uncached
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         os.close(self._descriptor)
