@@ -13,7 +13,8 @@ from deltafin.cli.commands.setup import setup
 from deltafin.cli.commands.status import status
 from deltafin.cli.commands.verify import verify
 from deltafin.cli.commands.warm import warm
-from deltafin.cli.shell.arguments import new_app, run
+from deltafin.cli.shell.arguments import new_app
+from deltafin.cli.shell.output import explaining
 
 app = new_app("Runs mixture-of-experts models far larger than memory.")
 _GENERATING = chat, complete, batch, forget, serve
@@ -24,7 +25,7 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
-    run(app, "deltafin")
+    explaining(lambda: app(prog_name="deltafin"))
 
 
 if __name__ == "__main__":

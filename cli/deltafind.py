@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deltafin.cli.commands import keys
-from deltafin.cli.shell.arguments import Json, Memory, announced_settings, new_app, run
-from deltafin.cli.shell.output import say, warn
+from deltafin.cli.shell.arguments import Json, Memory, announced_settings, new_app
+from deltafin.cli.shell.output import explaining, say, warn
 
 if TYPE_CHECKING:
     from deltafin.daemon.protocol import Address
@@ -163,7 +163,7 @@ def uninstall() -> None:
 
 
 def main() -> None:
-    run(app, "deltafind")
+    explaining(lambda: app(prog_name="deltafind"))
 
 
 if __name__ == "__main__":

@@ -58,11 +58,10 @@ def serve(
 
 
 def _parked_memory(text: str) -> int | None:
-    from deltafin.tiers.sizes import parse_size
+    from deltafin.daemon.setting_parsers import size_or_off
 
-    words = {"auto": None, "off": 0, "0": 0}
     try:
-        return words[text.lower()] if text.lower() in words else parse_size(text)
+        return size_or_off(text)
     except InputError as error:
         raise InputError(f"--parked-memory: {error}") from None
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.shell.output import explaining, warn
+from deltafin.cli.shell.output import warn
 from deltafin.tiers.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,10 +45,6 @@ def new_app(summary: str) -> typer.Typer:
         pass
 
     return app
-
-
-def run(app: typer.Typer, name: str) -> None:
-    explaining(lambda: app(prog_name=name))
 
 
 def announced_settings(**flags: object) -> "Settings":

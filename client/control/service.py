@@ -36,6 +36,8 @@ class Service(abc.ABC):
     manager: ClassVar[str]
     program: ClassVar[str]
     remedy: ClassVar[str]
+    text: "staticmethod[[Definition], str]"
+    command_in: "staticmethod[[str], list[str]]"
 
     def __init__(self, home: Home) -> None:
         self.home = home
@@ -63,12 +65,9 @@ class Service(abc.ABC):
     @abc.abstractmethod
     def file(self) -> Path: ...
 
-    @abc.abstractmethod
-    def text(self, definition: Definition) -> str: ...
-
-    @abc.abstractmethod
     def command(self) -> list[str]:
         """What the installed file runs. Empty if the file is damaged."""
+        return self.command_in(self.file.read_text("utf-8", "replace"))
 
     @abc.abstractmethod
     def check_manager(self) -> None:
@@ -121,16 +120,12 @@ class Service(abc.ABC):
 class Launchd(Service):
     manager, program = "launchd", "launchctl"
     remedy = "allow it under System Settings, General, Login Items, and run `deltafind install`"
+    text = staticmethod(service_files.agent_text)
+    command_in = staticmethod(service_files.agent_command)
 
     @property
     def file(self) -> Path:
         return Path("~/Library/LaunchAgents", f"{self.name}.plist").expanduser()
-
-    def text(self, definition: Definition) -> str:
-        return service_files.agent_text(definition)
-
-    def command(self) -> list[str]:
-        return service_files.agent_command(self.file.read_text("utf-8", "replace"))
 
     def check_manager(self) -> None:
         self._domain()
@@ -187,16 +182,12 @@ class Launchd(Service):
 class Systemd(Service):
     manager, program = "systemd", "systemctl"
     remedy = "in a login session of systemd (not su, sudo or a container), run `deltafind install`"
+    text = staticmethod(service_files.unit_text)
+    command_in = staticmethod(service_files.unit_command)
 
     @property
     def file(self) -> Path:
         return platformdirs.unix.Unix("systemd").user_config_path / "user" / f"{self.name}.service"
-
-    def text(self, definition: Definition) -> str:
-        return service_files.unit_text(definition)
-
-    def command(self) -> list[str]:
-        return service_files.unit_command(self.file.read_text("utf-8", "replace"))
 
     def check_manager(self) -> None:
         self._ask("--user", "show", "--property=Version")
