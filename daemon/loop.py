@@ -177,6 +177,7 @@ class Daemon:
         if not owns_home():
             log.warning("The home folder was removed")
             self.stop()
+            return
         clients.bury_dead()
         if any(model_cache.reads for model_cache in cache.models.values()):
             clients.last_active = now

@@ -107,8 +107,10 @@ def _serve(home: Home, options: DaemonOptions, lock: BinaryIO, is_service: bool)
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, stop)
-    write_record(home.address, address)
+    with contextlib.suppress(OSError):
+        home.traces.mkdir(mode=0o700)
     log.info("Started release %s with pid %d, listening at %s", RELEASE, address.pid, socket)
+    write_record(home.address, address)  # Last, since whoever sees it takes the start for done.
     try:
         server.run(owns_home)
     except Exception as error:

@@ -82,7 +82,7 @@ class Home:
             )
         # A folder with other uses keeps its mode. All that we put in it is private by itself.
         if not is_shared:
-            private_folder(self.root)
+            private_folder(self.root, parents=True)
             # An empty folder that was named as the home is not taken for a mount point.
             with contextlib.suppress(OSError):
                 self.run.mkdir(mode=0o700)

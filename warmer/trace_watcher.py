@@ -20,7 +20,7 @@ from watchdog.observers.api import BaseObserver
 from deltafin.tiers.errors import DeltafinError, InputError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.registry import Manifest, Registry
-from deltafin.tiers.system.files import NewerFormatError, private_folder
+from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.heat import Heat
 from deltafin.warmer.traces.bookmarks import extended
 from deltafin.warmer.traces.lines import blocks, open_trace
@@ -144,7 +144,7 @@ class TraceWatcher(FileSystemEventHandler):
                 self._warn(str(error))
             except Exception:
                 log.exception("Taking in %s failed", self._folder)
-            if not self._is_stopped.wait(PAUSE_S):
+            if not self._is_stopped.wait(PAUSE_S) and self._watched:
                 self._is_due.wait(SWEEP_S)
         for reader in self._readers.values():
             with contextlib.suppress(OSError):
@@ -152,15 +152,15 @@ class TraceWatcher(FileSystemEventHandler):
         self._unwatch()
 
     def _watch(self) -> None:
-        """Also after the folder was deleted or replaced."""
-        is_there = self._folder.is_dir()
-        if not is_there and not self._folder.parent.is_dir():
-            return  # The home was deleted.
-        inode = (self._folder if is_there else private_folder(self._folder)).stat().st_ino
+        """Waits for a deleted folder to return: making it anew would defeat `rm -r` of the home."""
+        inode = self._folder.stat().st_ino if self._folder.is_dir() else None
         emitters = self._observer.emitters if self._observer else ()
-        if inode == self._watched and is_there and any(e.is_alive() for e in emitters):
+        if inode == self._watched and any(e.is_alive() for e in emitters):
             return
         self._unwatch()
+        self._watched = inode
+        if inode is None:
+            return
         try:
             observer = Observer()
             observer.schedule(self, str(self._folder.resolve()), recursive=True)
@@ -168,7 +168,7 @@ class TraceWatcher(FileSystemEventHandler):
         except OSError as error:
             self._warn(f"Cannot watch {self._folder} ({error}): it is read every {SWEEP_S:.0f} s.")
         else:
-            self._observer, self._watched = observer, inode
+            self._observer = observer
 
     def _unwatch(self) -> None:
         if self._observer:

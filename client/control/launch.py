@@ -26,7 +26,7 @@ DELTAFIND = (sys.executable, "-P", "-m", "deltafin.cli.deltafind")
 START_S = 60.0
 SERVICE_START_S = 30.0
 STOP_S = 10.0
-REPORT_S = 3.0
+REPORT_S = 10.0
 IDLE_EXIT_S = 600
 
 

@@ -29,6 +29,7 @@ from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreE
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.system.locks import is_held
+from deltafin.warmer.traces.writer import TraceWriter
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +147,8 @@ class Handlers:
         if trace.trace != "off" and client.tracing is None:
             named = trace.trace_path or request.trace_path or self._defaults.trace_path
             path = Path(named or self._home.traces / TRACE)
-            client.tracing = Tracing(client.identity.decode(), path, trace.trace == "sync")
+            new_writer = partial(TraceWriter, path, trace.trace == "sync", parents=bool(named))
+            client.tracing = Tracing(client.identity.decode(), new_writer)
         self._recorder.add(model, passes, client.tracing)
 
     def flush(self, client: ClientConnection) -> None:

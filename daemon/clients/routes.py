@@ -1,8 +1,8 @@
 """The passes that clients report: checked against their model, and written to a full trace."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -49,10 +49,9 @@ def checked(routed: Routed, catalog: Catalog) -> RoutedPass:
 class Tracing:
     """One client's full trace. All but its making is for the recorder's thread."""
 
-    def __init__(self, client: str, path: Path, is_synced: bool) -> None:
+    def __init__(self, client: str, new_writer: Callable[[], TraceWriter]) -> None:
         self._client = client
-        self._path = path
-        self._is_synced = is_synced
+        self._new_writer = new_writer
         self._open: tuple[TraceWriter, RouterShape] | None = None
         self.problem: str | None = None
 
@@ -63,7 +62,7 @@ class Tracing:
             except DeltafinError as error:
                 self.problem = f"No trace is written. {error}"
                 return
-            self._open = TraceWriter(self._path, self._is_synced), router
+            self._open = self._new_writer(), router
         writer, router = self._open
         for one in passes:
             told = one.told

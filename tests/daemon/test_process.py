@@ -7,6 +7,8 @@ import shutil
 import signal
 import stat
 import subprocess
+import sys
+import textwrap
 
 import msgpack
 import psutil
@@ -16,6 +18,7 @@ import zmq
 from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
 from deltafin.daemon import protocol
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
 from deltafin.tiers.memory import shared_memory
@@ -30,6 +33,12 @@ def _exists(mapping):
     with contextlib.suppress(FileNotFoundError):
         return bool(shared_memory.attach(mapping.address, mapping.name, mapping.size))
     return False
+
+
+def _daemon_after(patch):
+    start = "from deltafin.cli.deltafind import main; main()"
+    program = f"{textwrap.dedent(patch)}\n{start}"
+    return started([sys.executable, "-c", program, "start", "--quiet"], stdout=subprocess.PIPE)
 
 
 def test_start_status_and_stop(home):
@@ -136,10 +145,14 @@ def test_segments_go_at_a_stop_or_else_at_the_next_start(home, tiny_k3, number):
 
 
 def test_a_daemon_on_demand_leaves_when_it_has_no_clients(home, tiny_k3):
-    with started(command("deltafind", "start", "--quiet", "--exit-after", 3)) as daemon:
+    # It stays while it listens, so the client comes in time however slow it is.
+    flags = "--quiet", "--exit-after", 0.1, "--listen", "tcp://127.0.0.1:0"
+    with started(command("deltafind", "start", *flags)) as daemon:
         wait_until(lambda: find_daemon(home))
-        with ExpertStore.connect(tiny_k3), pytest.raises(subprocess.TimeoutExpired):
-            daemon.wait(4)
+        with ExpertStore.connect(tiny_k3):
+            assert run("deltafind", "start", "--detach", "--listen", "off").returncode == 0
+            with pytest.raises(subprocess.TimeoutExpired):
+                daemon.wait(1)
         assert daemon.wait(30) == 0
 
 
@@ -148,6 +161,57 @@ def test_a_daemon_whose_home_is_removed_leaves(home):
         wait_until(lambda: find_daemon(home))
         shutil.rmtree(home.root)
         assert daemon.wait(30) == 0
+    assert not home.root.exists()
+
+
+def test_a_daemon_has_made_its_files_and_logged_its_start_before_it_can_be_found(home):
+    pause_once_found = """
+        import os, signal
+        from deltafin.daemon import process
+        write = process.write_record
+        process.write_record = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGSTOP))
+    """
+    with _daemon_after(pause_once_found) as daemon:
+        wait_until(lambda: psutil.Process(daemon.pid).status() == psutil.STATUS_STOPPED)
+        paths = set(home.root.rglob("*"))
+        assert find_daemon(home) and home.traces in paths and "Started" in home.log.read_text()
+        daemon.send_signal(signal.SIGCONT)
+        assert ask_daemon(home) and stop_daemon(home)
+    assert set(home.root.rglob("*")) <= paths
+
+
+def test_the_last_records_of_a_trace_do_not_bring_a_removed_home_back(home, tiny_k3):
+    buffer_until_the_end = """
+        from deltafin.warmer.traces import writer
+        writer.BUFFERED_S, write = 3600, writer.TraceWriter.write
+        writer.TraceWriter.write = lambda *a, **k: (write(*a, **k), print(flush=True))
+    """
+    with _daemon_after(buffer_until_the_end) as daemon:
+        wait_until(lambda: find_daemon(home))
+        with load(tiny_k3, trace="buffered", saved_state="off") as model:
+            model.complete("Hi", max_new=2).finish()
+            assert daemon.stdout.readline()
+            home.root.rename(home.root.with_name("trash"))
+            assert daemon.wait(30) == 0
+    assert not home.root.exists()
+
+
+def test_a_traces_own_path_may_name_folders_that_are_not_there_yet(home, tiny_k3, tmp_path):
+    path = tmp_path / "runs/first/trace.jsonl"
+    with load(tiny_k3, trace="buffered", trace_path=path) as model:
+        model.complete("Hi", max_new=2).finish()
+    assert wait_until(lambda: path.exists() and path.read_bytes())
+
+
+@pytest.mark.parametrize("is_repo", [False, True])
+def test_opening_a_model_does_not_bring_a_removed_home_back(home, hub, tiny_k3, is_repo):
+    hub.publish("test/k3", tiny_k3)
+    home.prepare()
+    opener, request = Opener(home), protocol.Open("test/k3" if is_repo else str(tiny_k3), hub.url)
+    shutil.rmtree(home.root)
+    with pytest.raises(DeltafinError, match="Cannot use the folder"):
+        opener.open(request, lambda done, total: None, "use")
+    assert not home.root.exists()
 
 
 def test_a_stopped_daemon_is_reported_and_can_be_ended(home):

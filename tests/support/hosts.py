@@ -139,6 +139,7 @@ class Relay:
 
 
 def opened(home, name, spine="original"):
+    home.prepare()
     return Opener(home).open(Open(name, "", spine=spine), lambda *_: None, "use")
 
 

@@ -110,7 +110,7 @@ def test_what_was_counted_live_is_counted_again_only_if_that_heat_was_lost(place
     assert (place.counts() == place.uses(9)).all()
 
 
-def test_a_running_intake_notices_files_also_after_its_folder_was_deleted(place, home, monkeypatch):
+def test_a_deleted_folder_is_not_made_anew_and_is_watched_once_it_is_back(place, home, monkeypatch):
     monkeypatch.setattr(trace_watcher, "SWEEP_S", 3600)
     shared = SimpleNamespace(heat=place.heat())
     name, fresh = place.routing.name, place.start()._open_model
@@ -120,7 +120,8 @@ def test_a_running_intake_notices_files_also_after_its_folder_was_deleted(place,
         for count in 1, 2, 3:
             if count == 3:
                 shutil.rmtree(home.traces)
-                wait_until(home.traces.is_dir)
+                wait_until(lambda: not running._watched)
+                home.traces.mkdir()
             append(place.file, place.text(count - 1, count))
             wait_until(lambda count=count: (shared.heat.values == place.uses(count)).all())
     finally:

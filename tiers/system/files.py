@@ -20,15 +20,15 @@ PARTIAL = ".partial"
 Record = TypeVar("Record", bound=msgspec.Struct)
 
 
-def private_folder(path: Path) -> Path:
-    """Makes `path` a folder that only this user can enter."""
+def private_folder(path: Path, parents: bool = False) -> Path:
+    """Makes `path` a folder that only this user can enter. A deleted home stays deleted."""
     try:
         if not path.exists() and (point := absent_volume(path)):
             raise StoreError(
                 f"Nothing is mounted on {point}: plug its drive in, or make the folder {path} "
                 "if it is meant to be on the boot disk."
             )
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.mkdir(mode=0o700, parents=parents, exist_ok=True)
         status = path.stat()
         if status.st_uid != os.geteuid():
             raise StoreError(f"{path} belongs to another user: set DELTAFIN_HOME to your own.")

@@ -25,11 +25,12 @@ CLOSING_S = 5.0
 
 
 class TraceWriter:
-    def __init__(self, path: Path, is_synced: bool = False) -> None:
+    def __init__(self, path: Path, is_synced: bool = False, parents: bool = False) -> None:
+        """`parents` also makes the folders above the file's own."""
         self.path = path
         self.failure: str | None = None
         """Why records were last dropped, as a sentence for the user."""
-        self._is_synced = is_synced
+        self._is_synced, self._parents = is_synced, parents
         self._lines: deque[bytes] = deque()
         self._queued = self._taken = 0
         self._is_due = threading.Event()
@@ -90,7 +91,7 @@ class TraceWriter:
         """Opens the file each time, so that it can be moved, emptied or deleted meanwhile."""
         if not self.path.parent.exists() and (point := absent_volume(self.path.parent)):
             raise OSError(errno.ENODEV, f"nothing is mounted on {point}")
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.parent.mkdir(mode=0o700, parents=self._parents, exist_ok=True)
         with open(self.path, "a+b", opener=open_private) as file:
             size = os.fstat(file.fileno()).st_size
             is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"

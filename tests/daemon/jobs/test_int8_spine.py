@@ -213,6 +213,7 @@ def test_upstreams_files_are_read_in_place_where_they_are_right(home, hub, tiny_
 
 
 def test_without_room_nothing_is_built_and_the_shortfall_is_exact(home, tiny_granite, monkeypatch):
+    home.prepare()
     request = open_request(load_settings(), find_origin(str(tiny_granite)))
     derived = int8.derive(catalog_of(tiny_granite))
     needed = int(volumes.Space().taken(derived.sizes[derived.of_kind(Kind.MATRIX)]).sum())

@@ -103,6 +103,7 @@ def test_bad_options_get_a_sentence_and_install_nothing(home, catalog, arguments
 def test_without_room_for_all_it_streams_and_says_how_much_to_free(home, catalog, monkeypatch):
     settings, told = load_settings(), []
     request = open_request(settings, Origin(REPO))
+    home.prepare()
     work = JobContext(home, Opener(home), request.hub, told.append, lambda model: None)
 
     def set_up(room, mode=None):
