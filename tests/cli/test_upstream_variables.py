@@ -10,8 +10,10 @@ from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
 from deltafin.client.control.launch import ask_daemon, stop_daemon
+from deltafin.client.drafts.length import DraftLength
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
+from support.drafting import Eager
 from support.running import slots
 
 pytestmark = pytest.mark.slow
@@ -50,7 +52,8 @@ def test_spine_chooses_the_weights(home, tiny_granite):
         assert complete(tiny_granite, "--profile", K3_SPINE=word)[0]["machine"]["spine"] == spine
 
 
-def test_spec_turns_drafts_off(home, tiny_granite):
+def test_spec_turns_drafts_off(home, tiny_granite, monkeypatch):
+    monkeypatch.setattr(DraftLength, "draft", Eager.draft)  # Else one slow draft could be the last.
     # A random model soon repeats itself.
     drafted = {
         word: complete(tiny_granite, "--max-new", 80, K3_SPEC=word)[0]["stats"]["drafted"]

@@ -3,6 +3,7 @@ import sys
 import psutil
 
 from deltafin.client import awake, load
+from support.running import wait_until
 
 
 def test_sleep_is_held_off_for_just_as_long_as_an_answer_runs(home, tiny_granite, monkeypatch):
@@ -16,6 +17,6 @@ def test_sleep_is_held_off_for_just_as_long_as_an_answer_runs(home, tiny_granite
     with load(tiny_granite) as model:
         reply = model.complete("Hi", max_new=3)
         next(reply)
-        assert len(holders()) == 1
+        assert len(wait_until(holders)) == 1  # A new process shows its command a moment late.
         reply.finish()
         assert holders() == []

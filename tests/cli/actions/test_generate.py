@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import signal
 import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -13,9 +15,21 @@ from deltafin.client.engine.engine import Engine
 from deltafin.client.last_chat import read_last_chat
 from deltafin.daemon.settings import load_settings
 from support.checkpoints import make_granite
-from support.running import command, started, wait_until
 
 SYSTEM = {"role": "system", "content": "Be brief."}
+DIES_MIDWAY = """
+import os, signal
+from deltafin.cli.deltafin import main
+from deltafin.client.batch.results import Results
+
+def add_or_die(results, *arguments, add=Results.add):
+    if len(results.errors) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    add(results, *arguments)
+
+Results.add = add_or_die
+main()
+"""
 
 
 def deltafin(*arguments, code=0):
@@ -91,9 +105,8 @@ def test_a_killed_batch_ends_with_one_result_for_each_line(home, tiny_granite, t
     requests = [json.dumps({"id": n, "prompt": [n + 9], "max_new": 1 + 4 * n}) for n in range(8)]
     source.write_text("\n".join([*requests, "{oops"]))
     arguments = "batch", source, target, "--model", tiny_granite, "--parallel", 3
-    with started(command("deltafin", *arguments), stderr=subprocess.DEVNULL):
-        wait_until(lambda: target.exists() and target.read_text().count("\n") > 1, timeout=60)
-    assert target.read_text().count("\n") < 9
+    killed = subprocess.run([sys.executable, "-c", DIES_MIDWAY, *map(str, arguments)], timeout=120)
+    assert (killed.returncode, target.read_text().count("\n")) == (-signal.SIGKILL, 3)
     counts = deltafin(*arguments, code=1)
     assert [counts[name] for name in ("answered", "refused", "left")] == [8, 1, 0]
     text = target.read_text()

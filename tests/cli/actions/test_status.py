@@ -19,7 +19,6 @@ import pytest
 from deltafin.cli.views.status import describe
 from deltafin.client import DeltafinError, ExpertStore, Observer, load
 from deltafin.client import status as library_status
-from deltafin.client.control import store_status
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.client.control.launch import start_daemon, stop_daemon
 from deltafin.client.control.store_status import StatusReader
@@ -144,8 +143,7 @@ def test_the_daemons_quick_commands_do_without_numpy(home, verb):
     assert result.returncode == 0 and "msgspec" in result.stderr and "numpy" not in result.stderr
 
 
-def test_a_daemon_or_a_home_that_hangs_is_named(home, monkeypatch):
-    monkeypatch.setattr(store_status, "PATIENCE_S", 0.3)
+def test_a_daemon_or_a_home_that_hangs_is_named(home):
     address, _ = start_daemon(home, None, on_demand=False)
     psutil.Process(address.pid).suspend()
     daemon = library_status()["daemon"]

@@ -25,8 +25,6 @@ from support.checkpoints import make_granite
 from support.pools import host_with
 from support.running import catalog_of, command, flip_bit, wait_until
 
-pytestmark = pytest.mark.timeout(600)
-
 
 def place(host, count):
     return HostRank(HostShare(host, count), [[f"127.0.0.1:{n}"] for n in range(count)])
@@ -97,14 +95,15 @@ def test_strangers_are_not_let_in_and_do_not_prolong_the_wait_for_a_host(monkeyp
 @pytest.mark.parametrize("is_closed", [True, False])
 def test_the_leader_hears_through_a_neighbour_which_host_is_gone(monkeypatch, is_closed):
     monkeypatch.setattr(watchdog, "TICK_S", 0.02)
+    monkeypatch.setattr(watchdog, "SILENT_TICKS", 3000 if is_closed else 100)
     monkeypatch.setattr(watchdog, "LAST_WORDS_S", 0.02)
     (one, two), (down, three), heard = socket.socketpair(), socket.socketpair(), queue.Queue()
     with one, two, down, three:
         leader, relay = Watchdog(place(1, 4), {2: one}), Watchdog(place(2, 4), {1: two, 3: down})
         leader.on_note = lambda note: (heard.put(note), 1 / 0)  # A user's observer may fail.
+        three.sendall(b'{"type":"Note","text":"A drive is slow.","is_warning":true}\n')
         leader.start(heard.put)
         relay.start(lambda ending: None)
-        three.sendall(b'{"type":"Note","text":"A drive is slow.","is_warning":true}\n')
         assert heard.get(timeout=30) == Note("A drive is slow.", True)
         if is_closed:
             three.close()

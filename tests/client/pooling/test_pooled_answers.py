@@ -24,8 +24,6 @@ from support.quantizing import quantize
 from support.running import catalog_of, command, slots, trace
 from support.store import REPO, unit_files
 
-pytestmark = pytest.mark.timeout(600)
-
 
 def traced(pool, runs, faults=()):
     """Each run's results, once its logits are seen to have the bits of one host's."""

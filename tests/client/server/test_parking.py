@@ -3,15 +3,11 @@
 import contextlib
 import http.client
 import json
-import os
 import signal
 import subprocess
-import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import openai
 import pytest
@@ -19,10 +15,7 @@ import pytest
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.decoding import token_picker
 from deltafin.client.decoding.generation import Generation
-from deltafin.client.server.streaming import GRACE_S
-from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.errors import BudgetError, StoreError
-from support import slow_daemon
 from support.running import command, slots, started, wait_until
 from support.serving import CHAT, RESPONSES, TEXT, events_of, joined, serving, user
 
@@ -205,19 +198,23 @@ def test_the_sdk_takes_no_late_failure_for_an_answer_and_its_retry_goes_on(
     k3, library, monkeypatch
 ):
     right, sample, places = library.complete("Late", max_new=4).finish(), token_picker.sample, []
+    has_status = threading.Semaphore(0)
+    hooks = {"response": [lambda response: has_status.release()]}
+    watched = openai.DefaultHttpxClient(trust_env=False, event_hooks=hooks)
 
     def failing_twice(*arguments):
         places.append(arguments[-1])
         if arguments[-1] == 2 and places.count(2) <= 2:
-            time.sleep(3 * GRACE_S)
+            assert has_status.acquire(timeout=30)
             raise StoreError("The drive is gone.")
         return sample(*arguments)
 
     monkeypatch.setattr(token_picker, "sample", failing_twice)
     body = {"model": "", "prompt": "Late", "max_tokens": 4}
-    with pytest.raises(openai.APIConnectionError):
-        k3.sdk.completions.create(**body)
-    (choice,) = k3.sdk.with_options(max_retries=1).completions.create(**body).choices
+    with k3.sdk.with_options(http_client=watched) as sdk:
+        with pytest.raises(openai.APIConnectionError):
+            sdk.completions.create(**body)
+        (choice,) = sdk.with_options(max_retries=1).completions.create(**body).choices
     assert (choice.text, places) == (right.text, [0, 1, 2, 2, 2, 3])
 
 
@@ -234,41 +231,44 @@ def test_health_fails_and_nobody_waits_when_the_generating_thread_dies(tiny_gran
         assert "ZeroDivisionError" in "".join(server.notes.warned)
 
 
-def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(
-    tiny_k3, home, tmp_path, library
-):
-    delay, prompt = tmp_path / "delay", list(range(40, 240))
-    delay.write_text("0")
-    daemon = [sys.executable, "-m", slow_daemon.__name__, str(slots(tiny_k3, 10)), delay]
-    environment = os.environ | {"PYTHONPATH": str(Path(slow_daemon.__file__).parents[1])}
+def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(tiny_k3, home, library):
+    prompt, has_advanced = list(range(40, 240)), threading.Event()
     right = library.complete(prompt, max_new=1).finish()
 
     def reads():
         return sum(ask_daemon(home).units_read.values())
 
-    with started(daemon, env=environment):
-        wait_until(lambda: find_daemon(home))
-        with serving(tiny_k3, home, saved_state="off") as server:
-            server.ask(TEXT, prompt=prompt, max_tokens=1, stop="A first run fills the cache.")
-            before = reads()
-            server.ask(TEXT, prompt=prompt, max_tokens=1, stop="The unbroken run.")
-            unbroken, before, tries, layers = reads() - before, reads(), 0, [0]
-            (tmp_path / "new").write_text(str(1.5 / unbroken))
-            (tmp_path / "new").replace(delay)
-            while True:
-                with asking(server, prompt=prompt, max_tokens=1, stream=bool(tries % 2)):
-                    time.sleep(0.05)
-                tries += 1
-                wait_until(lambda: not server.health()["running"])
-                with server.held():  # Which waits until the work has stopped.
-                    tracked = next(reversed(server.server.tracker._kept))
-                    layers += [
-                        generation.step.layer for generation in tracked.live if generation.step
-                    ]
-                if tracked.is_done:
-                    break
-            (choice,) = server.ask(TEXT, prompt=prompt, max_tokens=1)["choices"]
-            broken = reads() - before
+    def run_one_layer(steps, profile, stays):
+        first = steps[0].layer
+
+        def await_hang_up(step):
+            if step.layer > first:
+                has_advanced.set()
+                wait_until(lambda: not stays(step))
+            return stays(step)
+
+        run(steps, profile, await_hang_up)
+        has_advanced.set()
+
+    with serving(tiny_k3, home, saved_state="off", memory=slots(tiny_k3, 10)) as server:
+        server.ask(TEXT, prompt=prompt, max_tokens=1, stop="A first run fills the cache.")
+        before = reads()
+        server.ask(TEXT, prompt=prompt, max_tokens=1, stop="The unbroken run.")
+        unbroken, before, tries, layers = reads() - before, reads(), 0, [0]
+        run, server.engine.run = server.engine.run, run_one_layer
+        while True:
+            has_advanced.clear()
+            with asking(server, prompt=prompt, max_tokens=1, stream=bool(tries % 2)):
+                assert has_advanced.wait(60)
+            tries += 1
+            wait_until(lambda: not server.health()["running"])
+            with server.held():  # Which waits until the work has stopped.
+                tracked = next(reversed(server.server.tracker._kept))
+                layers += [each.step.layer for each in tracked.live if each.step]
+            if tracked.is_done:
+                break
+        (choice,) = server.ask(TEXT, prompt=prompt, max_tokens=1)["choices"]
+        broken = reads() - before
     print(f"{tries} tries, stopping at {layers}; {broken} reads against {unbroken}")
     assert (tracked.answers[0].output_ids, choice["text"]) == (right.output_ids, right.text)
     assert tries >= 3 and len(set(layers)) >= 3 and layers == sorted(layers)

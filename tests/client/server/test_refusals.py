@@ -136,6 +136,7 @@ def test_a_body_that_stalls_gives_its_room_back(k3, monkeypatch):
     connection.request("POST", TEXT, b" " * 99, {"Content-Length": 100})
     assert connection.getresponse().status == 408
     connection.close()
+    monkeypatch.setattr(app, "LONGEST_UPLOAD_S", limits.LONGEST_UPLOAD_S)
     assert k3.ask(TEXT, prompt="Hi", max_tokens=1)
     assert k3.post(TEXT, prompt="Hi" * 50).status_code == 429
 

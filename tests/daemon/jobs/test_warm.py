@@ -116,23 +116,25 @@ def test_what_cannot_be_done_is_refused_without_a_trace_in_the_home(home, argume
 
 
 def test_a_warming_holds_still_for_a_chat_and_resumes_after_an_interruption(place, hub):
-    request, asked, looks = place.request(), threading.Event(), threading.Semaphore(0)
+    request, looks = place.request(), []
 
     def unasked_s():
         if len(hub.requests) >= 8:
-            asked.set()
-            looks.release()
-        return 0 if asked.is_set() else math.inf
+            looks.append(threading.current_thread())
+        return 0 if looks else math.inf
 
     def work():
         with pytest.raises(Cancelled):
             warm(job, request)
 
-    job, thread = place.job(unasked_s=unasked_s), threading.Thread(target=work)
-    thread.start()
-    assert all(looks.acquire(timeout=30) for _ in range(30))
-    count, local = len(hub.requests), place.local()
-    assert all(looks.acquire(timeout=30) for _ in range(12))
+    def workers():
+        return {each for each in threading.enumerate() if each.name.endswith("(work)")} - earlier
+
+    job, earlier = place.job(unasked_s=unasked_s), set(threading.enumerate())
+    (thread := threading.Thread(target=work, name="warming", daemon=True)).start()
+    wait_until(lambda: looks and set(looks) == workers())
+    count, local, seen = len(hub.requests), place.local(), len(looks)
+    wait_until(lambda: len(looks) >= seen + 12)
     assert (len(hub.requests), place.local()) == (count, local)
     job.cancelled.set()
     thread.join()
