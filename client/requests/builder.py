@@ -9,17 +9,11 @@ from functools import cached_property, partial
 from deltafin.client.arrays import shared_length
 from deltafin.client.engine.engine import Engine
 from deltafin.client.requests.guides import Guide, PenaltyGuide, Vocabulary
-from deltafin.client.requests.spec import (
-    ContextError,
-    Options,
-    ParameterError,
-    Penalties,
-    RequestSpec,
-    Tool,
-)
+from deltafin.client.requests.spec import ContextError, Options, Penalties, RequestSpec, Tool
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatFormat, ChatRequest, RawParser, ReplyParser
 from deltafin.client.text.conversation import Conversation, read_conversation
+from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError
 
 TEXT_BLOCK = 100_000

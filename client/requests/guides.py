@@ -10,9 +10,10 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from deltafin.client.arrays import Array
-from deltafin.client.requests.spec import Calls, ParameterError, Penalties, Tool, unsupported
+from deltafin.client.requests.spec import Calls, Penalties, Tool
 from deltafin.client.text.chat import ChatFormat, JsonFormat
 from deltafin.client.text.grammar import CallShape, ReplyShape, json_rule
+from deltafin.client.text.json_objects import ParameterError, unsupported
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.client.text.tokenizers.files import read_text
 from deltafin.client.text.tokenizers.k3 import K3Tokenizer

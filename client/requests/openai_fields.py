@@ -3,58 +3,21 @@
 The server's bodies extend its classes. The library and batches call `chat_spec` and `text_spec`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field
 
-from deltafin.client.requests.spec import (
-    Calls,
-    Options,
-    ParameterError,
-    Penalties,
-    RequestSpec,
-    Tool,
-)
+from deltafin.client.requests.spec import Calls, Options, Penalties, RequestSpec, Tool
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import JsonFormat, ToolChoice
+from deltafin.client.text.json_objects import BodyObject, Name, ParameterError
 
 EFFORTS = {"none": "off", "minimal": "low", "xhigh": "max"}
 """What stands in for each of OpenAI's levels that Deltafin lacks."""
 
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-
-class BodyObject(BaseModel):
-    """Any object in a request. Null means absent, and a field that is not known does no harm."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: object) -> object:
-        if isinstance(given, dict):
-            return {name: value for name, value in given.items() if value is not None}
-        return given
-
-    @classmethod
-    def read(cls, given: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-            is_missing = fault["type"] == "missing"
-            code = "missing_required_parameter" if is_missing else "invalid_value"
-            place = _place(given, fault["loc"], is_missing)
-            raise ParameterError(place, f"{fault['msg']}.", code) from None
-
-    def unknown(self, place: str) -> Iterator[str]:
-        return (f"{place}.{name}" for name in self.model_extra or {})
-
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True, by_alias=True)
 
 
 class Schema(BodyObject):
@@ -168,14 +131,3 @@ def _is_strict(tool: Any) -> bool:
 
 def _take(kind: type[BodyObject], fields: dict[str, Any]) -> dict[str, Any]:
     return {name: fields.pop(name) for name in kind.model_fields if name in fields}
-
-
-def _place(value: Any, steps: tuple[int | str, ...], is_missing: bool) -> str:
-    """As `messages[0].content`, without the names of a union's branches that pydantic adds."""
-    place = ""
-    for number, step in enumerate(steps, start=1):
-        if isinstance(value, list) and isinstance(step, int):
-            place, value = f"{place}[{step}]", value[step]
-        elif isinstance(value, dict) and (step in value or (is_missing and number == len(steps))):
-            place, value = f"{place}.{step!s:.100}", value.get(step)
-    return place.removeprefix(".")

@@ -7,26 +7,15 @@ from numbers import Integral, Real
 from typing import Any
 
 from deltafin.client.text.chat import JsonFormat, ToolChoice
+from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError
 
 MOST_LOGPROBS = 20
 RAW_MAX_NEW = 256
 
 
-class ParameterError(InputError):
-    """A fault in one field of a request, which an HTTP reply can point to."""
-
-    def __init__(self, param: str, why: str, code: str = "invalid_value") -> None:
-        super().__init__(f"{param}: {why}")
-        self.param, self.code = param, code
-
-
 class ContextError(InputError):
     """The prompt leaves no room for an answer."""
-
-
-def unsupported(param: str, why: str) -> ParameterError:
-    return ParameterError(param, why, "unsupported_parameter")
 
 
 @dataclass(frozen=True)

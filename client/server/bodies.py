@@ -2,46 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from deltafin.client.requests.openai_fields import BodyObject
-from deltafin.client.requests.spec import Options, ParameterError, RequestSpec, unsupported
+from deltafin.client.requests.spec import Options, RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import MOST_DEPTH, MOST_VALUES
 from deltafin.client.text import json_text
+from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 
 Effort = Literal["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class ContentPart(BodyObject):
-    type: str = Field(examples=["text"])
-    text: str | None = None
-    refusal: str | None = None
-
-
-Content = Annotated[
-    list[ContentPart],
-    Field(fail_fast=True),
-    BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
-]
-
-
-def text_parts(content: list[ContentPart], place: str) -> list[dict[str, str]]:
-    parts = []
-    for index, part in enumerate(content):
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
-            why = f"this server reads only text, not {part.type!r:.40}; remove the part."
-            raise unsupported(f"{place}[{index}]", why)
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise ParameterError(f"{place}[{index}].text", "it is missing; send a string.")
-        parts.append({"type": "text", "text": text})
-    return parts
 
 
 class Body(BodyObject):

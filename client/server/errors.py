@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from deltafin.client.requests.spec import ParameterError
+from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import BudgetError, DeltafinError, InputError
 
 RETRY_AFTER_S = 30

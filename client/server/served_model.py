@@ -6,8 +6,9 @@ from hashlib import sha256
 
 from deltafin.client.model import Model
 from deltafin.client.requests.builder import Request
-from deltafin.client.requests.spec import ContextError, ParameterError, RequestSpec
+from deltafin.client.requests.spec import ContextError, RequestSpec
 from deltafin.client.server.errors import ApiError
+from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names.addresses import plain_name
 from deltafin.tiers.names.origin import short_name

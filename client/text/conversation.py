@@ -1,14 +1,74 @@
-"""Checks OpenAI-style messages, and gives them the one typed shape that chat formats work from."""
+"""OpenAI-style messages: how they are checked, and the typed shape that chat formats work from."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
 
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import LEVELS, ChatRequest, JsonFormat, ToolChoice
+from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
 from deltafin.tiers.errors import InputError
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_EFFORTS = (*LEVELS, "off")
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class ContentPart(BodyObject):
+    type: str = Field(examples=["text"])
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = Annotated[
+    list[ContentPart],
+    Field(fail_fast=True),
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
+]
+
+
+def text_parts(content: list[ContentPart], place: str) -> list[dict[str, str]]:
+    parts = []
+    for index, part in enumerate(content):
+        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
+            why = f"only text is read, not {part.type!r:.40}; remove the part."
+            raise unsupported(f"{place}[{index}]", why)
+        if (text := part.refusal if part.type == "refusal" else part.text) is None:
+            raise ParameterError(f"{place}[{index}].text", "it is missing; send a string.")
+        parts.append({"type": "text", "text": text})
+    return parts
+
+
+class Called(BodyObject):
+    name: Name
+    arguments: str | dict[str, Any] = ""
+
+
+class MessageCall(BodyObject):
+    id: str | None = None
+    function: Called
+
+
+def _wrapped(call: object) -> object:
+    return {"function": call} | call if isinstance(call, dict) else call
+
+
+class ChatMessage(BodyObject):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = Field([])
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    tool_calls: list[Annotated[MessageCall, BeforeValidator(_wrapped)]] = Field([])
+    tool_call_id: str | None = None
+    tool: str | None = None
+    tools: list[dict[str, Any]] = Field([])
+
+
+class _Messages(BodyObject):
+    messages: list[ChatMessage]
+    tools: list[dict[str, Any]] = Field([])
 
 
 @dataclass(frozen=True)
@@ -47,103 +107,44 @@ class Conversation:
 
 
 def read_conversation(request: ChatRequest) -> Conversation:
-    messages = [
-        _message(fields, f"messages[{index}]")
-        for index, fields in enumerate(
-            _objects(json_text.checked_copy(request.messages), "messages")
-        )
-    ]
-    if not messages:
+    given = json_text.checked_copy({"messages": request.messages, "tools": request.tools})
+    checked = _Messages.read(given)
+    if not checked.messages:
         raise InputError("The request has no messages; send at least one.")
-    tools = _objects(json_text.checked_copy(request.tools), "tools")
-    effort = None if request.effort is None else _one_of(request.effort, _EFFORTS, "effort")
-    return Conversation(messages, tools, effort, request.tool_choice, request.json_format)
+    if (effort := request.effort) not in (*LEVELS, "off", None):
+        raise InputError(f"The effort cannot be {effort!r:.60}; use {', '.join(LEVELS)} or off.")
+    sent = given["messages"]
+    turns = [_turn(each, sent[n], f"messages[{n}]") for n, each in enumerate(checked.messages)]
+    return Conversation(turns, checked.tools, effort, request.tool_choice, request.json_format)
 
 
-def _message(fields: dict[str, Any], place: str) -> Turn:
-    role = _one_of(fields.get("role"), _ROLES, f"{place}.role")
-    role = "system" if role == "developer" else role
-    calls = _objects(fields.get("tool_calls"), f"{place}.tool_calls")
-    if calls and role != "assistant":
+def _turn(message: ChatMessage, fields: dict[str, Any], place: str) -> Turn:
+    role = "system" if message.role == "developer" else message.role
+    if message.tool_calls and role != "assistant":
         raise InputError(f"The {role} message {place} has tool_calls; give them to an assistant.")
-    tools = _objects(fields.get("tools"), f"{place}.tools")
-    if tools and role != "system":
+    if message.tools and role != "system":
         raise InputError(f"The {role} message {place} has tools; put them in a system message.")
-    reasoning = _string(fields, "reasoning_content", place) or _string(fields, "reasoning", place)
+    reasoning = message.reasoning_content or message.reasoning
     return Turn(
         role=role,
-        parts=_parts(fields.get("content"), f"{place}.content"),
-        name=_string(fields, "name", place),
-        reasoning=reasoning or "",
-        calls=[_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)],
-        tool=_string(fields, "tool", place),
-        tool_call_id=_string(fields, "tool_call_id", place),
-        tools=tools,
+        parts=[part["text"] for part in text_parts(message.content, f"{place}.content")],
+        name=message.name or None,
+        reasoning=reasoning if isinstance(reasoning, str) else "",
+        calls=[_past_call(call, place) for call in message.tool_calls],
+        tool=message.tool,
+        tool_call_id=message.tool_call_id,
+        tools=message.tools,
         fields=fields,
     )
 
 
-def _parts(content: object, place: str) -> list[str]:
-    if content is None:
-        return []
-    if isinstance(content, str):
-        return [content]
-    if not isinstance(content, list):
-        raise _wrong(place, "a string or a list of text parts")
-    for index, part in enumerate(_objects(content, place)):
-        if part.get("type") != "text":
-            raise InputError(
-                f"The part {place}[{index}] has type {part.get('type')!r}, "
-                "and only text is supported; remove it or send it as text."
-            )
-        if not isinstance(part.get("text"), str):
-            raise _wrong(f"{place}[{index}].text", "a string")
-    return [part["text"] for part in content]
-
-
-def _call(call: dict[str, Any], place: str) -> PastCall:
-    function = call.get("function", call)
-    if not isinstance(function, dict) or not (name := _string(function, "name", place)):
-        raise InputError(f"The call {place} names no function; set its function.name.")
-    return PastCall(_string(call, "id", place), name, _arguments(function.get("arguments"), place))
-
-
-def _arguments(value: object, place: str) -> dict[str, Any] | str:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return {}
-    if isinstance(value, str):
-        text = value
+def _past_call(call: MessageCall, place: str) -> PastCall:
+    name, arguments = call.function.name, call.function.arguments
+    if isinstance(arguments, str):
         try:
-            value = json_text.parse(text)
+            value = json_text.parse(arguments) if arguments.strip() else {}
         except ValueError:
-            return text
-        value = json_text.checked_copy(value)
-    if not isinstance(value, dict):
-        raise _wrong(f"{place}.function.arguments", "a JSON object")
-    return value
-
-
-def _objects(value: object, place: str) -> list[dict[str, Any]]:
-    if value is None:
-        return []
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise _wrong(place, "a list of objects")
-    return value
-
-
-def _string(fields: dict[str, Any], key: str, place: str) -> str | None:
-    value = fields.get(key)
-    if value is None or isinstance(value, str):
-        return value or None
-    raise _wrong(f"{place}.{key}", "a string")
-
-
-def _one_of(value: object, allowed: tuple[str, ...], place: str) -> str:
-    if isinstance(value, str) and value in allowed:
-        return value
-    choices = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
-    raise InputError(f"The request's {place} cannot be {value!r:.60}; use {choices}.")
-
-
-def _wrong(place: str, expected: str) -> InputError:
-    return InputError(f"The request's {place} has the wrong type; send {expected}.")
+            return PastCall(call.id, name, arguments)
+        if not isinstance(arguments := json_text.checked_copy(value), dict):
+            raise InputError(f"A call in {place} has other arguments than a JSON object; send one.")
+    return PastCall(call.id, name, arguments)

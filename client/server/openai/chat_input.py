@@ -6,24 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt
 
-from deltafin.client.requests.openai_fields import (
-    EFFORTS,
-    BodyObject,
-    ChatFields,
-    ChatTool,
-    Name,
-    PenaltyFields,
-)
-from deltafin.client.requests.spec import (
-    MOST_LOGPROBS,
-    RAW_MAX_NEW,
-    Options,
-    ParameterError,
-    RequestSpec,
-    unsupported,
-)
+from deltafin.client.requests.openai_fields import EFFORTS, ChatFields, ChatTool, PenaltyFields
+from deltafin.client.requests.spec import MOST_LOGPROBS, RAW_MAX_NEW, Options, RequestSpec
 from deltafin.client.server import limits
-from deltafin.client.server.bodies import Body, Content, Effort, text_parts
+from deltafin.client.server.bodies import Body, Effort
+from deltafin.client.text.conversation import ChatMessage
+from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 
 Stop = Annotated[str, Field(max_length=limits.LONGEST_STOP)]
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -79,31 +67,6 @@ class TextBody(CompletionBody):
         return [RequestSpec(options, self.penalties(), prompt) for prompt in self.prompts]
 
 
-class Called(BodyObject):
-    name: Name
-    arguments: str | dict[str, Any] = ""
-
-
-class MessageCall(BodyObject):
-    id: str | None = None
-    function: Called
-
-
-class ChatMessage(BodyObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = Field([])
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[MessageCall] = Field([])
-    tool_call_id: str | None = None
-
-    def plain(self, place: str) -> dict[str, Any]:
-        for name, why in (("audio", "send text"), ("function_call", "use tool_calls")):
-            if (self.model_extra or {}).get(name):
-                raise unsupported(f"{place}.{name}", f"it cannot be read; {why}.")
-        return self.given() | {"content": text_parts(self.content, f"{place}.content")}
-
-
 class ChatBody(CompletionBody, ChatFields):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -125,13 +88,17 @@ class ChatBody(CompletionBody, ChatFields):
         yield from self.response_format.unknown("response_format")
 
     def specs(self) -> list[RequestSpec]:
+        for number, message in enumerate(self.messages):
+            for name, why in (("audio", "send text"), ("function_call", "use tool_calls")):
+                if (message.model_extra or {}).get(name):
+                    raise unsupported(f"messages[{number}].{name}", f"it cannot be read; {why}.")
         if "web_search_options" in (self.model_extra or {}):
             raise unsupported("web_search_options", "this server does not search; leave it out.")
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         spec = RequestSpec(
             self.options(self.max_completion_tokens or self.max_tokens, logprobs),
             self.penalties(),
-            messages=[each.plain(f"messages[{n}]") for n, each in enumerate(self.messages)],
+            messages=[message.given() for message in self.messages],
             effort=EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort),
             calls=self.calls(),
             json_format=self.response_format.format(),

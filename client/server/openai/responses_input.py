@@ -5,18 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from deltafin.client.requests.openai_fields import EFFORTS, BodyObject, Function, Name, Schema
-from deltafin.client.requests.spec import (
-    MOST_LOGPROBS,
-    Calls,
-    ParameterError,
-    RequestSpec,
-    Tool,
-    unsupported,
-)
-from deltafin.client.server.bodies import Body, Content, Effort, text_parts
+from deltafin.client.requests.openai_fields import EFFORTS, Function, Schema
+from deltafin.client.requests.spec import MOST_LOGPROBS, Calls, RequestSpec, Tool
+from deltafin.client.server.bodies import Body, Effort
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
 from deltafin.client.text.chat import JsonFormat, ToolChoice
+from deltafin.client.text.conversation import Content, text_parts
+from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
 
 _STATELESS = "this server stores nothing; send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
