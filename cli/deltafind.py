@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deltafin.cli.commands import keys
-from deltafin.cli.shell.arguments import Json, Memory, announced_settings, new_app
+from deltafin.cli.shell.arguments import Json, Memory, announced_settings, new_app, option, switch
 from deltafin.cli.shell.output import explaining, say, warn
 
 if TYPE_CHECKING:
@@ -28,10 +28,9 @@ class Manager(enum.StrEnum):
 def start(
     memory: Memory = None,
     listen: Annotated[
-        str | None,
-        typer.Option(metavar="tcp://*:PORT|off", help="Serve installed models to allowed hosts."),
+        str | None, option("tcp://*:PORT|off", "Serve installed models to allowed hosts.")
     ] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
+    detach: Annotated[bool, switch("--detach", "Run in the background.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
     exit_after: Annotated[float | None, typer.Option(hidden=True)] = None,
     service_log: Annotated[Path | None, typer.Option(hidden=True)] = None,

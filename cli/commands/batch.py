@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from deltafin.cli.shell.arguments import Json
+from deltafin.cli.shell.arguments import Json, option
 from deltafin.cli.shell.flags import OPTIONS, SETTINGS, given, with_flags
 from deltafin.cli.shell.pooling import pooled
 
@@ -17,9 +17,7 @@ def batch(
         Path, typer.Argument(metavar="IN.jsonl", help="A JSON request on each line.")
     ],
     target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Gets a result for each.")],
-    parallel: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The most requests that share a pass.")
-    ] = 8,
+    parallel: Annotated[int, option("N", "The most requests that share a pass.", min=1)] = 8,
     json: Json = False,
     **flags: Any,
 ) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from deltafin.cli.shell.arguments import Json, ModelName
+from deltafin.cli.shell.arguments import Json, ModelName, option
 from deltafin.cli.shell.flags import SETTINGS, given, with_flags
 from deltafin.tiers.errors import InputError
 
@@ -16,8 +16,7 @@ app = typer.Typer(subcommand_metavar="[replay ...]")
 def measure(
     context: typer.Context,
     tokens: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="How many to time. By default, ten seconds' worth."),
+        int | None, option("N", "How many to time. By default, ten seconds' worth.", min=1)
     ] = None,
     json: Json = False,
     **flags: Any,
@@ -36,8 +35,7 @@ def measure(
 def replay(
     trace: Annotated[str, typer.Argument(help="A router trace: .jsonl, gzipped or not, or .npz.")],
     slots: Annotated[
-        list[int] | None,
-        typer.Option(metavar="N", min=0, help="A cache's size in experts. May be repeated."),
+        list[int] | None, option("N", "A cache's size in experts. May be repeated.", min=0)
     ] = None,
     size: Annotated[
         list[str] | None,

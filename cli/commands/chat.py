@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from deltafin.cli.shell.arguments import Json
+from deltafin.cli.shell.arguments import Json, option, switch
 from deltafin.cli.shell.flags import OPTIONS, SETTINGS, given, with_flags
 from deltafin.cli.shell.pooling import is_pooled, pooled
 from deltafin.tiers.errors import InputError
@@ -17,9 +17,9 @@ Prompt = Annotated[str | None, typer.Argument(help="Read from standard input if 
 @pooled
 def chat(
     prompt: Prompt = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    system: Annotated[str | None, option("TEXT", "The system message.")] = None,
     go_on: Annotated[
-        bool, typer.Option("--continue", help="Go on with the last conversation, or its answer.")
+        bool, switch("--continue", "Go on with the last conversation, or its answer.")
     ] = False,
     json: Json = False,
     **flags: Any,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.shell.arguments import Json
+from deltafin.cli.shell.arguments import Json, switch
 
 app = typer.Typer(help="Spread the models over several drives.", no_args_is_help=True)
 
@@ -31,7 +31,7 @@ def add_drive(path: DrivePath) -> None:
 def remove_drive(
     path: DrivePath,
     forget: Annotated[
-        bool, typer.Option("--forget", help="Move nothing, as for a drive that is lost.")
+        bool, switch("--forget", "Move nothing, as for a drive that is lost.")
     ] = False,
 ) -> None:
     """Move all that a drive holds to the others, and stop using it. Run it again to resume."""

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from deltafin.cli.shell.arguments import option, switch
+
 
 def import_(
     path: Annotated[
@@ -13,15 +15,11 @@ def import_(
             "By default, DELTAFIN_ROOT."
         ),
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="M", help="The alias or repo that it is a copy of.")
-    ] = None,
+    model: Annotated[str | None, option("M", "The alias or repo that it is a copy of.")] = None,
     convert: Annotated[
-        bool, typer.Option("--convert", help="Replace legacy .npz experts with raw files.")
+        bool, switch("--convert", "Replace legacy .npz experts with raw files.")
     ] = False,
-    forget: Annotated[
-        bool, typer.Option("--forget", help="Stop reading a folder that was imported.")
-    ] = False,
+    forget: Annotated[bool, switch("--forget", "Stop reading a folder that was imported.")] = False,
 ) -> None:
     """Use weights that you already have, in place, and make them the default model."""
     from deltafin.cli.actions.import_ import import_folder

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltafin.cli.shell.arguments import Json
+from deltafin.cli.shell.arguments import Json, option
 from deltafin.cli.shell.output import print_json, say
 
 if TYPE_CHECKING:
@@ -34,10 +34,7 @@ def trust(
 
 
 @app.command()
-def allow(
-    key: Key,
-    name: Annotated[str | None, typer.Option(metavar="WORD", help="What to call it.")] = None,
-) -> None:
+def allow(key: Key, name: Annotated[str | None, option("WORD", "What to call it.")] = None) -> None:
     """On the host with the models: let another host read them."""
     from deltafin.daemon.peers.keys import parse_key
 

@@ -3,8 +3,7 @@
 import signal
 from typing import Annotated
 
-import typer
-
+from deltafin.cli.shell.arguments import option
 from deltafin.cli.shell.flags import SETTINGS, with_flags
 from deltafin.cli.shell.pooling import pooled
 from deltafin.tiers.errors import InputError
@@ -13,24 +12,15 @@ from deltafin.tiers.errors import InputError
 @with_flags(SETTINGS, without=("trace", "trace_path", "profile"))
 @pooled
 def serve(
-    host: Annotated[
-        str, typer.Option(metavar="H", help="Any but a loopback address needs an API key.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(metavar="P", min=0, max=65535, help="0 takes any free one.")
-    ] = 8000,
+    host: Annotated[str, option("H", "Any but a loopback address needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, option("P", "0 takes any free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="What clients must show. DELTAFIN_API_KEY is safer."),
+        str | None, option("KEY", "What clients must show. DELTAFIN_API_KEY is safer.")
     ] = None,
-    parallel: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The most answers that share a pass.")
-    ] = 8,
-    queue: Annotated[
-        int, typer.Option(metavar="N", min=0, help="The most that wait beside them.")
-    ] = 64,
+    parallel: Annotated[int, option("N", "The most answers that share a pass.", min=1)] = 8,
+    queue: Annotated[int, option("N", "The most that wait beside them.", min=0)] = 64,
     parked_memory: Annotated[
-        str, typer.Option(metavar="SIZE", help="For the work of clients that have hung up.")
+        str, option("SIZE", "For the work of clients that have hung up.")
     ] = "auto",
     **flags: object,
 ) -> None:

@@ -4,39 +4,28 @@ from typing import Annotated
 
 import typer
 
-from deltafin.cli.shell.arguments import Json, Yes
+from deltafin.cli.shell.arguments import Json, Yes, option, switch
 
 
 def setup(
     model: Annotated[str, typer.Argument(help="An alias, hub repo or folder.")],
-    full: Annotated[bool, typer.Option("--full", help="Fetch everything.")] = False,
+    full: Annotated[bool, switch("--full", "Fetch everything.")] = False,
     stream: Annotated[
-        bool, typer.Option("--stream", help="Fetch the spine, and experts when they are needed.")
+        bool, switch("--stream", "Fetch the spine, and experts when they are needed.")
     ] = False,
     drive: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Also use this drive. May be repeated.")
+        list[str] | None, option("PATH", "Also use this drive. May be repeated.")
     ] = None,
-    cap: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most that a streaming install stores.")
-    ] = None,
-    layers: Annotated[
-        str | None, typer.Option(metavar="A-B", help="Fetch only these layers' experts.")
-    ] = None,
-    rate_limit: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most to fetch in a second.")
-    ] = None,
+    cap: Annotated[str | None, option("SIZE", "The most that a streaming install stores.")] = None,
+    layers: Annotated[str | None, option("A-B", "Fetch only these layers' experts.")] = None,
+    rate_limit: Annotated[str | None, option("SIZE", "The most to fetch in a second.")] = None,
     spine: Annotated[
-        str | None,
-        typer.Option(metavar="int8|original", help="Build the lossy int8 spine, or delete it."),
+        str | None, option("int8|original", "Build the lossy int8 spine, or delete it.")
     ] = None,
-    share: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Install only what host I of N needs.")
-    ] = None,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="Delete what is stored outside that share.")
-    ] = False,
+    share: Annotated[str | None, option("I/N", "Install only what host I of N needs.")] = None,
+    prune: Annotated[bool, switch("--prune", "Delete what is stored outside that share.")] = False,
     yes: Yes = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it takes.")] = False,
+    dry_run: Annotated[bool, switch("--dry-run", "Only say what it takes.")] = False,
     json: Json = False,
 ) -> None:
     """Install a model, whole if it fits, and make it the default. Run it again to resume."""

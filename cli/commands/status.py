@@ -2,14 +2,12 @@
 
 from typing import Annotated
 
-import typer
-
-from deltafin.cli.shell.arguments import Json
+from deltafin.cli.shell.arguments import Json, switch
 
 
 def status(
     json: Json = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second.")] = False,
+    watch: Annotated[bool, switch("--watch", "Show it anew every second.")] = False,
 ) -> None:
     """Show the daemon, the drives, and what is where of each model."""
     from deltafin.cli.actions.status import show_status

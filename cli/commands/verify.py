@@ -4,12 +4,14 @@ from typing import Annotated
 
 import typer
 
+from deltafin.cli.shell.arguments import switch
+
 
 def verify(
     model: Annotated[str | None, typer.Argument(help="By default, every model.")] = None,
-    repair: Annotated[bool, typer.Option("--repair", help="Fetch what is damaged.")] = False,
+    repair: Annotated[bool, switch("--repair", "Fetch what is damaged.")] = False,
     refetch: Annotated[
-        bool, typer.Option("--refetch", help="Also download what no hash covers, to compare it.")
+        bool, switch("--refetch", "Also download what no hash covers, to compare it.")
     ] = False,
 ) -> None:
     """Read and check all that is stored."""

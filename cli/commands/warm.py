@@ -2,32 +2,26 @@
 
 from typing import Annotated
 
-import typer
-
-from deltafin.cli.shell.arguments import Json, ModelName
+from deltafin.cli.shell.arguments import Json, ModelName, option, switch
 
 
 def warm(
     plan: Annotated[
-        bool, typer.Option("--plan", help="Only say what would be fetched. This is the default.")
+        bool, switch("--plan", "Only say what would be fetched. This is the default.")
     ] = False,
     fetch: Annotated[
-        bool, typer.Option("--fetch", help="Fetch them, the best first. Run it again to resume.")
+        bool, switch("--fetch", "Fetch them, the best first. Run it again to resume.")
     ] = False,
     model: ModelName = None,
     trace: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FILE", help="Also rank by this router trace. May be repeated."),
+        list[str] | None, option("FILE", "Also rank by this router trace. May be repeated.")
     ] = None,
-    budget: Annotated[str | None, typer.Option(metavar="SIZE", help="The most to fetch.")] = None,
+    budget: Annotated[str | None, option("SIZE", "The most to fetch.")] = None,
     convert: Annotated[
-        bool, typer.Option("--convert", help="Replace legacy .npz experts with raw files.")
+        bool, switch("--convert", "Replace legacy .npz experts with raw files.")
     ] = False,
     idle: Annotated[
-        str | None,
-        typer.Option(
-            metavar="on|off", help="Let the daemon warm when the machine is idle and on mains."
-        ),
+        str | None, option("on|off", "Let the daemon warm when the machine is idle and on mains.")
     ] = None,
     json: Json = False,
 ) -> None:

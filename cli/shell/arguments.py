@@ -4,7 +4,7 @@ import fcntl
 import os
 import sys
 import termios
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,15 +14,24 @@ from deltafin.tiers.errors import InputError
 if TYPE_CHECKING:
     from deltafin.daemon.settings import Settings
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+def option(metavar: str, summary: str, **limits: Any) -> Any:
+    """A flag that takes a value."""
+    return typer.Option(metavar=metavar, help=summary, **limits)
+
+
+def switch(flag: str, summary: str) -> Any:
+    return typer.Option(flag, help=summary)
+
+
+Json = Annotated[bool, switch("--json", "Print one JSON object.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")]
 ModelName = Annotated[
     str | None,
     typer.Option("--model", metavar="M", help="An alias (granite, kimi-k3), hub repo or folder."),
 ]
 Memory = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="The daemon's cache, such as 8GB. By default, what is free."),
+    str | None, option("SIZE", "The daemon's cache, such as 8GB. By default, what is free.")
 ]
 
 

@@ -4,15 +4,13 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
-import typer
-
-from deltafin.cli.shell.arguments import Memory, ModelName
+from deltafin.cli.shell.arguments import Memory, ModelName, option, switch
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def _value(kind: type, metavar: str, summary: str, **limits: Any) -> Any:
-    return Annotated[kind | None, typer.Option(metavar=metavar, help=summary, **limits)]
+    return Annotated[kind | None, option(metavar, summary, **limits)]
 
 
 SETTINGS: dict[str, Any] = {
@@ -27,11 +25,9 @@ SETTINGS: dict[str, Any] = {
         "auto|off|ngram|MODEL",
         "What drafts tokens, such as a small model (alias, repo or folder).",
     ),
-    "trace": Annotated[bool, typer.Option("--trace", help="Write the routers' choices to a file.")],
+    "trace": Annotated[bool, switch("--trace", "Write the routers' choices to a file.")],
     "trace_path": _value(str, "FILE", "Where that trace goes."),
-    "profile": Annotated[
-        bool, typer.Option("--profile", help="Show where the time and bytes went.")
-    ],
+    "profile": Annotated[bool, switch("--profile", "Show where the time and bytes went.")],
 }
 """Named as the fields of `Settings`."""
 
