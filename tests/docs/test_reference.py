@@ -87,6 +87,24 @@ def test_every_link_leads_to_a_page_and_a_heading(page):
                 assert anchor in anchors, address
 
 
+def test_the_map_of_the_code_has_every_folder_and_names_only_what_exists():
+    mapped = set()
+    for heading, row in rows("docs/architecture.md"):
+        if "Folder" in row:
+            package = ROOT / heading.partition(":")[0]
+            places = [package / name for name in spans(row["Folder"])]
+            assert all(place.exists() for place in places), places
+            inner = [name for name in spans(row["Holds"]) if name.endswith((".py", "/"))]
+            for name in inner:
+                found = {each / name for each in (*places, package) if (each / name).exists()}
+                assert found, name
+                mapped |= found
+            mapped |= set(places)
+    packages = [ROOT / name for name in ("cli", "client", "daemon", "tiers", "warmer")]
+    folders = {path.parent for package in packages for path in package.glob("*/**/__init__.py")}
+    assert folders <= mapped
+
+
 def test_the_readme_leads_to_every_page():
     assert set(PAGES[1:]) <= {node.attrs["href"] for node in nodes("README.md", "link")}
 
