@@ -166,8 +166,11 @@ class Opener:
                 self.drives.remove_model(manifest.id)
                 self._registry.remove(manifest)
             models = [model for model in list(self._in_use.values()) if model.manifest in manifests]
-            for model in models:
-                model.source.forget()
+            sources = {model.source for model in models}
+            # A build has a source and no model, and a failed one may not be collected yet.
+            sources |= {each for each in list(self._derived.values()) if each.original in sources}
+            for source in sources:
+                source.forget()
             return models
 
     def _hosted(self, request: Open) -> OpenModel:

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from deltafin.daemon.hosting.offers import Declined, make_offer
-from deltafin.daemon.protocol import Setup, Verify
+from deltafin.daemon.protocol import Remove, Setup, Verify
 from deltafin.daemon.protocol.remote import Look
 from deltafin.tiers.catalog.cutting import Tables, pack
 from deltafin.tiers.catalog.derived import spliced
@@ -131,3 +131,13 @@ def test_a_spine_that_is_not_in_the_table_is_refused_and_deletes_nothing(store):
     with pytest.raises(Declined, match="has no narrow spine"):
         make_offer(store.home, store.opener, Look(spine="narrow"))
     assert opened(store, "auto").opened().spine == "wide"
+
+
+def test_a_removal_is_also_known_to_a_source_that_an_ended_build_still_holds(store):
+    store.run(Setup, spine="wide")
+    model = store.open()
+    held = store.opener.derived(model, FORMS[-1])
+    store.run(Remove)
+    assert not held.replicas.mask().any()
+    store.run(Setup, spine="wide")
+    assert weights(store, "wide") == weights(store, "original") and not store.warnings
