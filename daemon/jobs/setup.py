@@ -38,8 +38,8 @@ def set_up(job: JobContext, request: Setup) -> Done:
     if problems := source.problems:
         raise StoreError(problems[0])
     tried = [drives.candidate(path) for path in new if request.dry_run and not drives.find(path)]
-    if tried and not drives.own.entry.speed:
-        drives.own.entry.speed = drives.measure_own()
+    if tried:
+        drives.measure()
     form = form_named(request.spine)
     derived = forms.source_of(job, model, form) if form else None
     if request.spine == "original" and not request.dry_run:

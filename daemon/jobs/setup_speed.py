@@ -14,6 +14,7 @@ from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.drives.drive import Drive
+from deltafin.tiers.drives.drive_set import measured
 from deltafin.tiers.sizes import GIB, MIB
 from deltafin.tiers.sources.forms import choose_form
 from deltafin.tiers.sources.repo import RepoSource
@@ -28,7 +29,7 @@ def project(
 ) -> SetupPlan:
     """The plan, with the seconds that a token's reads would take."""
     plan, catalog, drives = work.plan, model.catalog, job.opener.drives
-    own = drives.own.entry.speed or drives.measure_own() or drives.own.speed
+    own = drives.own.entry.speed or measured(drives.own) or drives.own.speed
     spine_speed, expert_speed = (
         _speed_of(kind, catalog, work.placement.targets, own) for kind in (Kind.MATRIX, Kind.EXPERT)
     )

@@ -16,7 +16,7 @@ import msgspec
 from deltafin.tiers.drives import speed, volumes
 from deltafin.tiers.drives.drive import FOLDER, MARKER, Drive, DriveRecord, mark, read_marker
 from deltafin.tiers.drives.health import Health
-from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.errors import InputError, SlotHeld, StoreError, attempt
 from deltafin.tiers.home import Home
 from deltafin.tiers.system.files import private_folder, read_record, write_record
 from deltafin.tiers.system.hung_calls import HungCallGuard
@@ -110,35 +110,28 @@ class DriveSet:
             drive.space, drive.fault = volumes.read_space(path), None
             return drive
 
-        try:
+        with _writing(path):
             return guard.call(look)
-        except OSError as error:
-            raise _unusable(path, error) from error
 
     def add(self, path: Path) -> Drive:
-        """Also takes back a drive that has moved or was being emptied, and measures it anew."""
-        known = self.find(path)
-        drive = self.own if known is self.own else self.candidate(path)
-        with self.lock:
-            try:
-                if drive is self.own or not self.own.entry.speed:
-                    self.own.entry.speed = self.measure_own()
-                    self.own.throughput.speed = self.own.speed
-                if drive is not self.own:
-                    root = drive.root
-                    identity = drive.run(lambda: (mark(root), root.stat().st_ino))
-                    drive = self._take_in(drive, *identity)
-            except OSError as error:
-                raise _unusable(path, error) from error
+        """Also takes back a drive that has moved or was being emptied. Measures all anew."""
+        drive = self.own if self.find(path) is self.own else self.candidate(path)
+        self.measure()
+        with self.lock, _writing(path):
+            if drive is not self.own:
+                root = drive.root
+                identity = drive.run(lambda: (mark(root), root.stat().st_ino))
+                drive = self._take_in(drive, *identity)
             drive.entry.is_draining = False
             self.save()
             self._look_at(drive)
         return drive
 
-    def measure_own(self) -> float | None:
-        with contextlib.suppress(OSError):  # A full boot disk is why drives are added.
-            return speed.measure(self.own.root)
-        return None
+    def measure(self) -> None:
+        """Shares follow the speeds' ratios, and a stored speed may come from another method."""
+        for drive in self.all:
+            if drive.is_up and (found := measured(drive)):
+                drive.entry.speed = drive.throughput.speed = found
 
     def drop(self, drive: Drive) -> None:
         """Takes a drive off the list, and leaves its files."""
@@ -153,21 +146,17 @@ class DriveSet:
             self.remove_from(drive, model)
 
     def remove_from(self, drive: Drive, model: str) -> None:
-        try:
+        with _writing(Path(drive.name)):
             folders = drive.run(lambda: list(drive.root.glob(f"{model}*")))
             for folder in folders:
                 # Layer by layer, since deleting a terabyte in one call would look like a hang.
                 for part in [*drive.run(lambda f=folder: list(f.glob("*/"))), folder]:  # type: ignore[misc]
                     drive.change(lambda part=part: _delete(part))  # type: ignore[misc]
-        except OSError as error:
-            raise _unusable(Path(drive.name), error) from error
 
     def save(self) -> None:
         added = [drive.entry for drive in self.all if not drive.is_home]
-        try:
+        with _writing(self._home.root):
             write_record(self._home.drives, _DriveList(VERSION, self.own.entry, added))
-        except OSError as error:
-            raise _unusable(self._home.root, error) from error
 
     def _take_in(self, new: Drive, id: str, inode: int) -> Drive:
         drive = next((drive for drive in self.all if drive.entry.id == id), None)
@@ -200,6 +189,12 @@ class DriveSet:
             log.info(drive.problem or f"The drive {drive.name} is in use.")
 
 
+def measured(drive: Drive) -> float | None:
+    with contextlib.suppress(OSError, SlotHeld):  # A full or failing drive is why others are added.
+        return HungCallGuard(drive.name, MEASURE_S).call(partial(speed.measure, drive.root))
+    return None
+
+
 def _find_moved(drive: Drive, is_lost: bool) -> Path | None:
     """The path that it was added with comes first. A backup has its marker too, and is not it."""
     added = Path(drive.entry.path)
@@ -225,11 +220,9 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path)
 
 
-def _unusable(path: Path, error: OSError) -> StoreError:
-    return StoreError(
-        f"Cannot write to {path} ({error.strerror}): check that it is mounted for writing, has "
-        "room, and is allowed to Deltafin."
-    )
+def _writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    remedy = "check that it is mounted for writing, has room, and is allowed to Deltafin."
+    return attempt(f"write to {path}", remedy)
 
 
 def _watch(reference: "weakref.ref[DriveSet]", bell: threading.Event) -> None:

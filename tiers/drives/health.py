@@ -13,6 +13,6 @@ class Health:
     problem: str | None
     """A sentence with the cause and the remedy."""
     speed: float | None
-    """Bytes a second, when it was added."""
+    """Bytes a second, when a drive was last added."""
     free: int
     is_home: bool

@@ -1,5 +1,6 @@
 """Several drives: where units go, and what happens when one fails."""
 
+import errno
 import json
 import os
 import shutil
@@ -83,6 +84,34 @@ def test_setup_puts_the_spine_on_the_faster_drive_when_there_is_room_for_one_cop
     with pytest.raises(DeltafinError, match="no room for what"):
         store.drives("remove", volume)
     assert contents(volume) == before
+
+
+def test_a_new_drive_is_compared_with_the_others_as_they_measure_now(store, volume, monkeypatch):
+    first, second = volume / "first", volume / "second"
+    first.mkdir(), second.mkdir()
+    store.run(Setup, drives=[str(first)])
+    store.restart()
+    monkeypatch.setattr(speed, "measure", lambda folder: 5e9)
+    store.run(Setup, dry_run=True, drives=[str(second)])
+    planned = [experts for _, experts in store.plan.placed.values()]
+    assert len(planned) == 3 and max(planned) < 1.5 * min(planned)
+
+    store.restart()
+    assert [drive.speed for drive in survey(store.home).drives] == [1e9] * 2
+    store.drives("add", second)
+    assert [drive.speed for drive in survey(store.home).drives] == [5e9] * 3
+
+
+def test_a_drive_that_cannot_take_the_sample_keeps_its_speed(store, volume, monkeypatch):
+    def measure(folder):
+        if folder == store.home.drive:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return 5e9
+
+    store.run(Setup, drives=[str(volume)])
+    monkeypatch.setattr(speed, "measure", measure)
+    store.drives("add", volume)
+    assert [drive.speed for drive in survey(store.home).drives] == [1e9, 5e9]
 
 
 def _swap(path, other):
