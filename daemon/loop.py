@@ -263,7 +263,7 @@ class Daemon:
             bytes_read=dict(self._resources.bytes_read),
             models=[
                 report_model(stats, self._cache.models.get(stats.id))
-                for stats in self._resources.histories.values()
+                for stats in self._resources.stats.values()
             ],
             connected=[report_client(client) for client in clients],
             jobs=self._handlers.jobs.describe(),

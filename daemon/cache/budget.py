@@ -32,7 +32,7 @@ class SlotQuotas:
     """Spine units that stay in memory."""
 
 
-def terms_for(slots: int, reserved: int, spine: int) -> SlotQuotas:
+def quotas_for(slots: int, reserved: int, spine: int) -> SlotQuotas:
     free = max(0, slots - reserved)
     # The spare is never leased, so that a client can join while the others are stopped.
     extra = max(0, free - min(slots // 8, LARGEST_SPARE))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from deltafin.daemon.cache.budget import Budget, divide, headroom, terms_for
+from deltafin.daemon.cache.budget import Budget, divide, headroom, quotas_for
 from deltafin.daemon.cache.model_cache import CacheResources, ModelCache
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Plan, Reserve
@@ -88,13 +88,13 @@ class Cache:
     def plan_for(self, model_cache: ModelCache) -> Plan:
         model = model_cache.model
         sizes, size, spine = model.catalog.sizes, model.slot_size, model.own(Kind.MATRIX)
-        terms = terms_for(model_cache.quota, model_cache.table.reserved, len(spine))
-        is_streamed = terms.pinned < len(spine)
-        experts = 0 if is_streamed else (model_cache.quota - terms.pinned) * size
+        quotas = quotas_for(model_cache.quota, model_cache.table.reserved, len(spine))
+        is_streamed = quotas.pinned < len(spine)
+        experts = 0 if is_streamed else (model_cache.quota - quotas.pinned) * size
         reading = self._read_memory()
         return Plan(
             cache=model_cache.quota * size,
-            pinned=int(sizes[spine].sum()) * terms.pinned // max(1, len(spine)),
+            pinned=int(sizes[spine].sum()) * quotas.pinned // max(1, len(spine)),
             experts=min(experts, int(sizes[model.own(Kind.EXPERT)].sum())),
             setting=self.budget.setting,
             budget=self.resources.limit,

@@ -7,7 +7,7 @@ capped, so a client always gets its reserve, whatever the others hold and howeve
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from deltafin.daemon.cache.budget import SlotQuotas, terms_for
+from deltafin.daemon.cache.budget import SlotQuotas, quotas_for
 from deltafin.daemon.cache.eviction import Eviction
 from deltafin.daemon.cache.records import (
     CacheEntry,
@@ -46,8 +46,8 @@ class Effects(Protocol):
 class LeaseTable:
     def __init__(self, kinds: Sequence[Kind], layers: Sequence[int], effects: Effects) -> None:
         self.holders: list[Holder] = []
-        self.terms = SlotQuotas()
-        self.tally = SlotCounts()
+        self.quotas = SlotQuotas()
+        self.counts = SlotCounts()
         self.is_starved = False
         """A want has room in its reserve, and yet no slot."""
         self._kinds = kinds
@@ -62,12 +62,12 @@ class LeaseTable:
 
     def resize(self, slots: int) -> None:
         """Sets how many slots the lease table can count on; due also when a reserve has changed."""
-        before = self.terms
-        self.terms = terms_for(slots, self.reserved, self._eviction.spine_units)
-        if self.terms == before:
+        before = self.quotas
+        self.quotas = quotas_for(slots, self.reserved, self._eviction.spine_units)
+        if self.quotas == before:
             return
-        self._eviction.pin(self.terms.pinned)
-        is_over = self.tally.extra > self.terms.extra
+        self._eviction.pin(self.quotas.pinned)
+        is_over = self.counts.extra > self.quotas.extra
         for entry in list(self.entries.values()):
             standing = entry.standing
             is_unfit = standing.is_settled and not self._is_keepable(entry.unit)
@@ -123,17 +123,17 @@ class LeaseTable:
 
     def guess(self, holder: Holder, unit: int) -> None:
         """Reads an expert that the holder may want next, if that leaves room for what it does."""
-        if unit in self.entries or len(holder.awaited) >= self.terms.window // 2:
+        if unit in self.entries or len(holder.awaited) >= self.quotas.window // 2:
             return
-        if self.tally.extra < self.terms.extra and (slot := self._take_slot(for_reserve=False)):
+        if self.counts.extra < self.quotas.extra and (slot := self._take_slot(for_reserve=False)):
             holder.awaited.add(unit)
             self._read_unasked(holder, CacheEntry(unit, slot, cause=Cause.GUESS))
 
     def refill(self, holder: Holder, unit: int) -> bool:
         """Reads an absent expert into a slot that neither the spine nor another unit needs."""
-        terms = self.terms
-        is_full = self.slots.experts >= terms.kept + terms.window - terms.pinned
-        if is_full or self.tally.extra >= terms.extra or not (slot := self.slots.take_unused()):
+        quotas = self.quotas
+        is_full = self.slots.experts >= quotas.kept + quotas.window - quotas.pinned
+        if is_full or self.counts.extra >= quotas.extra or not (slot := self.slots.take_unused()):
             return False
         self._read_unasked(holder, CacheEntry(unit, slot, cause=Cause.REFILL))
         return True
@@ -152,7 +152,7 @@ class LeaseTable:
         entry.starts = starts
         if entry.cause is Cause.GUESS:
             entry.tier = tier
-        self.tally.recount(entry)
+        self.counts.recount(entry)
         for holder, lease in entry.leases.items():
             self._grant(holder, lease, starts, tier)
         self._settle(entry)
@@ -186,7 +186,7 @@ class LeaseTable:
                 waiting = [h for h in waiting if self._admit(h, urgency) and h.wants[urgency]]
         if len(self.holders) > 1:
             self.holders.append(self.holders.pop(0))
-        while self.tally.settled > self.terms.kept:
+        while self.counts.settled > self.quotas.kept:
             unit = self._eviction.coldest(self._is_settled, even_pinned=True)
             assert unit is not None
             self._recall(self.entries[unit])
@@ -210,7 +210,7 @@ class LeaseTable:
         lease = LeaseRecord(entry, queue.pop(unit), hold, urgency)
         entry.leases[holder] = holder.leases[unit] = lease
         holder.holds[hold] += 1
-        self.tally.recount(entry)
+        self.counts.recount(entry)
         self._eviction.touch(unit)
         if entry.starts is None:
             self._effects.read(entry, urgency)
@@ -220,14 +220,14 @@ class LeaseTable:
 
     def _read_unasked(self, holder: Holder, entry: CacheEntry) -> None:
         self.slots.enter(entry)
-        self.tally.recount(entry)
+        self.counts.recount(entry)
         # A guess is the first to go once it is no longer awaited, unless it was used.
         self._eviction.guess(entry.unit, is_wrong=entry.cause is Cause.GUESS)
         self._effects.guess(entry, holder)
 
     def _want_again(self, entry: CacheEntry) -> None:
         entry.cause = Cause.WANT
-        self.tally.recount(entry)
+        self.counts.recount(entry)
         for holder, lease in list(entry.leases.items()):
             self._end(holder, lease)
             holder.wants[lease.urgency] = {entry.unit: lease.ticket} | holder.wants[lease.urgency]
@@ -235,17 +235,17 @@ class LeaseTable:
     def _extra_hold(
         self, holder: Holder, unit: int, entry: CacheEntry | None, urgency: Urgency
     ) -> Hold | None:
-        """The terms of a lease outside the holder's reserve, if there is room for one."""
-        terms, holds = self.terms, holder.holds
+        """What a lease outside the holder's reserve would count against, if there is room."""
+        quotas, holds = self.quotas, holder.holds
         is_extra, is_kept, _ = entry.standing if entry else Standing()
-        if not is_extra and self.tally.extra >= terms.extra:
+        if not is_extra and self.counts.extra >= quotas.extra:
             return None
-        window_is_open = holds[Hold.WINDOW] + holds[Hold.RECALLED] < terms.window
-        may_keep = is_kept or self.tally.kept < terms.kept + terms.window
+        window_is_open = holds[Hold.WINDOW] + holds[Hold.RECALLED] < quotas.window
+        may_keep = is_kept or self.counts.kept < quotas.kept + quotas.window
         if window_is_open and may_keep and self._is_keepable(unit):
             return Hold.KEPT
         if urgency is Urgency.AHEAD:
-            return Hold.AHEAD if holds[Hold.AHEAD] < terms.ahead else None
+            return Hold.AHEAD if holds[Hold.AHEAD] < quotas.ahead else None
         return Hold.WINDOW if window_is_open else None
 
     def _is_settled(self, unit: int) -> bool:
@@ -253,8 +253,8 @@ class LeaseTable:
 
     def _is_keepable(self, unit: int) -> bool:
         if self._kinds[unit] is Kind.EXPERT:
-            return self.terms.kept > self.terms.pinned
-        return self._eviction.is_among_first(unit, min(self.terms.pinned, self.terms.kept))
+            return self.quotas.kept > self.quotas.pinned
+        return self._eviction.is_among_first(unit, min(self.quotas.pinned, self.quotas.kept))
 
     def _take_slot(self, for_reserve: bool) -> Slot | None:
         if slot := self.slots.take_unused():
@@ -279,14 +279,14 @@ class LeaseTable:
             if not lease.is_recalled and entry.starts is not None:
                 holder.recalls.add(entry.unit)
             lease.is_recalled = True
-        self.tally.recount(entry)
+        self.counts.recount(entry)
 
     def _end(self, holder: Holder, lease: LeaseRecord) -> None:
         entry = lease.entry
         del holder.leases[entry.unit], entry.leases[holder]
         holder.holds[lease.hold] -= 1
         holder.recalls.discard(entry.unit)
-        self.tally.recount(entry)
+        self.counts.recount(entry)
 
     def _settle(self, entry: CacheEntry) -> None:
         """Frees the slot of an entry that nobody holds, unless it is worth caching."""

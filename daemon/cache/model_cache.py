@@ -52,7 +52,7 @@ class CacheResources:
     """The most that all segments may hold."""
     units_read: Counter[str] = field(default_factory=Counter)
     bytes_read: Counter[str] = field(default_factory=Counter)
-    histories: dict[str, ModelStats] = field(default_factory=dict)
+    stats: dict[str, ModelStats] = field(default_factory=dict)
 
 
 class ModelCache:
@@ -66,10 +66,10 @@ class ModelCache:
         self._queues = {tier: ReadQueue(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
         self._timings = {tier: Timing() for tier in self._queues}
         manifest = model.manifest
-        history = resources.histories.setdefault(model.id, ModelStats(model.id, manifest.name))
-        self._usage = history.usage
+        stats = resources.stats.setdefault(model.id, ModelStats(model.id, manifest.name))
+        self._usage = stats.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
-        self.prefetch = Prefetch(model, self.table, history.precision, self._timings, self._readers)
+        self.prefetch = Prefetch(model, self.table, stats.precision, self._timings, self._readers)
         self._live: dict[int, int] = {}
         """Each segment's number of slots, the newest last."""
         self._overdraft: list[int] = []

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltafin.daemon.cache.budget import CALM_S, SLACK, Budget, Need, divide, headroom, terms_for
+from deltafin.daemon.cache.budget import CALM_S, SLACK, Budget, Need, divide, headroom, quotas_for
 from deltafin.tiers.system.machine import MemoryReading
 
 GB = 10**9
@@ -15,18 +15,18 @@ def free(size, compressed=0):
 
 @given(st.integers(0, 9000), st.integers(0, 20), st.integers(1, 7000))
 def test_terms_never_promise_more_slots_than_there_are(slots, reserved, spine):
-    terms, room = terms_for(slots, reserved, spine), max(0, slots - reserved)
-    assert terms.extra <= room
-    assert terms.kept + terms.window <= terms.extra
-    streaming = terms.ahead if terms.pinned < spine else 0
-    assert terms.pinned + terms.window + streaming <= room
+    quotas, room = quotas_for(slots, reserved, spine), max(0, slots - reserved)
+    assert quotas.extra <= room
+    assert quotas.kept + quotas.window <= quotas.extra
+    streaming = quotas.ahead if quotas.pinned < spine else 0
+    assert quotas.pinned + quotas.window + streaming <= room
 
 
 @given(st.integers(1, 7000), st.integers(0, 7000), st.integers(1, 20))
 def test_a_model_that_fits_is_pinned_and_kept_whole(spine, others, reserved):
-    terms = terms_for(spine + others + reserved + SLACK, reserved, spine)
-    assert terms.pinned == spine
-    assert terms.kept >= spine + others
+    quotas = quotas_for(spine + others + reserved + SLACK, reserved, spine)
+    assert quotas.pinned == spine
+    assert quotas.kept >= spine + others
 
 
 @st.composite

@@ -146,7 +146,7 @@ def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
     world = World(slots=rng.choice([6, 7, 10, 20, 40, 120]), clients=3)
     for _ in range(600):
         _step(world, rng)
-        assert world.table.tally.extra <= world.table.terms.extra
+        assert world.table.counts.extra <= world.table.quotas.extra
     # The other two now answer nothing, whatever they hold or want.
     active, *stopped = world.holders
     world.release(active, range(len(KINDS)))
@@ -160,7 +160,7 @@ def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
         world.listen(holder)
         world.views[holder].clear()
         world.table.leave(holder)
-    assert vars(world.table.tally) == {"extra": 0, "kept": 0, "settled": 0}
+    assert vars(world.table.counts) == {"extra": 0, "kept": 0, "settled": 0}
     assert sum(world.table.slots.occupied.values()) == len(world.table.entries)
 
 
@@ -180,7 +180,7 @@ def test_guesses_that_never_end_leave_the_reserve_alone():
     for unit in range(SPINE + 2, len(KINDS)):
         holder.awaited.clear()
         world.table.guess(holder, unit)
-    assert len(world.reads) == world.table.terms.extra
+    assert len(world.reads) == world.table.quotas.extra
     world.table.want(holder, [SPINE, SPINE + 1], 1, Urgency.NOW)
     world.table.serve()
     assert list(holder.leases) == [SPINE, SPINE + 1]
