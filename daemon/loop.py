@@ -160,10 +160,8 @@ class Daemon:
             return
         if self._cache.budget.setting == before.memory:
             self._cache.change_setting(now.memory)
-            log.info(
-                "config.toml sets the memory to %s",
-                format_size(now.memory) if now.memory else "auto",
-            )
+            size = format_size(now.memory) if now.memory else "auto"
+            log.info("config.toml sets the memory to %s", size)
         else:
             log.warning("The memory in config.toml has changed, but the daemon's --memory holds.")
 

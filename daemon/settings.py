@@ -224,11 +224,6 @@ def _unknown(environ: Mapping[str, str], file: Mapping[str, Any], home: Home) ->
     own = (f"DELTAFIN_{name.upper()}" for name in ("home", "root", *_PARSERS))
     variables = [*own, *_ALIASES]
     strays = (name for name in environ if name.startswith(("DELTAFIN_", "K3_")))
-    return (
-        *(warning(name, "", variables) for name in sorted(strays) if name not in variables),
-        *(
-            warning(name, f" in {home.config}", [*_PARSERS])
-            for name in file
-            if name not in _PARSERS
-        ),
-    )
+    found = [warning(name, "", variables) for name in sorted(strays) if name not in variables]
+    keys = (name for name in file if name not in _PARSERS)
+    return (*found, *(warning(name, f" in {home.config}", [*_PARSERS]) for name in keys))

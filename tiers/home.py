@@ -7,70 +7,29 @@ from pathlib import Path
 from deltafin.tiers.system.files import private_folder
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Home:
     root: Path
 
-    @property
-    def config(self) -> Path:
-        return self.root / "config.toml"
-
-    @property
-    def models(self) -> Path:
-        return self.root / "models"
-
-    @property
-    def drive(self) -> Path:
-        # The suffix keeps Spotlight out.
-        return self.root / "store.noindex"
-
-    @property
-    def drives(self) -> Path:
+    def __post_init__(self) -> None:
+        self.config = self.root / "config.toml"
+        self.models = self.root / "models"
+        self.drive = self.root / "store.noindex"  # The suffix keeps Spotlight out.
+        self.drives = self.root / "drives.json"
         """Lists the drives that were added."""
-        return self.root / "drives.json"
-
-    @property
-    def traces(self) -> Path:
-        return self.root / "traces"
-
-    @property
-    def states(self) -> Path:
+        self.traces = self.root / "traces"
+        self.states = self.root / "states.noindex"
         """Holds saved conversations. Clients write it, not the daemon."""
-        return self.root / "states.noindex"
-
-    @property
-    def idle_warming(self) -> Path:
-        return self.root / "warm.json"
-
-    @property
-    def keys(self) -> Path:
+        self.idle_warming = self.root / "warm.json"
+        self.keys = self.root / "keys"
         """Holds this host's secret key, and other hosts' public ones."""
-        return self.root / "keys"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def log(self) -> Path:
-        return self.logs / "deltafind.log"
-
-    @property
-    def run(self) -> Path:
-        return self.root / "run"
-
-    @property
-    def clients(self) -> Path:
+        self.logs = self.root / "logs"
+        self.log = self.logs / "deltafind.log"
+        self.run = self.root / "run"
+        self.clients = self.run / "clients"
         """Holds the file that each client locks for as long as it lives."""
-        return self.run / "clients"
-
-    @property
-    def lock(self) -> Path:
-        return self.run / "daemon.lock"
-
-    @property
-    def address(self) -> Path:
-        return self.run / "daemon.json"
+        self.lock = self.run / "daemon.lock"
+        self.address = self.run / "daemon.json"
 
     def prepare(self) -> None:
         ours = {self.config, self.models, self.drive, self.logs, self.run}

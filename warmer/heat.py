@@ -56,7 +56,13 @@ class Heat:
         self._follows_saved_at = time.monotonic()
         self._lock = threading.Lock()
         self._saving = threading.Lock()
-        self._load()
+        if saved := _read(model_folder / HEAT, self.values):
+            self.values = saved["values"]
+            with contextlib.suppress(KeyError, msgspec.DecodeError):
+                sources = msgspec.json.decode(saved["sources"].tobytes(), type=_Sources)
+                self.origin, self._bookmarks = sources.origin, Bookmarks(sources.trails)
+        if saved := _read(model_folder / FOLLOWS, self._follows.counts):
+            self._follows.counts = saved["values"]
 
     @property
     def is_changed(self) -> bool:
@@ -134,15 +140,6 @@ class Heat:
         except OSError:
             self._unsaved.add(name)
             raise
-
-    def _load(self) -> None:
-        if saved := _read(self._folder / HEAT, self.values):
-            self.values = saved["values"]
-            with contextlib.suppress(KeyError, msgspec.DecodeError):
-                sources = msgspec.json.decode(saved["sources"].tobytes(), type=_Sources)
-                self.origin, self._bookmarks = sources.origin, Bookmarks(sources.trails)
-        if saved := _read(self._folder / FOLLOWS, self._follows.counts):
-            self._follows.counts = saved["values"]
 
 
 def count_uses(rows: TraceRows, shape: tuple[int, ...]) -> npt.NDArray[np.intp]:

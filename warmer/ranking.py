@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deltafin.tiers.catalog.payload import Mask
-from deltafin.tiers.drives.admission import MARGIN
+from deltafin.tiers.sources.repo import MARGIN
 from deltafin.warmer.follows import Scores
 from deltafin.warmer.traces.records import Ids
 

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from deltafin.daemon import protocol
 from deltafin.daemon.cache.cache import Cache
@@ -224,17 +223,15 @@ class Handlers:
     def _join(self, identity: bytes, name: str) -> ClientConnection:
         if identity in self.all:
             raise DaemonError("A connection serves one model, or one job.")
-        client = self.all[identity] = ClientConnection(identity, self._lock_of(identity), name)
-        client.tell(protocol.Opening(0, 0))
-        return client
-
-    def _lock_of(self, identity: bytes) -> BinaryIO:
         if not _IDENTITY.fullmatch(identity):
             raise DaemonError("A client's identity must be the name of its lock.")
         try:
-            return (self._home.clients / identity.decode()).open("rb", buffering=0)
+            lock = (self._home.clients / identity.decode()).open("rb", buffering=0)
         except OSError as error:
             raise DaemonError(f"The client's lock cannot be opened ({error}).") from error
+        client = self.all[identity] = ClientConnection(identity, lock, name)
+        client.tell(protocol.Opening(0, 0))
+        return client
 
     def _start_opening(self, request: Open) -> None:
         threading.Thread(target=self._open, args=(request,), daemon=True).start()

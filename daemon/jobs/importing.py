@@ -4,15 +4,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from deltafin.daemon.jobs import hashes
+from deltafin.daemon.jobs import hashes, spot_check
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.convert import convert_legacy
-from deltafin.daemon.jobs.spot_check import (
-    Foreign,
-    differing_shards,
-    differing_units,
-    finished_shards,
-)
+from deltafin.daemon.jobs.spot_check import Foreign
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, ForgetImport, Import
 from deltafin.daemon.protocol.opening import Open
@@ -92,11 +87,12 @@ def _join(job: JobContext, request: Import) -> Done:
         newest = max(HungCallGuard(str(folder)).each(times(folder)), default=0)
         record = replace(record, newest=newest)
     else:
-        record = replace(record, shards=finished_shards(job, model.catalog, folder, lines))
+        shards = spot_check.finished_shards(job, model.catalog, folder, lines)
+        record = replace(record, shards=shards)
     try:
         if is_upstream:
-            differing = differing_units(job, model, source, record)
-        elif foreign := differing_shards(job, source, record):
+            differing = spot_check.differing_units(job, model, source, record)
+        elif foreign := spot_check.differing_shards(job, source, record):
             if not is_vouched:
                 raise Foreign(f"{folder} is not {name}: {foreign[0]} differs from the hub's.")
             lines += [f"{file} differs from the hub's, and is not used." for file in foreign]

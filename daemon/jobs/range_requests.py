@@ -50,6 +50,4 @@ def _merge(group: dict[int, list[Extent]]) -> RangeRequest:
             ranges.append(extent)
         places[extent] = used
         used += extent.length
-    return RangeRequest(
-        ranges, {unit: [places[e] for e in extents] for unit, extents in group.items()}
-    )
+    return RangeRequest(ranges, {unit: [places[e] for e in group[unit]] for unit in group})

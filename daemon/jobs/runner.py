@@ -10,21 +10,8 @@ from deltafin.daemon.jobs.importing import forget_import, import_folder
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.jobs.warm import warm
-from deltafin.daemon.protocol import Refused, Reply
-from deltafin.daemon.protocol.jobs import (
-    EVERY_MODEL,
-    ChangeDrives,
-    Done,
-    ForgetImport,
-    Import,
-    JobRequest,
-    JobState,
-    Progress,
-    Remove,
-    Setup,
-    Verify,
-    Warm,
-)
+from deltafin.daemon.protocol import Done, JobRequest, Progress, Refused, Reply, jobs
+from deltafin.daemon.protocol.jobs import EVERY_MODEL, JobState
 from deltafin.tiers.errors import DeltafinError, StoreError
 
 log = logging.getLogger(__name__)
@@ -53,13 +40,14 @@ class JobRunner:
 
     def start(self, job: JobContext, request: JobRequest) -> None:
         name = request.open.model
-        kind = "drives" if isinstance(request, ChangeDrives) else type(request).__name__.lower()
+        is_drives = isinstance(request, jobs.ChangeDrives)
+        kind = "drives" if is_drives else type(request).__name__.lower()
         what = "change of the store" if name == EVERY_MODEL else f"{kind} of {name}"
-        if isinstance(request, Setup) and request.dry_run:
+        if isinstance(request, jobs.Setup) and request.dry_run:
             threading.Thread(target=_run, args=(job, request, what, []), daemon=True).start()
             return
         self._runs = [run for run in self._runs if run.thread.is_alive()]
-        rivals = self._rivals(name)
+        rivals = [run for run in self._runs if run.name == name or EVERY_MODEL in (run.name, name)]
         for run in rivals:
             if run.is_at_work and (job.is_background or not run.job.is_background):
                 on = "the drives" if run.name == EVERY_MODEL else run.name
@@ -70,9 +58,6 @@ class JobRunner:
         thread = threading.Thread(target=_run, args=(job, request, what, before), daemon=True)
         self._runs.append(_Run(job, kind, name, thread))
         thread.start()
-
-    def _rivals(self, name: str) -> list[_Run]:
-        return [run for run in self._runs if run.name == name or EVERY_MODEL in (run.name, name)]
 
 
 def _run(job: JobContext, request: JobRequest, what: str, before: list[threading.Thread]) -> None:
@@ -104,19 +89,19 @@ def _run(job: JobContext, request: JobRequest, what: str, before: list[threading
 
 def _dispatch(job: JobContext, request: JobRequest) -> Done:
     match request:
-        case Setup():
+        case jobs.Setup():
             return set_up(job, request)
-        case Verify():
+        case jobs.Verify():
             return verify(job, request)
-        case Warm():
+        case jobs.Warm():
             return warm(job, request)
-        case Import():
+        case jobs.Import():
             return import_folder(job, request)
-        case ForgetImport():
+        case jobs.ForgetImport():
             return forget_import(job, request)
-        case ChangeDrives():
+        case jobs.ChangeDrives():
             return change_drives(job, request)
-        case Remove():
+        case jobs.Remove():
             for model in job.opener.remove(request.open.model):
                 job.drop_cached(model)
             return Done()

@@ -64,14 +64,8 @@ def differing_shards(job: JobContext, source: RepoSource, record: ImportRecord) 
         blob = guard.call((folder.path / file).resolve).name  # The hub's cache names it by hash.
         is_other = re.fullmatch("[0-9a-f]{64}", blob) and repo.sha256(file) not in (None, blob)
         places = guard.call(partial(_places, folder, file, size))
-        if (
-            is_other
-            or repo.size(file) != size
-            or any(
-                guard.call(partial(folder.read, file, *place)) != repo.read(file, *place)
-                for place in places
-            )
-        ):
+        alike = (guard.call(partial(folder.read, file, *p)) == repo.read(file, *p) for p in places)
+        if is_other or repo.size(file) != size or not all(alike):
             differing.append(file)
         count(size)
 

@@ -23,16 +23,9 @@ from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
+from deltafin.tiers.installed import registry
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import (
-    VERSION,
-    Description,
-    Manifest,
-    OnHeader,
-    Registry,
-    describe,
-    parse_config,
-)
+from deltafin.tiers.installed.registry import VERSION, Description, Manifest, OnHeader, Registry
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name
@@ -153,7 +146,7 @@ class Opener:
     def top_k(self, model: OpenModel) -> int:
         description = self._unstored.get(model)
         data = description.files[CONFIG] if description else (model.folder / CONFIG).read_bytes()
-        return layout_for(parse_config(data, CONFIG), model.manifest.name).top_k
+        return layout_for(registry.parse_config(data, CONFIG), model.manifest.name).top_k
 
     def remove(self, name: str) -> list[OpenModel]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
@@ -249,16 +242,16 @@ def _describe(
     name = request.model
     if Origin(name).is_folder:
         folder = Folder(Path(name))
-        description = describe(folder, on_header)
+        description = registry.describe(folder, on_header)
         return Manifest(VERSION, name, description.family, stamps=folder.stamps), description
     try:
         revision = revision or HubRepo(name, "main", request.hub).commit()
-        description = describe(_connect(name, revision, request.hub), on_header)
+        description = registry.describe(_connect(name, revision, request.hub), on_header)
     except (StoreError, ModelError) as error:
         if not (local and revision):
             raise
         try:
-            description = describe(local(), on_header)
+            description = registry.describe(local(), on_header)
         except ModelError as lack:
             raise type(error)(f"{error} The folder cannot stand in for it: {lack}") from lack
         # It would be stored without one for good.

@@ -27,13 +27,7 @@ from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import GIB
 from deltafin.tiers.sources.forms import FORMS
 from deltafin.tiers.sources.source import Loaded, Source, Tier
-from deltafin.tiers.system.files import (
-    NewerFormatError,
-    atomic_file,
-    private_folder,
-    read_record,
-    write_record,
-)
+from deltafin.tiers.system import files
 
 CONFIG = "config.json"
 FILES = (CATALOG, CONFIG, *SMALL_FILES)
@@ -72,18 +66,18 @@ class Borrowed:
         name, edition = f"{self.address}/{self.offer.name}", self.offer.edition
         folder = models / Manifest(VERSION, name, "", edition).id
         with attempt(f"write to {models}", "free some space or set DELTAFIN_HOME."):
-            private_folder(models)
-            record = _record_in(private_folder(folder))
+            files.private_folder(models)
+            record = _record_in(files.private_folder(folder))
             for file, checksum in self.offer.files.items():
                 if _checksum_of(folder / file) != checksum:
                     data, _ = self.connections.use(partial(self._file, file), FIRST_PATIENCE_S)
-                    with atomic_file(folder / file) as stored:
+                    with files.atomic_file(folder / file) as stored:
                         stored.write(data)
             config = parse_config((folder / CONFIG).read_bytes(), f"{CONFIG} of {name}")
             layout_for(config, name)
             manifest = Manifest(VERSION, name, config["model_type"], edition)
             if record != manifest:
-                write_record(folder / RECORD, manifest)
+                files.write_record(folder / RECORD, manifest)
                 _forget(models, lambda other: other.name == name and other != manifest)
         return manifest, folder, Catalog.load(folder / CATALOG)
 
@@ -183,8 +177,8 @@ def _checksum_of(path: Path) -> int | None:
 
 def _record_in(folder: Path) -> Manifest | None:
     try:
-        return read_record(folder / RECORD, Manifest, VERSION)
-    except NewerFormatError:
+        return files.read_record(folder / RECORD, Manifest, VERSION)
+    except files.NewerFormatError:
         raise
     except (OSError, StoreError):
         return None
@@ -192,6 +186,6 @@ def _record_in(folder: Path) -> Manifest | None:
 
 def _forget(models: Path, is_due: Callable[[Manifest], bool]) -> None:
     for folder in [path.parent for path in models.glob(f"*/{RECORD}")]:
-        with contextlib.suppress(NewerFormatError):
+        with contextlib.suppress(files.NewerFormatError):
             if (record := _record_in(folder)) and is_due(record):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -36,4 +36,3 @@ from deltafin.daemon.protocol.wire import Request as Request
 from deltafin.daemon.protocol.wire import decode_reply as decode_reply
 from deltafin.daemon.protocol.wire import decode_request as decode_request
 from deltafin.daemon.protocol.wire import encode as encode
-from deltafin.daemon.protocol.wire import version_mismatch as version_mismatch

@@ -33,13 +33,6 @@ def encode(epoch: str, message: Message) -> bytes:
     return bytes(msgpack.packb([VERSION, epoch, body], unicode_errors="replace"))
 
 
-def version_mismatch(theirs: object) -> errors.DaemonError:
-    return errors.DaemonError(
-        f"The daemon and the client speak different protocols ({theirs} and {VERSION}): "
-        "run `deltafind stop`, then use one release for both."
-    )
-
-
 def _decoding(decoder: "Decoder[Body]") -> Decode[Body]:
     def decode(data: bytes) -> tuple[str, Body]:
         try:
@@ -48,7 +41,10 @@ def _decoding(decoder: "Decoder[Body]") -> Decode[Body]:
                 return epoch, decoder.decode(body)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise errors.DaemonError(f"A message is malformed ({error}).") from error
-        raise version_mismatch(version)
+        raise errors.DaemonError(
+            f"The daemon and the client speak different protocols ({version} and {VERSION}): "
+            "run `deltafind stop`, then use one release for both."
+        )
 
     return decode
 

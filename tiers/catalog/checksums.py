@@ -37,11 +37,17 @@ class Checksums:
         return recorded in (None, checksum)
 
     def recorded(self, unit: int) -> int | None:
-        checksum, seal = _ENTRY.unpack(self._read(_HEADER.size + unit * _ENTRY.size))
+        data = b""
+        with contextlib.suppress(OSError):
+            data = os.pread(self._open(), _ENTRY.size, _HEADER.size + unit * _ENTRY.size)
+        checksum, seal = _ENTRY.unpack(data.ljust(_ENTRY.size, b"\0"))
         return int(checksum) if seal == _seal(unit, checksum) else None
 
     def record(self, unit: int, checksum: int) -> None:
-        self._write(_HEADER.size + unit * _ENTRY.size, _ENTRY.pack(checksum, _seal(unit, checksum)))
+        entry = _ENTRY.pack(checksum, _seal(unit, checksum))
+        # On a full disk the answer goes on, and a later read records the entry.
+        with contextlib.suppress(OSError):
+            os.pwrite(self._open(), entry, _HEADER.size + unit * _ENTRY.size)
 
     def forget(self) -> None:
         """Its file has been deleted."""
@@ -61,17 +67,6 @@ class Checksums:
                     os.pwrite(descriptor, _HEADER.pack(_MAGIC, VERSION), 0)
                 self._descriptor = descriptor
             return self._descriptor
-
-    def _read(self, offset: int) -> bytes:
-        data = b""
-        with contextlib.suppress(OSError):
-            data = os.pread(self._open(), _ENTRY.size, offset)
-        return data.ljust(_ENTRY.size, b"\0")
-
-    def _write(self, offset: int, data: bytes) -> None:
-        # On a full disk the answer goes on, and a later read records the entry.
-        with contextlib.suppress(OSError):
-            os.pwrite(self._open(), data, offset)
 
 
 def _seal(unit: int, checksum: int) -> int:

@@ -56,6 +56,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+_decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 
@@ -91,16 +92,13 @@ def read_header(checkpoint: Checkpoint, shard: str, number: int) -> list[Stored]
         raise _truncated(checkpoint, shard, size, base)
     tensors = []
     try:
-        entries = msgspec.json.decode(
-            checkpoint.read(shard, 8, length), type=dict[str, msgspec.Raw]
-        )
+        entries = _decode_header(checkpoint.read(shard, 8, length))
         entries.pop("__metadata__", None)
         for name, raw in entries.items():
             entry = _decode_entry(raw)
             start, end = entry.data_offsets
-            tensors.append(
-                Stored(name, entry.dtype, entry.shape, number, base + start, end - start)
-            )
+            place = number, base + start, end - start
+            tensors.append(Stored(name, entry.dtype, entry.shape, *place))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _malformed(checkpoint, shard, str(error)) from error
 

@@ -85,9 +85,7 @@ class Replicas:
         left = list(before)
         while left:
             with _choosing:
-                plan = schedule(
-                    size, [(drive.throughput.speed, drive.throughput.queued) for drive in left]
-                )
+                plan = schedule(size, [(d.throughput.speed, d.throughput.queued) for d in left])
                 parts = [(left[copy], offset, length) for copy, offset, length in plan]
                 for drive, _, length in parts:
                     drive.throughput.begin(length)
@@ -125,12 +123,9 @@ class Replicas:
 
     def choose(self, unit: int) -> Drive | None:
         """For a new unit: the spine goes to the fastest drive, and experts to each by its speed."""
-        size, is_spine = (
-            self.unit_files.file_size(unit),
-            self.catalog.kinds[unit] is not Kind.EXPERT,
-        )
+        size = self.unit_files.file_size(unit)
         drives = [drive for drive in self.drives.all if drive.takes(size)]
-        if is_spine:
+        if self.catalog.kinds[unit] is not Kind.EXPERT:
             # No answer can do without it, so it is kept even below the free-space floor.
             drives = drives or [drive for drive in self.drives.all if drive.takes(size, True)]
             return max(drives, key=lambda drive: drive.speed, default=None)

@@ -28,6 +28,7 @@ INVENTORY = "tensor_inventory_offsets.json"
 
 _EXPERT = re.compile(r"L(0|[1-9]\d{0,5})-E(0|[1-9]\d{0,5})\.(bin|npz)", re.ASCII)
 _MEMBERS = ("w1_p", "w1_s", "w2_p", "w2_s", "w3_p", "w3_s")
+_HEADER_READERS = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
 
 
 def is_upstream(folder: Path) -> bool:
@@ -106,11 +107,7 @@ class Upstream:
                     with archive.open(f"{name}.npy") as member:
                         # Not `np.load`, which would allocate whatever a header claims.
                         major, _ = np.lib.format.read_magic(member)
-                        headers = (
-                            np.lib.format.read_array_header_1_0,
-                            np.lib.format.read_array_header_2_0,
-                        )
-                        _, is_transposed, dtype = headers[major > 1](member)
+                        _, is_transposed, dtype = _HEADER_READERS[major > 1](member)
                         parts.append(member.read(size + 1))
                     if is_transposed or dtype != np.uint8 or len(parts[-1]) != size:
                         raise ValueError(f"{name} has another size or type")

@@ -18,18 +18,10 @@ from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.catalog.cutting import cut
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.units import CATALOG, Catalog
-from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.errors import ModelError, StoreError, attempt
 from deltafin.tiers.folders.folder import Folder, Stamp
 from deltafin.tiers.installed.default_model import default_name, set_default
-from deltafin.tiers.system.files import (
-    PARTIAL,
-    NewerFormatError,
-    atomic_file,
-    private_folder,
-    read_record,
-    sync_folder,
-    write_record,
-)
+from deltafin.tiers.system import files
 
 VERSION = 1
 MANIFEST = "model.json"
@@ -90,10 +82,10 @@ def describe(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> Descrip
         tensors = (tensor for shard in readers.map(read, range(len(shards))) for tensor in shard)
         catalog = cut(layout, shards, tensors, checkpoint.name)
         found = zip(SMALL_FILES, readers.map(checkpoint.small_file, SMALL_FILES), strict=True)
-        files = {name: content for name, content in found if content is not None}
+        small = {name: content for name, content in found if content is not None}
     finally:
         readers.shutdown(wait=False, cancel_futures=True)
-    return Description(config["model_type"], {"config.json": data, **files}, catalog)
+    return Description(config["model_type"], {"config.json": data, **small}, catalog)
 
 
 def parse_config(data: bytes, name: str) -> dict[str, Any]:
@@ -119,8 +111,8 @@ class Registry:
         found = []
         for path in sorted(self._root.glob(f"{'[0-9a-f]' * 16}/{MANIFEST}")):
             try:
-                manifest = read_record(path, Manifest, VERSION)
-            except NewerFormatError:
+                manifest = files.read_record(path, Manifest, VERSION)
+            except files.NewerFormatError:
                 raise
             except (StoreError, OSError):
                 continue  # The model's next use describes it anew, and finds its units.
@@ -140,28 +132,23 @@ class Registry:
 
     def add(self, manifest: Manifest, description: Description) -> None:
         """Stores a model whole, in place of an earlier description of the same one."""
-        staging = private_folder(self._root) / f"{secrets.token_hex(8)}{PARTIAL}"
+        staging = files.private_folder(self._root) / f"{secrets.token_hex(8)}{files.PARTIAL}"
         target = self.folder(manifest)
-        try:
+        writing = attempt(f"write to {self._root}", "free some space or set DELTAFIN_HOME.")
+        with writing, contextlib.ExitStack() as cleanup:
+            cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
             staging.mkdir(mode=0o700)
             for name, data in description.files.items():
-                with atomic_file(staging / name) as file:
+                with files.atomic_file(staging / name) as file:
                     file.write(data)
             description.catalog.save(staging / CATALOG)
-            write_record(staging / MANIFEST, manifest)
+            files.write_record(staging / MANIFEST, manifest)
             if target.exists():
                 for path in staging.iterdir():
                     path.replace(target / path.name)
             else:
                 staging.rename(target)
-            sync_folder(self._root)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write to {self._root} ({error.strerror}): "
-                "free some space or set DELTAFIN_HOME."
-            ) from error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            files.sync_folder(self._root)
         for other in self.manifests():
             # What described the folder before it changed; it holds no weights.
             if other.stamps and other.name == manifest.name and other.id != manifest.id:
@@ -176,5 +163,5 @@ class Registry:
         """Deletes the half-written folders that a crash left."""
         with contextlib.suppress(FileNotFoundError):
             for entry in list(os.scandir(self._root)):
-                if entry.name.endswith(PARTIAL):
+                if entry.name.endswith(files.PARTIAL):
                     shutil.rmtree(entry.path, ignore_errors=True)

@@ -5,6 +5,7 @@ import ssl
 import urllib.request
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 from urllib.parse import unquote
 
 import certifi
@@ -36,21 +37,16 @@ class HttpClient:
 
     def _pool(self, scheme: str, host: str) -> urllib3.PoolManager:
         proxy = self._proxies.get(scheme) or self._proxies.get("all")
-        trust = {"ssl_context": self._trust} if scheme == "https" else {}
+        options: dict[str, Any] = {"maxsize": CONNECTIONS, "timeout": TIMEOUT}
+        if scheme == "https":
+            options["ssl_context"] = self._trust
         if not proxy or urllib.request.proxy_bypass(host):
-            return urllib3.PoolManager(maxsize=CONNECTIONS, timeout=TIMEOUT, **trust)  # type: ignore[arg-type]
+            return urllib3.PoolManager(**options)
         address = parse_url(proxy if "://" in proxy else f"http://{proxy}")
         if address.scheme not in ("http", "https"):
             raise Failure(f"a {address.scheme} proxy is not supported, only an HTTP one")
         login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
-        url = address._replace(auth=None).url
-        return urllib3.ProxyManager(
-            url,
-            proxy_headers=login,
-            maxsize=CONNECTIONS,
-            timeout=TIMEOUT,
-            **trust,  # type: ignore[arg-type]
-        )
+        return urllib3.ProxyManager(address._replace(auth=None).url, proxy_headers=login, **options)
 
     @cached_property
     def _trust(self) -> ssl.SSLContext:

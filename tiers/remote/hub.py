@@ -4,7 +4,7 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
 from deltafin.tiers.catalog import payload
@@ -19,15 +19,13 @@ from deltafin.tiers.remote.retries import Retries, TransientError, asked_pause
 CHUNK = 512 * 1024
 
 
-@dataclass(frozen=True)
-class _Address:
+class _Address(NamedTuple):
     url: str
     size: int
     sha256: str | None
 
 
-@dataclass(frozen=True)
-class _Answer:
+class _Answer(NamedTuple):
     response: Response
     url: str
     onward: str | None

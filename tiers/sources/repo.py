@@ -12,7 +12,6 @@ import numpy.typing as npt
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Kind
-from deltafin.tiers.drives import admission
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.throughput import Throughput
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
 
 DEMAND_LINGERS_S = 1.0
 SAVE_RATE_EVERY_S = 30.0
+MARGIN = 1.25
+"""Without it, two experts of like heat would take turns, and wear the drive for nothing."""
 
 
 class RepoSource(Source):
@@ -231,6 +232,7 @@ class RepoSource(Source):
         return self.replicas.choose(unit) is not None
 
     def _victim(self, unit: int) -> int | None:
+        """The coldest stored expert, if this one is clearly hotter."""
         first, drives = self._first_expert, self.replicas.drives
         # With a drive away, the others fill up with what it holds: that is no reason to evict.
         if self.install.record.mode != "stream" or unit < first or drives.away:
@@ -239,5 +241,6 @@ class RepoSource(Source):
         for drive in drives.all:
             if not drive.takes(0, below_floor=True):
                 stored &= ~self.replicas.held(drive)
-        victim = admission.victim(unit - first, self._heat, stored[first:])
-        return None if victim is None else first + victim
+        heat = np.where(stored[first:], self._heat, np.inf)
+        coldest = int(heat.argmin())
+        return first + coldest if self._heat[unit - first] > MARGIN * heat[coldest] else None

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.errors import InputError, StoreError, attempt
 from deltafin.tiers.system.mounts import absent_volume
 
 PARTIAL = ".partial"
@@ -22,7 +22,7 @@ Record = TypeVar("Record", bound=msgspec.Struct)
 
 def private_folder(path: Path, parents: bool = False) -> Path:
     """Makes `path` a folder that only this user can enter. A deleted home stays deleted."""
-    try:
+    with attempt(f"use the folder {path}", "set DELTAFIN_HOME to one that you can write to."):
         if not path.exists() and (point := absent_volume(path)):
             raise StoreError(
                 f"Nothing is mounted on {point}: plug its drive in, or make the folder {path} "
@@ -34,11 +34,6 @@ def private_folder(path: Path, parents: bool = False) -> Path:
             raise StoreError(f"{path} belongs to another user: set DELTAFIN_HOME to your own.")
         if stat.S_IMODE(status.st_mode) & 0o077:
             path.chmod(0o700)
-    except OSError as error:
-        raise StoreError(
-            f"Cannot use the folder {path} ({error.strerror}): "
-            "set DELTAFIN_HOME to one that you can write to."
-        ) from error
     return path
 
 

@@ -10,8 +10,11 @@ from pathlib import Path
 def mount_folders() -> list[Path]:
     if sys.platform == "darwin":
         return [Path("/Volumes")]
-    own = [Path(root, name) for root in ("/media", "/run/media") for name in _user_names()]
-    return [Path("/media"), Path("/mnt"), *own]
+    folders = [Path("/media"), Path("/mnt")]
+    with contextlib.suppress(KeyError):  # A container's user may have no name.
+        name = pwd.getpwuid(os.getuid()).pw_name
+        folders += [Path("/media", name), Path("/run/media", name)]
+    return folders
 
 
 def absent_volume(path: Path) -> Path | None:
@@ -32,10 +35,3 @@ def _is_bare(folder: Path) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return not any(folder.iterdir())
     return True
-
-
-def _user_names() -> list[str]:
-    try:
-        return [pwd.getpwuid(os.getuid()).pw_name]
-    except KeyError:
-        return []

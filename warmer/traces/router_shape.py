@@ -7,7 +7,7 @@ from typing import Self
 import xxhash
 
 from deltafin.tiers.catalog.layouts import layout_for
-from deltafin.tiers.errors import StoreError
+from deltafin.tiers.errors import attempt
 from deltafin.tiers.installed.registry import parse_config
 from deltafin.tiers.names.origin import ALIASES, is_repo, short_name
 
@@ -25,12 +25,8 @@ class RouterShape:
     @classmethod
     def of(cls, name: str, model_folder: Path) -> Self:
         path = model_folder / "config.json"
-        try:
+        with attempt(f"read {path}", f"run `deltafin setup {short_name(name)}`."):
             data = path.read_bytes()
-        except OSError as error:
-            raise StoreError(
-                f"Cannot read {path} ({error.strerror}): run `deltafin setup {short_name(name)}`."
-            ) from error
         layout = layout_for(parse_config(data, str(path)), name)
         digest = xxhash.xxh32_hexdigest(data)
         return cls(name, digest, layout.expert_layers, layout.experts, layout.top_k)
