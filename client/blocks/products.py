@@ -17,8 +17,8 @@ Split = Callable[[Mapping[str, Array]], Expert]
 class Products(Protocol):
     """Made by this host or by a pool. Each answers in the kind of array that it is given."""
 
-    shapers: list[str]
-    """Whatever of other hosts can change a bit of a result."""
+    environments: list[str]
+    """The config, back end and versions of each other host."""
 
     def linear(self, x: Any, matrices: list[Matrix], width: int) -> Any: ...
 
@@ -32,7 +32,7 @@ class Products(Protocol):
 
 class LocalProducts:
     def __init__(self, weights: Weights, backend: Backend) -> None:
-        self.shapers: list[str] = []
+        self.environments: list[str] = []
         self.look_up, self.rest = weights.look_up, weights.rest
         self.expert_layers: dict[int, tuple[range, Split, Activation]] = {}
         """Each layer's units, and how its experts are computed."""

@@ -75,12 +75,12 @@ class Engine:
         self.memory_plan.settle()
 
     @property
-    def shapers(self) -> list[str]:
-        """Beside the model's id, whatever can change a bit of a result, on any host of a pool."""
+    def environment(self) -> list[str]:
+        """Each host's config, back end and versions, which must match to reuse saved state."""
         found = [self._config_text, self.backend.name, self.backend.description]
         found += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
         found += [str(Install(self.store.folder).record.mends)]
-        return found + self.runtime.products.shapers
+        return found + self.runtime.products.environments
 
     def run(
         self, steps: Sequence[SequenceStep], profile: Profile, stays: Stays = lambda _: True

@@ -128,7 +128,7 @@ class PooledProducts:
         self._runtime = runtime
         self._own = HostPart(runtime)
         self._numbers = {name: number for number, name in enumerate(runtime.weights.matrices)}
-        self.shapers = sorted(f"{part.host} {part.shaper}" for part, _ in store.collect())
+        self.environments = sorted(f"{part.host} {part.environment}" for part, _ in store.collect())
 
     def linear(self, x: Any, matrices: list[Matrix], width: int) -> Any:
         product = messages.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])

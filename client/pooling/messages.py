@@ -96,8 +96,8 @@ class HostResult(msgspec.Struct, frozen=True, array_like=True):
     """Bytes of weights by tier, since its last answer."""
     notes: list[str] = []
     error: Refused | None = None
-    shaper: str = ""
-    """After `Load`: whatever of this host can change a bit of its products."""
+    environment: str = ""
+    """After `Load`: this host's config, back end and versions."""
 
 
 class HostReply(_Tagged, frozen=True, tag="Answer"):

@@ -100,14 +100,14 @@ class _Worker:
         pool.parent.send(HostReply([part for part, _ in found]), values)
 
     def _do(self, task: messages.Task, x: Array) -> tuple[HostResult, Array]:
-        values, error, shaper, delivered = NOTHING, None, "", {}
+        values, error, environment, delivered = NOTHING, None, "", {}
         if isinstance(task, messages.Load | messages.Unload):
             if self._model:
                 self._model.close()
             self._model = None
             if isinstance(task, messages.Load):
                 self._model = _Model(self._pool, self._settings, task, self._messenger)
-                shaper = self._model.shaper
+                environment = self._model.environment
         else:
             assert self._model
             try:
@@ -117,9 +117,8 @@ class _Worker:
                 error = Refused(refused.kind, f"{self._messenger.name}: {refused.message}")
             delivered = self._model.newly_delivered()
         notes, self._messenger.notes = self._messenger.notes, []
-        return HostResult(
-            self._pool.place.host, values.size, delivered, notes, error, shaper
-        ), values
+        host = self._pool.place.host
+        return HostResult(host, values.size, delivered, notes, error, environment), values
 
 
 class _Model:
@@ -138,7 +137,7 @@ class _Model:
         self._engine = engine = Engine(store, observer)
         engine.keep_only_products()
         self._own = HostPart(engine.runtime)
-        self.shaper = " ".join(engine.shapers)
+        self.environment = " ".join(engine.environment)
         self._told = Counter(store.delivered)
         self._reading: contextlib.ExitStack | None = None
 

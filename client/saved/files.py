@@ -61,7 +61,7 @@ class StateFiles:
         warn: Callable[[str], None],
         share: int | None = None,
     ) -> None:
-        """`key` is the model's id, a dash, and a digest of all else that shapes a state's bits.
+        """`key` is the model's id, a dash, and a digest of all else that must match for reuse.
 
         `cap` is for the whole folder, and `share` for this model's part of it.
         """

@@ -155,9 +155,9 @@ def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
         cap = (shutil.disk_usage(home.root).free + used) // 10
         # For this model alone, or a small one would throw out what took a large one hours.
         share = DISK_BASE + DISK_STATES * engine.memory_plan.footprint.state
-    shapers = [store.model.id, *engine.shapers]
-    shapers += [drafter.name] if drafter and drafter.start().histories else []
-    digest = xxhash.xxh3_64_hexdigest("\n".join(shapers).encode())
+    must_match = [store.model.id, *engine.environment]
+    must_match += [drafter.name] if drafter and drafter.start().histories else []
+    digest = xxhash.xxh3_64_hexdigest("\n".join(must_match).encode())
     memory = min(MOST_IN_MEMORY, engine.memory_plan.plan.available // 32)
     warn = engine.observer.warn
     files = StateFiles(home.states, f"{store.folder.name}-{digest}", cap, warn, share)
