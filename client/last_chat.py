@@ -71,11 +71,7 @@ def _terms(record: ChatRecord) -> tuple[str | None, ...]:
 
 class Chat:
     def __init__(
-        self,
-        model: "Model",
-        past: ChatRecord,
-        system: str | None,
-        options: dict[str, Any],
+        self, model: "Model", past: ChatRecord, system: str | None, options: dict[str, Any]
     ) -> None:
         """`system` and `options` replace those of the past."""
         self._model, settings = model, model.settings
@@ -99,11 +95,10 @@ class Chat:
             record.unfinished.seed = options["seed"]
         if self._path:
             try:
-                with contextlib.suppress(OSError):
-                    read_record(self._path, ChatRecord, VERSION)
+                read_record(self._path, ChatRecord, VERSION)
             except NewerFormatError as error:
                 self._give_up(str(error))
-            except StoreError:
+            except (OSError, StoreError):
                 pass  # A damaged one is replaced, as any other would be.
 
     @property
@@ -152,11 +147,8 @@ class Chat:
     def _answer(self, messages: list[Message], start: Unfinished) -> "Reply":
         record = self._record
         opening = [] if record.system is None else [{"role": "system", "content": record.system}]
-        options: dict[str, Any] = record.options | {
-            "max_new": start.max_new,
-            "resume": start.output_ids,
-        }
-        options |= {"seed": start.seed, "logprobs": self._logprobs}
+        options: dict[str, Any] = record.options | {"seed": start.seed, "logprobs": self._logprobs}
+        options |= {"max_new": start.max_new, "resume": start.output_ids}
         self._reply = reply = self._model.chat(opening + messages, **options)
         record.messages, record.unfinished, self._due = messages, start, 0.0
         self.note(is_last=False)

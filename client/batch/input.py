@@ -16,15 +16,8 @@ from deltafin.tiers.errors import InputError
 from deltafin.tiers.system.files import decode_text
 
 _CHAT_FIELDS = "messages", "effort", "think_budget", "tools", "tool_choice", "response_format"
-_OPTIONS = (
-    "max_new",
-    "temperature",
-    "top_p",
-    "seed",
-    "stop",
-    "logprobs",
-    *PenaltyFields.model_fields,
-)
+_SAMPLING = "temperature", "top_p", "seed", *PenaltyFields.model_fields
+_OPTIONS = "max_new", "stop", "logprobs", *_SAMPLING
 _REQUEST_FIELDS = *_CHAT_FIELDS, "parallel_tool_calls", *_OPTIONS
 _KNOWN = *_REQUEST_FIELDS, "prompt", "id", "top_logprobs"
 _SYNONYMS = {

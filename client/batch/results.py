@@ -11,14 +11,7 @@ from typing import Any
 import msgspec
 
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.system.files import (
-    NewerFormatError,
-    check_version,
-    open_private,
-    read_record,
-    sync,
-    write_record,
-)
+from deltafin.tiers.system import files
 
 VERSION = 1
 _OPENING = b'{"version": '
@@ -56,7 +49,7 @@ class Results(contextlib.AbstractContextManager["Results"]):
         self._journal = path.with_name(f"{path.name}.unfinished")
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a plain file: name one, so that a batch can resume.")
-        self._file = open(path, "a+b", opener=open_private)  # noqa: SIM115
+        self._file = open(path, "a+b", opener=files.open_private)  # noqa: SIM115
         try:
             self._lock()
             self._read()
@@ -72,12 +65,12 @@ class Results(contextlib.AbstractContextManager["Results"]):
         line = {"version": VERSION, "key": key, "model": self._model} | result
         self._file.write(json.dumps(line).encode() + b"\n")
         self._file.flush()
-        sync(self._file.fileno())
+        files.sync(self._file.fileno())
         self.errors[key] = result.get("error")
 
     def write_journal(self) -> None:
         if self.begun:
-            write_record(self._journal, _Journal(VERSION, self.begun))
+            files.write_record(self._journal, _Journal(VERSION, self.begun))
         else:
             self._journal.unlink(missing_ok=True)
 
@@ -111,7 +104,7 @@ class Results(contextlib.AbstractContextManager["Results"]):
             self._file.write(b"\n")
 
     def _note(self, line: bytes) -> None:
-        check_version(self._path, msgspec.json.decode(line, type=_Versioned).version, VERSION)
+        files.check_version(self._path, msgspec.json.decode(line, type=_Versioned).version, VERSION)
         result = msgspec.json.decode(line, type=_Result)
         if result.model != self._model:
             raise InputError(
@@ -121,9 +114,8 @@ class Results(contextlib.AbstractContextManager["Results"]):
 
     def _read_journal(self) -> None:
         try:
-            with contextlib.suppress(FileNotFoundError):
-                self.begun = read_record(self._journal, _Journal, VERSION).begun
-        except NewerFormatError:
+            self.begun = files.read_record(self._journal, _Journal, VERSION).begun
+        except files.NewerFormatError:
             raise
-        except StoreError:
+        except (FileNotFoundError, StoreError):
             pass  # Those answers start again.

@@ -26,9 +26,8 @@ class StoredLinear:
         """One that gives their outputs side by side."""
         bias = None
         if any(each.bias is not None for each in linears):
-            bias = mx.concatenate(
-                [mx.zeros(e.width) if e.bias is None else e.bias for e in linears]
-            )
+            biases = [mx.zeros(each.width) if each.bias is None else each.bias for each in linears]
+            bias = mx.concatenate(biases)
         matrices = [matrix for each in linears for matrix in each._matrices]
         return StoredLinear(linears[0]._runtime, matrices, bias)
 

@@ -56,8 +56,7 @@ class LocalProducts:
             works = []
             for lease in leases:
                 lease.prepared = lease.prepared or split(lease.tensors)
-                works.append(
-                    ExpertWork(lease.prepared, np.array(positions[lease.unit]), lease.slot)
-                )
+                where = np.array(positions[lease.unit])
+                works.append(ExpertWork(lease.prepared, where, lease.slot))
             weights.meter.count(len(leases) * weights.store.sizes[leases[0].unit])
             yield works

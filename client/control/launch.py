@@ -1,7 +1,6 @@
 """Starts, asks and stops the daemon of a home."""
 
 import contextlib
-import logging
 import signal
 import subprocess
 import sys
@@ -12,14 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import IO
 
 from deltafin.client.control.service import Service, installed_service
+from deltafin.client.observer import log
 from deltafin.daemon.protocol import Address, Report, Status, find_daemon, read_address
 from deltafin.daemon.settings import daemon_environment
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system.locks import is_locked
-
-log = logging.getLogger("deltafin")
 
 # -P keeps the working folder out of the import path.
 DELTAFIND = (sys.executable, "-P", "-m", "deltafin.cli.deltafind")

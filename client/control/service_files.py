@@ -87,9 +87,8 @@ def agent_command(text: str) -> list[str]:
 def unit_text(definition: Definition) -> str:
     command = definition.command
     # systemd refuses these characters in a program's path, though not in its arguments.
-    program, *arguments = (
-        _THROUGH_SHELL + command if re.search(r"""["'\\]""", command[0]) else command
-    )
+    needs_shell = re.search(r"""["'\\]""", command[0])
+    program, *arguments = _THROUGH_SHELL + command if needs_shell else command
     lines = [
         "[Unit]",
         "Description=Deltafin's daemon",

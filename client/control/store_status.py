@@ -86,9 +86,8 @@ class StatusReader:
     """Can look again and again: it spends at most a tenth of the time on listing the drives."""
 
     def __init__(self, home: str | Path | None = None, with_models: bool = True) -> None:
-        self._home = HungCallGuard("The home folder's drive", PATIENCE_S).call(
-            lambda: find_home(home)
-        )
+        guard = HungCallGuard("The home folder's drive", PATIENCE_S)
+        self._home = guard.call(lambda: find_home(home))
         self._guard = HungCallGuard(f"The drive of the home folder {self._home.root}", PATIENCE_S)
         self._with_models = with_models
         self._survey: Survey | None = None
@@ -109,13 +108,9 @@ class StatusReader:
         # The daemon may be denied a drive that this process can read, and knows which ones hang.
         faulty = {drive.path: drive for drive in report.drives if drive.problem} if report else {}
         found = self._surveyed([path for path in faulty if faulty[path].state == "hung"])
-        drives = [
-            drive if drive.problem else faulty.get(drive.path, drive) for drive in found.drives
-        ]
+        drives = [each if each.problem else faulty.get(each.path, each) for each in found.drives]
         reports = report.models if report else []
-        models = [
-            _join(holding, found.units.get(holding.id), reports) for holding in found.holdings
-        ]
+        models = [_join(each, found.units.get(each.id), reports) for each in found.holdings]
         return dataclasses.replace(state, drives=drives, models=models)
 
     def _surveyed(self, hung: list[str]) -> "Survey":

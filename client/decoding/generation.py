@@ -157,12 +157,9 @@ class Generation:
                 self.step = SequenceStep(ids[length:end], caches, int(end == len(ids)), marks, taps)
             else:
                 shared.engine.memory_plan.extend(len(ids), others + self._extra)
-                self._draft = draft = self._next_draft(
-                    min(most_rows, self._picker.room) - 1, estimate
-                )
-                self.step = SequenceStep(
-                    ids[length:] + draft.ids, caches, 1 + len(draft.ids), (), taps
-                )
+                self._draft = self._next_draft(min(most_rows, self._picker.room) - 1, estimate)
+                drafted = self._draft.ids
+                self.step = SequenceStep(ids[length:] + drafted, caches, 1 + len(drafted), (), taps)
 
     def charge(self, seconds: float, profile: Profile, delivered: dict[str, int]) -> None:
         stats = self.answer.stats

@@ -11,15 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from deltafin.client.drafts import small_model
 from deltafin.client.drafts.drafter import Drafting, DraftToken
-from deltafin.client.drafts.small_model import (
-    MOST_STEPS,
-    ModelDrafter,
-    Reader,
-    SmallModel,
-    likeliest,
-    window_of,
-)
+from deltafin.client.drafts.small_model import ModelDrafter, Reader, SmallModel, likeliest
 from deltafin.client.text.tokenizers.base import Tokenizer
 
 BROKEN = "\ufffd"
@@ -100,7 +94,7 @@ class _Translating(Drafting):
     def _seen(self, ids: Sequence[int]) -> list[int]:
         """The text's whole characters, in the draft model's ids."""
         decode, model = self._drafter.decode_main, self._drafter.model
-        window = window_of(model)
+        window = small_model.window_of(model)
         start = max(self._known, len(ids) - 2 * window)
         ends = range(len(ids), max(start - 1, len(ids) - LONGEST_CHARACTER), -1)
         end = next((end for end in ends if not decode(ids[start:end]).endswith(BROKEN)), len(ids))
@@ -149,7 +143,7 @@ class _Translating(Drafting):
                 kept, new, cut = seen[:-1], [choices[place]], len(decode(seen[-1:]))
                 yield (text := decode(new)[cut:].rstrip(BROKEN)), odds
                 odds = 1.0
-        while len(new) < MOST_STEPS:
+        while len(new) < small_model.MOST_STEPS:
             token, chance = likeliest(self._reader.logits(kept + new)[0] if new else logits[-1])
             if token in drafter.controls:
                 yield text, None

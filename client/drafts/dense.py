@@ -46,10 +46,9 @@ class DenseModel:
         tensors = load_tensors(folder, {name: array.shape for name, array in initial.items()})
         frame.load_weights(list(tensors.items()))
         self.footprint = _footprint(frame)
-        self._embedding = ResidentMatrix(backend, frame.model.embed_tokens.weight)
-        self._head = (
-            ResidentMatrix(backend, frame.lm_head.weight) if "lm_head" in frame else self._embedding
-        )
+        self._head = self._embedding = ResidentMatrix(backend, frame.model.embed_tokens.weight)
+        if "lm_head" in frame:
+            self._head = ResidentMatrix(backend, frame.lm_head.weight)
         first = frame.layers[0]
         self._place: Any = np.array if stays_on_host(first, backend) else mx.array
         width = len(first.self_attn.k_proj.weight) // first.self_attn.n_kv_heads
@@ -57,9 +56,8 @@ class DenseModel:
             for block in (layer.self_attn, layer.mlp):
                 for name, module in block.children().items():
                     if isinstance(module, Linear):
-                        setattr(
-                            block, name, ResidentMatrix(backend, module.weight, module.get("bias"))
-                        )
+                        matrix = ResidentMatrix(backend, module.weight, module.get("bias"))
+                        setattr(block, name, matrix)
             layer.mlp = dense(layer.mlp, backend, Activation())
             layer.self_attn = attention_for(layer, backend, width)
 

@@ -21,6 +21,7 @@ from deltafin.client.engine.engine import Engine
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.kernels.kv_cache import KVCache
+from deltafin.tiers.catalog.layouts.layout import GLU
 
 MODEL_TYPE = "k3_dspark"
 BLOCK = 7
@@ -147,9 +148,7 @@ class DSpark:
             h = self._norm(f"{layer}.input_layernorm", x)
             x = x + self._attention(f"{layer}.self_attn", h, copy.copy(history))
             h = self._norm(f"{layer}.post_attention_layernorm", x)
-            gate, up, down = (
-                self._matrices[f"{layer}.mlp.{n}_proj"] for n in ("gate", "up", "down")
-            )
+            gate, up, down = (self._matrices[f"{layer}.mlp.{name}"] for name in GLU)
             x = x + down(self.backend.glu(gate(h), up(h), Activation()))
             mx.eval(x)
         return self._norm("final_norm", x)
@@ -168,11 +167,8 @@ class DSpark:
     def _attention(self, name: str, x: mx.array, history: KVCache) -> mx.array:
         """In the absorbed form, which never expands the cache."""
         config, matrices = self.config, self._matrices
-        heads, plain, width = (
-            config.num_attention_heads,
-            config.qk_nope_head_dim,
-            config.kv_lora_rank,
-        )
+        heads, width = config.num_attention_heads, config.kv_lora_rank
+        plain = config.qk_nope_head_dim
         q = self._norm(f"{name}.q_a_layernorm", matrices[f"{name}.q_a_proj"](x))
         q = matrices[f"{name}.q_b_proj"](q).reshape(BLOCK, heads, -1).swapaxes(0, 1)
         expand = self._tensors[f"{name}.kv_b_proj.weight"].reshape(heads, -1, width)

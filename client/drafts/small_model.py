@@ -43,13 +43,6 @@ def window_of(model: SmallModel) -> int:
     return max(8, min(WINDOW, model.context - MOST_STEPS))
 
 
-def footprint_of(model: SmallModel) -> Footprint:
-    """A request's, which the window bounds."""
-    own = model.footprint
-    size = own.working(window_of(model) + MOST_STEPS, CHUNK) + MOST_STEPS * own.state
-    return Footprint(state=size // 2, per_position=0, per_row=0)  # `working` counts it twice.
-
-
 def likeliest(logits: Array) -> DraftToken:
     token = int(logits.argmax())
     if not np.isfinite(logits[token]):
@@ -95,8 +88,10 @@ class ModelDrafter(Drafter):
     name = "model"
 
     def __init__(self, model: SmallModel) -> None:
-        self.footprint = footprint_of(model)
-        self.model = model
+        self.model, own = model, model.footprint
+        size = own.working(window_of(model) + MOST_STEPS, CHUNK) + MOST_STEPS * own.state
+        # The window bounds a request's, so it is all state, which `working` counts twice.
+        self.footprint = Footprint(state=size // 2, per_position=0, per_row=0)
 
     def start(self) -> Drafting:
         return _Following(self.model)

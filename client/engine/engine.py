@@ -142,10 +142,7 @@ class Engine:
 
     def _resident(self) -> dict[str, mx.array]:
         step = self._counter("Loading", self.store.catalog.bytes_of(Kind.RESIDENT))
-        resident = {}
-        for tensor, data in self.weights.resident(step):
-            resident[tensor.name] = to_mlx(data)
-        return resident
+        return {tensor.name: to_mlx(data) for tensor, data in self.weights.resident(step)}
 
     def _counter(self, verb: str, total: int) -> Callable[[int], None]:
         label, done = f"{verb} ({format_size(total)})", 0

@@ -59,9 +59,8 @@ class MemoryPlan:
         # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
         self._runtime = psutil.Process().memory_info().rss + DAEMON
         self._growth = self._most_announced = 0
-        self._least = self._working = max(
-            LEAST_WORKING, footprint.working(FIRST_POSITIONS, FIRST_ROWS)
-        )
+        first = footprint.working(FIRST_POSITIONS, FIRST_ROWS)
+        self._least = self._working = max(LEAST_WORKING, first)
         self.plan = self._declare(self._working, self._resident + self._working)
         self._announced = self.plan.cache
 
@@ -107,10 +106,8 @@ class MemoryPlan:
         working = max(self._least, footprint.working(positions + FIRST_POSITIONS, 1) + beside.size)
         working = min(working, self._working)
         if not positions or working < self._working:
-            in_use = (
-                min(working, footprint.working(positions, 0) + beside.in_use) if positions else 0
-            )
-            self.plan, self._working = self._declare(working, working - in_use), working
+            in_use = footprint.working(positions, 0) + beside.in_use if positions else 0
+            self.plan, self._working = self._declare(working, max(0, working - in_use)), working
         if self.plan.cache > self._announced * (1 + QUIET_CHANGE):
             self._announced = self.plan.cache
             self._observer.inform(f"Memory: {self.describe()}.")

@@ -63,11 +63,8 @@ class SequenceStep:
 
     def routes(self) -> Routes:
         ids, weights = zip(*self._chosen.values(), strict=True)
-        return Routes(
-            list(self._chosen),
-            np.array(ids, ID).swapaxes(0, 1),
-            np.array(weights, WEIGHT).swapaxes(0, 1),
-        )
+        by_layer = np.array(ids, ID), np.array(weights, WEIGHT)
+        return Routes(list(self._chosen), *(each.swapaxes(0, 1) for each in by_layer))
 
     def state_after(self, rows: int) -> list[Cache]:
         """As a pass over only the first rows would have left it. This reads no weights."""

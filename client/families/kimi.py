@@ -113,9 +113,8 @@ def build(
         layer.self_attn = metered(attention, meter, Phase.ATTENTION)
         mlp: Block
         if isinstance(layer.mlp, kimi_k3.KimiK3SparseMoE):
-            mlp = SigmoidMixture(
-                layer.mlp, number, runtime, activation, layer.post_attention_layernorm.weight
-            )
+            norm = layer.post_attention_layernorm.weight
+            mlp = SigmoidMixture(layer.mlp, number, runtime, activation, norm)
         else:
             mlp = dense(layer.mlp, runtime.backend, activation)
         layer.mlp = metered(mlp, meter, Phase.EXPERTS)

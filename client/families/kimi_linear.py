@@ -20,6 +20,5 @@ def _stock(config: dict[str, Any]) -> Any:
     return kimi_k3.LanguageModel(args)
 
 
-FAMILY = Family(
-    _stock, kimi.footprint, partial(kimi.build, activation=Activation()), KimiLinearChat
-)
+_build = partial(kimi.build, activation=Activation())
+FAMILY = Family(_stock, kimi.footprint, _build, KimiLinearChat)

@@ -8,17 +8,8 @@ from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.kimi_k3 import SiTU
 
 from deltafin.client.arrays import Array, MappedSlot
-from deltafin.client.kernels.backend import (
-    Activation,
-    ExpertWork,
-    HostKernels,
-    KdaWeights,
-    MlaWeights,
-    Router,
-    Rows,
-    best,
-    row_slices,
-)
+from deltafin.client.kernels import backend
+from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels, Rows
 from deltafin.client.kernels.conversions import to_mlx
 from deltafin.client.kernels.formats import FLOAT_FORMATS, Weight
 from deltafin.client.kernels.gpu_queue import GpuQueue
@@ -111,7 +102,7 @@ class MlxBackend:
             result = swiglu(gate, up)
         return result
 
-    def router(self, weight: mx.array) -> Router:
+    def router(self, weight: mx.array) -> backend.Router:
         def logits(x: mx.array) -> Array:
             found = np.array(self.times(x.reshape(-1, x.shape[-1]), weight))
             if self._pending:
@@ -121,7 +112,7 @@ class MlxBackend:
         return logits
 
     def softmax_top(self, logits: Array, top_k: int, renormalizes: bool) -> tuple[Array, Array]:
-        ids = best(logits, top_k)
+        ids = backend.best(logits, top_k)
         chosen = np.take_along_axis(logits, ids, axis=-1)
         weights = np.exp(chosen - chosen[:, :1])
         terms = weights if renormalizes else np.exp(logits - chosen[:, :1])
@@ -130,7 +121,7 @@ class MlxBackend:
     def resident(self, weight: mx.array) -> Callable[[mx.array], mx.array]:
         def in_pieces(x: mx.array) -> mx.array:
             parts = []
-            for rows in row_slices(len(weight), len(weight) * PIECE // weight.nbytes):
+            for rows in backend.row_slices(len(weight), len(weight) * PIECE // weight.nbytes):
                 parts.append(x @ weight[rows].T)
                 mx.eval(parts[-1])
             return mx.concatenate(parts, axis=-1)
@@ -147,10 +138,10 @@ class MlxBackend:
         scores = (queries.reshape(len(keys), -1, width) * scale) @ keys.swapaxes(1, 2)
         return (mx.softmax(scores, axis=-1, precise=True) @ values).reshape(1, heads, -1)
 
-    def recurrence(self, delta: KdaWeights) -> MlxRecurrence:
+    def recurrence(self, delta: backend.KdaWeights) -> MlxRecurrence:
         return MlxRecurrence(delta)
 
-    def latent_attention(self, latent: MlaWeights) -> MlxAttention:
+    def latent_attention(self, latent: backend.MlaWeights) -> MlxAttention:
         return MlxAttention(latent, self.times)
 
     def times(self, x: mx.array, w: mx.array, format: str | None = None) -> mx.array:

@@ -7,25 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.kernels import _native
-from deltafin.client.kernels.backend import (
-    Activation,
-    ExpertWork,
-    HostKernels,
-    KdaWeights,
-    MlaWeights,
-    Router,
-    Rows,
-)
+from deltafin.client.kernels import _native, backend, native_cores
+from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels, Rows
 from deltafin.client.kernels.conversions import Values, as_rows, like, on_host
 from deltafin.client.kernels.formats import float_weight
 from deltafin.client.kernels.kv_cache import KVCache
-from deltafin.client.kernels.native_cores import (
-    WORK_PER_CALL,
-    NativeAttention,
-    NativeRecurrence,
-    attend,
-)
+from deltafin.client.kernels.native_cores import NativeAttention, NativeRecurrence, attend
 
 
 class NativeBackend:
@@ -60,7 +47,7 @@ class NativeBackend:
                 gate, up, down = each.expert
                 group.append((gate, up, down, each.positions))
                 work += 3 * len(each.positions) * len(gate.data) * rows.shape[1]
-                if work > WORK_PER_CALL or each is works[-1]:
+                if work > native_cores.WORK_PER_CALL or each is works[-1]:
                     _native.experts(rows, group, outputs, *activation)
                     group, work = [], 0
         return like(x, self.mix(outputs, weights))
@@ -75,7 +62,7 @@ class NativeBackend:
         _native.glu(on_host(gate), on_host(up), out, *activation)
         return like(gate, out)
 
-    def router(self, weight: mx.array) -> Router:
+    def router(self, weight: mx.array) -> backend.Router:
         matrix, width = float_weight(on_host(weight)), len(weight)
 
         def logits(x: mx.array | Array) -> Array:
@@ -102,8 +89,8 @@ class NativeBackend:
     def attend_last(self, queries: mx.array, keys: Array, values: Array, scale: float) -> mx.array:
         return mx.array(attend(on_host(queries), keys, values, scale))
 
-    def recurrence(self, delta: KdaWeights) -> NativeRecurrence:
+    def recurrence(self, delta: backend.KdaWeights) -> NativeRecurrence:
         return NativeRecurrence(delta)
 
-    def latent_attention(self, latent: MlaWeights) -> NativeAttention:
+    def latent_attention(self, latent: backend.MlaWeights) -> NativeAttention:
         return NativeAttention(latent)

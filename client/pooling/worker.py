@@ -167,9 +167,8 @@ class _Model:
             engine.rest()
             engine.memory_plan.settle(1)
             return NOTHING
-        engine.memory_plan.chunk_rows(
-            max(1, len(x)), 0, 1, Claim(COPIES * self._own.size_of(task, x))
-        )
+        activations = Claim(COPIES * self._own.size_of(task, x))
+        engine.memory_plan.chunk_rows(max(1, len(x)), 0, 1, activations)
         # One block for many products, since a unit may end one matrix and begin the next.
         reading, self._reading = self._reading, None
         with reading or contextlib.ExitStack() as stack:

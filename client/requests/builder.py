@@ -11,9 +11,10 @@ from deltafin.client.engine.engine import Engine
 from deltafin.client.requests.guides import Guide, PenaltyGuide, Vocabulary
 from deltafin.client.requests.spec import ContextError, Options, Penalties, RequestSpec, Tool
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import ChatFormat, ChatRequest, RawParser, ReplyParser
+from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
 from deltafin.client.text.conversation import Conversation, read_conversation
 from deltafin.client.text.json_objects import ParameterError
+from deltafin.client.text.template_chat import TextParser
 from deltafin.tiers.errors import InputError
 
 TEXT_BLOCK = 100_000
@@ -64,16 +65,15 @@ class RequestBuilder:
             self._refuse_if_far_too_long([prompt])
             prompt = tokenizer.encode(prompt)
         ids = _ids(prompt, "The prompt must be text or a list of token ids.")
-        return Request(ids, partial(RawParser, tokenizer), self._fitted(ids, spec.options))
+        return Request(ids, lambda: TextParser(tokenizer.stream()), self._fitted(ids, spec.options))
 
     def _chat(self, spec: RequestSpec, warn: Warn) -> Request:
         form, calls, effort = self._engine.chat, spec.calls, self._effort(spec.effort, warn)
         thinks = form.thinks and effort != "off"
         if spec.options.think_budget is not None and not thinks:
             warn("There is no thinking, so the thinking budget has no effect.")
-        tools = spec.raw_tools or [
-            {"type": "function", "function": t.function} for t in calls.tools
-        ]
+        declared = [{"type": "function", "function": tool.function} for tool in calls.tools]
+        tools = spec.raw_tools or declared
         chat = ChatRequest(spec.messages or (), tools, effort, json_format=spec.json_format)
         conversation = read_conversation(chat)
         calls = replace(calls, tools=[*calls.tools, *_later_tools(conversation)])

@@ -60,11 +60,10 @@ class ResponseFormat(BodyObject):
     def format(self) -> JsonFormat | None:
         if self.type != "json_schema":
             return None if self.type == "text" else JsonFormat(None, "response_format")
+        place = "response_format.json_schema"
         if not self.json_schema:
-            raise ParameterError(
-                "response_format.json_schema", "it is missing; send it, with a schema."
-            )
-        return JsonFormat(self.json_schema.schema_, "response_format.json_schema.schema")
+            raise ParameterError(place, "it is missing; send it, with a schema.")
+        return JsonFormat(self.json_schema.schema_, f"{place}.schema")
 
 
 class PenaltyFields(BodyObject):

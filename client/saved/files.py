@@ -20,13 +20,8 @@ import xxhash
 
 from deltafin.client.saved.prefix_index import Contents, SavedPiece
 from deltafin.tiers.drives.volumes import keep_out_of_backups
-from deltafin.tiers.system.files import (
-    PARTIAL,
-    NewerFormatError,
-    atomic_file,
-    check_version,
-    private_folder,
-)
+from deltafin.tiers.system import files as system_files
+from deltafin.tiers.system.files import PARTIAL, NewerFormatError
 
 VERSION = 1
 SUFFIX = ".state"
@@ -118,11 +113,12 @@ class StateFiles:
         prepare_folder(self._folder)
         if not self._trim(size, spared):
             return False
+        path = self._path(piece)
         # Another process may take the unfinished file for its room, or clear the folder.
-        with contextlib.suppress(FileNotFoundError), atomic_file(self._path(piece)) as file:
+        with contextlib.suppress(FileNotFoundError), system_files.atomic_file(path) as file:
             file.write(PREAMBLE.pack(MAGIC, VERSION, len(header), xxhash.xxh3_64_intdigest(header)))
             file.writelines([header, *(array.data for array in arrays)])
-        self._written.append(self._path(piece).name)
+        self._written.append(path.name)
         return True
 
     def _trim(self, coming: int, spared: Collection[Path]) -> bool:
@@ -180,7 +176,7 @@ class StateFiles:
 
 def prepare_folder(folder: Path) -> None:
     is_new = not folder.exists()
-    private_folder(folder)
+    system_files.private_folder(folder)
     if is_new:
         keep_out_of_backups(folder)  # Or they would take gigabytes an hour, and outlive `forget`.
 
@@ -221,7 +217,7 @@ def _preamble(file: BinaryIO) -> tuple[int, int]:
     if len(data) < PREAMBLE.size or not data.startswith(MAGIC):
         raise _DamagedError
     _, version, length, checksum = PREAMBLE.unpack(data)
-    check_version(Path(file.name), version, VERSION)
+    system_files.check_version(Path(file.name), version, VERSION)
     if version != VERSION or length > os.fstat(file.fileno()).st_size:
         raise _DamagedError
     return length, checksum

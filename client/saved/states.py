@@ -52,8 +52,8 @@ class SavedStates:
 
     def restore(self, ids: Sequence[int], caches: Sequence[Cache]) -> int:
         """Fills empty caches with the longest known beginning of the ids, and gives its length."""
-        histories, recurrents = _by_kind(caches)
-        while not self._fill(found := self._find(ids, caches), histories, recurrents, len(ids)):
+        histories, _ = _by_kind(caches)
+        while not self._fill(found := self._find(ids, caches), caches, len(ids)):
             for history in histories:
                 history.offset = 0
         if found.length:
@@ -80,13 +80,8 @@ class SavedStates:
         histories, recurrents = _by_kind(caches)
         return find([*self._held, *self._files.pieces()], ids, bool(histories), bool(recurrents))
 
-    def _fill(
-        self,
-        found: PrefixMatch,
-        histories: list[KVCache],
-        recurrents: list[RecurrentState],
-        room: int,
-    ) -> bool:
+    def _fill(self, found: PrefixMatch, caches: Sequence[Cache], room: int) -> bool:
+        histories, recurrents = _by_kind(caches)
         pieces = self._read_ahead([link.piece for link in found.chain])
         for (piece, start, end), contents in zip(found.chain, pieces, strict=True):
             if not contents:

@@ -16,11 +16,11 @@ from deltafin.client.server.auth import Authorizer
 from deltafin.client.server.bodies import Body, read_body
 from deltafin.client.server.dialect import Dialect, OutputOf
 from deltafin.client.server.errors import ApiError, api_error
-from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD, Limits
+from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD
 from deltafin.client.server.openai.dialect import OPENAI
 from deltafin.client.server.output import Json
 from deltafin.client.server.served_model import ServedModel
-from deltafin.client.server.streaming import Exchange, ReplyResponse
+from deltafin.client.server.streaming import ReplyResponse
 from deltafin.client.server.tracker import RequestTracker
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
@@ -30,9 +30,7 @@ DIALECTS = (OPENAI,)
 _SCHEMAS = "#/components/schemas/"
 
 
-def make_app(
-    served: ServedModel, tracker: RequestTracker, limits: Limits, key: str | None
-) -> FastAPI:
+def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> FastAPI:
     # FastAPI's own pages would load scripts from the web.
     app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
     intake = _Intake()
@@ -40,18 +38,18 @@ def make_app(
     card |= {"owned_by": "deltafin", "max_model_len": served.model.info.context}
 
     def route(dialect: Dialect, path: str, kind: type[Body], output: OutputOf) -> None:
-        def prepare(data: bytes) -> Exchange:
+        def prepare(data: bytes) -> Response:
             body = read_body(data, kind)
             served.check_name(body.model)
             specs = body.specs()
             prepared = served.prepare(specs, body.choices, body.source)
             for field in body.without_effect():
-                served.note_without_effect(field)
-            return Exchange(prepared, dialect, output(body, specs, served), body.stream)
+                served.warn(f"A request has {field!r:.60}, which has no effect here.")
+            writer = output(body, specs, served)
+            return ReplyResponse(prepared, dialect, writer, body.stream, tracker)
 
         async def answer(request: Request) -> Response:
-            exchange = await intake.take(request, prepare)
-            return ReplyResponse(exchange, tracker, limits.keep_alive_s, served.model.observer)
+            return await intake.take(request, prepare)
 
         kinds.append((kind, "validation"))
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
@@ -99,7 +97,7 @@ class _Intake:
         self._threads = ThreadPoolExecutor(2, "deltafin-intake")
         self._unread = 0
 
-    async def take(self, request: Request, prepare: Callable[[bytes], Exchange]) -> Exchange:
+    async def take(self, request: Request, prepare: Callable[[bytes], Response]) -> Response:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError("The body is compressed: send it as it is.", status=415)
         _check_size(int(request.headers.get("content-length", 0)))

@@ -87,9 +87,8 @@ def _count_values(place: str, value: object, most: int) -> int:
         holders = [each for each in level if isinstance(each, dict | list)]
         count += sum(map(len, holders))
         if count > most:
-            raise ParameterError(
-                place, f"the body has more than {MOST_VALUES:,} values; send fewer."
-            )
+            why = f"the body has more than {MOST_VALUES:,} values; send fewer."
+            raise ParameterError(place, why)
         if not holders:
             return count
         level = [x for each in holders for x in (each.values() if isinstance(each, dict) else each)]

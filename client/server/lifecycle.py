@@ -37,7 +37,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.tracker = RequestTracker(self.thread, limits)
         config = uvicorn.Config(
-            make_app(self.thread.served, self.tracker, limits, settings.api_key),
+            make_app(self.thread.served, self.tracker, settings.api_key),
             log_level="warning",
             lifespan="off",
             ws="none",

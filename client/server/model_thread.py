@@ -17,7 +17,7 @@ PAUSE_S = 0.5
 class ModelThread:
     def __init__(self, settings: Settings, observer: Observer) -> None:
         """Returns when the model is loaded, or raises as `load` does."""
-        self.observer = observer
+        self._observer = observer
         self.is_alive = True
         self.on_end: Callable[[], None] = lambda: None
         self._stopping = threading.Event()
@@ -35,12 +35,12 @@ class ModelThread:
 
     def _live(self, settings: Settings, loaded: "Future[ServedModel]") -> None:
         try:
-            with load_with(settings, self.observer) as model:
+            with load_with(settings, self._observer) as model:
                 loaded.set_result(ServedModel(model))
                 self._generate(model)
         except BaseException as error:
             if loaded.done():
-                self.observer.warn(f"The generating thread has died.\n{traceback.format_exc()}")
+                self._observer.warn(f"The generating thread has died.\n{traceback.format_exc()}")
             else:
                 loaded.set_exception(error)
         finally:
@@ -53,5 +53,5 @@ class ModelThread:
                 model.step(PAUSE_S)
             except DeltafinError as error:
                 # Between passes, as when the daemon is gone. The next request starts another.
-                self.observer.warn(str(error))
+                self._observer.warn(str(error))
                 self._stopping.wait(PAUSE_S)

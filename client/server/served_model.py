@@ -46,15 +46,12 @@ class ServedModel:
             )
             raise ApiError(message, "model", "model_not_found", 404)
         if name == UPSTREAM_NAME and self.model.info.family != "kimi_k3":
-            self._warn(f"A request names {UPSTREAM_NAME}, and is answered by {self.name}.")
-
-    def note_without_effect(self, field: str) -> None:
-        self._warn(f"A request has {field!r:.60}, which has no effect here.")
+            self.warn(f"A request names {UPSTREAM_NAME}, and is answered by {self.name}.")
 
     def prepare(self, specs: Sequence[RequestSpec], choices: int, source: str) -> PreparedRequest:
         """`source` is the field to blame for a fault in the prompt."""
         try:
-            firsts = [self.model.prepare(self._fitted(spec), self._warn) for spec in specs]
+            firsts = [self.model.prepare(self._fitted(spec), self.warn) for spec in specs]
         except ParameterError:
             raise
         except (InputError, ModelError) as error:
@@ -71,13 +68,14 @@ class ServedModel:
     def _fitted(self, spec: RequestSpec) -> RequestSpec:
         """Clients send an effort whatever the model, where a program of one's own is refused."""
         if not self.model.info.thinks and spec.effort not in (None, "off"):
-            self._warn("This model does not think, so a request's reasoning effort has no effect.")
+            self.warn("This model does not think, so a request's reasoning effort has no effect.")
             spec = replace(spec, effort=None)
         limits = spec.options.max_new, self.model.settings.server_max_tokens
         max_new = min(filter(None, limits), default=None)
         return replace(spec, options=replace(spec.options, max_new=max_new))
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
+        """Once for each text."""
         if text not in self._warned and len(self._warned) < MOST_WARNINGS:
             self._warned.add(text)
             self.model.observer.warn(text)

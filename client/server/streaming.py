@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from deltafin.client.observer import Observer
 from deltafin.client.server.dialect import Dialect
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.client.server.output import Output, to_json, usage_of
@@ -23,27 +22,19 @@ GATHER_S = 0.1
 """Tokens that come faster than this go out together: each write takes a core from the model."""
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """One HTTP request that is ready to be answered."""
+@dataclass(eq=False)
+class ReplyResponse(Response):
+    """To one HTTP request. The work starts when it is sent."""
 
     prepared: PreparedRequest
     dialect: Dialect
     output: Output
     is_streaming: bool
+    tracker: RequestTracker
 
-
-class ReplyResponse(Response):
-    def __init__(
-        self, exchange: Exchange, tracker: RequestTracker, keep_alive_s: float, observer: Observer
-    ) -> None:
+    def __post_init__(self) -> None:
         super().__init__()
-        self._prepared, self._output = exchange.prepared, exchange.output
-        self._dialect, self._is_streaming = exchange.dialect, exchange.is_streaming
-        self._subscriber = Subscriber(exchange.is_streaming)
-        self._tracker = tracker
-        self._keep_alive_s = keep_alive_s
-        self._observer = observer
+        self._subscriber = Subscriber(self.is_streaming)
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,26 +48,26 @@ class ReplyResponse(Response):
             sending.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             if error := await sending:
-                await self._dialect.error_response(error)(scope, receive, send)
+                await self.dialect.error_response(error)(scope, receive, send)
 
     async def _send(self, send: Send) -> ApiError | None:
         """Gives the failure, if it came while the status could still tell of it."""
-        is_streaming = self._is_streaming
+        is_streaming = self.is_streaming
         try:
-            with self._tracker.attending(self._prepared, self._subscriber) as tracked:
+            with self.tracker.attending(self.prepared, self._subscriber) as tracked:
                 async for text in self._events(tracked) if is_streaming else self._whole(tracked):
                     await self._write(send, text, has_more=True)
                 self._subscriber.is_served = True
         except Exception as failure:
             error = api_error(failure)
             if error.status == 500:
-                self._observer.warn("".join(traceback.format_exception(failure)))
+                self.tracker.observer.warn("".join(traceback.format_exception(failure)))
             elif error is not failure:
-                self._observer.warn(f"A request failed. {error}")
+                self.tracker.observer.warn(f"A request failed. {error}")
             if not self._has_begun:
                 return error
-            body = self._dialect.error_json(error)
-            last = self._output.fail(error) if is_streaming else to_json(body)
+            body = self.dialect.error_json(error)
+            last = self.output.fail(error) if is_streaming else to_json(body)
             # The SDKs take any whole body under status 200 for an answer, so this one breaks off.
             await self._write(send, last, has_more=not is_streaming)
         else:
@@ -84,21 +75,21 @@ class ReplyResponse(Response):
         return None
 
     async def _events(self, tracked: TrackedRequest) -> AsyncIterator[str]:
-        output = self._output
+        output = self.output
         yield "".join(output.begin())
-        due = time.monotonic() + self._keep_alive_s
+        due = time.monotonic() + self.tracker.limits.keep_alive_s
         while not tracked.is_done:
             text = "".join(output.grow(tracked.answers))
             if text or time.monotonic() >= due:
                 yield text or output.keep_alive()
-                due = time.monotonic() + self._keep_alive_s
+                due = time.monotonic() + self.tracker.limits.keep_alive_s
             if text:
                 self._subscriber.wants_tokens = False
                 await self._wait(tracked, GATHER_S)
                 self._subscriber.wants_tokens = True
             else:
                 await self._wait(tracked, due - time.monotonic())
-        usage = usage_of(tracked.answers, self._prepared.choices, self._subscriber.is_repeat)
+        usage = usage_of(tracked.answers, self.prepared.choices, self._subscriber.is_repeat)
         yield "".join([*output.grow(tracked.answers), *output.end(tracked.answers, usage)])
 
     async def _whole(self, tracked: TrackedRequest) -> AsyncIterator[str]:
@@ -106,13 +97,13 @@ class ReplyResponse(Response):
         while not tracked.is_done:
             if time.monotonic() >= due:
                 yield " "  # JSON may begin with any amount of it.
-                due = time.monotonic() + self._keep_alive_s
+                due = time.monotonic() + self.tracker.limits.keep_alive_s
             await self._wait(tracked, due - time.monotonic())
-        usage = usage_of(tracked.answers, self._prepared.choices, self._subscriber.is_repeat)
-        yield to_json(self._output.whole(tracked.answers, usage))
+        usage = usage_of(tracked.answers, self.prepared.choices, self._subscriber.is_repeat)
+        yield to_json(self.output.whole(tracked.answers, usage))
 
     async def _wait(self, tracked: TrackedRequest, seconds: float) -> None:
-        if failure := self._tracker.failure(tracked, self._prepared):
+        if failure := self.tracker.failure(tracked, self.prepared):
             raise failure
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -122,7 +113,7 @@ class ReplyResponse(Response):
     async def _write(self, send: Send, text: str, has_more: bool) -> None:
         if not self._has_begun:
             self._has_begun = True
-            kind = b"text/event-stream" if self._is_streaming else b"application/json"
+            kind = b"text/event-stream" if self.is_streaming else b"application/json"
             # The last is for a proxy such as nginx, which would hold the keep-alives back.
             headers = [(b"content-type", kind), (b"cache-control", b"no-cache")]
             headers.append((b"x-accel-buffering", b"no"))

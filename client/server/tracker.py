@@ -93,7 +93,7 @@ class RequestTracker:
     def __init__(self, thread: ModelThread, limits: Limits) -> None:
         self._thread = thread
         self._model = thread.served.model
-        self._limits = limits
+        self.limits, self.observer = limits, thread.served.model.observer
         self._attended: list[TrackedRequest] = []
         self._kept: OrderedDict[TrackedRequest, None] = OrderedDict()
         """Those that nobody waits for, the longest left first."""
@@ -114,7 +114,7 @@ class RequestTracker:
 
     def figures(self) -> dict[str, int]:
         active = [generation for tracked in self._attended for generation in tracked.live]
-        running = min(self._limits.parallel, sum(bool(generation.chunk) for generation in active))
+        running = min(self.limits.parallel, sum(bool(generation.chunk) for generation in active))
         return {
             "running": running,
             "queued": len(active) - running,
@@ -134,10 +134,8 @@ class RequestTracker:
         if not tracked or not (tracked.subscribers or tracked.is_done):
             self._check_room(len(prepared.requests))
         if not tracked:
-            answers = [Answer() for _ in prepared.requests]
-            tracked = TrackedRequest(
-                prepared.key, prepared.is_repeatable, asyncio.get_running_loop(), answers
-            )
+            loop, answers = asyncio.get_running_loop(), [Answer() for _ in prepared.requests]
+            tracked = TrackedRequest(prepared.key, prepared.is_repeatable, loop, answers)
         if not tracked.subscribers:
             self._kept.pop(tracked, None)
             self._attended.append(tracked)
@@ -161,7 +159,7 @@ class RequestTracker:
 
     def tidy(self) -> None:
         """Keeps to the caps. Call it now and then too, since parked work also grows old."""
-        limits, kept = self._limits, self._kept
+        limits, kept = self.limits, self._kept
         size = sum(tracked.size for tracked in kept)
         while len(kept) > limits.kept_requests or (size > limits.kept_memory and len(kept) > 1):
             tracked, _ = kept.popitem(last=False)
@@ -191,7 +189,7 @@ class RequestTracker:
 
     def _check_room(self, wanted: int) -> None:
         active = sum(len(tracked.live) for tracked in self._attended)
-        if active and active + wanted > self._limits.parallel + self._limits.queue:
+        if active and active + wanted > self.limits.parallel + self.limits.queue:
             message = f"The queue is full, with {active} answers under way: try again later."
             raise ApiError(message, code="rate_limit_exceeded", status=429)
 
@@ -216,7 +214,7 @@ class RequestTracker:
             generation.park()
         if tracked.live:
             made = sum(len(answer.output_ids) for answer in tracked.answers)
-            self._thread.observer.inform(
+            self.observer.inform(
                 f"A client left after {made:,} tokens. Its work is parked in "
                 f"{format_size(tracked.claim)}, and the same request resumes it."
             )

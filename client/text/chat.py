@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from deltafin.client.text.grammar import ReplyShape
-from deltafin.client.text.tokenizers.base import Tokenizer
 
 LEVELS = ("low", "medium", "high", "max")
 ToolChoice = Literal["auto", "none", "required"]
@@ -71,12 +70,11 @@ class ReplyParser(Protocol):
 class ChatFormat(Protocol):
     """How one family writes conversations."""
 
-    @property
-    def thinks(self) -> bool: ...
+    keeps_reasoning: bool
+    """Whether a prompt has the reasoning of past turns."""
 
     @property
-    def keeps_reasoning(self) -> bool:
-        """Whether a prompt has the reasoning of past turns."""
+    def thinks(self) -> bool: ...
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -93,22 +91,3 @@ class ChatFormat(Protocol):
 
     def grammar(self, shape: ReplyShape) -> str:
         """In llguidance's Lark, the replies of this shape that `parser` can read."""
-
-
-class RawParser:
-    """For a continuation with no chat format, in which everything is text."""
-
-    thinking = False
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tool_calls: list[ToolCall] = []
-        self._stream = tokenizer.stream()
-
-    def push(self, token: int) -> Delta:
-        return Delta(self._stream.push(token))
-
-    def finish(self) -> Delta:
-        return Delta(self._stream.flush())
-
-    def end_thinking(self) -> list[int]:
-        return []

@@ -14,14 +14,8 @@ class ControlEscape:
         self._spellings = {str(token): spelling for spelling, token in controls.items()}
         longest_first = sorted(controls, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._beginnings = tuple(
-            {
-                spelling[:length]
-                for spelling in controls
-                for length in range(1, len(spelling))
-                if not spelling[0].isalnum()
-            }
-        )
+        tags = (spelling for spelling in controls if not spelling[:1].isalnum())
+        self._beginnings = tuple({tag[:length] for tag in tags for length in range(1, len(tag))})
         # Digits alone pass unchanged through tojson, trim and changes of case.
         self._secret = str(10**39 + secrets.randbelow(9 * 10**39))
         self._stand_in = re.compile(f"{self._secret}([0-9]*?){self._secret}")

@@ -12,13 +12,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from deltafin.client.text.tokenizers.files import (
-    CONFIG,
-    is_present,
-    malformed,
-    read_object,
-    read_text,
-)
+from deltafin.client.text.tokenizers import files
+from deltafin.client.text.tokenizers.files import CONFIG, malformed
 from deltafin.tiers.errors import InputError, ModelError
 
 
@@ -65,10 +60,10 @@ class Template:
 
 def load_template(folder: Path, with_tools: bool) -> Template:
     """The folder's template, preferring one made for tools if the request has any."""
-    config = read_object(folder / CONFIG) if is_present(folder / CONFIG) else {}
+    config = files.read_object(folder / CONFIG) if files.is_present(folder / CONFIG) else {}
     special_tokens = _special_tokens(config)
-    if is_present(path := folder / "chat_template.jinja"):
-        return Template(path, read_text(path), special_tokens)
+    if files.is_present(path := folder / "chat_template.jinja"):
+        return Template(path, files.read_text(path), special_tokens)
     inline = _inline_templates(folder / CONFIG, config.get("chat_template"))
     for name in ("tool_use", "default") if with_tools else ("default",):
         if name in inline:

@@ -169,14 +169,12 @@ def _fields(message: Turn) -> Fields:
 class TextParser:
     """A reply without reasoning: text, and calls if there is a reader for them."""
 
-    def __init__(self, stream: TextStream, reader: CallReader | None) -> None:
+    thinking = False
+
+    def __init__(self, stream: TextStream, reader: CallReader | None = None) -> None:
         self.tool_calls: list[ToolCall] = []
         self._stream = stream
         self._reader = reader
-
-    @property
-    def thinking(self) -> bool:
-        return False
 
     def push(self, token: int) -> Delta:
         text = self._stream.push(token)

@@ -57,9 +57,8 @@ class TextBody(CompletionBody):
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "answers are not ranked; ask for several with n.")
         if self.echo and self.logprobs is not None:
-            raise unsupported(
-                "echo", "a prompt's tokens get no logprobs; leave out one of the two."
-            )
+            why = "a prompt's tokens get no logprobs; leave out one of the two."
+            raise unsupported("echo", why)
         if len(self.prompts) * self.n > limits.MOST_CHOICES:
             why = f"a request gets at most {limits.MOST_CHOICES} answers; send several requests."
             raise ParameterError("prompt", why)

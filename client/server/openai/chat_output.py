@@ -17,12 +17,7 @@ from deltafin.client.server.tracker import is_whole
 
 class _Completion(ABC):
     def __init__(
-        self,
-        body: CompletionBody,
-        specs: Sequence[RequestSpec],
-        served: ServedModel,
-        prefix: str,
-        kind: str,
+        self, body: CompletionBody, specs: Sequence[RequestSpec], served: ServedModel, kind: str
     ) -> None:
         count, is_chat = body.choices * len(specs), specs[0].messages is not None
         self._with_logprobs = specs[0].options.logprobs is not None
@@ -30,6 +25,7 @@ class _Completion(ABC):
         self._cursors = [Cursor(served.vocabulary, is_chat) for _ in range(count)]
         self._ended: set[int] = set()
         self._with_usage = body.stream_options.include_usage
+        prefix = "chatcmpl-" if is_chat else "cmpl-"
         self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time())}
         self._head["model"] = served.name
 
@@ -79,7 +75,7 @@ class _Completion(ABC):
 class ChatOutput(_Completion):
     def __init__(self, body: ChatBody, specs: Sequence[RequestSpec], served: ServedModel) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(body, specs, served, "chatcmpl-", kind)
+        super().__init__(body, specs, served, kind)
 
     def begin(self) -> Iterator[str]:
         for index in range(len(self._cursors)):
@@ -116,7 +112,7 @@ class ChatOutput(_Completion):
 
 class TextOutput(_Completion):
     def __init__(self, body: TextBody, specs: Sequence[RequestSpec], served: ServedModel) -> None:
-        super().__init__(body, specs, served, "cmpl-", "text_completion")
+        super().__init__(body, specs, served, "text_completion")
         texts = [p if isinstance(p, str) else served.vocabulary.text_of(p) for p in body.prompts]
         texts = [text for text in texts for _ in range(body.choices)]
         self._echoes = [text * body.echo for text in texts]

@@ -11,12 +11,10 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 def error_json(error: ApiError) -> Json:
-    kind = _TYPES.get(
-        error.status, "server_error" if error.status >= 500 else "invalid_request_error"
-    )
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    }
+    status = error.status
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
 
 
 def logprobs_json(logprobs: Sequence[Logprob], vocabulary: Vocabulary) -> list[Json]:

@@ -4,17 +4,10 @@ import json
 import re
 from collections.abc import Collection, Sequence
 
-from deltafin.client.text import json_text
+from deltafin.client.text import grammar, json_text
 from deltafin.client.text.call_reader import json_call
 from deltafin.client.text.chat import ToolCall
-from deltafin.client.text.grammar import (
-    TEXT_RULE,
-    ReplyShape,
-    call_rules,
-    json_call_rule,
-    json_rule,
-    literal,
-)
+from deltafin.client.text.grammar import TEXT_RULE, ReplyShape, json_rule, literal
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat, Tools
 from deltafin.client.text.turns import Fields, in_call_order
@@ -124,12 +117,12 @@ class GraniteChat(TemplateChat):
         elif shape.schema is not None:
             start = f"answer | {opening} calls"
         else:
-            start = "TEXT | tagged calls" + (
-                "" if marker is None else f" | TEXT <[{marker}]> calls"
-            )
+            marked = "" if marker is None else f" | TEXT <[{marker}]> calls"
+            start = f"TEXT | tagged calls{marked}"
             rules.append(f"tagged[lazy]: TEXT {tag}")
         rules.append('calls: "[" call' + ' (", " call)*' * shape.is_parallel + ' "]"')
-        return "\n".join([f"start: {start}", *rules, *call_rules(shape, json_call_rule)])
+        rules += grammar.call_rules(shape, grammar.json_call_rule)
+        return "\n".join([f"start: {start}", *rules])
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None

@@ -93,9 +93,8 @@ class HarmonyParser:
         if recipient:
             self._place, self._recipient = _Channel.CALL, recipient[1]
         else:
-            self._place = (
-                _Channel.REASONING if channel and channel[1] == "analysis" else _Channel.TEXT
-            )
+            is_analysis = channel and channel[1] == "analysis"
+            self._place = _Channel.REASONING if is_analysis else _Channel.TEXT
 
     def _end_message(self) -> None:
         self._read(self._stream.flush())
@@ -136,10 +135,7 @@ _LEVELS = {None: "medium", "off": "low", "max": "high"}
 class HarmonyChat(TemplateChat):
     # Some releases name only the first, and a call would then not end its reply.
     _STOPS = ("<|return|>", "<|call|>")
-
-    @property
-    def thinks(self) -> bool:
-        return True
+    thinks = True
 
     def nearest_effort(self, effort: str) -> str:
         return "high" if effort == "max" else effort
@@ -157,10 +153,8 @@ class HarmonyChat(TemplateChat):
             header = literal(f"commentary to=functions.{name} ")
             return f'{channel} {header} {constrain} "json" {message} {arguments}'
 
-        thinking = (
-            f'({channel} "analysis" {message} TEXT {end} {start} "assistant")?' * shape.thinks
-        )
-        final = f'{channel} "final" {message}'
+        analysis = f'({channel} "analysis" {message} TEXT {end} {start} "assistant")?'
+        thinking, final = analysis * shape.thinks, f'{channel} "final" {message}'
         return reply_grammar(shape, thinking, final, "call", call, has_preamble=False)
 
     def _render(

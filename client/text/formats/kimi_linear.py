@@ -25,14 +25,12 @@ class KimiLinearChat(TemplateChat):
     def grammar(self, shape: ReplyShape) -> str:
         def call(name: str, arguments: str) -> str:
             begin, middle, end = self._terminals(*CALL)
-            return (
-                f"{begin} {literal(f'functions.{name}:')} /[0-9]{{1,4}}/ {middle} {arguments} {end}"
-            )
+            header = literal(f"functions.{name}:")
+            return f"{begin} {header} /[0-9]{{1,4}}/ {middle} {arguments} {end}"
 
         section = self._terminals(*SECTION) if shape.calls else []
-        return reply_grammar(
-            shape, calls=f" call{'+' * shape.is_parallel} ".join(section), call=call
-        )
+        calls = f" call{'+' * shape.is_parallel} ".join(section)
+        return reply_grammar(shape, calls=calls, call=call)
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None

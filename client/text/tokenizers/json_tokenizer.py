@@ -34,7 +34,9 @@ class JsonTokenizer:
         except Exception as error:  # The library raises nothing narrower.
             raise malformed(path, error) from error
         self._byte_level = (description.get("decoder") or {}).get("type") == "ByteLevel"
-        _keep_spaces(self._marked.decoder)
+        decoder: Any = self._marked.decoder
+        if hasattr(decoder, "cleanup"):
+            decoder.cleanup = False  # WordPiece and CTC would remove spaces before punctuation.
         self._added = self._marked.get_added_tokens_decoder()
         self.added: dict[str, int] = {entry.content: token for token, entry in self._added.items()}
         self.controls: dict[str, int] = {
@@ -80,17 +82,12 @@ class JsonTokenizer:
         inner.encode_special_tokens = True
         secret = secrets.token_hex(16)
         aliases = {token: f"<{secret}:{token}>" for token in self.controls.values()}
-        inner.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    alias,
-                    lstrip=self._added[token].lstrip,
-                    rstrip=self._added[token].rstrip,
-                    normalized=False,
-                )
-                for token, alias in aliases.items()
-            ]
-        )
+        real = {alias: self._added[token] for token, alias in aliases.items()}
+        added = [
+            tokenizers.AddedToken(alias, lstrip=each.lstrip, rstrip=each.rstrip, normalized=False)
+            for alias, each in real.items()
+        ]
+        inner.add_tokens(added)
         return inner, aliases
 
     def _as_text(self, encoding: tokenizers.Encoding) -> list[int]:
@@ -158,12 +155,6 @@ def _build(source: str) -> tokenizers.Tokenizer:
     inner.no_truncation()
     inner.no_padding()
     return inner
-
-
-def _keep_spaces(decoder: Any) -> None:
-    """Stops a WordPiece or CTC decoder from removing the spaces before punctuation."""
-    if hasattr(decoder, "cleanup"):
-        decoder.cleanup = False
 
 
 def _piece(inner: tokenizers.Tokenizer, token: int) -> str | None:

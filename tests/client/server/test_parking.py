@@ -32,10 +32,10 @@ def asking(server, path=TEXT, **body):
 @pytest.fixture
 def limit(k3, monkeypatch):
     """Changes the shared server's limits, and starts with nothing parked."""
-    tracker, limits = k3.server.tracker, k3.server.tracker._limits
+    tracker, limits = k3.server.tracker, k3.server.tracker.limits
 
     def change(**changes):
-        monkeypatch.setattr(tracker, "_limits", replace(limits, **changes))
+        monkeypatch.setattr(tracker, "limits", replace(limits, **changes))
 
     change(parked_s=0)
     wait_until(lambda: not k3.health()["parked"])
