@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import LEVELS, ChatRequest, JsonFormat, ToolChoice
-from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
+from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 from deltafin.tiers.errors import InputError
 
 
@@ -41,7 +41,8 @@ def text_parts(content: list[ContentPart], place: str) -> list[dict[str, str]]:
 
 
 class Called(BodyObject):
-    name: Name
+    name: str = Field(min_length=1)
+    """Of any length, since the model may have written it, or a namespace may precede it."""
     arguments: str | dict[str, Any] = ""
 
 

@@ -8,7 +8,7 @@ from deltafin.client import DeltafinError
 from deltafin.client.batch.input import read_lines
 from deltafin.client.batch.results import Results
 from deltafin.client.batch.run import Batch
-from support.serving import CHAT, TEXT, user
+from support.serving import CHAT, RESPONSES, TEXT, user
 
 SCHEMA = {
     "type": "object",
@@ -138,3 +138,18 @@ def test_a_tool_that_a_system_message_declares_can_be_required(plain):
     model = plain("tiny_k3")
     reply = model.chat(messages, tool_choice=tool("late"), effort="off", max_new=40).finish()
     assert 'call tool="late"' in model.vocabulary.text_of(reply.output_ids)
+
+
+def test_a_past_call_may_have_a_longer_name_than_a_tool(server, model):
+    space, name = "s" * 150, "n" * 150
+    call = {"id": "1", "function": {"name": f"{space}__{name}", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Done"}
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, result]
+    reply = model.chat(messages, max_new=1)
+    assert f"{space}__{name}" in model.vocabulary.text_of(reply.prompt_ids)
+    items = [
+        {"type": "function_call", "call_id": "1", "namespace": space, "name": name},
+        {"type": "function_call_output", "call_id": "1", "output": "Done"},
+    ]
+    usage = server.ask(RESPONSES, input=[*user("Hi"), *items], max_output_tokens=1)["usage"]
+    assert usage["input_tokens"] == len(reply.finish().prompt_ids)
