@@ -8,6 +8,8 @@ from deltafin.tiers.installed.registry import VERSION, Manifest, Registry, descr
 
 @pytest.fixture
 def install(home):
+    home.prepare()
+
     def install(folder):
         description = describe(Folder(folder), lambda done, total: None)
         manifest = Manifest(VERSION, str(folder), description.family)

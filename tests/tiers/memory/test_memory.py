@@ -116,17 +116,17 @@ def test_what_a_small_dev_shm_gave_is_free_before_other_memory_is_taken(name, mo
 
 VERSION_2 = {
     "membership": "0::/outer/inner\n",
-    "outer/shared_memory.max": "1000000000\n",
-    "outer/shared_memory.current": "700000000\n",
-    "outer/shared_memory.stat": "anon 1\ninactive_file 150000000\nactive_file 50000000\n",
-    "outer/inner/shared_memory.max": "max\n",
+    "outer/memory.max": "1000000000\n",
+    "outer/memory.current": "700000000\n",
+    "outer/memory.stat": "anon 1\ninactive_file 150000000\nactive_file 50000000\n",
+    "outer/inner/memory.max": "max\n",
     "outer/inner/cpu.max": "50000 100000\n",
 }
 VERSION_1 = {
     "membership": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
-    "memory/shared_memory.limit_in_bytes": "1000000000\n",
-    "memory/shared_memory.usage_in_bytes": "700000000\n",
-    "memory/shared_memory.stat": "inactive_file 1\ntotal_inactive_file 200000000\n",
+    "memory/memory.limit_in_bytes": "1000000000\n",
+    "memory/memory.usage_in_bytes": "700000000\n",
+    "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200000000\n",
     "cpu/cpu.cfs_quota_us": "100000\n",
     "cpu/cpu.cfs_period_us": "100000\n",
 }
