@@ -24,7 +24,6 @@ from support.reader import Reader
 CANNOT_RUN = {
     r"make ": "It installs packages, and runs these tests or the benchmarks.",
     r"\.venv/bin/pytest ": "It is a part of this suite.",
-    r"seconds per token = ": "It is a formula.",
     r"mlx\.launch .*--hosts ": "It logs in to other machines.",
     r'import OpenAI from "openai"': "Node's SDK is no dependency. Python's makes the same call.",
 }
