@@ -1,4 +1,4 @@
-"""Declares the native kernels; everything else about the package is in pyproject.toml."""
+"""Declares the native kernels and readers; all else about the package is in pyproject.toml."""
 
 from pathlib import Path
 
@@ -28,6 +28,14 @@ setup(
             libraries=["m"],
             # Without a compiler the install still works, on MLX alone.
             optional=True,
-        )
+        ),
+        Extension(
+            "deltafin.tiers.system._readers",
+            sources=["tiers/system/csrc/readers.c"],
+            extra_compile_args=["-std=gnu11", "-O2", "-g0", "-fvisibility=hidden", "-pthread"],
+            extra_link_args=["-pthread"],
+            # Without it, Python's threads read.
+            optional=True,
+        ),
     ]
 )

@@ -27,6 +27,7 @@ from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.sockets import MORE
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
 from deltafin.daemon.protocol.routes import Flush, Record
+from deltafin.daemon.protocol.wire import has_message
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.2
 SENDING_S = 0.005  # A tracker cannot wake the loop when its send is done.
+READING_S = 0.001  # For so long a native read that is over may wait for others.
 REQUESTS_PER_TURN = 64  # A client that floods the socket must not starve the rest of the loop.
 
 
@@ -69,6 +71,7 @@ class Daemon:
         self._resources = CacheResources(
             Segments(home.run / "segments", address.epoch),
             self._post,
+            self._clapper,
             lambda model_cache, note: self._handlers.warn(model_cache, note),
         )
         self._cache = Cache(self._resources, options.memory, options.read_memory)
@@ -127,9 +130,13 @@ class Daemon:
                 if server:
                     server.deliver()
                     wait_s = min(wait_s, SENDING_S) if server.is_sending else wait_s
+                if any(each.reads.direct_count for each in self._cache.models.values()):
+                    wait_s = READING_S
                 ready = dict(poller.poll(max(1, round(wait_s * 1000))))
                 if self._bell in ready:
                     os.read(self._bell, 4096)
+                for model_cache in list(self._cache.models.values()):
+                    model_cache.finish_reads()
                 while self._posted:
                     self._posted.popleft()()
                 if self._socket in ready:
@@ -177,7 +184,7 @@ class Daemon:
             self.stop()
             return
         clients.bury_dead()
-        if any(model_cache.reads for model_cache in cache.models.values()):
+        if any(model_cache.reads.all for model_cache in cache.models.values()):
             clients.last_active = now
         idle = now - clients.last_active
         is_needed = clients.all or self.hosting.address
@@ -189,13 +196,14 @@ class Daemon:
         cache.rebalance()
         for model_cache in cache.models.values():
             model_cache.relieve(now)
+            # In ticks, so that time for which the process was stopped does not count.
+            model_cache.reads.watch(TICK_S)
 
     def _receive(self) -> None:
         for _ in range(REQUESTS_PER_TURN):
-            try:
-                identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
+            if not has_message(self._socket):
                 return
+            identity, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
             try:
                 if len(frames) != 1:
                     raise DaemonError("A message has one frame.")
@@ -256,7 +264,7 @@ class Daemon:
             memory_used=self._resources.segments.used,
             clients=len(clients),
             leases=sum(len(client.holder.leases) for client in clients),
-            reads=sum(len(model_cache.reads) for model_cache in self._cache.models.values()),
+            reads=sum(len(each.reads.all) for each in self._cache.models.values()),
             units_read=dict(self._resources.units_read),
             bytes_read=dict(self._resources.bytes_read),
             models=[

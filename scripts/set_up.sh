@@ -19,7 +19,7 @@ has_uv() {
 
 # By content, so that switching branches and back compiles nothing.
 fingerprint() {
-    for file in pyproject.toml setup.py constraints.txt client/kernels/csrc/*; do
+    for file in pyproject.toml setup.py constraints.txt */*/csrc/*; do
         [ ! -f "$file" ] || cksum "$file"
     done | cksum
 }

@@ -69,9 +69,7 @@ class Retention:
 
     def coldest_first(self) -> Iterator[int]:
         """Every cached expert. Good until the next change."""
-        # Of layers that are equally full, the one whose next visit is last.
-        layers = [*range(self._layer, -1, -1), *range(len(self._cached) - 1, self._layer, -1)]
-        for layer in sorted(layers, key=self._counts.__getitem__, reverse=True):
+        for layer in self._fullest_first():
             if not self._is_sorted[layer]:
                 self._sort(layer)
             cached, visit = self._cached[layer], self._visit
@@ -84,6 +82,16 @@ class Retention:
                 order = np.add(*self._after_use(numbers)).argsort(kind="stable")
                 self._visit_by_score = numbers[order].tolist()
             yield from (number for number in self._visit_by_score if number in cached)
+
+    def _fullest_first(self) -> Iterator[int]:
+        """Of layers that are equally full, the one whose next visit is last."""
+        counts, layer = self._counts, self._layer
+        backwards = counts[layer::-1] + counts[:layer:-1]
+        yield (first := (layer - backwards.index(max(backwards))) % len(counts))
+        # Nearly every search has ended by now.
+        layers = [*range(layer, -1, -1), *range(len(counts) - 1, layer, -1)]
+        layers.remove(first)
+        yield from sorted(layers, key=counts.__getitem__, reverse=True)
 
     def _sort(self, layer: int) -> None:
         numbers = np.fromiter(self._cached[layer], np.intp, len(self._cached[layer]))

@@ -11,6 +11,7 @@ from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Address, Reply, Request
 from deltafin.daemon.protocol.address import check_release
 from deltafin.daemon.protocol.client_locks import lock_new_file, new_identity
+from deltafin.daemon.protocol.wire import has_message
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 
@@ -47,6 +48,7 @@ class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
         self._socket.setsockopt(zmq.ROUTING_ID, identity.encode())
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.SNDHWM, 0)  # A send must never block on a stopped daemon.
+        self._socket.setsockopt(zmq.RCVTIMEO, CHECK_MS)
         self._socket.connect(f"ipc://{address.socket}")
 
     def __exit__(self, *_: object) -> None:
@@ -71,22 +73,16 @@ class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
 
     def poll(self) -> Reply | None:
         """The next reply if there is one. A refusal is raised."""
-        try:
-            epoch, reply = protocol.decode_reply(self._socket.recv(zmq.NOBLOCK))
-        except zmq.Again:
-            return None
-        if epoch != self.address.epoch or isinstance(reply, protocol.Unknown):
-            raise DaemonLost
-        if isinstance(reply, protocol.Refused):
-            raise reply.error()
-        return reply
+        return self._next() if has_message(self._socket) else None
 
     def receive(self, patience_s: float | None = None) -> Reply:
         """Waits while the daemon lives, or at most `patience_s` for what takes it no time."""
         waited_s, warn_at_s = 0.0, LONG_WAIT_S
-        while (reply := self.poll()) is None:
+        while True:
             started = time.monotonic()
-            if not self._socket.poll(CHECK_MS):
+            try:
+                return self._next()
+            except zmq.Again:
                 self.check()
             # Time for which this process was itself stopped says nothing about the daemon.
             waited_s += min(time.monotonic() - started, CHECK_MS / 1000)
@@ -98,4 +94,11 @@ class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
                     f"The daemon (pid {self.address.pid}) does not answer: "
                     "run `deltafind stop` and try again."
                 )
+
+    def _next(self) -> Reply:
+        epoch, reply = protocol.decode_reply(self._socket.recv())
+        if epoch != self.address.epoch or isinstance(reply, protocol.Unknown):
+            raise DaemonLost
+        if isinstance(reply, protocol.Refused):
+            raise reply.error()
         return reply

@@ -1,7 +1,6 @@
 """Decides which of a model's cached units leaves next. No I/O."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 
 from deltafin.tiers.catalog.spread import spread
 from deltafin.tiers.catalog.units import Kind
@@ -12,10 +11,10 @@ Queue = dict[int, None]
 
 
 class Eviction:
-    """Streamed units go first, then unused guesses, then experts, and the pinned spine last."""
+    """Streamed units go first, then unused guesses, recalled experts, other experts,
+    and the pinned spine last."""
 
     def __init__(self, kinds: Sequence[Kind], layers: Sequence[int]) -> None:
-        self._kinds = kinds
         spine = [unit for unit, kind in enumerate(kinds) if kind is Kind.MATRIX]
         # What is pinned is spread evenly over a pass, so the drive never idles,
         # and a change in the number pinned moves no other unit.
@@ -24,10 +23,13 @@ class Eviction:
         self._pinned_count = 0
         self._streamed: Queue = {}
         self._guessed: Queue = {}
-        # The experts are the last units, and each layer has as many.
-        self._first_expert = len(kinds) - kinds.count(Kind.EXPERT)
-        count = max(1, len(set(layers[self._first_expert :])))
-        self._experts = Retention(count, (len(kinds) - self._first_expert) // count)
+        self._dismissed: Queue = {}
+        self._passing: Queue = {}
+        """Streamed or recalled, and still leased or being read. No search has to step over them."""
+        self.first_expert = len(kinds) - kinds.count(Kind.EXPERT)
+        """The experts are the last units, and each layer has as many."""
+        count = max(1, len(set(layers[self.first_expert :])))
+        self._experts = Retention(count, (len(kinds) - self.first_expert) // count)
         self._pinned: Queue = {}
         self._queue_of: dict[int, Queue] = {}
 
@@ -39,48 +41,69 @@ class Eviction:
         """Whether `unit` is pinned when `count` units of the spine are."""
         return self._ranks.get(unit, count) < count
 
-    def pin(self, count: int) -> None:
+    def pin(self, count: int, is_idle: Callable[[int], bool]) -> None:
         if count != self._pinned_count:
             self._pinned_count = count
-            for unit in [*self._streamed, *self._pinned]:
-                self.touch(unit)
+            for unit in [*self._streamed, *self._pinned, *self._passing]:
+                if unit < self.first_expert:
+                    self.touch(unit, is_idle(unit))
 
-    def touch(self, unit: int) -> None:
+    def touch(self, unit: int, is_idle: bool = False) -> None:
         """Notes that a cached unit was used."""
-        if self._kinds[unit] is Kind.EXPERT:
-            self._leave_queue(unit)
-            self._experts.use(unit - self._first_expert)
+        if unit >= self.first_expert:
+            if unit in self._queue_of:
+                del self._queue_of.pop(unit)[unit]
+            self._experts.use(unit - self.first_expert)
+        elif self._ranks.get(unit, self._pinned_count) < self._pinned_count:
+            self._move(unit, self._pinned)
         else:
-            is_pinned = self.is_among_first(unit, self._pinned_count)
-            self._move(unit, self._pinned if is_pinned else self._streamed)
+            self._move(unit, self._streamed if is_idle else self._passing)
+
+    def rest(self, unit: int) -> None:
+        """Notes that it is neither leased nor being read."""
+        if unit in self._passing:
+            self._move(unit, self._dismissed if unit >= self.first_expert else self._streamed)
 
     def route(self, units: Sequence[int]) -> None:
         """Notes the order in which a router ranked the experts that one layer is now using."""
         if units:
-            self._experts.route([unit - self._first_expert for unit in units])
+            self._experts.route([unit - self.first_expert for unit in units])
 
     def guess(self, unit: int, is_wrong: bool) -> None:
         """Notes an expert that enters unasked: a guess, wrong until it is used, or a refill."""
         if is_wrong:
             self._move(unit, self._guessed)
         else:
-            self._experts.add(unit - self._first_expert)
+            self._experts.add(unit - self.first_expert)
+
+    def dismiss(self, unit: int) -> None:
+        """Notes that it was recalled as the coldest, which saves a second search for it."""
+        if unit not in self._queue_of:
+            self._experts.remove(unit - self.first_expert)
+            self._move(unit, self._passing)
 
     def forget(self, unit: int) -> None:
-        if not self._leave_queue(unit):
-            self._experts.remove(unit - self._first_expert)
+        if unit in self._queue_of:
+            del self._queue_of.pop(unit)[unit]
+        else:
+            self._experts.remove(unit - self.first_expert)
 
     def coldest(self, is_eligible: Callable[[int], bool], even_pinned: bool) -> int | None:
-        experts = map(self._first_expert.__add__, self._experts.coldest_first())
-        units = chain(self._streamed, self._guessed, experts, self._pinned if even_pinned else ())
-        return next(filter(is_eligible, units), None)
+        """Of those that `rest`, and of the others that are worth keeping."""
+        for queue in (self._streamed, self._guessed, self._dismissed):
+            for unit in queue:
+                if is_eligible(unit):
+                    return unit
+        return self.coldest_kept(is_eligible, even_pinned)
+
+    def coldest_kept(self, is_eligible: Callable[[int], bool], even_pinned: bool) -> int | None:
+        for number in self._experts.coldest_first():
+            if is_eligible(number + self.first_expert):
+                return number + self.first_expert
+        return next(filter(is_eligible, self._pinned), None) if even_pinned else None
 
     def _move(self, unit: int, queue: Queue) -> None:
-        self._leave_queue(unit)
+        if unit in self._queue_of:
+            del self._queue_of[unit][unit]
         queue[unit] = None
         self._queue_of[unit] = queue
-
-    def _leave_queue(self, unit: int) -> bool:
-        if (queue := self._queue_of.pop(unit, None)) is not None:
-            del queue[unit]
-        return queue is not None

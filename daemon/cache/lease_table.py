@@ -4,12 +4,17 @@ A slot is reused only when no lease and no read is on it. Leases outside the res
 capped, so a client always gets its reserve, whatever the others hold and however long.
 """
 
+from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from deltafin.daemon.cache.budget import SlotQuotas, quotas_for
 from deltafin.daemon.cache.eviction import Eviction
 from deltafin.daemon.cache.records import (
+    EXTRA,
+    KEPT,
+    SETTLED,
+    UNCOUNTED,
     CacheEntry,
     Cause,
     Hold,
@@ -17,11 +22,12 @@ from deltafin.daemon.cache.records import (
     LeaseRecord,
     Slot,
     SlotCounts,
-    Standing,
 )
 from deltafin.daemon.cache.slots import Slots
 from deltafin.daemon.protocol import Failure, Grant, Urgency
 from deltafin.tiers.catalog.units import Kind
+
+_URGENCIES = tuple(Urgency)
 
 
 class Effects(Protocol):
@@ -30,7 +36,7 @@ class Effects(Protocol):
     def grow(self) -> list[Slot]:
         """New slots, or none if the model has all of its own."""
 
-    def read(self, entry: CacheEntry, urgency: Urgency) -> None:
+    def read(self, entry: CacheEntry, holder: Holder, urgency: Urgency) -> None:
         """Starts a read, or makes one that waits more urgent. `loaded` or `failed` follows."""
 
     def guess(self, entry: CacheEntry, holder: Holder) -> None:
@@ -50,10 +56,9 @@ class LeaseTable:
         self.counts = SlotCounts()
         self.is_starved = False
         """A want has room in its reserve, and yet no slot."""
-        self._kinds = kinds
         self._effects = effects
         self._eviction = Eviction(kinds, layers)
-        self.slots = Slots(kinds, self._eviction, effects.grow)
+        self.slots = Slots(self._eviction, effects.grow)
         self.entries = self.slots.entries
 
     @property
@@ -66,12 +71,11 @@ class LeaseTable:
         self.quotas = quotas_for(slots, self.reserved, self._eviction.spine_units)
         if self.quotas == before:
             return
-        self._eviction.pin(self.quotas.pinned)
+        self._eviction.pin(self.quotas.pinned, lambda unit: self.entries[unit].is_idle)
         is_over = self.counts.extra > self.quotas.extra
         for entry in list(self.entries.values()):
-            standing = entry.standing
-            is_unfit = standing.is_settled and not self._is_keepable(entry.unit)
-            if is_unfit or (is_over and standing.is_extra and not standing.is_settled):
+            is_unfit = entry.standing == SETTLED and not self._is_keepable(entry.unit)
+            if is_unfit or (is_over and entry.standing in (EXTRA, KEPT)):
                 self._recall(entry)
 
     def retire(self, segment: int) -> None:
@@ -86,9 +90,9 @@ class LeaseTable:
         self.holders.remove(holder)
 
     def want(self, holder: Holder, units: Iterable[int], ticket: int, urgency: Urgency) -> None:
-        new = []
+        new, queues = [], list(filter(None, holder.wants))
         for unit in units:
-            for queue in holder.wants.values():
+            for queue in queues:
                 queue.pop(unit, None)
             if (lease := holder.leases.get(unit)) is None:
                 new.append(unit)
@@ -103,13 +107,14 @@ class LeaseTable:
         holder.wants[urgency].update(dict.fromkeys(new, ticket))
 
     def hurry(self, holder: Holder, units: Iterable[int]) -> None:
+        now, *later = holder.wants
         for unit in units:
-            for queue in holder.wants[Urgency.SOON], holder.wants[Urgency.AHEAD]:
+            for queue in later:
                 if unit in queue:
-                    holder.wants[Urgency.NOW][unit] = queue.pop(unit)
+                    now[unit] = queue.pop(unit)
             if (lease := holder.leases.get(unit)) and lease.entry.starts is None:
                 lease.urgency = Urgency.NOW
-                self._effects.read(lease.entry, Urgency.NOW)
+                self._effects.read(lease.entry, holder, Urgency.NOW)
 
     def routed(self, units: Sequence[int]) -> None:
         """The experts that one layer is now using, the router's best first."""
@@ -118,14 +123,14 @@ class LeaseTable:
     def used(self, units: Iterable[int]) -> None:
         for unit in units:
             if entry := self.entries.get(unit):
-                self._eviction.touch(unit)
+                self._eviction.touch(unit, not entry.leases and entry.is_idle)
                 self._effects.count(entry, "memory")
 
     def guess(self, holder: Holder, unit: int) -> None:
         """Reads an expert that the holder may want next, if that leaves room for what it does."""
         if unit in self.entries or len(holder.awaited) >= self.quotas.window // 2:
             return
-        if self.counts.extra < self.quotas.extra and (slot := self._take_slot(for_reserve=False)):
+        if self.counts.extra < self.quotas.extra and (slot := self.slots.take(self.holders, False)):
             holder.awaited.add(unit)
             self._read_unasked(holder, CacheEntry(unit, slot, cause=Cause.GUESS))
 
@@ -139,23 +144,23 @@ class LeaseTable:
         return True
 
     def release(self, holder: Holder, units: Iterable[int]) -> None:
+        untold: list[Any] = list(filter(None, (*holder.wants, holder.grants, holder.failures)))
         for unit in units:
-            for queue in holder.wants.values():
-                queue.pop(unit, None)
-            holder.grants.pop(unit, None)
-            holder.failures.pop(unit, None)
+            for each in untold:
+                each.pop(unit, None)
             if lease := holder.leases.get(unit):
                 self._end(holder, lease)
                 self._settle(lease.entry)
 
     def loaded(self, entry: CacheEntry, starts: list[int], tier: str) -> None:
         entry.starts = starts
-        if entry.cause is Cause.GUESS:
-            entry.tier = tier
-        self.counts.recount(entry)
+        if entry.cause is not Cause.WANT:
+            entry.tier = tier if entry.cause is Cause.GUESS else "memory"
+            self.counts.recount(entry)
         for holder, lease in entry.leases.items():
             self._grant(holder, lease, starts, tier)
-        self._settle(entry)
+        if not entry.leases:
+            self._settle(entry)
 
     def failed(self, entry: CacheEntry, message: str) -> None:
         """Whoever had joined a guess, or a read through another's hub, gets a try of its own."""
@@ -180,28 +185,31 @@ class LeaseTable:
     def serve(self) -> None:
         """Admits every want that has room: the most urgent first, and the clients in turn."""
         self.is_starved = False
-        for urgency in Urgency:
-            waiting = [holder for holder in self.holders if holder.wants[urgency]]
+        for urgency in _URGENCIES:
+            waiting = deque(self.holders)
             while waiting:
-                waiting = [h for h in waiting if self._admit(h, urgency) and h.wants[urgency]]
+                holder = waiting.popleft()
+                if holder.wants[urgency] and self._admit(holder, urgency):
+                    waiting.append(holder)
         if len(self.holders) > 1:
             self.holders.append(self.holders.pop(0))
         while self.counts.settled > self.quotas.kept:
-            unit = self._eviction.coldest(self._is_settled, even_pinned=True)
+            unit = self._eviction.coldest_kept(self._is_settled, even_pinned=True)
             assert unit is not None
             self._recall(self.entries[unit])
+            self._eviction.dismiss(unit)
 
     def _admit(self, holder: Holder, urgency: Urgency) -> bool:
         queue = holder.wants[urgency]
         unit = next(iter(queue))
         entry = self.entries.get(unit)
         hold = self._extra_hold(holder, unit, entry, urgency)
-        slot = None if entry or hold is None else self._take_slot(for_reserve=False)
+        slot = None if entry or hold is None else self.slots.take(self.holders, False)
         if hold is None or not (entry or slot):
             if urgency is not Urgency.NOW or holder.holds[Hold.RESERVE] >= holder.reserve:
                 return False
             hold = Hold.RESERVE
-            slot = None if entry else self._take_slot(for_reserve=True)
+            slot = None if entry else self.slots.take(self.holders, for_reserve=True)
         if entry is None:
             if slot is None:
                 self.is_starved = True
@@ -213,7 +221,7 @@ class LeaseTable:
         self.counts.recount(entry)
         self._eviction.touch(unit)
         if entry.starts is None:
-            self._effects.read(entry, urgency)
+            self._effects.read(entry, holder, urgency)
         else:
             self._grant(holder, lease, entry.starts, entry.tier)
         return True
@@ -237,11 +245,11 @@ class LeaseTable:
     ) -> Hold | None:
         """What a lease outside the holder's reserve would count against, if there is room."""
         quotas, holds = self.quotas, holder.holds
-        is_extra, is_kept, _ = entry.standing if entry else Standing()
-        if not is_extra and self.counts.extra >= quotas.extra:
+        standing = entry.standing if entry else UNCOUNTED
+        if standing < EXTRA and self.counts.extra >= quotas.extra:
             return None
         window_is_open = holds[Hold.WINDOW] + holds[Hold.RECALLED] < quotas.window
-        may_keep = is_kept or self.counts.kept < quotas.kept + quotas.window
+        may_keep = standing >= KEPT or self.counts.kept < quotas.kept + quotas.window
         if window_is_open and may_keep and self._is_keepable(unit):
             return Hold.KEPT
         if urgency is Urgency.AHEAD:
@@ -249,18 +257,12 @@ class LeaseTable:
         return Hold.WINDOW if window_is_open else None
 
     def _is_settled(self, unit: int) -> bool:
-        return self.entries[unit].standing.is_settled
+        return self.entries[unit].standing == SETTLED
 
     def _is_keepable(self, unit: int) -> bool:
-        if self._kinds[unit] is Kind.EXPERT:
+        if unit >= self._eviction.first_expert:
             return self.quotas.kept > self.quotas.pinned
         return self._eviction.is_among_first(unit, min(self.quotas.pinned, self.quotas.kept))
-
-    def _take_slot(self, for_reserve: bool) -> Slot | None:
-        if slot := self.slots.take_unused():
-            return slot
-        awaited = {unit for holder in self.holders for unit in holder.awaited}
-        return self.slots.evict(awaited, for_reserve)
 
     def _grant(self, holder: Holder, lease: LeaseRecord, starts: list[int], tier: str) -> None:
         self._effects.count(lease.entry, tier)
@@ -296,5 +298,7 @@ class LeaseTable:
             if self._effects.cancel(entry):
                 self._want_again(entry)
                 self.slots.vacate(entry)
-        elif not self.slots.is_attached(entry):
+        elif self.entries.get(entry.unit) is entry:
+            self._eviction.rest(entry.unit)
+        else:
             self.slots.vacate(entry)

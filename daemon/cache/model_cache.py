@@ -4,7 +4,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,14 +11,13 @@ from deltafin.daemon.cache.budget import SLACK, Need
 from deltafin.daemon.cache.lease_table import LeaseTable
 from deltafin.daemon.cache.prefetch import Prefetch
 from deltafin.daemon.cache.prefetch_policy import Precision, Timing
-from deltafin.daemon.cache.readers import GUESS, Outcome, Read, ReadQueue
+from deltafin.daemon.cache.readers import GUESS, Outcome
+from deltafin.daemon.cache.reads import Reading, Reads
 from deltafin.daemon.cache.records import CacheEntry, Cause, Holder, Slot, TierUsage
 from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.models.open_model import OpenModel
-from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import GIB, format_size
 from deltafin.tiers.sources.source import Loaded, Tier
 
@@ -27,7 +25,6 @@ log = logging.getLogger(__name__)
 
 SEGMENTS_PER_SHARE = 16  # Memory is taken and given back in steps of about this part.
 STARVATION_S = 1.0
-REMOTE_READERS = 8
 
 
 @dataclass
@@ -47,6 +44,8 @@ class CacheResources:
     segments: Segments
     post: Callable[[Callable[[], None]], None]
     """Runs a function on the thread that owns all state."""
+    bell: int
+    """A byte that is written to it wakes that thread."""
     warn: Callable[["ModelCache", str], None]
     limit: int = 0
     """The most that all segments may hold."""
@@ -61,28 +60,32 @@ class ModelCache:
         self.table = LeaseTable(_kinds(model), model.catalog.layers, self)
         self.quota = 0
         self._units = int(model.owned.sum())
-        self.reads: dict[CacheEntry, tuple[Tier, Read]] = {}
+        self.reads = Reads(model.source, resources.bell, partial(resources.post, lambda: None))
         self._resources = resources
-        self._queues = {tier: ReadQueue(tier.value) for tier in (Tier.DRIVE, Tier.REMOTE)}
-        self._timings = {tier: Timing() for tier in self._queues}
+        self._timings = {tier: Timing() for tier in (Tier.DRIVE, Tier.REMOTE)}
         manifest = model.manifest
         stats = resources.stats.setdefault(model.id, ModelStats(model.id, manifest.name))
         self._usage = stats.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
-        self.prefetch = Prefetch(model, self.table, stats.precision, self._timings, self._readers)
+        self._first_expert = len(model.catalog) - len(model.catalog.of_kind(Kind.EXPERT))
+        readers = self.reads.readers
+        self.prefetch = Prefetch(model, self.table, stats.precision, self._timings, readers)
         self._live: dict[int, int] = {}
         """Each segment's number of slots, the newest last."""
         self._overdraft: list[int] = []
         self._retiring: list[int] = []
         self._starved_since: float | None = None
+        self._is_full = False
+        """Until the next `set_quota`, which follows whatever frees memory."""
+        self._now = 0.0
+        """One time for all that a turn of the loop does, which spares the timings most steps."""
 
     @property
     def is_empty(self) -> bool:
         return not (self.table.holders or self._live or self._overdraft or self._retiring)
 
     def close(self) -> None:
-        for reads in self._queues.values():
-            reads.close()
+        self.reads.close()
 
     def need(self) -> Need:
         least = self.table.reserved
@@ -90,7 +93,7 @@ class ModelCache:
         return Need(self.model.slot_size, least, most, in_use=bool(least))
 
     def set_quota(self, slots: int) -> None:
-        self.quota = slots
+        self.quota, self._is_full = slots, False
         while sum(self._live.values()) > slots:
             self._retire(self._live.popitem()[0])
         hung = sum(slot.segment in self._live for slot in self.table.slots.hung)
@@ -124,11 +127,24 @@ class ModelCache:
             if len(self._overdraft) < self.table.reserved + len(self.table.slots.hung):
                 self._overdraw()
 
+    def serve(self) -> None:
+        self._now = time.monotonic()
+        self.table.serve()
+        self.reads.begin()
+
+    def read_unasked(self) -> None:
+        self._now = time.monotonic()
+        self.prefetch.advance(self._now)
+        self.reads.begin()
+
     def grow(self) -> list[Slot]:
+        if self._is_full:
+            return []
         size = self.model.slot_size
         step = max(1, min(self.quota // SEGMENTS_PER_SHARE, GIB // size))
         count = min(step, self._room())
         if not count:
+            self._is_full = True
             return []
         try:
             number = self._resources.segments.make(count * size)
@@ -138,64 +154,71 @@ class ModelCache:
         self._live[number] = count
         return [Slot(number, index * size) for index in range(count)]
 
-    def read(self, entry: CacheEntry, urgency: Urgency) -> None:
-        self._submit(entry, next(iter(entry.leases)).hub, urgency)
+    def read(self, entry: CacheEntry, holder: Holder, urgency: int) -> None:
+        if reading := self.reads.all.get(entry):
+            was_guess = reading.urgency == GUESS
+            self.reads.hurry(reading, urgency)
+            if not was_guess:
+                return
+        else:
+            slot = self._resources.segments.view(*entry.slot, self.model.slot_size)
+            reading = self.reads.start(entry, slot, holder.hub, urgency)
+        self._timings[reading.tier].begin(entry, urgency != GUESS, self._now)
 
     def guess(self, entry: CacheEntry, holder: Holder) -> None:
         self._usage.guesses_read += entry.cause is Cause.GUESS
         self._usage.refilled += entry.cause is Cause.REFILL
-        self._submit(entry, holder.hub, GUESS)
+        self.read(entry, holder, GUESS)
 
     def cancel(self, entry: CacheEntry) -> bool:
-        cancelled = self.reads[entry][1].take()
-        if cancelled:
-            self._timings[self.reads.pop(entry)[0]].end(entry, time.monotonic(), has_run=False)
-        return cancelled
+        reading = self.reads.all[entry]
+        if is_cancelled := self.reads.cancel(reading):
+            self._timings[reading.tier].end(entry, self._now, has_run=False)
+        return is_cancelled
 
     def count(self, entry: CacheEntry, tier: str) -> None:
         self._usage.bytes[tier] += self._sizes[entry.unit]
-        if self.model.catalog.kinds[entry.unit] is Kind.EXPERT:
+        if entry.unit >= self._first_expert:
             self._usage.experts[tier] += 1
             self._usage.guesses_used += entry.cause is Cause.GUESS
 
-    def _readers(self, tier: Tier) -> int:
-        return self.model.source.readers if tier is Tier.DRIVE else REMOTE_READERS
+    def count_reused(self, size: int) -> None:
+        if size:
+            self._usage.bytes["memory"] += size
 
-    def _submit(self, entry: CacheEntry, hub: Hub, urgency: int) -> None:
-        if entry not in self.reads:
-            resources, source = self._resources, self.model.source
-            slot = resources.segments.view(*entry.slot, self.model.slot_size)
-            self.reads[entry] = (
-                Tier.DRIVE if source.is_local(entry.unit) else Tier.REMOTE,
-                Read(
-                    partial(source.load, entry.unit, slot, hub),
-                    lambda result: resources.post(partial(self._finish, entry, result)),
-                ),
-            )
-        tier, read = self.reads[entry]
-        self._timings[tier].begin(entry, urgency != GUESS, time.monotonic())
-        self._queues[tier].resize(self._readers(tier))
-        self._queues[tier].submit(read, urgency)
+    def finish_reads(self) -> None:
+        now = self._now = time.monotonic()
+        drive, count, size = self._timings[Tier.DRIVE], 0, 0
+        for reading, result in self.reads.finished():
+            if isinstance(result, list):
+                entry = reading.entry
+                drive.end(entry, now, True)
+                count, size = count + 1, size + self._sizes[entry.unit]
+                self.table.loaded(entry, result, "drive")
+            else:
+                self._finish(reading, result)
+        if count:
+            self._resources.units_read["drive"] += count
+            self._resources.bytes_read["drive"] += size
 
-    def _finish(self, entry: CacheEntry, result: Outcome) -> None:
-        tier, _ = self.reads.pop(entry)
-        self._timings[tier].end(entry, time.monotonic(), has_run=isinstance(result, Loaded))
+    def _finish(self, reading: Reading, result: Outcome) -> None:
+        entry, resources = reading.entry, self._resources
+        self._timings[reading.tier].end(entry, self._now, has_run=isinstance(result, Loaded))
         is_local = isinstance(result, Loaded) and result.tier is Tier.DRIVE
         if entry.cause is Cause.REFILL and not is_local:
             self.prefetch.end_refill()  # Or a drive that lost its files would have them fetched.
-        if isinstance(result, Future):
+        if isinstance(result, Loaded):
+            resources.units_read[result.tier.value] += 1
+            resources.bytes_read[result.tier.value] += self._sizes[entry.unit]
+            if result.warning:
+                resources.warn(self, result.warning)
+            self.table.loaded(entry, result.starts, result.tier.value)
+        elif isinstance(result, str):
+            self.table.failed(entry, result)
+        else:
             self.table.hung(entry)
             self.set_quota(self.quota)
-            result.add_done_callback(lambda _: self._resources.post(partial(self._returned, entry)))
-            return
-        if isinstance(result, str):
-            self.table.failed(entry, result)
-            return
-        self._resources.units_read[result.tier.value] += 1
-        self._resources.bytes_read[result.tier.value] += self._sizes[entry.unit]
-        if result.warning:
-            self._resources.warn(self, result.warning)
-        self.table.loaded(entry, result.starts, result.tier.value)
+            result.add_done_callback(lambda _: resources.post(partial(self._returned, entry)))
 
     def _returned(self, entry: CacheEntry) -> None:
         self.table.slots.returned(entry.slot)

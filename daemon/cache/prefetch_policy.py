@@ -11,6 +11,7 @@ from deltafin.tiers.sources.source import Tier
 
 MEMORY = 200
 """About how many of its latest guesses a precision stands for, and how many reads a timing."""
+_KEPT, _CREEP = 1 - 1 / MEMORY, 1 + 4 / MEMORY
 WASTE = 0.5
 """In reads, what a wrong guess costs even in idle time: its checksum, and the expert it evicts."""
 MOST_SPARE = 32.0
@@ -49,14 +50,12 @@ class Precision:
 
     def judge(self, guesses: Iterable[Guess], needed: Collection[int]) -> None:
         for unit, basis, rank, tier in guesses:
-            if tier is Tier.REMOTE and unit in needed:
+            is_right = unit in needed
+            if is_right and tier is Tier.REMOTE:
                 self.downloads_left = MOST_IN_VAIN
-            for score, kept in (
-                (self.totals[basis][rank], 1),
-                (self._recent[basis, rank, tier], 1 - 1 / MEMORY),
-            ):
-                score.right = score.right * kept + (unit in needed)
-                score.judged = score.judged * kept + 1
+            total, recent = self.totals[basis][rank], self._recent[basis, rank, tier]
+            total.right, total.judged = total.right + is_right, total.judged + 1
+            recent.right, recent.judged = recent.right * _KEPT + is_right, recent.judged * _KEPT + 1
 
     def of(self, guess: Guess) -> float:
         """Zero until a guess of its kind has been right."""
@@ -93,10 +92,10 @@ class Timing:
         self._advance(now)
         took = now - (self.needed if read in self.needed else self.guessed).pop(read)
         if has_run and took > 0:
-            self._shortest_s = min(took, self._shortest_s * (1 + 4 / MEMORY))
-            self._reads = self._reads * (1 - 1 / MEMORY) + 1
-            self._active_s *= 1 - 1 / MEMORY
-            self._busy_s *= 1 - 1 / MEMORY
+            self._shortest_s = min(took, self._shortest_s * _CREEP)
+            self._reads = self._reads * _KEPT + 1
+            self._active_s *= _KEPT
+            self._busy_s *= _KEPT
 
     def idle_s(self, now: float) -> float:
         """In all, so far."""
@@ -107,7 +106,8 @@ class Timing:
         return idle_s * self._reads / self._busy_s if self._reads else 0.0
 
     def _advance(self, now: float) -> None:
-        now = max(now, self._since)  # One turn's clients share a `now`, and reads begin meanwhile.
+        if now <= self._since:
+            return
         passed, self._since, width = now - self._since, now, self.width
         running = len(self.needed) + len(self.guessed)
         self._idle_s += passed * max(0, width - len(self.needed))

@@ -1,7 +1,7 @@
 """The records of who holds which slot, and on what terms."""
 
 import enum
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,15 +33,16 @@ class Cause(enum.Enum):
     REFILL = enum.auto()
 
 
-class Standing(NamedTuple):
-    """How a slot counts in its lease table's `SlotCounts`."""
-
-    is_extra: bool = False
-    """Leased outside a reserve, or being read unasked."""
-    is_kept: bool = False
-    """Kept, whether or not recalled."""
-    is_settled: bool = False
-    """Kept and not recalled."""
+# How a slot counts in its lease table's `SlotCounts`. Each standing includes those before it.
+UNCOUNTED = 0
+EXTRA = 1
+"""Leased outside a reserve, or being read unasked."""
+KEPT = 2
+"""Whether or not recalled."""
+SETTLED = 3
+"""Kept and not recalled."""
+_STANDINGS = UNCOUNTED, EXTRA, EXTRA, SETTLED, KEPT
+"""By `Hold`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -53,7 +54,7 @@ class CacheEntry:
     starts: list[int] | None = None
     """None while the slot belongs to its read."""
     leases: dict["Holder", "LeaseRecord"] = field(default_factory=dict)
-    standing: Standing = field(default_factory=Standing)
+    standing: int = UNCOUNTED
     cause: Cause = Cause.WANT
     tier: str = "memory"
     """What its next use counts under: a guess remembers where it was read."""
@@ -83,10 +84,11 @@ class Holder:
     reserve: int = 0
     hub: Hub = field(default_factory=Hub)
     """Its own mirror and token, for the reads that it causes."""
-    wants: dict[Urgency, dict[int, int]] = field(default_factory=lambda: {u: {} for u in Urgency})
-    """Units that wait for admission, in order, each with its ticket."""
+    wants: list[dict[int, int]] = field(default_factory=lambda: [{} for _ in Urgency])
+    """By urgency, the units that wait for admission, in order, each with its ticket."""
     leases: dict[int, LeaseRecord] = field(default_factory=dict)
-    holds: Counter[Hold] = field(default_factory=Counter)
+    holds: list[int] = field(default_factory=lambda: [0] * len(Hold))
+    """How many of its leases count against each `Hold`."""
     grants: dict[int, Grant] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     recalls: set[int] = field(default_factory=set)
@@ -98,8 +100,8 @@ class Holder:
 class TierUsage:
     """By the tier that they came from, the experts and the bytes that clients were given."""
 
-    experts: Counter[str] = field(default_factory=Counter)
-    bytes: Counter[str] = field(default_factory=Counter)
+    experts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    bytes: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     guesses_read: int = 0
     guesses_used: int = 0
     refilled: int = 0
@@ -114,12 +116,13 @@ class SlotCounts:
     settled: int = 0
 
     def recount(self, entry: CacheEntry) -> None:
-        holds = {lease.hold for lease in entry.leases.values()}
-        settled, before = Hold.KEPT in holds, entry.standing
-        is_unasked = entry.cause is not Cause.WANT and entry.starts is None
-        is_extra = is_unasked or bool(holds - {Hold.RESERVE})
-        now = Standing(is_extra, settled or Hold.RECALLED in holds, settled)
-        self.extra += now.is_extra - before.is_extra
-        self.kept += now.is_kept - before.is_kept
-        self.settled += now.is_settled - before.is_settled
-        entry.standing = now
+        before = entry.standing
+        now = EXTRA if entry.starts is None and entry.cause is not Cause.WANT else UNCOUNTED
+        for lease in entry.leases.values():
+            if _STANDINGS[lease.hold] > now:
+                now = _STANDINGS[lease.hold]
+        if now != before:
+            self.extra += (now >= EXTRA) - (before >= EXTRA)
+            self.kept += (now >= KEPT) - (before >= KEPT)
+            self.settled += (now == SETTLED) - (before == SETTLED)
+            entry.standing = now

@@ -1,25 +1,21 @@
 """Which of a model's slots are free, and which unit each of the others holds. No I/O."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from deltafin.daemon.cache.eviction import Eviction
-from deltafin.daemon.cache.records import CacheEntry, Slot
-from deltafin.tiers.catalog.units import Kind
+from deltafin.daemon.cache.records import CacheEntry, Cause, Holder, Slot
 
 
 class Slots:
-    def __init__(
-        self, kinds: Sequence[Kind], eviction: Eviction, grow: Callable[[], list[Slot]]
-    ) -> None:
+    def __init__(self, eviction: Eviction, grow: Callable[[], list[Slot]]) -> None:
         self.entries: dict[int, CacheEntry] = {}
         self.experts = 0
         """How many of the entries are experts."""
-        self.occupied: Counter[int] = Counter()
+        self.occupied: dict[int, int] = defaultdict(int)
         """Each segment's slots in use, including those of a segment that is being retired."""
         self.hung: dict[Slot, bool] = {}
         """The slots of hung reads, and whether each can be used again afterwards."""
-        self._kinds = kinds
         self._eviction = eviction
         self._grow = grow
         self._free: list[Slot] = []
@@ -38,21 +34,35 @@ class Slots:
             self.add(self._grow())
         return self._free.pop() if self._free else None
 
-    def evict(self, spared: Collection[int], for_reserve: bool) -> Slot | None:
-        """Takes the coldest idle unit's slot. A reserve may take a spared or pinned one's."""
-        entries, coldest = self.entries, self._eviction.coldest
-        unit = coldest(lambda u: entries[u].is_idle and u not in spared, even_pinned=False)
+    def take(self, holders: Sequence[Holder], for_reserve: bool) -> Slot | None:
+        """An unused slot, or else the coldest idle unit's.
+
+        A reserve may take that of a pinned unit too, or of a guess that a holder awaits.
+        """
+        if slot := self.take_unused():
+            return slot
+        entries, eviction = self.entries, self._eviction
+
+        def is_spare(unit: int) -> bool:
+            entry = entries[unit]
+            if entry.leases or entry.starts is None:
+                return False
+            return entry.cause is Cause.WANT or not any(unit in each.awaited for each in holders)
+
+        unit = eviction.coldest(is_spare, even_pinned=False)
         if unit is None and for_reserve:
-            unit = coldest(lambda u: entries[u].is_idle, even_pinned=True)
+            unit = eviction.coldest(lambda unit: entries[unit].is_idle, even_pinned=True)
         if unit is None:
             return None
-        self.vacate(entries[unit])
-        return self._free.pop()
+        entry = entries[unit]
+        self.occupied[entry.slot.segment] -= 1
+        self.detach(entry)
+        return entry.slot
 
     def enter(self, entry: CacheEntry) -> None:
         self.entries[entry.unit] = entry
         self.occupied[entry.slot.segment] += 1
-        self.experts += self._kinds[entry.unit] is Kind.EXPERT
+        self.experts += entry.unit >= self._eviction.first_expert
 
     def is_attached(self, entry: CacheEntry) -> bool:
         return self.entries.get(entry.unit) is entry
@@ -60,7 +70,7 @@ class Slots:
     def detach(self, entry: CacheEntry) -> None:
         """Its slot stays occupied, and its unit can enter another."""
         del self.entries[entry.unit]
-        self.experts -= self._kinds[entry.unit] is Kind.EXPERT
+        self.experts -= entry.unit >= self._eviction.first_expert
         self._eviction.forget(entry.unit)
 
     def vacate(self, entry: CacheEntry) -> None:

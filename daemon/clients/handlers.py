@@ -126,8 +126,9 @@ class Handlers:
             raise DaemonError("A client must reserve slots before it wants units.")
         for step in request.steps:
             model_cache.prefetch.check(step)
-        if request.used or request.want:
+        if request.used or request.want or request.reused:
             self.note_use()
+        model_cache.count_reused(request.reused)
         table.used(request.used)
         table.release(holder, request.release)
         if request.unmapped:
@@ -205,12 +206,12 @@ class Handlers:
         if closed:
             self._cache.rebalance()
         for model_cache in caches:
-            model_cache.table.serve()
+            model_cache.serve()
         for client in self.all.values():
             while (reply := client.next_reply(segments)) and send(client.identity, reply):
                 del client.outbox[0]
         for model_cache in caches:
-            model_cache.prefetch.advance(time.monotonic())
+            model_cache.read_unasked()
 
     def _wake(self) -> None:
         self.last_active = time.monotonic()

@@ -6,7 +6,7 @@ from deltafin.tiers import errors
 from deltafin.tiers.home import Home
 from deltafin.tiers.system.locks import is_locked
 
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 """The package's version. Reading its metadata would make every command slower."""
 
 

@@ -68,6 +68,8 @@ class Ask(Message, frozen=True):
     hurry: list[Count] = []
     """Raises earlier wants to NOW."""
     steps: list[Step] = []
+    reused: Count = 0
+    """Bytes of the kept spine that were used again. Unlike `used`, they only count as a use."""
 
 
 class Close(Message, frozen=True):

@@ -1,7 +1,7 @@
 """Messages as bytes."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgpack
 import msgspec
@@ -15,6 +15,9 @@ from deltafin.daemon.protocol.remote import RemoteReply, RemoteRequest
 from deltafin.daemon.protocol.status import Listen, Report, Status
 from deltafin.tiers import errors
 
+if TYPE_CHECKING:
+    import zmq
+
 VERSION = 1
 LARGEST_REQUEST = 4_000_000
 
@@ -24,6 +27,7 @@ Reply = Opening | Opened | LeaseReply | Report | JobReply | Refused | Unknown
 Decode = Callable[[bytes], tuple[str, Body]]
 """Gives the epoch too. Between hosts, the sender's release stands in its place."""
 
+_EVENTS, _READABLE = 15, 1  # ZMQ_EVENTS and ZMQ_POLLIN: `status` may not need zmq at all.
 _ENVELOPE = Decoder(tuple[int, str, msgspec.Raw])
 
 
@@ -31,6 +35,11 @@ def encode(epoch: str, message: Message) -> bytes:
     body = msgspec.to_builtins(message, builtin_types=(bytes,))
     # A sentence can quote a file's invalid text.
     return bytes(msgpack.packb([VERSION, epoch, body], unicode_errors="replace"))
+
+
+def has_message(socket: "zmq.Socket[bytes]") -> bool:
+    """A tenth of the cost of a `recv` that fails."""
+    return bool(socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
 
 
 def _decoding(decoder: "Decoder[Body]") -> Decode[Body]:

@@ -139,7 +139,7 @@ def test_whatever_happens_the_policy_offers_each_cached_expert_once(seed):
 
 def test_unused_guesses_leave_first_then_refills_and_a_used_guess_is_an_expert_like_any():
     eviction = Eviction([Kind.MATRIX] + [Kind.EXPERT] * 8, [0] * 9)
-    eviction.pin(1)
+    eviction.pin(1, lambda unit: True)
     eviction.touch(0)
     for unit, is_wrong in (1, False), (2, False), (3, True), (4, True):
         eviction.guess(unit, is_wrong)

@@ -37,9 +37,11 @@ class Checksums:
         return recorded in (None, checksum)
 
     def recorded(self, unit: int) -> int | None:
-        data = b""
-        with contextlib.suppress(OSError):
-            data = os.pread(self._open(), _ENTRY.size, _HEADER.size + unit * _ENTRY.size)
+        try:
+            descriptor = self._descriptor or self._open()
+            data = os.pread(descriptor, _ENTRY.size, _HEADER.size + unit * _ENTRY.size)
+        except OSError:
+            return None
         checksum, seal = _ENTRY.unpack(data.ljust(_ENTRY.size, b"\0"))
         return int(checksum) if seal == _seal(unit, checksum) else None
 

@@ -21,12 +21,12 @@ Starts = list[int]
 """For each extent of a unit, its offset in the slot."""
 
 
-def packed(extents: Sequence[Extent]) -> tuple[Starts, int]:
+def packed(extents: Sequence[tuple[int, int, int]]) -> tuple[Starts, int]:
     """The starts and the whole length of extents laid one after another, as on a drive."""
     starts, end = [], 0
-    for extent in extents:
+    for _, _, length in extents:
         starts.append(end)
-        end += round_up(extent.length, EXTENT_ALIGNMENT)
+        end += round_up(length, EXTENT_ALIGNMENT)
     return starts, end
 
 

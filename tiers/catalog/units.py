@@ -1,5 +1,6 @@
 """The catalog: which units a checkpoint is cut into, and where their bytes lie."""
 
+import array
 import enum
 import io
 import zipfile
@@ -151,8 +152,17 @@ class Catalog:
         ]
 
     def extents_of(self, unit: int) -> list[Extent]:
-        first, end = self.units["extent"][unit : unit + 2]
-        return [Extent(*extent) for extent in self.extents[first:end].tolist()]
+        return list(map(Extent._make, self.extent_rows(unit)))
+
+    def extent_rows(self, unit: int) -> list[tuple[int, int, int]]:
+        """As `extents_of` in plain tuples, for what runs at every read."""
+        firsts = self._first_extents
+        rows: list[tuple[int, int, int]] = self.extents[firsts[unit] : firsts[unit + 1]].tolist()
+        return rows
+
+    @cached_property
+    def _first_extents(self) -> "array.array[int]":
+        return array.array("q", self.units["extent"].tolist())
 
     def save(self, path: Path) -> None:
         names = msgspec.json.encode(_Names(VERSION, self.files, self.tensors))

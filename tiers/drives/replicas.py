@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -20,6 +21,7 @@ from deltafin.tiers.drives.unit_files import BadCopyError, UnitFiles
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import SlotHeld
 from deltafin.tiers.system import hung_calls
+from deltafin.tiers.system.direct_reads import ANY_TIME, DirectRead
 from deltafin.tiers.system.files import sync_folder
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,30 @@ class Replicas:
     @property
     def readers(self) -> int:
         return READERS * len(self.drives.all)
+
+    def direct(self, unit: int) -> DirectRead | None:
+        """None where `read` has more to do: a drive to speak of, or a read to split."""
+        holders = [drive for drive in self.drives.all if self.held(drive)[unit]]
+        if not (holders and all(drive.is_up for drive in holders)):
+            return None
+        form, drive = self.unit_files.form(unit), holders[0]
+        size = form.file_size
+        if len(holders) > 1:
+            plan = schedule(size, [(d.throughput.speed, d.throughput.queued) for d in holders])
+            if len(plan) > 1:
+                return None
+            drive = holders[plan[0][0]]
+        drive.throughput.begin(size)
+
+        def accept(slot: memoryview, checksum: int | None) -> bool:
+            drive.throughput.end(size, is_delivered=checksum is not None)
+            if checksum is None or not self.unit_files.has_trailer(form, slot, checksum):
+                return False
+            return self.checksums.agrees(unit, checksum)
+
+        file = os.fsencode(f"{drive.root}/{form.path}"), size, ANY_TIME
+        guard = None if drive.is_home else drive.guard
+        return DirectRead([(file, 0, size, 0, 0)], list(form.starts), form.lengths, accept, guard)
 
     def read(self, unit: int, slot: memoryview, notes: list[str]) -> Starts | None:
         """None if no drive has a good copy. Raises SlotHeld."""

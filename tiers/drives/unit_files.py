@@ -12,7 +12,7 @@ import xxhash
 
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Starts
-from deltafin.tiers.catalog.units import Catalog, Extent
+from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.sizes import round_up
 from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile
@@ -25,6 +25,7 @@ MOST_FORMS = 8192
 
 # Model, key, digest of the extents, payload length, checksum, version, magic.
 _TRAILER = struct.Struct("<32s32sQQQI8s")
+_EXTENT = struct.Struct("<QQQ")
 _MAGIC = b"DELTAFIN"
 
 
@@ -32,22 +33,27 @@ class BadCopyError(StoreError):
     """A stored unit is not what was written."""
 
 
-class _Form(NamedTuple):
-    """What a unit's file holds, apart from its payload."""
+class FileForm(NamedTuple):
+    """What is known of a unit's file without reading it."""
 
+    path: str
+    """Within a drive."""
     key: str
-    extents: list[Extent]
-    starts: tuple[int, ...]
-    end: int
+    starts: Starts
+    lengths: list[int]
+    file_size: int
     origin: int
     """Tells a unit from one of the same key in a catalog that was cut otherwise."""
 
 
-def _form_of(catalog: Catalog, unit: int) -> _Form:
-    extents = catalog.extents_of(unit)
+def _form_of(model: str, catalog: Catalog, unit: int) -> FileForm:
+    key, extents = catalog.key(unit), catalog.extent_rows(unit)
+    # A folder a layer, since exFAT searches a folder from its start for every name.
+    layer, dash, _ = key.partition("-")
+    path = f"{model}/{layer if dash else 'ends'}/{key}{SUFFIX}"
     starts, end = payload.packed(extents)
-    origin = xxhash.xxh3_64_intdigest(b"".join(struct.pack("<QQQ", *e) for e in extents))
-    return _Form(catalog.key(unit), extents, tuple(starts), end, origin)
+    origin = xxhash.xxh3_64_intdigest(b"".join([_EXTENT.pack(*extent) for extent in extents]))
+    return FileForm(path, key, starts, [n for _, _, n in extents], end + _TRAILER.size, origin)
 
 
 class UnitFiles:
@@ -56,16 +62,13 @@ class UnitFiles:
     def __init__(self, model: str, catalog: Catalog) -> None:
         self._model = model
         self._catalog = catalog
-        self._form = lru_cache(MOST_FORMS)(partial(_form_of, catalog))
+        self.form = lru_cache(MOST_FORMS)(partial(_form_of, model, catalog))
 
     def path(self, root: Path, unit: int) -> Path:
-        key = self._form(unit).key
-        # A folder a layer, since exFAT searches a folder from its start for every name.
-        layer, dash, _ = key.partition("-")
-        return root.joinpath(self._model, layer if dash else "ends", f"{key}{SUFFIX}")
+        return root / self.form(unit).path
 
     def file_size(self, unit: int) -> int:
-        return self._form(unit).end + _TRAILER.size
+        return self.form(unit).file_size
 
     def units(self, root: Path, sweep: bool) -> Iterator[int]:
         """Those that have a file. `sweep` deletes the half-written files that a crash left."""
@@ -85,14 +88,19 @@ class UnitFiles:
                 raise BadCopyError(f"it has {found:,} bytes in place of {size:,}")
             file.read_into(slot[offset : offset + round_up(length, ALIGNMENT)], offset, length)
 
+    def has_trailer(self, form: FileForm, slot: memoryview, checksum: int) -> bool:
+        """Whether a file that was read whole ends as it should, if that is its checksum."""
+        found = bytes(slot[form.file_size - _TRAILER.size : form.file_size])
+        return found == self._trailer(form, checksum)
+
     def checked(self, unit: int, slot: memoryview) -> tuple[Starts, int]:
         """The starts and checksum of a file that was read whole."""
-        form = self._form(unit)
-        starts, end = list(form.starts), form.end
-        checksum = payload.checksum(slot, starts, form.extents)
-        found, expected = bytes(slot[end : end + _TRAILER.size]), self._trailer(unit, checksum)
-        if found != expected:
-            *fields, version, magic = _TRAILER.unpack(found)
+        form = self.form(unit)
+        starts = list(form.starts)
+        checksum = payload.checksum(slot, starts, self._catalog.extents_of(unit))
+        if not self.has_trailer(form, slot, checksum):
+            expected = self._trailer(form, checksum)
+            *fields, version, magic = _TRAILER.unpack_from(slot, form.file_size - _TRAILER.size)
             # A flipped bit can raise the version too, but would leave the rest as it is.
             if magic == _MAGIC and fields != list(_TRAILER.unpack(expected)[:-2]):
                 check_version(Path(f"{self._catalog.key(unit)}{SUFFIX}"), version, VERSION)
@@ -108,7 +116,7 @@ class UnitFiles:
             for start, extent in zip(starts, self._catalog.extents_of(unit), strict=True):
                 file.write(data[start : start + extent.length])
                 file.write(bytes(-extent.length % payload.EXTENT_ALIGNMENT))
-            file.write(self._trailer(unit, checksum))
+            file.write(self._trailer(self.form(unit), checksum))
         path.with_suffix(SET_ASIDE).unlink(missing_ok=True)
 
     def set_aside(self, root: Path, unit: int) -> None:
@@ -119,10 +127,9 @@ class UnitFiles:
     def _units(self) -> dict[str, int]:
         return {f"{self._catalog.key(unit)}{SUFFIX}": unit for unit in range(len(self._catalog))}
 
-    def _trailer(self, unit: int, checksum: int) -> bytes:
-        key, extents, _, _, origin = self._form(unit)
-        names, length = (self._model.encode(), key.encode()), sum(e.length for e in extents)
-        return _TRAILER.pack(*names, origin, length, checksum, VERSION, _MAGIC)
+    def _trailer(self, form: FileForm, checksum: int) -> bytes:
+        names = self._model.encode(), form.key.encode()
+        return _TRAILER.pack(*names, form.origin, sum(form.lengths), checksum, VERSION, _MAGIC)
 
 
 def _unless_absent(error: OSError) -> None:

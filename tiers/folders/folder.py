@@ -8,14 +8,13 @@ from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.catalog.safetensors import LARGEST_SMALL_FILE
-from deltafin.tiers.catalog.units import Catalog, Extent
+from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.folders.aligned_reads import AlignedRead, align_read, follow, ranges_of
+from deltafin.tiers.folders.aligned_reads import direct_read, ranges_of, read_ranges
+from deltafin.tiers.system.direct_reads import DirectRead, known_file
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
-MOST_REMEMBERED = 8192
-"""More than the units of K3's spine, and a few megabytes."""
 
 
 class Folder:
@@ -82,14 +81,24 @@ class InPlace:
         self._stamps = {folder / file: stamps[file] for file in catalog.files}
         self._catalog = catalog
         self._checksums = checksums
-        self._reads: dict[tuple[int, int], tuple[list[Extent], AlignedRead]] = {}
+        self._files = [known_file(path, *stamp or (0, 0)) for path, stamp in self._stamps.items()]
+        self._reads: dict[tuple[int, int], DirectRead] = {}
+
+    def direct(self, unit: int, slot_size: int) -> DirectRead:
+        if (known := self._reads.get((unit, slot_size))) is None:
+            known = direct_read(self._files, self._catalog, self._checksums, unit, slot_size)
+            # The spine comes round at every pass, in a cycle that would defeat any eviction.
+            if self._catalog.kinds[unit] is Kind.MATRIX:
+                self._reads[unit, slot_size] = known
+        return known
 
     def read(self, unit: int, slot: memoryview) -> Starts:
-        (extents, aligned), key = self._aligned(unit, len(slot)), self._catalog.key
+        extents, key = self._catalog.extents_of(unit), self._catalog.key
+        ranges = ranges_of(self._folder, self._catalog, unit)
         # Twice, since a drive can return wrong bytes once and the right ones after.
         for _ in range(2):
             try:
-                starts = follow(aligned, slot, self._check_stamp)
+                starts = read_ranges(ranges, slot, self._check_stamp)
             except OSError as error:
                 raise StoreError(
                     f"Cannot read unit {key(unit)} from {error.filename} ({error.strerror}): "
@@ -101,15 +110,6 @@ class InPlace:
             f"Unit {key(unit)} in {self._folder / self._catalog.files[extents[0].file]} differs "
             "from when it was first read: check the drive, and download that file again."
         )
-
-    def _aligned(self, unit: int, slot_size: int) -> tuple[list[Extent], AlignedRead]:
-        if (known := self._reads.get((unit, slot_size))) is None:
-            extents = self._catalog.extents_of(unit)
-            known = extents, align_read(ranges_of(self._folder, self._catalog, unit), slot_size)
-            # Nothing is evicted: a pass is a cycle, which would push out what it needs next.
-            if len(self._reads) < MOST_REMEMBERED:
-                self._reads[unit, slot_size] = known
-        return known
 
     def _check_stamp(self, path: Path, status: os.stat_result) -> None:
         if stamp_of(status) != self._stamps[path]:

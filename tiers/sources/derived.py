@@ -23,6 +23,7 @@ from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sources.forms import Form
 from deltafin.tiers.sources.imported import DerivedFiles, ImportedFolder
 from deltafin.tiers.sources.source import Loaded, Source, Tier
+from deltafin.tiers.system.direct_reads import DirectRead
 
 _rebuilding = threading.Semaphore(2)  # Each takes a buffer outside the cache.
 
@@ -84,6 +85,11 @@ class DerivedSource(Source):
         if unit not in self.converted:
             return self.original.would_keep(self.origins.same_as(unit))
         return self.replicas.choose(unit) is not None
+
+    def direct(self, unit: int, slot_size: int) -> DirectRead | None:
+        if unit not in self.converted:
+            return self.original.direct(self.origins.same_as(unit), slot_size)
+        return self.replicas.direct(unit)
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         if unit not in self.converted:

@@ -16,10 +16,11 @@ from deltafin.tiers.catalog.checksums import Checksums
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.folders.aligned_reads import ranges_of, read_ranges
+from deltafin.tiers.folders.aligned_reads import direct_read, ranges_of, read_ranges
 from deltafin.tiers.folders.folder import Folder, stamp_of
 from deltafin.tiers.folders.upstream import Upstream, listing
 from deltafin.tiers.installed.install import ImportRecord
+from deltafin.tiers.system.direct_reads import DirectRead, known_file
 from deltafin.tiers.system.hung_calls import HungCallGuard
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,10 @@ class Shards:
         self._folder = Folder(Path(record.path))
         self._stamps = {name: (size, time) for name, size, time in record.shards}
         self._catalog = catalog
+        self.known = [
+            known_file(self._folder.path / name, *self._stamps.get(name, (0, 0)))
+            for name in catalog.files
+        ]
 
     def units(self) -> Iterator[int]:
         catalog = self._catalog
@@ -146,6 +151,12 @@ class ImportedFolder:
 
     def has(self, unit: int) -> bool:
         return bool(self._held[unit]) and self._is_worth_trying
+
+    def direct(self, unit: int, slot_size: int) -> DirectRead | None:
+        files, is_sound = self.files, self._absent_at is None and self.has(unit)
+        if not (is_sound and isinstance(files, Shards)):
+            return None
+        return direct_read(files.known, self._catalog, self._checksums, unit, slot_size, self.guard)
 
     def read(
         self, unit: int, slot: memoryview, notes: list[str], set_aside: bool = True

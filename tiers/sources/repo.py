@@ -21,6 +21,7 @@ from deltafin.tiers.installed.install import Install, InstallRecord
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sources.imported import ImportedFolder
 from deltafin.tiers.sources.source import Loaded, Source, Tier
+from deltafin.tiers.system.direct_reads import DirectRead
 
 if TYPE_CHECKING:
     from deltafin.tiers.remote.hub import HubRepo
@@ -135,6 +136,12 @@ class RepoSource(Source):
         finally:
             self._admitted.discard(unit)
         return True
+
+    def direct(self, unit: int, slot_size: int) -> DirectRead | None:
+        if not self.imports or self.replicas.has(unit) or self.replicas.drives.away:
+            return self.replicas.direct(unit)
+        first = next((each for each in self.imports if each.problem or each.has(unit)), None)
+        return first.direct(unit, slot_size) if first else None
 
     def read_local(self, unit: int, slot: memoryview, notes: list[str]) -> Starts | None:
         # A stored copy comes first, since it may be the repair of an imported one.

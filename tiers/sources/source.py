@@ -16,6 +16,7 @@ from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folders.folder import InPlace
 from deltafin.tiers.installed.registry import Manifest
 from deltafin.tiers.names.origin import Hub
+from deltafin.tiers.system.direct_reads import DirectRead
 
 
 class Tier(enum.StrEnum):
@@ -65,6 +66,10 @@ class Source(ABC):
         """Whether a drive would take the unit if it were fetched."""
         return False
 
+    def direct(self, unit: int, slot_size: int) -> DirectRead | None:
+        """How to read the unit without `load`, if that is one plain read of a local copy."""
+        return None
+
     @abstractmethod
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         """Raises StoreError if no copy is good. A download yields to all but a guess."""
@@ -92,6 +97,9 @@ class FolderSource(Source):
 
     def is_local(self, unit: int) -> bool:
         return True
+
+    def direct(self, unit: int, slot_size: int) -> DirectRead | None:
+        return self._reader.direct(unit, slot_size)
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         return Loaded(self._reader.read(unit, slot), Tier.DRIVE)

@@ -43,8 +43,8 @@ class HungCallGuard:
     """One drive's calls. The drive counts as hung until every call that was given up returns."""
 
     def __init__(self, name: str, patience_s: float | None = None) -> None:
-        self._name = name
-        self._patience_s = patience_s or HANG_S
+        self.complaint = f"{name} does not answer: check its cable and power."
+        self.patience_s = patience_s or HANG_S
         self._abandoned: set[Future[Any]] = set()
 
     @property
@@ -65,13 +65,16 @@ class HungCallGuard:
     def result(self, future: "Future[Result]", among: Sequence["Future[Any]"] = ()) -> Result:
         """`among` are all the calls that write to the same slot."""
         for _ in range(_STEPS):
-            if wait([future], self._patience_s / _STEPS).done:
+            if wait([future], self.patience_s / _STEPS).done:
                 return future.result()
             if self.is_hung:
                 break
-        self._abandoned.add(future)
-        future.add_done_callback(self._abandoned.discard)
+        self.give_up(future)
         raise self._held(start(lambda: wait([future, *among])))
 
+    def give_up(self, call: "Future[Any]") -> None:
+        self._abandoned.add(call)
+        call.add_done_callback(self._abandoned.discard)
+
     def _held(self, read: "Future[Any]") -> SlotHeld:
-        return SlotHeld(f"{self._name} does not answer: check its cable and power.", read)
+        return SlotHeld(self.complaint, read)

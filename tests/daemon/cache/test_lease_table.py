@@ -35,7 +35,7 @@ class World:
         self.made.append(Slot(next(self.segments), 0))
         return self.made[-1:]
 
-    def read(self, entry, urgency):
+    def read(self, entry, holder, urgency=None):
         if entry not in self.reads:
             assert all(entry.slot not in views.values() for views in self.views.values())
             assert all(entry.slot != other.slot for other in self.reads)
