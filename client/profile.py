@@ -3,6 +3,7 @@
 import enum
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -14,6 +15,11 @@ class Phase(enum.StrEnum):
     """The routed and the shared ones, with the router; and a dense layer's feed-forward."""
     HEAD = "head"
     OTHER = "other"
+    OVERHEAD = "engine overhead"
+    """The time in a pass in which neither a kernel was computing nor a weight was awaited."""
+
+
+_WAITS = Phase.SPINE_WAIT, Phase.EXPERT_WAIT
 
 
 @dataclass
@@ -44,19 +50,24 @@ class Meter:
     """A clock that is in exactly one phase at a time, so the phases add up to the whole."""
 
     def __init__(self) -> None:
+        self.busy_s: Callable[[], float] = time.perf_counter
+        """A clock that runs only while the back end computes."""
         self.start(Profile())
 
     def start(self, profile: Profile) -> None:
-        self._profile = profile
+        self._seconds, self._bytes = profile.seconds, profile.bytes
         self._phase = Phase.OTHER
-        self._since = time.perf_counter()
+        self._since, self._busy_s = time.perf_counter(), self.busy_s()
 
     def switch(self, phase: Phase) -> Phase:
         """Returns the phase that ends, to switch back to."""
-        now, ended = time.perf_counter(), self._phase
-        self._profile.seconds[ended] += now - self._since
-        self._phase, self._since = phase, now
+        now, busy_s, ended = time.perf_counter(), self.busy_s(), self._phase
+        passed = now - self._since
+        own = passed if ended in _WAITS else min(passed, busy_s - self._busy_s)
+        self._seconds[ended] += own
+        self._seconds[Phase.OVERHEAD] += passed - own
+        self._phase, self._since, self._busy_s = phase, now, busy_s
         return ended
 
-    def count(self, size: int) -> None:
-        self._profile.bytes[self._phase] += size
+    def count(self, size: int, phase: Phase | None = None) -> None:
+        self._bytes[phase or self._phase] += size

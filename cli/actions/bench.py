@@ -40,6 +40,8 @@ def _lines(bench: "Bench") -> Iterator[tuple[str, str]]:
         sizes = decoding.bytes_per_token.items()
         yield "A token", ", ".join(f"{format_size(n)} from {tier}" for tier, n in sizes if n)
         yield "Decoding", f"{_speed(decoding.tokens_per_s)}, over {decoding.tokens}, without drafts"
+        share = decoding.overhead_s * decoding.tokens_per_s
+        yield "Overhead", f"{1000 * decoding.overhead_s:.3g} ms of a token, or {share:.0%}"
         source = "the drives" if limit.set_by == "drive" else "memory bandwidth"
         yield "Limit", f"{_speed(limit.tokens_per_s)}, set by {source}"
         yield "Reached", f"{limit.share:.0%} of the limit"

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.products import Split
+from deltafin.client.blocks.products import ExpertLayer
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.kernels.backend import Activation, Expert
 from deltafin.client.kernels.formats import fits
+from deltafin.client.weights.matrices import stand_ins
+from deltafin.client.weights.places import Split
 from deltafin.tiers.errors import ModelError
 
 
@@ -15,9 +17,10 @@ def add_experts(
     runtime: Runtime, layer: int, stock: Any, split: Split, activation: Activation
 ) -> None:
     """`stock` is the `SwitchGLU` that they replace."""
-    units = runtime.weights.store.catalog.expert_ranges[layer]
+    catalog = runtime.weights.store.catalog
+    units = catalog.expert_ranges[layer]
     # The catalog has seen to it that all of a layer's experts are like the first.
-    tensors = runtime.weights.stand_ins(units[0])
+    tensors = stand_ins(catalog, units[0])
     try:
         is_usable = _is_usable(split(tensors), stock, tensors)
     except (KeyError, ValueError, TypeError):
@@ -28,7 +31,9 @@ def add_experts(
             f"The experts ({found}) are in an unsupported format, or do not match "
             "config.json: use the original checkpoint."
         )
-    runtime.local.expert_layers[layer] = units, split, activation
+    _, inner, outer = stock.gate_proj.weight.shape
+    experts = runtime.weights.places.experts(units, split, outer, inner)
+    runtime.local.expert_layers[layer] = ExpertLayer(units.start, experts, activation)
 
 
 def _is_usable(expert: Expert, stock: Any, tensors: Mapping[str, Array]) -> bool:

@@ -6,48 +6,66 @@ and with more than one row its MLA expands the whole cache.
 
 from typing import Any
 
-import mlx.core as mx
-
+from deltafin.client.blocks.linear import side_by_side
+from deltafin.client.blocks.norms import norm_for
 from deltafin.client.blocks.sequence_rows import SequenceRows, history_of, joined, own, recur
-from deltafin.client.kernels.backend import Backend, KdaWeights, MlaWeights
+from deltafin.client.kernels.backend import GATE, Backend, KdaWeights, MlaWeights
+from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.kv_cache import RecurrentState
 
 
 class DeltaAttention:
+    """Projections that take the same input and lie next to each other make one product."""
+
     def __init__(self, stock: Any, backend: Backend) -> None:
-        self._stock = stock
+        is_full_rank = stock.use_full_rank_gate
+        self._qkv_and_decay = side_by_side(stock.qkv_proj, stock.f_a_proj)
+        self._raise_decay = stock.f_b_proj
+        self._b_and_gate = side_by_side(
+            stock.b_proj, stock.g_proj if is_full_rank else stock.g_a_proj
+        )
+        self._raise_gate = None if is_full_rank else stock.g_b_proj
+        self._norm, self._out, self._glu = (
+            norm_for(stock.o_norm, backend),
+            stock.o_proj,
+            backend.glu,
+        )
         self._core = backend.recurrence(
             KdaWeights(stock.qkv_conv, stock.A_log, stock.dt_bias, stock.lower_bound)
         )
         self.make_cache = RecurrentState
 
-    def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
-        stock = self._stock
-        projections = stock.qkv_proj(x), stock.f_b_proj(stock.f_a_proj(x)), stock.b_proj(x)
-        out = joined([recur(self._core, span, *projections) for span in spans])
-        gate = stock.g_proj(x) if stock.use_full_rank_gate else stock.g_b_proj(stock.g_a_proj(x))
-        result: mx.array = stock.o_proj(stock.o_norm(out).reshape(gate.shape) * mx.sigmoid(gate))
-        return result
+    def __call__(self, x: Any, spans: list[SequenceRows]) -> Any:
+        qkv, decay = self._qkv_and_decay(x)
+        decay = self._raise_decay(decay)
+        b, gate = self._b_and_gate(x)
+        out = joined([recur(self._core, span, qkv, decay, b) for span in spans])
+        if self._raise_gate:
+            gate = self._raise_gate(gate)
+        return self._out(self._glu(gate, self._norm(out).reshape(gate.shape), GATE))
 
 
 class LatentAttention:
     def __init__(self, stock: Any, backend: Backend) -> None:
-        self._stock = stock
+        self._queries = (
+            [stock.q_proj]
+            if stock.q_lora_rank is None
+            else [stock.q_a_proj, norm_for(stock.q_a_layernorm, backend), stock.q_b_proj]
+        )
+        gates = [stock.g_proj] if stock.use_gate else []
+        self._latent_and_gate = side_by_side(stock.kv_a_proj_with_mqa, *gates)
+        self._norm, self._rank = norm_for(stock.kv_a_layernorm, backend), stock.kv_lora_rank
+        self._out, self._glu = stock.o_proj, backend.glu
         self._core = backend.latent_attention(
             MlaWeights(stock.embed_q.weight, stock.unembed_out.weight, stock.scale)
         )
         self.make_cache = backend.make_history
 
-    def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
-        stock = self._stock
-        if stock.q_lora_rank is None:
-            queries = stock.q_proj(x)
-        else:
-            queries = stock.q_b_proj(stock.q_a_layernorm(stock.q_a_proj(x)))
-        latent, shared = mx.split(stock.kv_a_proj_with_mqa(x), [stock.kv_lora_rank], axis=-1)
-        latent = mx.concatenate([stock.kv_a_layernorm(latent), shared], -1)
+    def __call__(self, x: Any, spans: list[SequenceRows]) -> Any:
+        queries, rank = x, self._rank
+        for step in self._queries:
+            queries = step(queries)
+        latent, *gates = self._latent_and_gate(x)
+        latent = concatenated([self._norm(latent[..., :rank]), latent[..., rank:]], -1)
         out = joined([self._core(own(queries, s), own(latent, s), history_of(s)) for s in spans])
-        if stock.use_gate:
-            out = out * mx.sigmoid(stock.g_proj(x))
-        result: mx.array = stock.o_proj(out)
-        return result
+        return self._out(self._glu(gates[0], out, GATE) if gates else out)

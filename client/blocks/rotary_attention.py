@@ -12,6 +12,7 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.grouped_attention import GroupedAttention
+from deltafin.client.blocks.norms import HostNorm
 from deltafin.client.blocks.sequence_rows import SequenceRows, history_of
 from deltafin.client.kernels.backend import Backend, HostKernels
 from deltafin.client.kernels.conversions import on_host
@@ -32,24 +33,6 @@ def attention_for(layer: Any, backend: Backend, width: int, window: int = 0) -> 
     layer.input_layernorm = HostNorm(layer.input_layernorm, backend.host)
     layer.post_attention_layernorm = HostNorm(layer.post_attention_layernorm, backend.host)
     return RotaryAttention(layer.self_attn, backend.host, width, scale, window)
-
-
-class HostNorm:
-    def __init__(self, stock: Any, kernels: HostKernels) -> None:
-        self.weight = on_host(stock.weight.astype(mx.float32))
-        self._epsilon = stock.eps
-        self._normalize = kernels.normalize
-
-    def __call__(self, x: Array) -> Array:
-        """Of x [1, rows, width]."""
-        out = np.empty(x.shape, np.float32)
-        self._normalize(x, self.weight, self._epsilon, out)
-        return out
-
-    def in_place(self, x: Array) -> None:
-        """Of x [rows, heads, width]: by head or over all heads, as wide as the weight is."""
-        x = x.reshape(len(x), -1, len(self.weight))
-        self._normalize(x, self.weight, self._epsilon, x)
 
 
 class _Rope(NamedTuple):

@@ -10,7 +10,7 @@ class Runtime:
     def __init__(self, weights: Weights, backend: Backend) -> None:
         self.weights = weights
         self.backend = backend
-        self.routing = Routers(weights.store, weights.access)
+        self.routing = Routers(weights)
         self.local = LocalProducts(weights, backend)
         self.products: Products = self.local
         """A pool replaces it once the model is built, so modules look it up at each call."""

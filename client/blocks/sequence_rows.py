@@ -1,14 +1,11 @@
 """How a layer's attention, which alone tells sequences apart, runs over the rows of several."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
-import mlx.core as mx
-
 from deltafin.client.kernels.backend import Recurrence
+from deltafin.client.kernels.conversions import concatenated, detached
 from deltafin.client.kernels.kv_cache import Cache, KVCache, RecurrentState
 
 
@@ -35,20 +32,19 @@ def history_of(span: SequenceRows) -> KVCache:
     return history
 
 
-def recur(core: Recurrence, span: SequenceRows, *projections: mx.array) -> mx.array:
+def recur(core: Recurrence, span: SequenceRows, *projections: Any) -> Any:
     """The recurrence over the span's rows of `projections`, halting at each mark."""
     inputs, rows = [own(array, span) for array in projections], span.rows.stop - span.rows.start
-    known, outputs = {0: span.before}, []
-    for start, end in pairwise(sorted({0, *span.marks, rows})):
-        known[end] = copy.copy(known[start])
-        qkv, a, b = (_rows(array, start, end) for array in inputs)
+    known, outputs, start = {0: span.before}, [], 0
+    for end in sorted({*span.marks, rows} - {0}):
+        known[end] = RecurrentState(known[start].arrays)
+        qkv, a, b = inputs if end - start == rows else [each[:, start:end] for each in inputs]
         outputs.append(core(qkv, a, b, known[end]))
-    # Copied, since a slice would keep the rows of all the other sequences alive.
-    kept = [mx.contiguous(array) for array in inputs] if span.is_tentative else []
-    mx.eval(kept)
+        start = end
+    kept = list(map(detached, inputs)) if span.is_tentative else []
 
     def after(count: int) -> RecurrentState:
-        state: RecurrentState = copy.copy(known.get(count, known[0]))
+        state = RecurrentState(known.get(count, known[0]).arrays)
         if count not in known:
             known.pop(rows, None)  # Or a rejection would hold three states, and two are planned.
             qkv, a, b = (array[:, :count] for array in kept)
@@ -59,13 +55,10 @@ def recur(core: Recurrence, span: SequenceRows, *projections: mx.array) -> mx.ar
     return joined(outputs)
 
 
-def own(array: mx.array, span: SequenceRows) -> mx.array:
-    return _rows(array, span.rows.start, span.rows.stop)
+def own(array: Any, span: SequenceRows) -> Any:
+    rows = span.rows
+    return array if rows.stop - rows.start == array.shape[1] else array[:, rows]
 
 
-def joined(parts: list[mx.array]) -> mx.array:
-    return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis=1)
-
-
-def _rows(array: mx.array, start: int, end: int) -> mx.array:
-    return array if end - start == array.shape[1] else array[:, start:end]
+def joined(parts: list[Any]) -> Any:
+    return concatenated(parts, 1)

@@ -157,20 +157,21 @@ def _decode(model: Model, wanted: int | None, observer: Observer) -> MeasuredDec
         raise ModelError("This model ends every text at once, so its decoding cannot be timed.")
     sizes = {tier: total[tier] // count for tier in ("memory", "drive", "remote")}
     elapsed = total["microseconds"]
-    return MeasuredDecoding(count, count * 1e6 / elapsed, sizes, total["waiting"] / elapsed)
+    waiting, overhead_s = total["waiting"] / elapsed, total["overhead"] / 1e6 / count
+    return MeasuredDecoding(count, count * 1e6 / elapsed, sizes, waiting, overhead_s)
 
 
 def _costs(model: Model) -> Generator[Counter[str]]:
-    """For each decoded token: its bytes by tier, its microseconds, and those spent waiting."""
+    """For each decoded token: its bytes by tier, its microseconds, and those that made nothing."""
     for opening in OPENINGS:
         with contextlib.closing(model.complete(opening, max_new=None)) as reply:
             before = None
             for _ in reply:
                 stats, phases = reply.stats, reply.profile.get("decode", {})
-                waits = (Phase.SPINE_WAIT, Phase.EXPERT_WAIT) if phases else ()
-                waiting = stats.passes * sum(phases[wait]["seconds"] for wait in waits)
-                times = {"microseconds": stats.decode_s * 1e6, "waiting": waiting * 1e6}
-                now = Counter(stats.bytes | {key: round(value) for key, value in times.items()})
+                spent = Counter({name: stats.passes * phases[name]["seconds"] for name in phases})
+                times = {"microseconds": stats.decode_s, "overhead": spent[Phase.OVERHEAD]}
+                times["waiting"] = spent[Phase.SPINE_WAIT] + spent[Phase.EXPERT_WAIT]
+                now = Counter(stats.bytes | {key: round(1e6 * s) for key, s in times.items()})
                 if before is not None and now != before:
                     yield now - before
                 before = now

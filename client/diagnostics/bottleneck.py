@@ -21,6 +21,8 @@ class MeasuredDecoding:
     """By the tier that they came from."""
     waiting: float
     """The share of the time in which the client waited for weights."""
+    overhead_s: float = 0.0
+    """Of a token's seconds, those in which it neither waited nor had a kernel at work."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase, Profile
 from deltafin.client.store.client import StoreClient
 from deltafin.client.text.tokenizers.base import load_tokenizer
-from deltafin.client.weights.access import access_for
+from deltafin.client.weights.matrices import formats_of, matrices_of
 from deltafin.client.weights.weights import Weights
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import ModelError
@@ -37,7 +37,6 @@ class Engine:
     def __init__(self, store: StoreClient, observer: Observer) -> None:
         self.store = store
         self.observer = observer
-        self.weights = Weights(store)
         self._passing = threading.Lock()
         family = FAMILIES[store.model.family]
         config = _read_config(store.folder / "config.json")
@@ -47,14 +46,16 @@ class Engine:
         self.chat = family.chat(store.folder, self.tokenizer)
         self.stop_ids |= self.chat.stop_ids
 
-        formats = varieties(self.weights.formats(), config)
+        matrices = matrices_of(store.catalog, store.owned)
+        formats = varieties(formats_of(store.catalog, matrices), config)
         choice = choose_backend(store.settings.backend, observer, formats)
         self.backend = backend = choice.backend
         self.is_on_gpu = backend.device == mx.gpu
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")
         if choice.maps_writable:
             store.map_writable()
-        self.weights.access = access = access_for(store, choice)
+        self.weights = Weights(store, matrices, choice)
+        store.meter.busy_s = backend.busy_s
         self.runtime = Runtime(self.weights, backend)
         with mx.stream(backend.device):
             try:
@@ -66,7 +67,7 @@ class Engine:
                     "use the original checkpoint."
                 ) from error
             self.memory_plan = MemoryPlan(
-                store, footprint, choice.working_set, observer, access.keep
+                store, footprint, choice.working_set, observer, self.weights.keep
             )
             observer.inform(f"Memory: {self.memory_plan.describe()}.")
             self._fetch_spine()
@@ -99,13 +100,15 @@ class Engine:
         with self._passing, self.on_device():
             meter.start(profile)
             try:
+                self.weights.begin()
                 yield
-                self.weights.end_pass()
+                self.weights.give_back()
             except BaseException:
                 self.weights.abandon()
                 raise
             finally:
                 meter.switch(Phase.OTHER)
+                meter.start(Profile())
 
     def rest(self) -> None:
         # A reply that the collector closes may end in the middle of another's pass.
@@ -121,7 +124,7 @@ class Engine:
     def keep_only_products(self) -> None:
         """For a pool's worker: the resident tensors and the state make way for the cache."""
         del self.network
-        self.runtime.routing = Routers(self.store, self.weights.access)
+        self.runtime.routing = Routers(self.weights)
         gc.collect()  # The layers' modules refer to each other.
         mx.clear_cache()
         self.memory_plan.shed()
@@ -130,7 +133,7 @@ class Engine:
         try:
             self.store.close()
         finally:
-            self.weights.access.close()
+            self.weights.close()
 
     def _fetch_spine(self) -> None:
         """Every token needs all of it, so it comes first and with progress shown."""

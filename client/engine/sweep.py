@@ -6,7 +6,6 @@ Rows may leave between any two layers, and rejoin a later pass where they left.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +14,7 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.family import Network, Stream
+from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.profile import Phase
 from deltafin.client.store.routes import Routes
@@ -96,8 +96,7 @@ def _compute(network: Network, runtime: Runtime, layer: int, steps: list[Sequenc
         SequenceRows(step._rows, step.state[layer], step.marks, step.scored > 1) for step in steps
     ]
     stream = network.layer(layer, group.stream, spans)
-    # Rows may wait after this layer, and then must depend on no lease.
-    runtime.weights.access.settle()
+    runtime.weights.end_layer()
     chosen = runtime.routing.chosen(layer)
     for step, span in zip(steps, spans, strict=True):
         step._after[layer] = span.after
@@ -129,11 +128,9 @@ def _group(steps: list[SequenceStep], layer: int, stream: Stream) -> _Group:
 
 
 def _gather(places: Sequence[tuple[_Group, slice]]) -> Stream:
-    first = places[0][0].stream
-    join: Any = np.concatenate if isinstance(first[0], np.ndarray) else mx.concatenate
     return [
-        join([group.stream[part][..., rows, :] for group, rows in places], axis=-2)
-        for part in range(len(first))
+        concatenated([group.stream[part][..., rows, :] for group, rows in places], -2)
+        for part in range(len(places[0][0].stream))
     ]
 
 

@@ -1,6 +1,5 @@
 """What Kimi Linear and K3 share: sigmoid routing with a bias, shared experts, KDA and MLA."""
 
-import functools
 from typing import Any
 
 import mlx.core as mx
@@ -11,14 +10,17 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import add_experts
 from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttention
+from deltafin.client.blocks.linear import side_by_side
 from deltafin.client.blocks.metered import Block, metered
+from deltafin.client.blocks.norms import norm_for
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.assembly import assemble, unpack
 from deltafin.client.families.family import Network, Stream
 from deltafin.client.families.splitting import named
 from deltafin.client.footprint import Footprint
-from deltafin.client.kernels.backend import Activation, Backend, best
+from deltafin.client.kernels.backend import Activation, Backend, ResidualMix, best, logistic
+from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.layouts.layout import count
 
@@ -27,44 +29,88 @@ class SigmoidMixture:
     def __init__(
         self, stock: Any, layer: int, runtime: Runtime, activation: Activation, norm: mx.array
     ) -> None:
-        self._args = stock.args
-        self._router = runtime.backend.router(stock.gate.weight)
+        backend, shared = runtime.backend, stock.shared_experts
+        self._args, self._activation = stock.args, activation
         self._bias = np.array(stock.e_score_correction_bias)
         self._runtime, self._layer = runtime, layer
         add_experts(runtime, layer, stock.switch_mlp, named, activation)
-        self._down, self._norm, self._up = (
+        down, latent_norm, self._up = (
             getattr(stock, f"routed_expert_{name}", None)
             for name in ("down_proj", "norm", "up_proj")
         )
-        shared = stock.shared_experts
-        self._shared = dense(shared, runtime.backend, activation) if shared is not None else None
-        self._route = runtime.routing.add(layer, self.choose, norm)
+        self._norm = None if latent_norm is None else norm_for(latent_norm, backend)
+        self._shared_down = None if shared is None else shared.down_proj
+        first = [] if down is None else [down]
+        first += [] if shared is None else [shared.gate_proj, shared.up_proj]
+        self._first = side_by_side(*first) if first else lambda x: []
+        logits = backend.router(stock.gate.weight)
+        self._route = runtime.routing.add(layer, logits, self.choose, norm)
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: Any) -> Any:
         ids, weights = self._route(x)
         # The spine's part goes first, while the experts are being read.
-        latent = x if self._down is None else self._down(x)
-        shared = self._shared(x) if self._shared else None
-        y: mx.array = self._runtime.products.experts(self._layer, latent, ids, weights)
-        for step in (self._norm, self._up):
-            y = y if step is None else step(y)
+        parts, shared = self._first(x), None
+        if self._shared_down:
+            glu = self._runtime.backend.glu
+            shared = self._shared_down(glu(parts[-2], parts[-1], self._activation))
+        y = self._runtime.products.experts(self._layer, parts[0] if self._up else x, ids, weights)
+        if self._norm is not None:
+            y = self._norm(y)
+        y = self._up(y) if self._up else y
         return y if shared is None else y + shared
 
-    def choose(self, x: mx.array) -> tuple[Array, Array]:
-        args, logits = self._args, self._router(x)
-        with np.errstate(over="ignore"):
-            scores = 1 / (1 + np.exp(-logits))
-        biased = scores + self._bias
+    def choose(self, logits: Array) -> tuple[Array, Array]:
+        args, top_k = self._args, self._args.num_experts_per_token
+        renormalizes = args.moe_renormalize and top_k > 1
         if args.num_expert_group > 1:
-            groups = biased.reshape(len(biased), args.num_expert_group, -1)
-            strength = np.sort(groups, axis=-1)[..., -2:].sum(axis=-1)
-            weak = best(strength, args.num_expert_group)[:, args.topk_group :]
-            np.put_along_axis(groups, weak[..., None], 0.0, axis=1)
-        ids = best(biased, args.num_experts_per_token)
-        weights = np.take_along_axis(scores, ids, axis=-1)
-        if args.moe_renormalize and args.num_experts_per_token > 1:
-            weights = weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
+            ids, weights = self._choose_in_groups(logistic(logits))
+            weights /= weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalizes else 1
+        else:
+            ids, weights = self._runtime.backend.choose(logits, self._bias, top_k, renormalizes)
         return ids, weights * args.routed_scaling_factor
+
+    def _choose_in_groups(self, scores: Array) -> tuple[Array, Array]:
+        args, biased = self._args, scores + self._bias
+        groups = biased.reshape(len(biased), args.num_expert_group, -1)
+        strength = np.sort(groups, axis=-1)[..., -2:].sum(axis=-1)
+        weak = best(strength, args.num_expert_group)[:, args.topk_group :]
+        np.put_along_axis(groups, weak[..., None], 0.0, axis=1)
+        ids = best(biased, args.num_experts_per_token)
+        return ids, np.take_along_axis(scores, ids, axis=-1)
+
+
+class KimiLayer:
+    """As mlx-lm's layer, whose AttnRes would take every activation through MLX.
+
+    Its stream has the latest residual, and with AttnRes the earlier ones [blocks, rows, hidden].
+    """
+
+    def __init__(self, stock: Any, attention: Block, mlp: Block, backend: Backend) -> None:
+        self._attention, self._mlp = attention, mlp
+        self._attention_norm = norm_for(stock.input_layernorm, backend)
+        self._mlp_norm = norm_for(stock.post_attention_layernorm, backend)
+        self._starts_block = stock.use_attn_res and stock.is_block_start
+        if stock.use_attn_res:
+            self._attention_mix = _residual_mix(stock, "self_attention_res", backend)
+            self._mlp_mix = _residual_mix(stock, "mlp_res", backend)
+
+    def __call__(self, stream: Stream, spans: list[SequenceRows]) -> Stream:
+        x, *earlier = stream
+        mixed = self._attention_mix(earlier[0], x) if earlier else x
+        y = self._attention(self._attention_norm(mixed), spans)
+        if self._starts_block:
+            earlier, x = [concatenated([*earlier, x], 0)], y
+        else:
+            x = x + y
+        mixed = self._mlp_mix(earlier[0], x) if earlier else x
+        return [x + self._mlp(self._mlp_norm(mixed)), *earlier]
+
+
+def _residual_mix(stock: Any, name: str, backend: Backend) -> ResidualMix:
+    norm = stock[f"{name}_norm"]
+    scorer = norm.weight * stock[f"{name}_proj"].weight.reshape(-1)
+    mx.eval(scorer)
+    return backend.residual_mix(scorer, norm.eps)
 
 
 def _sources(path: str) -> list[str]:
@@ -105,52 +151,31 @@ def build(
     for name in [name for name in resident if name.endswith("kv_b_proj.weight")]:
         unpack(resident, name, args.kv_lora_rank)
     assemble(model, resident, runtime, _sources)
-    caches = []
+    body, backend, caches, layers = text.model, runtime.backend, [], []
     for number, layer in enumerate(model.layers):
-        kind = DeltaAttention if layer.is_linear else LatentAttention
-        attention = kind(layer.self_attn, runtime.backend)
+        attention = (DeltaAttention if layer.is_linear else LatentAttention)(
+            layer.self_attn, backend
+        )
         caches.append(attention.make_cache)
-        layer.self_attn = metered(attention, meter, Phase.ATTENTION)
         mlp: Block
         if isinstance(layer.mlp, kimi_k3.KimiK3SparseMoE):
             norm = layer.post_attention_layernorm.weight
             mlp = SigmoidMixture(layer.mlp, number, runtime, activation, norm)
         else:
-            mlp = dense(layer.mlp, runtime.backend, activation)
-        layer.mlp = metered(mlp, meter, Phase.EXPERTS)
+            mlp = dense(layer.mlp, backend, activation)
+        blocks = metered(attention, meter, Phase.ATTENTION), metered(mlp, meter, Phase.EXPERTS)
+        layers.append(KimiLayer(layer, *blocks, backend))
+    mix = _residual_mix(body, "output_attn_res", backend) if body.use_attn_res else None
+    place: Any = np.array if backend.host else mx.array
     return Network(
         stock=model,
-        embed=text.model.embed_tokens,
-        enter=lambda ids: [text.model.embed_tokens(ids)],
-        layer=functools.partial(_layer, text.model),
-        leave=functools.partial(_leave, text.model),
-        head=text.model.embed_tokens.as_linear if text.lm_head is None else text.lm_head,
+        embed=body.embed_tokens,
+        enter=lambda ids: [place(body.embed_tokens(ids))],
+        layer=lambda number, stream, spans: layers[number](stream, spans),
+        leave=lambda stream: body.norm(mx.array(mix(stream[1], stream[0]) if mix else stream[0])),
+        head=body.embed_tokens.as_linear if text.lm_head is None else text.lm_head,
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
         vocabulary=args.vocab_size,
         context=count(vars(args), "max_position_embeddings", most=1 << 31),
     )
-
-
-def _layer(body: Any, number: int, stream: Stream, spans: list[SequenceRows]) -> Stream:
-    hidden, blocks = body.layers[number](stream[0], None, spans, _blocks(body, stream))
-    return [hidden] if blocks is None else [hidden, blocks.raw, blocks.inv_rms[..., None]]
-
-
-def _leave(body: Any, stream: Stream) -> mx.array:
-    hidden = stream[0]
-    if blocks := _blocks(body, stream):
-        scorer = body.output_attn_res_norm.weight * body.output_attn_res_proj.weight.reshape(-1)
-        hidden = kimi_k3._attn_res_mix(blocks, hidden, scorer, blocks.eps)
-    result: mx.array = body.norm(hidden)
-    return result
-
-
-def _blocks(body: Any, stream: Stream) -> Any:
-    """The earlier residuals that AttnRes mixes, as mlx-lm's layers take them."""
-    if not body.use_attn_res:
-        return None
-    blocks = kimi_k3.ResidualBlocks(body.args.rms_norm_eps)
-    if len(stream) > 1:
-        blocks.raw, blocks.inv_rms = stream[1], stream[2][..., 0]
-    return blocks

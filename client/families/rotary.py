@@ -13,7 +13,6 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import add_experts
 from deltafin.client.blocks.metered import Block, metered
-from deltafin.client.blocks.products import Split
 from deltafin.client.blocks.rotary_attention import attention_for, stays_on_host
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.families.assembly import assemble
@@ -24,6 +23,7 @@ from deltafin.client.families.splitting import named
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.backend import Activation, Backend
 from deltafin.client.profile import Phase
+from deltafin.client.weights.places import Split
 from deltafin.tiers.catalog.layouts.layout import count
 
 
@@ -49,20 +49,19 @@ class SoftmaxMixture:
     def __init__(self, model: Any, layer: int, runtime: Runtime) -> None:
         traits, stock = model.traits, model.layers[layer]
         router, experts = attrgetter(traits.router, traits.experts)(stock[traits.block])
-        self._router = runtime.backend.router(router.weight)
         self._bias = np.array(router.bias) if "bias" in router else None
         self._top_k, self._renormalizes = model.args.num_experts_per_tok, traits.renormalizes
         self._runtime, self._layer = runtime, layer
         add_experts(runtime, layer, experts, traits.split, traits.activation)
-        self._route = runtime.routing.add(layer, self.choose, stock.post_attention_layernorm.weight)
+        logits, norm = runtime.backend.router(router.weight), stock.post_attention_layernorm.weight
+        self._route = runtime.routing.add(layer, logits, self.choose, norm)
 
     def __call__(self, x: mx.array) -> Any:
         return self._runtime.products.experts(self._layer, x, *self._route(x))
 
-    def choose(self, x: mx.array) -> tuple[Array, Array]:
-        logits = self._router(x)
+    def choose(self, logits: Array) -> tuple[Array, Array]:
         logits = logits if self._bias is None else logits + self._bias
-        return self._runtime.backend.softmax_top(logits, self._top_k, self._renormalizes)
+        return self._runtime.backend.choose(logits, None, self._top_k, self._renormalizes)
 
 
 def frame(module: ModuleType, config: dict[str, Any], traits: Traits) -> Any:

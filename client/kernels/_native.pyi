@@ -14,10 +14,30 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from deltafin.client.arrays import MappedSlot
+
 _Floats: TypeAlias = NDArray[np.float32]
 # As `formats.Weight`: a format's name and its arrays. Those that end it may be None or left out.
 _Weight: TypeAlias = tuple[str | NDArray[Any] | None, ...]
-_ExpertWork: TypeAlias = tuple[_Weight, _Weight | None, _Weight, NDArray[np.int64]]
+_Piece: TypeAlias = tuple[Stored, int, MappedSlot, list[int]]
+_ExpertWork: TypeAlias = tuple[Stored, Stored | None, Stored, list[int], MappedSlot, list[int]]
+
+class Stored:
+    """A weight by its shape and its places in a unit. `weight` may have stand-ins for arrays."""
+
+    def __init__(
+        self, weight: _Weight, columns: int, places: Sequence[tuple[int, int] | None], /
+    ) -> None:
+        """For each of the four arrays that a weight may have, its extent and its offset there."""
+
+class Table:
+    """Some or all rows of a matrix. It keeps their slots mapped, but holds no lease."""
+
+    def __init__(self, pieces: Sequence[_Piece], /) -> None:
+        """Each piece is a weight, its first row in the matrix, a slot and its extents' starts."""
+
+def busy_s() -> float:
+    """The seconds for which kernels have run in this process."""
 
 def variants() -> list[str]:
     """The variants that this CPU runs, best first."""
@@ -31,8 +51,8 @@ def selected() -> str:
 def set_threads(n: int, /) -> None:
     """Compute on n threads, counting the caller and at most 256. The default is one a CPU."""
 
-def matmul(x: _Floats, weight: _Weight, out: _Floats, /) -> None:
-    """out [n, M] = x [n, K] @ weight.T, with x and out strided."""
+def matmul(x: _Floats, weight: _Weight | Table, out: _Floats, /) -> None:
+    """out [n, M] = x [n, K] @ weight.T, with x and out strided. A table fills only its columns."""
 
 def matmul_heads(x: _Floats, weight: _Weight, out: _Floats, /) -> None:
     """For each head, out [n, H, M] = x [n, H, K] @ floats [H, M, K].T, with x and out strided."""
@@ -41,7 +61,7 @@ def glu(gate: _Floats, up: _Floats, out: _Floats, /, *activation: float) -> None
     """`activation` is beta and linear_beta, then perhaps limit and alpha: see `Activation`."""
 
 def experts(x: _Floats, works: Sequence[_ExpertWork], out: _Floats, /, *activation: float) -> None:
-    """Run each (gate, up, down, positions) on strided x [n, K], into out [n, top_k, D].
+    """Run each (gate, up, down, positions, slot, starts) on strided x [n, K], into [n, top_k, D].
 
     A position is a flat index into n * top_k and occurs at most once. Other rows are untouched.
     Where up is None, the odd rows of gate take its place.
@@ -72,13 +92,23 @@ def normalize(x: _Floats, weight: _Floats, epsilon: float, out: _Floats, /) -> N
 def rotate(x: _Floats, cos: _Floats, sin: _Floats, /) -> None:
     """Turns channels i and i + p of strided x [n, H, d] in place, by the angles [n, p]."""
 
-def softmax_top(
-    logits: _Floats, renormalizes: bool, ids: NDArray[np.int64], weights: _Floats, /
+def mix_residuals(
+    blocks: _Floats, x: _Floats, scorer: _Floats, epsilon: float, out: _Floats, /
 ) -> None:
-    """The ids [n, k] of the highest of logits [n, E], best first and a tie to the lower id.
+    """AttnRes: for each row, a weighted mean of blocks [B, n, D] and x [n, D], all strided.
 
-    Their weights [n, k] are a softmax over them if it `renormalizes`, and else over all.
+    The weights are the softmax of each vector's RMS norm, times scorer [D].
     """
+
+def choose(
+    logits: _Floats,
+    bias: _Floats | None,
+    renormalizes: bool,
+    ids: NDArray[np.int64],
+    weights: _Floats,
+    /,
+) -> None:
+    """The ids [n, k] and weights [n, k] that `backend.choose_experts` gives for logits [n, E]."""
 
 def convolve(x: _Floats, weight: _Floats, state: _Floats, out: _Floats, /) -> None:
     """Causal convolution of x [n, C] by weight [taps, C], then SiLU. Updates state [taps-1, C]."""
@@ -90,11 +120,13 @@ def delta_rule(
     a_log: _Floats,
     dt_bias: _Floats,
     lower_bound: float | None,
+    before: _Floats,
     state: _Floats,
     out: _Floats,
     /,
 ) -> None:
-    """KDA's recurrence over qkv [n, 3, H, d]. Updates state [H, value, key].
+    """KDA's recurrence over qkv [n, 3, H, d]. Writes to state [H, value, key] what becomes of
+    `before`, which may be the same array.
 
     a and out are [n, H, d], b is [n, H], a_log [H] and dt_bias [H, d].
     """

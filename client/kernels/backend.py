@@ -12,11 +12,22 @@ from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
 
-class Rows(NamedTuple):
-    """Some rows of a matrix, which follow those of the piece before."""
+class PlacedWeight(NamedTuple):
+    """Some rows of a matrix, by where they lie in their unit."""
 
-    weight: Weight
-    slot: MappedSlot
+    form: Weight
+    """Stand-ins for its arrays."""
+    columns: int
+    places: list[tuple[int, int] | None]
+    """For each of those arrays, its extent and its offset there."""
+
+
+Piece = tuple[Any, int, MappedSlot, list[int]]
+"""A prepared weight, its first row in the matrix, its unit's slot, and the extents' starts."""
+
+ExpertWork = tuple[Any, Any, Any, list[int], MappedSlot, list[int]]
+"""As in `Expert`, but prepared; then where the expert stands in the flattened routes
+[rows, top_k], and its unit's slot and starts. These are plain tuples, which are made faster."""
 
 
 class Expert(NamedTuple):
@@ -26,16 +37,8 @@ class Expert(NamedTuple):
     down: Weight
 
 
-class ExpertWork(NamedTuple):
-    """An expert, and where it stands in the flattened routes [rows, top_k]."""
-
-    expert: Expert
-    positions: Array
-    slot: MappedSlot
-
-
 class Activation(NamedTuple):
-    """SwiGLU; or with `beta` SiTU; or with `limit` gpt-oss's clamped SwiGLU."""
+    """SwiGLU; or with `beta` SiTU; or with `limit` gpt-oss's clamped SwiGLU; or `GATE`."""
 
     beta: float = 0.0
     linear_beta: float = 0.0
@@ -43,6 +46,10 @@ class Activation(NamedTuple):
     limit: float = 0.0
     alpha: float = 0.0
     """Steepens the sigmoid of the clamped SwiGLU."""
+
+
+GATE = Activation(alpha=1.0)
+"""The plain gate: its sigmoid alone multiplies the other branch."""
 
 
 @dataclass(frozen=True)
@@ -66,15 +73,18 @@ class MlaWeights:
     scale: float
 
 
-Recurrence = Callable[[mx.array, mx.array, mx.array, RecurrentState], mx.array]
+Recurrence = Callable[[Any, Any, Any, RecurrentState], Any]
 """KDA from its projections qkv, a and b, each [1, rows, ...], to its output before the norm."""
 
-Attention = Callable[[mx.array, mx.array, KVCache], mx.array]
+Attention = Callable[[Any, Any, KVCache], Any]
 """MLA in its absorbed form, which never expands the cache: from the queries
 [1, rows, heads * (key + shared)] and the latent [1, rows, latent + shared]."""
 
-Router = Callable[[mx.array], Array]
-"""Gives the logits [rows, experts], on the host."""
+ResidualMix = Callable[[Any, Any], Any]
+"""AttnRes: from the earlier residuals [blocks, rows, width] and the latest [1, rows, width]."""
+
+Router = Callable[[Any], Any]
+"""Gives the logits [rows, experts]: on the host, or in MLX and not yet evaluated."""
 
 
 class HostKernels(NamedTuple):
@@ -97,7 +107,19 @@ class Backend(Protocol):
     host: HostKernels | None
     """If it takes activations in NumPy as well as in MLX, and answers in kind."""
 
-    def linear(self, x: mx.array, pieces: Iterable[Rows], width: int) -> mx.array: ...
+    def busy_s(self) -> float:
+        """For how long its kernels have kept the caller, in all."""
+
+    def prepare(self, weight: PlacedWeight) -> Any: ...
+
+    def table(self, pieces: list[Piece]) -> Any:
+        """What `linear` needs in order to multiply by these rows in one step."""
+
+    def may_bind(self, table: Any) -> bool:
+        """Whether a table is worth keeping, and holds no copy of its weights."""
+
+    def linear(self, x: mx.array, tables: Iterable[Any], width: int) -> mx.array:
+        """The tables have each of the matrix's rows once, in any order."""
 
     def experts(
         self,
@@ -115,8 +137,12 @@ class Backend(Protocol):
 
     def router(self, weight: mx.array) -> Router: ...
 
-    def softmax_top(self, logits: Array, top_k: int, renormalizes: bool) -> tuple[Array, Array]:
-        """The `best` experts, and a softmax: over them if it `renormalizes`, and else over all."""
+    def choose(
+        self, logits: Array, bias: Array | None, top_k: int, renormalizes: bool
+    ) -> tuple[Array, Array]:
+        """As `choose_experts`."""
+
+    def residual_mix(self, scorer: mx.array, epsilon: float) -> ResidualMix: ...
 
     def resident(self, weight: mx.array) -> Callable[[Any], Any]:
         """The product with a matrix of floats that the client holds, outside any slot."""
@@ -133,8 +159,35 @@ class Backend(Protocol):
 
 def best(scores: Array, count: int) -> Array:
     """Each row's `count` highest, best first. A tie goes to the lower id on every back end."""
+    if len(scores) == 1 and 0 < count < scores.shape[1]:
+        # One token is the common case, and sorting all its scores would take ten times as long.
+        (row,) = -scores
+        near = np.flatnonzero(~(row > np.partition(row, count - 1)[count - 1]))
+        return np.array([near[row[near].argsort(kind="stable")[:count]]])
     # A copy, since a pass keeps these and a view would keep every expert's rank.
     return np.argsort(-scores, axis=-1, kind="stable")[:, :count].copy()
+
+
+def logistic(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(np.minimum(-x, 88))))  # Any more would overflow.
+
+
+def choose_experts(
+    logits: Array, bias: Array | None, top_k: int, renormalizes: bool
+) -> tuple[Array, Array]:
+    """The `best` experts and their weights, which add up to 1 if it `renormalizes`.
+
+    With a `bias` the weights are sigmoids, which it only helps to rank. Else they are a softmax.
+    """
+    scores = logits if bias is None else logistic(logits)
+    ids = best(scores if bias is None else scores + bias, top_k)
+    weights = scores[np.arange(len(ids))[:, None], ids]
+    if bias is None:
+        peak = weights[:, :1]
+        weights = np.exp(weights - peak)
+        if not renormalizes:
+            return ids, weights / np.exp(logits - peak).sum(axis=-1, keepdims=True)
+    return ids, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20) if renormalizes else weights
 
 
 def row_slices(rows: int, step: int) -> Iterator[slice]:

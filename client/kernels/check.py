@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -9,13 +10,12 @@ from mlx_lm.models.kimi_linear import ShortConv1d
 
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import (
+    GATE,
     Activation,
     Backend,
-    Expert,
-    ExpertWork,
     KdaWeights,
     MlaWeights,
-    Rows,
+    PlacedWeight,
 )
 from deltafin.client.kernels.formats import FLOAT_FORMATS, FORMATS, Variety, Weight
 from deltafin.client.kernels.kv_cache import RecurrentState
@@ -46,7 +46,8 @@ def disagreement(
 class _Inputs:
     """Seeded values, with the weights in a slot as a daemon's would be."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, backend: Backend, pages: int) -> None:
+        self._backend = backend
         self._random = np.random.default_rng(0)
         size = pages * SLOT_MULTIPLE
         room = np.zeros(size + SLOT_MULTIPLE, np.uint8)
@@ -63,6 +64,16 @@ class _Inputs:
     def biased(self, weight: Weight) -> Weight:
         return weight._replace(bias=self.weight("bf16", columns=1).data[:, 0])
 
+    def prepared(self, weight: Weight, columns: int = WIDTH) -> Any:
+        base = self.slot.bytes.ctypes.data
+        places = [None if each is None else (0, each.ctypes.data - base) for each in weight[1:]]
+        return self._backend.prepare(PlacedWeight(weight, columns, places))
+
+    def product(self, x: mx.array, weight: Any) -> mx.array:
+        """With the matrix twice, one below the other, as if it were cut in two."""
+        table = self._backend.table([(weight, first, self.slot, [0]) for first in (WIDTH, 0)])
+        return self._backend.linear(x, [table], 2 * WIDTH)
+
     def _placed(self, data: Array) -> Array:
         start, self._used = self._used, self._used + data.nbytes
         view = self.slot.bytes[start : self._used].view(data.dtype).reshape(data.shape)
@@ -72,17 +83,18 @@ class _Inputs:
 
 def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
     formats = list(dict.fromkeys([*BASIC, *formats]))
-    inputs = _Inputs(4 * len(formats))
+    inputs = _Inputs(backend, 4 * len(formats))
+    prepared, slot = inputs.prepared, inputs.slot
     # A variety may need more columns than the narrow ones have.
-    weights = {name: inputs.weight(name) for name, *parameters in formats if not parameters}
+    narrow = {name: inputs.weight(name) for name, *parameters in formats if not parameters}
+    weights = {name: prepared(weight) for name, weight in narrow.items()}
     wide = {
-        " ".join(map(str, variety)): inputs.weight(*variety, columns=WIDE)
+        " ".join(map(str, variety)): prepared(inputs.weight(*variety, columns=WIDE), WIDE)
         for variety in formats
         if variety[0] not in FLOAT_FORMATS
     }
-    bf16, packed = weights["bf16"], weights["mxfp4"]
-    down = inputs.weight("mxfp4", columns=WIDTH // 2)
-    paired = Expert(inputs.biased(packed), None, inputs.biased(down))
+    down = prepared(inputs.biased(inputs.weight("mxfp4", columns=WIDTH // 2)), WIDTH // 2)
+    paired = prepared(inputs.biased(narrow["mxfp4"])), None, down
     found: dict[str, Array] = {}
     with mx.stream(backend.device):
         convolution = ShortConv1d(3 * WIDTH, 4)
@@ -91,31 +103,28 @@ def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
         recurrence = backend.recurrence(KdaWeights(convolution, a_log, dt_bias, -5.0))
         embed, unembed = (mx.array(inputs.floats(HEADS, 16, 16), mx.bfloat16) for _ in range(2))
         attention = backend.latent_attention(MlaWeights(embed, unembed, 0.2))
+        mix_residuals = backend.residual_mix(mx.array(inputs.floats(WIDTH) / 4), 1e-5)
         state, history = RecurrentState(), backend.make_history()
         # The second step reads the first's state.
         for rows in (ROWS, 1):
             x, qkv, b, latent = (
                 mx.array(inputs.floats(1, rows, width)) for width in (WIDTH, 3 * WIDTH, HEADS, 32)
             )
-            works = [
-                ExpertWork(Expert(packed, packed, packed), np.arange(rows) * 2 + 1, inputs.slot),
-                ExpertWork(Expert(bf16, bf16, bf16), np.arange(rows) * 2, inputs.slot),
-            ]
-            step = {
-                f"{kind} product": backend.linear(x, [Rows(weight, inputs.slot)], WIDTH)
-                for kind, weight in weights.items()
-            }
-            step["experts"] = backend.experts(x, [works], inputs.floats(rows, 2), Activation(4, 25))
-            works = [ExpertWork(paired, np.arange(rows), inputs.slot)]
+            step = {f"{kind} product": inputs.product(x, each) for kind, each in weights.items()}
+            for kind, situ in (("mxfp4", Activation(4, 25)), ("bf16", Activation())):
+                expert, halves = [weights[kind]] * 3, (range(n, 2 * rows, 2) for n in (1, 0))
+                works: list[Any] = [(*expert, list(half), slot, [0]) for half in halves]
+                step[f"{kind} experts"] = backend.experts(x, [works], inputs.floats(rows, 2), situ)
+            works = [(*paired, list(range(rows)), slot, [0])]
             clamped = Activation(limit=1, alpha=1.7)
             step["biased experts"] = backend.experts(x, [works], inputs.floats(rows, 1), clamped)
-            step["activation"] = backend.glu(x, x, Activation())
+            step["gate"] = backend.glu(x, x, GATE)
+            step["residuals"] = mix_residuals(mx.array(inputs.floats(3, rows, WIDTH)), x)
             step["recurrence"] = recurrence(qkv, x, b, state)
             step["attention"] = attention(x, latent, history)
             found |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
         # Metal picks a quantized kernel by width and by rows, and these reach those that K3 does.
         for kind, rows in itertools.product(wide, (1, 4, 40)):
             x = mx.array(inputs.floats(1, rows, WIDE))
-            out = backend.linear(x, [Rows(wide[kind], inputs.slot)], WIDTH)
-            found[f"wide {kind} product of {rows} rows"] = np.array(out)
+            found[f"wide {kind} product of {rows} rows"] = np.array(inputs.product(x, wide[kind]))
     return found

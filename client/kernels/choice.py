@@ -65,6 +65,8 @@ def choose_backend(
             if candidate is _gpu:
                 mx.enable_compile()
             if not (wrong := disagreement(choice.backend, expected, formats)):
+                if choice.pending:
+                    choice.pending.settle()
                 mx.set_cache_limit(CUDA_CACHE if choice.card else MLX_CACHE)
                 reason = "as asked" if asked == choice.backend.name else choice.reason
                 return replace(choice, reason="as a fallback" if failures else reason)

@@ -1,6 +1,7 @@
 """Moves arrays between NumPy, where BF16 is uint16, and MLX."""
 
-from typing import TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -24,9 +25,9 @@ def to_mlx(data: Array) -> mx.array:
 
 def on_host(array: mx.array | Array) -> Array:
     """Evaluates the array, and views it without a copy where it is contiguous."""
-    if isinstance(array, np.ndarray):
-        return array
-    return np.ascontiguousarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
+    if isinstance(array, np.ndarray) or array.dtype != mx.bfloat16:
+        return np.ascontiguousarray(array)
+    return np.ascontiguousarray(array.view(mx.uint16))
 
 
 def as_rows(x: mx.array | Array) -> Array:
@@ -36,5 +37,19 @@ def as_rows(x: mx.array | Array) -> Array:
 
 def like(x: Values, rows: mx.array | Array) -> Values:
     """A result in the kind of array, and with the leading axes, of its input."""
-    shaped = rows.reshape(*x.shape[:-1], rows.shape[-1])
-    return cast(Values, shaped if isinstance(x, np.ndarray) else mx.array(shaped))
+    shaped: Any = rows.reshape((*x.shape[:-1], rows.shape[-1]))
+    return shaped if isinstance(x, np.ndarray) else mx.array(shaped)  # type: ignore[return-value]
+
+
+def detached(view: mx.array | Array) -> mx.array | Array:
+    """A copy, since a view would keep alive all of the array that it is a part of."""
+    if isinstance(view, np.ndarray):
+        return view.copy()
+    mx.async_eval(copy := mx.contiguous(view))  # type: ignore[no-untyped-call]
+    return copy
+
+
+def concatenated(parts: Sequence[Values], axis: int) -> Values:
+    join: Any = np.concatenate if isinstance(parts[0], np.ndarray) else mx.concatenate
+    result: Values = parts[0] if len(parts) == 1 else join(list(parts), axis=axis)
+    return result

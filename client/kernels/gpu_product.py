@@ -1,9 +1,11 @@
-"""A few float32 rows times a BF16, F16 or int8 matrix, without the float32 copy that MLX makes.
+"""A few float32 rows times matrices that lie in several slots, in one launch.
 
+MLX's own product would take a launch for each slot, and make a float32 copy of BF16 first.
 Metal and CUDA compile the same text, apart from the few lines of their dialects.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,57 +13,90 @@ import numpy as np
 
 from deltafin.client.kernels import cuda
 from deltafin.client.kernels.check import TOLERANCE
+from deltafin.client.kernels.formats import FORMATS, Weight, floats_of
 
 MOST_ROWS = 16
 """Beyond, reading the matrix again for each tile of rows costs more than converting it once."""
-LANES, GROUPS, OUTS = 32, 4, 4
+BUFFERS = 28
+"""Metal binds 31: these, the activations, the tasks and the output."""
+LANES, GROUPS, OUTS, TILE = 32, 4, 4, 4
 
 METAL = """
 const int lane = thread_position_in_grid.x, group = thread_position_in_grid.y;
-const int tile = thread_position_in_grid.z;
-const int rows = x_shape[x_ndim - 2], outs = w_shape[w_ndim - 2], columns = w_shape[w_ndim - 1];
+const int index = thread_position_in_grid.z;
+#define DEVICE device
 #define SUM_LANES(value) value = simd_sum(value)
+#define FLOAT(bits) as_type<float>((uint)(bits))
+#define HALF(bits) (float)as_type<half>((ushort)(bits))
 """
 
 CUDA = """
 const int lane = threadIdx.x, group = blockIdx.y * blockDim.y + threadIdx.y;
-const int tile = blockIdx.z;
+const int index = blockIdx.z;
+#define DEVICE
 #define SUM_LANES(value) for (int by = 16; by; by /= 2) value += __shfl_xor_sync(~0u, value, by)
+#define FLOAT(bits) __uint_as_float(bits)
 """
-CUDA_PARAMETERS = "const float* x, const Element* w, float* y, int rows, int outs, int columns"
-_HALF = "struct Element {{ unsigned short bits; __device__ operator float() const {{ {} }} }};"
-_ELEMENTS = {
-    "bf16": _HALF.format("return __uint_as_float((unsigned)bits << 16);"),
-    "f16": _HALF.format('float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(bits)); return f;'),
-    "int8": "using Element = signed char;",
-}
+CUDA_HALF = """__device__ float HALF(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}"""
 
-# The lanes of a group share the columns, and make OUTS outputs for ROWS rows. Elements are read
-# one by one, since a slot promises little alignment. A tile that overhangs repeats its first row.
+# Each gives the STEP weights that start at the element `at`. A slot promises little alignment,
+# so nothing wider than a word is read at once.
+_HALVES = "((const DEVICE unsigned short*)data)[at + s]"
+DECODERS = {
+    "bf16": f"EACH(s, STEP) weights[o][s] = FLOAT((unsigned){_HALVES} << 16);",
+    "f16": f"EACH(s, STEP) weights[o][s] = HALF({_HALVES});",
+    "int8": "EACH(s, STEP) weights[o][s] = (float)((int)(data[at + s] ^ 128) - 128);",
+    # A code's bits, moved into a float16, stand for 2^-14 of its value.
+    "mxfp4": """
+        const unsigned codes = ((const DEVICE unsigned*)data)[at / 8], power = scales[at / 32];
+        const float scale = FLOAT(power ? power << 23 : 0x400000u) * 16384.0f;
+        EACH(s, STEP) {
+            const unsigned code = codes >> 4 * s;
+            weights[o][s] = HALF((code & 7) << 9 | (code & 8) << 12) * scale;
+        }""",
+}
+_ROW_SCALE = {"int8": " * HALF(((const DEVICE unsigned short*)scales)[first + o])"}
+
+# The lanes of a group share the columns, and make OUTS outputs for ROWS rows. A tile that
+# overhangs repeats its first row.
 BODY = """
 #define EACH(index, count) _Pragma("unroll") for (int index = 0; index < count; index++)
-const int tiles = (rows + ROWS - 1) / ROWS, batch = tile / tiles;
-const int row = tile % tiles * ROWS, first = group * OUTS;
+const auto task = tasks + index * FIELDS;
+const int outs = task[4], rows = task[6], columns = task[8], width = task[9];
+const int first = group * OUTS;
 if (first >= outs) return;
-const auto own_x = x + ((size_t)batch * rows + row) * columns;
-const auto own_w = w + ((size_t)batch * outs + first) * columns;
-const auto own_y = y + ((size_t)batch * rows + row) * outs + first;
+const DEVICE unsigned char* data = BUFFER(task[0]) + task[1];
+const DEVICE unsigned char* scales = BUFFER(task[2]) + task[3];
+const auto own_x = x + (size_t)task[5] * columns;
 float sums[ROWS][OUTS], weights[OUTS][STEP];
 EACH(r, ROWS) EACH(o, OUTS) sums[r][o] = 0.0f;
 for (int column = lane * STEP; column < columns; column += LANES * STEP) {
-    EACH(o, OUTS) EACH(s, STEP) {
-        weights[o][s] = (float)own_w[(first + o < outs ? o : 0) * columns + column + s];
+    EACH(o, OUTS) {
+        const unsigned at = (unsigned)(first + (first + o < outs ? o : 0)) * columns + column;
+        DECODE
     }
     EACH(r, ROWS) EACH(s, STEP) {
-        const float value = own_x[(row + r < rows ? r : 0) * columns + column + s];
+        const float value = own_x[(r < rows ? r : 0) * columns + column + s];
         EACH(o, OUTS) sums[r][o] = fma(value, weights[o][s], sums[r][o]);
     }
 }
 EACH(r, ROWS) EACH(o, OUTS) {
     SUM_LANES(sums[r][o]);
-    if (lane == 0 && row + r < rows && first + o < outs) own_y[r * outs + o] = sums[r][o];
+    if (lane == 0 && r < rows && first + o < outs)
+        y[task[7] + r * width + first + o] = sums[r][o] ROW_SCALE;
 }
 """
+
+Task = tuple[int, ...]
+"""One matrix and some rows: the buffer and offset of its data, the same of its scales, its own
+rows, the first row of activations and their count, and where the first output goes."""
+FIELDS = 10  # A task, then the columns and the output's width. Metal copies under 8 elements.
+Launch = Callable[[mx.array, tuple[int, ...]], mx.array]
+"""From activations to an output of the given shape."""
 
 
 class _Variant(NamedTuple):
@@ -72,13 +107,28 @@ class _Variant(NamedTuple):
     step: int
 
 
+def tiles(task: Task, width: int) -> list[Task]:
+    """The same work, with at most a tile of rows in each task."""
+    *matrix, first, rows, out = task
+    cuts = range(0, rows, TILE)
+    return [(*matrix, first + n, min(TILE, rows - n), out + n * width) for n in cuts]
+
+
 def _compile(variant: _Variant) -> Callable[..., Any]:
-    sizes = f"enum {{ ROWS = {variant.rows}, STEP = {variant.step}, {LANES=}, {OUTS=} }};"
-    name = f"deltafin_product_{variant.rows}_{variant.step}"
+    names = [f"buffer{number}" for number in range(BUFFERS)]
+    choices = "".join(f"n == {number} ? {name} : " for number, name in enumerate(names[:-1]))
+    sizes = f"ROWS = {variant.rows}, STEP = {variant.step}, {LANES=}, {OUTS=}, {FIELDS=}"
+    start = f"enum {{ {sizes} }};\n#define BUFFER(n) ({choices}{names[-1]})\n"
+    body = BODY.replace("DECODE", DECODERS[variant.format])
+    body = body.replace(" ROW_SCALE", _ROW_SCALE.get(variant.format, ""))
+    name = "deltafin_product_{}_{}_{}".format(*variant)
     if mx.metal.is_available():
-        kernel: Any = mx.fast.metal_kernel(name, ["x", "w"], ["y"], sizes + METAL + BODY)
-        return lambda scalars, **arguments: kernel(**arguments)
-    return cuda.kernel(name, CUDA_PARAMETERS, sizes + CUDA + BODY, _ELEMENTS[variant.format])
+        make: Callable[..., Callable[..., Any]] = mx.fast.metal_kernel  # type: ignore[assignment]
+        return make(name, ["x", "tasks", *names], ["y"], start + METAL + body)
+    buffers = "".join(f"const unsigned char* {name}, " for name in names)
+    parameters = f"const float* x, const int* tasks, {buffers}float* y"
+    kernel = cuda.kernel(name, parameters, start + CUDA + body, CUDA_HALF)
+    return functools.partial(kernel, scalars=[])
 
 
 class GpuProduct:
@@ -89,48 +139,71 @@ class GpuProduct:
         self._kernels: dict[_Variant, Callable[..., Any]] = {}
         self._is_sound = True
 
-    def __call__(self, x: mx.array, w: mx.array, format: str) -> mx.array | None:
-        """[n, rows, in] times [n, out, in], where an n of 1 may be left out. None if MLX should."""
-        rows, columns = x.shape[-2:]
-        is_paired = x.size * w.shape[-2] == w.size * rows and w.shape[-1] == columns
-        is_known = x.dtype == mx.float32 and format in _ELEMENTS
-        if not (self._is_sound and is_paired and is_known and 0 < rows <= MOST_ROWS):
-            return None
-        variant = _Variant(format, 1 if rows == 1 else 4, 1 if columns % 4 else 4)
-        if variant not in self._kernels and (fault := self._fault(variant, w.dtype)):
+    def takes(self, format: str, columns: int, rows: int) -> bool:
+        """Whether `launch` may be asked for tasks of up to so many rows."""
+        if not (self._is_sound and format in DECODERS and 0 < rows <= MOST_ROWS):
+            return False
+        variant = _variant(format, columns, rows)
+        if variant not in self._kernels and (fault := self._fault(variant)):
             self._is_sound = False
             self._warn(
                 f"The GPU's kernel for {format} weights is not used, because {fault}. "
                 "MLX's slower product takes over: please report it."
             )
-            return None
-        return self._run(variant, x, w)
+        return self._is_sound
 
-    def _run(self, variant: _Variant, x: mx.array, w: mx.array) -> mx.array:
-        (rows, columns), outs = x.shape[-2:], w.shape[-2]
-        tiles = w.size // (outs * columns) * -(-rows // variant.rows)
-        y: mx.array = self._kernels[variant](
-            inputs=[x, w],
-            scalars=[rows, outs, columns],
-            # Whole threadgroups, in which each line of 32 threads is one SIMD group or warp.
-            grid=(LANES, -(-outs // (OUTS * GROUPS)) * GROUPS, tiles),
-            threadgroup=(LANES, GROUPS, 1),
-            output_shapes=[(*x.shape[:-1], outs)],
-            output_dtypes=[mx.float32],
-        )[0]
-        return y
+    def launch(
+        self, format: str, columns: int, width: int, buffers: Sequence[mx.array], tasks: list[Task]
+    ) -> Launch:
+        """`buffers` are bytes, at most BUFFERS of them, and each task has at most a tile."""
+        table = np.empty((len(tasks), FIELDS), np.int32)
+        table[:, :-2], table[:, -2:] = tasks, (columns, width)
+        outs, rows = table[:, 4:7:2].max(axis=0).tolist()
+        kernel = self._kernels[_variant(format, columns, rows)]
+        inputs = [mx.array(table), *buffers, *[buffers[0]] * (BUFFERS - len(buffers))]
+        # Whole threadgroups, in which each line of 32 threads is one SIMD group or warp.
+        grid = LANES, -(-outs // (OUTS * GROUPS)) * GROUPS, len(tasks)
 
-    def _fault(self, variant: _Variant, dtype: mx.Dtype) -> str | None:
-        """Every tile overhangs here, and the matrix starts at an odd place, as in a slot."""
-        random, shape = np.random.default_rng(0), (2, 37, 67 * variant.step)
-        x = random.standard_normal((2, 2 * variant.rows - 1, shape[-1]), np.float32)
-        values = random.uniform(-127, 127, 4 + np.prod(shape)).astype(np.float32)
+        def run(x: mx.array, shape: tuple[int, ...]) -> mx.array:
+            y: mx.array = kernel(
+                inputs=[x, *inputs],
+                grid=grid,
+                threadgroup=(LANES, GROUPS, 1),
+                output_shapes=[shape],
+                output_dtypes=[mx.float32],
+            )[0]
+            return y
+
+        return run
+
+    def _fault(self, variant: _Variant) -> str | None:
+        """Every tile overhangs here, and each array starts at an odd place of its own buffer."""
+        format, rows = variant.format, 2 * variant.rows - 1
+        random, outs = np.random.default_rng(0), (37, 6)
+        columns = 9 * 32 if format == "mxfp4" else 67 * variant.step
+        x = random.standard_normal((rows, columns), np.float32)
+        weights = [Weight(format, *FORMATS[format].sample(random, n, columns)) for n in outs]
+        arrays = [
+            (each.data, each.data if each.scales is None else each.scales) for each in weights
+        ]
+        filled = [bytes(8) + array.tobytes() for pair in arrays for array in pair]
+        # From the last buffers, so that every one of them has to be bound.
+        buffers = [mx.array(np.frombuffer(each, np.uint8)) for each in filled] * (BUFFERS // 4)
+        last, width = BUFFERS - 4, sum(outs)
+        tasks = tiles((last, 8, last + 1, 8, outs[0], 0, rows, 0), width)
+        tasks += tiles((2, 8, 3, 8, outs[1], 0, rows, outs[0]), width)
         try:
             self._kernels[variant] = _compile(variant)
-            w = mx.array(values).astype(dtype)[4:].reshape(shape)
-            got = np.array(self._run(variant, mx.array(x), w))
+            launch = self.launch(format, columns, width, buffers, tasks)
+            got = np.array(launch(mx.array(x), (rows, width)))
         except (RuntimeError, TypeError, ValueError) as error:
             return f"it failed with {error}"
-        expected = x.astype(np.float64) @ np.array(w.astype(mx.float32)).swapaxes(1, 2)
+        matrix = np.concatenate([floats_of(weight, columns) for weight in weights])
+        expected = x.astype(np.float64) @ matrix.T
         error_share = np.abs(got - expected).max() / np.abs(expected).max()
         return None if error_share <= TOLERANCE else f"it is off by {error_share:.1e}"
+
+
+def _variant(format: str, columns: int, rows: int) -> _Variant:
+    step = 8 if format == "mxfp4" else 1 if columns % 4 else 4
+    return _Variant(format, 1 if rows == 1 else TILE, step)

@@ -1,26 +1,27 @@
 """Work that the GPU has yet to finish, and the leases that must last until it has."""
 
+import contextlib
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
-from deltafin.client.arrays import MappedSlot
-
 STREAMED_PER_GROUP = 4
 """Leases that the daemon is waiting to have back. It reads ahead by up to 40."""
-UNITS_PER_GROUP = 16
+ARRAYS_PER_GROUP = 32
 
 
 def start_work(*arrays: mx.array) -> None:
     mx.async_eval(*arrays)  # type: ignore[no-untyped-call]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Submission:
     work: list[mx.array] = field(default_factory=list)
-    endings: list[Callable[[], None]] = field(default_factory=list)
+    held: list[Any] = field(default_factory=list)
     streamed: int = 0
     temporaries: int = 0
 
@@ -33,46 +34,63 @@ class GpuQueue:
 
     def __init__(self, room: int) -> None:
         """A group is full once its temporaries take `room` bytes."""
-        self.lent: set[MappedSlot] = set()
-        """The slots that stay good until work on them is done. Any other is read at once."""
+        self.waited_s = 0.0
         self._room = room
         self._groups = deque([_Submission()])
+        self._done: list[Any] = []
 
     def add(self, *arrays: mx.array, temporaries: int = 0) -> None:
         group = self._groups[-1]
         group.work += arrays
         group.temporaries += temporaries
-        if group.temporaries >= self._room:
-            self._send()
+        if group.temporaries >= self._room or len(group.work) >= ARRAYS_PER_GROUP:
+            self._send(leaving=1)
 
-    def then(self, ending: Callable[[], None], is_streamed: bool) -> None:
-        """Calls `ending` once everything added so far is evaluated."""
+    def start(self, *arrays: mx.array) -> None:
+        """As `add`, for work that should not wait for its group."""
+        self._groups[-1].work += arrays
+        start_work(*arrays)
+
+    def hold(self, leases: Iterable[Any], streamed: int) -> None:
+        """`take_done` gives them back once everything added so far is evaluated."""
         group = self._groups[-1]
-        group.endings.append(ending)
-        group.streamed += is_streamed
-        if group.streamed >= STREAMED_PER_GROUP or len(group.endings) >= UNITS_PER_GROUP:
-            self._send()
+        group.held += leases
+        group.streamed += streamed
+        if group.streamed >= STREAMED_PER_GROUP:
+            self._send(leaving=1)
 
-    def settle(self) -> None:
-        """Waits for all the work."""
-        if self._groups[-1].work or self._groups[-1].endings:
-            self._send()
-        self._wait(leaving=0)
+    def take_done(self) -> list[Any]:
+        done, self._done = self._done, []
+        return done
+
+    def settle(self, *arrays: mx.array) -> None:
+        """Waits for these and all other work."""
+        self._groups[-1].work += arrays
+        self._send(leaving=0)
+
+    def go_on(self) -> None:
+        """Sends the work so far, since the host will be busy for a while."""
+        if self._groups[-1].work:
+            self._send(leaving=len(self._groups))
 
     def abandon(self) -> None:
-        """As `settle`, after an exception: the leases are about to end in another way."""
-        groups, self._groups = self._groups, deque([_Submission()])
-        self.lent.clear()
-        if work := [array for group in groups for array in group.work]:
+        """As `settle`, after an exception: the leases are about to end in another way.
+
+        If it is interrupted, it must be called again before they do.
+        """
+        with contextlib.suppress(RuntimeError):  # Whoever uses such a result meets it again.
+            mx.eval([array for group in self._groups for array in group.work])
+        self._groups, self._done = deque([_Submission()]), []
+
+    def _send(self, leaving: int) -> None:
+        groups = self._groups
+        if groups[-1].work:
+            start_work(*groups[-1].work)
+        groups.append(_Submission())
+        ending = list(groups)[: -1 - leaving]
+        if work := [array for group in ending for array in group.work]:
+            started = time.perf_counter()
             mx.eval(work)
-
-    def _send(self) -> None:
-        start_work(*self._groups[-1].work)
-        self._groups.append(_Submission())
-        self._wait(leaving=1)
-
-    def _wait(self, leaving: int) -> None:
-        while len(self._groups) > leaving + 1:
-            mx.eval(self._groups[0].work)
-            for ending in self._groups.popleft().endings:
-                ending()
+            self.waited_s += time.perf_counter() - started
+        for _ in ending:
+            self._done += groups.popleft().held

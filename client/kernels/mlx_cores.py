@@ -1,74 +1,103 @@
-"""KDA's recurrence and MLA's attention in MLX, a bounded number of rows at a time."""
+"""Kimi's glue in MLX: KDA's recurrence and MLA, a bounded number of rows at a time, and AttnRes.
 
+On a GPU each node of a graph costs more than its arithmetic, so one token's steps are compiled.
+"""
+
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
+from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
 RECURRENCE_ROWS = 8  # Without Metal's kernel, each unevaluated row holds a state of its own.
 SCORES_PER_STEP = 1 << 23
 
+_compiled: Any = functools.partial(mx.compile, shapeless=True)
+gated: Callable[..., mx.array] = _compiled(lambda gate, up: mx.sigmoid(gate) * up)
+_product: Callable[..., mx.array] = _compiled(lambda one, other: one * other)
 
-def _evaluate(*arrays: mx.array, is_last: bool) -> None:
-    """Frees a step's temporaries before the next step's are made. Nothing waits for the last."""
-    (mx.async_eval if is_last and mx.default_device() == mx.gpu else mx.eval)(*arrays)
+
+def weighted_sum(vectors: mx.array, weights: mx.array) -> mx.array:
+    """Of [rows, count, width] by [rows, count, 1], as [rows, 1, width]."""
+    return _product(vectors, weights).sum(axis=1, keepdims=True)
+
+
+def mix_residuals(blocks: mx.array, x: mx.array, scorer: mx.array, epsilon: float) -> mx.array:
+    vectors = mx.concatenate([blocks, x]).swapaxes(0, 1)
+    scores = mx.fast.rms_norm(vectors, scorer, epsilon).sum(axis=-1)
+    weights = mx.softmax(scores, axis=-1, precise=True)
+    return weighted_sum(vectors, weights[..., None]).reshape(x.shape)
 
 
 class MlxRecurrence:
-    def __init__(self, delta: KdaWeights) -> None:
-        self._delta = delta
+    def __init__(self, delta: KdaWeights, submit: Callable[..., None]) -> None:
+        """`submit` sees to it that arrays get evaluated, at once or with other work."""
+        self._delta, self._submit = delta, submit
+        # It captures only resident weights, which never change.
+        self._one_row: Any = mx.compile(self._advance)
 
     def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: RecurrentState) -> mx.array:
-        delta = self._delta
         _, rows, heads = b.shape
         # A saved state comes as NumPy arrays.
         held = [each if isinstance(each, mx.array) else mx.array(each) for each in cache.arrays]
-        last, memory = held or (None, None)
-        qkv, last = delta.convolution(qkv, last, None, None)
-        q, k, v = (part.reshape(1, rows, heads, -1) for part in mx.split(qkv, 3, axis=-1))
-        q, k = normalize_qk(q, k, inv_scale=q.shape[-1] ** -0.5, eps=1e-6)
-        inputs = q, k, v, a.reshape(1, rows, heads, -1), b
+        state: list[Any] = list(held) or [None, None]
         has_kernel = mx.metal.is_available() and mx.default_device() == mx.gpu
-        has_kernel = has_kernel and q.shape[-1] % 32 == 0
-        outputs = []
+        has_kernel = has_kernel and a.shape[-1] // heads % 32 == 0
+        outputs: list[mx.array] = []
         for part in row_slices(rows, rows if has_kernel else RECURRENCE_ROWS):
-            output, memory = gated_delta_update(
-                *(array[:, part] for array in inputs),
-                delta.a_log.reshape(heads, 1),
-                delta.dt_bias.reshape(heads, -1),
-                state=memory,
-                lower_bound=delta.lower_bound,
-            )
-            # The convolution's state too, or its graph would keep every layer's input alive.
-            _evaluate(output, last, memory, is_last=part.stop == rows)
+            is_whole = part.stop - part.start == rows
+            inputs = [each if is_whole else each[:, part] for each in (qkv, a, b)]
+            output, *state = (self._one_row if rows == 1 else self._advance)(*inputs, *state)
+            # Frees a step's temporaries, and the graph that would keep every layer's input alive.
+            (self._submit if part.stop == rows else mx.eval)(output, *state)
             outputs.append(output)
-        cache.arrays = last, memory
-        return mx.concatenate(outputs, axis=1)
+        cache.arrays = tuple(state)
+        return concatenated(outputs, 1)
+
+    def _advance(self, qkv: mx.array, a: mx.array, b: mx.array, last: Any, memory: Any) -> Any:
+        delta, (_, rows, heads) = self._delta, b.shape
+        qkv, last = delta.convolution(qkv, last, None, None)
+        q, k, v = mx.split(qkv.reshape(1, rows, 3 * heads, -1), 3, axis=2)
+        q, k = normalize_qk(q, k, inv_scale=q.shape[-1] ** -0.5, eps=1e-6)
+        output, memory = gated_delta_update(
+            *(q, k, v, a.reshape(1, rows, heads, -1), b),
+            delta.a_log.reshape(heads, 1),
+            delta.dt_bias.reshape(heads, -1),
+            state=memory,
+            lower_bound=delta.lower_bound,
+        )
+        return output, last, memory
 
 
 class MlxAttention:
-    def __init__(self, latent: MlaWeights, times: Callable[[mx.array, mx.array], mx.array]) -> None:
+    def __init__(
+        self, latent: MlaWeights, resident: Callable[[mx.array], Callable[[mx.array], mx.array]]
+    ) -> None:
         self._latent = latent
-        self._times = times
+        self._embed, self._unembed = resident(latent.embed), resident(latent.unembed)
 
     def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
-        embed, unembed = self._latent.embed, self._latent.unembed
-        heads, width, key_width = embed.shape
+        heads, width, key_width = self._latent.embed.shape
         rows, past = queries.shape[1], cache.offset
-        fetched = cache.extend(latent[0, :, None, :width], latent[0, :, None, width:])
+        fetched = cache.extend(*mx.split(latent.reshape(rows, 1, -1), [width], axis=-1))
         latents, shared = (array[0] for array in fetched)
         by_head = queries.reshape(rows, heads, -1).swapaxes(0, 1) * self._latent.scale
         outputs = []
         for part in row_slices(rows, SCORES_PER_STEP // (heads * max(past + rows, width))):
             own, seen = by_head[:, part], past + part.stop
-            scores = self._times(own[..., :key_width], embed) @ latents[:seen].T
-            scores = scores + own[..., key_width:] @ shared[:seen].T
-            mask = create_causal_mask(part.stop - part.start, past + part.start)
-            weights = mx.softmax(mx.where(mask, scores, -mx.inf), axis=-1, precise=True)
-            outputs.append(self._times(weights @ latents[:seen], unembed))
-            _evaluate(outputs[-1], is_last=part.stop == rows)
-        return mx.concatenate(outputs, axis=1).swapaxes(0, 1).reshape(1, rows, -1)
+            own, own_shared = mx.split(own, [key_width], axis=-1)
+            scores = self._embed(own) @ latents[:seen].T + own_shared @ shared[:seen].T
+            if part.stop - part.start > 1:
+                mask = create_causal_mask(part.stop - part.start, past + part.start)
+                scores = mx.where(mask, scores, -mx.inf)
+            weights = mx.softmax(scores, axis=-1, precise=True)
+            outputs.append(self._unembed(weights @ latents[:seen]))
+            if part.stop < rows:
+                mx.eval(outputs[-1])  # Frees its temporaries before the next step's are made.
+        return concatenated(outputs, 1).swapaxes(0, 1).reshape(1, rows, -1)

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
-from deltafin.client.kernels import _native, backend, native_cores
-from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels, Rows
+from deltafin.client.kernels import _native, backend
+from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels, Piece, PlacedWeight
 from deltafin.client.kernels.conversions import Values, as_rows, like, on_host
 from deltafin.client.kernels.formats import float_weight
 from deltafin.client.kernels.kv_cache import KVCache
@@ -26,13 +26,23 @@ class NativeBackend:
         self.description = f"{_native.selected()} on {threads} thread{plural}"
         self.host: HostKernels | None = HostKernels(_native.normalize, _native.rotate, attend)
 
-    def linear(self, x: Values, pieces: Iterable[Rows], width: int) -> Values:
+    def busy_s(self) -> float:
+        return _native.busy_s()
+
+    def prepare(self, weight: PlacedWeight) -> _native.Stored:
+        return _native.Stored(*weight)
+
+    def table(self, pieces: list[Piece]) -> _native.Table:
+        return _native.Table(pieces)
+
+    def may_bind(self, table: _native.Table) -> bool:
+        return True
+
+    def linear(self, x: Values, tables: Iterable[_native.Table], width: int) -> Values:
         rows = as_rows(x)
         out = np.empty((len(rows), width), np.float32)
-        end = 0
-        for weight, _ in pieces:
-            first, end = end, end + len(weight.data)
-            _native.matmul(rows, weight, out[:, first:end])
+        for table in tables:
+            _native.matmul(rows, table, out)
         return like(x, out)
 
     def experts(
@@ -41,15 +51,7 @@ class NativeBackend:
         rows = as_rows(x)
         outputs = np.empty((*weights.shape, rows.shape[1]), np.float32)
         for works in batches:
-            group: list[Any] = []
-            work = 0
-            for each in works:
-                gate, up, down = each.expert
-                group.append((gate, up, down, each.positions))
-                work += 3 * len(each.positions) * len(gate.data) * rows.shape[1]
-                if work > native_cores.WORK_PER_CALL or each is works[-1]:
-                    _native.experts(rows, group, outputs, *activation)
-                    group, work = [], 0
+            _native.experts(rows, works, outputs, *activation)
         return like(x, self.mix(outputs, weights))
 
     def mix(self, outputs: Array, weights: Array) -> Array:
@@ -73,11 +75,24 @@ class NativeBackend:
 
         return logits
 
-    def softmax_top(self, logits: Array, top_k: int, renormalizes: bool) -> tuple[Array, Array]:
+    def choose(
+        self, logits: Array, bias: Array | None, top_k: int, renormalizes: bool
+    ) -> tuple[Array, Array]:
         shape = len(logits), top_k
         ids, weights = np.empty(shape, np.int64), np.empty(shape, np.float32)
-        _native.softmax_top(logits, renormalizes, ids, weights)
+        _native.choose(logits, bias, renormalizes, ids, weights)
         return ids, weights
+
+    def residual_mix(self, scorer: mx.array, epsilon: float) -> backend.ResidualMix:
+        weights = on_host(scorer)
+
+        def mix(blocks: Values, x: Values) -> Values:
+            rows = as_rows(x)
+            out = np.empty(rows.shape, np.float32)
+            _native.mix_residuals(on_host(blocks), rows, weights, epsilon, out)
+            return like(x, out)
+
+        return mix
 
     def resident(self, weight: mx.array) -> Callable[[Any], Any]:
         times: Any = self.router(weight)

@@ -1,12 +1,14 @@
 """Attention and KDA's recurrence on the native kernels, with their state in NumPy arrays."""
 
+from typing import Any
+
 import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
 from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
-from deltafin.client.kernels.conversions import on_host
+from deltafin.client.kernels.conversions import like, on_host
 from deltafin.client.kernels.formats import float_weight
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
@@ -46,7 +48,7 @@ class NativeAttention:
         self._unembed = float_weight(on_host(latent.unembed))
         self._scale = latent.scale
 
-    def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
+    def __call__(self, queries: Any, latent: Any, cache: KVCache) -> Any:
         heads, width, key_width = self._embed.data.shape
         rows = queries.shape[1]
         by_head = on_host(queries).reshape(rows, heads, -1)
@@ -60,7 +62,7 @@ class NativeAttention:
             absorbed[..., width:] = own[..., key_width:]
             mixed = attend(absorbed, seen, seen[..., :width], self._scale)
             _native.matmul_heads(mixed, self._unembed, out[part])
-        return mx.array(out.reshape(1, rows, -1))
+        return like(queries, out.reshape(rows, -1))
 
 
 class NativeRecurrence:
@@ -70,16 +72,17 @@ class NativeRecurrence:
         self._dt_bias = on_host(delta.dt_bias.astype(mx.float32)).reshape(len(self._a_log), -1)
         self._lower_bound = delta.lower_bound
 
-    def __call__(self, qkv: mx.array, a: mx.array, b: mx.array, cache: RecurrentState) -> mx.array:
+    def __call__(self, qkv: Any, a: Any, b: Any, cache: RecurrentState) -> Any:
         rows, (heads, width) = qkv.shape[1], self._dt_bias.shape
-        shapes = (len(self._taps) - 1, qkv.shape[2]), (heads, width, width)
-        # The kernels write in place, and others may hold these.
-        inputs, memory = [array.copy() for array in cache.arrays] or [
-            np.zeros(shape, np.float32) for shape in shapes
-        ]
+        inputs, before = cache.arrays or (
+            np.zeros((len(self._taps) - 1, qkv.shape[2]), np.float32),
+            np.zeros((heads, width, width), np.float32),
+        )
+        # Others may hold the old state, so it is never written.
+        inputs, memory = inputs.copy(), np.empty(before.shape, np.float32)
         convolved = np.empty((rows, qkv.shape[2]), np.float32)
         _native.convolve(on_host(qkv)[0], self._taps, inputs, convolved)
-        out = np.empty((rows, heads, width), np.float32)
+        out = np.empty((1, rows, heads, width), np.float32)
         _native.delta_rule(
             convolved.reshape(rows, 3, heads, width),
             on_host(a).reshape(rows, heads, width),
@@ -87,8 +90,9 @@ class NativeRecurrence:
             self._a_log,
             self._dt_bias,
             self._lower_bound,
+            on_host(before),
             memory,
-            out,
+            out[0],
         )
         cache.arrays = inputs, memory
-        return mx.array(out[None])
+        return out if isinstance(qkv, np.ndarray) else mx.array(out)

@@ -8,6 +8,7 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.pooling.messages import Apply, LookUp, Multiply
+from deltafin.client.weights.spine import Stack
 from deltafin.daemon.protocol.routes import ID
 from deltafin.tiers.catalog.owners import owners
 from deltafin.tiers.catalog.units import Indices, Kind
@@ -28,6 +29,7 @@ class HostPart:
         for unit in store.catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
             for piece in store.catalog.pieces_of(unit):
                 self._pieces[piece.tensor.name].append((self._owners[unit], piece.rows))
+        self._stacks: dict[tuple[int, ...], Stack] = {}
         self._row_hosts: dict[tuple[int, ...], Indices] = {}
 
     def hosts_of(self, product: Product) -> Indices:
@@ -48,8 +50,7 @@ class HostPart:
 
     def compute(self, product: Product, x: Array) -> Array:
         values = self._compute(product, x)
-        # The GPU is done, and the drive can use its slots while this host waits for the others.
-        self._runtime.weights.access.settle()
+        self._runtime.weights.give_back()
         return values
 
     def _compute(self, product: Product, x: Array) -> Array:
@@ -58,8 +59,9 @@ class HostPart:
             matrix = self._matrices[product.matrix]
             return runtime.weights.look_up(matrix, product.columns, np.array(product.ids)[places])
         if isinstance(product, Multiply):
-            rows = runtime.weights.rows([self._matrices[number] for number in product.matrices])
-            return np.asarray(runtime.backend.linear(mx.array(x), rows, len(places)))
+            if (numbers := tuple(product.matrices)) not in self._stacks:
+                self._stacks[numbers] = Stack([self._matrices[number] for number in numbers])
+            return np.asarray(runtime.local.linear(mx.array(x), self._stacks[numbers], len(places)))
         ids = np.frombuffer(product.ids, ID)
         inputs = mx.array(x[places // (len(ids) // len(x))])
         # Each output by itself, times one, so that the leader can add them in router order.

@@ -24,7 +24,8 @@ from deltafin.client.pooling.watchdog import Note
 from deltafin.client.profile import Phase
 from deltafin.client.store.client import StoreClient
 from deltafin.client.store.routes import Routes
-from deltafin.client.weights.weights import Matrix
+from deltafin.client.weights.matrices import Matrix
+from deltafin.client.weights.spine import Stack
 from deltafin.daemon.protocol import Urgency
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import ID
@@ -79,12 +80,12 @@ class LeadingClient(StoreClient):
                 raise part.error.error()
         return found
 
-    def announce(self, units: Iterable[int], urgency: Urgency, at_once: bool = True) -> None:
+    def announce(self, units: Iterable[int], urgency: Urgency) -> None:
         units = list(units)
         own = [unit for unit in units if self.owned[unit]]
         if len(own) < len(units):
             self.pool.branches.hint(messages.Soon(units))
-        super().announce(own, urgency, at_once)
+        super().announce(own, urgency)
 
     def step(self, step: Step) -> None:
         self.pool.branches.hint(messages.RouteHint(step))
@@ -130,8 +131,8 @@ class PooledProducts:
         self._numbers = {name: number for number, name in enumerate(runtime.weights.matrices)}
         self.environments = sorted(f"{part.host} {part.environment}" for part, _ in store.collect())
 
-    def linear(self, x: Any, matrices: list[Matrix], width: int) -> Any:
-        product = messages.Multiply([self._numbers[matrix.tensor.name] for matrix in matrices])
+    def linear(self, x: Any, stack: Stack, width: int) -> Any:
+        product = messages.Multiply([self._numbers[each.tensor.name] for each in stack.matrices])
         rows, hosts = as_rows(x), self._own.hosts_of(product)
         y = np.empty((len(rows), width), np.float32)
         runs = list(pairwise([0, *(np.flatnonzero(np.diff(hosts)) + 1).tolist(), width]))

@@ -150,6 +150,7 @@ class _Model:
         if isinstance(hint, messages.Soon):
             owned = [unit for unit in hint.units if store.owned[unit]]
             self._engine.weights.access.announce(owned, Urgency.SOON)
+            store.flush()
         elif isinstance(hint, messages.RouteHint):
             if store.settings.prefetch:
                 store.step(hint.step)

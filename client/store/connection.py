@@ -29,6 +29,11 @@ MOST_RESTARTS = 5
 """In a row, without a unit arriving."""
 TEND_S = 0.1
 FLUSH_S = 2.0
+BATCH = 8
+"""Leases that the daemon wants back are taken and released so many at a time, or fewer.
+
+One by one they cost a message each. All at once, the drive would rest while they are computed.
+"""
 
 Result = TypeVar("Result")
 
@@ -53,6 +58,7 @@ class DaemonConnection:
         self._link: DaemonLink | None = None
         self._parked: list[tuple[DaemonLink, list[Lease]]] = []
         self._is_closed = False
+        self._batch = 1
         self._notes: list[str] = []
         self._outbox = Outbox(settings)
         self._lock = threading.RLock()
@@ -70,7 +76,7 @@ class DaemonConnection:
         except BaseException:
             self._close_link()
             raise
-        self._leases = Leases(self.catalog, self.model.slot_size)
+        self._leases = Leases(self.model.slot_size)
         stopped = threading.Event()
         self._stop_tending = weakref.finalize(self, stopped.set)
         tender = threading.Thread(target=_tend, args=(weakref.ref(self), stopped), daemon=True)
@@ -98,6 +104,7 @@ class DaemonConnection:
             request = Reserve(slots, state, growth, device, self._memory, self.settings.prefetch)
             plan = self._surviving(lambda: self._plan(request))
             self._reserve = request
+            self._batch = max(1, min(BATCH, plan.cache // self.model.slot_size // (2 * BATCH)))
             if is_first and (warning := other_setting(self.settings.memory, plan.setting)):
                 self._observer.warn(warning)
             # A daemon that this client has to start anew gets the size of the one that died.
@@ -188,19 +195,19 @@ class DaemonConnection:
 
     def _disconnect(self, park: bool = False) -> None:
         """With `park`, leases in use stay good, even if the daemon only seemed to be gone."""
-        fresh, link = Leases(self.catalog, self.model.slot_size), self._link
+        fresh, link = Leases(self.model.slot_size), self._link
         fresh.writable = self._leases.writable
+        for lease in (held := self._leases.held.values()):
+            lease.unbind()
         if link:
-            self._parked.append(
-                (link, [lease for lease in self._leases.held.values() if lease.users])
-            )
+            self._parked.append((link, [lease for lease in held if lease.is_in_use]))
         # In one step, so that no interrupt leaves leases that nothing protects.
         self._link, self._leases = None, fresh
         self._close_parked(even_in_use=not park)
 
     def _close_parked(self, even_in_use: bool = False) -> None:
         for link, leases in list(self._parked):
-            if even_in_use or not any(lease.users for lease in leases):
+            if even_in_use or not any(lease.is_in_use for lease in leases):
                 self._parked.remove((link, leases))
                 link.close()
 

@@ -13,6 +13,7 @@ from deltafin.client.observer import Observer
 from deltafin.client.store.client import StoreClient
 from deltafin.client.store.leases import Lease
 from deltafin.client.store.routes import Routes
+from deltafin.daemon.protocol import Urgency
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import BudgetError, InputError
@@ -77,21 +78,38 @@ class ExpertStore(contextlib.AbstractContextManager["ExpertStore"]):
             try:
                 while waiting := [unit for unit in numbers if unit not in leases]:
                     leases.update({lease.unit: lease for lease in self._store.take(waiting)})
-                experts.update({n: dict(leases[unit].tensors) for unit, n in numbers.items()})
+                experts.update({n: self._store.tensors(leases[u]) for u, n in numbers.items()})
                 yield experts
             finally:
                 experts.clear()
-                self._store.finish(leases.values())
+                self._store.finish(list(leases.values()))
+                self._store.flush()
 
     def stream(self, layer: int, ids: Iterable[int]) -> Iterator[tuple[int, Tensors]]:
         """Any number of experts, in the order in which they arrive, each good until the next."""
         return self._stream(self._asked(layer, ids))
 
     def _stream(self, numbers: dict[int, int]) -> Iterator[tuple[int, Tensors]]:
-        arrivals = self._store.arrivals(numbers, self._store.take_one)
-        with self._room_for(1), contextlib.closing(arrivals):
-            for (lease,) in arrivals:
-                yield numbers[lease.unit], dict(lease.tensors)
+        store = self._store
+        with self._room_for(1):
+            try:
+                while numbers:
+                    # Only the one that is waited for can come out of the reserve.
+                    store.announce(numbers, Urgency.SOON)
+                    ready = (unit for unit in numbers if store.holds_all([unit]))
+                    (lease,) = store.take([next(ready, next(iter(numbers)))])
+                    joins = store.joins
+                    try:
+                        yield numbers.pop(lease.unit), store.tensors(lease)
+                    finally:
+                        store.finish([lease])
+            except GeneratorExit:
+                # The collector may close this long after a reset, when the wants are another's.
+                if joins == store.joins:
+                    store.drop(numbers)
+                raise
+            finally:
+                store.flush()
 
     def _asked(self, layer: int, ids: Iterable[int]) -> dict[int, int]:
         """Each expert's id, by its unit. Asking for an expert adds to its heat."""

@@ -1,46 +1,63 @@
 """The client's side of its leases on one daemon: what it holds, wants and has yet to say."""
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from deltafin.client.arrays import DTYPES, Array, MappedSlot
+from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.control.link import DaemonLost
 from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
 from deltafin.daemon.protocol.leases import Step
-from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.memory import shared_memory
 
-MOST_REMEMBERED = 8192
-"""Units whose tensors' places need no working out again."""
+
+@dataclass(eq=False, slots=True)
+class Binding:
+    """Kept leases that are used as one, at a cost that does not depend on their number."""
+
+    table: Any
+    """What the back end has made of them. None once one of them has been recalled or lost."""
+    size: int
+    users: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Lease:
     unit: int
     slot: MappedSlot
-    tensors: dict[str, Array]
-    """Read-only views; of a large matrix, only the rows in this unit."""
+    starts: list[int]
+    """Of the unit's extents in the slot."""
     tier: str
-    """Where the bytes came from, until their first use."""
+    """Where the bytes came from, until their first use has ended."""
     keep: bool
     users: int = 0
     is_new: bool = True
-    prepared: Any = None
-    """Whatever its user derives from `tensors`, kept for the next use."""
+    goes_on: bool = False
+    """Set by a user that will take it again at once, and so does not end it by finishing."""
+    again: Urgency | None = None
+    """It was announced anew while in use."""
+    bindings: Sequence[Binding] = ()
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.users) or any(binding.users for binding in self.bindings)
+
+    def unbind(self) -> None:
+        for binding in self.bindings:
+            binding.table = None
 
 
-class _View(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    extent: int
-    offset: int
+def bind(leases: Iterable[Lease], table: Any, size: int) -> Binding:
+    binding = Binding(table, size)
+    for lease in leases:
+        lease.bindings = [binding, *(b for b in lease.bindings if b.users or b.table is not None)]
+    return binding
 
 
 @dataclass
@@ -51,12 +68,13 @@ class _Mapped:
 
 
 class Leases:
-    def __init__(self, catalog: Catalog, slot_size: int) -> None:
+    def __init__(self, slot_size: int) -> None:
         self.held: dict[int, Lease] = {}
         self.failed: dict[int, str] = {}
         self.writable = False
         """Whether to map segments for writing, which Metal may need in order to read them."""
-        self._views_of = lru_cache(MOST_REMEMBERED)(partial(_views_of, catalog))
+        self.reused = 0
+        """Bytes of bindings, which the daemon has yet to hear of."""
         self._slot_size = slot_size
         self._wanted: dict[int, tuple[int, Urgency]] = {}
         self._recalled: set[int] = set()
@@ -67,61 +85,69 @@ class Leases:
     def holds_all(self, units: Iterable[int]) -> bool:
         return all(map(self.held.__contains__, units))
 
-    def reuse(self, units: Collection[int]) -> list[Lease] | None:
-        """As `use` of every unit, if each is kept and has been used before."""
-        leases = []
-        for unit in units:
-            lease = self.held.get(unit)
-            if lease is None or lease.is_new or not lease.keep:
-                return None
-            leases.append(lease)
-        for lease in leases:
-            lease.users += 1
-        self._news.used.extend(units)
-        return leases
-
     def want(self, units: Iterable[int], urgency: Urgency) -> None:
-        new = []
+        held, wanted, new = self.held, self._wanted, []
         for unit in units:
-            if unit in self.held:
-                continue
-            if unit not in self._wanted:
+            if lease := held.get(unit):
+                if urgency is Urgency.AHEAD and lease.users and not (lease.keep or lease.goes_on):
+                    lease.again = urgency
+            elif unit not in wanted:
                 new.append(unit)
-            elif urgency is Urgency.NOW and self._wanted[unit][1] is not urgency:
-                self._wanted[unit] = self._wanted[unit][0], urgency
+            elif urgency is Urgency.NOW and wanted[unit][1] is not urgency:
+                wanted[unit] = wanted[unit][0], urgency
                 self._news.hurry.append(unit)
         if new:
             ticket = next(self._tickets)
-            self._wanted.update(dict.fromkeys(new, (ticket, urgency)))
+            wanted.update(dict.fromkeys(new, (ticket, urgency)))
             self._news.want.append(Want(ticket, urgency, new))
 
-    def use(self, lease: Lease) -> str:
-        """Returns the tier that this use counts under."""
-        lease.users += 1
-        tier, lease.tier = lease.tier, "memory"
-        if lease.keep and not lease.is_new:  # The daemon counts the grant as the first use.
-            self._news.used.append(lease.unit)
-        lease.is_new = False
-        return tier
+    def take(self, units: Iterable[int], most: int, most_streamed: int) -> list[Lease]:
+        taken: list[Lease] = []
+        for lease in filter(None, map(self.held.get, units)):
+            if not lease.keep:
+                if not most_streamed:
+                    continue
+                most_streamed -= 1
+            lease.users += 1
+            lease.goes_on, lease.again = False, None
+            taken.append(lease)
+            if len(taken) == most:
+                break
+        return taken
 
     def step(self, step: Step) -> None:
         self._news.steps.append(step)
 
-    def finish(self, lease: Lease) -> None:
-        lease.users -= 1
-        # A kept lease that was recalled meanwhile ends in `news`.
-        if not lease.keep and self.held.get(lease.unit) is lease:
-            self.drop([lease.unit])
+    def finish(self, leases: Iterable[Lease], sizes: list[int], delivered: Counter[str]) -> int:
+        """Adds the bytes of each use that ends to `delivered`, and gives those that were read."""
+        used, read, from_memory = self._news.used, 0, 0
+        for lease in leases:
+            lease.users -= 1
+            if lease.users or lease.goes_on:
+                continue
+            unit = lease.unit
+            if lease.is_new and lease.tier != "memory":
+                delivered[lease.tier] += sizes[unit]
+                read += sizes[unit]
+            else:
+                from_memory += sizes[unit]
+            if not lease.is_new:  # The daemon has counted the grant as the first use.
+                used.append(unit)
+            lease.is_new = False
+            if not lease.keep and self.held.get(unit) is lease:
+                self._release(lease)
+        if from_memory:
+            delivered["memory"] += from_memory
+        return read
 
     def drop(self, units: Iterable[int] | None = None) -> None:
-        """Withdraws wants, and ends the leases that are neither in use nor to be kept."""
+        """Withdraws wants, and ends the leases that are not to be kept, once they are unused."""
         for unit in [*self._wanted, *self.held] if units is None else units:
             self.failed.pop(unit, None)
-            lease = self.held.get(unit)
-            if lease and not lease.users and (not lease.keep or unit in self._recalled):
-                del self.held[unit]
-                self._recalled.discard(unit)
-                self._news.release.append(unit)
+            if lease := self.held.get(unit):
+                lease.goes_on, lease.again = False, None
+                if not (lease.keep or lease.users):
+                    self._release(lease)
             elif self._wanted.pop(unit, None):
                 self._news.release.append(unit)
                 # Releases apply first, so a want that is still unsent would outlive this one.
@@ -130,48 +156,67 @@ class Leases:
                         want.units.remove(unit)
 
     def apply(self, update: Update) -> None:
-        self._segments.update({mapping.segment: _Mapped(mapping) for mapping in update.mappings})
+        for mapping in update.mappings:
+            self._segments[mapping.segment] = _Mapped(mapping)
+        held, wanted = self.held, self._wanted
         for grant in update.grants:
-            if self._answered(grant.unit, grant.ticket) is not None:
-                self.held[grant.unit] = self._lease(grant)
+            if (want := wanted.get(grant.unit)) and want[0] == grant.ticket:
+                del wanted[grant.unit]
+                held[grant.unit] = self._lease(grant)
         for failure in update.failures:
-            # What fails early is asked for again when it is needed.
-            if self._answered(failure.unit, failure.ticket) is Urgency.NOW:
-                self.failed[failure.unit] = failure.message
-        self._recalled.update(unit for unit in update.recall if unit in self.held)
+            if (want := wanted.get(failure.unit)) and want[0] == failure.ticket:
+                del wanted[failure.unit]
+                if want[1] is Urgency.NOW:  # What fails early is asked for again when needed.
+                    self.failed[failure.unit] = failure.message
+        for lease in filter(None, map(held.get, update.recall)):
+            lease.unbind()
+            lease.keep = False
+            self._recalled.add(lease.unit)
         for segment in update.unmap:
             self._segments.pop(segment, None)
             self._news.unmapped.append(segment)
 
+    def is_due(self, batch: int) -> bool:
+        """Whether the daemon would be idle, or short of slots, for lack of the news."""
+        news = self._news
+        if news.steps or len(news.release) >= batch:
+            return True
+        if not news.want:
+            return False
+        # While it has other wants to work on, those for the spine ahead can gather.
+        unsent = sum(len(want.units) for want in news.want)
+        is_urgent = any(want.urgency is not Urgency.AHEAD for want in news.want)
+        return is_urgent or len(self._wanted) - unsent < batch
+
     def news(self, even_hits: bool = False) -> Ask | None:
         """What the daemon must be told. Hits alone can wait, since they only guide eviction."""
-        if self._recalled:
-            self.drop(list(self._recalled))
+        for unit in list(self._recalled):
+            if not (lease := self.held[unit]).users:
+                self._release(lease)
         news = self._news
         is_due = news.want or news.release or news.hurry or news.unmapped or news.steps
-        if not (is_due or (even_hits and news.used)):
+        if not (is_due or (even_hits and (news.used or self.reused))):
             return None
-        self._news = Ask()
-        return news
+        self._news, reused, self.reused = Ask(), self.reused, 0
+        return replace(news, reused=reused) if reused else news
 
-    def _answered(self, unit: int, ticket: int) -> Urgency | None:
-        wanted = self._wanted.get(unit)
-        if wanted is None or wanted[0] != ticket:
-            return None
-        return self._wanted.pop(unit)[1]
+    def _release(self, lease: Lease) -> None:
+        if lease.bindings and lease.is_in_use:
+            return  # It has been recalled, so `news` comes back to it.
+        self._recalled.discard(lease.unit)
+        del self.held[lease.unit]
+        self._news.release.append(lease.unit)
+        if lease.again is not None:
+            self.want([lease.unit], lease.again)
 
     def _lease(self, grant: Grant) -> Lease:
-        slot = self._slot(grant.segment, grant.offset)
-        tensors = {
-            name: np.ndarray(shape, dtype, slot.bytes, grant.starts[extent] + offset)
-            for name, shape, dtype, extent, offset in self._views_of(grant.unit)
-        }
-        return Lease(grant.unit, slot, tensors, grant.tier, grant.keep)
-
-    def _slot(self, segment: int, offset: int) -> MappedSlot:
-        mapped = self._segments.get(segment)
+        mapped = self._segments.get(grant.segment)
         if mapped is None:
             raise DaemonLost  # An interrupt took the message that told of it.
+        slot = mapped.slots.get(grant.offset) or self._map(mapped, grant.offset)
+        return Lease(grant.unit, slot, grant.starts, grant.tier, grant.keep)
+
+    def _map(self, mapped: _Mapped, offset: int) -> MappedSlot:
         if mapped.bytes is None:
             mapping = mapped.mapping
             try:
@@ -186,13 +231,5 @@ class Leases:
                 ) from error
             mapped.bytes = np.frombuffer(shared, np.uint8)
             mapped.bytes.flags.writeable = False
-        if offset not in mapped.slots:
-            mapped.slots[offset] = MappedSlot(mapped.bytes[offset : offset + self._slot_size])
-        return mapped.slots[offset]
-
-
-def _views_of(catalog: Catalog, unit: int) -> list[_View]:
-    return [
-        _View(name, (rows, *shape[1:]) if shape else (), DTYPES[dtype], extent, offset)
-        for (name, dtype, shape), _, rows, extent, offset in catalog.pieces_of(unit)
-    ]
+        slot = mapped.slots[offset] = MappedSlot(mapped.bytes[offset : offset + self._slot_size])
+        return slot

@@ -96,6 +96,7 @@ class DeviceCache:
         self.copies[unit] = copy
 
     def _evict(self, partition: _Partition, unit: int) -> None:
-        self.copies.pop(unit, None)
+        if copy := self.copies.pop(unit, None):
+            copy.unbind()
         partition.units.remove(unit)
         partition.used -= self._sizes[unit]

@@ -1,88 +1,40 @@
 """A model's weights as its layers need them: copied once, looked up, or leased in turn."""
 
 import bisect
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
+import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import DTYPES, Array
-from deltafin.client.kernels.backend import Rows
-from deltafin.client.kernels.formats import (
-    COMPANIONS,
-    Weight,
-    floats_of,
-    formats_among,
-    stand_in,
-    weight_in,
-)
-from deltafin.client.profile import Meter, Phase
-from deltafin.client.store.client import StoreClient, Take
-from deltafin.client.store.leases import Lease
-from deltafin.client.weights.access import HostAccess
-from deltafin.daemon.protocol import Urgency
+from deltafin.client.kernels.choice import Choice
+from deltafin.client.kernels.formats import floats_of, weight_in
+from deltafin.client.store.client import StoreClient
+from deltafin.client.weights.gpu_access import DeviceCopyAccess, QueuedAccess
+from deltafin.client.weights.matrices import Matrix
+from deltafin.client.weights.places import Places
+from deltafin.client.weights.spine import Spine
 from deltafin.tiers.catalog.units import Kind, Tensor
 
-HORIZON = 96
-"""Spine units announced ahead. The daemon reads as many of them as it has room for."""
 SLOTS_PER_STEP = 2
-"""A spine unit whose last matrix is still to come, and one expert."""
-
-
-@dataclass
-class Matrix:
-    """A large matrix, cut by rows. In a pool, it lists only this host's units."""
-
-    tensor: Tensor
-    form: Weight
-    """Stand-ins for the whole of its arrays."""
-    name: str
-    """Of its module."""
-    units: list[int] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)
-    """The first row in each unit."""
-    ends_last_unit: bool = False
+"""A spine unit whose last matrix is still to come, and one more unit."""
 
 
 class Weights:
-    def __init__(self, store: StoreClient) -> None:
-        self.store = store
-        self.access = HostAccess(store)
-        """A GPU has one of its own."""
-        self.meter = Meter()
-        self.matrices: dict[str, Matrix] = {}
-        catalog = store.catalog
-        for unit in catalog.of_kind(Kind.LOOKUP, Kind.MATRIX).tolist():
-            pieces = [p for p in catalog.pieces_of(unit) if not p.tensor.name.endswith(COMPANIONS)]
-            for piece in pieces:
-                if (matrix := self.matrices.get(piece.tensor.name)) is None:
-                    name = piece.tensor.name.removesuffix(".weight")
-                    form = weight_in(self.stand_ins(unit), name)
-                    matrix = self.matrices[piece.tensor.name] = Matrix(piece.tensor, form, name)
-                if store.owned[unit]:
-                    matrix.units.append(unit)
-                    matrix.rows.append(piece.row)
-                    matrix.ends_last_unit = piece is pieces[-1]
-        spine = catalog.of_kind(Kind.MATRIX)
-        self._order: list[int] = spine[store.owned[spine]].tolist()
-        self._places = {unit: place for place, unit in enumerate(self._order)}
-        self._reach = min(HORIZON, len(self._order) - 1)
-        self._joins = self._kept_in_a_row = 0
-        self._place: int | None = None
-        self._current: Lease | None = None
-
-    def stand_ins(self, unit: int) -> dict[str, Array]:
-        """For the whole of each tensor that the unit has a part of."""
-        return {p.tensor.name: stand_in(p.tensor) for p in self.store.catalog.pieces_of(unit)}
-
-    def formats(self) -> set[str]:
-        """Those of the large matrices and the experts."""
-        found = {matrix.form.format for matrix in self.matrices.values()}
-        for units in self.store.catalog.expert_ranges.values():
-            found |= formats_among(self.stand_ins(units[0]))
-        return found
+    def __init__(self, store: StoreClient, matrices: dict[str, Matrix], choice: Choice) -> None:
+        self.store, self.matrices, self.meter = store, matrices, store.meter
+        self._gpu: QueuedAccess | None = None
+        if choice.pending and choice.card:
+            self._gpu = DeviceCopyAccess(store, choice.pending, choice.card)
+        elif choice.pending:
+            self._gpu = QueuedAccess(store, choice.pending)
+        self.access = self._gpu or store
+        self.keep = self._gpu.keep if self._gpu else None
+        """What stays on a GPU that has memory of its own."""
+        self._pending, self._is_in_doubt = choice.pending, False
+        self.places = Places(store, choice.backend)
+        self.spine = Spine(store, self.access, choice.backend, self.places)
 
     def resident(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Tensor, Array]]:
         """A copy of each resident tensor, as soon as it is whole."""
@@ -91,10 +43,11 @@ class Weights:
         filled: dict[Tensor, int] = defaultdict(int)
         for leases in self.store.arrivals(catalog.of_kind(Kind.RESIDENT).tolist()):
             for lease in leases:
+                views = self.store.tensors(lease)
                 for tensor, row, rows, _, _ in catalog.pieces_of(lease.unit):
                     if tensor not in arrays:
                         arrays[tensor] = np.empty(tensor.shape or 1, DTYPES[tensor.dtype])
-                    arrays[tensor][row : row + rows] = lease.tensors[tensor.name]
+                    arrays[tensor][row : row + rows] = views[tensor.name]
                     filled[tensor] += rows
                     if filled[tensor] == len(arrays[tensor]):
                         yield tensor, arrays.pop(tensor).reshape(tensor.shape)
@@ -108,103 +61,48 @@ class Weights:
             index = bisect.bisect_right(matrix.rows, row) - 1
             wanted[matrix.units[index]].append((position, row - matrix.rows[index]))
         # Past `access`, since the host reads these.
-        self.access.settle()
-        take = functools.partial(self._take, self.store.take, Phase.SPINE_WAIT)
-        for leases in self.store.arrivals(wanted, take):
+        self.settle()
+        for leases in self.store.arrivals(wanted):
             for lease in leases:
                 positions, rows = map(list, zip(*wanted[lease.unit], strict=True))
-                found[positions] = floats_of(_weight(lease, matrix), columns, rows)
+                weight = weight_in(self.store.tensors(lease), matrix.name)
+                found[positions] = floats_of(weight, columns, rows)
         return found
 
-    def rows(self, matrices: list[Matrix]) -> Iterator[Rows]:
-        """The rows of matrices laid end to end. Each is good until the next is asked for."""
-        for matrix in matrices:
-            for unit in matrix.units:
-                lease = self._current
-                if lease is None or lease.unit != unit:
-                    lease = self._advance(unit)
-                weight = _weight(lease, matrix)
-                self.meter.count(weight.data.nbytes)
-                yield Rows(weight, lease.slot)
-            if matrix.ends_last_unit:
-                self._let_go()
+    def settle(self, *arrays: mx.array | Array) -> None:
+        """On a GPU, waits for these and all that was computed from leases, and ends the latter."""
+        if self._gpu:
+            self._gpu.settle(*arrays)
 
-    def arrivals(self, units: Collection[int], waiting: Phase) -> Iterator[list[Lease]]:
-        """As `HostAccess.arrivals`, with the waits and the bytes on the meter."""
-        if kept := self.access.take_kept(units):
-            try:
-                yield kept
-            finally:
-                self.access.finish(kept)
-        else:
-            take = functools.partial(self._take, self.access.take, waiting)
-            yield from self.access.arrivals(units, take)
+    def end_layer(self) -> None:
+        if self._pending:
+            self._pending.go_on()
 
-    def end_pass(self) -> None:
-        self._let_go()
-        self.access.settle()
+    def give_back(self) -> None:
+        """Before a pause, so that the drive can use every slot that is no longer needed."""
+        self.settle()
+        self.store.flush()
 
     def rest(self) -> None:
         """Stops reading ahead."""
-        self.end_pass()
-        if self._place is not None:
-            self.access.drop(self._horizon(self._place))
-            self._place = None
+        self.begin()
+        self.settle()
+        self.spine.rest()
+        self.store.flush()
 
     def abandon(self) -> None:
-        """After an exception in a pass, whose results nobody will see."""
-        self._current = self._place = None
-        try:
-            self.access.abandon()
-        finally:
-            self.store.reset()
+        """After an exception in a pass. The layers that were done stay good."""
+        self._is_in_doubt = True
+        if self._gpu:
+            self._gpu.abandon()
+        self.store.reset()
+        self._is_in_doubt = False
 
-    def _take(self, take: Take, waiting: Phase, units: Collection[int]) -> list[Lease]:
-        delivered = self.store.delivered
-        working = self.meter.switch(waiting)
-        before = delivered["drive"] + delivered["remote"]
-        leases = take(units)
-        self.meter.count(delivered["drive"] + delivered["remote"] - before)
-        self.meter.switch(working)
-        return leases
+    def begin(self) -> None:
+        if self._is_in_doubt:  # A second interrupt has cut `abandon` short.
+            self.abandon()
 
-    def _advance(self, unit: int) -> Lease:
-        self._let_go()
-        before, place, count = self._place, self._places[unit], len(self._order)
-        self._place = place
-        # With the whole spine kept, there is nothing to read ahead.
-        if self._kept_in_a_row >= count:
-            if kept := self.access.take_kept((unit,)):
-                (self._current,) = kept
-                return self._current
-            self._kept_in_a_row = self._joins = 0
-        joins = self.store.joins
-        if before is not None and place == (before + 1) % count and joins == self._joins:
-            ahead = self._horizon(place, skip=self._reach - 1)
-        else:
-            ahead = self._horizon(place)
-            if before is not None:
-                self.access.drop(set(self._horizon(before)) - {unit, *ahead})
-            self._joins = joins
-        self.access.announce(ahead, Urgency.AHEAD, at_once=False)
-        (self._current,) = self._take(self.access.take, Phase.SPINE_WAIT, [unit])
-        self._kept_in_a_row = self._kept_in_a_row + 1 if self._current.keep else 0
-        return self._current
-
-    def _horizon(self, place: int, skip: int = 0) -> list[int]:
-        """It wraps around, so the drive works on the next pass while this one ends."""
-        steps = range(max(0, skip) + 1, self._reach + 1)
-        return [self._order[(place + step) % len(self._order)] for step in steps]
-
-    def _let_go(self) -> None:
-        if lease := self._current:
-            self._current = None
-            self.access.finish([lease])
-
-
-def _weight(lease: Lease, matrix: Matrix) -> Weight:
-    found: dict[str, Weight] = lease.prepared or {}
-    if matrix.name not in found:
-        found[matrix.name] = weight_in(lease.tensors, matrix.name)
-        lease.prepared = found
-    return found[matrix.name]
+    def close(self) -> None:
+        if self.keep:
+            self.keep.resize(0)
+            mx.clear_cache()

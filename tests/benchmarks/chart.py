@@ -14,7 +14,8 @@ def draw(rows: list[Row], path: Path) -> None:
     """The format follows the file's suffix."""
     rows = [row for row in rows if row.target and not row.is_time and not row.is_void]
     groups = {
-        "Speed, as a multiple of llama.cpp's": [row for row in rows if not row.is_share],
+        "Speed, as a multiple of llama.cpp's": [r for r in rows if r.peer.startswith("llama")],
+        "Speed, as a multiple of the first release's": [r for r in rows if "thin" in r.name],
         "Share of the physical limit": [row for row in rows if row.is_share],
     }
     groups = {title: group for title, group in groups.items() if group}

@@ -65,33 +65,31 @@ def products():
     import mlx.core as mx
 
     from deltafin.client.kernels.gpu_product import GpuProduct
+    from deltafin.client.kernels.mlx_products import MlxProducts
 
-    product = GpuProduct(sys.exit)
+    own = MlxProducts(None, GpuProduct(sys.exit))
     pieces = [mx.random.normal(MATRIX).astype(mx.bfloat16) for _ in range(8)]
+    ways = [own.resident(w) for w in pieces], [lambda x, w=w: x @ w.T for w in pieces]
     print(f"Microseconds for a BF16 matrix of {pieces[0].nbytes / 1e6:.0f} MB that is on the GPU")
     for rows in (1, 4, 8, 16):
         x = mx.random.normal((rows, MATRIX[1]))
         mx.eval(x, pieces)
         ours, theirs = (
-            _median_seconds(lambda: mx.eval([times(x, w) for w in pieces])) / len(pieces)  # noqa: B023
-            for times in (lambda x, w: product(x, w, "bf16"), lambda x, w: x @ w.T)
+            _median_seconds(lambda: mx.eval([times(x) for times in way])) / len(pieces)  # noqa: B023
+            for way in ways
         )
         print(f"  {rows:2} rows: {ours * 1e6:.0f}, against {theirs * 1e6:.0f} for MLX's product")
 
 
 @contextlib.contextmanager
 def _syncs():
-    """Counts the waits after which the GPU has nothing queued, other than a router's."""
+    """Counts the waits after which the GPU has nothing queued."""
     import mlx.core as mx
 
     count, evaluate = collections.Counter(), mx.eval
 
     def counting(*arrays):
-        caller = sys._getframe(1)
-        if not caller.f_code.co_filename.endswith("gpu_queue.py"):
-            count["syncs"] += 1
-        elif len(caller.f_locals["self"]._groups) == 2:
-            count["syncs"] += caller.f_back.f_back.f_code.co_name != "logits"
+        count["syncs"] += not sys._getframe(1).f_locals.get("leaving")
         evaluate(*arrays)
 
     with mock.patch.object(mx, "eval", counting):
@@ -135,7 +133,7 @@ def answer(folder, name, tokens, limits):
     print(f"  from the drive: {drive / 1e9:.1f} GB/s, {limit}")
     share = f", {whole / limits['link']:.0%} of the link" if on_gpu == "off" and variables else ""
     print(f"  weights used: {whole / 1e9:.1f} GB/s{share}")
-    print(f"  syncs a layer, besides the router's: {count['syncs'] / len(times) / layers:.1f}")
+    print(f"  syncs a layer: {count['syncs'] / len(times) / layers:.1f}")
     phases = (f"{phase} {seconds / len(times):.3f}" for phase, seconds in profile.seconds.items())
     print(f"  seconds a token: {', '.join(phases)}")
     print(f"  ids: {ids}", flush=True)

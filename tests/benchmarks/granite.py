@@ -36,7 +36,7 @@ class Granite:
 
     def decode(self) -> list[Row]:
         work, reference = self._case("prose", 64)
-        return [self._in_memory("decode", "Granite in memory, decode", 0.8, work, reference)]
+        return [self._in_memory("decode", "Granite in memory, decode", 1.05, work, reference)]
 
     def copy(self) -> list[Row]:
         work, reference = self._case("copy", 128)

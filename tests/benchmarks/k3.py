@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks import k3_shaped
+from benchmarks import k3_shaped, overhead
 from benchmarks.k3_targets import PROMPT, floor, print_targets, random_ids
 from benchmarks.measuring import Sampler, fresh_home, run_deltafin, spread, timed
 from deltafin.client import ExpertStore, load
@@ -46,21 +46,20 @@ def full_size(folder):
 
 @contextlib.contextmanager
 def _reads(home, model):
-    """Counts the units that the client uses, and the bytes that the daemon reads."""
+    """Counts the units that the client takes one by one, and the bytes that the daemon reads."""
     store, tally = engine_of(model).store, {"units": Counter()}
-    take = store.take
+    finish = store.finish
 
-    def counting(units):
-        leases = take(units)
-        tally["units"].update(lease.unit for lease in leases)
-        return leases
+    def counting(leases):
+        tally["units"].update(lease.unit for lease in leases if not lease.goes_on)
+        finish(leases)
 
     def read():
         return ask_daemon(home).bytes_read["drive"], store.delivered["drive"]
 
-    store.take, before = counting, read()
+    store.finish, before = counting, read()
     yield tally
-    store.take = take
+    store.finish = finish
     tally["read"], tally["used"] = np.subtract(read(), before)
 
 
@@ -121,6 +120,15 @@ def budgets(folder):
     print("The ids are equal at every budget.")
 
 
+def against_release(folder, rounds=4):
+    prompts = [random_ids(64, seed) for seed in range(rounds + 1)]
+    sides = overhead.measure(folder, "2GB", prompts, tokens=3)
+    for title, key in (("A token", "seconds"), ("A 64-token prompt", "prompt_s")):
+        ours, theirs = ([run[key] for run in runs] for runs in sides)
+        ratio = statistics.median(theirs) / statistics.median(ours)
+        print(f"{title}: {spread(ours)} s, against {spread(theirs)} s before: {ratio:.2f}x")
+
+
 def _hog(size, taken, done):
     held = []
     while taken.value < size and not done.is_set():
@@ -163,6 +171,7 @@ def pressure(folder):
 CASES = {
     "full-size": ("sparse", full_size),
     "targets": ("filled", print_targets),
+    "release": ("filled", against_release),
     "floor": ("filled", floor),
     "reads": ("filled", reads),
     "rows": ("filled", rows),

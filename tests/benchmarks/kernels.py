@@ -13,6 +13,7 @@ from functools import cache, partial
 import numpy as np
 
 from deltafin.client.kernels import _native as native
+from support.native import expert_work
 
 ROTATION_BYTES = 512 << 20
 rng = np.random.default_rng(0)
@@ -74,7 +75,7 @@ def experts(kind, hidden, k, count, n):
     def expert(index):
         gate, up, down = itertools.islice(source, 3)
         down = (down[0], *(array.reshape(k, -1) for array in down[1:]))
-        return gate, up, down, np.arange(n) * count + index
+        return expert_work(gate, up, down, np.arange(n) * count + index, k)
 
     expert_bytes = 3 * size(next(source))
     rounds = range(ROTATION_BYTES // (count * expert_bytes))
@@ -110,7 +111,11 @@ def delta_rule(n):
     h, d = 96, 128
     inputs = normal(n, 3, h, d), normal(n, h, d), normal(n, h), normal(h), normal(h, d)
     state, out = normal(h, d, d), normal(n, h, d)
-    return partial(native.delta_rule, *inputs, -5, state, out), state.nbytes, 3 * n * state.size
+    return (
+        partial(native.delta_rule, *inputs, -5, state, state, out),
+        state.nbytes,
+        3 * n * state.size,
+    )
 
 
 # A name, a case, its shape and the numbers of rows to try.

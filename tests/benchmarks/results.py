@@ -85,7 +85,7 @@ def markdown(rows: list[Row]) -> str:
     for row in rows:
         target = ""
         if row.target is not None:
-            bound = f"{row.target:.0%}" if row.is_share else f"{row.target:.1f}x"
+            bound = f"{row.target:.0%}" if row.is_share else f"{row.target:.3}x"
             verdict = "met" if row.is_met else "**missed**"
             verdict = "**void**, as the limit was measured too low" if row.is_void else verdict
             target = f"{'under ' * row.is_time}{bound}: {verdict}"

@@ -3,6 +3,7 @@
 It needs an idle machine with 8 GB of free memory, and:
 - for llama.cpp: cmake, a C++ compiler, and PyPI for its source, which is built once;
 - for `oversized`: 25 GB of disk, and either no swap or leave to lock memory (`ulimit -l`);
+- for `thin`: a clone with its history, and 4 GB of disk;
 - for `k3`: fio, and 22 GB of disk while it runs.
 Inputs are kept in --data, which may be deleted at any time between runs.
 """
@@ -21,14 +22,16 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from benchmarks import k3_shaped, k3_targets
+from benchmarks import k3_shaped, k3_targets, overhead
 from benchmarks.granite import Granite
 from benchmarks.results import Results, Row, load_results, markdown
 from benchmarks.start_up import start_up
 from deltafin.client.machine import describe_machine
 from deltafin.tiers.errors import DeltafinError
+from support.released import NoHistoryError
 
 ROWS = {name: (name,) for name in ("decode", "copy", "prompt", "depth", "oversized")} | {
+    "thin": overhead.ROWS,
     "k3": ("k3-decode", "k3-prompt"),
     "start-up": ("status-daemon", "status", "help"),
     "stock": ("stock-3GB", "stock-600MB"),
@@ -69,6 +72,11 @@ def k3_rows(folder: Path | None, data: Path) -> list[Row]:
             checked=same,
         ),
     ]
+
+
+def thin_rows(data: Path, rounds: int) -> list[Row]:
+    folder = overhead.thin_k3(data)
+    return [row for name in overhead.CASES for row in overhead.rows(folder, name, rounds)]
 
 
 def _options() -> argparse.Namespace:
@@ -118,7 +126,7 @@ def measure(cases: dict[str, Callable[[], list[Row]]], out: Path) -> list[str]:
         _record(out, name, [])  # So that no failure leaves an older figure in its place.
         try:
             rows = case()
-        except (SystemExit, DeltafinError, OSError, k3_shaped.CannotWrite) as error:
+        except (SystemExit, DeltafinError, OSError, NoHistoryError, k3_shaped.CannotWrite) as error:
             failed.append(name)
             print(f"The case {name} failed: {error}", file=sys.stderr)
         else:
@@ -136,6 +144,7 @@ def main():
     if options.prepare:
         return granite.prepare(options.cases)
     others = {"k3": lambda: k3_rows(options.k3, data), "start-up": start_up}
+    others["thin"] = lambda: thin_rows(data, options.rounds)
     cases = {name: others.get(name) or getattr(granite, name) for name in options.cases}
     failed, rows = measure(cases, out), load_results(out / "results.json").rows
     print(markdown([row for row in rows if any(row.name in ROWS[name] for name in cases)]))

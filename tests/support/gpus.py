@@ -1,37 +1,52 @@
 """Stand-ins for a GPU's parts, on the CPU. They show that the logic is sound, and no more."""
 
+import collections
+import contextlib
 import ctypes
 import functools
+import io
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
-from deltafin.client.kernels import gpu_queue
+from deltafin.client.kernels import choice, gpu_product, gpu_queue
+from deltafin.client.kernels.metal_probe import Adoption
 from deltafin.client.store.leases import Leases
-from deltafin.client.weights import access
 
 # Lanes run one after another and lane 0 comes last, so a running total is whole when it is stored.
 HARNESS = """
+#include <math.h>
 #include <stddef.h>
 #define auto __auto_type
-#define fma __builtin_fmaf
+#define device
+typedef unsigned uint;
+typedef unsigned short ushort;
 static struct {{ int x, y, z; }} thread_position_in_grid;
 static float totals[64], *total;
 static float simd_sum(float value) {{ return *total++ += value; }}
-#define PARAMETERS const float* x, int* x_shape, int x_ndim, \\
-    const {element}* w, int* w_shape, int w_ndim, float* y
-static void thread(PARAMETERS) {{ {source} }}
-void run(PARAMETERS, int lanes, int groups, int tiles) {{
-    for (int at = 0; at < lanes * groups * tiles; at++) {{
+static float as_float(uint bits) {{ return *(float*)&bits; }}
+static float as_half(ushort bits) {{
+    int power = bits >> 10 & 31;
+    float size = ldexpf(bits % 1024 + (power ? 1024 : 0), (power ? power : 1) - 25);
+    return bits >> 15 ? -size : size;
+}}
+static void thread(const float* x, const int* tasks, const unsigned char** buffers, float* y) {{
+    {buffers}
+    {source}
+}}
+void run(void* x, void* tasks, void* buffers, float* y, int lanes, int groups, int count) {{
+    for (int at = 0; at < lanes * groups * count; at++) {{
         if (at % lanes == 0) __builtin_memset(totals, 0, sizeof totals);
         thread_position_in_grid.x = lanes - 1 - at % lanes;
         thread_position_in_grid.y = at / lanes % groups;
         thread_position_in_grid.z = at / lanes / groups;
         total = totals;
-        thread(x, x_shape, x_ndim, w, w_shape, w_ndim, y);
+        thread(x, tasks, buffers, y);
     }}
 }}
 """
@@ -41,35 +56,105 @@ void run(PARAMETERS, int lanes, int groups, int tiles) {{
 def _compiled(text):
     with tempfile.TemporaryDirectory() as folder:
         library = str(Path(folder) / "kernel.so")
-        line = ["cc", "-O1", "-w", "-shared", "-fPIC", "-xc", "-", "-lm", "-o", library]
+        flags = "-O1 -w -fno-strict-aliasing -shared -fPIC -xc - -lm -o"
+        line = ["cc", *flags.split(), library]
         if (done := subprocess.run(line, input=text, text=True, capture_output=True)).returncode:
             raise RuntimeError(done.stderr)
         return ctypes.CDLL(library).run
 
 
+def _check_launch(input_names, inputs, grid, threadgroup):
+    """What Metal demands of it, and what the kernel's text takes for granted."""
+    assert len(input_names) == len(inputs) <= 30
+    assert threadgroup[0] == 32 and not np.any(np.remainder(grid, threadgroup))
+    assert all(each.size >= 8 and each.dtype == mx.uint8 for each in inputs[2:])
+    assert inputs[0].dtype == mx.float32 and inputs[1].size >= 8
+
+
 def metal_kernel_in_c(name, input_names, output_names, source):
-    """As `mx.fast.metal_kernel`, for the product. It reads its inputs at once."""
+    """As `mx.fast.metal_kernel`, for the product's own text. It reads its inputs at once."""
+    names = "".join(f"auto {each} = buffers[{n}];" for n, each in enumerate(input_names[2:]))
+    source = source.replace("as_type<float>", "as_float").replace("as_type<half>", "as_half")
 
     def call(inputs, grid, threadgroup, output_shapes, output_dtypes):
-        assert threadgroup[0] == 32 and not np.any(np.remainder(grid, threadgroup))
-        x, w = (
-            np.array(each if each.dtype == mx.int8 else each.astype(mx.float32), order="C")
-            for each in inputs
-        )
-        element = "signed char" if w.dtype == np.int8 else "float"
-        run = _compiled(HARNESS.format(element=element, source=source))
+        _check_launch(input_names, inputs, grid, threadgroup)
+        x, tasks, *buffers = map(np.ascontiguousarray, inputs)
+        pointers = (ctypes.c_void_p * len(buffers))(*(each.ctypes.data for each in buffers))
         room = np.full(np.prod(output_shapes[0]) + 1024, np.nan, np.float32)
-        shaped = [(a.ctypes, (ctypes.c_int * a.ndim)(*a.shape), a.ndim) for a in (x, w)]
-        run(*shaped[0], *shaped[1], room.ctypes, *map(int, grid))
+        run = _compiled(HARNESS.format(buffers=names, source=source))
+        run(x.ctypes, tasks.ctypes, pointers, room.ctypes, *map(int, grid))
         assert np.isnan(room[-1024:]).all()
         return [mx.array(room[:-1024].reshape(output_shapes[0]))]
 
     return call
 
 
+def lazy_metal_kernel(name, input_names, output_names, source):
+    """The same product in MLX's operations, which like a GPU read only when they are evaluated."""
+    format = name.split("_")[2]
+
+    def matrix(data, scales, outs, columns):
+        if format == "mxfp4":
+            codes = data[: outs * columns // 2].view(mx.uint32).reshape(outs, -1)
+            powers = scales[: outs * columns // 32].reshape(outs, -1)
+            return mx.dequantize(codes, powers, mode="mxfp4", dtype=mx.float32)
+        dtype = {"bf16": mx.bfloat16, "f16": mx.float16, "int8": mx.int8}[format]
+        w = data[: outs * columns * dtype.size].view(dtype).reshape(outs, -1).astype(mx.float32)
+        return w * scales[: 2 * outs].view(mx.float16)[:, None] if format == "int8" else w
+
+    def call(inputs, grid, threadgroup, output_shapes, output_dtypes):
+        _check_launch(input_names, inputs, grid, threadgroup)
+        (x, tasks, *buffers), runs = inputs, {}
+        for one, at, other, to, outs, first, rows, out, columns, width in tasks.tolist():
+            w = matrix(buffers[one][at:], buffers[other][to:], outs, columns)
+            for row in range(rows):
+                runs[out + row * width] = w @ x.reshape(-1, columns)[first + row]
+        return [mx.concatenate([runs[start] for start in sorted(runs)]).reshape(output_shapes[0])]
+
+    return call
+
+
 def lazy_product(warn):
-    """As `GpuProduct`, and like the real kernel it reads its inputs only when evaluated."""
-    return lambda x, w, _: x @ w.astype(mx.float32).swapaxes(-1, -2) if x.shape[-2] <= 4 else None
+    """A `GpuProduct` on `lazy_metal_kernel`, whether or not Metal is patched in."""
+
+    class Lazy(gpu_product.GpuProduct):
+        def takes(self, *arguments):
+            with (
+                mock.patch.object(mx.metal, "is_available", lambda: True),
+                mock.patch.object(mx.fast, "metal_kernel", lazy_metal_kernel),
+            ):
+                return super().takes(*arguments)
+
+    return Lazy(warn)
+
+
+def switch_metal_on(patch, mode=Adoption.READ_ONLY, working_set=10**11):
+    """`patch` is as `setattr`. Gives the addresses of the slots that get wrapped."""
+    # It builds Metal kernels if it is imported under the patch.
+    from mlx_lm.models import kimi_k3  # noqa: F401
+
+    wrapped, grant = [], Leases._lease
+
+    def asarray(slot, copy):
+        assert copy is False
+        assert slot.ctypes.data % 4096 == len(slot) % 16384 == 0
+        wrapped.append(slot.ctypes.data)
+        return mx.array(slot)
+
+    device = {"device_name": "a stand-in", "max_recommended_working_set_size": working_set}
+    patch(mx.metal, "is_available", lambda: True)
+    patch(mx, "device_info", lambda _: device)
+    patch(mx, "asarray", asarray)
+    patch(choice, "GPU", mx.Device(mx.cpu))
+    patch(choice, "probe_adoption", lambda: mode)
+    patch(Leases, "_lease", lambda self, message: _following(grant(self, message)))
+    return wrapped
+
+
+def _following(lease):
+    if lease.slot.wrapped is not None:
+        np.array(lease.slot.wrapped, copy=False)[:] = lease.slot.bytes
+    return lease
 
 
 def read_late(monkeypatch):
@@ -77,25 +162,55 @@ def read_late(monkeypatch):
 
     It has the slot's bytes from the grant on, and NaN from the moment that the lease ends.
     """
-    grant, drop = Leases._lease, Leases.drop
+    grant, release = Leases._lease, Leases._release
 
-    def granted(self, message):
-        lease = grant(self, message)
-        if lease.slot.wrapped is not None:
-            np.array(lease.slot.wrapped, copy=False)[:] = lease.slot.bytes
-        return lease
+    def released(self, lease):
+        release(self, lease)
+        if lease.unit not in self.held and lease.slot.wrapped is not None:
+            np.array(lease.slot.wrapped, copy=False)[:] = 0xFF
 
-    def dropped(self, units=None):
-        before = dict(self.held)
-        drop(self, units)
-        for unit, lease in before.items():
-            if unit not in self.held and lease.slot.wrapped is not None:
-                np.array(lease.slot.wrapped, copy=False)[:] = 0xFF
+    monkeypatch.setattr(Leases, "_lease", lambda self, message: _following(grant(self, message)))
+    monkeypatch.setattr(Leases, "_release", released)
+    monkeypatch.setattr(gpu_queue, "start_work", lambda *arrays: None)
 
-    monkeypatch.setattr(Leases, "_lease", granted)
-    monkeypatch.setattr(Leases, "drop", dropped)
-    for module in (gpu_queue, access):
-        monkeypatch.setattr(module, "start_work", lambda *arrays: None)
+
+class GraphCount:
+    """Counts MLX's `nodes`, our kernel's `launches` among them, and the host's `waits`."""
+
+    def __init__(self):
+        self.counts = collections.Counter()
+        self._evaluate = mx.eval
+
+    def metal_kernel(self, *arguments):
+        kernel = metal_kernel_in_c(*arguments)
+
+        def call(inputs, **options):
+            self._run(inputs)
+            self.counts.update(nodes=1, launches=1)
+            return kernel(inputs, **options)
+
+        return call
+
+    @contextlib.contextmanager
+    def counting(self):
+        def waiting(*arrays):
+            self.counts["waits"] += 1
+            self._run(arrays)
+
+        self.counts.clear()
+        with mock.patch.multiple(mx, eval=waiting, async_eval=lambda *arrays: self._run(arrays)):
+            yield self.counts
+
+    @staticmethod
+    def rms_norm(x, weight, eps):
+        """One node, as on Metal, where the CPU builds nine. Its values do not matter to a count."""
+        return mx.softmax(x, axis=-1, precise=True)
+
+    def _run(self, arrays):
+        flat = [array for _, array in tree_flatten(list(arrays))]
+        mx.export_to_dot(graph := io.StringIO(), *flat)
+        self.counts["nodes"] += graph.getvalue().count("shape=rectangle")
+        self._evaluate(flat)
 
 
 def lazy_upload(view, slot):

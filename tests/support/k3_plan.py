@@ -31,6 +31,19 @@ REAL = {
     "routed_expert_hidden_size": 3584,
 }
 
+# Every layer and expert of the real one, and about as many units, in 1/900 of its bytes.
+THIN = REAL | {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 1056,
+    "num_attention_heads": 3,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "linear_attn_config": {"num_heads": 3, "head_dim": 128},
+    "moe_intermediate_size": 96,
+    "routed_expert_hidden_size": 128,
+}
+
 # Widths differ from one another where they can, so that a mix-up does not pass.
 TINY = {
     "vocab_size": 768,

@@ -1,9 +1,13 @@
 """Inputs for the native kernels with their exact values, and ways to compare results."""
 
+import itertools
+
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
+from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import _native as native
+from deltafin.client.kernels.backend import PlacedWeight
 from deltafin.client.kernels.formats import Weight
 
 PLAIN_FORMATS = ["bf16", "f16", "f32"]
@@ -101,6 +105,41 @@ def matmul(x, weight):
     out = blank(len(x), len(weight[1]))
     native.matmul(x, weight, out)
     return out
+
+
+def in_slot(weights, columns):
+    """Each weight by its places, then the slot and the starts. Each array is an extent."""
+    arrays = [
+        array for weight in filter(None, weights) for array in weight[1:] if array is not None
+    ]
+    starts = [*itertools.accumulate((a.nbytes + -a.nbytes % 8 + 8 for a in arrays), initial=8)]
+    slot, extents = MappedSlot(np.zeros(starts.pop(), np.uint8)), itertools.count()
+    for array, start in zip(arrays, starts, strict=True):
+        slot.bytes[start:][: array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
+
+    def stored(weight, columns):
+        weight = Weight(*weight)
+        places = [None if array is None else (next(extents), 0) for array in weight[1:]]
+        return PlacedWeight(weight, columns, places)
+
+    return *(w and stored(w, k) for w, k in zip(weights, columns, strict=True)), slot, starts
+
+
+def linear(backend, x, weight):
+    """As a back end multiplies by a matrix of one unit."""
+    stored, slot, starts = in_slot([weight], [x.shape[-1]])
+    table = backend.table([(backend.prepare(stored), 0, slot, starts)])
+    return backend.linear(x, [table], len(weight[1]))
+
+
+def expert_work(gate, up, down, positions, inputs):
+    inner = len(gate[1]) // (1 if up else 2)
+    *stored, slot, starts = in_slot([gate, up, down], [inputs, inputs, inner])
+    return *(each and native.Stored(*each) for each in stored), [*map(int, positions)], slot, starts
+
+
+def experts(x, works, out, *activation):
+    native.experts(x, [expert_work(*work, x.shape[1]) for work in works], out, *activation)
 
 
 def attend(q, keys, values, scale=0.2):

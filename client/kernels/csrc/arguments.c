@@ -17,7 +17,7 @@ void return_loans(Loans *loans) {
     }
 }
 
-static const Py_buffer *borrow(Loans *loans, PyObject *object, const char *name) {
+const Py_buffer *borrow(Loans *loans, PyObject *object, const char *name) {
     if (!PyObject_CheckBuffer(object)) {
         PyErr_Format(PyExc_TypeError, "%s must be an array, not %s", name,
                      Py_TYPE(object)->tp_name);
@@ -124,7 +124,6 @@ static bool find_float_type(const Py_buffer *view, const char *name, Format *typ
     return true;
 }
 
-enum { DATA, SCALES, OFFSETS, BIAS, ARRAYS };
 static const char *const array_names[ARRAYS] = {"data", "scales", "offsets", "bias"};
 
 // Checks the shapes of a format's arrays, and the types of all but its data.
@@ -213,8 +212,13 @@ static bool borrow_arrays(Loans *loans, PyObject *tuple, const char *name,
 
 bool borrow_weight(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
                    ptrdiff_t inputs, Weight *weight) {
-    const struct NamedFormat *named;
     const Py_buffer *arrays[ARRAYS] = {NULL};
+    return borrow_weight_and_arrays(loans, tuple, name, outputs, inputs, weight, arrays);
+}
+
+bool borrow_weight_and_arrays(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
+                              ptrdiff_t inputs, Weight *weight, const Py_buffer **arrays) {
+    const struct NamedFormat *named;
     if (!borrow_arrays(loans, tuple, name, &named, arrays)) return false;
     *weight = (Weight){named->format, arrays[DATA]->buf, .outputs = *outputs, .inputs = inputs};
     if (!named->check(arrays, name, weight)) return false;
@@ -248,22 +252,18 @@ bool borrow_ids(Loans *loans, PyObject *object, ptrdiff_t *const *shape, int64_t
 }
 
 // Copied, because another thread could change them after the check.
-bool copy_positions(Loans *loans, PyObject *object, ptrdiff_t limit, bool *seen,
-                    int64_t *positions, ptrdiff_t *count) {
-    const Py_buffer *view = borrow(loans, object, "positions");
-    if (!view) return false;
-    if (!holds(view, "lq", 8)) return FAIL(TypeError, "positions must be int64");
-    *count = UNKNOWN;
-    if (!check_shape(view, "positions", SHAPE(count))) return false;
-    ptrdiff_t stride = view->strides ? view->strides[0] : view->itemsize;
+bool copy_positions(PyObject *object, ptrdiff_t limit, bool *seen, int64_t *positions,
+                    ptrdiff_t *count) {
+    if (!PyList_Check(object)) return FAIL(TypeError, "positions must be a list");
+    *count = PyList_GET_SIZE(object);
     for (ptrdiff_t i = 0; i < *count; i++) {
-        long long position;
-        memcpy(&position, (const char *)view->buf + i * stride, sizeof position);
+        Py_ssize_t position = PyLong_AsSsize_t(PyList_GET_ITEM(object, i));
+        if (position == -1 && PyErr_Occurred()) return false;
         if (position < 0 || position >= limit) {
-            return FAIL(ValueError, "position %lld is outside the %zd rows of out", position,
+            return FAIL(ValueError, "position %zd is outside the %zd rows of out", position,
                         (Py_ssize_t)limit);
         }
-        if (seen[position]) return FAIL(ValueError, "position %lld occurs twice", position);
+        if (seen[position]) return FAIL(ValueError, "position %zd occurs twice", position);
         seen[position] = true;
         positions[i] = position;
     }

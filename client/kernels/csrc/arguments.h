@@ -22,6 +22,7 @@ enum { CONTIGUOUS = 0, STRIDED = 1, WRITABLE = 2 };
 enum { UNKNOWN = -1 };
 #define SHAPE(...) ((ptrdiff_t *const[]){__VA_ARGS__, NULL})
 
+const Py_buffer *borrow(Loans *loans, PyObject *object, const char *name);
 bool borrow_floats(Loans *loans, PyObject *object, const char *name, int flags,
                    ptrdiff_t *const *shape, Strided *floats);
 // A contiguous array of any shape, which must be that of `*like` unless that is NULL.
@@ -30,11 +31,15 @@ bool borrow_flat(Loans *loans, PyObject *object, const char *name, int flags,
 // A tuple (format, data, scales, offsets, bias), whose arrays must be those of the named format.
 bool borrow_weight(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
                    ptrdiff_t inputs, Weight *weight);
+// The same, which also gives those arrays. `arrays` must start as NULLs.
+enum { DATA, SCALES, OFFSETS, BIAS, ARRAYS };
+bool borrow_weight_and_arrays(Loans *loans, PyObject *tuple, const char *name, ptrdiff_t *outputs,
+                              ptrdiff_t inputs, Weight *weight, const Py_buffer **arrays);
 // The same with one matrix of floats for each head; `weight` describes the first.
 bool borrow_heads(Loans *loans, PyObject *tuple, ptrdiff_t *heads, ptrdiff_t *outputs,
                   ptrdiff_t *inputs, Weight *weight);
 // A contiguous int64 array that is to be written.
 bool borrow_ids(Loans *loans, PyObject *object, ptrdiff_t *const *shape, int64_t **ids);
-// Copies to `positions` those of `object`, which must be below `limit` and not yet `seen`.
-bool copy_positions(Loans *loans, PyObject *object, ptrdiff_t limit, bool *seen,
-                    int64_t *positions, ptrdiff_t *count);
+// Copies to `positions` those of a list, which must be below `limit` and not yet `seen`.
+bool copy_positions(PyObject *object, ptrdiff_t limit, bool *seen, int64_t *positions,
+                    ptrdiff_t *count);

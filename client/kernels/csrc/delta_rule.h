@@ -53,14 +53,14 @@ static Token prepare_token(const DeltaRule *rule, ptrdiff_t row, ptrdiff_t head,
 }
 
 // Takes `rows` rows of the state past one token. `whole` says that no vector is partial.
-INLINE void advance(int rows, bool whole, float *state, ptrdiff_t width, Token token,
-                    ptrdiff_t channel) {
+INLINE void advance(int rows, bool whole, const float *before, float *state, ptrdiff_t width,
+                    Token token, ptrdiff_t channel) {
     vec sums[4] = {splat(0), splat(0), splat(0), splat(0)}, change[4];
     for (ptrdiff_t i = 0; i < width; i += LANES) {
         ptrdiff_t lanes = whole ? LANES : width - i;
         vec key = load(token.decayed_k + i);
         UNROLL for (int r = 0; r < rows; r++)
-            sums[r] = mul_add(load_some(state + r * width + i, lanes), key, sums[r]);
+            sums[r] = mul_add(load_some(before + r * width + i, lanes), key, sums[r]);
     }
     quad recalled = sum_each(sums[0], sums[1], sums[2], sums[3]);
     UNROLL for (int r = 0; r < rows; r++) {
@@ -70,10 +70,10 @@ INLINE void advance(int rows, bool whole, float *state, ptrdiff_t width, Token t
     for (ptrdiff_t i = 0; i < width; i += LANES) {
         ptrdiff_t lanes = whole ? LANES : width - i;
         vec q = load(token.q + i), k = load(token.k + i), decay = load(token.decay + i);
-        prefetch(state, (8 * width + rows * i) * (ptrdiff_t)sizeof(float));
-        prefetch(state, (8 * width + rows * i + MAX_LANES) * (ptrdiff_t)sizeof(float));
+        prefetch(before, (8 * width + rows * i) * (ptrdiff_t)sizeof(float));
+        prefetch(before, (8 * width + rows * i + MAX_LANES) * (ptrdiff_t)sizeof(float));
         UNROLL for (int r = 0; r < rows; r++) {
-            vec s = mul_add(change[r], k, load_some(state + r * width + i, lanes) * decay);
+            vec s = mul_add(change[r], k, load_some(before + r * width + i, lanes) * decay);
             store_some(state + r * width + i, s, lanes);
             sums[r] = mul_add(s, q, sums[r]);
         }
@@ -91,10 +91,12 @@ static void delta_rule(const DeltaRule *rule, ptrdiff_t head, float *scratch) {
         for (ptrdiff_t t = 0; t < count; t++)
             tokens[t] = prepare_token(rule, first + t, head, scratch + t * token_floats);
         for (ptrdiff_t channel = 0; channel < width; channel += whole ? 4 : 1) {
-            float *state = rule->state + (head * width + channel) * width;
+            ptrdiff_t at = (head * width + channel) * width;
+            float *state = rule->state + at;
             for (ptrdiff_t t = 0; t < count; t++) {
-                if (whole) advance(4, true, state, width, tokens[t], channel);
-                else advance(1, false, state, width, tokens[t], channel);
+                const float *before = first + t == 0 ? rule->before + at : state;
+                if (whole) advance(4, true, before, state, width, tokens[t], channel);
+                else advance(1, false, before, state, width, tokens[t], channel);
             }
         }
     }

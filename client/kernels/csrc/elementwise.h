@@ -10,6 +10,8 @@ static void glu(const float *gate, const float *up, float *out, ptrdiff_t count,
             g = choose(g > f.limit, splat(f.limit), g);
             u = choose(u > f.limit, splat(f.limit), choose(u < -f.limit, splat(-f.limit), u)) + 1;
             g *= sigmoid(g * f.alpha);
+        } else if (f.alpha != 0) {
+            g = sigmoid(g * f.alpha);
         } else if (f.beta != 0) {
             if (f.linear_beta != 0) u = soft_cap(u, f.linear_beta);
             g = soft_cap(g, f.beta) * sigmoid(g);

@@ -49,6 +49,12 @@ static inline ptrdiff_t row_bytes(const Weight *weight) {
     return weight->inputs * group_bytes(weight->format) / GROUP;
 }
 
+// Some rows of a matrix, and the first of its outputs that they make.
+typedef struct {
+    Weight weight;
+    ptrdiff_t first;
+} Part;
+
 // Vectors of contiguous floats, indexed by up to two axes.
 typedef struct {
     float *data;
@@ -98,11 +104,19 @@ typedef struct {
 
 typedef struct {
     const float *logits;
+    const float *bias;  // with one the scores are sigmoids, which it only ranks; else a softmax
     int64_t *ids;
     float *weights;
     ptrdiff_t rows, experts, top_k;
     bool renormalizes;
-} SoftmaxTop;
+} Choice;
+
+typedef struct {
+    Strided blocks, x, out;
+    const float *scorer;
+    ptrdiff_t count, rows, width;
+    float epsilon;
+} Residuals;
 
 typedef struct {
     const float *x, *weight;
@@ -112,6 +126,7 @@ typedef struct {
 
 typedef struct {
     const float *qkv, *a, *b, *a_log, *dt_bias;
+    const float *before;  // the state to start from, which may be `state` itself
     float *state, *out;
     ptrdiff_t rows, heads, width;
     bool bounded;
@@ -127,8 +142,9 @@ bool select_variant(const char *name);
 const char *selected_variant(void);
 
 // Any thread may call these. They return false if memory ran out.
+bool run_matmul(Strided x, const Part *parts, ptrdiff_t count, Strided out, ptrdiff_t rows);
 // `weight` is the first head's, and the others follow it in memory.
-bool run_matmul(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, ptrdiff_t heads);
+bool run_heads(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, ptrdiff_t heads);
 bool run_experts(Strided x, const ExpertWork *works, ptrdiff_t count, Strided out,
                  ptrdiff_t top_k, Activation activation);
 bool run_glu(const float *gate, const float *up, float *out, ptrdiff_t count,
@@ -137,6 +153,7 @@ bool run_mix(const Mixture *mixture);
 bool run_attend(const Attention *attention);
 bool run_normalize(const Norm *norm);
 bool run_rotate(const Rotation *rotation);
-bool run_softmax_top(const SoftmaxTop *top);
+bool run_choose(const Choice *choice);
+bool run_mix_residuals(const Residuals *residuals);
 bool run_convolve(const Convolution *convolution);
 bool run_delta_rule(const DeltaRule *rule);

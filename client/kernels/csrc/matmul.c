@@ -18,6 +18,7 @@ typedef struct {
     float *out[BLOCK_ROWS];
     // Where the packed inputs of each weight start in the scratch.
     ptrdiff_t gate_input, up_input, last_input;
+    bool shares_input;  // with the piece before, which packs it
 } Piece;
 
 typedef struct {
@@ -133,8 +134,9 @@ static void run_stage(Wave *wave, Stage stage) {
         const Piece *piece = &wave->pieces[i];
         const Weight *weight = stage == OUTPUT ? &piece->last : first_weight(piece);
         if (stage == PACK) {
-            count += piece->rows;
-            work += piece->rows * weight->inputs;
+            ptrdiff_t rows = piece->shares_input ? 0 : piece->rows;
+            count += rows;
+            work += rows * weight->inputs;
         } else if (stage == OUTPUT || piece->expert) {
             ptrdiff_t width = stage == OUTPUT ? piece->last.outputs : piece->last.inputs;
             count += ceil_div(width, task_columns(piece));
@@ -161,7 +163,7 @@ static ptrdiff_t reserve(Wave *wave, const Weight *weight, ptrdiff_t rows) {
     return start;
 }
 
-// Adds a piece for some of the `left` rows, and leaves its x and out for the caller to fill.
+// Adds a piece for some of the `left` rows, and leaves its x, out and inputs to the caller.
 static Piece *add_piece(Wave *wave, const ExpertWork *expert, const Weight *last, ptrdiff_t left) {
     if ((wave->count == WAVE_PIECES || wave->floats >= WAVE_FLOATS) && !flush(wave)) return NULL;
     Piece *piece = &wave->pieces[wave->count++];
@@ -169,13 +171,39 @@ static Piece *add_piece(Wave *wave, const ExpertWork *expert, const Weight *last
     piece->last = *last;
     // Even pieces: a small last one would read the weights again for little.
     piece->rows = ceil_div(left, ceil_div(left, BLOCK_ROWS));
-    piece->last_input = reserve(wave, last, piece->rows);
-    if (expert) {
-        piece->gate_input = piece->up_input = reserve(wave, &expert->gate, piece->rows);
-        if (!expert->interleaved && expert->up.format != expert->gate.format)
-            piece->up_input = reserve(wave, &expert->up, piece->rows);
-    }
     return piece;
+}
+
+// Once its x is filled. A matrix's parts, and one token's experts, all take the same rows.
+static void place_inputs(Wave *wave, Piece *piece) {
+    const Piece *before = wave->count > 1 ? piece - 1 : NULL;
+    const ExpertWork *expert = piece->expert;
+    bool is_mixed = expert && !expert->interleaved && expert->up.format != expert->gate.format;
+    piece->shares_input = before && !is_mixed && before->rows == piece->rows &&
+                          first_weight(before)->format == first_weight(piece)->format &&
+                          memcmp(before->x, piece->x, (size_t)piece->rows * sizeof *piece->x) == 0;
+    if (!expert) {
+        piece->last_input =
+            piece->shares_input ? before->last_input : reserve(wave, &piece->last, piece->rows);
+        return;
+    }
+    piece->last_input = reserve(wave, &piece->last, piece->rows);
+    piece->gate_input =
+        piece->shares_input ? before->gate_input : reserve(wave, &expert->gate, piece->rows);
+    piece->up_input = is_mixed ? reserve(wave, &expert->up, piece->rows) : piece->gate_input;
+}
+
+static bool add_product(Wave *wave, Strided x, const Weight *weight, Strided out, ptrdiff_t rows) {
+    for (ptrdiff_t row = 0; row < rows;) {
+        Piece *piece = add_piece(wave, NULL, weight, rows - row);
+        if (!piece) return false;
+        for (ptrdiff_t i = 0; i < piece->rows; i++, row++) {
+            piece->x[i] = vector_at(x, row, 0);
+            piece->out[i] = vector_at(out, row, 0);
+        }
+        place_inputs(wave, piece);
+    }
+    return true;
 }
 
 static Wave *begin(void) {
@@ -190,19 +218,23 @@ static bool end(bool succeeded) {
     return succeeded;
 }
 
-bool run_matmul(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, ptrdiff_t heads) {
+bool run_matmul(Strided x, const Part *parts, ptrdiff_t count, Strided out, ptrdiff_t rows) {
+    Wave *wave = begin();
+    for (const Part *part = parts; part < parts + count; part++) {
+        Strided own = {out.data + part->first, out.outer};
+        if (!add_product(wave, x, &part->weight, own, rows)) return end(false);
+    }
+    return end(flush(wave));
+}
+
+bool run_heads(Strided x, const Weight *weight, Strided out, ptrdiff_t rows, ptrdiff_t heads) {
     Wave *wave = begin();
     for (ptrdiff_t head = 0; head < heads; head++) {
         Weight own = *weight;
         own.data += head * weight->outputs * row_bytes(weight);
-        for (ptrdiff_t row = 0; row < rows;) {
-            Piece *piece = add_piece(wave, NULL, &own, rows - row);
-            if (!piece) return end(false);
-            for (ptrdiff_t i = 0; i < piece->rows; i++, row++) {
-                piece->x[i] = vector_at(x, row, head);
-                piece->out[i] = vector_at(out, row, head);
-            }
-        }
+        Strided own_x = {vector_at(x, 0, head), x.outer};
+        Strided own_out = {vector_at(out, 0, head), out.outer};
+        if (!add_product(wave, own_x, &own, own_out, rows)) return end(false);
     }
     return end(flush(wave));
 }
@@ -221,6 +253,7 @@ bool run_experts(Strided x, const ExpertWork *works, ptrdiff_t count, Strided ou
                 piece->x[i] = vector_at(x, position / top_k, 0);
                 piece->out[i] = vector_at(out, position / top_k, position % top_k);
             }
+            place_inputs(wave, piece);
         }
     }
     return end(flush(wave));

@@ -1,28 +1,58 @@
 // The Python module. _native.pyi documents its functions.
-#include "arguments.h"
+#include "stored.h"
 #include "threads.h"
 
-// Runs a kernel without the GIL, and returns from the enclosing function.
-#define COMPUTE(call)                                \
-    do {                                             \
+// Multiplications, after which a long call lets Python hear Ctrl-C.
+static const double WORK_BETWEEN_SIGNALS = 4e9;
+
+static int64_t busy_ns;  // guarded by the GIL
+
+// Runs a kernel without the GIL. Gives false, with an exception, if memory ran out.
+#define COMPUTED(call)                               \
+    ({                                               \
         PyThreadState *thread = PyEval_SaveThread(); \
+        int64_t began = threads_now_ns();            \
         bool computed = (call);                      \
+        int64_t took = threads_now_ns() - began;     \
         PyEval_RestoreThread(thread);                \
-        if (!computed) PyErr_NoMemory();             \
-        return computed;                             \
-    } while (0)
+        busy_ns += took;                             \
+        computed || PyErr_NoMemory();                \
+    })
+#define COMPUTE(call) return COMPUTED(call)
+
+static double work_of(const Weight *weight, ptrdiff_t rows) {
+    return (double)rows * (double)weight->outputs * (double)weight->inputs;
+}
+
+static bool matmul_table(Loans *loans, PyObject *x_in, const Table *table, PyObject *out_in) {
+    ptrdiff_t n = UNKNOWN, m = UNKNOWN, k = table->inputs;
+    Strided x, out;
+    if (!borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &k), &x) ||
+        !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &m), &out))
+        return false;
+    if (m < table->outputs) return FAIL(ValueError, "out must have a column for each row");
+    for (ptrdiff_t first = 0, end = 0; first < table->count; first = end) {
+        if (first && PyErr_CheckSignals()) return false;
+        for (double work = 0; end < table->count && work < WORK_BETWEEN_SIGNALS; end++)
+            work += work_of(&table->parts[end].weight, n);
+        if (!COMPUTED(run_matmul(x, table->parts + first, end - first, out, n))) return false;
+    }
+    return true;
+}
 
 static bool matmul(Loans *loans, PyObject *args) {
     PyObject *x_in, *weight_in, *out_in;
     ptrdiff_t n = UNKNOWN, m = UNKNOWN, k = UNKNOWN;
     Strided x, out;
-    Weight weight;
-    if (!PyArg_ParseTuple(args, "OOO:matmul", &x_in, &weight_in, &out_in) ||
-        !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &k), &x) ||
-        !borrow_weight(loans, weight_in, "weight", &m, k, &weight) ||
+    Part part = {.first = 0};
+    if (!PyArg_UnpackTuple(args, "matmul", 3, 3, &x_in, &weight_in, &out_in)) return false;
+    if (Py_IS_TYPE(weight_in, &table_type))
+        return matmul_table(loans, x_in, (Table *)weight_in, out_in);
+    if (!borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &k), &x) ||
+        !borrow_weight(loans, weight_in, "weight", &m, k, &part.weight) ||
         !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &m), &out))
         return false;
-    COMPUTE(run_matmul(x, &weight, out, n, 1));
+    COMPUTE(run_matmul(x, &part, 1, out, n));
 }
 
 static bool matmul_heads(Loans *loans, PyObject *args) {
@@ -35,7 +65,7 @@ static bool matmul_heads(Loans *loans, PyObject *args) {
         !borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &h, &k), &x) ||
         !borrow_floats(loans, out_in, "out", STRIDED | WRITABLE, SHAPE(&n, &h, &m), &out))
         return false;
-    COMPUTE(run_matmul(x, &weight, out, n, h));
+    COMPUTE(run_heads(x, &weight, out, n, h));
 }
 
 static bool glu(Loans *loans, PyObject *args) {
@@ -58,31 +88,45 @@ typedef struct {
     Activation activation;
 } Routing;
 
+static bool find_expert(Loans *loans, Routing *r, PyObject *item, ExpertWork *work) {
+    if (!PyTuple_Check(item) || PyTuple_GET_SIZE(item) != 6)
+        return FAIL(TypeError, "each work must be (gate, up, down, positions, slot, starts)");
+    PyObject **parts = PySequence_Fast_ITEMS(item);
+    ptrdiff_t hidden = UNKNOWN;
+    Unit unit;
+    if (!borrow_unit(loans, parts[4], parts[5], &unit) ||
+        !find_weight(parts[0], unit, "gate", &hidden, &r->inputs, &work->gate))
+        return false;
+    if ((work->interleaved = parts[1] == Py_None)) {
+        if (hidden % 2) return FAIL(ValueError, "without up, gate must have pairs of rows");
+        hidden /= 2;
+    } else if (!find_weight(parts[1], unit, "up", &hidden, &r->inputs, &work->up)) {
+        return false;
+    }
+    return find_weight(parts[2], unit, "down", &r->outputs, &hidden, &work->down);
+}
+
 // `positions` and `seen` have room for every row of out.
 static bool run_works(Loans *loans, Routing r, PyObject *tuple, ExpertWork *works,
                       int64_t *positions, bool *seen) {
     ptrdiff_t count = PyTuple_GET_SIZE(tuple);
     for (ptrdiff_t i = 0; i < count; i++) {
         PyObject *item = PyTuple_GET_ITEM(tuple, i);
-        if (!PyTuple_Check(item) || PyTuple_GET_SIZE(item) != 4)
-            return FAIL(TypeError, "each of works must be a tuple (gate, up, down, positions)");
-        PyObject **parts = PySequence_Fast_ITEMS(item);
-        ExpertWork *work = &works[i];
-        ptrdiff_t hidden = UNKNOWN;
-        if (!borrow_weight(loans, parts[0], "gate", &hidden, r.inputs, &work->gate)) return false;
-        if ((work->interleaved = parts[1] == Py_None)) {
-            if (hidden % 2) return FAIL(ValueError, "without up, gate must have pairs of rows");
-            hidden /= 2;
-        } else if (!borrow_weight(loans, parts[1], "up", &hidden, r.inputs, &work->up)) {
+        if (!find_expert(loans, &r, item, &works[i]) ||
+            !copy_positions(PyTuple_GET_ITEM(item, 3), r.rows * r.top_k, seen, positions,
+                            &works[i].rows))
             return false;
-        }
-        if (!borrow_weight(loans, parts[2], "down", &r.outputs, hidden, &work->down) ||
-            !copy_positions(loans, parts[3], r.rows * r.top_k, seen, positions, &work->rows))
-            return false;
-        work->positions = positions;
-        positions += work->rows;
+        works[i].positions = positions;
+        positions += works[i].rows;
     }
-    COMPUTE(run_experts(r.x, works, count, r.out, r.top_k, r.activation));
+    for (ptrdiff_t first = 0, end = 0; first < count; first = end) {
+        if (first && PyErr_CheckSignals()) return false;
+        for (double work = 0; end < count && work < WORK_BETWEEN_SIGNALS; end++)
+            work += 3 * work_of(&works[end].down, works[end].rows);
+        if (!COMPUTED(run_experts(r.x, works + first, end - first, r.out, r.top_k, r.activation)))
+            return false;
+    }
+    return true;
 }
 
 static bool experts(Loans *loans, PyObject *args) {
@@ -173,21 +217,40 @@ static bool rotate(Loans *loans, PyObject *args) {
     COMPUTE(run_rotate(&r));
 }
 
-static bool softmax_top(Loans *loans, PyObject *args) {
-    PyObject *logits_in, *ids, *weights_in;
-    SoftmaxTop t = {.rows = UNKNOWN, .experts = UNKNOWN, .top_k = UNKNOWN};
-    Strided logits, weights;
-    int renormalizes;
-    if (!PyArg_ParseTuple(args, "OpOO:softmax_top", &logits_in, &renormalizes, &ids, &weights_in) ||
-        !borrow_floats(loans, logits_in, "logits", CONTIGUOUS, SHAPE(&t.rows, &t.experts),
-                       &logits) ||
-        !borrow_ids(loans, ids, SHAPE(&t.rows, &t.top_k), &t.ids) ||
-        !borrow_floats(loans, weights_in, "weights", WRITABLE, SHAPE(&t.rows, &t.top_k), &weights))
+static bool mix_residuals(Loans *loans, PyObject *args) {
+    PyObject *blocks, *x, *scorer_in, *out;
+    Residuals r = {.count = UNKNOWN, .rows = UNKNOWN, .width = UNKNOWN};
+    Strided scorer;
+    if (!PyArg_ParseTuple(args, "OOOfO:mix_residuals", &blocks, &x, &scorer_in, &r.epsilon, &out) ||
+        !borrow_floats(loans, blocks, "blocks", STRIDED, SHAPE(&r.count, &r.rows, &r.width),
+                       &r.blocks) ||
+        !borrow_floats(loans, x, "x", STRIDED, SHAPE(&r.rows, &r.width), &r.x) ||
+        !borrow_floats(loans, scorer_in, "scorer", CONTIGUOUS, SHAPE(&r.width), &scorer) ||
+        !borrow_floats(loans, out, "out", STRIDED | WRITABLE, SHAPE(&r.rows, &r.width), &r.out))
         return false;
-    if (t.top_k < 1 || t.top_k > t.experts)
+    r.scorer = scorer.data;
+    COMPUTE(run_mix_residuals(&r));
+}
+
+static bool choose(Loans *loans, PyObject *args) {
+    PyObject *logits_in, *bias_in, *ids, *weights_in;
+    Choice c = {.rows = UNKNOWN, .experts = UNKNOWN, .top_k = UNKNOWN};
+    Strided logits, bias = {NULL}, weights;
+    int renormalizes;
+    if (!PyArg_ParseTuple(args, "OOpOO:choose", &logits_in, &bias_in, &renormalizes, &ids,
+                          &weights_in) ||
+        !borrow_floats(loans, logits_in, "logits", CONTIGUOUS, SHAPE(&c.rows, &c.experts),
+                       &logits) ||
+        (bias_in != Py_None &&
+         !borrow_floats(loans, bias_in, "bias", CONTIGUOUS, SHAPE(&c.experts), &bias)) ||
+        !borrow_ids(loans, ids, SHAPE(&c.rows, &c.top_k), &c.ids) ||
+        !borrow_floats(loans, weights_in, "weights", WRITABLE, SHAPE(&c.rows, &c.top_k), &weights))
+        return false;
+    if (c.top_k < 1 || c.top_k > c.experts)
         return FAIL(ValueError, "ids must have room for at least one expert, and at most for all");
-    t.logits = logits.data, t.weights = weights.data, t.renormalizes = renormalizes;
-    COMPUTE(run_softmax_top(&t));
+    c.logits = logits.data, c.bias = bias.data, c.weights = weights.data;
+    c.renormalizes = renormalizes;
+    COMPUTE(run_choose(&c));
 }
 
 static bool convolve(Loans *loans, PyObject *args) {
@@ -208,30 +271,32 @@ static bool convolve(Loans *loans, PyObject *args) {
 }
 
 static bool delta_rule(Loans *loans, PyObject *args) {
-    PyObject *qkv_in, *a_in, *b_in, *a_log_in, *dt_bias_in, *bound, *state_in, *out_in;
+    PyObject *qkv_in, *a_in, *b_in, *a_log_in, *dt_bias_in, *bound, *before_in, *state_in, *out_in;
     ptrdiff_t n = UNKNOWN, h = UNKNOWN, d = UNKNOWN, three = 3;
-    Strided qkv, a, b, a_log, dt_bias, state, out;
-    if (!PyArg_ParseTuple(args, "OOOOOOOO:delta_rule", &qkv_in, &a_in, &b_in, &a_log_in,
-                          &dt_bias_in, &bound, &state_in, &out_in) ||
+    Strided qkv, a, b, a_log, dt_bias, before, state, out;
+    if (!PyArg_ParseTuple(args, "OOOOOOOOO:delta_rule", &qkv_in, &a_in, &b_in, &a_log_in,
+                          &dt_bias_in, &bound, &before_in, &state_in, &out_in) ||
         !borrow_floats(loans, qkv_in, "qkv", CONTIGUOUS, SHAPE(&n, &three, &h, &d), &qkv) ||
         !borrow_floats(loans, a_in, "a", CONTIGUOUS, SHAPE(&n, &h, &d), &a) ||
         !borrow_floats(loans, b_in, "b", CONTIGUOUS, SHAPE(&n, &h), &b) ||
         !borrow_floats(loans, a_log_in, "a_log", CONTIGUOUS, SHAPE(&h), &a_log) ||
         !borrow_floats(loans, dt_bias_in, "dt_bias", CONTIGUOUS, SHAPE(&h, &d), &dt_bias) ||
+        !borrow_floats(loans, before_in, "before", CONTIGUOUS, SHAPE(&h, &d, &d), &before) ||
         !borrow_floats(loans, state_in, "state", WRITABLE, SHAPE(&h, &d, &d), &state) ||
         !borrow_floats(loans, out_in, "out", WRITABLE, SHAPE(&n, &h, &d), &out))
         return false;
     bool bounded = bound != Py_None;
     float lower_bound = bounded ? (float)PyFloat_AsDouble(bound) : 0;
     if (PyErr_Occurred()) return false;
-    DeltaRule rule = {qkv.data, a.data, b.data, a_log.data, dt_bias.data, state.data, out.data,
-                      n, h, d, bounded, lower_bound};
+    DeltaRule rule = {qkv.data, a.data, b.data, a_log.data, dt_bias.data, before.data,
+                      state.data, out.data, n, h, d, bounded, lower_bound};
+    if (n == 0) memmove(state.data, before.data, (size_t)(h * d * d) * sizeof(float));
     COMPUTE(run_delta_rule(&rule));
 }
 
 #define EACH_KERNEL(X)                                                                  \
     X(matmul) X(matmul_heads) X(glu) X(experts) X(mix) X(attend) X(normalize) X(rotate) \
-    X(softmax_top) X(convolve) X(delta_rule)
+    X(mix_residuals) X(choose) X(convolve) X(delta_rule)
 
 // However a kernel's function ends, what it borrowed is returned.
 #define X(name)                                                  \
@@ -277,7 +342,12 @@ static PyObject *py_set_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_busy_s(PyObject *self, PyObject *unused) {
+    return PyFloat_FromDouble((double)busy_ns / 1e9);
+}
+
 static PyMethodDef methods[] = {
+    {"busy_s", py_busy_s, METH_NOARGS, NULL},
     {"variants", py_variants, METH_NOARGS, NULL},
     {"select", py_select, METH_VARARGS, NULL},
     {"selected", py_selected, METH_NOARGS, NULL},
@@ -298,5 +368,7 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     kernels_init();
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !stored_init(module)) Py_CLEAR(module);
+    return module;
 }

@@ -1,21 +1,29 @@
-// The RMS norm, rotary positions and routing: too little work for a variant to matter, but as
-// calls into NumPy or MLX they would cost a small model a tenth of its speed.
+// Norms, rotary positions, AttnRes and routing: too little work for a variant to matter, but as
+// calls into NumPy or MLX they would cost more than a small layer's products.
 #include <math.h>
 
 #include "threads.h"
 #include "variant.h"
 
-static void normalize_vector(const float *x, const float *weight, float epsilon, float *out,
-                             ptrdiff_t width) {
+INLINE float dot(const float *a, const float *b, ptrdiff_t width) {
     // Separate sums, which the compiler may put in vectors without reordering any.
     float sums[MAX_LANES] = {0}, total = 0;
     ptrdiff_t i = 0;
     for (; i + MAX_LANES <= width; i += MAX_LANES)
-        for (int lane = 0; lane < MAX_LANES; lane++) sums[lane] += x[i + lane] * x[i + lane];
-    for (; i < width; i++) total += x[i] * x[i];
+        for (int lane = 0; lane < MAX_LANES; lane++) sums[lane] += a[i + lane] * b[i + lane];
+    for (; i < width; i++) total += a[i] * b[i];
     for (int lane = 0; lane < MAX_LANES; lane++) total += sums[lane];
-    float scale = 1 / sqrtf(total / (float)width + epsilon);
-    for (i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+    return total;
+}
+
+static float inverse_rms(const float *x, ptrdiff_t width, float epsilon) {
+    return 1 / sqrtf(dot(x, x, width) / (float)width + epsilon);
+}
+
+static void normalize_vector(const float *x, const float *weight, float epsilon, float *out,
+                             ptrdiff_t width) {
+    float scale = inverse_rms(x, width, epsilon);
+    for (ptrdiff_t i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
 static void normalize_task(const void *context, ptrdiff_t row, int thread) {
@@ -39,26 +47,51 @@ static void rotate_task(const void *context, ptrdiff_t row, int thread) {
     }
 }
 
-// Best first, a tie to the lower id, and NaN last.
-static void softmax_top_task(const void *context, ptrdiff_t row, int thread) {
-    const SoftmaxTop *t = context;
-    const float *logits = t->logits + row * t->experts;
-    int64_t *ids = t->ids + row * t->top_k;
-    float *weights = t->weights + row * t->top_k, total = 0;
-    for (ptrdiff_t id = 0; id < t->experts; id++) {
-        ptrdiff_t place = least(id, t->top_k);
-        for (; place > 0 && !isnan(logits[id]) && !(logits[id] <= logits[ids[place - 1]]); place--)
-            if (place < t->top_k) ids[place] = ids[place - 1];
-        if (place < t->top_k) ids[place] = id;
+// A softmax that takes one residual at a time, so that it needs no room for their scores.
+static void mix_residuals_task(const void *context, ptrdiff_t row, int thread) {
+    const Residuals *r = context;
+    const ptrdiff_t width = r->width;
+    float *restrict out = vector_at(r->out, row, 0);
+    float peak = -INFINITY, total = 0;
+    for (ptrdiff_t i = 0; i < width; i++) out[i] = 0;
+    for (ptrdiff_t k = 0; k <= r->count; k++) {
+        const float *x = k < r->count ? vector_at(r->blocks, k, row) : vector_at(r->x, row, 0);
+        float score = dot(x, r->scorer, width) * inverse_rms(x, width, r->epsilon);
+        float kept = score > peak ? expf(peak - score) : 1;
+        float weight = score > peak ? 1 : expf(score - peak);
+        for (ptrdiff_t i = 0; i < width; i++) out[i] = out[i] * kept + x[i] * weight;
+        peak = score > peak ? score : peak, total = total * kept + weight;
+    }
+    for (ptrdiff_t i = 0; i < width; i++) out[i] /= total;
+}
+
+static float logistic(float x) { return 1 / (1 + expf(-x)); }
+
+// Best first, a tie to the lower id, and NaN last. `weights` holds their ranks meanwhile.
+static void choose_task(const void *context, ptrdiff_t row, int thread) {
+    const Choice *c = context;
+    const ptrdiff_t top_k = c->top_k;
+    const float *logits = c->logits + row * c->experts;
+    int64_t *ids = c->ids + row * top_k;
+    float *weights = c->weights + row * top_k, total = 0;
+    for (ptrdiff_t id = 0; id < c->experts; id++) {
+        float rank = c->bias ? logistic(logits[id]) + c->bias[id] : logits[id];
+        ptrdiff_t place = least(id, top_k);
+        for (; place > 0 && !isnan(rank) && !(rank <= weights[place - 1]); place--)
+            if (place < top_k) ids[place] = ids[place - 1], weights[place] = weights[place - 1];
+        if (place < top_k) ids[place] = id, weights[place] = rank;
     }
     float peak = logits[ids[0]];
-    for (ptrdiff_t k = 0; k < t->top_k; k++) weights[k] = expf(logits[ids[k]] - peak);
-    if (t->renormalizes) {
-        for (ptrdiff_t k = 0; k < t->top_k; k++) total += weights[k];
+    for (ptrdiff_t k = 0; k < top_k; k++)
+        weights[k] = c->bias ? logistic(logits[ids[k]]) : expf(logits[ids[k]] - peak);
+    if (c->renormalizes) {
+        for (ptrdiff_t k = 0; k < top_k; k++) total += weights[k];
+    } else if (c->bias) {
+        return;
     } else {
-        for (ptrdiff_t id = 0; id < t->experts; id++) total += expf(logits[id] - peak);
+        for (ptrdiff_t id = 0; id < c->experts; id++) total += expf(logits[id] - peak);
     }
-    for (ptrdiff_t k = 0; k < t->top_k; k++) weights[k] /= total;
+    for (ptrdiff_t k = 0; k < top_k; k++) weights[k] /= total + 1e-20f;
 }
 
 static bool run_rows(Task *task, const void *context, ptrdiff_t rows, ptrdiff_t floats) {
@@ -76,6 +109,10 @@ bool run_rotate(const Rotation *r) {
     return run_rows(rotate_task, r, r->rows, 2 * r->heads * r->pairs);
 }
 
-bool run_softmax_top(const SoftmaxTop *t) {
-    return run_rows(softmax_top_task, t, t->rows, t->experts * t->top_k);
+bool run_mix_residuals(const Residuals *r) {
+    return run_rows(mix_residuals_task, r, r->rows, 4 * (r->count + 1) * r->width);
+}
+
+bool run_choose(const Choice *c) {
+    return run_rows(choose_task, c, c->rows, c->experts * c->top_k);
 }

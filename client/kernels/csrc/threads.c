@@ -17,7 +17,7 @@
 
 enum {
     MAX_THREADS = 256,
-    SPIN_NS = 250000,  // bridges the gap between two calls, yet leaves the cores to the daemon
+    SPIN_NS = 60000,  // bridges the gap between two calls, yet leaves the cores to the daemon
     MIN_SHARED_WORK = 1 << 16,
     STACK_BYTES = 1 << 20,
 };
@@ -47,7 +47,7 @@ static struct {
     _Alignas(128) _Atomic ptrdiff_t unfinished;
 } call;
 
-static int64_t now_ns(void) {
+int64_t threads_now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
@@ -67,14 +67,14 @@ static bool is_ready(int thread) {
 }
 
 static bool spin_until_ready(int thread) {
-    int64_t deadline = now_ns() + SPIN_NS;
+    int64_t deadline = threads_now_ns() + SPIN_NS;
     do {
         for (int i = 0; i < 64; i++) {
             if (is_ready(thread)) return true;
             relax();
         }
         sched_yield();
-    } while (now_ns() < deadline);
+    } while (threads_now_ns() < deadline);
     return false;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 // `thread` is below threads_limit(), and differs between tasks that run at the same time.
 typedef void Task(const void *context, ptrdiff_t index, int thread);
@@ -9,6 +10,7 @@ typedef void Task(const void *context, ptrdiff_t index, int thread);
 void threads_init(void);
 void threads_set_count(ptrdiff_t count);
 int threads_count(void);
+int64_t threads_now_ns(void);
 
 // One operation runs at a time. The functions after these two are for use between them.
 void threads_enter(void);

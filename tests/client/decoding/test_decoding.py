@@ -80,19 +80,18 @@ def test_a_pass_reads_no_unit_twice_and_not_the_whole_embedding(home, tiny_k3, c
     catalog = catalog_of(tiny_k3)
     with load(tiny_k3, memory=slots(tiny_k3, count)) as model:
         store, taken = engine_of(model).store, []
-        take = store.take
+        finish = store.finish
 
-        def recording(units):
-            leases = take(units)
-            taken.extend(lease.unit for lease in leases)
-            return leases
+        def recording(leases):
+            taken.extend(lease.unit for lease in leases if not lease.goes_on)
+            finish(leases)
 
-        store.take = recording
+        store.finish = recording
         before = ask_daemon(home).units_read["drive"]
         model.complete(list(range(64)), max_new=1).finish()
         read = ask_daemon(home).units_read["drive"] - before
     assert len(taken) == len(set(taken))
-    assert [u for u in taken if catalog.kinds[u] is Kind.MATRIX] == [*catalog.of_kind(Kind.MATRIX)]
+    assert {u for u in taken if catalog.kinds[u] is Kind.MATRIX} == {*catalog.of_kind(Kind.MATRIX)}
     assert sum(catalog.kinds[u] is Kind.LOOKUP for u in taken) < len(catalog.of_kind(Kind.LOOKUP))
     # Beyond those, only the start of the next pass, which is read ahead.
     assert len(taken) <= read <= len(taken) + count // 3

@@ -10,12 +10,12 @@ from deltafin.client.control.launch import ask_daemon
 from deltafin.client.engine import sweep
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
-from deltafin.client.store import leases
-from deltafin.client.weights import weights
+from deltafin.client.store import access, leases
+from deltafin.client.weights import spine, weights
 from support.internals import engine_of
 from support.running import slots, wait_until
 
-FILES = {module.__file__ for module in (leases, sweep, weights)}
+FILES = {module.__file__ for module in (access, leases, spine, sweep, weights)}
 
 
 @contextlib.contextmanager

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
-from deltafin.client.arrays import MappedSlot
-from deltafin.client.kernels.backend import Rows
 from deltafin.client.kernels.formats import (
     FORMATS,
     Weight,
@@ -20,8 +18,10 @@ from deltafin.client.kernels.formats import (
 )
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.native_backend import NativeBackend
+from deltafin.client.weights.matrices import formats_of
 from support.checkpoints import make_family
 from support.internals import engine_of
+from support.native import linear
 from support.running import run
 from support.tensors import without_tensor
 
@@ -36,7 +36,7 @@ def sample(format, *parameters):
 
 
 def product(backend, x, weight):
-    return np.array(backend.linear(mx.array(x), [Rows(weight, MappedSlot(weight.data))], ROWS))
+    return np.array(linear(backend, mx.array(x), weight))
 
 
 @every_variety
@@ -87,4 +87,7 @@ def test_a_model_names_the_formats_of_its_spine_and_its_experts(home, tiny_k3):
     assert run("deltafin", "setup", tiny_k3, "--spine", "int8").returncode == 0
     for spine, expected in (("original", set()), ("int8", {"int8"})):
         with load(tiny_k3, spine=spine) as model:
-            assert engine_of(model).weights.formats() == {"bf16", "mxfp4"} | expected
+            weights = engine_of(model).weights
+            assert (
+                formats_of(weights.store.catalog, weights.matrices) == {"bf16", "mxfp4"} | expected
+            )

@@ -1,19 +1,21 @@
 """The GPU's product: on a GPU where there is one, and else its Metal text compiled as C."""
 
-import functools
 import itertools
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import gpu_product
-from deltafin.client.kernels.backend import Rows
+from deltafin.client.kernels.backend import Activation
 from deltafin.client.kernels.formats import Weight
-from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
+from deltafin.client.kernels.gpu_product import BUFFERS, MOST_ROWS, GpuProduct
 from deltafin.client.kernels.mlx_backend import MlxBackend
+from deltafin.client.kernels.mlx_products import MlxProducts, prepare
 from support.gpus import metal_kernel_in_c
+from support.native import assert_close, fit, in_slot, linear, make_weight, normal, sigmoid
+
+FORMATS = ["bf16", "f16", "int8", "mxfp4"]
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +25,23 @@ def device(monkeypatch):
         monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel_in_c)
 
 
+@pytest.fixture
+def launches(monkeypatch):
+    """The count of tasks in each launch that is set up, apart from the kernels' own checks."""
+    found, launch = [], GpuProduct.launch
+
+    def noting(product, format, columns, width, buffers, tasks):
+        found.extend([len(tasks)] * (width != 43))
+        return launch(product, format, columns, width, buffers, tasks)
+
+    monkeypatch.setattr(GpuProduct, "launch", noting)
+    return found
+
+
+def gpu(warn=pytest.fail):
+    return MlxBackend(mx.default_device(), "", mx.array, GpuProduct(warn))
+
+
 def operands(batch, rows, outs, columns, dtype=mx.bfloat16):
     random = np.random.default_rng(columns)
     x = random.standard_normal((*batch, rows, columns), np.float32)
@@ -30,39 +49,79 @@ def operands(batch, rows, outs, columns, dtype=mx.bfloat16):
     return mx.array(x), mx.array(w).astype(dtype)
 
 
-def test_it_matches_float64_on_odd_shapes():
-    product = GpuProduct(pytest.fail)  # One for all types, whose kernels must not be mixed up.
-    shapes = [
-        ((), 1, 1, 1),
-        ((), 1, 19, 7168),
-        ((), 2, 3, 4),
-        ((), 5, 17, 45),
-        ((), MOST_ROWS, 33, 132),
-        ((3,), 1, 5, 130),
-        ((3,), 6, 16, 128),
+def cut_matrix(random, kinds, columns):
+    """Pieces of 1 to 7 rows, each in a slot of its own, and their exact values."""
+    made = [make_weight(random, kind, 1 + 3 * n % 7, columns) for n, kind in enumerate(kinds)]
+    firsts = itertools.accumulate((len(exact) for _, exact in made), initial=0)
+    placed = (in_slot([weight], [columns]) for weight, _ in made)
+    pieces = [
+        (prepare(stored), first, *unit)
+        for (stored, *unit), first in zip(placed, firsts, strict=False)
     ]
-    formats = {"bf16": mx.bfloat16, "f16": mx.float16, "int8": mx.int8}
-    for (format, dtype), shape in itertools.product(formats.items(), shapes):
-        x, w = operands(*shape, dtype)
-        expected = np.array(x).astype(float) @ np.array(w.astype(mx.float32)).swapaxes(-1, -2)
-        got = np.array(product(x, w, format))
-        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+    return pieces, np.concatenate([exact for _, exact in made])
 
 
-@pytest.mark.parametrize("columns", [45, 1024])
-def test_a_row_has_the_same_bits_alone_or_among_others(columns):
-    product = functools.partial(GpuProduct(pytest.fail), format="bf16")
-    x, w = operands((), 7, 21, columns)
-    alone = [np.array(product(x[row : row + 1], w))[0] for row in range(7)]
-    np.testing.assert_array_equal(product(x, w), alone)
+def test_it_matches_float64_on_odd_shapes(launches):
+    backend, random = gpu(), np.random.default_rng(0)  # One, whose kernels must not be mixed up.
+    shapes = [(1, 1, 1), (1, 19, 7168), (2, 3, 4), (5, 17, 45), (MOST_ROWS, 33, 132)]
+    for kind, (rows, outs, columns) in itertools.product(FORMATS, shapes):
+        x = normal(random, rows, fit(kind, columns))
+        weight, exact = make_weight(random, kind, outs, x.shape[1])
+        assert_close(np.array(linear(backend, mx.array(x), weight)), x @ exact.T, 1e-6)
+    assert len(launches) == len(FORMATS) * len(shapes)
 
 
-def test_many_rows_broadcasts_and_other_activations_are_left_to_mlx():
-    product = functools.partial(GpuProduct(pytest.fail), format="bf16")
-    x, w = operands((2,), MOST_ROWS + 1, 4, 8)
-    assert product(x, w) is product(x[:, :2], w[0]) is product(x[0, :2], w) is None
-    assert product(x[:, :2].astype(mx.float16), w) is None
-    assert product(x[:, :2], w.astype(mx.float32), format="f32") is None
+@pytest.mark.parametrize("shape", [((3,), 1, 5, 130), ((3,), 6, 16, 128), ((), 2, 9, 7)])
+def test_each_head_is_multiplied_by_its_own_resident_matrix(launches, shape):
+    x, w = operands(*shape)
+    expected = np.array(x).astype(float) @ np.array(w.astype(mx.float32)).swapaxes(-1, -2)
+    assert_close(
+        np.array(MlxProducts(None, GpuProduct(pytest.fail)).resident(w)(x)), expected, 1e-6
+    )
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_launch_takes_as_many_slots_as_metal_binds_and_grouping_changes_no_bit(launches, kind):
+    backend, random = gpu(), np.random.default_rng(0)
+    (pieces, exact), x = cut_matrix(random, [kind] * 31, 64), normal(random, 7, 64)
+    whole = np.array(backend.linear(mx.array(x), [backend.table(pieces)], len(exact)))
+    assert_close(whole, x @ exact.T, 1e-6)
+    assert launches == [2 * BUFFERS, 2 * (31 - BUFFERS)]
+    batches = np.array_split(random.permutation(31), 4)
+    tables = [backend.table([pieces[n] for n in batch]) for batch in batches]
+    for row, expected in zip(x, whole, strict=True):
+        got = backend.linear(mx.array(row[None]), tables, len(exact))
+        np.testing.assert_array_equal(got[0], expected)
+
+
+def test_many_rows_and_other_formats_are_left_to_mlx(launches):
+    backend, random = gpu(), np.random.default_rng(0)
+    pieces, exact = cut_matrix(random, ["bf16", "bf16", "f32", "4/64/bf16", "bf16", "int8"], 64)
+    table = backend.table(pieces)
+    for rows in (1, MOST_ROWS + 1, 1):
+        x = normal(random, rows, 64)
+        assert_close(np.array(backend.linear(mx.array(x), [table], len(exact))), x @ exact.T)
+    assert launches == [2, 1, 1]
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "bf16"])
+@pytest.mark.parametrize(("rows", "count", "expected"), [(1, 16, [32, 16]), (3, 30, None)])
+def test_a_layers_experts_take_two_launches_in_any_order(launches, kind, rows, count, expected):
+    backend, random, works = gpu(), np.random.default_rng(0), []
+    x, weights = normal(random, rows, 64), normal(random, rows, 16)
+    outputs = np.empty((rows * 16, 64))
+    for positions in np.array_split(random.permutation(rows * 16), count):
+        made = [make_weight(random, kind, *shape) for shape in ((32, 64), (32, 64), (64, 32))]
+        *stored, slot, starts = in_slot([weight for weight, _ in made], [64, 64, 32])
+        works.append((*map(prepare, stored), positions.tolist(), slot, starts))
+        gate, up = (x[positions // 16] @ exact.T for _, exact in made[:2])
+        outputs[positions] = (gate * sigmoid(gate) * up) @ made[2][1].T
+    at_once = np.array(backend.experts(mx.array(x), [works], weights, Activation()))
+    assert_close(at_once, np.einsum("rk,rkw->rw", weights, outputs.reshape(rows, 16, 64)))
+    assert launches == expected if expected else len(launches) == 4
+    singly = backend.experts(mx.array(x), [[work] for work in works[::-1]], weights, Activation())
+    np.testing.assert_array_equal(singly, at_once)
 
 
 @pytest.mark.parametrize(
@@ -73,10 +132,9 @@ def test_many_rows_broadcasts_and_other_activations_are_left_to_mlx():
 def test_a_faulty_kernel_is_announced_once_and_mlx_takes_over(monkeypatch, right, wrong, fault):
     monkeypatch.setattr(gpu_product, "BODY", gpu_product.BODY.replace(right, wrong))
     warned, (x, w) = [], operands((), 3, 8, 512, mx.float16)
-    backend = MlxBackend(mx.default_device(), "", product=GpuProduct(warned.append))
-    data = np.array(w)
+    backend = gpu(warned.append)
     for rows in (x, x[:1]):
-        got = backend.linear(rows, [Rows(Weight("f16", data), MappedSlot(data))], 8)
+        got = linear(backend, rows, Weight("f16", np.array(w)))
         np.testing.assert_array_equal(got, rows @ w.T)
     assert len(warned) == 1 and fault in warned[0]
 
@@ -101,7 +159,7 @@ def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
         (Weight("affine", *map(np.array, packed)), np.array(mx.dequantize(*packed, columns, 4))),
         (Weight("int8", codes, ones), codes),
     ):
-        got = MlxBackend(mx.default_device(), "").linear(x, [Rows(weight, MappedSlot(codes))], 8)
+        got = linear(MlxBackend(mx.default_device(), ""), x, weight)
         expected = np.array(x).astype(float) @ values.T
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     assert groups == [max(32, columns // 2)] * 2

@@ -4,19 +4,17 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import _native
-from deltafin.client.kernels.backend import Rows
 from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.mlx_backend import MlxBackend
+from support.native import linear
 from support.running import Notes
 
 
 def product(x, codes, scales):
     backend = MlxBackend(mx.default_device(), "")
-    rows = Rows(Weight("int8", codes, scales), MappedSlot(codes.view(np.uint8)))
-    return np.array(backend.linear(mx.array(x), [rows], len(codes)))
+    return np.array(linear(backend, mx.array(x), Weight("int8", codes, scales)))
 
 
 @pytest.mark.parametrize("columns", [1, 45, 96, 192, 7168])
@@ -33,13 +31,14 @@ def test_it_matches_float64_at_every_group_size_and_without_one(rows, columns):
 
 
 def test_a_wrong_int8_kernel_costs_the_back_end_only_where_it_would_be_used(monkeypatch):
-    real, notes = _native.matmul, Notes()
+    real, notes = _native.Stored, Notes()
 
-    def off_for_int8(x, weight, out):
-        real(x, weight, out)
-        out *= 1.001 if weight.format == "int8" else 1
+    def scales_misplaced(weight, columns, places):
+        data, scales, *others = places
+        moved = (0, scales[1] - 2) if weight.format == "int8" else scales
+        return real(weight, columns, [data, moved, *others])
 
-    monkeypatch.setattr(_native, "matmul", off_for_int8)
+    monkeypatch.setattr(_native, "Stored", scales_misplaced)
     assert choose_backend("native", notes, [("bf16",)]).backend.name == "native"
     assert choose_backend("native", notes, [("int8",)]).backend.name == "mlx"
     assert "its int8 product" in notes.warned[0]

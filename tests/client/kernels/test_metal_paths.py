@@ -10,13 +10,12 @@ import types
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
-from mlx_lm.models import kimi_k3  # noqa: F401  It builds Metal kernels if imported under the patch.
 
 from deltafin.client import DeltafinError, load
+from deltafin.client.control.launch import stop_daemon
 from deltafin.client.kernels import choice, gpu_queue, metal_probe
 from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
-from support.gpus import lazy_product, read_late
+from support.gpus import lazy_product, read_late, switch_metal_on
 from support.internals import engine_of
 from support.running import Notes, slots, trace
 from support.stock import stock_greedy
@@ -27,24 +26,11 @@ PROMPT = [5, 80, 113, 7, 42, 200, 9]
 @pytest.fixture
 def metal(home, monkeypatch):
     """Call it to switch Metal on. It gives the addresses of the slots that were wrapped."""
-    wrapped = []
 
-    def asarray(slot, copy):
-        assert copy is False
-        assert slot.ctypes.data % 4096 == len(slot) % 16384 == 0
-        wrapped.append(slot.ctypes.data)
-        return mx.array(slot)
-
-    def switch_on(mode=Adoption.READ_ONLY, working_set=10**10):
-        device = {"device_name": "a stand-in", "max_recommended_working_set_size": working_set}
-        monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-        monkeypatch.setattr(mx, "device_info", lambda _: device)
-        monkeypatch.setattr(mx, "asarray", asarray)
-        monkeypatch.setattr(choice, "GPU", mx.Device(mx.cpu))
-        monkeypatch.setattr(choice, "probe_adoption", lambda: mode)
+    def switch_on(*arguments, **options):
         monkeypatch.setattr(choice, "GpuProduct", lazy_product)
         read_late(monkeypatch)
-        return wrapped
+        return switch_metal_on(monkeypatch.setattr, *arguments, **options)
 
     yield switch_on
     mx.disable_compile()
@@ -60,8 +46,6 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
     with load(folder, memory=slots(folder, 5), observer=notes) as model:
         wrapped.clear()
         got = trace(model, PROMPT, 5)
-        # mlx-lm's cached products were in use, and so must not have come from a slot.
-        assert not engine_of(model).network.stock.training
         assert engine_of(model).store._leases.writable == (mode is Adoption.WRITABLE)
     assert "with Metal" in notes.said("Back end")
     assert got.ids == ids
@@ -78,17 +62,16 @@ def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, mo
             trace(model, PROMPT, 2)
 
 
-def test_the_host_waits_for_the_gpu_a_few_times_a_layer(metal, tiny_k3, monkeypatch):
+@pytest.mark.parametrize("room", [2, 40, None])
+def test_what_arrives_together_changes_no_bit(metal, tiny_k3, room):
+    """A launch takes whichever units have come, and the second answer finds them bound."""
     metal()
-    with load(tiny_k3) as model:
-        trace(model, PROMPT, 2)
-        layers, waits, evaluate = engine_of(model).network.layers, [], mx.eval
-        monkeypatch.setattr(
-            mx, "eval", lambda *arrays: (waits.append(tree_flatten(arrays)), evaluate(*arrays))
-        )
-        trace(model, PROMPT, 2)
-    # At its router and at its end, and for its attention's state, which a real GPU leaves queued.
-    assert 2 * layers < sum(map(bool, waits)) <= 2 * (3 * layers + 1)
+    with load(tiny_k3, memory=slots(tiny_k3, 3)) as model:
+        expected = trace(model, PROMPT, 3).logits
+    stop_daemon(engine_of(model).store.settings.home)
+    with load(tiny_k3, memory=room and slots(tiny_k3, room)) as model:
+        for _ in range(2):
+            np.testing.assert_array_equal(trace(model, PROMPT, 3).logits, expected)
 
 
 def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_granite):

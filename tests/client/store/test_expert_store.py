@@ -181,6 +181,7 @@ def test_a_model_whose_drive_hangs_does_not_hold_up_another(home, tiny_k3, tiny_
         (folder / "model.safetensors").unlink()
         os.mkfifo(folder / "model.safetensors")
         stuck._store.announce(stuck._units[0], Urgency.SOON)
+        stuck._store.flush()
         wait_until(lambda: ask_daemon(home).reads == 8)
         with ExpertStore.connect(tiny_k3) as other:
             assert len(list(other.stream(1, range(8)))) == 8

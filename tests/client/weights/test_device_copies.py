@@ -21,9 +21,10 @@ from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.upload import Upload
 from deltafin.client.profile import Profile
 from deltafin.client.store.client import StoreClient
+from deltafin.client.store.connection import BATCH
 from deltafin.client.store.leases import Lease
-from deltafin.client.weights.access import MOST_COPIES, DeviceCopyAccess
 from deltafin.client.weights.device_cache import DeviceCache
+from deltafin.client.weights.gpu_access import DeviceCopyAccess
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import GIB
@@ -52,7 +53,7 @@ def card(home, monkeypatch):
                 found = real(observer)
                 return choice.replace(found, card=choice.Card(free, found.card.upload))
             pending = GpuQueue(1 << 20)
-            backend = MlxBackend(mx.Device(mx.cpu), "", None, lazy_product(None), pending)
+            backend = MlxBackend(mx.Device(mx.cpu), "", None, lazy_product(pytest.fail), pending)
             return choice.Choice(backend, "", pending=pending, card=choice.Card(free, lazy_upload))
 
         monkeypatch.setattr(choice, "_gpu", gpu)
@@ -69,7 +70,7 @@ def copies(monkeypatch):
 
     def recording(access, lease):
         made = copy(access, lease)
-        found.extend(map(weakref.ref, made.slot.wrapped.values()))
+        found.extend(map(weakref.ref, made.slot.wrapped))
         return made
 
     monkeypatch.setattr(DeviceCopyAccess, "_copy", recording)
@@ -79,7 +80,7 @@ def copies(monkeypatch):
 def held(model):
     """The bytes of the arrays that are kept on the GPU."""
     copies = engine_of(model).weights.access.keep.copies.values()
-    return sum(array.nbytes for copy in copies for array in copy.slot.wrapped.values())
+    return sum(array.nbytes for copy in copies for array in copy.slot.wrapped)
 
 
 @pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
@@ -137,13 +138,13 @@ def test_few_copies_are_alive_at_once_even_if_the_host_holds_every_expert(card, 
 
         def counting(lease):
             made = copy(lease)
-            alive.append(weakref.ref(next(iter(made.slot.wrapped.values()))))
+            alive.append(weakref.ref(next(iter(made.slot.wrapped))))
             counts.append(sum(each() is not None for each in alive))
             return made
 
         access._copy = counting
         np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, first.logits)
-    assert MOST_COPIES <= max(counts) <= TRANSFERS
+    assert BATCH <= max(counts) <= TRANSFERS
 
 
 def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
@@ -153,7 +154,8 @@ def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
         forward(engine, PROMPT, engine.network.make_cache())
         leases, spine = engine.store._leases, engine.store.catalog.of_kind(Kind.MATRIX)
         with engine.store._lock:
-            assert {*leases._wanted, *leases.held} >= set(spine[:-1].tolist())
+            head = list(engine.weights.matrices.values())[-1].units
+            assert {*leases._wanted, *leases.held} >= set(spine.tolist()) - set(head) != set()
             assert not any(lease.users for lease in leases.held.values())
 
 
@@ -219,7 +221,7 @@ def test_memory_that_cannot_be_pinned_is_copied_and_the_user_is_told(monkeypatch
 def use(keep, units, pinned=()):
     for unit in units:
         keep.use(unit)
-        keep.offer(Lease(unit, None, {}, "memory", True), unit in pinned)
+        keep.offer(Lease(unit, None, [], "memory", True), unit in pinned)
 
 
 def test_the_kept_spine_is_spread_evenly_over_what_the_daemon_does_not_pin():

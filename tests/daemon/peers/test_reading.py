@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 
+import msgpack
 import pytest
 import typer
 import xxhash
@@ -81,7 +82,9 @@ def test_experts_are_the_checkpoints_and_nothing_travels_in_the_clear(home, host
             folder = store._store.folder
     assert got == {number: k3_expert(tensors, layer, number) for number in range(8)}
     assert len(relay.seen) > sum(len(data) for expert in got.values() for data in expert.values())
-    for clear in (host.model.encode(), b"model_type", max(got[0].values(), key=len)[:32]):
+    # The name is short enough to turn up in ciphertext by chance, so it has its field's with it.
+    name = msgpack.packb({"model": host.model})[1:]
+    for clear in (name, b"model_type", max(got[0].values(), key=len)[:32]):
         assert clear not in relay.seen
     assert folder.parent == home.models
     assert (folder / "config.json").read_bytes() == (tiny_k3 / "config.json").read_bytes()
@@ -105,7 +108,7 @@ def test_the_int8_spine_is_lent_and_a_changed_model_is_not_mixed_in(home, tiny_g
         unit = int(int8.catalog.of_kind(Kind.MATRIX)[0])
         with contextlib.closing(StoreClient(settings, settings.origin(), Notes())) as there:
             there.reserve(1)
-            tensors = there.take([unit])[0].tensors.values()
+            tensors = there.tensors(*there.take([unit])).values()
             assert b"".join(bytes_of(int8, unit)) == b"".join(map(bytes, tensors))
 
         (original.folder / "config.json").write_text("damaged")

@@ -107,13 +107,13 @@ static void check_matmul(Format format, ptrdiff_t n, ptrdiff_t heads, ptrdiff_t 
     if (heads == 1 && n % 2) matrix = with_bias(matrix, n % 3);
     Strided x = {inputs_for(format, n * heads * k), heads * k, k};
     Strided out = {floats(n * heads * m), heads * m, m}, alone = {floats(heads * m), 0, m};
-    run_matmul(x, &matrix.weight, out, n, heads);
+    run_heads(x, &matrix.weight, out, n, heads);
     EACH(row, n) {
         EACH(i, heads * m) {
             double expected = output(&matrix, i, vector_at(x, row, i / m));
             require_close(out.data[row * out.outer + i], expected);
         }
-        run_matmul((Strided){x.data + row * x.outer, 0, k}, &matrix.weight, alone, 1, heads);
+        run_heads((Strided){x.data + row * x.outer, 0, k}, &matrix.weight, alone, 1, heads);
         require_same(alone.data, out.data + row * out.outer, heads * m);
     }
 }
@@ -168,7 +168,7 @@ static void check_softmax_top(ptrdiff_t n, ptrdiff_t experts, ptrdiff_t top_k, b
     float *logits = floats(n * experts), *weights = floats(n * top_k);
     int64_t *ids = allocate(n * top_k * sizeof(int64_t));
     EACH(i, n * experts) logits[i] = roundf(8 * logits[i]);  // with ties
-    run_softmax_top(&(SoftmaxTop){logits, ids, weights, n, experts, top_k, renormalizes});
+    run_choose(&(Choice){logits, NULL, ids, weights, n, experts, top_k, renormalizes});
     EACH(row, n) {
         const float *own = logits + row * experts;
         double total = 0;

@@ -95,10 +95,12 @@ static void check_delta_step(const DeltaRule *r, ptrdiff_t head, float *state) {
 static void check_delta_rule(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d, bool bounded) {
     begin("delta_rule");
     DeltaRule all = {floats(n * 3 * h * d), floats(n * h * d), floats(n * h), floats(h),
-                     floats(h * d), floats(h * d * d), floats(n * h * d), n, h, d, bounded, -5};
+                     floats(h * d), floats(h * d * d), floats(h * d * d), floats(n * h * d),
+                     n, h, d, bounded, -5};
     DeltaRule one = all;
-    one.rows = 1, one.state = copy_of(all.state, h * d * d), one.out = floats(h * d);
-    float *expected = copy_of(all.state, h * d * d);
+    one.before = one.state = copy_of(all.before, h * d * d);
+    one.rows = 1, one.out = floats(h * d);
+    float *expected = copy_of(all.before, h * d * d);
     run_delta_rule(&all);
     EACH(row, n) {
         run_delta_rule(&one);
@@ -109,7 +111,25 @@ static void check_delta_rule(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d, bool bounded
     require_same(one.state, all.state, h * d * d);
 }
 
+static void check_residuals(ptrdiff_t count, ptrdiff_t n, ptrdiff_t d) {
+    begin("mix_residuals");
+    float *blocks = floats(count * n * d), *x = floats(n * d), *scorer = floats(d);
+    float *out = floats(n * d);
+    run_mix_residuals(&(Residuals){{blocks, n * d, d}, {x, d}, {out, d}, scorer, count, n, d, 1});
+    EACH(row, n) EACH(i, d) {
+        double sum = 0, total = 0;
+        EACH(k, count + 1) {
+            const float *v = k < count ? blocks + (k * n + row) * d : x + row * d;
+            double weight = exp(dot(v, scorer, d) / sqrt(dot(v, v, d) / d + 1));
+            sum += weight * v[i], total += weight;
+        }
+        require_close(out[row * d + i], sum / total);
+    }
+}
+
 void check_sequences(void) {
+    check_residuals(0, 1, 1);
+    check_residuals(3, 5, 37);
     check_normalize(1, 1, 1);
     check_normalize(70, 3, 1031);
     check_rotate(1, 1, 2, 1);

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from deltafin.client.kernels import _native as native
-from support.native import attend, blank
+from support.native import attend, blank, expert_work, experts, in_slot
 
 
 def zeros(*shape, dtype=np.float32):
@@ -30,14 +30,21 @@ def valid_arguments():
         "matmul": [zeros(2, 32), weight, zeros(2, 32)],
         "matmul_heads": [zeros(2, 3, 4), ("f32", zeros(3, 5, 4)), zeros(2, 3, 5)],
         "glu": [zeros(2, 3), zeros(2, 3), zeros(2, 3), 0, 0],
-        "experts": [zeros(2, 32), [(weight, weight, weight, np.arange(4))], zeros(2, 2, 32), 0, 0],
+        "experts": [
+            zeros(2, 32),
+            [expert_work(*[weight] * 3, range(4), 32)],
+            zeros(2, 2, 32),
+            0,
+            0,
+        ],
         "mix": [zeros(2, 3, 4), zeros(2, 3), zeros(2, 4)],
         "attend": [zeros(2, 4, 3), zeros(2, 5, 3), zeros(2, 5, 6), 1, zeros(2, 4, 6)],
         "normalize": [zeros(2, 3, 4), zeros(4), 1e-6, zeros(2, 3, 4)],
+        "mix_residuals": [zeros(3, 2, 4), zeros(2, 4), zeros(4), 1e-6, zeros(2, 4)],
         "convolve": [zeros(2, 5), zeros(4, 5), zeros(3, 5), zeros(2, 5)],
         "delta_rule": [
             *(zeros(2, 3, 4, 5), zeros(2, 4, 5), zeros(2, 4), zeros(4), zeros(4, 5)),
-            *(-5, zeros(4, 5, 5), zeros(2, 4, 5)),
+            *(-5, zeros(4, 5, 5), zeros(4, 5, 5), zeros(2, 4, 5)),
         ],
     }
 
@@ -61,6 +68,8 @@ def test_a_wrong_dtype_shape_or_stride_in_any_array_is_refused(name):
     arrays = [i for i, argument in enumerate(arguments) if isinstance(argument, np.ndarray)]
     for i in arrays:
         for wrong, error in spoiled(arguments[i]):
+            if (name, i, np.shape(wrong)) == ("mix_residuals", 0, (2, 2, 4)):
+                continue  # Any number of blocks will do.
             with pytest.raises(error):
                 kernel(*arguments[:i], wrong, *arguments[i + 1 :])
     arguments[arrays[-1]].flags.writeable = False
@@ -130,18 +139,53 @@ def test_mxfp4_with_a_part_of_a_group_is_refused():
 @pytest.mark.parametrize(
     ("positions", "error"),
     [
-        (np.array([4]), ValueError),
-        (np.array([-1]), ValueError),
-        (np.array([1, 1]), ValueError),
-        (np.array([[1]]), ValueError),
-        (np.array([1], np.int32), TypeError),
+        ([4], ValueError),
+        ([-1], ValueError),
+        ([1, 1], ValueError),
+        ([0], ValueError),
+        ([1.0], TypeError),
+        (np.array([1]), TypeError),
     ],
 )
 def test_bad_positions_are_refused_before_anything_is_written(positions, error):
-    weights, out = [("f32", zeros(8, 8))] * 3, blank(2, 2, 8)
-    with pytest.raises(error, match="position"):
-        native.experts(zeros(2, 8), [(*weights, np.array([0])), (*weights, positions)], out, 0, 0)
+    work, out = expert_work(*[("f32", zeros(8, 8))] * 3, [0], 8), blank(2, 2, 8)
+    with pytest.raises(error):
+        native.experts(zeros(2, 8), [work, (*work[:3], positions, *work[4:])], out, 0, 0)
     assert np.isnan(out).all()
+
+
+def test_a_weight_that_its_slot_cannot_hold_is_refused():
+    stored, slot, starts = in_slot([("f32", zeros(4, 8))], [8])
+    weight, room = native.Stored(*stored), len(slot.bytes) - 128
+    native.Table([(weight, 0, slot, [room])])
+    for first, wrong in [
+        (0, [room + 4]),
+        (0, [-4]),
+        (0, [1 << 62]),
+        (0, [2]),
+        (0, []),
+        (-1, starts),
+    ]:
+        with pytest.raises(ValueError):
+            native.Table([(weight, first, slot, wrong)])
+    for piece in [(stored, 0, slot, starts), (weight, 0, slot, (8,)), (weight, 0, slot)]:
+        with pytest.raises(TypeError):
+            native.Table([piece])
+    for places, error in [([None] * 4, TypeError), ([(0, -4), None, None, None], ValueError)]:
+        with pytest.raises(error):
+            native.Stored(stored.form, 8, places)
+
+
+def test_a_table_that_does_not_match_its_product_is_refused():
+    *stored, slot, starts = in_slot([("f32", zeros(4, 8)), ("f32", zeros(4, 9))], [8, 9])
+    narrow, wide = (native.Stored(*each) for each in stored)
+    with pytest.raises(ValueError, match="8 columns"):
+        native.Table([(narrow, 0, slot, starts), (wide, 4, slot, starts)])
+    table = native.Table([(narrow, 3, slot, starts)])
+    native.matmul(zeros(1, 8), table, zeros(1, 7))
+    for x, out in [(zeros(1, 9), zeros(1, 7)), (zeros(1, 8), zeros(1, 6))]:
+        with pytest.raises(ValueError):
+            native.matmul(x, table, out)
 
 
 def test_impossible_settings_are_refused():
@@ -161,7 +205,7 @@ def test_impossible_settings_are_refused():
         native.rotate(zeros(2, 3, 4), zeros(2, 2), zeros(1, 2))
     work = ("f32", zeros(7, 8)), None, ("f32", zeros(8, 3)), np.arange(1)
     with pytest.raises(ValueError, match="pairs of rows"):
-        native.experts(zeros(1, 8), [work], zeros(1, 1, 8), 0, 0)
+        experts(zeros(1, 8), [work], zeros(1, 1, 8), 0, 0)
 
 
 def test_no_buffer_stays_borrowed_after_a_call_or_a_refusal():

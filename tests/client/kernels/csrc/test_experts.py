@@ -10,6 +10,7 @@ from support.native import (
     assert_close,
     assert_same_bits,
     blank,
+    experts,
     make_weight,
     normal,
     sigmoid,
@@ -75,7 +76,7 @@ def make_works(rng, kinds, counts, places, k, hidden, d):
 def test_experts_match_float64_and_leave_other_rows_alone(variant, rng, kinds, k, hidden, betas):
     works, exact = make_works(rng, kinds, [1, 0, 4, 9, 70], 90, k, hidden, 43)
     x, out, expected = normal(rng, 30, k), blank(30, 3, 43), np.full((90, 43), np.nan)
-    native.experts(x, works, out, *betas)
+    experts(x, works, out, *betas)
     for (*_, positions), (gate, up, down) in zip(works, exact, strict=True):
         rows = x[positions // 3]
         expected[positions] = reference_glu(rows @ gate.T, rows @ up.T, *betas) @ down.T
@@ -98,8 +99,8 @@ def test_interleaved_experts_with_biases_match_float64_and_separate_ones(
     x, activation = normal(rng, 75, 64), (0, 0, 1.5, 1.702)
     together, apart = blank(75, 1, 43), blank(75, 1, 43)
     runs = np.split(np.arange(75), [1, 4])
-    native.experts(x, [(both, None, down, run) for run in runs], together, *activation)
-    native.experts(x, [(gate, up, down, np.arange(75))], apart, *activation)
+    experts(x, [(both, None, down, run) for run in runs], together, *activation)
+    experts(x, [(gate, up, down, np.arange(75))], apart, *activation)
     raised = raise_(x)
     assert_close(together[:, 0], lower(reference_glu(raised[:, ::2], raised[:, 1::2], *activation)))
     assert_same_bits(together, apart)
@@ -109,11 +110,11 @@ def test_interleaved_experts_with_biases_match_float64_and_separate_ones(
 def test_an_expert_row_has_the_same_bits_alone_as_among_many(variant, rng, kind):
     works, _ = make_works(rng, [kind] * 3, [70, 3, 5] + [1] * 130, 208, 96, 96, 37)
     x, together, alone = normal(rng, 52, 96), blank(52, 4, 37), blank(52, 4, 37)
-    native.experts(x, works, together, 4, 25)
+    experts(x, works, together, 4, 25)
     native.set_threads(1)
     for *weights, positions in works:
         for position in positions[:, None]:
-            native.experts(x, [(*weights, position)], alone, 4, 25)
+            experts(x, [(*weights, position)], alone, 4, 25)
     assert_same_bits(alone, together)
 
 

@@ -51,12 +51,15 @@ def test_delta_rule_matches_float64_and_its_own_single_steps(variant, rng, lower
     fixed = normal(rng, h), normal(rng, h, d), lower_bound
     state, out, steps = normal(rng, h, d, d), blank(n, h, d), blank(n, h, d)
     expected, expected_state = reference_delta_rule(*inputs, *fixed, state)
-    stepped = state.copy()
-    native.delta_rule(*inputs, *fixed, state, out)
+    stepped, before, state = state.copy(), state, blank(h, d, d)
+    native.delta_rule(*inputs, *fixed, before, state, out)
+    assert_same_bits(before, stepped)
     assert_close(out, expected)
     assert_close(state, expected_state)
     native.set_threads(1)
     for t in range(n):
-        native.delta_rule(*(x[t : t + 1] for x in inputs), *fixed, stepped, steps[t : t + 1])
+        native.delta_rule(
+            *(x[t : t + 1] for x in inputs), *fixed, stepped, stepped, steps[t : t + 1]
+        )
     assert_same_bits(steps, out)
     assert_same_bits(stepped, state)

@@ -1,0 +1,274 @@
+"""Products in MLX with weights in slots: few rows by our kernel, and the rest by MLX's own."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple
+
+import mlx.core as mx
+
+from deltafin.client.arrays import Array, MappedSlot
+from deltafin.client.kernels.backend import ExpertWork, Piece, PlacedWeight
+from deltafin.client.kernels.formats import FLOAT_FORMATS, Weight
+from deltafin.client.kernels.gpu_product import BUFFERS, MOST_ROWS, GpuProduct, Launch, Task, tiles
+
+Adopt = Callable[[Array], mx.array | None]
+Step = Callable[[mx.array], mx.array]
+
+DEVICE_ALIGNMENT = 128
+"""Of an array that MLX's CUDA kernels are given, some of which assume wide loads."""
+_DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
+_DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
+_FLOAT_FORMATS = {mx.bfloat16: "bf16", mx.float16: "f16", mx.float32: "f32"}
+
+
+@dataclass(eq=False)
+class Table:
+    pieces: list[Piece]
+    """In the order of their rows."""
+    is_in_place: bool
+    steps: dict[int, list[tuple[int, Step]]] = field(default_factory=dict)
+    """By the count of activations' rows, each step with the first output that it makes."""
+
+
+@dataclass(eq=False, slots=True)
+class Prepared:
+    """A `PlacedWeight`, with what every use would have to work out again."""
+
+    form: Weight
+    columns: int
+    places: list[tuple[int, int] | None]
+    rows: int
+    data: tuple[int, int]
+    scales: tuple[int, int]
+    """The place of its data, if it has none."""
+    is_plain: bool
+    """Whether our kernel can read it."""
+
+
+def prepare(weight: PlacedWeight) -> Prepared:
+    form, (data, scales, *_) = weight.form, weight.places
+    assert data
+    # An extent starts at a multiple of 8 in every tier, so this is the same in all of them.
+    is_plain = form.bias is None and not (form.format == "mxfp4" and data[1] % 4)
+    return Prepared(*weight, len(form.data), data, scales or data, is_plain)
+
+
+class _Located(NamedTuple):
+    """A unit for our kernel: its buffers, and for each extent the buffer and the start there."""
+
+    buffers: list[mx.array]
+    numbers: Sequence[int]
+    starts: Sequence[int]
+
+    def task(self, weight: Prepared, first: int) -> Task:
+        """Its first five fields, if the unit's buffers are a launch's from the `first` on."""
+        (one, at), (other, to), (_, numbers, starts) = weight.data, weight.scales, self
+        data, scales = starts[one] + at, starts[other] + to
+        return first + numbers[one], data, first + numbers[other], scales, weight.rows
+
+
+class MlxProducts:
+    def __init__(self, adopt: Adopt | None, own: GpuProduct | None) -> None:
+        """`adopt` wraps a whole slot in place. Where it is or gives None, weights are copied."""
+        self.temporaries = 0
+        """Bytes of the copies and conversions in the graph that is being built."""
+        self._adopt, self._own = adopt, own
+
+    def table(self, pieces: list[Piece]) -> Table:
+        is_in_place = all(self._wrapped(slot) is not None for _, _, slot, _ in pieces)
+        return Table(sorted(pieces, key=itemgetter(1)), is_in_place)
+
+    def steps(self, table: Table, rows: int) -> Iterable[tuple[int, Step]]:
+        """Copies are made only as their steps are reached, and are not kept."""
+        rows = min(rows, MOST_ROWS + 1)
+        if not table.is_in_place:
+            return self._steps(table.pieces, rows)
+        if rows not in table.steps:
+            table.steps[rows] = list(self._steps(table.pieces, rows))
+        return table.steps[rows]
+
+    def takes_expert(self, gate: Prepared, up: Prepared | None, down: Prepared) -> bool:
+        """Whether `experts_at_once` does."""
+        is_alike = up is None or (up.form.format == gate.form.format and up.is_plain)
+        return is_alike and self._takes(gate, 1) and self._takes(down, 1)
+
+    def experts_at_once(
+        self, x: mx.array, works: list[ExpertWork], top_k: int, glu: Callable[..., mx.array]
+    ) -> Iterator[tuple[list[int], mx.array]]:
+        """Positions, and an output for each: a launch for all gates and ups, and one for downs."""
+        assert self._own
+        left = deque(works)
+        while left:
+            buffers, found = list[mx.array](), []
+            while left and len(buffers) + _buffer_count(left[0][4]) <= BUFFERS:
+                gate, up, down, positions, slot, starts = left.popleft()
+                unit, first = self._located(slot, starts), len(buffers)
+                tasks = unit.task(gate, first), up and unit.task(up, first), unit.task(down, first)
+                found += [(position, *tasks) for position in positions]
+                buffers += unit.buffers
+            found.sort()
+            inner, width, raising, lowering = down.columns, gate.columns, [], []
+            for row, (position, gating, upping, downing) in enumerate(found):
+                raising.append((*gating, position // top_k, 1, 2 * row * inner))
+                if upping:
+                    raising.append((*upping, position // top_k, 1, (2 * row + 1) * inner))
+                lowering.append((*downing, row, 1, row * width))
+            launch = self._own.launch(gate.form.format, width, 2 * inner, buffers, raising)
+            both = launch(x, (len(found), 2 * inner))
+            hidden = glu(*(mx.split(both, 2, -1) if up else (both[:, ::2], both[:, 1::2])))
+            launch = self._own.launch(down.form.format, inner, width, buffers, lowering)
+            yield [each[0] for each in found], launch(hidden, (len(found), width))
+
+    def product(self, weight: Prepared, slot: MappedSlot, starts: list[int]) -> Step:
+        """By MLX's own kernels, on views that the step keeps."""
+        form = weight.form
+        data, scales, offsets, bias = (
+            None if like is None else self._view(weight, index, slot, starts)
+            for index, like in enumerate(form[1:])
+        )
+        times = self._PRODUCTS[form.format]
+
+        def step(x: mx.array) -> mx.array:
+            y = times(self, x, weight, data, scales, offsets)
+            return y if bias is None else y + bias
+
+        return step
+
+    def resident(self, w: mx.array) -> Step:
+        """[..., rows, in] times floats [..., out, in] that the client holds, paired by `...`."""
+        format, (outs, columns) = _FLOAT_FORMATS[w.dtype], w.shape[-2:]
+        launches: dict[int, Launch] = {}
+
+        def step(x: mx.array) -> mx.array:
+            rows = x.shape[-2]
+            if not (self._own and self._own.takes(format, columns, rows)):
+                return self._times_floats(x, None, w)
+            if rows not in launches:
+                size, tasks = outs * columns * w.itemsize, []
+                for n in range(w.nbytes // size):
+                    tasks += tiles((0, n * size, 0, 0, outs, n * rows, rows, n * rows * outs), outs)
+                data = w.reshape(-1).view(mx.uint8)
+                launches[rows] = self._own.launch(format, columns, outs, [data], tasks)
+            return launches[rows](x, (*x.shape[:-1], outs))
+
+        return step
+
+    def _takes(self, weight: Prepared, rows: int) -> bool:
+        own = self._own
+        return bool(own and weight.is_plain and own.takes(weight.form.format, weight.columns, rows))
+
+    def _steps(self, pieces: list[Piece], rows: int) -> Iterator[tuple[int, Step]]:
+        run: list[Piece] = []
+        end = buffers = 0
+        for piece in pieces:
+            weight, first, slot, starts = piece
+            is_taken, count = self._takes(weight, rows), _buffer_count(slot)
+            goes_on = is_taken and first == end and slot.wrapped is not None
+            if run and not (
+                goes_on
+                and weight.form.format == run[0][0].form.format
+                and buffers + count <= BUFFERS
+            ):
+                yield run[0][1], self._launch(run, rows)
+                run, buffers = [], 0
+            if is_taken and count <= BUFFERS:
+                run.append(piece)
+                end, buffers = first + weight.rows, buffers + count
+            else:
+                yield first, self.product(weight, slot, starts)
+        if run:
+            yield run[0][1], self._launch(run, rows)
+
+    def _launch(self, run: list[Piece], rows: int) -> Step:
+        assert self._own
+        (weight, start, _, _), buffers, tasks = run[0], list[mx.array](), list[Task]()
+        width = sum(each.rows for each, _, _, _ in run)
+        for each, first, slot, starts in run:
+            unit = self._located(slot, starts)
+            tasks += tiles((*unit.task(each, len(buffers)), 0, rows, first - start), width)
+            buffers += unit.buffers
+        launch = self._own.launch(weight.form.format, weight.columns, width, buffers, tasks)
+        return lambda x: launch(x, (*x.shape[:-1], width))
+
+    def _located(self, slot: MappedSlot, starts: list[int]) -> _Located:
+        whole = self._wrapped(slot)
+        if isinstance(whole, list):  # Copies of the unit's extents, on a device.
+            return _Located(whole, range(len(whole)), [0] * len(whole))
+        if whole is None:
+            self.temporaries += len(slot.bytes)
+            whole = mx.array(slot.bytes)
+        return _Located([whole], [0] * len(starts), starts)
+
+    def _wrapped(self, slot: MappedSlot) -> Any:
+        if self._adopt and slot.wrapped is None:
+            slot.wrapped = self._adopt(slot.bytes)
+        return slot.wrapped
+
+    def _view(self, weight: Prepared, index: int, slot: MappedSlot, starts: list[int]) -> mx.array:
+        like: Any = weight.form[1 + index]
+        whole, place = self._wrapped(slot), weight.places[index]
+        assert place
+        extent, start = place
+        if is_on_device := isinstance(whole, list):
+            whole = whole[extent]
+        else:
+            start += starts[extent]
+        if whole is None:
+            self.temporaries += like.nbytes
+            inside = mx.array(slot.bytes[start : start + like.nbytes])
+        else:
+            inside = whole if whole.size == like.nbytes else whole[start : start + like.nbytes]
+        if is_on_device and start % DEVICE_ALIGNMENT:
+            inside = inside ^ mx.array(0, mx.uint8)
+        if index == 0 and weight.form.format == "mxfp4":
+            return inside.view(mx.uint32).reshape(len(like), -1)
+        return inside.view(_DTYPES[like.dtype.name]).reshape(like.shape)
+
+    def _times_floats(self, x: mx.array, _: object, w: mx.array, *unused: None) -> mx.array:
+        self.temporaries += 4 * w.size * (w.dtype != mx.float32)
+        return x @ w.astype(mx.float32).swapaxes(-1, -2)
+
+    def _times_affine(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
+        codes, scales, offsets = arrays
+        return _affine(x, codes, scales, offsets, *weight.form.grouping(weight.columns))
+
+    def _times_mxfp4(self, x: mx.array, _: Prepared, *arrays: mx.array) -> mx.array:
+        return mx.quantized_matmul(x, arrays[0], arrays[1], group_size=32, bits=4, mode="mxfp4")
+
+    def _times_int8(self, x: mx.array, _: Prepared, *arrays: mx.array) -> mx.array:
+        codes, scale = arrays[0], arrays[1].astype(mx.float32)
+        rows, columns = codes.shape
+        group = next((size for size in (128, 64, 32) if columns % size == 0), None)
+        if group is None:
+            # MLX has no kernel for such a width, so the unit is converted, as one of floats is.
+            return self._times_floats(x, None, codes) * scale
+        # MLX's 8-bit codes are unsigned. Flipping a sign bit adds 128, which the bias takes back.
+        unsigned = codes.view(mx.uint32) ^ mx.array(0x80808080, mx.uint32)
+        self.temporaries += codes.nbytes
+        scale = mx.contiguous(mx.broadcast_to(scale[:, None], (rows, columns // group)))
+        return _affine(x, unsigned, scale, -128 * scale, group, 8)
+
+    _PRODUCTS: ClassVar[dict[str, Callable[..., mx.array]]] = {
+        **dict.fromkeys(FLOAT_FORMATS, _times_floats),
+        "affine": _times_affine,
+        "mxfp4": _times_mxfp4,
+        "int8": _times_int8,
+    }
+
+
+def _buffer_count(slot: MappedSlot) -> int:
+    return len(slot.wrapped) if isinstance(slot.wrapped, list) else 1
+
+
+def _affine(
+    x: mx.array, codes: mx.array, scales: mx.array, offsets: mx.array, group: int, bits: int
+) -> mx.array:
+    # For rows of one group, an H100 gets a tensor-core kernel, which the check at load does not
+    # reach, and which needs a header that MLX's wheels lack.
+    if group == x.shape[-1] > 32:
+        group //= 2
+        # Repeating one column gives a broadcast view, which no CUDA kernel takes.
+        scales, offsets = (mx.contiguous(mx.repeat(each, 2, 1)) for each in (scales, offsets))
+    return mx.quantized_matmul(x, codes, scales, offsets, group_size=group, bits=bits)

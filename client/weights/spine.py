@@ -1,0 +1,112 @@
+"""Leases the spine a matrix at a time, in the order of its use, and has it read ahead."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from deltafin.client.kernels.backend import Backend
+from deltafin.client.kernels.formats import weight_in
+from deltafin.client.store.access import Access
+from deltafin.client.store.client import StoreClient
+from deltafin.client.store.leases import Binding
+from deltafin.client.weights.matrices import Matrix
+from deltafin.client.weights.places import Places
+from deltafin.daemon.protocol import Urgency
+from deltafin.tiers.catalog.units import Kind
+
+HORIZON = 96
+"""Spine units announced ahead. The daemon reads as many of them as it has room for."""
+
+
+@dataclass(eq=False, slots=True)
+class Stack:
+    """Matrices that take the same input, one below the other. `Spine` fills in the rest."""
+
+    matrices: list[Matrix]
+    parts: dict[int, list[tuple[Any, int]]] = field(default_factory=dict)
+    """By unit, its prepared weights, each with its first row among this host's rows."""
+    size: int = 0
+    open_unit: int | None = None
+    """The last unit, if it also holds the start of the next matrix."""
+    binding: Binding | None = None
+
+
+class Spine:
+    def __init__(
+        self, store: StoreClient, access: Access, backend: Backend, places: Places
+    ) -> None:
+        self._store, self._access, self._backend, self._places = store, access, backend, places
+        units = store.catalog.of_kind(Kind.MATRIX)
+        order: list[int] = units[store.owned[units]].tolist()
+        self._positions = {unit: position for position, unit in enumerate(order)}
+        # Twice, so that the drive works on the next pass while this one ends.
+        self._ring = order * 2
+        self._announced: set[int] = set()
+        self._open_unit: int | None = None
+        self._joins = self._bound_in_a_row = 0
+
+    def tables(self, stack: Stack, columns: int) -> Iterator[Any]:
+        """The back end's tables of the rows, as they come. Each is good until the next."""
+        access, binding, parts = self._access, stack.binding, stack.parts
+        if not parts:
+            parts = self._prepare(stack, columns)
+        self._store.meter.count(stack.size)
+        if binding and (table := access.take_bound(binding)) is not None:
+            # With the whole spine bound, there is nothing to read ahead.
+            if self._bound_in_a_row <= len(self._positions):
+                self._bound_in_a_row += len(parts) - (stack.open_unit is not None)
+                self._read_ahead(stack)
+                self._store.flush_if_due()
+            yield table
+            access.finish_bound(binding)
+            return
+        self._bound_in_a_row, stack.binding = 0, None
+        self._read_ahead(stack)
+        for leases in access.arrivals(parts):
+            pieces = []
+            for lease in leases:
+                lease.goes_on = lease.unit == stack.open_unit
+                for weight, first in parts[lease.unit]:
+                    pieces.append((weight, first, lease.slot, lease.starts))
+            table = self._backend.table(pieces)
+            if len(leases) == len(parts) and self._backend.may_bind(table):
+                size = sum(self._store.sizes[lease.unit] for lease in leases if not lease.goes_on)
+                stack.binding = access.bind(leases, table, size)
+            yield table
+
+    def rest(self) -> None:
+        """Stops reading ahead."""
+        announced, self._announced = self._announced, set()
+        self._access.drop(announced)
+
+    def _prepare(self, stack: Stack, columns: int) -> dict[int, list[tuple[Any, int]]]:
+        parts: dict[int, list[tuple[Any, int]]] = {}
+        rows = size = 0
+        for matrix in stack.matrices:
+            for unit in matrix.units:
+                tensors, starts = self._places.laid_out(unit)
+                weight = weight_in(tensors, matrix.name)
+                prepared = self._places.prepared(weight, columns, starts)
+                parts.setdefault(unit, []).append((prepared, rows))
+                rows, size = rows + len(weight.data), size + weight.data.nbytes
+                stack.open_unit = None if matrix.ends_last_unit else unit
+        stack.size, stack.parts = size, parts
+        return parts
+
+    def _read_ahead(self, stack: Stack) -> None:
+        access, announced = self._access, self._announced
+        if self._joins != self._store.joins:
+            self._joins = self._store.joins
+            announced.clear()
+        if self._open_unit is not None and self._open_unit not in stack.parts:
+            # It may hold a slot of the reserve, which the stack's own units need.
+            access.drop([self._open_unit])
+            announced.discard(self._open_unit)
+        first = self._positions[next(iter(stack.parts))]
+        window = self._ring[first : first + min(len(self._positions), len(stack.parts) + HORIZON)]
+        if stale := announced.difference(window):
+            access.drop(stale)
+        access.announce([unit for unit in window if unit not in announced], Urgency.AHEAD)
+        self._announced, self._open_unit = set(window).difference(stack.parts), stack.open_unit
+        if stack.open_unit is not None:
+            self._announced.add(stack.open_unit)
