@@ -103,8 +103,8 @@ class Engine:
                 self.weights.begin()
                 yield
                 self.weights.give_back()
-            except BaseException:
-                self.weights.abandon()
+            except BaseException as error:
+                self.weights.abandon(error)
                 raise
             finally:
                 meter.switch(Phase.OTHER)
@@ -115,8 +115,8 @@ class Engine:
         if self._passing.acquire(blocking=False):
             try:
                 self.runtime.products.rest()
-            except BaseException:
-                self.weights.abandon()
+            except BaseException as error:
+                self.weights.abandon(error)
                 raise
             finally:
                 self._passing.release()

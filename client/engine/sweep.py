@@ -55,6 +55,8 @@ class SequenceStep:
     _after: dict[int, Callable[[int], Cache]] = field(default_factory=dict)
     _group: _Group = field(default_factory=lambda: _Group(UNENTERED, [], []))
     _rows: slice = field(default_factory=lambda: slice(0))
+    _faults: int = 0
+    """The GPU's count when the step entered the model."""
 
     @property
     def layer(self) -> int:
@@ -76,6 +78,10 @@ Stays = Callable[[SequenceStep], bool]
 
 
 def sweep(network: Network, runtime: Runtime, steps: Sequence[SequenceStep], stays: Stays) -> None:
+    for step in steps:
+        if step._faults != runtime.weights.faults:
+            step._group, step.logits = _Group(UNENTERED, [], []), None
+            step._faults = runtime.weights.faults
     if fresh := [step for step in steps if step._group.layer == UNENTERED and stays(step)]:
         ids = mx.array([[token for step in fresh for token in step.ids]])
         _group(fresh, 0, network.enter(ids))

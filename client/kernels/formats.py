@@ -1,6 +1,6 @@
 """The table of weight formats, and all that follows from it but the products.
 
-A new format is a row of `FORMATS`, its product in mlx_backend.py, and its decoding in csrc.
+A new format is a row of `FORMATS`, its product in mlx_products.py, and its decoding in csrc.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -143,7 +143,7 @@ FORMATS = {name: _float_format(dtype) for dtype, name in _FLOATS.items()} | {
 FLOAT_FORMATS = tuple(_FLOATS.values())
 _NAMINGS = [(name, naming) for name, row in FORMATS.items() for naming in row.namings]
 _BY_DATA: dict[str, dict[np.dtype[Any], list[tuple[Any, ...]]]] = {}
-"""The namings by the data's name and dtype, since a streamed unit is searched at every read."""
+"""The namings by the data's name and dtype, since a large model has thousands to search."""
 for _name, _naming in _NAMINGS:
     _BY_DATA.setdefault(_naming.data, {}).setdefault(_naming.dtype, []).append((_name, *_naming))
 COMPANIONS = tuple(end for _, naming in _NAMINGS for end in naming.companions)

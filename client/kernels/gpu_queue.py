@@ -1,6 +1,5 @@
 """Work that the GPU has yet to finish, and the leases that must last until it has."""
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -35,6 +34,8 @@ class GpuQueue:
     def __init__(self, room: int) -> None:
         """A group is full once its temporaries take `room` bytes."""
         self.waited_s = 0.0
+        self.faults = 0
+        """MLX reports a GPU's error once and late, so no result from before it can be trusted."""
         self._room = room
         self._groups = deque([_Submission()])
         self._done: list[Any] = []
@@ -78,8 +79,10 @@ class GpuQueue:
 
         If it is interrupted, it must be called again before they do.
         """
-        with contextlib.suppress(RuntimeError):  # Whoever uses such a result meets it again.
+        try:
             mx.eval([array for group in self._groups for array in group.work])
+        except RuntimeError:
+            self.faults += 1
         self._groups, self._done = deque([_Submission()]), []
 
     def _send(self, leaving: int) -> None:

@@ -108,6 +108,8 @@ class MlxProducts:
                 tasks = unit.task(gate, first), up and unit.task(up, first), unit.task(down, first)
                 found += [(position, *tasks) for position in positions]
                 buffers += unit.buffers
+                if slot.wrapped is None:
+                    break  # It has been copied, and the memory plan has room for few copies.
             found.sort()
             inner, width, raising, lowering = down.columns, gate.columns, [], []
             for row, (position, gating, upping, downing) in enumerate(found):
@@ -124,13 +126,15 @@ class MlxProducts:
     def product(self, weight: Prepared, slot: MappedSlot, starts: list[int]) -> Step:
         """By MLX's own kernels, on views that the step keeps."""
         form = weight.form
-        data, scales, offsets, bias = (
+        views = [
             None if like is None else self._view(weight, index, slot, starts)
             for index, like in enumerate(form[1:])
-        )
-        times = self._PRODUCTS[form.format]
+        ]
+        is_on_device, times = isinstance(slot.wrapped, list), self._PRODUCTS[form.format]
 
         def step(x: mx.array) -> mx.array:
+            aligned = map(self._aligned, views, weight.places) if is_on_device else views
+            data, scales, offsets, bias = aligned
             y = times(self, x, weight, data, scales, offsets)
             return y if bias is None else y + bias
 
@@ -211,7 +215,7 @@ class MlxProducts:
         whole, place = self._wrapped(slot), weight.places[index]
         assert place
         extent, start = place
-        if is_on_device := isinstance(whole, list):
+        if isinstance(whole, list):
             whole = whole[extent]
         else:
             start += starts[extent]
@@ -220,11 +224,16 @@ class MlxProducts:
             inside = mx.array(slot.bytes[start : start + like.nbytes])
         else:
             inside = whole if whole.size == like.nbytes else whole[start : start + like.nbytes]
-        if is_on_device and start % DEVICE_ALIGNMENT:
-            inside = inside ^ mx.array(0, mx.uint8)
         if index == 0 and weight.form.format == "mxfp4":
             return inside.view(mx.uint32).reshape(len(like), -1)
         return inside.view(_DTYPES[like.dtype.name]).reshape(like.shape)
+
+    def _aligned(self, view: mx.array | None, place: tuple[int, int] | None) -> mx.array | None:
+        """On a device, a copy of an array that starts oddly in its extent."""
+        if view is None or place is None or not place[1] % DEVICE_ALIGNMENT:
+            return view
+        self.temporaries += view.nbytes
+        return (view.view(mx.uint8) ^ mx.array(0, mx.uint8)).view(view.dtype)
 
     def _times_floats(self, x: mx.array, _: object, w: mx.array, *unused: None) -> mx.array:
         self.temporaries += 4 * w.size * (w.dtype != mx.float32)

@@ -168,6 +168,8 @@ class DeviceCopyAccess(QueuedAccess):
             del self._fresh[copy.unit]
             # Only now is the copy known to be whole.
             self.keep.offer(copy, is_pinned=lease.keep)
+            if copy.unit in self.keep.copies:
+                lease.again = None
             self._store.finish([lease])
         else:
             self._store.delivered["memory"] += self._store.sizes[copy.unit]

@@ -90,9 +90,16 @@ class Weights:
         self.spine.rest()
         self.store.flush()
 
-    def abandon(self) -> None:
-        """After an exception in a pass. The layers that were done stay good."""
+    @property
+    def faults(self) -> int:
+        """When it goes up, the layers that rows have been through must be computed again."""
+        return self._pending.faults if self._pending else 0
+
+    def abandon(self, error: BaseException | None = None) -> None:
+        """After an exception in a pass."""
         self._is_in_doubt = True
+        if self._pending and isinstance(error, RuntimeError):
+            self._pending.faults += 1
         if self._gpu:
             self._gpu.abandon()
         self.store.reset()

@@ -122,6 +122,7 @@ def test_the_profile_accounts_for_the_time_and_the_bytes(home, tiny_k3):
         reply = model.complete("abc", max_new=4).finish()
     catalog, decode = catalog_of(tiny_k3), reply.profile["decode"]
     assert 0 < 3 * sum(phase["seconds"] for phase in decode.values()) <= reply.stats.decode_s
+    assert min(decode[name]["seconds"] for name in ("attention", "engine overhead")) > 0
     used = sum(decode[name]["bytes"] for name in ("attention", "experts", "head"))
     assert used == catalog.bytes_of(Kind.MATRIX) + decode["waiting for experts"]["bytes"]
     assert decode["waiting for spine"]["bytes"] >= catalog.bytes_of(Kind.MATRIX)

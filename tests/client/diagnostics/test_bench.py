@@ -84,6 +84,7 @@ def test_a_token_is_charged_the_spine_and_its_experts(home, tiny_granite, backen
     used = sum(decoding["bytes_per_token"].values())
     assert least <= used <= least + catalog.sizes.max()  # And the unit of the token's embedding.
     assert decoding["tokens"] == 5
+    assert 0 < decoding["overhead_s"] < 1 / decoding["tokens_per_s"]
     assert limit["share"] == pytest.approx(decoding["tokens_per_s"] / limit["tokens_per_s"])
     assert list(result["drive_speeds"]) == [str(tiny_granite)]
     assert contents(tiny_granite) == before
@@ -93,7 +94,7 @@ def test_a_slow_model_is_timed_for_two_tokens(home, tiny_k3, monkeypatch):
     monkeypatch.setattr(bench, "DECODE_S", 1e-6)
     text = CliRunner().invoke(app, ["bench", "--model", str(tiny_k3)]).stdout
     assert "tokens a second, over 2," in text
-    assert "of the limit" in text
+    assert "of the limit" in text and "ms of a token" in text
 
 
 def test_a_mostly_remote_model_is_decoded_only_on_request(home, hub, tiny_k3, monkeypatch):

@@ -4,6 +4,7 @@ An adopted slot is an MLX array that follows the slot's bytes, and is overwritte
 moment its lease ends. This shows that the logic is sound, and nothing about a real Mac.
 """
 
+import itertools
 import sys
 import types
 
@@ -13,8 +14,10 @@ import pytest
 
 from deltafin.client import DeltafinError, load
 from deltafin.client.control.launch import stop_daemon
+from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.kernels import choice, gpu_queue, metal_probe
 from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
+from deltafin.client.profile import Profile
 from support.gpus import lazy_product, read_late, switch_metal_on
 from support.internals import engine_of
 from support.running import Notes, slots, trace
@@ -72,6 +75,43 @@ def test_what_arrives_together_changes_no_bit(metal, tiny_k3, room):
     with load(tiny_k3, memory=room and slots(tiny_k3, room)) as model:
         for _ in range(2):
             np.testing.assert_array_equal(trace(model, PROMPT, 3).logits, expected)
+
+
+def _struck_pass(engine, monkeypatch, at, errors):
+    """A step whose pass has met those errors, one for each wait from the `at`th on."""
+    step, waits = SequenceStep(PROMPT, engine.network.make_cache()), itertools.count()
+
+    def failing(*arrays):
+        if 0 <= (number := next(waits) - at) < len(errors):
+            raise errors[number]
+        mx.eval(*arrays)
+
+    with monkeypatch.context() as patch, pytest.raises(tuple(errors)):
+        patch.setattr(gpu_queue, "mx", types.SimpleNamespace(**vars(mx) | {"eval": failing}))
+        engine.run([step], Profile())
+    return step
+
+
+@pytest.mark.parametrize(
+    ("errors", "starts_again"),
+    [
+        ([KeyboardInterrupt], False),
+        ([KeyboardInterrupt, KeyboardInterrupt], False),
+        ([RuntimeError], True),
+        ([KeyboardInterrupt, RuntimeError], True),
+    ],
+)
+def test_queued_layers_outlive_interrupts_but_not_a_gpus_error(
+    metal, tiny_k3, monkeypatch, errors, starts_again
+):
+    metal()
+    with load(tiny_k3) as model:
+        engine, expected = engine_of(model), trace(model, PROMPT, 2).logits[:1]
+        step, layers = _struck_pass(engine, monkeypatch, 3, errors), []
+        assert step.layer > 1
+        engine.run([step], Profile(), lambda step: layers.append(step.layer) or True)
+    assert (layers[0] == 0) == starts_again
+    np.testing.assert_array_equal(step.logits, expected)
 
 
 def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_granite):
