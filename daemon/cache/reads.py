@@ -104,6 +104,8 @@ class Reads:
                 del self.all[reading.entry]
                 yield reading, starts
             else:
+                key = self._source.catalog.key(reading.entry.unit)
+                log.warning("A read of unit %s failed or was damaged, and is made again.", key)
                 self._load(reading)
         while self._over:
             reading, outcome = self._over.popleft()
@@ -115,22 +117,27 @@ class Reads:
         """Gives up the native reads of a drive that hangs. Call it at every tick of the clock."""
         if self.direct_count:
             self._resize()
-        for reading in list(self.all.values()):
-            guard = reading.direct and reading.direct.guard
-            if not guard or reading.given_up:
-                continue
+        guarded = [
+            (reading, reading.direct.guard)
+            for reading in self.all.values()
+            if reading.direct and reading.direct.guard and not reading.given_up
+        ]
+        for reading, _ in guarded:
             reading.running_s += passed_s * self._native.is_running(reading.read)
-            if not (guard.is_hung or reading.running_s > guard.patience_s):
-                continue
-            if self._native.cancel(reading.read):
-                self._accepts(reading, None)
-                self._load(reading)
-            elif self._native.abandon(reading.read):
+        hung = {g for reading, g in guarded if g.is_hung or reading.running_s > g.patience_s}
+        stuck = [(reading, guard) for reading, guard in guarded if guard in hung]
+        # Those that wait go first, or the threads that replace the hung ones would take them.
+        waiting = [reading for reading, _ in stuck if self._native.cancel(reading.read)]
+        for reading, guard in stuck:
+            if self._native.abandon(reading.read):
                 log.warning("%s", guard.complaint)
                 reading.given_up = Future()
                 guard.give_up(reading.given_up)
                 self.direct_count -= 1
                 self._over.append((reading, reading.given_up))
+        for reading in waiting:
+            self._accepts(reading, None)
+            self._load(reading)
 
     def close(self) -> None:
         for queue in self._queues.values():
