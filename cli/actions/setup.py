@@ -133,13 +133,14 @@ def _describe(plan: SetupPlan, name: str, request: Setup) -> list[str]:
         lines.append(
             f"Or add --drive {shlex.quote(volume)}, which has room for {format_size(room)}."
         )
-    if plan.seconds_per_token:
+    if plan.seconds_per_token == plan.overhead_s:
+        lines.append("It fits in memory, so reads will not set its speed.")
+    elif plan.seconds_per_token:
         whose = "its" if plan.host_share.is_whole else "this host's"
         lines.append(
-            f"Projected from {whose} reads alone, a token takes {plan.seconds_per_token:.3g} s."
+            f"Projected from {whose} reads and {plan.overhead_s:.2g} s of the engine's overhead, "
+            f"a token takes {plan.seconds_per_token:.3g} s."
         )
-    elif plan.seconds_per_token == 0:
-        lines.append("It fits in memory, so reads will not set its speed.")
     return lines
 
 

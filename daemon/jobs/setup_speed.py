@@ -22,12 +22,15 @@ from deltafin.tiers.system.machine import read_memory
 
 LINK_SAMPLE = 2 * MIB
 LINK_SAMPLE_S = 1.0
+LAYER_S, READ_S = 2e-3, 1e-4
+"""The engine's own overhead, as docs/performance.md has measured it: a K3 layer's on a GPU,
+which is more than on the CPU, and that of each unit that is read."""
 
 
 def project(
     job: JobContext, model: OpenModel, source: RepoSource, work: SetupWork, request: Setup
 ) -> SetupPlan:
-    """The plan, with the seconds that a token's reads would take."""
+    """The plan, with the seconds that a token's reads and the engine itself would take."""
     plan, catalog, drives = work.plan, model.catalog, job.opener.drives
     own = drives.own.entry.speed or measured(drives.own) or drives.own.speed
     spine_speed, expert_speed = (
@@ -38,16 +41,17 @@ def project(
     if not rate and (plan.bytes_to_fetch or local < 1):
         rate = _sample_link(job, source)
     form = choose_form(request.spine or "auto", model.folder)
-    seconds = seconds_per_token(
-        form.derive(catalog) if form else catalog,
-        job.opener.top_k(model),
-        _cache_size(catalog, request.memory),
-        (spine_speed, expert_speed, rate or 1.0),
-        local,
-        plan.host_share.hosts,
-    )
+    used = form.derive(catalog) if form else catalog
+    common = used, job.opener.top_k(model), _cache_size(catalog, request.memory)
+    hosts = plan.host_share.hosts
+    reading_s = seconds_per_token(*common, (spine_speed, expert_speed, rate or 1.0), local, hosts)
+    # At one unit a second, the seconds are a count of reads.
+    reads = seconds_per_token(*common, (used.expert_size,) * 3, local, hosts)
+    overhead_s = LAYER_S * (max(used.layers) + 1) + READ_S * reads
     slowest = min(filter(None, (rate, request.rate_limit)), default=None)
-    return replace(plan, rate=slowest, seconds_per_token=seconds)
+    return replace(
+        plan, rate=slowest, seconds_per_token=reading_s + overhead_s, overhead_s=overhead_s
+    )
 
 
 def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasured: float) -> float:

@@ -95,7 +95,8 @@ class SetupPlan(Message, frozen=True):
     rate: float | None = None
     """Bytes a second from the remote, where that is known."""
     seconds_per_token: float | None = None
-    """A dry run's projection, from the reads alone."""
+    """A dry run's projection, from the reads and `overhead_s`."""
+    overhead_s: float = 0.0
     bytes_to_build: int = 0
     """Of the form that `spine` names."""
     host_share: HostShare = WHOLE

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import fresh_home
-from benchmarks.projection import DRIVE, GIB, KEPT, MULTIPLYING
+from benchmarks.projection import DRIVE, GIB, KEPT, MULTIPLYING, overhead_s
 from deltafin.client import load
 from deltafin.client.pooling.joining import joined
 from deltafin.client.pooling.rank import HostRank
@@ -34,6 +34,10 @@ from support.running import catalog_of
 
 PROMPT = [101, 102, 103, 104]
 FLOAT = 4
+_JOINED = [f"self_attn.{name}" for name in ("k", "v", "f_a", "g")]
+_JOINED += ["shared_experts.gate", "shared_experts.up"]
+JOINED = tuple(f"{name}_proj.weight" for name in _JOINED)
+"""K3's matrices that make one product with the matrix before them."""
 
 # Assumed, beside those of one Mac's projection. None was measured on a Mac.
 CACHES = {f"{size} GB": size * GIB - KEPT for size in (64, 128)}
@@ -57,17 +61,17 @@ class Count:
 
 
 def spine_products(catalog: Catalog, hosts: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
-    """Each product's inputs, and by host its outputs and weights' bytes. Q, K and V are one."""
-    owner, products = owners(catalog, hosts) - 1, {}
+    """Each product's inputs, and by host its outputs and weights' bytes."""
+    owner, products, latest = owners(catalog, hosts) - 1, [], None
     for unit in catalog.of_kind(Kind.MATRIX).tolist():
         for (name, dtype, shape), _, rows, _, _ in catalog.pieces_of(unit):
             if len(shape) == 2:
-                name = name.replace(".k_proj.", ".q_proj.").replace(".v_proj.", ".q_proj.")
-                new = shape[1], np.zeros(hosts), np.zeros(hosts)
-                _, outputs, sizes = products.setdefault(name, new)
+                if name != latest and not name.endswith(JOINED):
+                    products.append((shape[1], np.zeros(hosts), np.zeros(hosts)))
+                latest, (_, outputs, sizes) = name, products[-1]
                 outputs[owner[unit]] += rows
                 sizes[owner[unit]] += rows * shape[1] * {"I8": 1, "F32": 4}.get(dtype, 2)
-    return list(products.values())
+    return products
 
 
 def count(catalog: Catalog, hosts: int, routes: np.ndarray, width: int) -> Count:
@@ -99,8 +103,9 @@ def count(catalog: Catalog, hosts: int, routes: np.ndarray, width: int) -> Count
 def seconds_per_token(one: Count, spine: float, cache: float) -> tuple[float, float]:
     """In all, and on the network. Nothing overlaps, and no expert is found in memory."""
     network = one.round_trips * ROUND_TRIP_S + one.arrays / LINK
-    reads = (max(0, spine / len(one.weights) - cache) + one.expert_path) / DRIVE
-    return reads + (one.spine_path + one.expert_path) / MULTIPLYING + network, network
+    read = max(0, spine / len(one.weights) - cache) + one.expert_path
+    multiplying = (one.spine_path + one.expert_path) / MULTIPLYING
+    return read / DRIVE + multiplying + overhead_s(read) + network, network
 
 
 def real_k3() -> Catalog:
@@ -130,7 +135,7 @@ def project(routes_file: Path | None) -> None:
         f"Assumed: a drive of {DRIVE / 1e9:g} GB/s on each host, multiplying {MULTIPLYING / 1e9:g} "
         f"GB/s, link {LINK / 1e9:g} GB/s, {ROUND_TRIP_S * 1e3:g} ms a round trip, and all but "
         f"{KEPT / 1e9:g} GB of memory as cache. Nothing overlaps, no expert is found in memory, "
-        "and what the first host computes alone, such as attention's core, takes no time."
+        "and what the first host computes alone takes only the engine's measured overhead."
     )
     for name, catalog in ("original", original), ("int8", int8.derive(original)):
         for hosts in (1, 2, 4):

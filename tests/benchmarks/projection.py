@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.results import load_results
+from deltafin.daemon.jobs.setup_speed import LAYER_S, READ_S
 
 GB, GIB = 10**9, 2**30
 
@@ -43,6 +44,7 @@ class Projection:
     """Bytes from the drives for a token."""
     reading_s: float
     multiplying_s: float
+    overhead_s: float
     prompt_s: float
 
     @property
@@ -52,7 +54,12 @@ class Projection:
         The spine is read ahead, but an expert's read waits for its router.
         """
         times = self.reading_s, self.multiplying_s
-        return 1 / sum(times), 1 / max(times)
+        return 1 / (sum(times) + self.overhead_s), 1 / (max(times) + self.overhead_s)
+
+
+def overhead_s(read: float) -> float:
+    """The engine's own, for a token that reads so many bytes."""
+    return (LAYERS + 1) * LAYER_S + read / EXPERT * READ_S
 
 
 def project(mac: Mac, spine: float, decode_share: float, prompt_share: float) -> Projection:
@@ -64,16 +71,16 @@ def project(mac: Mac, spine: float, decode_share: float, prompt_share: float) ->
     reading_s, multiplying_s = read / speed / decode_share, (spine + routed) / MULTIPLYING
     touched = LAYERS * EXPERTS * EXPERT * (1 - (1 - TOP_K / EXPERTS) ** PROMPT)
     prompt_s = (spine - pinned + touched) / speed / prompt_share
-    return Projection(pinned / spine, read, reading_s, multiplying_s, prompt_s)
+    return Projection(pinned / spine, read, reading_s, multiplying_s, overhead_s(read), prompt_s)
 
 
 def markdown(decode_share: float, prompt_share: float) -> str:
     lines = [
         f"Projected from {decode_share:.0%} for decoding and {prompt_share:.0%} for a prompt:",
         "",
-        "| Mac | Spine | Of it in memory | Read for a token | Tokens a second "
+        "| Mac | Spine | Of it in memory | Read for a token | Overhead | Tokens a second "
         f"| A {PROMPT}-token prompt |",
-        "|---|---|--:|--:|--:|--:|",
+        "|---|---|--:|--:|--:|--:|--:|",
     ]
     for mac in MACS:
         for name, spine in SPINES.items():
@@ -81,8 +88,8 @@ def markdown(decode_share: float, prompt_share: float) -> str:
             low, high = each.rates
             lines.append(
                 f"| {mac.memory_gib} GB, {mac.drives} drive{'s' * (mac.drives > 1)} | {name} "
-                f"| {each.pinned:.0%} | {each.read / GB:.0f} GB | {low:.2g} to {high:.2g} "
-                f"| {each.prompt_s:.0f} s |"
+                f"| {each.pinned:.0%} | {each.read / GB:.0f} GB | {each.overhead_s:.2f} s "
+                f"| {low:.2g} to {high:.2g} | {each.prompt_s:.0f} s |"
             )
     return "\n".join(lines)
 

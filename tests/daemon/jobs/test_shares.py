@@ -74,10 +74,11 @@ def test_a_share_is_planned_installed_counted_and_verified_by_itself(store, home
     own = owned_by(SECOND, catalog)
     size, experts = catalog.sizes @ own, catalog.of_kind(Kind.EXPERT)
     store.run(Setup, dry_run=True, memory=1)
-    alone = store.plan.seconds_per_token
+    alone = store.plan.seconds_per_token - store.plan.overhead_s
     store.run(Setup, dry_run=True, memory=1, host_share=SECOND)
     assert store.plan.bytes_to_fetch == size and not unit_files(home.root)
-    assert store.plan.seconds_per_token == pytest.approx(alone / 2, rel=0.01)
+    reading_s = store.plan.seconds_per_token - store.plan.overhead_s
+    assert reading_s == pytest.approx(alone / 2, rel=0.01)
 
     store.run(Setup, "stream", host_share=SECOND)
     (holding,) = census(home)

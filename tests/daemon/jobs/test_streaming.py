@@ -5,7 +5,7 @@ import pytest
 
 from deltafin.client import DeltafinError
 from deltafin.daemon.jobs import context
-from deltafin.daemon.jobs.setup_speed import seconds_per_token
+from deltafin.daemon.jobs.setup_speed import LAYER_S, READ_S, seconds_per_token
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import format_download
@@ -43,7 +43,9 @@ def test_a_dry_run_projects_from_measured_speeds_and_stores_nothing(store):
     catalog = store.open("look").catalog
     top_k = store.opener.top_k(store.open("look"))
     token = catalog.bytes_of(Kind.MATRIX) + top_k * len(catalog.expert_ranges) * catalog.sizes[-1]
-    assert store.plan.seconds_per_token == pytest.approx(token / 1e9, rel=1e-4)
+    overhead_s = 5 * LAYER_S + token / catalog.sizes[-1] * READ_S
+    assert store.plan.overhead_s == pytest.approx(overhead_s)
+    assert store.plan.seconds_per_token - overhead_s == pytest.approx(token / 1e9, rel=1e-4)
     assert store.plan.rate > 0
     assert not store.home.models.exists() and not store.home.drives.exists()
 
