@@ -1,6 +1,6 @@
 """Decides which of a model's cached units leaves next. No I/O."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from deltafin.tiers.catalog.spread import spread
 from deltafin.tiers.catalog.units import Kind
@@ -30,6 +30,8 @@ class Eviction:
         """The experts are the last units, and each layer has as many."""
         count = max(1, len(set(layers[self.first_expert :])))
         self._experts = Retention(count, (len(kinds) - self.first_expert) // count)
+        self._idle: set[int] = set()
+        """Those of `_experts` that are neither leased nor being read: often few, or none."""
         self._pinned: Queue = {}
         self._queue_of: dict[int, Queue] = {}
 
@@ -53,7 +55,8 @@ class Eviction:
         if unit >= self.first_expert:
             if unit in self._queue_of:
                 del self._queue_of.pop(unit)[unit]
-            self._experts.use(unit - self.first_expert)
+            self._experts.use(number := unit - self.first_expert)
+            (self._idle.add if is_idle else self._idle.discard)(number)
         elif self._ranks.get(unit, self._pinned_count) < self._pinned_count:
             self._move(unit, self._pinned)
         else:
@@ -63,6 +66,8 @@ class Eviction:
         """Notes that it is neither leased nor being read."""
         if unit in self._passing:
             self._move(unit, self._dismissed if unit >= self.first_expert else self._streamed)
+        elif unit not in self._queue_of:
+            self._idle.add(unit - self.first_expert)
 
     def route(self, units: Sequence[int]) -> None:
         """Notes the order in which a router ranked the experts that one layer is now using."""
@@ -86,18 +91,26 @@ class Eviction:
         if unit in self._queue_of:
             del self._queue_of.pop(unit)[unit]
         else:
-            self._experts.remove(unit - self.first_expert)
+            self._experts.remove(number := unit - self.first_expert)
+            self._idle.discard(number)
 
     def coldest(self, is_eligible: Callable[[int], bool], even_pinned: bool) -> int | None:
-        """Of those that `rest`, and of the others that are worth keeping."""
+        """Of those that `rest`, and of the guesses and the pinned spine."""
         for queue in (self._streamed, self._guessed, self._dismissed):
             for unit in queue:
                 if is_eligible(unit):
                     return unit
-        return self.coldest_kept(is_eligible, even_pinned)
+        idle = filter(self._idle.__contains__, self._experts.coldest_first()) if self._idle else ()
+        return self._first(idle, is_eligible, even_pinned)
 
-    def coldest_kept(self, is_eligible: Callable[[int], bool], even_pinned: bool) -> int | None:
-        for number in self._experts.coldest_first():
+    def coldest_kept(self, is_eligible: Callable[[int], bool]) -> int | None:
+        """Of those that are worth keeping, leased or not."""
+        return self._first(self._experts.coldest_first(), is_eligible, even_pinned=True)
+
+    def _first(
+        self, experts: Iterable[int], is_eligible: Callable[[int], bool], even_pinned: bool
+    ) -> int | None:
+        for number in experts:
             if is_eligible(number + self.first_expert):
                 return number + self.first_expert
         return next(filter(is_eligible, self._pinned), None) if even_pinned else None

@@ -194,7 +194,7 @@ class LeaseTable:
         if len(self.holders) > 1:
             self.holders.append(self.holders.pop(0))
         while self.counts.settled > self.quotas.kept:
-            unit = self._eviction.coldest_kept(self._is_settled, even_pinned=True)
+            unit = self._eviction.coldest_kept(self._is_settled)
             assert unit is not None
             self._recall(self.entries[unit])
             self._eviction.dismiss(unit)

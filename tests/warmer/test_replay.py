@@ -146,8 +146,21 @@ def test_unused_guesses_leave_first_then_refills_and_a_used_guess_is_an_expert_l
     eviction.route([4, 5])
     eviction.touch(5)
     eviction.touch(4)
+    for unit in range(6):
+        eviction.rest(unit)
     order = []
     while (unit := eviction.coldest(lambda _: True, even_pinned=True)) is not None:
         order.append(unit)
         eviction.forget(unit)
     assert order == [3, 2, 1, 5, 4, 0]
+
+
+def test_the_search_for_a_slot_looks_at_no_leased_expert():
+    eviction, looked_at = Eviction([Kind.EXPERT] * 100, [0] * 100), []
+    for unit in range(100):
+        eviction.touch(unit)
+    eviction.rest(40)
+    eviction.rest(60)
+    eviction.touch(60)
+    assert eviction.coldest(looked_at.append, even_pinned=True) is None
+    assert looked_at == [40]
