@@ -18,8 +18,6 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import numpy as np
-
 from benchmarks.measuring import alternating, fresh_home
 from benchmarks.results import Row, markdown
 from deltafin.tiers.catalog.payload import slot_size
@@ -33,6 +31,17 @@ REPO = "test/thin-k3"
 TOKENS = 12
 BASELINE = f"commit `{released.RELEASED[:7]}`"
 PROGRAM = Path(__file__).with_name("overhead_program.py")
+# In about one random text of eight, two experts tie within rounding at some router, and then even
+# one release answers differently with AVX2 and AVX-512. In these, none are closer than 2e-6.
+PROMPTS = (
+    [97, 175, 243, 166],
+    [161, 139, 143, 239],
+    [65, 157, 195, 98],
+    [103, 7, 1, 31],
+    [78, 10, 19, 4],
+    [128, 155, 248, 186],
+    [100, 219, 141, 8],
+)
 
 
 class Case(NamedTuple):
@@ -136,10 +145,9 @@ def measure(
 
 
 def rows(folder: Path, name: str, rounds: int, backend: str = "native") -> list[Row]:
-    case, random = CASES[name], np.random.default_rng(0)
-    prompts = [random.integers(0, 256, 4).tolist() for _ in range(rounds + 1)]
+    case = CASES[name]
     # In memory, each round repeats one text, so that every expert of it is there.
-    prompts = prompts if case.spine else prompts[:1] * len(prompts)
+    prompts = [PROMPTS[turn % len(PROMPTS) if case.spine else 0] for turn in range(rounds + 1)]
     sides = measure(folder, memory_for(folder, case), prompts, TOKENS, backend, case.is_installed)
     ours, theirs = ([1 / run["seconds"] for run in runs] for runs in sides)
     reads = [statistics.median(run["reads"] for run in runs) for runs in sides]
