@@ -17,7 +17,7 @@
 
 enum {
     MAX_THREADS = 256,
-    SPIN_NS = 60000,  // bridges the gap between two calls, yet leaves the cores to the daemon
+    SPIN_NS = 250000,  // bridges the gap between two calls, yet leaves the cores to the daemon
     MIN_SHARED_WORK = 1 << 16,
     STACK_BYTES = 1 << 20,
 };
