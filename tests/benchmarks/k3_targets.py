@@ -54,7 +54,9 @@ def targets(folder: Path, rounds: int = 3, fio_s: int = 15) -> Targets:
     answers, measured = set(), []
 
     def probe():
-        return fio(shards, fio_s), fio(shards, fio_s, huge_pages=True)
+        # Four of fio's jobs do not fill every drive.
+        huge = max(fio(shards, fio_s, huge_pages=True, jobs=jobs) for jobs in (4, 12))
+        return fio(shards, fio_s), huge
 
     with fresh_home(), load(folder, memory="2GB", backend="native") as model:
         with k3_kernels.recorded() as calls:

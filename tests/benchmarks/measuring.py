@@ -23,7 +23,7 @@ from support.running import command
 
 SAMPLE_S = 0.5
 GOLDEN = Path(__file__).resolve().parents[3] / "shared/granite/golden.json"
-FIO_READS = "--readonly --rw=randread --bs=16M --direct=1 --numjobs=4 --time_based"
+FIO_READS = "--readonly --rw=randread --bs=16M --direct=1 --time_based"
 
 
 @contextlib.contextmanager
@@ -105,11 +105,11 @@ def run_deltafin(home: Home, *arguments) -> dict:
     return json.loads(output) | {"peak": max(sampler.samples), "said": errors}
 
 
-def fio(files: list[Path], seconds: int = 15, huge_pages: bool = False) -> float:
-    """Bytes a second of random 16 MiB direct reads, four at a time."""
+def fio(files: list[Path], seconds: int = 15, huge_pages: bool = False, jobs: int = 4) -> float:
+    """Bytes a second of random 16 MiB direct reads, `jobs` at a time."""
     names = ":".join(str(file).replace(":", "\\:") for file in files)
     line = ["fio", "--name=drive", *FIO_READS.split(), f"--runtime={seconds}", "--group_reporting"]
-    line += [f"--filename={names}", "--output-format=json"]
+    line += [f"--numjobs={jobs}", f"--filename={names}", "--output-format=json"]
     tuned = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if huge_pages else {}
     return json.loads(subprocess.check_output(line, env=os.environ | tuned))["jobs"][0]["read"][
         "bw_bytes"

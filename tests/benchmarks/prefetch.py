@@ -40,6 +40,7 @@ def saturated(file: Path):
         "--name=load",
         "--thread",
         *FIO_READS.split(),
+        "--numjobs=4",
         "--runtime=900",
         f"--filename={file}",
     ]
