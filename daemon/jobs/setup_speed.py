@@ -22,7 +22,7 @@ from deltafin.tiers.system.machine import read_memory
 
 LINK_SAMPLE = 2 * MIB
 LINK_SAMPLE_S = 1.0
-LAYER_S, READ_S = 3e-3, 1e-4
+LAYER_S, READ_S = 3e-3, 2e-4
 """The engine's own overhead, as docs/performance.md has measured it: a K3 layer's on a GPU,
 which is more than on the CPU, and that of each unit that is read."""
 

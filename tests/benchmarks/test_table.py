@@ -85,7 +85,7 @@ def test_the_widened_model_routes_and_answers_as_the_original(home, tiny_granite
 def test_a_projection_reads_what_the_cache_cannot_hold():
     small, large = (project(mac, 109.3e9, 0.75, 0.7) for mac in MACS)
     assert small.read == pytest.approx(109.3e9 - (64 * 2**30 - 12e9) + 25.83e9, rel=1e-3)
-    assert small.overhead_s == pytest.approx(93 * 3e-3 + small.read / 17.55e6 * 1e-4, rel=1e-3)
+    assert small.overhead_s == pytest.approx(93 * 3e-3 + small.read / 17.55e6 * 2e-4, rel=1e-3)
     assert 1 / small.rates[1] == pytest.approx(small.read / 6e9 / 0.75 + small.overhead_s)
     assert large.pinned == 1
     assert large.read == pytest.approx(25.83e9 * (1 - 0.243), rel=1e-2)
