@@ -90,7 +90,7 @@ def test_a_projection_reads_what_the_cache_cannot_hold():
     assert large.pinned == 1
     assert large.read == pytest.approx(25.83e9 * (1 - 0.243), rel=1e-2)
     assert large.rates == pytest.approx(
-        (1 / (1.086 + 0.676 + 0.297), 1 / (1.086 + 0.297)), rel=1e-2
+        (1 / (1.086 + 0.676 + 0.502), 1 / (1.086 + 0.502)), rel=1e-2
     )
 
 
