@@ -15,8 +15,9 @@ from deltafin.client.kernels import _native as native
 ROOT = Path(__file__).parents[4]
 CSRC = ROOT / "client" / "kernels" / "csrc"
 HARNESS = ROOT / "tests" / "support" / "harness"
+NEED_PYTHON = {"arguments", "module", "stored"}
 SOURCES = [
-    *(path for path in sorted(CSRC.glob("*.c")) if path.stem not in {"arguments", "module"}),
+    *(path for path in sorted(CSRC.glob("*.c")) if path.stem not in NEED_PYTHON),
     *sorted(HARNESS.glob("*.c")),
 ]
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-pthread", "-Wall", f"-I{CSRC}", f"-I{HARNESS}"]
