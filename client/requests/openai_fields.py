@@ -112,7 +112,8 @@ def chat_spec(
     chat = ChatFields.read(given)
     is_enforced = chat.response_format.format() or chat.tool_choice not in ("auto", "none")
     if wrapped and (is_enforced or any(map(_is_strict, wrapped))):
-        chat, tools = ChatFields.read(given | {"tools": wrapped}), None
+        # Where the model is free to answer, released programs rely on tools shown as given.
+        chat, tools = ChatFields.read(given | {"tools": wrapped}), None if is_enforced else tools
     return replace(
         text_spec((), **fields),
         messages=() if messages is None else messages,
