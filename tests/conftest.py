@@ -21,8 +21,12 @@ os.environ["MLX_ENABLE_TF32"] = "0"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell ignores Ctrl-C for a job in the background, and the commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-for name in [name for name in os.environ if name.startswith(("DELTAFIN_", "K3_"))]:
-    del os.environ[name]
+
+
+def pytest_collection():
+    """No earlier, or xdist's workers would start without DELTAFIN_TEST_REQUIRE."""
+    for name in [name for name in os.environ if name.startswith(("DELTAFIN_", "K3_"))]:
+        del os.environ[name]
 
 
 @pytest.hookimpl(wrapper=True)
