@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import subprocess
 import urllib.request
 
 import numpy as np
@@ -19,13 +20,20 @@ from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import Origin
 from support.checkpoints import make_family, make_granite
 from support.family_plans import CONFIGS
-from support.pools import TRACER, host_with
+from support.pools import TESTS, TRACER, host_with
 from support.quantizing import quantize
 from support.running import catalog_of, command, slots, trace
 from support.store import REPO, unit_files
 
 
-def traced(pool, runs, faults=()):
+def logits_alone(runs):
+    for number, run in enumerate(runs):
+        with load(**run["load"]) as model:
+            for index, (prompt, steps) in enumerate(run["prompts"]):
+                yield f"{number}-{index}", trace(model, prompt, steps).logits
+
+
+def traced(pool, runs, faults=(), alone=logits_alone):
     """Each run's results, once its logits are seen to have the bits of one host's."""
     (pool.root / "runs.json").write_text(json.dumps(runs))
     if faults:
@@ -34,12 +42,7 @@ def traced(pool, runs, faults=()):
     else:
         out, err = pool.run(*TRACER, pool.root)
     assert not err
-    logits = np.load(pool.root / "logits.npz")
-    for number, run in enumerate(runs):
-        with load(**run["load"]) as alone:
-            for index, (prompt, steps) in enumerate(run["prompts"]):
-                expected = trace(alone, prompt, steps).logits
-                np.testing.assert_array_equal(logits[f"{number}-{index}"], expected)
+    np.testing.assert_equal(dict(np.load(pool.root / "logits.npz")), dict(alone(runs)))
     return json.loads(out)
 
 
@@ -90,10 +93,17 @@ def test_no_answer_to_a_failed_pass_is_taken_for_the_next_ones(hosts, tiny_grani
 
 
 @pytest.mark.slow
-def test_gpus_with_and_without_memory_of_their_own_survive_failed_passes(hosts, tiny_k3):
+def test_gpus_with_and_without_memory_of_their_own_survive_failed_passes(hosts, tiny_k3, tmp_path):
+    def on_one_gpu(runs):
+        """A GPU's kernel adds in another order than MLX on the CPU."""
+        (tmp_path / "runs.json").write_text(json.dumps(runs))
+        subprocess.run(host_with("metal", "trace", tmp_path), cwd=TESTS, check=True)
+        return np.load(tmp_path / "logits.npz")
+
     options = {"model": str(tiny_k3), "backend": "mlx", "memory": slots(tiny_k3, 3)}
     faults = "cuda,often-interrupted", "metal,often-unreadable", "cuda"
-    (result,) = traced(hosts(3), [{"load": options, "prompts": [([5, 6, 7], 3)] * 2}], faults)
+    run = {"load": options, "prompts": [([5, 6, 7], 3)] * 2}
+    (result,) = traced(hosts(3), [run], faults, on_one_gpu)
     assert sum("on a stand-in" in line for line in result["said"]) == 3
     assert sum("on the GPU" in line for line in result["said"]) >= 2
     assert len(set(result["failures"])) == 2 and all(result["bytes"])
