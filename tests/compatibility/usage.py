@@ -72,7 +72,8 @@ def generating(user: User) -> None:
     line = "deltafin chat --model granite --system Short --max-new 5 --backend mlx --draft ngram"
     user.record("piped, as text", user.run(line, typed="Hello\n").stdout)
 
-    tools = [{"type": "function", "function": FUNCTION}]
+    tools = [{"type": "function", "function": FUNCTION | {"strict": False}}]
+    strict = {"tools": [{"type": "function", "function": FUNCTION}]}
     sampling = {"temperature": 1, "top_p": 0.5, "seed": 9, "stop": ["q"], "logprobs": 1}
     chat = {"tools": tools, "tool_choice": "auto", "effort": "high", "think_budget": 1}
     body = {"messages": MESSAGES, "max_completion_tokens": 5, "reasoning_effort": "low"}
@@ -82,11 +83,14 @@ def generating(user: User) -> None:
         {"id": "3", "messages": MESSAGES, "response_format": {"type": "text"}} | chat,
         {"custom_id": "4", "body": body | {"logprobs": True, "top_logprobs": 3}},
         {"id": "wrong", "prompt": "Hi", "max_new": -1},
+        {"id": "strict", "messages": MESSAGES} | chat | strict,
     ]
     user.write_lines("in.jsonl", requests)
     line = f"deltafin batch in.jsonl out.jsonl --parallel 3 {thinking} {shared} batch.jsonl"
     user.record("batch", without_values(user.json(line, home="laptop", codes=[1]), MEASURED))
-    results = sorted(user.read_lines("out.jsonl"), key=lambda result: result["line"])
+    *results, last = sorted(user.read_lines("out.jsonl"), key=lambda result: result["line"])
+    # The release's batches ignored `strict`. Now they enforce it, as its server did.
+    user.record("a strict tool's prompt", last["prompt_ids"])
     user.record("batch's results", without_values(results, [*MEASURED, "error"]))
     user.record("batch's trace", keys_of(_read_trace(user, "batch.jsonl")))
     user.record("forget", keys_of(user.json("deltafin forget", home="laptop")))

@@ -133,6 +133,16 @@ def test_tools_that_no_grammar_needs_reach_the_prompt_as_they_are(model):
     assert reply.finish().tool_calls[0].name == "go"
 
 
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_free_model_sees_strict_as_given_and_only_then_gets_a_grammar(plain, is_strict):
+    model = plain("tiny_k3")
+    reserved = next(n for n in range(600) if "reserved" in model.vocabulary.text_of([n]))
+    tools, bias = [tool("go", strict=is_strict)], {reserved: 100}
+    reply = model.chat(user("Hi"), tools=tools, logit_bias=bias, max_new=1).finish()
+    assert f'"strict":{json.dumps(is_strict)}' in model.vocabulary.text_of(reply.prompt_ids)
+    assert (reply.output_ids == [reserved]) != is_strict
+
+
 def test_a_tool_that_a_system_message_declares_can_be_required(plain):
     messages = [{"role": "system", "tools": [tool("late")]}, *user("Hi")]
     model = plain("tiny_k3")
