@@ -29,7 +29,7 @@ class Places:
 
     def laid_out(self, unit: int) -> tuple[dict[str, Array], list[int]]:
         """The unit's blank tensors, and its extents' starts."""
-        starts, _ = payload.packed(self._store.catalog.extents_of(unit))
+        starts, _ = payload.laid_out(self._store.catalog.extents_of(unit))
         return self._store.views.tensors(unit, self._blank, starts), starts
 
     def prepared(self, weight: Weight, columns: int, starts: list[int]) -> Any:

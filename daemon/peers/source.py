@@ -139,7 +139,7 @@ class HostedSource(Source):
 
     def _read(self, unit: int, slot: memoryview, connection: PeerConnection) -> Starts:
         extents = self.catalog.extents_of(unit)
-        starts, lengths = payload.packed(extents)[0], [extent.length for extent in extents]
+        starts, lengths = payload.laid_out(extents)[0], [extent.length for extent in extents]
         parcel = self.borrowed.parcel(connection, FetchUnit(self.borrowed.offer.loan, unit))
         if parcel.lengths != lengths:
             raise connection.damaged()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deltafin.tiers.catalog.layouts.layout import Layout
-from deltafin.tiers.catalog.quantized import PACKED, companions_of
+from deltafin.tiers.catalog.quantized import CODE_DTYPE, companions_of
 from deltafin.tiers.catalog.safetensors import ITEM_SIZES, Stored
 from deltafin.tiers.catalog.units import EXTENT, PIECE, UNIT, Catalog, Kind, Table, Tensor
 from deltafin.tiers.errors import ModelError
@@ -50,14 +50,14 @@ def cut(layout: Layout, files: list[str], tensors: Iterable[Stored], name: str) 
 
     tables, beside = Tables(), found.companions
     for layer, small in sorted(found.resident.items()):
-        tables.add_all(Kind.RESIDENT, layer, pack(sorted(small, key=_place), size))
+        tables.add_all(Kind.RESIDENT, layer, fill_units(sorted(small, key=_place), size))
     if layout.head != layout.embedding:
-        lookup = pack([found.ends[layout.embedding]], min(size, LARGEST_LOOKUP), beside)
+        lookup = fill_units([found.ends[layout.embedding]], min(size, LARGEST_LOOKUP), beside)
         tables.add_all(Kind.LOOKUP, -1, lookup)
     for layer, by_use in sorted(found.matrices.items()):
         in_order = [by_use[use] for use in sorted(by_use)]
-        tables.add_all(Kind.MATRIX, layer, pack(in_order, size, beside))
-    tables.add_all(Kind.MATRIX, -1, pack([found.ends[layout.head]], size, beside))
+        tables.add_all(Kind.MATRIX, layer, fill_units(in_order, size, beside))
+    tables.add_all(Kind.MATRIX, -1, fill_units([found.ends[layout.head]], size, beside))
     for layer in layout.expert_layers:
         experts = (sorted(found.experts[layer, i], key=_place) for i in range(layout.experts))
         whole = ([(part, 0, _row_count(part)) for part in parts] for parts in experts)
@@ -97,7 +97,7 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
         is_end = tensor.name in (layout.embedding, layout.head)
         if not is_end and rest not in uses:
             found.resident[layer].append(tensor)
-        elif tensor.dtype not in (*FLOATS, PACKED) or len(tensor.shape) != 2:
+        elif tensor.dtype not in (*FLOATS, CODE_DTYPE) or len(tensor.shape) != 2:
             raise _unsupported(name, tensor)
         elif is_end:
             found.ends[tensor.name] = tensor
@@ -111,7 +111,7 @@ def _claim_companions(found: _Sorted, name: str) -> None:
     small = {each.name: (each, group) for group in found.resident.values() for each in group}
     in_layers = (matrix for by_use in found.matrices.values() for matrix in by_use.values())
     for matrix in (*found.ends.values(), *in_layers):
-        if matrix.dtype != PACKED:
+        if matrix.dtype != CODE_DTYPE:
             continue
         own = [small[each] for each in companions_of(matrix.name) if each in small]
         if not own or any(each.shape[:-1] != matrix.shape[:1] for each, _ in own):
@@ -150,7 +150,7 @@ def _check_whole(layout: Layout, found: _Sorted, name: str) -> None:
                 raise _mismatch(name, why)
 
 
-def pack(
+def fill_units(
     tensors: list[Stored], size: int, companions: Mapping[str, list[Stored]] | None = None
 ) -> Iterator[list[Rows]]:
     """Fills units of at most `size` bytes with the tensors' rows, in order.

@@ -107,7 +107,7 @@ class Converter:
                 yield slice(done, done + count), rows[skipped : skipped + count]
 
         derived = self._origins.derived
-        starts, _ = payload.packed(derived.extents_of(unit))
+        starts, _ = payload.laid_out(derived.extents_of(unit))
         self._fill([(p, _view(slot, starts, p)) for p in derived.pieces_of(unit)], original_rows)
         return starts
 

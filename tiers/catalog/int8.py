@@ -8,9 +8,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Rows, Tables, pack
+from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Rows, Tables, fill_units
 from deltafin.tiers.catalog.derived import Array, OriginalRows, Outputs, spliced
-from deltafin.tiers.catalog.quantized import PACKED
+from deltafin.tiers.catalog.quantized import CODE_DTYPE
 from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.catalog.units import Catalog, Kind, Tensor
 from deltafin.tiers.errors import ModelError
@@ -29,7 +29,7 @@ def derive(original: Catalog) -> Catalog:
     for unit in original.of_kind(Kind.MATRIX).tolist():
         for piece in original.pieces_of(unit):
             by_layer[original.layers[unit]][piece.tensor] = None
-    if any(tensor.dtype == PACKED for tensors in by_layer.values() for tensor in tensors):
+    if any(tensor.dtype == CODE_DTYPE for tensors in by_layer.values() for tensor in tensors):
         raise ModelError(
             "This checkpoint's spine is already quantized by MLX, so it cannot have an int8 "
             "spine: use --spine original."
@@ -42,7 +42,7 @@ def derive(original: Catalog) -> Catalog:
             codes.append(Stored(name, "I8", shape, len(files), 0, math.prod(shape)))
             files += [name + CODES, name + SCALES]
         # Scales come on top of `size`. Else a layer that just fills a unit would spill a sliver.
-        tables.add_all(Kind.MATRIX, layer, map(_with_scales, pack(codes, size)))
+        tables.add_all(Kind.MATRIX, layer, map(_with_scales, fill_units(codes, size)))
     return spliced(original, tables.catalog(files))
 
 

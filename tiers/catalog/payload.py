@@ -21,7 +21,7 @@ Starts = list[int]
 """For each extent of a unit, its offset in the slot."""
 
 
-def packed(extents: Sequence[tuple[int, int, int]]) -> tuple[Starts, int]:
+def laid_out(extents: Sequence[tuple[int, int, int]]) -> tuple[Starts, int]:
     """The starts and the whole length of extents laid one after another, as on a drive."""
     starts, end = [], 0
     for _, _, length in extents:
@@ -31,7 +31,7 @@ def packed(extents: Sequence[tuple[int, int, int]]) -> tuple[Starts, int]:
 
 
 def slot_size(catalog: Catalog) -> int:
-    """Room for any unit, whether it is read packed with its trailer or in place."""
+    """Room for any unit, whether it is read from its own file or in place."""
     offsets, lengths = catalog.extents["offset"], catalog.extents["length"]
     in_place = catalog.per_unit(-(-(offsets % ALIGNMENT + lengths) // ALIGNMENT) * ALIGNMENT)
     stored = catalog.per_unit(lengths + EXTENT_ALIGNMENT) + TRAILER_ROOM

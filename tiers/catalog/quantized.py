@@ -1,6 +1,6 @@
 """Checkpoints that MLX quantized: which are supported, and the tensors that make up a matrix.
 
-`NAME.weight` holds packed codes. `NAME.scales` and, in the affine mode, `NAME.biases` hold a value
+`NAME.weight` holds the codes. `NAME.scales` and, in the affine mode, `NAME.biases` hold a value
 for each group of a row. As in mlx-lm, bits and group size follow from these shapes and the model's.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError
 
-PACKED = "U32"
+CODE_DTYPE = "U32"
 COMPANIONS = (".scales", ".biases")
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -50,12 +50,12 @@ def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
 
 
 def resident_bytes(catalog: Catalog) -> int:
-    """A bound on the client's copy of the resident tensors, which has packed ones as float32."""
+    """A bound on the client's copy of the resident tensors, which has quantized ones as float32."""
     units = catalog.of_kind(Kind.RESIDENT).tolist()
     tensors = {piece.tensor.name: piece.tensor for u in units for piece in catalog.pieces_of(u)}
     size = catalog.bytes_of(Kind.RESIDENT)
     for name, dtype, shape in tensors.values():
-        if dtype == PACKED and (scales := tensors.get(companions_of(name)[0])):
+        if dtype == CODE_DTYPE and (scales := tensors.get(companions_of(name)[0])):
             by_words = math.prod(shape) * 32 // min(BITS)
             size += 4 * min(by_words, math.prod(scales.shape) * max(GROUP_SIZES))
     return size

@@ -127,7 +127,7 @@ class Replicas:
                 left = [drive for drive in left if self.is_good(drive, unit, slot, notes, True)]
                 if not left or not self.is_good(left[-1], unit, slot, notes, True):
                     return None
-                starts = payload.packed(self.catalog.extents_of(unit))[0]
+                starts = payload.laid_out(self.catalog.extents_of(unit))[0]
             if lost := [drive for drive in before if drive.is_up and not self.held(drive)[unit]]:
                 with contextlib.suppress(OSError):
                     self.write(unit, slot, starts, lost)
@@ -137,7 +137,7 @@ class Replicas:
     def is_good(
         self, drive: Drive, unit: int, slot: memoryview, notes: list[str], set_aside: bool
     ) -> bool:
-        """Reads that one copy, packed, into the slot."""
+        """Reads that one copy into the slot."""
         size = self.unit_files.file_size(unit)
         drive.throughput.begin(size)
         try:

@@ -51,7 +51,7 @@ def _form_of(model: str, catalog: Catalog, unit: int) -> FileForm:
     # A folder a layer, since exFAT searches a folder from its start for every name.
     layer, dash, _ = key.partition("-")
     path = f"{model}/{layer if dash else 'ends'}/{key}{SUFFIX}"
-    starts, end = payload.packed(extents)
+    starts, end = payload.laid_out(extents)
     origin = xxhash.xxh3_64_intdigest(b"".join([_EXTENT.pack(*extent) for extent in extents]))
     return FileForm(path, key, starts, [n for _, _, n in extents], end + _TRAILER.size, origin)
 

@@ -121,7 +121,7 @@ class Upstream:
 
     def _read_legacy(self, unit: int, pieces: list[TensorRows], slot: memoryview) -> Starts:
         data = memoryview(self.unpack(unit))
-        starts, _ = payload.packed(self._catalog.extents_of(unit))
+        starts, _ = payload.laid_out(self._catalog.extents_of(unit))
         for piece, offset in _offsets(pieces).items():
             start, size = starts[piece.extent] + piece.offset, _size(piece.tensor)
             slot[start : start + size] = data[offset : offset + size]

@@ -126,7 +126,7 @@ class HubRepo:
 
     def read_unit(self, catalog: Catalog, unit: int, slot: memoryview) -> Starts:
         extents = catalog.extents_of(unit)
-        starts, _ = payload.packed(extents)
+        starts, _ = payload.laid_out(extents)
         for start, (file, offset, length) in zip(starts, extents, strict=True):
             self.read_into(slot[start : start + length], catalog.files[file], offset)
         return starts

@@ -1,4 +1,4 @@
-// Unpacks the codes of MLX's affine formats. Every argument but the data is a constant, so the
+// Decodes the codes of MLX's affine formats. Every argument but the data is a constant, so the
 // loops over lanes leave only a vector of shifts behind.
 #pragma once
 

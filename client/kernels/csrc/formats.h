@@ -1,7 +1,7 @@
 // How each weight format becomes floats, a group at a time.
 //
 // Decoding is exact, save for the rounding of an affine weight to a float. It leaves a group in
-// whatever order costs least. The activations, being far fewer, are packed into the same order.
+// whatever order costs least. The activations, being far fewer, are staged into the same order.
 #pragma once
 
 #include "affine.h"
@@ -59,23 +59,23 @@ INLINE int input_of(Format format, int part, int lane) {
 
 INLINE bool has_group_scales(Format format) { return format == MXFP4 || is_affine(format); }
 
-INLINE void pack_group(Format format, const float *restrict x, float *restrict packed) {
-    UNROLL for (int i = 0; i < GROUP; i++) packed[i] = x[input_of(format, i / LANES, i % LANES)];
+INLINE void stage_group(Format format, const float *restrict x, float *restrict staged) {
+    UNROLL for (int i = 0; i < GROUP; i++) staged[i] = x[input_of(format, i / LANES, i % LANES)];
 }
 
-INLINE void pack_as(Format format, const float *x, ptrdiff_t count, float *packed) {
+INLINE void stage_as(Format format, const float *x, ptrdiff_t count, float *staged) {
     ptrdiff_t whole = count / GROUP * GROUP;
-    for (ptrdiff_t i = 0; i < whole; i += GROUP) pack_group(format, x + i, packed + i);
+    for (ptrdiff_t i = 0; i < whole; i += GROUP) stage_group(format, x + i, staged + i);
     if (whole < count && !has_group_scales(format)) {
         float last[GROUP] = {0};
         memcpy(last, x + whole, (size_t)(count - whole) * sizeof(float));
-        pack_group(format, last, packed + whole);
+        stage_group(format, last, staged + whole);
     }
 }
 
-static void pack(Format format, const float *x, ptrdiff_t count, float *packed) {
+static void stage(Format format, const float *x, ptrdiff_t count, float *staged) {
     switch (format) {
-#define X(name, bytes) case name: pack_as(name, x, count, packed); break;
+#define X(name, bytes) case name: stage_as(name, x, count, staged); break;
         EACH_FORMAT(X)
 #undef X
     }

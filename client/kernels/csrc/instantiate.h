@@ -8,7 +8,7 @@
 
 const Variant VARIANT = {
     .name = VARIANT_NAME,
-    .pack = pack,
+    .stage = stage,
     .product = product,
     .glu = glu,
     .mix = mix,

@@ -1,7 +1,7 @@
 // Cuts matrix products and experts into tasks.
 //
 // A piece is a block of rows that meet the same weights. Pieces gather in a wave until their
-// packed rows fill the scratch; the whole wave then goes through each stage on all threads.
+// staged rows fill the scratch; the whole wave then goes through each phase on all threads.
 #include <string.h>
 
 #include "threads.h"
@@ -16,9 +16,9 @@ typedef struct {
     ptrdiff_t rows;
     const float *x[BLOCK_ROWS];
     float *out[BLOCK_ROWS];
-    // Where the packed inputs of each weight start in the scratch.
+    // Where the staged inputs of each weight start in the scratch.
     ptrdiff_t gate_input, up_input, last_input;
-    bool shares_input;  // with the piece before, which packs it
+    bool shares_input;  // with the piece before, which stages it
 } Piece;
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
     Piece pieces[WAVE_PIECES];
     ptrdiff_t count, floats;
     float *scratch;
-    ptrdiff_t task_ends[WAVE_PIECES];  // of the running stage: where each piece's tasks end
+    ptrdiff_t task_ends[WAVE_PIECES];  // of the running phase: where each piece's tasks end
 } Wave;
 
 // Too large for a small stack, and guarded by threads_enter.
@@ -50,30 +50,30 @@ static const Weight *first_weight(const Piece *piece) {
 }
 
 // Many rows need wide tasks, to reuse the activations while they are cached. Few rows need narrow
-// ones, to keep the threads even. Both are whole groups, which is what `pack` needs.
+// ones, to keep the threads even. Both are whole groups, which is what `stage` needs.
 static ptrdiff_t task_columns(const Piece *piece) {
     return piece->rows > DIRECT_ROWS ? BLOCK_COLUMNS : GROUP;
 }
 
-static void pack_row(const Wave *wave, const Weight *weight, const Piece *piece, ptrdiff_t row,
+static void stage_row(const Wave *wave, const Weight *weight, const Piece *piece, ptrdiff_t row,
                      ptrdiff_t input) {
     for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
-        float *packed = wave->scratch + input + packed_offset(piece->rows, row, start);
-        wave->variant->pack(weight->format, piece->x[row] + start,
-                            least(CHUNK, weight->inputs - start), packed);
+        float *staged = wave->scratch + input + staged_offset(piece->rows, row, start);
+        wave->variant->stage(weight->format, piece->x[row] + start,
+                            least(CHUNK, weight->inputs - start), staged);
     }
 }
 
-static void pack_task(const void *context, ptrdiff_t row, int thread) {
+static void stage_task(const void *context, ptrdiff_t row, int thread) {
     const Wave *wave = context;
     const Piece *piece = piece_of(wave, &row);
     if (!piece->expert) {
-        pack_row(wave, &piece->last, piece, row, piece->last_input);
+        stage_row(wave, &piece->last, piece, row, piece->last_input);
         return;
     }
-    pack_row(wave, &piece->expert->gate, piece, row, piece->gate_input);
+    stage_row(wave, &piece->expert->gate, piece, row, piece->gate_input);
     if (piece->up_input != piece->gate_input)
-        pack_row(wave, &piece->expert->up, piece, row, piece->up_input);
+        stage_row(wave, &piece->expert->up, piece, row, piece->up_input);
 }
 
 // The products of gate and up at [first, first + columns), where one weight has their rows in turn.
@@ -107,9 +107,9 @@ static void hidden_task(const void *context, ptrdiff_t index, int thread) {
         variant->product(&expert->up, first, columns, x + piece->up_input, rows, up);
     }
     for (ptrdiff_t row = 0; row < rows; row++) {
-        float *hidden = wave->scratch + piece->last_input + packed_offset(rows, row, first);
+        float *hidden = wave->scratch + piece->last_input + staged_offset(rows, row, first);
         variant->glu(gate[row], up[row], gate[row], columns, wave->activation);
-        variant->pack(piece->last.format, gate[row], columns, hidden);
+        variant->stage(piece->last.format, gate[row], columns, hidden);
     }
 }
 
@@ -125,41 +125,41 @@ static void output_task(const void *context, ptrdiff_t index, int thread) {
         memcpy(piece->out[row] + first, block[row], (size_t)columns * sizeof(float));
 }
 
-typedef enum { PACK, HIDDEN, OUTPUT } Stage;
+typedef enum { INPUT, HIDDEN, OUTPUT } Phase;
 
-static void run_stage(Wave *wave, Stage stage) {
-    static Task *const tasks[] = {pack_task, hidden_task, output_task};
+static void run_phase(Wave *wave, Phase phase) {
+    static Task *const tasks[] = {stage_task, hidden_task, output_task};
     ptrdiff_t count = 0, work = 0;
     for (ptrdiff_t i = 0; i < wave->count; i++) {
         const Piece *piece = &wave->pieces[i];
-        const Weight *weight = stage == OUTPUT ? &piece->last : first_weight(piece);
-        if (stage == PACK) {
+        const Weight *weight = phase == OUTPUT ? &piece->last : first_weight(piece);
+        if (phase == INPUT) {
             ptrdiff_t rows = piece->shares_input ? 0 : piece->rows;
             count += rows;
             work += rows * weight->inputs;
-        } else if (stage == OUTPUT || piece->expert) {
-            ptrdiff_t width = stage == OUTPUT ? piece->last.outputs : piece->last.inputs;
+        } else if (phase == OUTPUT || piece->expert) {
+            ptrdiff_t width = phase == OUTPUT ? piece->last.outputs : piece->last.inputs;
             count += ceil_div(width, task_columns(piece));
             work += piece->rows * weight->inputs * weight->outputs;
         }
         wave->task_ends[i] = count;
     }
-    threads_run(tasks[stage], wave, count, work);
+    threads_run(tasks[phase], wave, count, work);
 }
 
 static bool flush(Wave *wave) {
     wave->scratch = threads_scratch(wave->floats);
     if (!wave->scratch) return false;
-    run_stage(wave, PACK);
-    run_stage(wave, HIDDEN);
-    run_stage(wave, OUTPUT);
+    run_phase(wave, INPUT);
+    run_phase(wave, HIDDEN);
+    run_phase(wave, OUTPUT);
     wave->count = wave->floats = 0;
     return true;
 }
 
 static ptrdiff_t reserve(Wave *wave, const Weight *weight, ptrdiff_t rows) {
     ptrdiff_t start = wave->floats;
-    wave->floats += packed_floats(rows, weight->inputs);
+    wave->floats += staged_floats(rows, weight->inputs);
     return start;
 }
 

@@ -1,4 +1,4 @@
-// Multiplies packed activations by rows of a weight.
+// Multiplies staged activations by rows of a weight.
 //
 // Every element is summed the same way: a vector of partial sums runs along one chunk of the
 // inputs, its lanes are added, and the chunks' sums are added in order. A few rows decode the
@@ -80,7 +80,7 @@ INLINE bool has_tail(Format format, Strip strip) {
 
 INLINE void add_quad(float *to, quad sums) { *(unaligned_quad *)to += sums; }
 
-// Adds the first `width` rows of the strip, times `rows` packed rows, to `sums`.
+// Adds the first `width` rows of the strip, times `rows` staged rows, to `sums`.
 INLINE void direct_tile(Format format, int rows, int width, Strip strip, const float *x,
                         const uint8_t *ahead, vec sums[][4]) {
     const int step = width * group_bytes(format);
@@ -127,14 +127,14 @@ INLINE void direct_chunk(Format format, int rows, int width, Strip strip, const 
 }
 
 INLINE void direct_product(Format format, int rows, const Weight *weight, ptrdiff_t first,
-                           ptrdiff_t columns, const float *packed, BlockRow *block) {
+                           ptrdiff_t columns, const float *staged, BlockRow *block) {
     // Where four weight rows at once would spill registers, take them in pairs.
     const int width = rows * 8 <= REGISTERS ? 4 : 2;
     for (ptrdiff_t column = 0; column < columns; column += 4) {
         // Four short streams defeat the hardware's prefetcher, so fetch the next rows as one.
         size_t next = (size_t)((first + column + 4) * weight->inputs);
         for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
-            const float *x = packed + packed_offset(rows, 0, start);
+            const float *x = staged + staged_offset(rows, 0, start);
             for (int c = 0; c < 4; c += width) {
                 Levels levels[4];
                 Strip strip = ready_strip(format, weight, first + column + c, start, width, levels);
@@ -223,7 +223,7 @@ multiply_panel(PanelGroup *panel, ptrdiff_t groups, const float *x, ptrdiff_t ro
 }
 
 INLINE void panel_product(Format format, const Weight *weight, ptrdiff_t first, ptrdiff_t columns,
-                          const float *packed, ptrdiff_t rows, BlockRow *block) {
+                          const float *staged, ptrdiff_t rows, BlockRow *block) {
     PanelGroup panel[CHUNK / GROUP];
     for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
         for (ptrdiff_t column = 0; column < columns; column += 4) {
@@ -239,7 +239,7 @@ INLINE void panel_product(Format format, const Weight *weight, ptrdiff_t first, 
                          : last_chunk ? strip_at(format, weight, first + columns, 0)
                                       : strip_at(format, weight, first, start + CHUNK);
             multiply_panel(panel, strip.groups + has_tail(format, strip),
-                           packed + packed_offset(rows, 0, start), rows, &next, group_bytes(format),
+                           staged + staged_offset(rows, 0, start), rows, &next, group_bytes(format),
                            block, column);
         }
     }
@@ -259,18 +259,18 @@ static void finish_columns(bool adds, Format format, const uint8_t *values, ptrd
 }
 
 #define PARAMETERS                                                                 \
-    const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *packed, \
+    const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *staged, \
         ptrdiff_t rows, BlockRow *block
 
 // One function for each format and number of rows: a single large one spills its registers.
 #define DIRECT(format, n)                                                 \
     static void product_##format##_##n(PARAMETERS) {                      \
-        direct_product(format, n, weight, first, columns, packed, block); \
+        direct_product(format, n, weight, first, columns, staged, block); \
     }
 #define X(format, bytes)                                                    \
     DIRECT(format, 1)                                                       \
     static void product_##format##_many(PARAMETERS) {                       \
-        panel_product(format, weight, first, columns, packed, rows, block); \
+        panel_product(format, weight, first, columns, staged, rows, block); \
     }
 EACH_FORMAT(X)
 #undef X
@@ -290,7 +290,7 @@ static void product(PARAMETERS) {
     };
     memset(block, 0, (size_t)rows * sizeof(BlockRow));
     ptrdiff_t kind = least(rows - 1, DIRECT_ROWS);
-    products[weight->format][kind](weight, first, columns, packed, rows, block);
+    products[weight->format][kind](weight, first, columns, staged, rows, block);
     if (weight->format == INT8)
         finish_columns(false, F16, weight->scales, first, columns, rows, block);
     if (weight->bias)

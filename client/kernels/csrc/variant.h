@@ -7,7 +7,7 @@ enum {
     MAX_LANES = 16,   // also a cache line of floats
     CHUNK = 1024,     // inputs summed at a time: four decoded rows of it fill half the L1 cache
     CHUNK_STRIDE = CHUNK + MAX_LANES,  // the extra line keeps rows out of each other's cache sets
-    BLOCK_ROWS = 66,  // a chunk of this many packed rows stays in the L2 cache
+    BLOCK_ROWS = 66,  // a chunk of this many staged rows stays in the L2 cache
     BLOCK_COLUMNS = 64,
     DIRECT_ROWS = 4,  // up to here a product is bound by memory, and decodes in registers
     QUERY_BLOCK = 48,
@@ -20,9 +20,9 @@ typedef float BlockRow[BLOCK_COLUMNS];
 typedef struct {
     const char *name;
     // Copies at most a chunk into the order in which `format` decodes, padded to a whole group.
-    void (*pack)(Format format, const float *x, ptrdiff_t count, float *packed);
-    // Multiplies packed rows by the weight's rows [first, first + columns).
-    void (*product)(const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *packed,
+    void (*stage)(Format format, const float *x, ptrdiff_t count, float *staged);
+    // Multiplies staged rows by the weight's rows [first, first + columns).
+    void (*product)(const Weight *weight, ptrdiff_t first, ptrdiff_t columns, const float *staged,
                     ptrdiff_t rows, BlockRow *block);
     void (*glu)(const float *gate, const float *up, float *out, ptrdiff_t count, Activation);
     void (*mix)(const Mixture *, ptrdiff_t row);
@@ -47,14 +47,14 @@ static inline ptrdiff_t most(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
 static inline ptrdiff_t ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
 static inline ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return ceil_div(a, b) * b; }
 
-// Packed rows are laid out by chunk, then by row. The distance between rows is thus a constant,
+// Staged rows are laid out by chunk, then by row. The distance between rows is thus a constant,
 // which saves a tile its address registers.
-static inline ptrdiff_t packed_offset(ptrdiff_t rows, ptrdiff_t row, ptrdiff_t input) {
+static inline ptrdiff_t staged_offset(ptrdiff_t rows, ptrdiff_t row, ptrdiff_t input) {
     return (input / CHUNK * rows + row) * CHUNK_STRIDE + input % CHUNK;
 }
 
-static inline ptrdiff_t packed_floats(ptrdiff_t rows, ptrdiff_t inputs) {
-    return packed_offset(rows, 0, round_up(inputs, CHUNK));
+static inline ptrdiff_t staged_floats(ptrdiff_t rows, ptrdiff_t inputs) {
+    return staged_offset(rows, 0, round_up(inputs, CHUNK));
 }
 
 // Sizes of one thread's scratch, in floats.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from deltafin.daemon.hosting.offers import Declined, make_offer
 from deltafin.daemon.protocol import Remove, Setup, Verify
 from deltafin.daemon.protocol.remote import Look
-from deltafin.tiers.catalog.cutting import Tables, pack
+from deltafin.tiers.catalog.cutting import Tables, fill_units
 from deltafin.tiers.catalog.derived import spliced
 from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.catalog.units import Kind
@@ -35,7 +35,7 @@ def derive(original):
         matrices[original.layers[unit]] |= {p.tensor: None for p in original.pieces_of(unit)}
     for layer, tensors in matrices.items():
         # Not the original's size, so that the units have other borders.
-        tables.add_all(Kind.MATRIX, layer, pack([*map(widened, tensors)], 20_000))
+        tables.add_all(Kind.MATRIX, layer, fill_units([*map(widened, tensors)], 20_000))
     for layer, units in original.expert_ranges.items():
         experts = ([(widened(p.tensor), 0, p.rows) for p in original.pieces_of(u)] for u in units)
         tables.add_all(Kind.EXPERT, layer, experts)

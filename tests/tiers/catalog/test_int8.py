@@ -72,7 +72,7 @@ def test_the_units_are_upstreams_files_and_read_each_original_unit_once(folder):
     def read(unit, buffer):
         reads[unit] += 1
         extents = original.extents_of(unit)
-        starts, _ = payload.packed(extents)
+        starts, _ = payload.laid_out(extents)
         for start, (file, offset, length) in zip(starts, extents, strict=True):
             with (folder / original.files[file]).open("rb") as shard:
                 shard.seek(offset)
