@@ -1,4 +1,4 @@
-"""Declares the native kernels and readers; all else about the package is in pyproject.toml."""
+"""Declares the native kernels, packer and readers; all else about the package is in pyproject.toml."""
 
 from pathlib import Path
 
@@ -27,6 +27,14 @@ setup(
             extra_link_args=["-pthread"],
             libraries=["m"],
             # Without a compiler the install still works, on MLX alone.
+            optional=True,
+        ),
+        Extension(
+            "deltafin.tiers.catalog._packing",
+            sources=["tiers/catalog/csrc/packing.c"],
+            depends=["tiers/catalog/csrc/packing.h"],
+            extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fvisibility=hidden"],
+            # Without it nothing is packed, and NumPy unpacks.
             optional=True,
         ),
         Extension(

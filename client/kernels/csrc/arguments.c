@@ -147,6 +147,16 @@ static bool check_int8(const Py_buffer *const *arrays, const char *name, Weight 
            check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs));
 }
 
+static bool check_packed(const Py_buffer *const *arrays, const char *name, Weight *w) {
+    if (!holds(arrays[SCALES], "IL", 4) || !holds(arrays[OFFSETS], "IL", 4))
+        return FAIL(TypeError, "%s must have an index and a side list of uint32", name);
+    ptrdiff_t bytes = (w->inputs + GROUP - 1) / GROUP * group_bytes(PACKED), words = 2;
+    w->misses = UNKNOWN;
+    return check_shape(arrays[DATA], name, SHAPE(&w->outputs, &bytes)) &&
+           check_shape(arrays[SCALES], "the index", SHAPE(&w->outputs, &words)) &&
+           check_shape(arrays[OFFSETS], "the side list", SHAPE(&w->misses));
+}
+
 // The arrays do not tell the bits and the group size apart, so both follow from the inputs.
 static bool check_affine(const Py_buffer *const *arrays, const char *name, Weight *w) {
     ptrdiff_t words = UNKNOWN, groups = UNKNOWN;
@@ -182,6 +192,7 @@ static const struct NamedFormat {
     {"bf16", BF16, 1, "H", 2, check_plain},   {"f16", F16, 1, "e", 2, check_plain},
     {"f32", F32, 1, "f", 4, check_plain},     {"mxfp4", MXFP4, 2, "B", 1, check_mxfp4},
     {"int8", INT8, 2, "b", 1, check_int8},    {"affine", AFFINE4, 3, "IL", 4, check_affine},
+    {"packed", PACKED, 3, "B", 1, check_packed},
     {NULL},
 };
 

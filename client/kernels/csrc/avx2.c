@@ -44,11 +44,15 @@ INLINE __m256i load_twice(const uint8_t *bytes) {
 
 INLINE uvec load_repeated(const uint8_t *data) { return (uvec)load_twice(data); }
 
-// There is no 16-entry look-up of floats, so look up the two bytes of each BF16 value. The lower
-// half of the register takes the low nibbles, and the upper half the high ones.
-INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
+// The lower half of the register takes the low nibbles, and the upper half the high ones.
+INLINE __m256i load_nibbles(const uint8_t *data) {
     __m256i codes = _mm256_srlv_epi64(load_twice(data), _mm256_setr_epi64x(0, 0, 4, 4));
-    codes = _mm256_and_si256(codes, _mm256_set1_epi8(15));
+    return _mm256_and_si256(codes, _mm256_set1_epi8(15));
+}
+
+// There is no 16-entry look-up of floats, so look up the two bytes of each BF16 value.
+INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
+    __m256i codes = load_nibbles(data);
     __m256i low = _mm256_shuffle_epi8(load_twice(mxfp4_bytes[scale][0]), codes);
     __m256i high = _mm256_shuffle_epi8(load_twice(mxfp4_bytes[scale][1]), codes);
     __m256i pairs = part < 2 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
@@ -57,6 +61,12 @@ INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
 
 INLINE int mxfp4_input(int part, int lane) {
     return 2 * (part / 2 * 8 + lane % 4 * 2 + part % 2) + lane / 4;
+}
+
+INLINE uvec decode_packed(const uint8_t *data, const uint8_t *highs, int pair) {
+    __m256i high = _mm256_shuffle_epi8(load_twice(highs), load_nibbles(data + GROUP));
+    __m256i low = _mm256_loadu_si256((const __m256i *)data);
+    return (uvec)(pair ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high));
 }
 
 #include "instantiate.h"

@@ -1,4 +1,4 @@
-// The variant for x86-64 with AVX-512 F and DQ.
+// The variant for x86-64 with AVX-512 F, DQ and BW.
 #include "variant.h"
 
 #if defined(__x86_64__)
@@ -7,9 +7,9 @@
 #include <string.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512dq,avx512bw,fma"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512dq,fma")
+#pragma GCC target("avx512dq,avx512bw,fma")
 #endif
 
 #define VARIANT avx512_variant
@@ -50,6 +50,15 @@ INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
 }
 
 INLINE int mxfp4_input(int part, int lane) { return 2 * lane + part; }
+
+// Both halves of the register get the whole group, and each then interleaves its own part.
+INLINE uvec decode_packed(const uint8_t *data, const uint8_t *highs, int pair) {
+    const uvec shifts = {0, 0, 0, 0, 4, 4, 4, 4, 0, 0, 0, 0, 4, 4, 4, 4};
+    uvec codes = load_repeated(data + GROUP) >> shifts & 0x0f0f0f0f;
+    __m512i high = _mm512_shuffle_epi8((__m512i)load_repeated(highs), (__m512i)codes);
+    __m512i low = _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)data));
+    return (uvec)_mm512_mask_unpackhi_epi8(_mm512_unpacklo_epi8(low, high), ~0ull << 32, low, high);
+}
 
 #include "instantiate.h"
 

@@ -8,6 +8,7 @@
 
 _Alignas(64) float mxfp4_values[256][16];
 _Alignas(64) uint8_t mxfp4_bytes[256][2][16];
+_Alignas(64) uint8_t packed_highs[128][16];
 
 static const Variant *usable[4];
 static int usable_count;
@@ -24,7 +25,8 @@ static void find_vector_variants(void) {
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return;
     // The system must also save the wide registers.
     __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-    if ((b & bit_AVX512F) && (b & bit_AVX512DQ) && (saved & zmm_state) == zmm_state)
+    const unsigned avx512 = bit_AVX512F | bit_AVX512DQ | bit_AVX512BW;
+    if ((b & avx512) == avx512 && (saved & zmm_state) == zmm_state)
         usable[usable_count++] = &avx512_variant;
     if ((saved & ymm_state) == ymm_state) usable[usable_count++] = &avx2_variant;
 }
@@ -51,6 +53,7 @@ static void fill_mxfp4_tables(void) {
 void kernels_init(void) {
     if (usable_count) return;
     fill_mxfp4_tables();
+    for (int i = 0; i < 128 * 16; i++) packed_highs[i / 16][i % 16] = i / 16 + i % 8 + (i & 8) * 16;
     find_vector_variants();
     usable[usable_count++] = &portable_variant;
     current = usable[0];

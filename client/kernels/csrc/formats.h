@@ -28,7 +28,8 @@ typedef struct {
     float scales[CHUNK / GROUP], offsets[CHUNK / GROUP];
 } Levels;
 
-// `scales` is the row's, from the first group of `data` on: MXFP4's bytes, or Levels.
+// `scales` is the row's, from the first group of `data` on: MXFP4's bytes, Levels, or its row of
+// `packed_highs`.
 INLINE vec decode(Format format, const uint8_t *data, const void *scales, int sharing,
                   ptrdiff_t group, int part) {
     data += group * group_bytes(format);
@@ -36,6 +37,7 @@ INLINE vec decode(Format format, const uint8_t *data, const void *scales, int sh
     case BF16: return widen_bf16((uvec)load(data + part / 2 * sizeof(vec)), part % 2);
     case F16: return decode_f16(data + part * sizeof(vec) / 2);
     case F32: return load(data + part * sizeof(vec));
+    case PACKED: return widen_bf16(decode_packed(data, scales, part / 2), part % 2);
     case MXFP4: return decode_mxfp4(data, ((const uint8_t *)scales)[group], part);
     case INT8: return decode_int8(data, part);
     default: {
@@ -51,6 +53,7 @@ INLINE vec decode(Format format, const uint8_t *data, const void *scales, int sh
 INLINE int input_of(Format format, int part, int lane) {
     if (is_affine(format)) return affine_input(affine_bits(format), part, lane);
     switch (format) {
+    case PACKED:  // in the same order, so that its sums have the same bits
     case BF16: return part / 2 * 2 * LANES + 2 * lane + part % 2;
     case MXFP4: return mxfp4_input(part, lane);
     default: return part * LANES + lane;

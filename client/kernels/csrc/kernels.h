@@ -11,7 +11,8 @@
 // A new format needs a line here, its decoding in formats.h and its name in arguments.c.
 // The second column is the size in bytes of a group of weights.
 #define EACH_COMMON_FORMAT(X) \
-    X(BF16, 64) X(F16, 64) X(F32, 128) X(MXFP4, 16) X(INT8, 32) X(AFFINE4, 16) X(AFFINE8, 32)
+    X(BF16, 64) X(F16, 64) X(F32, 128) X(PACKED, 48) X(MXFP4, 16) X(INT8, 32) X(AFFINE4, 16) \
+    X(AFFINE8, 32)
 // These get fewer specialised kernels, since every user compiles them all.
 #define EACH_RARE_FORMAT(X) X(AFFINE2, 8) X(AFFINE3, 12) X(AFFINE5, 20) X(AFFINE6, 24)
 #define EACH_FORMAT(X) EACH_COMMON_FORMAT(X) EACH_RARE_FORMAT(X)
@@ -43,6 +44,7 @@ typedef struct {
     Format scale_format;  // affine: of both
     const uint8_t *bias;  // NULL, or a float for each row, added to its product
     Format bias_format;
+    ptrdiff_t misses;  // PACKED: the length of the side list in `offsets`, which `scales` indexes
 } Weight;
 
 static inline ptrdiff_t row_bytes(const Weight *weight) {

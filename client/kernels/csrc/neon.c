@@ -47,5 +47,12 @@ INLINE int mxfp4_input(int part, int lane) {
     return 2 * (part % 4 / 2 * 8 + lane * 2 + part % 2) + part / 4;
 }
 
+INLINE uvec decode_packed(const uint8_t *data, const uint8_t *highs, int pair) {
+    uint8x16_t both = vld1q_u8(data + GROUP), low = vld1q_u8(data + pair % 2 * 16);
+    uint8x16_t codes = pair % 2 ? vshrq_n_u8(both, 4) : vandq_u8(both, vdupq_n_u8(15));
+    uint8x16_t high = vqtbl1q_u8(vld1q_u8(highs), codes);
+    return (uvec)(pair < 2 ? vzip1q_u8(low, high) : vzip2q_u8(low, high));
+}
+
 #include "instantiate.h"
 #endif

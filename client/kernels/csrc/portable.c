@@ -42,4 +42,14 @@ INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
 
 INLINE int mxfp4_input(int part, int lane) { return part * LANES + lane; }
 
+// Not every CPU can shuffle bytes, so the high ones are computed from the base, `highs[0]`.
+INLINE uvec decode_packed(const uint8_t *data, const uint8_t *highs, int pair) {
+    typedef uint8_t bytes __attribute__((vector_size(8), aligned(1), may_alias));
+    typedef uint16_t words __attribute__((vector_size(16)));
+    const uint8_t *from = data + pair / 2 * 8;
+    words low = __builtin_convertvector(*(const bytes *)(from + pair % 2 * 16), words);
+    words codes = __builtin_convertvector(*(const bytes *)(from + GROUP), words) >> pair % 2 * 4;
+    return (uvec)(((codes & 7) + highs[0]) << 8 | (codes & 8) << 12 | low);
+}
+
 #include "instantiate.h"

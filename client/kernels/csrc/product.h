@@ -6,6 +6,7 @@
 #pragma once
 
 #include "formats.h"
+#include "misses.h"
 
 enum { LINE = 64 };
 
@@ -13,16 +14,21 @@ enum { LINE = 64 };
 typedef struct {
     const uint8_t *data[4];
     const void *scales[4];
+    Misses misses[4];
     int sharing;
+    ptrdiff_t start;
     ptrdiff_t groups, tail_bytes;  // whole groups, and what there is of one more
 } Strip;
 
 // Past the end, the last row is repeated: its sums land in columns that nobody reads.
 INLINE Strip strip_at(Format format, const Weight *weight, ptrdiff_t row, ptrdiff_t start) {
     ptrdiff_t inputs = least(CHUNK, weight->inputs - start), bytes = group_bytes(format);
-    Strip strip = {.groups = inputs / GROUP, .tail_bytes = inputs % GROUP * bytes / GROUP};
+    ptrdiff_t stride = format == PACKED ? round_up(weight->inputs, GROUP) : weight->inputs;
+    if (format == PACKED) inputs = round_up(inputs, GROUP);
+    Strip strip = {
+        .start = start, .groups = inputs / GROUP, .tail_bytes = inputs % GROUP * bytes / GROUP};
     UNROLL for (int c = 0; c < 4; c++) {
-        size_t offset = (size_t)(least(row + c, weight->outputs - 1) * weight->inputs + start);
+        size_t offset = (size_t)(least(row + c, weight->outputs - 1) * stride + start);
         strip.data[c] = weight->data + offset * (size_t)bytes / GROUP;
         if (format == MXFP4) strip.scales[c] = weight->scales + offset / GROUP;
     }
@@ -53,6 +59,12 @@ INLINE Strip ready_strip(Format format, const Weight *weight, ptrdiff_t row, ptr
         UNROLL for (int c = 0; c < 4; c++) strip.scales[c] = levels + c;
         strip.sharing = weight->sharing;
     }
+    if (format == PACKED) {
+        UNROLL for (int c = 0; c < width; c++) {
+            ptrdiff_t own = least(row + c, weight->outputs - 1);
+            strip.scales[c] = highs_of(weight, own), strip.misses[c] = misses_of(weight, own, start);
+        }
+    }
     return strip;
 }
 
@@ -73,22 +85,22 @@ INLINE Strip tail_of(Format format, Strip strip, PaddedGroups padded) {
     return tail;
 }
 
-// A format with group scales has only whole groups.
+// The other formats have only whole groups.
 INLINE bool has_tail(Format format, Strip strip) {
-    return !has_group_scales(format) && strip.tail_bytes > 0;
+    return !has_group_scales(format) && format != PACKED && strip.tail_bytes > 0;
 }
 
 INLINE void add_quad(float *to, quad sums) { *(unaligned_quad *)to += sums; }
 
-// Adds the first `width` rows of the strip, times `rows` staged rows, to `sums`.
-INLINE void direct_tile(Format format, int rows, int width, Strip strip, const float *x,
-                        const uint8_t *ahead, vec sums[][4]) {
+// Adds the first `width` rows of the strip from `group` on, times `rows` staged rows, to `sums`.
+INLINE void direct_tile(Format format, int rows, int width, Strip strip, ptrdiff_t group,
+                        const float *x, const uint8_t *ahead, vec sums[][4]) {
     const int step = width * group_bytes(format);
-    for (ptrdiff_t group = 0; group < strip.groups; group++, x += GROUP) {
+    for (x += group * GROUP; group < strip.groups; group++, x += GROUP) {
         UNROLL for (int i = 0; i < step; i += LINE) prefetch(ahead, group * step + i);
         // A compressed row's parts share work, so it is decoded whole. Other formats go part by
         // part, which loads each activation once for all the rows.
-        const int together = has_group_scales(format) ? 1 : width;
+        const int together = has_group_scales(format) || format == PACKED ? 1 : width;
         UNROLL for (int first = 0; first < width; first += together) {
             if (first > 0 && rows * PARTS > REGISTERS / 4) x = afresh(x);
             UNROLL for (int part = 0; part < PARTS; part++) {
@@ -104,15 +116,44 @@ INLINE void direct_tile(Format format, int rows, int width, Strip strip, const f
     }
 }
 
+// Runs from miss to miss. A group that has one is unpacked and mended, and multiplied as BF16.
+INLINE void packed_tile(int rows, int width, Strip strip, const float *x, const uint8_t *ahead,
+                        vec sums[][4]) {
+    const ptrdiff_t groups = strip.groups, start = strip.start;
+    for (ptrdiff_t group = 0;; group++) {
+        ptrdiff_t stop = groups;
+        UNROLL for (int c = 0; c < width; c++) stop = missed_group(strip.misses[c], start, stop);
+        strip.groups = most(stop, group);
+        direct_tile(PACKED, rows, width, strip, group, x, ahead, sums);
+        if ((group = strip.groups) == groups) return;
+        PaddedGroups whole;
+        Strip mended = {.groups = 1};
+        UNROLL for (int c = 0; c < width; c++) {
+            const uint8_t *data = strip.data[c] + group * group_bytes(PACKED);
+            UNROLL for (int pair = 0; pair < PARTS / 2; pair++)
+                store((float *)whole[c] + pair * LANES,
+                      (vec)decode_packed(data, strip.scales[c], pair));
+            for (uint8_t high; missed_group(strip.misses[c], start, groups) <= group;) {
+                int input = take_miss(&strip.misses[c], &high);
+                whole[c][2 * input + 1] = high;
+            }
+            mended.data[c] = whole[c];
+        }
+        ptrdiff_t done = group * width * group_bytes(PACKED);
+        direct_tile(BF16, rows, width, mended, 0, x + group * GROUP, displaced(ahead, done), sums);
+    }
+}
+
 INLINE void direct_chunk(Format format, int rows, int width, Strip strip, const float *x,
                          const uint8_t *ahead, BlockRow *block, ptrdiff_t column) {
     vec sums[DIRECT_ROWS][4];
     UNROLL for (int i = 0; i < DIRECT_ROWS * 4; i++) sums[i / 4][i % 4] = splat(0);
-    direct_tile(format, rows, width, strip, x, ahead, sums);
+    if (format == PACKED) packed_tile(rows, width, strip, x, ahead, sums);
+    else direct_tile(format, rows, width, strip, 0, x, ahead, sums);
     if (has_tail(format, strip)) {
         PaddedGroups padded;
         Strip tail = tail_of(format, strip, padded);
-        direct_tile(format, rows, width, tail, x + strip.groups * GROUP, ahead, sums);
+        direct_tile(format, rows, width, tail, 0, x + strip.groups * GROUP, ahead, sums);
     }
     if (width == 4) {
         UNROLL for (int r = 0; r < rows; r++)
@@ -159,6 +200,16 @@ INLINE void decode_strip(Format format, Strip strip, PanelGroup *panel) {
             UNROLL for (int part = 0; part < PARTS; part++)
                 w[part] = strip_part(format, strip, c, group, part);
             UNROLL for (int part = 0; part < PARTS; part++) panel[group][part][c] = w[part];
+        }
+    }
+    if (format != PACKED) return;
+    UNROLL for (int c = 0; c < 4; c++) {
+        for (ptrdiff_t group;
+             (group = missed_group(strip.misses[c], strip.start, strip.groups)) < strip.groups;) {
+            uint8_t high;
+            int input = take_miss(&strip.misses[c], &high), pair = input / 2;
+            vec *part = &panel[most(group, 0)][pair / LANES * 2 + input % 2][c];
+            ((uint8_t *)part)[pair % LANES * sizeof(float) + 3] = high;
         }
     }
 }

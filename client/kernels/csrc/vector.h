@@ -29,6 +29,8 @@ INLINE vec decode_int8(const uint8_t *data, int part);
 // One of a group's PARTS vectors, in any order that is cheap; mxfp4_input says which.
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part);
 INLINE int mxfp4_input(int part, int lane);
+// A packed group's BF16 values from 2 * LANES * `pair` on, in order. Its misses come out wrong.
+INLINE uvec decode_packed(const uint8_t *data, const uint8_t *highs, int pair);
 
 // Expands CASE(n) for each height that a tile can have.
 #if REGISTERS == 32

@@ -29,6 +29,24 @@ static __m512i _mm512_broadcast_i32x4(__m128i a) {
     memcpy(words, &a, sizeof words);
     LANEWISE(__m512i, words[i % 4]);
 }
+static __m512i _mm512_broadcast_i64x4(__m256i a) {
+    LANEWISE(__m512i, a[i % 8 * 2] | (uint32_t)a[i % 8 * 2 + 1] << 16);
+}
+
+#define BYTE(vector, i) ((uint8_t *)&(vector))[i]
+#define BYTEWISE(value)                                     \
+    __m512i result;                                         \
+    for (int i = 0; i < 64; i++) BYTE(result, i) = (value); \
+    return result
+#define INTERLEAVED(half) BYTE(*(i % 2 ? &b : &a), i / 16 * 16 + 8 * (half) + i % 16 / 2)
+
+static __m512i _mm512_shuffle_epi8(__m512i a, __m512i picks) {
+    BYTEWISE(BYTE(picks, i) & 128 ? 0 : BYTE(a, i / 16 * 16 + BYTE(picks, i) % 16));
+}
+static __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { BYTEWISE(INTERLEAVED(0)); }
+static __m512i _mm512_mask_unpackhi_epi8(__m512i rest, uint64_t mask, __m512i a, __m512i b) {
+    BYTEWISE(mask >> i & 1 ? INTERLEAVED(1) : BYTE(rest, i));
+}
 static __m512i _mm512_cvtepu8_epi32(__m128i a) { LANEWISE(__m512i, a[i]); }
 static __m512i _mm512_cvtepi8_epi32(__m128i a) { LANEWISE(__m512i, (int8_t)a[i]); }
 // Only for normal numbers.

@@ -1,5 +1,6 @@
 // Checks the products in every format, the experts and what they are made of.
 #include "harness.h"
+#include "packing.h"
 
 static double reference_glu(double g, double u, Activation f) {
     if (f.limit != 0) {
@@ -50,7 +51,38 @@ static Matrix make_int8_matrix(ptrdiff_t m, ptrdiff_t k) {
     return (Matrix){{INT8, (uint8_t *)data, (uint8_t *)scales, m, k}, values};
 }
 
+// About one weight in forty is far too small for its row's codes.
+static Matrix make_wide_matrix(ptrdiff_t m, ptrdiff_t k) {
+    Matrix matrix = make_matrix(BF16, m, k);
+    EACH(i, m * k) {
+        if (random_bits() % 40) continue;
+        ((uint16_t *)matrix.weight.data)[i] -= 40 << 7;
+        matrix.values[i] = ldexpf(matrix.values[i], -40);
+    }
+    return matrix;
+}
+
+// The side list has no entry to spare, so that the sanitizer sees a read past its end.
+static Rows rows_of(Weight plain) {
+    const ptrdiff_t m = plain.outputs, k = plain.inputs;
+    Rows rows = {(uint16_t *)plain.data, allocate(m * ((k + 31) / 32) * 48), allocate(8 * m),
+                 allocate(4 * m * k), m, k, m * k};
+    rows.capacity = pack_rows(rows, 0);
+    rows.side = allocate(4 * rows.capacity);
+    pack_rows(rows, 0);
+    return rows;
+}
+
+static Weight packed_weight(Rows rows) {
+    return (Weight){PACKED, rows.groups, (uint8_t *)rows.index, rows.rows, rows.columns,
+                    (uint8_t *)rows.side, .misses = rows.capacity};
+}
+
 static Matrix make_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
+    if (format == PACKED) {
+        Matrix plain = make_wide_matrix(m, k);
+        return (Matrix){packed_weight(rows_of(plain.weight)), plain.values};
+    }
     if (format == INT8) return make_int8_matrix(m, k);
     if (is_affine(format)) return make_affine_matrix(format, m, k);
     static const float magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
@@ -115,6 +147,29 @@ static void check_matmul(Format format, ptrdiff_t n, ptrdiff_t heads, ptrdiff_t 
         }
         run_heads((Strided){x.data + row * x.outer, 0, k}, &matrix.weight, alone, 1, heads);
         require_same(alone.data, out.data + row * out.outer, heads * m);
+    }
+}
+
+// The same bits as BF16; and with a damaged index or side list, no access out of bounds.
+static void check_packed(ptrdiff_t n, ptrdiff_t m, ptrdiff_t k) {
+    begin("packed");
+    Weight plain = make_wide_matrix(m, k).weight;
+    Rows rows = rows_of(plain);
+    Weight packed = packed_weight(rows);
+    Strided x = {floats(n * k), k}, out = {floats(n * m), m}, expected = {floats(n * m), m};
+    run_heads(x, &plain, expected, n, 1);
+    run_heads(x, &packed, out, n, 1);
+    require_same(out.data, expected.data, n * m);
+    rows.weights = allocate(2 * m * k);
+    require_close(unpack_rows(rows) && !memcmp(rows.weights, plain.data, 2 * m * k), true);
+    EACH(round, 12) {
+        EACH(i, rows.capacity / 3) {
+            uint32_t *word = round % 3 == 2 ? rows.index + random_bits() % (2 * m)
+                                            : rows.side + random_bits() % rows.capacity;
+            *word = random_bits() >> random_bits() % 24;
+        }
+        run_heads(x, &packed, out, n, 1);
+        require_close(unpack_rows(rows), false);
     }
 }
 
@@ -197,6 +252,7 @@ void check_products(void) {
         check_experts(format, activations[f % 3], false);
         check_experts(format, activations[(f + 1) % 3], true);
     }
+    EACH(n, 6) check_packed(n + 1, 11, 2100 + 7 * n);
     EACH(i, 3) check_glu(5003, activations[i]);
     check_mix(3, 5, 37);
     check_softmax_top(3, 7, 7, true);

@@ -21,6 +21,7 @@ SOURCES = [
     *sorted(HARNESS.glob("*.c")),
 ]
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-pthread", "-Wall", f"-I{CSRC}", f"-I{HARNESS}"]
+FLAGS += [f"-I{ROOT / 'tiers' / 'catalog' / 'csrc'}"]
 ARM_CC = "aarch64-linux-gnu-gcc"
 ADDRESS = "-fsanitize=address"
 
