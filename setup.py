@@ -1,4 +1,4 @@
-"""Declares the native kernels, packer and readers; all else about the package is in pyproject.toml."""
+"""Declares the modules in C; all else about the package is in pyproject.toml."""
 
 from pathlib import Path
 

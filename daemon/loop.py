@@ -268,7 +268,7 @@ class Daemon:
             units_read=dict(self._resources.units_read),
             bytes_read=dict(self._resources.bytes_read),
             models=[
-                report_model(stats, self._cache.models.get(stats.id))
+                report_model(stats, self._cache.models.values())
                 for stats in self._resources.stats.values()
             ],
             connected=[report_client(client) for client in clients],

@@ -33,6 +33,8 @@ class Settings:
     """Where the endpoint has K3's files, if not where the hub has them."""
     spine: str = "auto"
     """`auto` takes another form of the spine once one is built."""
+    pack: bool = True
+    """Whether BF16 weights are packed, on the drives and in memory."""
     prefetch: bool = True
     trace: str = "off"
     trace_path: str | None = None
@@ -78,6 +80,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "endpoint": parsers.endpoint,
     "mirror_path": parsers.mirror_path,
     "spine": parsers.one_of("auto", "int8", "original", bf16="original"),
+    "pack": parsers.switch,
     "prefetch": parsers.switch,
     "trace": parsers.trace,
     "trace_path": parsers.trace_file,

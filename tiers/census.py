@@ -19,6 +19,7 @@ from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
+from deltafin.tiers.installed import packing_mark
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.registry import Manifest, Registry
 from deltafin.tiers.names.host_share import WHOLE
@@ -90,9 +91,9 @@ def _count(
         catalog = registry.catalog(manifest)
     except StoreError as error:
         return Holding(*names, problem=f"{error} The model's next use rebuilds it.")
-    holding, share = Holding(*names), WHOLE
+    holding, share, checksums = Holding(*names), WHOLE, Checksums(folder / CHECKSUMS)
     if manifest.revision:
-        replicas = Replicas(drives, manifest.id, catalog, Checksums(folder / CHECKSUMS))
+        replicas = Replicas(drives, manifest.id, catalog, checksums)
         try:
             source = RepoSource(replicas, Install(folder), np.zeros(0, np.float32), _no_remote)
         except StoreError as error:
@@ -106,6 +107,8 @@ def _count(
         local = np.zeros(len(catalog), bool)
         problem = "The folder is absent, or has changed since it was last used."
         holding = replace(holding, problem=problem, is_place_away=True)
+    if not manifest.revision and packing_mark.is_begun(folder):
+        holding = _with_units(holding, Replicas(drives, manifest.id, catalog, checksums))
     for form in (forms := begun_forms(folder)):
         holding = _with_form(holding, form, catalog, drives, folder)
     units[manifest.id] = catalog, local
@@ -130,7 +133,7 @@ def _with_install(holding: Holding, source: RepoSource) -> Holding:
     return replace(
         holding,
         bytes_in_place=int(sizes @ (source.imported() & ~replicas.mask())),
-        bytes_on_drives={drive.name: int(sizes @ replicas.held(drive)) for drive in up},
+        bytes_on_drives={drive.name: int(replicas.sizes_on(drive).sum()) for drive in up},
         mode=record.mode,
         cap=record.cap,
         rate=record.rate,
@@ -146,10 +149,15 @@ def _with_form(
         state = "built" if form.is_built(folder) else "unfinished"
     except StoreError as error:
         return replace(holding, problem=str(error))
-    catalog, stored = form.derive(original), Counter(holding.bytes_on_drives)
-    replicas = Replicas(drives, form.id(holding.id), catalog, Checksums(form.checksums(folder)))
-    stored.update({d.name: int(catalog.sizes @ replicas.held(d)) for d in drives.all if d.is_up})
-    return replace(holding, bytes_on_drives=dict(stored), forms=holding.forms | {form: state})
+    catalog, checksums = form.derive(original), Checksums(form.checksums(folder))
+    holding = _with_units(holding, Replicas(drives, form.id(holding.id), catalog, checksums))
+    return replace(holding, forms=holding.forms | {form: state})
+
+
+def _with_units(holding: Holding, replicas: Replicas) -> Holding:
+    stored, up = Counter(holding.bytes_on_drives), (d for d in replicas.drives.all if d.is_up)
+    stored.update({drive.name: int(replicas.sizes_on(drive).sum()) for drive in up})
+    return replace(holding, bytes_on_drives=dict(stored))
 
 
 def _is_unchanged(manifest: Manifest) -> bool:

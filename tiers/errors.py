@@ -33,6 +33,10 @@ class SlotHeld(StoreError):
         """The slot is free when this is done."""
 
 
+class SlotTooSmall(StoreError):
+    """A unit was expected to pack and does not, so it needs a larger slot."""
+
+
 class BudgetError(DeltafinError):
     """The work does not fit in the memory allowed."""
 

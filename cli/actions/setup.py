@@ -32,6 +32,7 @@ class SetupOptions:
     share: str | None = None
     prune: bool = False
     yes: bool = False
+    pack: bool = False
 
 
 def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
@@ -45,7 +46,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
     settings, origin, plans = announced_settings(), find_origin(model), []
     spine = load_settings(spine=options.spine).spine
     request = Setup(
-        open_request(settings, origin),
+        replace(open_request(settings, origin), pack=settings.pack or options.pack),
         "full" if is_full else "stream" if is_stream else None,
         _layers(options.layers),
         None if options.rate_limit is None else parse_size(options.rate_limit.removesuffix("/s")),
@@ -57,6 +58,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         None if spine == "auto" or (spine == "original" and not options.spine) else spine,
         _share(options.share),
         options.prune,
+        options.pack,
     )
     if options.prune:
         _agree_to_prune(settings, request, short_name(origin.name), options.yes or dry_run)
@@ -69,7 +71,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
 
         done = run_job(settings, request, terminal, on_plan)
     for line in done.lines:
-        say(line)
+        print(line) if dry_run and options.pack and not as_json else say(line)
     share = plans[0].host_share
     if not dry_run:
         ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
@@ -78,6 +80,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         keys = (
             "mode",
             "bytes_to_fetch",
+            "bytes_to_store",
             "bytes_to_free",
             "bytes_left_remote",
             "cap",
@@ -113,6 +116,8 @@ def _describe(plan: SetupPlan, name: str, request: Setup) -> list[str]:
     lines = [
         f"Mode {plan.mode}, with {format_size(plan.free)} free. To fetch for {what}{name}: {fetch}."
     ]
+    if 0 < plan.bytes_to_store < size:
+        lines.append(f"Packed, that takes {format_size(plan.bytes_to_store)} on the drives.")
     if plan.bytes_to_build:
         lines.append(f"To build for the {request.spine} spine: {format_size(plan.bytes_to_build)}.")
     if plan.bytes_outside_share:

@@ -24,6 +24,7 @@ def setup(
     ] = None,
     share: Annotated[str | None, option("I/N", "Install only what host I of N needs.")] = None,
     prune: Annotated[bool, switch("--prune", "Delete what is stored outside that share.")] = False,
+    pack: Annotated[bool, switch("--pack", "Pack what is installed, with no download.")] = False,
     yes: Yes = False,
     dry_run: Annotated[bool, switch("--dry-run", "Only say what it takes.")] = False,
     json: Json = False,
@@ -32,6 +33,6 @@ def setup(
     from deltafin.cli.actions.setup import SetupOptions, set_up
 
     options = SetupOptions(
-        full, stream, drive or [], cap, layers, rate_limit, dry_run, spine, share, prune, yes
+        full, stream, drive or [], cap, layers, rate_limit, dry_run, spine, share, prune, yes, pack
     )
     set_up(model, options, json)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from deltafin.client.arrays import Array
 from deltafin.client.kernels.backend import Activation, Backend, ExpertWork
 from deltafin.client.weights.matrices import Matrix
-from deltafin.client.weights.places import Prepared
+from deltafin.client.weights.places import Variants
 from deltafin.client.weights.spine import Stack
 from deltafin.client.weights.weights import Weights
 
@@ -29,7 +29,7 @@ class Products(Protocol):
 
 class ExpertLayer(NamedTuple):
     first_unit: int
-    experts: list[Prepared]
+    experts: list[Variants]
     activation: Activation
 
 
@@ -50,15 +50,15 @@ class LocalProducts:
         return self._backend.experts(x, self._batches(first, experts, ids), weights, activation)
 
     def _batches(
-        self, first: int, experts: list[Prepared], ids: Array
+        self, first: int, experts: list[Variants], ids: Array
     ) -> Iterator[list[ExpertWork]]:
         positions: dict[int, list[int]] = {}
         for position, number in enumerate(ids.ravel().tolist()):
             positions.setdefault(first + number, []).append(position)
         store = self._weights.store
-        store.meter.count(len(positions) * store.sizes[first])
+        store.meter.count(len(positions) * store.expected_sizes[first])
         for leases in self._weights.access.arrivals(positions):
             yield [
-                (*experts[each.unit - first], positions[each.unit], each.slot, each.starts)
-                for each in leases
+                (*experts[it.unit - first][it.is_packed], positions[it.unit], it.slot, it.starts)
+                for it in leases
             ]

@@ -22,7 +22,7 @@ RATE_WINDOW_S = 30.0
 def open_request(settings: Settings, origin: Origin) -> Open:
     token = None if origin.is_folder or is_hosted(origin.name) else hub_token()
     path = settings.mirror_path if origin.name == ALIASES["kimi-k3"] else None
-    return Open(origin.name, settings.endpoint, token, path)
+    return Open(origin.name, settings.endpoint, token, path, pack=settings.pack)
 
 
 def show_opening(observer: Observer, opening: Opening | None) -> None:

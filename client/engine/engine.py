@@ -19,7 +19,7 @@ from deltafin.client.engine.sweep import SequenceStep, Stays, sweep
 from deltafin.client.families import FAMILIES
 from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.kernels.conversions import to_mlx
-from deltafin.client.kernels.formats import varieties
+from deltafin.client.kernels.formats import PACKED, varieties
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase, Profile
 from deltafin.client.store.client import StoreClient
@@ -47,8 +47,10 @@ class Engine:
         self.stop_ids |= self.chat.stop_ids
 
         matrices = matrices_of(store.catalog, store.owned)
-        formats = varieties(formats_of(store.catalog, matrices), config)
-        choice = choose_backend(store.settings.backend, observer, formats)
+        formats = formats_of(store.catalog, matrices)
+        if store.packs and store.packing.sizes.any():
+            formats.add(PACKED)
+        choice = choose_backend(store.settings.backend, observer, varieties(formats, config))
         self.backend = backend = choice.backend
         self.is_on_gpu = backend.device == mx.gpu
         observer.inform(f"Back end: {backend.name}, {backend.description} ({choice.reason}).")

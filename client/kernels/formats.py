@@ -15,6 +15,7 @@ from numpy.random import Generator
 from deltafin.client.arrays import DTYPES, Array
 from deltafin.client.kernels.conversions import to_float32
 from deltafin.tiers.catalog.int8 import SCALES
+from deltafin.tiers.catalog.packed_rows import PackedRows, blank_rows, pack_rows, unpack_rows
 from deltafin.tiers.catalog.quantized import BITS, GROUP_SIZES, affine_groupings
 from deltafin.tiers.catalog.units import Tensor
 
@@ -22,6 +23,8 @@ _FLOATS = {DTYPES["BF16"]: "bf16", DTYPES["F16"]: "f16", DTYPES["F32"]: "f32"}
 _U8, _I8, _U32 = DTYPES["U8"], DTYPES["I8"], DTYPES["U32"]
 UNKNOWN = "unknown"
 """The format of a matrix that no row of the table finds. It never `fits`."""
+PACKED = "packed"
+"""BF16 in a packed unit. No checkpoint has it, so it has no naming and no layout to check."""
 
 
 class Weight(NamedTuple):
@@ -68,6 +71,8 @@ class Format(NamedTuple):
     """Random arrays for the check at load, from a generator, rows, columns and `parameters`."""
     parameters: Callable[[Mapping[str, Any]], Iterable[tuple[Any, ...]]] = lambda config: [()]
     """For a config.json, the varieties that have kernels of their own."""
+    by_row: int = 3
+    """How many of its arrays have an entry for each row. The others serve all rows."""
 
 
 def _stored(values: Array, dtype: np.dtype[Any]) -> Array:
@@ -101,7 +106,21 @@ def _affine_sample(random: Generator, m: int, k: int, group: int, bits: int, dty
     return random.integers(0, 1 << 32, (m, k * bits // 32), _U32), *levels
 
 
+def _packed_sample(random: Generator, m: int, k: int) -> PackedRows:
+    """With enough tiny weights that most rows have a miss, and some groups two."""
+    values = random.normal(0, 0.5, (m, k)) * np.where(random.random((m, k)) < 0.02, 1e-9, 1)
+    pack_rows(_stored(values, DTYPES["BF16"]), packed := blank_rows(m, k, m * k // 16 + 16))
+    return packed
+
+
 FORMATS = {name: _float_format(dtype) for dtype, name in _FLOATS.items()} | {
+    PACKED: Format(
+        [],
+        layouts=lambda m, k: [],
+        floats=lambda k, *arrays: to_float32(unpack_rows(PackedRows(*arrays), k)),
+        sample=_packed_sample,
+        by_row=2,
+    ),
     # MLX's: a weight is its code times its group's scale, plus that group's offset.
     "affine": Format(
         [Naming(_U32, (".scales", ".biases"))],
@@ -205,7 +224,9 @@ def fits(weight: Weight, rows: int, columns: int) -> bool:
 
 def floats_of(weight: Weight, columns: int, rows: list[int] | slice = slice(None)) -> Array:
     """Some rows of a matrix that `fits`, as float32."""
-    return FORMATS[weight.format].floats(columns, *(array[rows] for array in _arrays(weight)))
+    format, arrays = FORMATS[weight.format], _arrays(weight)
+    chosen = [array[rows] for array in arrays[: format.by_row]]
+    return format.floats(columns, *chosen, *arrays[format.by_row :])
 
 
 def _arrays(weight: Weight) -> list[Array]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from deltafin.client.kernels import cuda
 from deltafin.client.kernels.check import TOLERANCE
-from deltafin.client.kernels.formats import FORMATS, Weight, floats_of
+from deltafin.client.kernels.formats import FORMATS, PACKED, Weight, floats_of
 
 MOST_ROWS = 16
 """Beyond, reading the matrix again for each tile of rows costs more than converting it once."""
@@ -58,27 +58,66 @@ DECODERS = {
             const unsigned code = codes >> 4 * s;
             weights[o][s] = HALF((code & 7) << 9 | (code & 8) << 12) * scale;
         }""",
+    # Four weights at a time: `highs` has their high bytes, as `lows` has the others.
+    PACKED: """
+        unsigned highs = codes[o] >> (column & 8) / 2;
+        highs = ((highs & 0x07070707u) + bases[o]) | (highs & 0x08080808u) << 4;
+        for (; misses[o] < (unsigned)(column + STEP) << 8; misses[o] = NEXT_MISS(o)) {
+            const unsigned shift = misses[o] >> 5 & 24;
+            if (misses[o] >> 8 >= (unsigned)column)
+                highs = (highs & ~(255u << shift)) | (misses[o] & 255) << shift;
+        }
+        const unsigned even = (lows[o] & 0x00ff00ffu) | (highs << 8 & 0xff00ff00u);
+        const unsigned odd = (lows[o] >> 8 & 0x00ff00ffu) | (highs & 0xff00ff00u);
+        EACH(s, STEP) {
+            const int place = STEP == 4 ? s : column & 3;
+            const unsigned pair = place & 1 ? odd : even;
+            weights[o][s] = FLOAT(place & 2 ? pair & 0xffff0000u : pair << 16);
+        }""",
 }
+# Every lane walks through all of a row's misses, which are few. It never leaves the side list.
+PACKED_START = """
+const DEVICE unsigned* side = (const DEVICE unsigned*)(scales + task[5]);
+const DEVICE unsigned* words = (const DEVICE unsigned*)data;
+unsigned starts[OUTS], bases[OUTS], nexts[OUTS], ends[OUTS], misses[OUTS], lows[OUTS], codes[OUTS];
+#define NEXT_MISS(o) (nexts[o] < ends[o] ? side[nexts[o]++] : ~0u)
+EACH(o, OUTS) {
+    const DEVICE unsigned* entry = (const DEVICE unsigned*)scales + 2 * ROW(o);
+    starts[o] = ROW(o) * ((columns + 31) / 32) * 12, bases[o] = (entry[1] & 127) * 0x01010101u;
+    nexts[o] = entry[0], ends[o] = entry[0] + (entry[1] >> 8);
+    if (ends[o] > (unsigned)task[6]) ends[o] = task[6];
+    misses[o] = NEXT_MISS(o);
+}
+"""
+# All rows' words are asked for before any is used, so that their waits overlap.
+PACKED_LOAD = """
+EACH(o, OUTS) {
+    const DEVICE unsigned* own = words + starts[o] + column / 32 * 12;
+    const int word = (column >> 2 & 1) | (column >> 3 & 2);
+    lows[o] = own[word + (column & 8) / 2], codes[o] = own[8 + word];
+}
+"""
 _ROW_SCALE = {"int8": " * HALF(((const DEVICE unsigned short*)scales)[first + o])"}
 
 # The lanes of a group share the columns, and make OUTS outputs for ROWS rows. A tile that
 # overhangs repeats its first row.
-BODY = """
+HEAD = """
 #define EACH(index, count) _Pragma("unroll") for (int index = 0; index < count; index++)
+#define ROW(o) (unsigned)(first + (first + o < outs ? o : 0))
 const auto task = tasks + index * FIELDS;
-const int outs = task[4], rows = task[6], columns = task[8], width = task[9];
+const int outs = task[4], rows = task[8], columns = task[10], width = task[11];
 const int first = group * OUTS;
 if (first >= outs) return;
 const DEVICE unsigned char* data = BUFFER(task[0]) + task[1];
 const DEVICE unsigned char* scales = BUFFER(task[2]) + task[3];
-const auto own_x = x + (size_t)task[5] * columns;
-float sums[ROWS][OUTS], weights[OUTS][STEP];
+float weights[OUTS][STEP];
+"""
+BODY = """
+const auto own_x = x + (size_t)task[7] * columns;
+float sums[ROWS][OUTS];
 EACH(r, ROWS) EACH(o, OUTS) sums[r][o] = 0.0f;
 for (int column = lane * STEP; column < columns; column += LANES * STEP) {
-    EACH(o, OUTS) {
-        const unsigned at = (unsigned)(first + (first + o < outs ? o : 0)) * columns + column;
-        DECODE
-    }
+    DECODE
     EACH(r, ROWS) EACH(s, STEP) {
         const float value = own_x[(r < rows ? r : 0) * columns + column + s];
         EACH(o, OUTS) sums[r][o] = fma(value, weights[o][s], sums[r][o]);
@@ -87,14 +126,23 @@ for (int column = lane * STEP; column < columns; column += LANES * STEP) {
 EACH(r, ROWS) EACH(o, OUTS) {
     SUM_LANES(sums[r][o]);
     if (lane == 0 && r < rows && first + o < outs)
-        y[task[7] + r * width + first + o] = sums[r][o] ROW_SCALE;
+        y[task[9] + r * width + first + o] = sums[r][o] ROW_SCALE;
+}
+"""
+# In place of BODY, for more rows than it takes: the output is the matrix itself.
+WIDENING = """
+for (int column = lane * STEP; column < columns; column += LANES * STEP) {
+    DECODE
+    EACH(o, OUTS) EACH(s, STEP)
+        if (first + o < outs) y[(size_t)(first + o) * columns + column + s] = weights[o][s];
 }
 """
 
 Task = tuple[int, ...]
 """One matrix and some rows: the buffer and offset of its data, the same of its scales, its own
-rows, the first row of activations and their count, and where the first output goes."""
-FIELDS = 10  # A task, then the columns and the output's width. Metal copies under 8 elements.
+rows, how far its side list is from its scales and that list's length, the first row of
+activations and their count, and where the first output goes."""
+FIELDS = 12  # A task, then the columns and the output's width. Metal copies under 8 elements.
 Launch = Callable[[mx.array, tuple[int, ...]], mx.array]
 """From activations to an output of the given shape."""
 
@@ -104,6 +152,7 @@ class _Variant(NamedTuple):
 
     format: str
     rows: int
+    """0 for the kernel that only widens the matrix."""
     step: int
 
 
@@ -119,7 +168,10 @@ def _compile(variant: _Variant) -> Callable[..., Any]:
     choices = "".join(f"n == {number} ? {name} : " for number, name in enumerate(names[:-1]))
     sizes = f"ROWS = {variant.rows}, STEP = {variant.step}, {LANES=}, {OUTS=}, {FIELDS=}"
     start = f"enum {{ {sizes} }};\n#define BUFFER(n) ({choices}{names[-1]})\n"
-    body = BODY.replace("DECODE", DECODERS[variant.format])
+    at = "" if variant.format == PACKED else "const unsigned at = ROW(o) * columns + column;"
+    decode = f"EACH(o, OUTS) {{ {at} {DECODERS[variant.format]} }}"
+    before, load = (PACKED_START, PACKED_LOAD) if variant.format == PACKED else ("", "")
+    body = HEAD + before + (BODY if variant.rows else WIDENING).replace("DECODE", load + decode)
     body = body.replace(" ROW_SCALE", _ROW_SCALE.get(variant.format, ""))
     name = "deltafin_product_{}_{}_{}".format(*variant)
     if mx.metal.is_available():
@@ -141,13 +193,18 @@ class GpuProduct:
 
     def takes(self, format: str, columns: int, rows: int) -> bool:
         """Whether `launch` may be asked for tasks of up to so many rows."""
-        if not (self._is_sound and format in DECODERS and 0 < rows <= MOST_ROWS):
-            return False
-        variant = _variant(format, columns, rows)
-        if variant not in self._kernels and (fault := self._fault(variant)):
+        is_known = format in DECODERS and 0 < rows <= MOST_ROWS
+        return is_known and self._is_checked(_variant(format, columns, rows))
+
+    def widens(self, format: str, columns: int) -> bool:
+        """Whether `launch` may be asked for one task of no rows, which gives its matrix."""
+        return self._is_checked(_variant(format, columns, 0))
+
+    def _is_checked(self, variant: _Variant) -> bool:
+        if self._is_sound and variant not in self._kernels and (fault := self._fault(variant)):
             self._is_sound = False
             self._warn(
-                f"The GPU's kernel for {format} weights is not used, because {fault}. "
+                f"The GPU's kernel for {variant.format} weights is not used, because {fault}. "
                 "MLX's slower product takes over: please report it."
             )
         return self._is_sound
@@ -158,7 +215,7 @@ class GpuProduct:
         """`buffers` are bytes, at most BUFFERS of them, and each task has at most a tile."""
         table = np.empty((len(tasks), FIELDS), np.int32)
         table[:, :-2], table[:, -2:] = tasks, (columns, width)
-        outs, rows = table[:, 4:7:2].max(axis=0).tolist()
+        outs, rows = table[:, 4:9:4].max(axis=0).tolist()
         kernel = self._kernels[_variant(format, columns, rows)]
         inputs = [mx.array(table), *buffers, *[buffers[0]] * (BUFFERS - len(buffers))]
         # Whole threadgroups, in which each line of 32 threads is one SIMD group or warp.
@@ -178,32 +235,36 @@ class GpuProduct:
 
     def _fault(self, variant: _Variant) -> str | None:
         """Every tile overhangs here, and each array starts at an odd place of its own buffer."""
-        format, rows = variant.format, 2 * variant.rows - 1
+        format, rows = variant.format, max(0, 2 * variant.rows - 1)
         random, outs = np.random.default_rng(0), (37, 6)
         columns = 9 * 32 if format == "mxfp4" else 67 * variant.step
-        x = random.standard_normal((rows, columns), np.float32)
+        x = random.standard_normal((rows or 1, columns), np.float32)
         weights = [Weight(format, *FORMATS[format].sample(random, n, columns)) for n in outs]
-        arrays = [
-            (each.data, each.data if each.scales is None else each.scales) for each in weights
-        ]
-        filled = [bytes(8) + array.tobytes() for pair in arrays for array in pair]
+        filled, matrices = [], []
         # From the last buffers, so that every one of them has to be bound.
+        for weight, number in zip(weights, (BUFFERS - 4, 2), strict=True):
+            data, scales, side = (b"" if each is None else each.tobytes() for each in weight[1:4])
+            filled += [bytes(8) + data, bytes(8) + scales + side]
+            matrices.append(
+                (number, 8, number + 1, 8, len(weight.data), len(scales), len(side) // 4)
+            )
         buffers = [mx.array(np.frombuffer(each, np.uint8)) for each in filled] * (BUFFERS // 4)
-        last, width = BUFFERS - 4, sum(outs)
-        tasks = tiles((last, 8, last + 1, 8, outs[0], 0, rows, 0), width)
-        tasks += tiles((2, 8, 3, 8, outs[1], 0, rows, outs[0]), width)
+        matrix, width = np.concatenate([floats_of(each, columns) for each in weights]), sum(outs)
+        tasks = tiles((*matrices[0], 0, rows, 0), width)
+        tasks += tiles((*matrices[1], 0, rows, outs[0]), width)
+        expected = x.astype(np.float64) @ matrix.T if rows else matrix[: outs[0]]
         try:
             self._kernels[variant] = _compile(variant)
-            launch = self.launch(format, columns, width, buffers, tasks)
-            got = np.array(launch(mx.array(x), (rows, width)))
+            launch = self.launch(
+                format, columns, width, buffers, tasks or [(*matrices[0], 0, 0, 0)]
+            )
+            got = np.array(launch(mx.array(x), expected.shape))
         except (RuntimeError, TypeError, ValueError) as error:
             return f"it failed with {error}"
-        matrix = np.concatenate([floats_of(weight, columns) for weight in weights])
-        expected = x.astype(np.float64) @ matrix.T
         error_share = np.abs(got - expected).max() / np.abs(expected).max()
         return None if error_share <= TOLERANCE else f"it is off by {error_share:.1e}"
 
 
 def _variant(format: str, columns: int, rows: int) -> _Variant:
     step = 8 if format == "mxfp4" else 1 if columns % 4 else 4
-    return _Variant(format, 1 if rows == 1 else TILE, step)
+    return _Variant(format, rows if rows <= 1 else TILE, step)

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 
@@ -143,13 +144,14 @@ class MlxBackend:
         glu: Callable[..., mx.array],
     ) -> Iterator[tuple[list[int], mx.array]]:
         """Which kernel an expert gets depends on the pass alone, never on what came with it."""
-        products, together, is_taken = self._products, [], dict[Prepared, bool]()
+        products, is_taken = self._products, dict[Prepared, bool]()
+        together = defaultdict[str, list[ExpertWork]](list)
         for work in works:
             gate, up, down, where, slot, starts = work
             if gate not in is_taken:
                 is_taken[gate] = rows <= MOST_ROWS and products.takes_expert(gate, up, down)
             if is_taken[gate]:
-                together.append(work)
+                together[gate.form.format + down.form.format].append(work)
                 continue
             own = x.reshape(rows, -1)
             own = own if rows == 1 else own[mx.array(np.array(where, np.uint32) // top_k)]
@@ -159,8 +161,8 @@ class MlxBackend:
             else:
                 raised = products.product(up, slot, starts)(own)
             yield where, products.product(down, slot, starts)(glu(gated, raised))
-        if together:
-            yield from products.experts_at_once(x, together, top_k, glu)
+        for alike in together.values():  # Some of a layer's may be packed, and others not.
+            yield from products.experts_at_once(x, alike, top_k, glu)
 
     def _submit(self, result: mx.array) -> mx.array:
         """Until the result is evaluated, its graph reads the slots."""

@@ -7,11 +7,13 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import ExpertWork, Piece, PlacedWeight
-from deltafin.client.kernels.formats import FLOAT_FORMATS, Weight
+from deltafin.client.kernels.formats import FLOAT_FORMATS, PACKED, Weight
 from deltafin.client.kernels.gpu_product import BUFFERS, MOST_ROWS, GpuProduct, Launch, Task, tiles
+from deltafin.tiers.catalog.packed_rows import PackedRows, unpack_rows
 
 Adopt = Callable[[Array], mx.array | None]
 Step = Callable[[mx.array], mx.array]
@@ -43,16 +45,21 @@ class Prepared:
     data: tuple[int, int]
     scales: tuple[int, int]
     """The place of its data, if it has none."""
+    side: tuple[int, int, int] | None
+    """If it is packed, the place and the length of its side list."""
     is_plain: bool
     """Whether our kernel can read it."""
 
 
 def prepare(weight: PlacedWeight) -> Prepared:
-    form, (data, scales, *_) = weight.form, weight.places
+    form, (data, scales, offsets, _) = weight.form, weight.places
     assert data
     # An extent starts at a multiple of 8 in every tier, so this is the same in all of them.
     is_plain = form.bias is None and not (form.format == "mxfp4" and data[1] % 4)
-    return Prepared(*weight, len(form.data), data, scales or data, is_plain)
+    side = None
+    if form.format == PACKED and offsets and form.offsets is not None:
+        side = *offsets, len(form.offsets)
+    return Prepared(*weight, len(form.data), data, scales or data, side, is_plain)
 
 
 class _Located(NamedTuple):
@@ -63,10 +70,14 @@ class _Located(NamedTuple):
     starts: Sequence[int]
 
     def task(self, weight: Prepared, first: int) -> Task:
-        """Its first five fields, if the unit's buffers are a launch's from the `first` on."""
+        """Its first seven fields, if the unit's buffers are a launch's from the `first` on."""
         (one, at), (other, to), (_, numbers, starts) = weight.data, weight.scales, self
         data, scales = starts[one] + at, starts[other] + to
-        return first + numbers[one], data, first + numbers[other], scales, weight.rows
+        distance = misses = 0
+        if side := weight.side:  # In the same buffer, since a packed unit is one extent.
+            distance, misses = starts[side[0]] + side[1] - scales, side[2]
+        buffer = first + numbers[other]
+        return first + numbers[one], data, buffer, scales, weight.rows, distance, misses
 
 
 class MlxProducts:
@@ -126,6 +137,8 @@ class MlxProducts:
     def product(self, weight: Prepared, slot: MappedSlot, starts: list[int]) -> Step:
         """By MLX's own kernels, on views that the step keeps."""
         form = weight.form
+        if form.format == PACKED and self._own and self._own.widens(PACKED, weight.columns):
+            return self._widened(weight, slot, starts)
         views = [
             None if like is None else self._view(weight, index, slot, starts)
             for index, like in enumerate(form[1:])
@@ -152,10 +165,27 @@ class MlxProducts:
             if rows not in launches:
                 size, tasks = outs * columns * w.itemsize, []
                 for n in range(w.nbytes // size):
-                    tasks += tiles((0, n * size, 0, 0, outs, n * rows, rows, n * rows * outs), outs)
+                    matrix = 0, n * size, 0, 0, outs, 0, 0
+                    tasks += tiles((*matrix, n * rows, rows, n * rows * outs), outs)
                 data = w.reshape(-1).view(mx.uint8)
                 launches[rows] = self._own.launch(format, columns, outs, [data], tasks)
             return launches[rows](x, (*x.shape[:-1], outs))
+
+        return step
+
+    def _widened(self, weight: Prepared, slot: MappedSlot, starts: list[int]) -> Step:
+        """Our kernel makes the floats that MLX would make of the same matrix in BF16."""
+        assert self._own
+        unit, shape = self._located(slot, starts), (weight.rows, weight.columns)
+        task = *unit.task(weight, 0), 0, 0, 0
+        launch = self._own.launch(PACKED, weight.columns, 0, unit.buffers, [task])
+        bias = None if weight.form.bias is None else self._view(weight, 3, slot, starts)
+        place = weight.places[3] if isinstance(slot.wrapped, list) else None
+
+        def step(x: mx.array) -> mx.array:
+            self.temporaries += 4 * weight.rows * weight.columns
+            y, aligned = x @ launch(x, shape).T, self._aligned(bias, place)
+            return y if aligned is None else y + aligned
 
         return step
 
@@ -239,6 +269,12 @@ class MlxProducts:
         self.temporaries += 4 * w.size * (w.dtype != mx.float32)
         return x @ w.astype(mx.float32).swapaxes(-1, -2)
 
+    def _times_packed(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
+        """Without our kernel, the host unpacks."""
+        bits = unpack_rows(PackedRows(*map(np.asarray, arrays)), weight.columns)
+        self.temporaries += bits.nbytes
+        return self._times_floats(x, None, mx.array(bits).view(mx.bfloat16))
+
     def _times_affine(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
         codes, scales, offsets = arrays
         return _affine(x, codes, scales, offsets, *weight.form.grouping(weight.columns))
@@ -261,6 +297,7 @@ class MlxProducts:
 
     _PRODUCTS: ClassVar[dict[str, Callable[..., mx.array]]] = {
         **dict.fromkeys(FLOAT_FORMATS, _times_floats),
+        PACKED: _times_packed,
         "affine": _times_affine,
         "mxfp4": _times_mxfp4,
         "int8": _times_int8,

@@ -1,18 +1,20 @@
 """What a user is told about a model before it runs."""
 
+import shlex
 from typing import TYPE_CHECKING
 
+from deltafin.client.observer import Observer
 from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.installed.packing_mark import note_told
 from deltafin.tiers.names.addresses import is_hosted, split_hosted
 from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import format_download, format_size
 
 if TYPE_CHECKING:
-    from deltafin.client.observer import Observer
     from deltafin.client.store.client import StoreClient
 
 
-def announce_model(store: "StoreClient", observer: "Observer") -> None:
+def announce_model(store: "StoreClient", observer: Observer) -> None:
     catalog, model, name = store.catalog, store.model, short_name(store.origin.name)
     experts = catalog.of_kind(Kind.EXPERT)
     own = int(store.owned[experts].sum())
@@ -34,6 +36,14 @@ def announce_model(store: "StoreClient", observer: "Observer") -> None:
         observer.inform(
             f"The other experts are downloaded when needed. `deltafin setup {name} --full` "
             f"finishes the install: {format_download(later, model.rate)}."
+        )
+    # An observer that tells nobody must not use up the one time.
+    is_heard = type(observer).inform is not Observer.inform
+    if model.packing_gain and store.packs and is_heard and note_told(store.folder):
+        observer.inform(
+            f"`deltafin setup {shlex.quote(name)} --pack` would make its weights "
+            f"{format_size(model.packing_gain)} smaller to read, with no download and "
+            "no bit changed."
         )
     for note in model.notes:
         observer.warn(note)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from deltafin.client.arrays import Array
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Meter, Phase
@@ -30,14 +32,23 @@ class StoreClient(DaemonConnection, Access):
         self.delivered: Counter[str] = Counter()
         """Payload bytes used so far, by the tier that they came from."""
         self.meter = Meter()
-        self.sizes: list[int] = self.catalog.sizes.tolist()
+        self.expected_sizes: list[int] = self.packing.sizes_if(self.packs).tolist()
+        """Each unit's bytes in memory, if all that may be packed is."""
         self.owned = owned_by(host_share, self.catalog)
         """For each unit, whether this host is the one to use it."""
         self.views = UnitViews(self.catalog)
 
     def tensors(self, lease: Lease) -> dict[str, Array]:
-        """Read-only views; of a large matrix, only the rows in this unit."""
-        return self.views.tensors(lease.unit, lease.slot.bytes, lease.starts)
+        """Read-only views; of a large matrix, only the rows in this unit.
+
+        A packed unit is unpacked into memory of its own.
+        """
+        memory, starts = lease.slot.bytes, lease.starts
+        if lease.is_packed:
+            plain = np.empty(self.packing.plain_rooms[lease.unit], np.uint8)
+            starts, memory = self.packing.unpack(lease.unit, memory.data, plain.data), plain
+            memory.flags.writeable = False
+        return self.views.tensors(lease.unit, memory, starts)
 
     def announce(self, units: Iterable[int], urgency: Urgency) -> None:
         with self._lock:
@@ -82,7 +93,7 @@ class StoreClient(DaemonConnection, Access):
     def finish(self, leases: list[Lease]) -> None:
         """Call it only when nothing will read these slots any more, not even a lazy graph."""
         with self._lock:
-            if read := self._leases.finish(leases, self.sizes, self.delivered):
+            if read := self._leases.finish(leases, self.delivered):
                 self.meter.count(read, self._waiting_for(leases[0].unit))
             if self._leases.is_due(self._batch):
                 self._flush()

@@ -18,6 +18,8 @@ from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Opened, Plan, Reply, Reserve, Update
 from deltafin.daemon.protocol.routes import Flush, Flushed
 from deltafin.daemon.settings import Settings
+from deltafin.tiers.catalog.packed_rows import can_pack
+from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import DaemonError, DeltafinError, ModelError
 from deltafin.tiers.names.host_share import WHOLE, HostShare
@@ -50,8 +52,11 @@ class DaemonConnection:
         self.joins = 0
         """Goes up with each daemon joined, which knows nothing of earlier announcements."""
         self._observer = observer
+        # Without the packer there is nothing to check a product with, so the daemon unpacks.
+        self.packs = settings.pack and can_pack()
+        request = open_request(settings, origin)
         self._request = replace(
-            open_request(settings, origin), spine=settings.spine, host_share=host_share
+            request, spine=settings.spine, host_share=host_share, pack=self.packs
         )
         self._memory = settings.memory
         self._reserve: Reserve | None = None
@@ -76,7 +81,10 @@ class DaemonConnection:
         except BaseException:
             self._close_link()
             raise
-        self._leases = Leases(self.model.slot_size)
+        self.packing = Packing(self.catalog)
+        self.sizes: list[int] = self.catalog.sizes.tolist()
+        self._both_sizes = self.sizes, self.packing.sizes.tolist()
+        self._leases = Leases(self._both_sizes)
         stopped = threading.Event()
         self._stop_tending = weakref.finalize(self, stopped.set)
         tender = threading.Thread(target=_tend, args=(weakref.ref(self), stopped), daemon=True)
@@ -96,12 +104,18 @@ class DaemonConnection:
         self._leases.writable = True
 
     def reserve(
-        self, slots: int, state: int = 0, growth: int = 0, device: int | None = None
+        self,
+        slots: int,
+        state: int = 0,
+        growth: int = 0,
+        device: int | None = None,
+        experts_only: bool = False,
     ) -> Plan:
         """Makes sure that `slots` units can be held at once. See `protocol.Reserve`."""
         with self._lock:
             is_first = self._reserve is None
-            request = Reserve(slots, state, growth, device, self._memory, self.settings.prefetch)
+            prefetch = self.settings.prefetch
+            request = Reserve(slots, state, growth, device, self._memory, prefetch, experts_only)
             plan = self._surviving(lambda: self._plan(request))
             self._reserve = request
             self._batch = max(1, min(BATCH, plan.cache // self.model.slot_size // (2 * BATCH)))
@@ -195,7 +209,7 @@ class DaemonConnection:
 
     def _disconnect(self, park: bool = False) -> None:
         """With `park`, leases in use stay good, even if the daemon only seemed to be gone."""
-        fresh, link = Leases(self.model.slot_size), self._link
+        fresh, link = Leases(self._both_sizes), self._link
         fresh.writable = self._leases.writable
         for lease in (held := self._leases.held.values()):
             lease.unbind()

@@ -157,6 +157,6 @@ class ExpertStore(contextlib.AbstractContextManager["ExpertStore"]):
             self._set_reserve(slots)
 
     def _set_reserve(self, slots: int) -> None:
-        plan = self._store.reserve(slots)
+        plan = self._store.reserve(slots, experts_only=True)
         self._reserved = slots
         self._is_greedy = slots > max(1, plan.cache // self._store.model.slot_size // 4)

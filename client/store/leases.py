@@ -36,6 +36,9 @@ class Lease:
     tier: str
     """Where the bytes came from, until their first use has ended."""
     keep: bool
+    is_packed: bool
+    size: int
+    """Of the unit, as it lies in the slot."""
     users: int = 0
     is_new: bool = True
     goes_on: bool = False
@@ -68,14 +71,15 @@ class _Mapped:
 
 
 class Leases:
-    def __init__(self, slot_size: int) -> None:
+    def __init__(self, sizes: tuple[list[int], list[int]]) -> None:
+        """`sizes` has each unit's bytes: plain, and packed."""
         self.held: dict[int, Lease] = {}
         self.failed: dict[int, str] = {}
         self.writable = False
         """Whether to map segments for writing, which Metal may need in order to read them."""
         self.reused = 0
         """Bytes of bindings, which the daemon has yet to hear of."""
-        self._slot_size = slot_size
+        self._sizes = sizes
         self._wanted: dict[int, tuple[int, Urgency]] = {}
         self._recalled: set[int] = set()
         self._segments: dict[int, _Mapped] = {}
@@ -118,7 +122,7 @@ class Leases:
     def step(self, step: Step) -> None:
         self._news.steps.append(step)
 
-    def finish(self, leases: Iterable[Lease], sizes: list[int], delivered: Counter[str]) -> int:
+    def finish(self, leases: Iterable[Lease], delivered: Counter[str]) -> int:
         """Adds the bytes of each use that ends to `delivered`, and gives those that were read."""
         used, read, from_memory = self._news.used, 0, 0
         for lease in leases:
@@ -127,10 +131,12 @@ class Leases:
                 continue
             unit = lease.unit
             if lease.is_new and lease.tier != "memory":
-                delivered[lease.tier] += sizes[unit]
-                read += sizes[unit]
+                # The hub sends no unit packed.
+                size = self._sizes[0][unit] if lease.tier == "remote" else lease.size
+                delivered[lease.tier] += size
+                read += size
             else:
-                from_memory += sizes[unit]
+                from_memory += lease.size
             if not lease.is_new:  # The daemon has counted the grant as the first use.
                 used.append(unit)
             lease.is_new = False
@@ -213,10 +219,12 @@ class Leases:
         mapped = self._segments.get(grant.segment)
         if mapped is None:
             raise DaemonLost  # An interrupt took the message that told of it.
-        slot = mapped.slots.get(grant.offset) or self._map(mapped, grant.offset)
-        return Lease(grant.unit, slot, grant.starts, grant.tier, grant.keep)
+        slot = mapped.slots.get(grant.offset) or self._map(mapped, grant.offset, grant.size)
+        unit, is_packed = grant.unit, grant.is_packed
+        size = self._sizes[is_packed][unit]
+        return Lease(unit, slot, grant.starts, grant.tier, grant.keep, is_packed, size)
 
-    def _map(self, mapped: _Mapped, offset: int) -> MappedSlot:
+    def _map(self, mapped: _Mapped, offset: int, size: int) -> MappedSlot:
         if mapped.bytes is None:
             mapping = mapped.mapping
             try:
@@ -231,5 +239,5 @@ class Leases:
                 ) from error
             mapped.bytes = np.frombuffer(shared, np.uint8)
             mapped.bytes.flags.writeable = False
-        slot = mapped.slots[offset] = MappedSlot(mapped.bytes[offset : offset + self._slot_size])
+        slot = mapped.slots[offset] = MappedSlot(mapped.bytes[offset : offset + size])
         return slot

@@ -23,7 +23,8 @@ class _Partition:
     now: float = 0.0
     room: int = 0
     used: int = 0
-    units: set[int] = field(default_factory=set)
+    units: dict[int, int] = field(default_factory=dict)
+    """Each with its bytes."""
     floor: float = -math.inf
     """No unit here scores less, which saves most searches for the lowest."""
 
@@ -35,7 +36,6 @@ class DeviceCache:
         self.memory = memory
         """What was free on the GPU before the model was loaded. `resize` gives units a part."""
         self.copies: dict[int, Lease] = {}
-        self._sizes = sizes
         self._spine, self._places = _Partition(), {unit: place for place, unit in enumerate(spine)}
         self._partitions = dict.fromkeys(self._places, self._spine)
         self._layers: list[_Partition] = []
@@ -77,7 +77,7 @@ class DeviceCache:
         `is_pinned` says that the daemon keeps it too, so that it would save only the link.
         """
         unit = copy.unit
-        partition, size = self._partitions.get(unit), self._sizes[unit]
+        partition, size = self._partitions.get(unit), copy.size
         if partition is None or unit in self.copies or size > partition.room:
             return
         if partition is self._spine:
@@ -92,11 +92,10 @@ class DeviceCache:
                 self._evict(partition, lowest)
         partition.floor = min(partition.floor, score)
         partition.used += size
-        partition.units.add(unit)
+        partition.units[unit] = size
         self.copies[unit] = copy
 
     def _evict(self, partition: _Partition, unit: int) -> None:
+        partition.used -= partition.units.pop(unit)
         if copy := self.copies.pop(unit, None):
             copy.unbind()
-        partition.units.remove(unit)
-        partition.used -= self._sizes[unit]

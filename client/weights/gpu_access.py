@@ -92,7 +92,7 @@ class DeviceCopyAccess(QueuedAccess):
         catalog, owned = store.catalog, store.owned
         groups = [catalog.of_kind(Kind.MATRIX).tolist(), *catalog.expert_ranges.values()]
         spine, *layers = ([unit for unit in units if owned[unit]] for units in groups)
-        self.keep = DeviceCache(card.free, store.sizes, spine, layers)
+        self.keep = DeviceCache(card.free, store.expected_sizes, spine, layers)
         self._upload = card.upload
         self._fresh: dict[int, tuple[Lease, Lease]] = {}
         """The copies that are in their first use, each with the lease that it is made from."""
@@ -143,13 +143,14 @@ class DeviceCopyAccess(QueuedAccess):
     def _copy(self, lease: Lease) -> Lease:
         """Starts the transfer. Each extent gets an array of its own, which is aligned."""
         extents, slot = self._store.catalog.extents_of(lease.unit), lease.slot
+        extents = [self._store.packing.extent_of(lease.unit)] if lease.is_packed else extents
         arrays = [
             self._upload(slot.bytes[start : start + extent.length], slot)
             for start, extent in zip(lease.starts, extents, strict=True)
         ]
         self._pending.start(*arrays)
         on_device = MappedSlot(np.empty(0, np.uint8), arrays)
-        copy = Lease(lease.unit, on_device, [], "memory", keep=True)
+        copy = Lease(lease.unit, on_device, [], "memory", True, lease.is_packed, lease.size)
         self._fresh[lease.unit] = copy, lease
         return copy
 
@@ -172,4 +173,4 @@ class DeviceCopyAccess(QueuedAccess):
                 lease.again = None
             self._store.finish([lease])
         else:
-            self._store.delivered["memory"] += self._store.sizes[copy.unit]
+            self._store.delivered["memory"] += copy.size

@@ -8,7 +8,7 @@ from deltafin.client.kernels.backend import Backend
 from deltafin.client.kernels.formats import weight_in
 from deltafin.client.store.access import Access
 from deltafin.client.store.client import StoreClient
-from deltafin.client.store.leases import Binding
+from deltafin.client.store.leases import Binding, Lease
 from deltafin.client.weights.matrices import Matrix
 from deltafin.client.weights.places import Places
 from deltafin.daemon.protocol import Urgency
@@ -17,14 +17,18 @@ from deltafin.tiers.catalog.units import Kind
 HORIZON = 96
 """Spine units announced ahead. The daemon reads as many of them as it has room for."""
 
+ByUnit = dict[int, list[tuple[Any, int]]]
+
 
 @dataclass(eq=False, slots=True)
 class Stack:
     """Matrices that take the same input, one below the other. `Spine` fills in the rest."""
 
     matrices: list[Matrix]
-    parts: dict[int, list[tuple[Any, int]]] = field(default_factory=dict)
-    """By unit, its prepared weights, each with its first row among this host's rows."""
+    parts: dict[int, list[tuple[str, int]]] = field(default_factory=dict)
+    """By unit, its matrices' names, each with its first row there among this host's rows."""
+    prepared: tuple[ByUnit, ByUnit] = field(default_factory=lambda: ({}, {}))
+    """The same with the back end's weights for names: for plain units, and for packed ones."""
     size: int = 0
     open_unit: int | None = None
     """The last unit, if it also holds the start of the next matrix."""
@@ -49,7 +53,7 @@ class Spine:
         """The back end's tables of the rows, as they come. Each is good until the next."""
         access, binding, parts = self._access, stack.binding, stack.parts
         if not parts:
-            parts = self._prepare(stack, columns)
+            parts = self._divide(stack)
         self._store.meter.count(stack.size)
         if binding and (table := access.take_bound(binding)) is not None:
             # With the whole spine bound, there is nothing to read ahead.
@@ -66,11 +70,12 @@ class Spine:
             pieces = []
             for lease in leases:
                 lease.goes_on = lease.unit == stack.open_unit
-                for weight, first in parts[lease.unit]:
+                weights = stack.prepared[lease.is_packed].get(lease.unit)
+                for weight, first in weights or self._prepare(stack, columns, lease):
                     pieces.append((weight, first, lease.slot, lease.starts))
             table = self._backend.table(pieces)
             if len(leases) == len(parts) and self._backend.may_bind(table):
-                size = sum(self._store.sizes[lease.unit] for lease in leases if not lease.goes_on)
+                size = sum(lease.size for lease in leases if not lease.goes_on)
                 stack.binding = access.bind(leases, table, size)
             yield table
 
@@ -79,19 +84,27 @@ class Spine:
         announced, self._announced = self._announced, set()
         self._access.drop(announced)
 
-    def _prepare(self, stack: Stack, columns: int) -> dict[int, list[tuple[Any, int]]]:
-        parts: dict[int, list[tuple[Any, int]]] = {}
-        rows = size = 0
+    def _divide(self, stack: Stack) -> dict[int, list[tuple[str, int]]]:
+        parts: dict[int, list[tuple[str, int]]] = {}
+        store, rows, size = self._store, 0, 0
         for matrix in stack.matrices:
             for unit in matrix.units:
-                tensors, starts = self._places.laid_out(unit)
-                weight = weight_in(tensors, matrix.name)
-                prepared = self._places.prepared(weight, columns, starts)
-                parts.setdefault(unit, []).append((prepared, rows))
-                rows, size = rows + len(weight.data), size + weight.data.nbytes
+                data = weight_in(self._places.tensors(unit), matrix.name).data
+                parts.setdefault(unit, []).append((matrix.name, rows))
+                rows += len(data)
+                size += data.nbytes * store.expected_sizes[unit] // store.sizes[unit]
                 stack.open_unit = None if matrix.ends_last_unit else unit
         stack.size, stack.parts = size, parts
         return parts
+
+    def _prepare(self, stack: Stack, columns: int, lease: Lease) -> list[tuple[Any, int]]:
+        unit, places = lease.unit, self._places
+        tensors = places.tensors(unit)
+        weights = stack.prepared[lease.is_packed][unit] = [
+            (places.prepared(unit, weight_in(tensors, name), columns, lease.is_packed), first)
+            for name, first in stack.parts[unit]
+        ]
+        return weights
 
     def _read_ahead(self, stack: Stack) -> None:
         access, announced = self._access, self._announced

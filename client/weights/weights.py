@@ -9,8 +9,9 @@ import numpy as np
 
 from deltafin.client.arrays import DTYPES, Array
 from deltafin.client.kernels.choice import Choice
-from deltafin.client.kernels.formats import floats_of, weight_in
+from deltafin.client.kernels.formats import Weight, floats_of, weight_in
 from deltafin.client.store.client import StoreClient
+from deltafin.client.store.leases import Lease
 from deltafin.client.weights.gpu_access import DeviceCopyAccess, QueuedAccess
 from deltafin.client.weights.matrices import Matrix
 from deltafin.client.weights.places import Places
@@ -65,9 +66,14 @@ class Weights:
         for leases in self.store.arrivals(wanted):
             for lease in leases:
                 positions, rows = map(list, zip(*wanted[lease.unit], strict=True))
-                weight = weight_in(self.store.tensors(lease), matrix.name)
-                found[positions] = floats_of(weight, columns, rows)
+                found[positions] = floats_of(self._weight(matrix, lease), columns, rows)
         return found
+
+    def _weight(self, matrix: Matrix, lease: Lease) -> Weight:
+        if not lease.is_packed:
+            return weight_in(self.store.tensors(lease), matrix.name)
+        blank = weight_in(self.places.tensors(lease.unit), matrix.name)
+        return self.places.packed(lease.unit, blank, lease.slot.bytes)
 
     def settle(self, *arrays: mx.array | Array) -> None:
         """On a GPU, waits for these and all that was computed from leases, and ends the latter."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deltafin.tiers.sizes import GIB, MIB
 from deltafin.tiers.system.machine import MemoryReading
@@ -18,7 +19,7 @@ COMPRESSION_ALARM = 256 * MIB
 
 @dataclass(frozen=True)
 class SlotQuotas:
-    """How one model's slots are used."""
+    """How one model's common slots are used."""
 
     extra: int = 0
     """Slots that may be leased outside the clients' reserves."""
@@ -28,45 +29,55 @@ class SlotQuotas:
     """And how many for the spine that is read ahead."""
     kept: int = 0
     """Slots that clients may hold after use."""
-    pinned: int = 0
-    """Spine units that stay in memory."""
 
 
-def quotas_for(slots: int, reserved: int, spine: int) -> SlotQuotas:
-    free = max(0, slots - reserved)
-    # The spare is never leased, so that a client can join while the others are stopped.
-    extra = max(0, free - min(slots // 8, LARGEST_SPARE))
-    window = min(-(-extra // 4), LARGEST_WINDOW)
-    ahead = min(extra // 3, LARGEST_AHEAD)
-    # The spine comes first, since every token needs all of it.
-    streaming = 0 if spine <= free - window else ahead
-    pinned = min(spine, max(0, free - window - streaming))
+class Margins(NamedTuple):
+    """The common slots that a model needs beside its reserves, however much is pinned."""
+
+    spare: int = 0
+    """Never leased, so that a client can join while the others are stopped."""
+    window: int = 0
+    ahead: int = 0
+    streamed: int = 0
+    """As many as `ahead`, or none if the whole spine is pinned."""
+
+
+def margins_for(slots: int, reserved: int) -> Margins:
+    """For memory that would make so many common slots."""
+    spare = min(slots // 8, LARGEST_SPARE)
+    extra = max(0, slots - reserved - spare)
+    return Margins(spare, min(-(-extra // 4), LARGEST_WINDOW), min(extra // 3, LARGEST_AHEAD))
+
+
+def quotas_for(slots: int, reserved: int, margins: Margins) -> SlotQuotas:
+    extra = max(0, slots - reserved - min(margins.spare, slots // 2))
+    window = min(margins.window, extra)
     # One window is for leases whose recall is not yet answered.
-    return SlotQuotas(extra, window, ahead, max(0, extra - 2 * window - streaming), pinned)
+    kept = max(0, extra - 2 * window - margins.streamed)
+    return SlotQuotas(extra, window, min(margins.ahead, extra), kept)
 
 
 @dataclass(frozen=True)
 class Need:
-    """One model's claim on the budget, in slots."""
+    """One model's claim on the budget, in bytes."""
 
-    slot_size: int
     least: int
     most: int
     in_use: bool
 
 
 def divide(budget: int, needs: Sequence[Need]) -> list[int]:
-    """Each model's slots: its reserves, then an even part. Models not in use get the rest."""
-    slots = [need.least for need in needs]
-    left = max(0, budget - sum(need.least * need.slot_size for need in needs))
+    """Each model's bytes: its reserves, then an even part. Models not in use get the rest."""
+    quotas = [need.least for need in needs]
+    left = max(0, budget - sum(quotas))
     for in_use in (True, False):
         group = [(index, need) for index, need in enumerate(needs) if need.in_use == in_use]
-        group.sort(key=lambda item: (item[1].most - item[1].least) * item[1].slot_size)
+        group.sort(key=lambda item: item[1].most - item[1].least)
         for served, (index, need) in enumerate(group):
-            more = min(need.most - need.least, left // (len(group) - served) // need.slot_size)
-            slots[index] += more
-            left -= more * need.slot_size
-    return slots
+            more = min(need.most - need.least, left // (len(group) - served))
+            quotas[index] += more
+            left -= more
+    return quotas
 
 
 def headroom(total: int) -> int:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from deltafin.daemon.cache.budget import Budget, divide, headroom, quotas_for
+from deltafin.daemon.cache.budget import Budget, divide, headroom
 from deltafin.daemon.cache.model_cache import CacheResources, ModelCache
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Plan, Reserve
@@ -24,16 +24,17 @@ class Cache:
     ) -> None:
         self.resources = resources
         self.budget = Budget(setting, read_memory())
-        self.models: dict[str, ModelCache] = {}
+        self.models: dict[tuple[str, bool], ModelCache] = {}
+        """By the model's id, and whether its clients take packed units."""
         self.is_resting = False
         """Nobody has asked for anything in a while, so all memory is given back."""
         self._read_memory = read_memory
         self._reserves: dict[bytes, Reserve] = {}
 
-    def for_model(self, model: OpenModel) -> ModelCache:
-        if model.id not in self.models:
-            self.models[model.id] = ModelCache(model, self.resources)
-        return self.models[model.id]
+    def for_model(self, model: OpenModel, packs: bool) -> ModelCache:
+        if (model.id, packs) not in self.models:
+            self.models[model.id, packs] = ModelCache(model, packs, self.resources)
+        return self.models[model.id, packs]
 
     def admit(
         self, client: bytes, model_cache: ModelCache, more_slots: int, request: Reserve
@@ -67,6 +68,7 @@ class Cache:
                 f"{format_size(request.device)}: use a shorter prompt or a smaller model."
             )
         self._reserves = reserves
+        model_cache.prepare(for_spine=not request.experts_only)
         self._plan(reading)
 
     def change_setting(self, setting: int | None) -> None:
@@ -86,15 +88,14 @@ class Cache:
         self._reserves.pop(client, None)
 
     def plan_for(self, model_cache: ModelCache) -> Plan:
-        model = model_cache.model
-        sizes, size, spine = model.catalog.sizes, model.slot_size, model.own(Kind.MATRIX)
-        quotas = quotas_for(model_cache.quota, model_cache.table.reserved, len(spine))
-        is_streamed = quotas.pinned < len(spine)
-        experts = 0 if is_streamed else (model_cache.quota - quotas.pinned) * size
+        model, layout = model_cache.model, model_cache.layout
+        sizes, pinned = model.catalog.sizes, layout.pinned()
+        is_streamed = len(pinned) < len(layout.rooms.spine)
+        experts = 0 if is_streamed else layout.slots * model.slot_size
         reading = self._read_memory()
         return Plan(
-            cache=model_cache.quota * size,
-            pinned=int(sizes[spine].sum()) * quotas.pinned // max(1, len(spine)),
+            cache=layout.planned_size,
+            pinned=int(sizes[pinned].sum()),
             experts=min(experts, int(sizes[model.own(Kind.EXPERT)].sum())),
             setting=self.budget.setting,
             budget=self.resources.limit,
@@ -119,7 +120,7 @@ class Cache:
         for model_cache, quota in zip(models, quotas, strict=True):
             model_cache.set_quota(quota)
             if model_cache.is_empty:
-                self.models.pop(model_cache.model.id).close()
+                self.models.pop((model_cache.model.id, model_cache.packs)).close()
 
     def _plan(self, reading: MemoryReading) -> None:
         reserves = self._reserves.values()

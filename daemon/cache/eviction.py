@@ -1,8 +1,7 @@
-"""Decides which of a model's cached units leaves next. No I/O."""
+"""Decides which of the units in a model's common slots leaves next. No I/O."""
 
 from collections.abc import Callable, Iterable, Sequence
 
-from deltafin.tiers.catalog.spread import spread
 from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer.retention import Retention
 
@@ -11,16 +10,9 @@ Queue = dict[int, None]
 
 
 class Eviction:
-    """Streamed units go first, then unused guesses, recalled experts, other experts,
-    and the pinned spine last."""
+    """Streamed units go first, then unused guesses, recalled experts, and other experts."""
 
     def __init__(self, kinds: Sequence[Kind], layers: Sequence[int]) -> None:
-        spine = [unit for unit, kind in enumerate(kinds) if kind is Kind.MATRIX]
-        # What is pinned is spread evenly over a pass, so the drive never idles,
-        # and a change in the number pinned moves no other unit.
-        order = spread(len(spine)).tolist()
-        self._ranks = {spine[place]: rank for rank, place in enumerate(order)}
-        self._pinned_count = 0
         self._streamed: Queue = {}
         self._guessed: Queue = {}
         self._dismissed: Queue = {}
@@ -32,23 +24,7 @@ class Eviction:
         self._experts = Retention(count, (len(kinds) - self.first_expert) // count)
         self._idle: set[int] = set()
         """Those of `_experts` that are neither leased nor being read: often few, or none."""
-        self._pinned: Queue = {}
         self._queue_of: dict[int, Queue] = {}
-
-    @property
-    def spine_units(self) -> int:
-        return len(self._ranks)
-
-    def is_among_first(self, unit: int, count: int) -> bool:
-        """Whether `unit` is pinned when `count` units of the spine are."""
-        return self._ranks.get(unit, count) < count
-
-    def pin(self, count: int, is_idle: Callable[[int], bool]) -> None:
-        if count != self._pinned_count:
-            self._pinned_count = count
-            for unit in [*self._streamed, *self._pinned, *self._passing]:
-                if unit < self.first_expert:
-                    self.touch(unit, is_idle(unit))
 
     def touch(self, unit: int, is_idle: bool = False) -> None:
         """Notes that a cached unit was used."""
@@ -57,8 +33,6 @@ class Eviction:
                 del self._queue_of.pop(unit)[unit]
             self._experts.use(number := unit - self.first_expert)
             (self._idle.add if is_idle else self._idle.discard)(number)
-        elif self._ranks.get(unit, self._pinned_count) < self._pinned_count:
-            self._move(unit, self._pinned)
         else:
             self._move(unit, self._streamed if is_idle else self._passing)
 
@@ -94,26 +68,24 @@ class Eviction:
             self._experts.remove(number := unit - self.first_expert)
             self._idle.discard(number)
 
-    def coldest(self, is_eligible: Callable[[int], bool], even_pinned: bool) -> int | None:
-        """Of those that `rest`, and of the guesses and the pinned spine."""
+    def coldest(self, is_eligible: Callable[[int], bool]) -> int | None:
+        """Of those that `rest`, and of the guesses."""
         for queue in (self._streamed, self._guessed, self._dismissed):
             for unit in queue:
                 if is_eligible(unit):
                     return unit
         idle = filter(self._idle.__contains__, self._experts.coldest_first()) if self._idle else ()
-        return self._first(idle, is_eligible, even_pinned)
+        return self._first(idle, is_eligible)
 
     def coldest_kept(self, is_eligible: Callable[[int], bool]) -> int | None:
         """Of those that are worth keeping, leased or not."""
-        return self._first(self._experts.coldest_first(), is_eligible, even_pinned=True)
+        return self._first(self._experts.coldest_first(), is_eligible)
 
-    def _first(
-        self, experts: Iterable[int], is_eligible: Callable[[int], bool], even_pinned: bool
-    ) -> int | None:
+    def _first(self, experts: Iterable[int], is_eligible: Callable[[int], bool]) -> int | None:
         for number in experts:
             if is_eligible(number + self.first_expert):
                 return number + self.first_expert
-        return next(filter(is_eligible, self._pinned), None) if even_pinned else None
+        return None
 
     def _move(self, unit: int, queue: Queue) -> None:
         if unit in self._queue_of:

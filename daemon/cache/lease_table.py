@@ -5,10 +5,10 @@ capped, so a client always gets its reserve, whatever the others hold and howeve
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, Protocol
 
-from deltafin.daemon.cache.budget import SlotQuotas, quotas_for
+from deltafin.daemon.cache.budget import Margins, SlotQuotas, quotas_for
 from deltafin.daemon.cache.eviction import Eviction
 from deltafin.daemon.cache.records import (
     EXTRA,
@@ -28,13 +28,17 @@ from deltafin.daemon.protocol import Failure, Grant, Urgency
 from deltafin.tiers.catalog.units import Kind
 
 _URGENCIES = tuple(Urgency)
+_KEPT = Hold.KEPT, Hold.FITTED
 
 
 class Effects(Protocol):
     """What a lease table asks of the world."""
 
     def grow(self) -> list[Slot]:
-        """New slots, or none if the model has all of its own."""
+        """New common slots, or none if the model has all of its own."""
+
+    def fit(self, unit: int) -> Slot | None:
+        """The unit's fitted slot, if it has one or gets one now."""
 
     def read(self, entry: CacheEntry, holder: Holder, urgency: Urgency) -> None:
         """Starts a read, or makes one that waits more urgent. `loaded` or `failed` follows."""
@@ -54,8 +58,10 @@ class LeaseTable:
         self.holders: list[Holder] = []
         self.quotas = SlotQuotas()
         self.counts = SlotCounts()
-        self.is_starved = False
-        """A want has room in its reserve, and yet no slot."""
+        self.oversize: Container[int] = ()
+        """The units that no common slot takes."""
+        self.starved: int | None = None
+        """A unit that is wanted, and has room in its reserve, and yet no slot."""
         self._effects = effects
         self._eviction = Eviction(kinds, layers)
         self.slots = Slots(self._eviction, effects.grow)
@@ -65,13 +71,12 @@ class LeaseTable:
     def reserved(self) -> int:
         return sum(holder.reserve for holder in self.holders)
 
-    def resize(self, slots: int) -> None:
-        """Sets how many slots the lease table can count on; due also when a reserve has changed."""
+    def resize(self, slots: int, margins: Margins) -> None:
+        """Sets how many common slots it can count on; due also when a reserve has changed."""
         before = self.quotas
-        self.quotas = quotas_for(slots, self.reserved, self._eviction.spine_units)
+        self.quotas = quotas_for(slots, self.reserved, margins)
         if self.quotas == before:
             return
-        self._eviction.pin(self.quotas.pinned, lambda unit: self.entries[unit].is_idle)
         is_over = self.counts.extra > self.quotas.extra
         for entry in list(self.entries.values()):
             is_unfit = entry.standing == SETTLED and not self._is_keepable(entry.unit)
@@ -123,12 +128,14 @@ class LeaseTable:
     def used(self, units: Iterable[int]) -> None:
         for unit in units:
             if entry := self.entries.get(unit):
-                self._eviction.touch(unit, not entry.leases and entry.is_idle)
+                if not entry.slot.is_fitted:
+                    self._eviction.touch(unit, not entry.leases and entry.is_idle)
                 self._effects.count(entry, "memory")
 
     def guess(self, holder: Holder, unit: int) -> None:
         """Reads an expert that the holder may want next, if that leaves room for what it does."""
-        if unit in self.entries or len(holder.awaited) >= self.quotas.window // 2:
+        is_full = len(holder.awaited) >= self.quotas.window // 2
+        if is_full or unit in self.entries or unit in self.oversize:
             return
         if self.counts.extra < self.quotas.extra and (slot := self.slots.take(self.holders, False)):
             holder.awaited.add(unit)
@@ -136,8 +143,10 @@ class LeaseTable:
 
     def refill(self, holder: Holder, unit: int) -> bool:
         """Reads an absent expert into a slot that neither the spine nor another unit needs."""
+        if unit in self.oversize:
+            return True
         quotas = self.quotas
-        is_full = self.slots.experts >= quotas.kept + quotas.window - quotas.pinned
+        is_full = self.slots.experts >= quotas.kept + quotas.window
         if is_full or self.counts.extra >= quotas.extra or not (slot := self.slots.take_unused()):
             return False
         self._read_unasked(holder, CacheEntry(unit, slot, cause=Cause.REFILL))
@@ -152,8 +161,8 @@ class LeaseTable:
                 self._end(holder, lease)
                 self._settle(lease.entry)
 
-    def loaded(self, entry: CacheEntry, starts: list[int], tier: str) -> None:
-        entry.starts = starts
+    def loaded(self, entry: CacheEntry, starts: list[int], tier: str, is_packed: bool) -> None:
+        entry.starts, entry.is_packed = starts, is_packed
         if entry.cause is not Cause.WANT:
             entry.tier = tier if entry.cause is Cause.GUESS else "memory"
             self.counts.recount(entry)
@@ -176,6 +185,11 @@ class LeaseTable:
         self._want_again(entry)
         self.slots.set_aside(entry)
 
+    def outgrown(self, entry: CacheEntry) -> None:
+        """Its slot has proved too small. Those who wait are served first, through another."""
+        self._want_again(entry)
+        self.slots.vacate(entry)
+
     def refuse_waiting(self, message: str) -> None:
         for holder in self.holders:
             for unit, ticket in holder.wants[Urgency.NOW].items():
@@ -184,7 +198,7 @@ class LeaseTable:
 
     def serve(self) -> None:
         """Admits every want that has room: the most urgent first, and the clients in turn."""
-        self.is_starved = False
+        self.starved = None
         for urgency in _URGENCIES:
             waiting = deque(self.holders)
             while waiting:
@@ -203,28 +217,53 @@ class LeaseTable:
         queue = holder.wants[urgency]
         unit = next(iter(queue))
         entry = self.entries.get(unit)
-        hold = self._extra_hold(holder, unit, entry, urgency)
-        slot = None if entry or hold is None else self.slots.take(self.holders, False)
-        if hold is None or not (entry or slot):
-            if urgency is not Urgency.NOW or holder.holds[Hold.RESERVE] >= holder.reserve:
-                return False
-            hold = Hold.RESERVE
-            slot = None if entry else self.slots.take(self.holders, for_reserve=True)
-        if entry is None:
-            if slot is None:
-                self.is_starved = True
-                return False
-            self.slots.enter(entry := CacheEntry(unit, slot, hub=holder.hub))
+        if not entry or (entry.is_idle and not entry.slot.is_fitted):
+            entry = self._enter_fitted(holder, unit, entry) or entry
+        if entry and entry.slot.is_fitted:
+            hold = Hold.FITTED
+        elif found := self._enter_common(holder, unit, entry, urgency):
+            entry, hold = found
+        else:
+            return False
         lease = LeaseRecord(entry, queue.pop(unit), hold, urgency)
         entry.leases[holder] = holder.leases[unit] = lease
         holder.holds[hold] += 1
         self.counts.recount(entry)
-        self._eviction.touch(unit)
         if entry.starts is None:
             self._effects.read(entry, holder, urgency)
         else:
             self._grant(holder, lease, entry.starts, entry.tier)
         return True
+
+    def _enter_fitted(self, holder: Holder, unit: int, old: CacheEntry | None) -> CacheEntry | None:
+        """A unit that was streamed until now is read once more, into its own slot."""
+        if not (slot := self._effects.fit(unit)):
+            return None
+        if old:
+            self.slots.vacate(old)
+        self.slots.enter(entry := CacheEntry(unit, slot, hub=holder.hub))
+        return entry
+
+    def _enter_common(
+        self, holder: Holder, unit: int, entry: CacheEntry | None, urgency: Urgency
+    ) -> tuple[CacheEntry, Hold] | None:
+        if not entry and unit in self.oversize:
+            self.starved = unit if urgency is Urgency.NOW else self.starved
+            return None
+        hold = self._extra_hold(holder, unit, entry, urgency)
+        slot = None if entry or hold is None else self.slots.take(self.holders, False)
+        if hold is None or not (entry or slot):
+            if urgency is not Urgency.NOW or holder.holds[Hold.RESERVE] >= holder.reserve:
+                return None
+            hold = Hold.RESERVE
+            slot = None if entry else self.slots.take(self.holders, for_reserve=True)
+        if entry is None:
+            if slot is None:
+                self.starved = unit
+                return None
+            self.slots.enter(entry := CacheEntry(unit, slot, hub=holder.hub))
+        self._eviction.touch(unit)
+        return entry, hold
 
     def _read_unasked(self, holder: Holder, entry: CacheEntry) -> None:
         self.slots.enter(entry)
@@ -260,15 +299,17 @@ class LeaseTable:
         return self.entries[unit].standing == SETTLED
 
     def _is_keepable(self, unit: int) -> bool:
-        if unit >= self._eviction.first_expert:
-            return self.quotas.kept > self.quotas.pinned
-        return self._eviction.is_among_first(unit, min(self.quotas.pinned, self.quotas.kept))
+        return unit >= self._eviction.first_expert and self.quotas.kept > 0
 
     def _grant(self, holder: Holder, lease: LeaseRecord, starts: list[int], tier: str) -> None:
-        self._effects.count(lease.entry, tier)
-        lease.entry.cause, lease.entry.tier = Cause.WANT, "memory"
-        unit, keep = lease.entry.unit, lease.hold is Hold.KEPT
-        holder.grants[unit] = Grant(unit, lease.ticket, *lease.entry.slot, starts, tier, keep)
+        entry = lease.entry
+        self._effects.count(entry, tier)
+        entry.cause, entry.tier = Cause.WANT, "memory"
+        unit, (segment, offset, size, _) = entry.unit, entry.slot
+        keep = lease.hold in _KEPT and not lease.is_recalled
+        holder.grants[unit] = Grant(
+            unit, lease.ticket, segment, offset, starts, tier, keep, size, entry.is_packed
+        )
         if lease.is_recalled:
             holder.recalls.add(unit)
 
@@ -298,7 +339,7 @@ class LeaseTable:
             if self._effects.cancel(entry):
                 self._want_again(entry)
                 self.slots.vacate(entry)
-        elif self.entries.get(entry.unit) is entry:
-            self._eviction.rest(entry.unit)
-        else:
+        elif self.entries.get(entry.unit) is not entry:
             self.slots.vacate(entry)
+        elif not entry.slot.is_fitted:
+            self._eviction.rest(entry.unit)

@@ -7,23 +7,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from deltafin.daemon.cache.budget import SLACK, Need
+from deltafin.daemon.cache.budget import Need
 from deltafin.daemon.cache.lease_table import LeaseTable
 from deltafin.daemon.cache.prefetch import Prefetch
 from deltafin.daemon.cache.prefetch_policy import Precision, Timing
 from deltafin.daemon.cache.readers import GUESS, Outcome
 from deltafin.daemon.cache.reads import Reading, Reads
 from deltafin.daemon.cache.records import CacheEntry, Cause, Holder, Slot, TierUsage
+from deltafin.daemon.cache.rooms import Rooms
 from deltafin.daemon.cache.segments import Segments
+from deltafin.daemon.cache.slot_layout import SlotLayout
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.sizes import GIB, format_size
+from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.source import Loaded, Tier
 
 log = logging.getLogger(__name__)
 
-SEGMENTS_PER_SHARE = 16  # Memory is taken and given back in steps of about this part.
 STARVATION_S = 1.0
 
 
@@ -55,11 +56,12 @@ class CacheResources:
 
 
 class ModelCache:
-    def __init__(self, model: OpenModel, resources: CacheResources) -> None:
-        self.model = model
-        self.table = LeaseTable(_kinds(model), model.catalog.layers, self)
-        self.quota = 0
-        self._units = int(model.owned.sum())
+    def __init__(self, model: OpenModel, packs: bool, resources: CacheResources) -> None:
+        """Unless it `packs`, every unit is lent as the checkpoint has it."""
+        self.model, self.packs = model, packs
+        self.table = LeaseTable(model.catalog.kinds, model.catalog.layers, self)
+        self._rooms = Rooms(model, packs)
+        self.layout = SlotLayout(self._rooms, int(model.owned.sum()), resources.segments.make)
         self.reads = Reads(model.source, resources.bell, partial(resources.post, lambda: None))
         self._resources = resources
         self._timings = {tier: Timing() for tier in (Tier.DRIVE, Tier.REMOTE)}
@@ -70,8 +72,8 @@ class ModelCache:
         self._first_expert = len(model.catalog) - len(model.catalog.of_kind(Kind.EXPERT))
         readers = self.reads.readers
         self.prefetch = Prefetch(model, self.table, stats.precision, self._timings, readers)
-        self._live: dict[int, int] = {}
-        """Each segment's number of slots, the newest last."""
+        self._divided: tuple[int, int] | None = None
+        """The quota and the reserves that the layout is for."""
         self._overdraft: list[int] = []
         self._retiring: list[int] = []
         self._starved_since: float | None = None
@@ -82,28 +84,39 @@ class ModelCache:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.table.holders or self._live or self._overdraft or self._retiring)
+        return not (self.table.holders or self.layout.size or self._overdraft or self._retiring)
 
     def close(self) -> None:
         self.reads.close()
 
     def need(self) -> Need:
-        least = self.table.reserved
-        most = self._units + least + SLACK if least else sum(self._live.values())
-        return Need(self.model.slot_size, least, most, in_use=bool(least))
+        return self.layout.need(self.table.reserved)
 
-    def set_quota(self, slots: int) -> None:
-        self.quota, self._is_full = slots, False
-        while sum(self._live.values()) > slots:
-            self._retire(self._live.popitem()[0])
-        hung = sum(slot.segment in self._live for slot in self.table.slots.hung)
-        capacity = sum(self._live.values()) + self._room() - hung
-        self.table.resize(capacity)
+    def prepare(self, for_spine: bool) -> None:
+        """A client is about to use it. `set_quota` is due next."""
+        self.layout.pins |= for_spine
+        self._rooms.look()
+        self._divided = None
+
+    def size_of(self, entry: CacheEntry) -> int:
+        return (self._rooms.packed_sizes if entry.is_packed else self._sizes)[entry.unit]
+
+    def set_quota(self, quota: int) -> None:
+        layout, slot_size, self._is_full = self.layout, self.layout.slot_size, False
+        if (quota, self.table.reserved) != self._divided:
+            self._divided = quota, self.table.reserved
+            self._retire(layout.divide(*self._divided))
+            self.table.oversize = layout.oversize
+        if layout.slot_size != slot_size:
+            self._end_overdraft()
+        hung = sum(slot.segment in layout.common for slot in self.table.slots.hung)
+        capacity = sum(layout.common.values()) + layout.room(self._unused) - hung
+        self.table.resize(capacity, layout.margins)
         if self._overdraft and not hung:  # Or each larger reserve would starve for a second.
-            busy = sum(not entry.is_idle for entry in self.table.entries.values())
+            entries = self.table.entries.values()
+            busy = sum(not (entry.is_idle or entry.slot.is_fitted) for entry in entries)
             if capacity - busy >= self.table.reserved:
-                while self._overdraft:
-                    self._retire(self._overdraft.pop())
+                self._end_overdraft()
 
     def drained(self) -> list[int]:
         """Takes the retired segments that have become empty."""
@@ -118,14 +131,16 @@ class ModelCache:
 
         A reserve that stays unmet is therefore made up beyond the budget, a slot at a time.
         """
-        if not self.table.is_starved:
+        if (unit := self.table.starved) is None:
             self._starved_since = None
         elif self._starved_since is None:
             self._starved_since = now
         elif now - self._starved_since > STARVATION_S:
             self._starved_since = None
-            if len(self._overdraft) < self.table.reserved + len(self.table.slots.hung):
-                self._overdraw()
+            try:
+                self._overdraw(unit)
+            except BudgetError as error:
+                self.table.refuse_waiting(str(error))
 
     def serve(self) -> None:
         self._now = time.monotonic()
@@ -140,19 +155,22 @@ class ModelCache:
     def grow(self) -> list[Slot]:
         if self._is_full:
             return []
-        size = self.model.slot_size
-        step = max(1, min(self.quota // SEGMENTS_PER_SHARE, GIB // size))
-        count = min(step, self._room())
-        if not count:
-            self._is_full = True
-            return []
         try:
-            number = self._resources.segments.make(count * size)
+            slots = self.layout.grow(self._unused)
         except BudgetError as error:
             self._resources.warn(self, str(error))
             return []
-        self._live[number] = count
-        return [Slot(number, index * size) for index in range(count)]
+        self._is_full = not slots
+        return slots
+
+    def fit(self, unit: int) -> Slot | None:
+        if unit not in self.layout.fitted.planned:
+            return self.layout.fitted.slots.get(unit)
+        try:
+            return self.layout.fit(unit, self._unused)
+        except BudgetError as error:
+            self._resources.warn(self, str(error))
+            return None
 
     def read(self, entry: CacheEntry, holder: Holder, urgency: int) -> None:
         if reading := self.reads.all.get(entry):
@@ -161,8 +179,11 @@ class ModelCache:
             if not was_guess:
                 return
         else:
-            slot = self._resources.segments.view(*entry.slot, self.model.slot_size)
-            reading = self.reads.start(entry, slot, holder.hub, urgency)
+            (segment, offset, size, is_fitted), rooms, unit = entry.slot, self._rooms, entry.unit
+            packs = (rooms.pins_packed if is_fitted else rooms.comes_packed)[unit]
+            slot = self._resources.segments.view(segment, offset, size)
+            packs = packs or size < rooms.plain[unit]
+            reading = self.reads.start(entry, slot, holder.hub, urgency, packs)
         self._timings[reading.tier].begin(entry, urgency != GUESS, self._now)
 
     def guess(self, entry: CacheEntry, holder: Holder) -> None:
@@ -177,7 +198,7 @@ class ModelCache:
         return is_cancelled
 
     def count(self, entry: CacheEntry, tier: str) -> None:
-        self._usage.bytes[tier] += self._sizes[entry.unit]
+        self._usage.bytes[tier] += self._moved(entry, tier)
         if entry.unit >= self._first_expert:
             self._usage.experts[tier] += 1
             self._usage.guesses_used += entry.cause is Cause.GUESS
@@ -193,8 +214,8 @@ class ModelCache:
             if isinstance(result, list):
                 entry = reading.entry
                 drive.end(entry, now, True)
-                count, size = count + 1, size + self._sizes[entry.unit]
-                self.table.loaded(entry, result, "drive")
+                self.table.loaded(entry, result, "drive", reading.packs)
+                count, size = count + 1, size + self.size_of(entry)
             else:
                 self._finish(reading, result)
         if count:
@@ -209,45 +230,57 @@ class ModelCache:
             self.prefetch.end_refill()  # Or a drive that lost its files would have them fetched.
         if isinstance(result, Loaded):
             resources.units_read[result.tier.value] += 1
-            resources.bytes_read[result.tier.value] += self._sizes[entry.unit]
             if result.warning:
                 resources.warn(self, result.warning)
-            self.table.loaded(entry, result.starts, result.tier.value)
+            self.table.loaded(entry, result.starts, result.tier.value, result.is_packed)
+            resources.bytes_read[result.tier.value] += self._moved(entry, result.tier.value)
+            if reading.packs and not result.is_packed:
+                self._rooms.note_plain(entry.unit)
         elif isinstance(result, str):
             self.table.failed(entry, result)
+        elif result is None:
+            self.table.outgrown(entry)
+            self._rooms.note_plain(entry.unit)
+            self._give_up(entry)
         else:
             self.table.hung(entry)
-            self.set_quota(self.quota)
+            self._give_up(entry)
             result.add_done_callback(lambda _: resources.post(partial(self._returned, entry)))
+
+    def _moved(self, entry: CacheEntry, tier: str) -> int:
+        """The hub sends no unit packed."""
+        return self._sizes[entry.unit] if tier == "remote" else self.size_of(entry)
+
+    def _give_up(self, entry: CacheEntry) -> None:
+        """Its unit needs another slot."""
+        self._retire(self.layout.fitted.abandon(entry.unit, entry.slot))
+        self._divided = None
+        self.set_quota(self.layout.quota)
 
     def _returned(self, entry: CacheEntry) -> None:
         self.table.slots.returned(entry.slot)
-        self.set_quota(self.quota)
+        self.set_quota(self.layout.quota)
 
-    def _room(self) -> int:
-        """How many more slots may be made now."""
-        unused = (self._resources.limit - self._resources.segments.used) // self.model.slot_size
-        return max(0, min(self.quota - sum(self._live.values()), unused))
+    @property
+    def _unused(self) -> int:
+        return self._resources.limit - self._resources.segments.used
 
-    def _retire(self, number: int) -> None:
-        self._retiring.append(number)
-        self.table.retire(number)
+    def _retire(self, segments: list[int]) -> None:
+        for number in segments:
+            self._retiring.append(number)
+            self.table.retire(number)
 
-    def _overdraw(self) -> None:
-        size = self.model.slot_size
-        try:
-            number = self._resources.segments.make(size)
-        except BudgetError as error:
-            self.table.refuse_waiting(str(error))
+    def _end_overdraft(self) -> None:
+        overdraft, self._overdraft = self._overdraft, []
+        self._retire(overdraft)
+
+    def _overdraw(self, unit: int) -> None:
+        layout, table = self.layout, self.table
+        if unit in layout.oversize and (size := layout.fitted.planned.get(unit, 0)):
+            layout.fit(unit, size)
+        elif len(self._overdraft) < table.reserved + len(table.slots.hung):
+            self._overdraft.append(self._resources.segments.make(size := layout.slot_size))
+            table.slots.add([Slot(self._overdraft[-1], 0, size)])
+        else:
             return
         log.warning("Memory is held and not given back: using %s more", format_size(size))
-        self._overdraft.append(number)
-        self.table.slots.add([Slot(number, 0)])
-
-
-def _kinds(model: OpenModel) -> list[Kind]:
-    """Another host's matrix units count as looked up, so that none of them is pinned here."""
-    return [
-        Kind.LOOKUP if kind is Kind.MATRIX and not is_owned else kind
-        for kind, is_owned in zip(model.catalog.kinds, model.owned.tolist(), strict=True)
-    ]

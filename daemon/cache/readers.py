@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deltafin.daemon.protocol import Urgency
-from deltafin.tiers.errors import DeltafinError, SlotHeld
+from deltafin.tiers.errors import DeltafinError, SlotHeld, SlotTooSmall
 from deltafin.tiers.sources.source import Loaded
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 GUESS = len(Urgency)
 """The urgency of a read that nobody has asked for."""
 
-Outcome = Loaded | str | Future[Any]
-"""What was read, a failure's sentence, or a hung read that holds the slot until it is done."""
+Outcome = Loaded | str | Future[Any] | None
+"""What was read; a failure's sentence; a hung read that holds the slot until it is done; or None
+if the slot is too small."""
 
 
 @dataclass(eq=False)
@@ -90,6 +91,8 @@ class ReadQueue:
         except SlotHeld as error:
             log.warning("%s", error)
             result = error.read
+        except SlotTooSmall:
+            result = None
         except DeltafinError as error:
             log.warning("%s", error)
             result = str(error)

@@ -27,6 +27,8 @@ class Reading:
     slot: memoryview
     hub: Hub
     urgency: int
+    packs: bool
+    """Whether the unit is to arrive packed."""
     tier: Tier = Tier.DRIVE
     direct: DirectRead | None = None
     read: Any = None
@@ -56,9 +58,11 @@ class Reads:
     def readers(self, tier: Tier) -> int:
         return self._source.readers if tier is Tier.DRIVE else REMOTE_READERS
 
-    def start(self, entry: CacheEntry, slot: memoryview, hub: Hub, urgency: int) -> Reading:
-        reading = self.all[entry] = Reading(entry, slot, hub, urgency)
-        direct = self._native and self._source.direct(entry.unit, len(slot))
+    def start(
+        self, entry: CacheEntry, slot: memoryview, hub: Hub, urgency: int, packs: bool = False
+    ) -> Reading:
+        reading = self.all[entry] = Reading(entry, slot, hub, urgency, packs)
+        direct = self._native and self._source.direct(entry.unit, len(slot), packs)
         if not direct:
             self._load(reading)
             return reading
@@ -167,7 +171,8 @@ class Reads:
         source, unit = self._source, reading.entry.unit
         if reading.read is None and not source.is_local(unit):
             reading.tier = Tier.REMOTE
-        reading.read = Read(partial(source.load, unit, reading.slot, reading.hub), done)
+        load = source.load_packed if reading.packs else source.load
+        reading.read = Read(partial(load, unit, reading.slot, reading.hub), done)
         queue = self._queues[reading.tier]
         queue.resize(self.readers(reading.tier))
         queue.submit(reading.read, reading.urgency)

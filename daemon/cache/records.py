@@ -12,6 +12,9 @@ from deltafin.tiers.names.origin import Hub
 class Slot(NamedTuple):
     segment: int
     offset: int
+    size: int
+    is_fitted: bool = False
+    """It was made for one unit. A common slot takes any unit that is not oversize."""
 
 
 class Hold(enum.IntEnum):
@@ -23,6 +26,8 @@ class Hold(enum.IntEnum):
     KEPT = 3
     RECALLED = 4
     """It was kept. Until it is released, it narrows its holder's window."""
+    FITTED = 5
+    """Nothing, since no other unit could have its slot."""
 
 
 class Cause(enum.Enum):
@@ -41,7 +46,7 @@ KEPT = 2
 """Whether or not recalled."""
 SETTLED = 3
 """Kept and not recalled."""
-_STANDINGS = UNCOUNTED, EXTRA, EXTRA, SETTLED, KEPT
+_STANDINGS = UNCOUNTED, EXTRA, EXTRA, SETTLED, KEPT, UNCOUNTED
 """By `Hold`."""
 
 
@@ -53,6 +58,7 @@ class CacheEntry:
     slot: Slot
     starts: list[int] | None = None
     """None while the slot belongs to its read."""
+    is_packed: bool = False
     leases: dict["Holder", "LeaseRecord"] = field(default_factory=dict)
     standing: int = UNCOUNTED
     cause: Cause = Cause.WANT
@@ -109,7 +115,7 @@ class TierUsage:
 
 @dataclass
 class SlotCounts:
-    """Counts slots, not leases: clients that share a unit use one slot."""
+    """Counts common slots, not leases: clients that share a unit use one slot."""
 
     extra: int = 0
     kept: int = 0

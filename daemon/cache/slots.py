@@ -1,4 +1,4 @@
-"""Which of a model's slots are free, and which unit each of the others holds. No I/O."""
+"""Which of a model's common slots are free, and which unit each other slot holds. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ class Slots:
     def __init__(self, eviction: Eviction, grow: Callable[[], list[Slot]]) -> None:
         self.entries: dict[int, CacheEntry] = {}
         self.experts = 0
-        """How many of the entries are experts."""
+        """How many of the entries are experts in common slots."""
         self.occupied: dict[int, int] = defaultdict(int)
         """Each segment's slots in use, including those of a segment that is being retired."""
         self.hung: dict[Slot, bool] = {}
@@ -35,9 +35,9 @@ class Slots:
         return self._free.pop() if self._free else None
 
     def take(self, holders: Sequence[Holder], for_reserve: bool) -> Slot | None:
-        """An unused slot, or else the coldest idle unit's.
+        """An unused common slot, or else the coldest idle unit's.
 
-        A reserve may take that of a pinned unit too, or of a guess that a holder awaits.
+        A reserve may take that of a guess that a holder awaits too.
         """
         if slot := self.take_unused():
             return slot
@@ -49,9 +49,9 @@ class Slots:
                 return False
             return entry.cause is Cause.WANT or not any(unit in each.awaited for each in holders)
 
-        unit = eviction.coldest(is_spare, even_pinned=False)
+        unit = eviction.coldest(is_spare)
         if unit is None and for_reserve:
-            unit = eviction.coldest(lambda unit: entries[unit].is_idle, even_pinned=True)
+            unit = eviction.coldest(lambda unit: entries[unit].is_idle)
         if unit is None:
             return None
         entry = entries[unit]
@@ -62,7 +62,8 @@ class Slots:
     def enter(self, entry: CacheEntry) -> None:
         self.entries[entry.unit] = entry
         self.occupied[entry.slot.segment] += 1
-        self.experts += entry.unit >= self._eviction.first_expert
+        if not entry.slot.is_fitted:
+            self.experts += entry.unit >= self._eviction.first_expert
 
     def is_attached(self, entry: CacheEntry) -> bool:
         return self.entries.get(entry.unit) is entry
@@ -70,20 +71,22 @@ class Slots:
     def detach(self, entry: CacheEntry) -> None:
         """Its slot stays occupied, and its unit can enter another."""
         del self.entries[entry.unit]
-        self.experts -= entry.unit >= self._eviction.first_expert
-        self._eviction.forget(entry.unit)
+        if not entry.slot.is_fitted:
+            self.experts -= entry.unit >= self._eviction.first_expert
+            self._eviction.forget(entry.unit)
 
     def vacate(self, entry: CacheEntry) -> None:
         self.occupied[entry.slot.segment] -= 1
         # An entry that was detached before lies in a retired segment.
         if self.is_attached(entry):
             self.detach(entry)
-            self._free.append(entry.slot)
+            if not entry.slot.is_fitted:
+                self._free.append(entry.slot)
 
     def set_aside(self, entry: CacheEntry) -> None:
         """Its read hangs, and may yet write to the slot."""
-        self.hung[entry.slot] = self.is_attached(entry)
-        if self.hung[entry.slot]:
+        self.hung[entry.slot] = self.is_attached(entry) and not entry.slot.is_fitted
+        if self.is_attached(entry):
             self.detach(entry)
 
     def returned(self, slot: Slot) -> None:

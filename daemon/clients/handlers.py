@@ -271,7 +271,7 @@ class Handlers:
                 client.tell(result)
                 continue
             log.info("Client %s opened %s", client.identity.decode(), request.model)
-            client.model_cache = self._cache.for_model(result[0])
+            client.model_cache = self._cache.for_model(result[0], bool(request.pack))
             client.model_cache.table.holders.append(client.holder)
             client.tell(result[1])
         if others:

@@ -1,6 +1,6 @@
 """What the daemon says of its models and clients. It reads only what is in memory."""
 
-import numpy as np
+from collections.abc import Iterable
 
 from deltafin.daemon.cache.model_cache import ModelCache, ModelStats
 from deltafin.daemon.clients.connection import ClientConnection
@@ -8,23 +8,25 @@ from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
 from deltafin.tiers.catalog.units import Kind
 
 
-def report_model(stats: ModelStats, model_cache: ModelCache | None) -> ModelReport:
-    size, expert_size, experts = 0, 0, []
-    if model_cache:
-        catalog, entries = model_cache.model.catalog, model_cache.table.entries
-        units = [unit for unit, entry in entries.items() if entry.starts is not None]
-        size = int(catalog.sizes[units].sum())
-        every = catalog.of_kind(Kind.EXPERT)
-        places = np.flatnonzero(np.isin(every, units))
-        experts, expert_size = places.tolist(), int(catalog.sizes[every[places]].sum())
+def report_model(stats: ModelStats, caches: Iterable[ModelCache]) -> ModelReport:
+    own = [each for each in caches if each.model.id == stats.id]
+    size, expert_size, experts = 0, 0, set()
+    for model_cache in own:
+        first = int(model_cache.model.catalog.of_kind(Kind.EXPERT)[0])
+        for unit, entry in model_cache.table.entries.items():
+            if entry.starts is not None:
+                size += model_cache.size_of(entry)
+                if unit >= first:
+                    experts.add(unit - first)
+                    expert_size += model_cache.size_of(entry)
     usage = stats.usage
     return ModelReport(
         id=stats.id,
         name=stats.name,
-        clients=len(model_cache.table.holders) if model_cache else 0,
+        clients=sum(len(each.table.holders) for each in own),
         memory_bytes=size,
         expert_bytes=expert_size,
-        experts_in_memory=experts,
+        experts_in_memory=sorted(experts),
         expert_uses=dict(usage.experts),
         bytes_used=dict(usage.bytes),
         guesses_read=usage.guesses_read,

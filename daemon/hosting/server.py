@@ -209,7 +209,7 @@ class PeerServer:
         cache, (model, offer) = self._cache, made
         self._on_use()
         if not (loan := peer.loans.get(offer.loan)):
-            loan = Loan(offer, cache.for_model(model), time.monotonic())
+            loan = Loan(offer, cache.for_model(model, packs=True), time.monotonic())
             try:
                 cache.admit(_client(peer, loan), loan.model_cache, 1, Reserve(1))
                 loan.model_cache.table.holders.append(loan.holder)
@@ -235,9 +235,11 @@ class PeerServer:
     def _send_unit(self, peer: Peer, loan: Loan, grant: Grant) -> None:
         model = loan.model_cache.model
         extents = model.catalog.extents_of(grant.unit)
-        slot = self._cache.resources.segments.view(grant.segment, grant.offset, model.slot_size)
+        if grant.is_packed:
+            extents = [model.source.packing.extent_of(grant.unit)]
+        slot = self._cache.resources.segments.view(grant.segment, grant.offset, grant.size)
         lengths = [extent.length for extent in extents]
-        parcel = Parcel(lengths, payload.checksum(slot, grant.starts, extents))
+        parcel = Parcel(lengths, payload.checksum(slot, grant.starts, extents), grant.is_packed)
         views = [slot[at : at + length] for at, length in zip(grant.starts, lengths, strict=True)]
         for caller in loan.callers.pop(grant.unit, ()):
             self._answer(peer, caller, parcel, views, partial(loan.finish, grant.unit))

@@ -54,7 +54,7 @@ class Placement:
 
     def apply(self, job: JobContext) -> list[str]:
         """Moves what is stored. Returns what went wrong with single units."""
-        sizes, notes = self._replicas.catalog.sizes, list[str]()
+        sizes, notes = self._replicas.sizes, list[str]()
         left = self._misplaced()
         count = job.counter("Moving units between drives", int(sizes[left].sum()))
 
@@ -84,7 +84,7 @@ class Placement:
 
     def _move(self, unit: int, slot: memoryview, notes: list[str], below_floor: bool) -> bool:
         replicas, targets = self._replicas, self.drives_of(unit)
-        size = replicas.unit_files.file_size(unit)
+        size = replicas.file_size(unit)
         lacking = [drive for drive in targets if not replicas.held(drive)[unit]]
         takers = [drive for drive in lacking if drive.takes(size, below_floor)]
         remedy = "mend that, and run the command again. Nothing is lost."
@@ -126,7 +126,7 @@ def _delete(replicas: Replicas, drive: Drive, unit: int) -> None:
 
 def _site(replicas: Replicas, drive: Drive, sharers: int) -> Site:
     """Folders on one file system share its room."""
-    sizes, held = drive.space.taken(replicas.catalog.sizes), replicas.held(drive).copy()
+    sizes, held = drive.space.taken(replicas.sizes), replicas.held(drive).copy()
     room = int(sizes @ held) + max(0, drive.space.room) // sharers if drive.takes(0, True) else 0
     return Site(drive.speed, room, sizes, held)
 
@@ -137,5 +137,6 @@ def spare_experts(source: RepoSource, cap: int | None, coming: Mask, wanted: Mas
     absent = int((wanted & ~(source.local() | coming) & catalog.is_of(Kind.EXPERT)).sum())
     if cap is None:
         return absent
-    stored = int(catalog.sizes @ (source.replicas.mask() | coming))
-    return min(absent, max(0, cap - stored) // catalog.expert_size)
+    sizes = source.replicas.sizes
+    stored = int(sizes @ (source.replicas.mask() | coming))
+    return min(absent, max(0, cap - stored) // int(sizes[catalog.is_of(Kind.EXPERT)].mean()))

@@ -62,7 +62,7 @@ def download(
 
 def onto(source: RepoSource, drives_of: Callable[[int], Sequence[Drive]]) -> Store:
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        size = source.replicas.unit_files.file_size(unit)
+        size = source.replicas.file_size(unit)
         return source.keep(unit, data, starts, [d for d in drives_of(unit) if d.takes(size)])
 
     return store

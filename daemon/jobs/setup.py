@@ -7,16 +7,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from deltafin.daemon.jobs import drives as drive_jobs
-from deltafin.daemon.jobs import forms, hashes
+from deltafin.daemon.jobs import forms, hashes, packing
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.setup_plan import SetupWork, plan_setup, wanted_layers
 from deltafin.daemon.jobs.setup_speed import project
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
+from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, StoreError, attempt
 from deltafin.tiers.installed.default_model import set_default
+from deltafin.tiers.installed.registry import MANIFEST
 from deltafin.tiers.sizes import format_need, format_size
 from deltafin.tiers.sources.forms import form_named
 from deltafin.tiers.sources.repo import RepoSource
@@ -28,6 +30,29 @@ FOLLOW_S = 0.05
 def set_up(job: JobContext, request: Setup) -> Done:
     model = job.opener.open(request.open, job.on_header, "look")
     wanted_layers(model, request)
+    if not request.pack or (model.repo and not (model.folder / MANIFEST).exists()):
+        return _install(job, model, request)
+    if not model.repo:
+        lines = _install(job, model, request).lines
+        return Done([*lines, *packing.pack(job, model, request.dry_run)])
+    # First, since it frees room for whatever else is asked.
+    lines = packing.pack(job, model, request.dry_run)
+    if request != Setup(request.open, dry_run=request.dry_run, memory=request.memory, pack=True):
+        return Done([*lines, *_install(job, model, request).lines])
+    job.tell(_unchanged(job, model.repo))
+    if not request.dry_run:
+        set_default(job.home.models, model.manifest.name)
+    return Done(lines)
+
+
+def _unchanged(job: JobContext, source: RepoSource) -> SetupPlan:
+    """The plan of a setup that fetches nothing, and leaves the install's mode as it is."""
+    record, catalog, free = source.install.record, source.catalog, job.opener.drives.own.space.free
+    absent = int(catalog.sizes @ (owned_by(record.host_share, catalog) & ~source.local()))
+    return SetupPlan(record.mode, 0, 0, absent, 0, free, record.cap, host_share=record.host_share)
+
+
+def _install(job: JobContext, model: OpenModel, request: Setup) -> Done:
     if not (source := model.repo):
         return _set_up_folder(job, model, request)
     drives, lines = job.opener.drives, []

@@ -54,7 +54,7 @@ def plan_setup(
     host_share = request.host_share or source.install.record.host_share
     has_form = bool(form_named(request.spine) if request.spine else begun_forms(model.folder))
     wanted = installed_for(host_share, catalog, has_form)
-    sizes, absent = catalog.sizes, wanted & ~source.local()
+    sizes, absent = replicas.sizes, wanted & ~source.local()
     outside = int(sizes @ (replicas.mask() & ~wanted))
     layers, is_spine = catalog.units["layer"][:-1], ~catalog.is_of(Kind.EXPERT)
     first, last = wanted_layers(model, request)
@@ -91,9 +91,9 @@ def plan_setup(
     roomy = volumes.with_room(to_free, set(devices)) if to_free else []
     plan = SetupPlan(
         mode,
-        bytes_to_fetch=int(sizes @ units),
+        bytes_to_fetch=int(catalog.sizes @ units),
         bytes_to_free=to_free,
-        bytes_left_remote=int(sizes @ (absent & ~units)),
+        bytes_left_remote=int(catalog.sizes @ (absent & ~units)),
         lacking=lacking(),
         free=sum(devices.values()),
         cap=cap,
@@ -103,5 +103,6 @@ def plan_setup(
         bytes_to_build=int(to_build.sum()),
         host_share=host_share,
         bytes_outside_share=outside,
+        bytes_to_store=int(sizes @ units),
     )
     return SetupWork(plan, units, placement, wanted)

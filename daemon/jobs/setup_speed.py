@@ -11,8 +11,9 @@ from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.setup_plan import SetupWork
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
+from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.payload import Mask
-from deltafin.tiers.catalog.units import Catalog, Kind
+from deltafin.tiers.catalog.units import Catalog, Indices, Kind
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.drive_set import measured
 from deltafin.tiers.sizes import GIB, MIB
@@ -42,11 +43,15 @@ def project(
         rate = _sample_link(job, source)
     form = choose_form(request.spine or "auto", model.folder)
     used = form.derive(catalog) if form else catalog
+    sizes = Packing(used).sizes_if(source.replicas.packs) if form else source.replicas.sizes
     common = used, job.opener.top_k(model), _cache_size(catalog, request.memory)
     hosts = plan.host_share.hosts
-    reading_s = seconds_per_token(*common, (spine_speed, expert_speed, rate or 1.0), local, hosts)
+    reading_s = seconds_per_token(
+        *common, (spine_speed, expert_speed, rate or 1.0), local, hosts, sizes
+    )
     # At one unit a second, the seconds are a count of reads.
-    reads = seconds_per_token(*common, (used.expert_size,) * 3, local, hosts)
+    spine, expert = sizes[used.is_of(Kind.MATRIX)].max(), sizes[used.is_of(Kind.EXPERT)].mean()
+    reads = seconds_per_token(*common, (spine, expert, used.expert_size), local, hosts, sizes)
     overhead_s = LAYER_S * (max(used.layers) + 1) + READ_S * reads
     slowest = min(filter(None, (rate, request.rate_limit)), default=None)
     return replace(
@@ -104,16 +109,19 @@ def seconds_per_token(
     speeds: tuple[float, float, float],
     local: float,
     hosts: int = 1,
+    sizes: Indices | None = None,
 ) -> float:
     """`speeds` are those of the spine, of local experts and of the remote, and `local` is the
     share of experts on the drives. Every expert counts as equally likely, and computing as free.
-    With several `hosts`, these are the reads of one.
+    With several `hosts`, these are the reads of one. `sizes` are the units' as they are stored.
     """
     spine_speed, expert_speed, remote_speed = speeds
-    spine, experts = catalog.bytes_of(Kind.MATRIX) / hosts, catalog.bytes_of(Kind.EXPERT) / hosts
+    sizes = catalog.sizes if sizes is None else sizes
+    spine, experts = (int(sizes @ catalog.is_of(k)) / hosts for k in (Kind.MATRIX, Kind.EXPERT))
     routed = top_k * len(catalog.expert_ranges) * catalog.expert_size / hosts
+    shrunk = experts * hosts / catalog.bytes_of(Kind.EXPERT)
     cached = min(1.0, max(0, cache - spine) / experts)
     from_drives, from_remote = max(0.0, local - cached), 1 - max(local, cached)
     return max(0, spine - cache) / spine_speed + routed * (
-        from_drives / expert_speed + from_remote / remote_speed
+        from_drives * shrunk / expert_speed + from_remote / remote_speed
     )

@@ -1,8 +1,11 @@
 """Reads all that is local of a model, and reports or repairs what is damaged."""
 
-import numpy as np
+from collections.abc import Iterable
 
-from deltafin.daemon.jobs import forms, hashes
+import numpy as np
+from msgspec.structs import replace
+
+from deltafin.daemon.jobs import forms, hashes, packing
 from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Verify
@@ -42,6 +45,11 @@ def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done
     problems = list(dict.fromkeys(note for unit in sorted(damaged) for note in damaged[unit]))
     problems = problems[:MOST_NAMED]
     if not repo:
+        if request.repair and (mended := _drop_bad_copies(job, model, damaged)):
+            lines.append(f"{mended:,} units of the packed spine were damaged, and are made again.")
+            packing.pack(job, model, dry_run=False)
+            again = _verify_original(job, model, replace(request, repair=False))
+            return Done([*lines, *again.lines], again.problems)
         lines.append(
             "A folder is compared with its own first reading, and is never repaired. "
             "`deltafin import --model REPO` joins it to the hub's hashes."
@@ -54,6 +62,13 @@ def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done
     if damaged:
         lines += [*problems, _heal(checker, list(damaged))]
     return _compare(checker, request, lines)
+
+
+def _drop_bad_copies(job: JobContext, model: OpenModel, units: Iterable[int]) -> int:
+    replicas, slot = model.source.replicas, job.buffer(model.slot_size)
+    assert replicas
+    copies = [(drive, unit) for unit in units for drive in replicas.holders(unit)]
+    return sum(not replicas.is_good(drive, unit, slot, [], True) for drive, unit in copies)
 
 
 def _lost(model: OpenModel, source: RepoSource) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 from deltafin.daemon.protocol import Opened
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.owners import owned_by
+from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Indices, Kind
 from deltafin.tiers.installed.registry import Manifest
@@ -62,6 +63,24 @@ class OpenModel:
         units = self.catalog.of_kind(kind)
         return np.asarray(units[self.owned[units]])
 
+    def to_pack(self) -> tuple[Mask, Mask]:
+        """What `setup --pack` converts on the drives, and what it builds beside a folder."""
+        replicas, stored = self.source.replicas, np.zeros(len(self.catalog), bool)
+        if not replicas:
+            return stored, stored
+        for drive in (drive for drive in replicas.drives.all if drive.is_up):
+            stored |= replicas.held_plain(drive)
+        in_place = self.source.local() & ~replicas.mask() & self.catalog.is_of(Kind.MATRIX)
+        return stored, in_place & (replicas.packing.sizes > 0) & self.owned
+
+    def packing_gain(self) -> int:
+        """0 where nearly all is packed, since the rest is likely to be what does not shrink."""
+        if self.form or not can_pack():
+            return 0
+        source, units = self.source, np.logical_or(*self.to_pack())
+        gains = (self.catalog.sizes - source.packing.sizes_if(True)) * source.local()
+        return gain if (gain := int(gains @ units)) * 10 > gains @ source.packed() else 0
+
     def opened(self) -> Opened:
         absent = self.owned & self.source.to_download()
         first_expert = len(self.catalog) - self.heat.values.size
@@ -77,4 +96,5 @@ class OpenModel:
             self.source.problems,
             self.spine,
             name if is_hosted(name) else None,
+            self.packing_gain(),
         )

@@ -23,7 +23,7 @@ from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed import registry
+from deltafin.tiers.installed import packing_mark, registry
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.registry import VERSION, Description, Manifest, OnHeader, Registry
 from deltafin.tiers.names.addresses import is_hosted
@@ -85,13 +85,13 @@ class Opener:
                     f"{name} is not installed, or its folder has changed: see `deltafin status`."
                 )
             if known and (catalog := self._stored_catalog(known)):
-                model = self._model(known, catalog)
+                model = _storing(self._model(known, catalog), request.pack)
                 if purpose == "use":
                     _check_usable(self._for_host(model, request.host_share))
                 return self._for_host(self._with_spine(model, request.spine), request.host_share)
             revision = (known and known.revision) or REVISIONS.get(name) or revision
             manifest, description = _describe(request, revision, on_header, local)
-            model = self._model(manifest, description.catalog)
+            model = _storing(self._model(manifest, description.catalog), request.pack)
             self._unstored[model] = description
             size = description.catalog.total_bytes
             is_large = manifest.revision and size > LARGEST_UNASKED_DOWNLOAD
@@ -138,6 +138,8 @@ class Opener:
         # Not by `open`: a folder may be absent, and its other forms must move all the same.
         derived = []
         for manifest in self._registry.manifests():
+            if not manifest.revision and packing_mark.is_begun(self._registry.folder(manifest)):
+                derived.append(self._model(manifest, self._registry.catalog(manifest)))
             for form in begun_forms(self._registry.folder(manifest)):
                 model = self._model(manifest, self._registry.catalog(manifest))
                 derived.append(self._in_form(model, form, self.derived(model, form)))
@@ -152,7 +154,9 @@ class Opener:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
             manifests = [m for m in self._registry.manifests() if m.name == name]
-            if any(m.revision or begun_forms(self._registry.folder(m)) for m in manifests):
+            folders = [self._registry.folder(manifest) for manifest in manifests]
+            is_built = any(begun_forms(f) or packing_mark.is_begun(f) for f in folders)
+            if is_built or any(manifest.revision for manifest in manifests):
                 self.drives.require_all()
             for manifest in manifests:
                 # The units first, so that an interrupted removal can be asked for again.
@@ -220,7 +224,7 @@ class Opener:
             replicas = Replicas(self.drives, manifest.id, catalog, Checksums(folder / CHECKSUMS))
             connect = functools.partial(_connect, manifest.name, revision)
             repo = RepoSource(replicas, Install(folder), heat.values.ravel(), connect)
-        source = repo or FolderSource(manifest, catalog, folder)
+        source = repo or FolderSource(manifest, catalog, folder, self.drives)
         return self._shared(OpenModel(manifest, folder, source, heat, repo))
 
     def _stored_catalog(self, manifest: Manifest) -> Catalog | None:
@@ -258,6 +262,13 @@ def _describe(
         if not {"tokenizer.json", "tiktoken.model"} & set(description.files):
             raise
     return Manifest(VERSION, name, description.family, revision), description
+
+
+def _storing(model: OpenModel, packs: bool | None) -> OpenModel:
+    """The latest client's setting decides how downloads are stored."""
+    if packs is not None and model.source.replicas:
+        model.source.replicas.packs = packs
+    return model
 
 
 def _check_usable(model: OpenModel) -> None:

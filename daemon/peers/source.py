@@ -18,7 +18,8 @@ from deltafin.daemon.protocol import Unknown
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Offer, Parcel
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.layouts import layout_for
-from deltafin.tiers.catalog.payload import Mask, Starts
+from deltafin.tiers.catalog.packed_rows import can_pack
+from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, StoreError, attempt
 from deltafin.tiers.installed.registry import SMALL_FILES, VERSION, Manifest, parse_config
@@ -131,22 +132,39 @@ class HostedSource(Source):
     def to_download(self) -> Mask:
         return np.zeros(len(self.catalog), bool)
 
-    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
-        borrowed = self.borrowed
-        starts, was_lost = borrowed.connections.use(partial(self._read, unit, slot))
-        note = f"The connection to {borrowed.address} was lost, and is back." if was_lost else None
-        return Loaded(starts, Tier.REMOTE, note)
+    def packed(self) -> Mask:
+        return (self.packing.sizes > 0) & can_pack()
 
-    def _read(self, unit: int, slot: memoryview, connection: PeerConnection) -> Starts:
-        extents = self.catalog.extents_of(unit)
-        starts, lengths = payload.laid_out(extents)[0], [extent.length for extent in extents]
-        parcel = self.borrowed.parcel(connection, FetchUnit(self.borrowed.offer.loan, unit))
-        if parcel.lengths != lengths:
-            raise connection.damaged()
-        connection.fill(slot[at : at + length] for at, length in zip(starts, lengths, strict=True))
-        if payload.checksum(slot, starts, extents) != parcel.checksum:
-            raise connection.damaged()
-        return starts
+    def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
+        loaded, data = self._fetch(unit, slot, packed=False)
+        if data is slot:
+            return loaded
+        return loaded._replace(starts=self.packing.unpack(unit, data, slot), is_packed=False)
+
+    def load_packed(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
+        loaded, data = self._fetch(unit, slot, packed=True)
+        return loaded if data is slot else self._fitted(unit, data, loaded, slot)
+
+    def _fetch(self, unit: int, slot: memoryview, packed: bool) -> tuple[Loaded, memoryview]:
+        """Into the slot if the unit comes as it is wanted, and else into new memory."""
+        borrowed = self.borrowed
+
+        def read(connection: PeerConnection) -> tuple[Loaded, memoryview]:
+            parcel = borrowed.parcel(connection, FetchUnit(borrowed.offer.loan, unit))
+            extents = self.catalog.extents_of(unit)
+            extents = [self.packing.extent_of(unit)] if parcel.is_packed else extents
+            starts, lengths = payload.laid_out(extents)[0], [extent.length for extent in extents]
+            if parcel.lengths != lengths or not all(lengths):
+                raise connection.damaged()
+            data = slot if parcel.is_packed == packed else self.packing.scratch(unit)
+            connection.fill(data[at : at + n] for at, n in zip(starts, lengths, strict=True))
+            if payload.checksum(data, starts, extents) != parcel.checksum:
+                raise connection.damaged()
+            return Loaded(starts, Tier.REMOTE, is_packed=parcel.is_packed), data
+
+        (loaded, data), was_lost = borrowed.connections.use(read)
+        note = f"The connection to {borrowed.address} was lost, and is back." if was_lost else None
+        return loaded._replace(warning=note), data
 
 
 def forget_host(models: Path, address: str) -> None:

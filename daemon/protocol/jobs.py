@@ -31,6 +31,8 @@ class Setup(Message, frozen=True):
     """What to install for a pool. None keeps the install's."""
     prune: bool = False
     """Deletes what is stored outside that share."""
+    pack: bool = False
+    """Packs what is stored plain, and builds a packed spine beside weights that lie elsewhere."""
 
 
 class Verify(Message, frozen=True):
@@ -102,6 +104,8 @@ class SetupPlan(Message, frozen=True):
     host_share: HostShare = WHOLE
     bytes_outside_share: int = 0
     """Stored here, and of no use to this host."""
+    bytes_to_store: int = 0
+    """What `bytes_to_fetch` come to on the drives, where they are packed."""
 
 
 class Progress(Message, frozen=True):

@@ -37,6 +37,8 @@ class Reserve(Message, frozen=True):
     """The client's `--memory`."""
     prefetch: bool = True
     """Whether the daemon may guess for it."""
+    experts_only: bool = False
+    """It will want none of the spine, so none need be pinned for it."""
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
@@ -81,6 +83,7 @@ class Plan(Message, frozen=True):
 
     cache: int
     pinned: int
+    """This and `experts` count the weights as the checkpoint has them, packed or not."""
     experts: int
     """For keeping experts between tokens. The rest of `cache` is for reads under way."""
     setting: int | None
@@ -107,6 +110,10 @@ class Grant(msgspec.Struct, frozen=True, array_like=True):
     tier: str
     keep: bool
     """Whether the client may hold it after use, until it is recalled."""
+    size: int
+    """Of the slot."""
+    is_packed: bool = False
+    """The unit then begins its slot, and `starts` says nothing."""
 
 
 class Failure(msgspec.Struct, frozen=True, array_like=True):

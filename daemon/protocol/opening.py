@@ -16,6 +16,8 @@ class Open(Message, frozen=True):
     """Or a form's name, or `auto` for the first form that is built."""
     host_share: HostShare = WHOLE
     """The units that the client will use. Only they are planned for, guessed, or told absent."""
+    pack: bool | None = None
+    """Whether units are lent and stored packed. None lends them plain, and changes no storing."""
 
     @property
     def hub(self) -> Hub:
@@ -35,6 +37,7 @@ class Opened(Message, frozen=True):
     folder: str
     """Holds the catalog, config and tokenizer."""
     slot_size: int
+    """Of the largest slot."""
     absent_spine: list[int]
     absent_experts: int
     rate: float | None = None
@@ -45,3 +48,5 @@ class Opened(Message, frozen=True):
     """With a form's name, the catalog is what that form derives from the folder's."""
     name: str | None = None
     """Of a model on another host, in full: that host has chosen, if the request named none."""
+    packing_gain: int = 0
+    """The bytes by which `setup --pack` would shrink what is read."""

@@ -52,6 +52,8 @@ class Parcel(Message, frozen=True):
 
     lengths: list[Count]
     checksum: int
+    is_packed: bool = False
+    """A packed unit is one extent."""
 
 
 RemoteRequest = Look | FetchFile | FetchUnit

@@ -17,6 +17,7 @@ from mlx.utils import tree_flatten
 from deltafin.client.kernels import choice, gpu_product, gpu_queue
 from deltafin.client.kernels.metal_probe import Adoption
 from deltafin.client.store.leases import Leases
+from deltafin.tiers.catalog.packed_rows import row_bytes
 
 # Lanes run one after another and lane 0 comes last, so a running total is whole when it is stored.
 HARNESS = """
@@ -89,11 +90,28 @@ def metal_kernel_in_c(name, input_names, output_names, source):
     return call
 
 
+def _lazily_unpacked(data, scales, outs, columns, side, misses):
+    groups = data[: outs * row_bytes(columns)].reshape(outs, -1, 48).astype(mx.uint32)
+    first, word = scales[: 8 * outs].view(mx.uint32).reshape(outs, 2).T[:, :, None]
+    codes = mx.concatenate([groups[..., 32:] & 15, groups[..., 32:] >> 4], -1)
+    bits = ((word & 255)[..., None] + (codes & 7)) << 8 | (codes & 8) << 12 | groups[..., :32]
+    bits = bits.reshape(-1, 2, 2, 8).swapaxes(1, 2).reshape(outs, -1)[:, :columns].reshape(-1)
+    entries, numbers = scales[side : side + 4 * misses].view(mx.uint32), mx.arange(misses)
+    is_own = (first <= numbers) & (numbers < first + (word >> 8))
+    places = is_own.argmax(0) * columns + (entries >> 8)
+    places = mx.where(is_own.any(0) & (places < bits.size), places, bits.size)
+    bits = mx.pad(bits, (0, 1))
+    bits[places] = (entries & 255) << 8 | bits[places] & 255
+    return (bits[:-1] << 16).view(mx.float32).reshape(outs, columns)
+
+
 def lazy_metal_kernel(name, input_names, output_names, source):
     """The same product in MLX's operations, which like a GPU read only when they are evaluated."""
     format = name.split("_")[2]
 
-    def matrix(data, scales, outs, columns):
+    def matrix(data, scales, outs, columns, side, misses):
+        if format == "packed":
+            return _lazily_unpacked(data, scales, outs, columns, side, misses)
         if format == "mxfp4":
             codes = data[: outs * columns // 2].view(mx.uint32).reshape(outs, -1)
             powers = scales[: outs * columns // 32].reshape(outs, -1)
@@ -105,8 +123,10 @@ def lazy_metal_kernel(name, input_names, output_names, source):
     def call(inputs, grid, threadgroup, output_shapes, output_dtypes):
         _check_launch(input_names, inputs, grid, threadgroup)
         (x, tasks, *buffers), runs = inputs, {}
-        for one, at, other, to, outs, first, rows, out, columns, width in tasks.tolist():
-            w = matrix(buffers[one][at:], buffers[other][to:], outs, columns)
+        for one, at, other, to, outs, *side, first, rows, out, columns, width in tasks.tolist():
+            w = matrix(buffers[one][at:], buffers[other][to:], outs, columns, *side)
+            if not rows:
+                return [w]
             for row in range(rows):
                 runs[out + row * width] = w @ x.reshape(-1, columns)[first + row]
         return [mx.concatenate([runs[start] for start in sorted(runs)]).reshape(output_shapes[0])]

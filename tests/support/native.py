@@ -9,11 +9,12 @@ from deltafin.client.arrays import MappedSlot
 from deltafin.client.kernels import _native as native
 from deltafin.client.kernels.backend import PlacedWeight
 from deltafin.client.kernels.formats import Weight
+from deltafin.tiers.catalog.packed_rows import blank_rows, pack_rows
 
 PLAIN_FORMATS = ["bf16", "f16", "f32"]
 # Bits, group size and the type of the scales.
 AFFINE_FORMATS = ["2/128/bf16", "3/64/f16", "4/64/bf16", "5/32/f32", "6/64/bf16", "8/32/f16"]
-FORMATS = [*PLAIN_FORMATS, "mxfp4", "int8", *AFFINE_FORMATS]
+FORMATS = [*PLAIN_FORMATS, "packed", "mxfp4", "int8", *AFFINE_FORMATS]
 CODES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -51,8 +52,24 @@ def _make_affine(rng, kind, m, k):
     return Weight("affine", pack_codes(codes, bits), scales, offsets), codes * steps + starts
 
 
+def packed(bits):
+    """The same matrix as a weight, with a side list that has room for anything."""
+    rows = blank_rows(*bits.shape, bits.size + 2)
+    used = pack_rows(bits, rows) if bits.size else 0
+    return Weight("packed", rows.groups, rows.row_index, rows.side[: used + 2])
+
+
+def wide_bf16(rng, m, k):
+    """Some weights are zero or tiny, which no code of their row stands for."""
+    scales = rng.choice(np.float32([1, 1e-9, 0]), (m, k), p=[0.98, 0.01, 0.01])
+    return as_stored(normal(rng, m, k) * scales / np.float32(max(k, 1) ** 0.5), "bf16")
+
+
 def make_weight(rng, kind, m, k):
     """A weight and its exact values."""
+    if kind == "packed":
+        bits, exact = wide_bf16(rng, m, k)
+        return packed(bits), exact
     if "/" in kind:
         return _make_affine(rng, kind, m, k)
     if kind == "mxfp4":

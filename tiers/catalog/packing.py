@@ -4,6 +4,7 @@ All sizes follow from the catalog alone, since the side list has a fixed length.
 misses do not fit in it stays as it is.
 """
 
+import mmap
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -21,7 +22,7 @@ from deltafin.tiers.catalog.packed_rows import (
 )
 from deltafin.tiers.catalog.payload import EXTENT_ALIGNMENT, Mask, Starts
 from deltafin.tiers.catalog.safetensors import ITEM_SIZES
-from deltafin.tiers.catalog.units import Catalog, Indices, Kind, Tensor, TensorRows
+from deltafin.tiers.catalog.units import Catalog, Extent, Indices, Kind, Tensor, TensorRows
 
 WEIGHTS_PER_MISS, SPARE_MISSES = 256, 16
 FEWEST_COLUMNS, MOST_COLUMNS = 32, (1 << 24) - 1
@@ -63,7 +64,10 @@ class Packing:
     def sizes(self) -> Indices:
         """Each unit's bytes when packed, or 0 for one that is never packed."""
         catalog = self._catalog
-        firsts, (lengths, indices, weights) = catalog.units["piece"][:-1], self._measure(slice(None))
+        firsts, (lengths, indices, weights) = (
+            catalog.units["piece"][:-1],
+            self._measure(slice(None)),
+        )
         sizes = np.add.reduceat(_padded(lengths) + _padded(indices), firsts)
         sizes += _side_bytes(np.add.reduceat(weights, firsts))
         gains = (catalog.sizes - sizes) * LEAST_GAIN >= catalog.sizes
@@ -72,6 +76,23 @@ class Packing:
     def sizes_if(self, is_packed: Mask | bool) -> Indices:
         """Each unit's bytes, if those are packed that are marked and can be."""
         return np.where((self.sizes > 0) & is_packed, self.sizes, self._catalog.sizes)
+
+    def rooms_if(self, is_packed: Mask | bool) -> Indices:
+        """As `sizes_if`, the smallest slot that takes each unit."""
+        packed = payload.whole_pages(self.sizes + payload.TRAILER_ROOM)
+        return np.where((self.sizes > 0) & is_packed, packed, self.plain_rooms)
+
+    @cached_property
+    def plain_rooms(self) -> Indices:
+        return payload.rooms(self._catalog)
+
+    def scratch(self, unit: int) -> memoryview:
+        """New memory that takes the unit, packed or not."""
+        return memoryview(mmap.mmap(-1, int(self.plain_rooms[unit])))
+
+    def extent_of(self, unit: int) -> Extent:
+        """A packed unit is a single one, of no file."""
+        return Extent(0, 0, int(self.sizes[unit]))
 
     def layout(self, unit: int) -> PackedUnit:
         lengths, indices, _ = self._measure(slice(*self._catalog.units["piece"][unit : unit + 2]))

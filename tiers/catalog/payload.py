@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from deltafin.tiers.catalog.units import Catalog, Extent
+from deltafin.tiers.catalog.units import Catalog, Extent, Indices
 from deltafin.tiers.sizes import KIB, round_up
 from deltafin.tiers.system.direct_io import ALIGNMENT
 
@@ -30,12 +30,21 @@ def laid_out(extents: Sequence[tuple[int, int, int]]) -> tuple[Starts, int]:
     return starts, end
 
 
-def slot_size(catalog: Catalog) -> int:
-    """Room for any unit, whether it is read from its own file or in place."""
+def rooms(catalog: Catalog) -> Indices:
+    """For each unit, the smallest slot that takes it, from its own file or in place."""
     offsets, lengths = catalog.extents["offset"], catalog.extents["length"]
     in_place = catalog.per_unit(-(-(offsets % ALIGNMENT + lengths) // ALIGNMENT) * ALIGNMENT)
     stored = catalog.per_unit(lengths + EXTENT_ALIGNMENT) + TRAILER_ROOM
-    return round_up(int(max(in_place.max(), stored.max())), SLOT_MULTIPLE)
+    return whole_pages(np.maximum(in_place, stored))
+
+
+def whole_pages(sizes: Indices) -> Indices:
+    return sizes + -sizes % SLOT_MULTIPLE
+
+
+def slot_size(catalog: Catalog) -> int:
+    """Room for any unit."""
+    return int(rooms(catalog).max())
 
 
 def checksum(slot: memoryview, starts: Starts, extents: Sequence[Extent]) -> int:

@@ -5,19 +5,20 @@ import errno
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.checksums import Checksums
+from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.payload import Mask, Starts
-from deltafin.tiers.catalog.units import Catalog, Kind
+from deltafin.tiers.catalog.units import Catalog, Indices, Kind
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.throughput import schedule
-from deltafin.tiers.drives.unit_files import BadCopyError, UnitFiles
+from deltafin.tiers.drives.unit_files import BadCopyError, Contents, FileForm, UnitFiles
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import SlotHeld
 from deltafin.tiers.system import hung_calls
@@ -39,7 +40,12 @@ class Replicas:
         self.catalog = catalog
         self.checksums = checksums
         self.unit_files = UnitFiles(model, catalog)
+        self.packing = self.unit_files.packing
+        self.packs = True
+        """Whether what is written from now on is packed. Either kind of file serves everyone."""
+        self.before_packing: Callable[[], None] = lambda: None
         self._held: dict[Drive, Mask] = {}
+        self._packed: dict[Drive, Mask] = {}
         with drives.lock:
             drives.tenants.add(self)
             for drive in [drive for drive in drives.all if drive.is_up]:
@@ -50,18 +56,44 @@ class Replicas:
 
     def scan(self, drive: Drive) -> None:
         units = self.unit_files.units(drive.root, sweep=self.drives.is_writer)
-        held = np.zeros(len(self.catalog), bool)
-        held[list(units if drive.is_home else drive.guard.each(units))] = True
-        self._held[drive] = held
+        held, packed = np.zeros((2, len(self.catalog)), bool)
+        for unit, is_packed in units if drive.is_home else drive.guard.each(units):
+            held[unit], packed[unit] = True, is_packed
+        self._held[drive], self._packed[drive] = held, packed
 
     def forget(self) -> None:
         self._held.clear()
 
     def held(self, drive: Drive) -> Mask:
         """What the drive had when it was last seen."""
-        if drive not in self._held:
-            self._held.setdefault(drive, np.zeros(len(self.catalog), bool))
-        return self._held[drive]
+        return self._mask_of(drive, self._held)
+
+    def held_plain(self, drive: Drive) -> Mask:
+        """Of that, what is not packed and may yet be."""
+        return self.held(drive) & ~self._packed_on(drive) & (self.packing.sizes > 0)
+
+    def packed(self) -> Mask:
+        """The units that have a packed copy, or have none and would get one."""
+        mask = ~self.mask() & (self.packs and can_pack())
+        for drive in self.drives.all:
+            mask |= self.held(drive) & self._packed_on(drive) & drive.is_up
+        return mask & (self.packing.sizes > 0)
+
+    @property
+    def sizes(self) -> Indices:
+        """What each unit takes on a drive, or would take."""
+        return self.packing.sizes_if(self.packed())
+
+    def sizes_on(self, drive: Drive) -> Indices:
+        """Of the drive's own files, and 0 for what it lacks."""
+        return self.packing.sizes_if(self._packed_on(drive)) * self.held(drive)
+
+    def file_size(self, unit: int) -> int:
+        """Of a further copy, or of the first if the unit packs as expected."""
+        if holders := self.holders(unit):
+            return self._alike(unit, holders)[0].file_size
+        is_packed = bool(self.packs and self.packing.sizes[unit]) and can_pack()
+        return self.unit_files.form(unit, is_packed).file_size
 
     def holders(self, unit: int) -> list[Drive]:
         return [drive for drive in self.drives.all if drive.is_up and self.held(drive)[unit]]
@@ -80,13 +112,15 @@ class Replicas:
     def readers(self) -> int:
         return READERS * len(self.drives.all)
 
-    def direct(self, unit: int) -> DirectRead | None:
-        """None where `read` has more to do: a drive to speak of, or a read to split."""
+    def direct(self, unit: int, packed: bool = False) -> DirectRead | None:
+        """None where `read` has more to do: a drive to speak of, a read to split, or to unpack."""
         holders = [drive for drive in self.drives.all if self.held(drive)[unit]]
         if not (holders and all(drive.is_up for drive in holders)):
             return None
-        form, drive = self.unit_files.form(unit), holders[0]
-        size = form.file_size
+        form, holders = self._alike(unit, holders)
+        if form.is_packed != packed:
+            return None
+        drive, size = holders[0], form.file_size
         if len(holders) > 1:
             plan = schedule(size, [(d.throughput.speed, d.throughput.queued) for d in holders])
             if len(plan) > 1:
@@ -96,60 +130,67 @@ class Replicas:
 
         def accept(slot: memoryview, checksum: int | None) -> bool:
             drive.throughput.end(size, is_delivered=checksum is not None)
-            if checksum is None or not self.unit_files.has_trailer(form, slot, checksum):
-                return False
-            return self.checksums.agrees(unit, checksum)
+            original = None if checksum is None else self.unit_files.vouched(form, slot, checksum)
+            return original is not None and self.checksums.agrees(unit, original)
 
         file = os.fsencode(f"{drive.root}/{form.path}"), size, ANY_TIME
         guard = None if drive.is_home else drive.guard
-        return DirectRead([(file, 0, size, 0, 0)], list(form.starts), form.lengths, accept, guard)
+        moves = [(file, 0, size, 0, 0)]
+        return DirectRead(moves, list(form.starts), form.lengths, accept, guard)
 
-    def read(self, unit: int, slot: memoryview, notes: list[str]) -> Starts | None:
-        """None if no drive has a good copy. Raises SlotHeld."""
+    def read(
+        self, unit: int, slot: memoryview, notes: list[str], stays_packed: bool = False
+    ) -> Starts | None:
+        """None if no drive has a good copy. Raises SlotHeld.
+
+        With `stays_packed` only packed copies count, and the slot need be no larger than they.
+        """
         notes += [str(drive.problem) for drive in self.drives.away if self.held(drive)[unit]]
-        size, before = self.unit_files.file_size(unit), self.holders(unit)
-        left = list(before)
-        while left:
+        before = self.holders(unit)
+        left, is_in_doubt = list(before), False
+        while left := [d for d in left if not stays_packed or self._packed_on(d)[unit]]:
+            form, alike = self._alike(unit, left[:1] if is_in_doubt else left)
             with _choosing:
-                plan = schedule(size, [(d.throughput.speed, d.throughput.queued) for d in left])
-                parts = [(left[copy], offset, length) for copy, offset, length in plan]
+                speeds = [(drive.throughput.speed, drive.throughput.queued) for drive in alike]
+                parts = [(alike[n], at, size) for n, at, size in schedule(form.file_size, speeds)]
                 for drive, _, length in parts:
                     drive.throughput.begin(length)
             try:
-                starts = self._read_parts(unit, slot, parts)
+                contents = self._read_parts(unit, form, slot, parts, stays_packed)
             except (BadCopyError, OSError) as error:
-                tried = [drive for drive, _, _ in parts]
-                if len(tried) == 1:
-                    self._note_fault(tried[0], unit, error, notes, set_aside=True)
-                    left.remove(tried[0])
-                    continue
-                # A checksum does not say which part was wrong.
-                left = [drive for drive in left if self.is_good(drive, unit, slot, notes, True)]
-                if not left or not self.is_good(left[-1], unit, slot, notes, True):
-                    return None
-                starts = payload.laid_out(self.catalog.extents_of(unit))[0]
+                (drive, _, _), *others = parts
+                if others:
+                    # A checksum does not say which part was wrong.
+                    scratch, is_in_doubt = self.packing.scratch(unit), True
+                    left = [d for d in left if self.is_good(d, unit, scratch, notes, True)]
+                elif not self._has_changed(drive, unit, form):
+                    self._note_fault(drive, unit, error, notes, set_aside=True)
+                    left.remove(drive)
+                continue
             if lost := [drive for drive in before if drive.is_up and not self.held(drive)[unit]]:
                 with contextlib.suppress(OSError):
-                    self.write(unit, slot, starts, lost)
-            return starts
+                    self._write_to(lost, unit, contents._replace(data=memoryview(bytes(slot))))
+            return contents.starts
         return None
 
     def is_good(
         self, drive: Drive, unit: int, slot: memoryview, notes: list[str], set_aside: bool
     ) -> bool:
-        """Reads that one copy into the slot."""
-        size = self.unit_files.file_size(unit)
-        drive.throughput.begin(size)
+        """Reads that one copy into the slot, and unpacks it."""
+        form, _ = self._alike(unit, [drive])
+        drive.throughput.begin(form.file_size)
         try:
-            self._read_parts(unit, slot, [(drive, 0, size)])
+            self._read_parts(unit, form, slot, [(drive, 0, form.file_size)])
         except (BadCopyError, OSError) as error:
+            if self._has_changed(drive, unit, form):
+                return self.is_good(drive, unit, slot, notes, set_aside)
             self._note_fault(drive, unit, error, notes, set_aside)
             return False
         return True
 
     def choose(self, unit: int) -> Drive | None:
         """For a new unit: the spine goes to the fastest drive, and experts to each by its speed."""
-        size = self.unit_files.file_size(unit)
+        size = self.file_size(unit)
         drives = [drive for drive in self.drives.all if drive.takes(size)]
         if self.catalog.kinds[unit] is not Kind.EXPERT:
             # No answer can do without it, so it is kept even below the free-space floor.
@@ -168,24 +209,33 @@ class Replicas:
         checksum: int | None = None,
     ) -> None:
         """To those drives, else to any that takes it. Raises OSError if none did."""
-        if checksum is None:
-            checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
-        self.checksums.record(unit, checksum)
-        errors = [self._write(drive, unit, data, starts, checksum) for drive in drives]
-        for _ in self.drives.all:
-            if None in errors or not (drive := self.choose(unit)):
-                break
-            errors.append(self._write(drive, unit, data, starts, checksum))
-        if None not in errors:
-            drives = self.drives.all
-            why = next((d.state for d in drives if d.state not in ("ok", "draining")), "full")
-            raise next(filter(None, errors), OSError(errno.ENOSPC, f"it is {why}"))
+        plain = self._contents(unit, data, starts, checksum)
+        self.checksums.record(unit, plain.checksum)
+        self._write_to(drives, unit, plain)
 
     def copy_to(self, drive: Drive, unit: int, data: memoryview, starts: Starts) -> None:
         """Adds a copy of what `read` gave. Raises OSError."""
-        checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
-        if error := self._write(drive, unit, data, starts, checksum):
+        plain = self._contents(unit, data, starts)
+        # It keeps its size, for which room was planned.
+        is_packed = any(self._packed_on(holder)[unit] for holder in self.holders(unit))
+        contents = self.unit_files.packed(unit, plain) if is_packed else plain
+        if error := self._write(drive, unit, contents):
             raise error
+
+    def pack(self, unit: int, data: memoryview, starts: Starts) -> bool:
+        """Replaces its plain copies, or stores the first. False if it does not shrink.
+
+        Raises OSError.
+        """
+        contents = self.unit_files.packed(unit, self._contents(unit, data, starts))
+        if contents.is_packed and not self.has(unit):
+            self._write_to((), unit, contents)
+        for drive in self.holders(unit) if contents.is_packed else ():
+            if not self._packed_on(drive)[unit] and (
+                error := self._write(drive, unit, contents, reads_back=True)
+            ):
+                raise error
+        return contents.is_packed
 
     def settle(self, drive: Drive, unit: int) -> None:
         """Makes a copy's name outlast a power cut, before another copy is deleted."""
@@ -202,24 +252,74 @@ class Replicas:
             self.held(drive)[unit] = True
             raise
 
-    def _write(
-        self, drive: Drive, unit: int, data: memoryview, starts: Starts, checksum: int
-    ) -> OSError | None:
-        # The checksum is made first: a write that hangs may wake to find other bytes in `data`.
+    def _mask_of(self, drive: Drive, masks: dict[Drive, Mask]) -> Mask:
+        if drive not in masks:
+            masks.setdefault(drive, np.zeros(len(self.catalog), bool))
+        return masks[drive]
+
+    def _packed_on(self, drive: Drive) -> Mask:
+        return self._mask_of(drive, self._packed)
+
+    def _alike(self, unit: int, holders: list[Drive]) -> tuple[FileForm, list[Drive]]:
+        """Those between which a read can be split: the ones with a packed copy, if any has one."""
+        packed = [drive for drive in holders if self._packed_on(drive)[unit]]
+        return self.unit_files.form(unit, bool(packed)), packed or holders
+
+    def _has_changed(self, drive: Drive, unit: int, form: FileForm) -> bool:
+        """Whether a read failed because the file was packed, or written plain, meanwhile."""
         try:
-            drive.change(partial(self.unit_files.write, drive.root, unit, data, starts, checksum))
+            is_packed = drive.run(partial(self.unit_files.is_packed, drive.root, unit))
+        except (OSError, SlotHeld):
+            return False
+        self._packed_on(drive)[unit] = is_packed
+        return is_packed != form.is_packed
+
+    def _contents(
+        self, unit: int, data: memoryview, starts: Starts, checksum: int | None = None
+    ) -> Contents:
+        if checksum is None:
+            checksum = payload.checksum(data, starts, self.catalog.extents_of(unit))
+        return Contents(data, starts, checksum)
+
+    def _write_to(self, drives: Sequence[Drive], unit: int, contents: Contents) -> None:
+        if self.packs and not contents.is_packed:
+            contents = self.unit_files.packed(unit, contents)
+        errors = [self._write(drive, unit, contents) for drive in drives]
+        for _ in self.drives.all:
+            if None in errors or not (drive := self.choose(unit)):
+                break
+            errors.append(self._write(drive, unit, contents))
+        if None not in errors:
+            drives = self.drives.all
+            why = next((d.state for d in drives if d.state not in ("ok", "draining")), "full")
+            raise next(filter(None, errors), OSError(errno.ENOSPC, f"it is {why}"))
+
+    def _write(
+        self, drive: Drive, unit: int, contents: Contents, reads_back: bool = False
+    ) -> OSError | None:
+        if contents.is_packed:
+            self.before_packing()
+        # A write that hangs may wake to find other bytes in plain `contents`, but their checksum
+        # was made first. Packed ones are in memory of their own.
+        try:
+            drive.change(partial(self.unit_files.write, drive.root, unit, contents, reads_back))
         except OSError as error:
             log.warning("Cannot write to %s (%s).", drive.name, error.strerror)
             return OSError(error.errno, error.strerror, drive.name)
-        self.held(drive)[unit] = True
+        self._packed_on(drive)[unit], self.held(drive)[unit] = contents.is_packed, True
         return None
 
     def _read_parts(
-        self, unit: int, slot: memoryview, parts: list[tuple[Drive, int, int]]
-    ) -> Starts:
+        self,
+        unit: int,
+        form: FileForm,
+        slot: memoryview,
+        parts: list[tuple[Drive, int, int]],
+        stays_packed: bool = False,
+    ) -> Contents:
         def read(drive: Drive, offset: int, length: int) -> None:
             with drive.throughput.reading(length, has_begun=True):
-                self.unit_files.read(drive.root, unit, slot, offset, length)
+                self.unit_files.read(drive.root, form, slot, offset, length)
 
         # The home's part runs on this thread, and the others beside it.
         calls = {p[0]: hung_calls.start(partial(read, *p)) for p in parts if not p[0].is_home}
@@ -233,10 +333,10 @@ class Replicas:
                 errors.append(error)
         if errors:
             raise errors[0]
-        starts, checksum = self.unit_files.checked(unit, slot)
-        if not self.checksums.agrees(unit, checksum):
+        contents = self.unit_files.checked(form, slot)
+        if not self.checksums.agrees(unit, contents.checksum):
             raise BadCopyError("it differs from what was last fetched")
-        return starts
+        return contents if stays_packed else self.unit_files.unpacked(unit, contents)
 
     def _note_fault(
         self, drive: Drive, unit: int, error: Exception, notes: list[str], set_aside: bool

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from deltafin.tiers.errors import attempt
+from deltafin.tiers.errors import StoreError, attempt
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.tiers.system.files import read_record, write_record
 
-VERSION = 1
+VERSION = 2
 INSTALL = "install.json"
 
 
@@ -28,7 +28,8 @@ class ImportRecord(msgspec.Struct, frozen=True):
 
 
 class InstallRecord(msgspec.Struct, frozen=True):
-    version: int = VERSION
+    version: int = 1
+    """2 once a unit is stored packed, which an earlier release would take for a damaged one."""
     mode: Literal["full", "stream"] = "stream"
     """Only a streaming install ever evicts."""
     cap: int | None = None
@@ -58,6 +59,10 @@ class Install:
         """A unit gets other bytes than it had, which undoes the proof of its shards."""
         with self._lock:
             self.change(checked=_without(self.record.checked, shards), mends=self.record.mends + 1)
+
+    def note_packed(self) -> None:
+        with contextlib.suppress(StoreError):
+            self.change(version=VERSION)
 
     def note_hash(self, shard: str, agrees: bool | None) -> None:
         """Whether a shard has the hub's SHA-256. None where that is no longer known."""

@@ -77,19 +77,25 @@ class DerivedSource(Source):
         return self.replicas.has(unit) or (self._is_compared(unit) and self.is_offered(unit))
 
     def local(self) -> Mask:
-        theirs, ours = self.original.local(), self.converted
-        before, after = theirs[: ours.start], theirs[self.origins.same_as(ours.stop) :]
-        return np.concatenate([before, [self.is_local(unit) for unit in ours], after])
+        return self._around(self.original.local(), [self.is_local(u) for u in self.converted])
+
+    def packed(self) -> Mask:
+        return self._around(self.original.packed(), [False] * len(self.converted))
 
     def would_keep(self, unit: int) -> bool:
         if unit not in self.converted:
             return self.original.would_keep(self.origins.same_as(unit))
         return self.replicas.choose(unit) is not None
 
-    def direct(self, unit: int, slot_size: int) -> DirectRead | None:
+    def direct(self, unit: int, slot_size: int, packed: bool = False) -> DirectRead | None:
         if unit not in self.converted:
-            return self.original.direct(self.origins.same_as(unit), slot_size)
-        return self.replicas.direct(unit)
+            return self.original.direct(self.origins.same_as(unit), slot_size, packed)
+        return self.replicas.direct(unit, packed)
+
+    def load_packed(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
+        if unit not in self.converted:
+            return self.original.load_packed(self.origins.same_as(unit), slot, hub, is_guess)
+        return super().load_packed(unit, slot, hub, is_guess)
 
     def load(self, unit: int, slot: memoryview, hub: Hub, is_guess: bool = False) -> Loaded:
         if unit not in self.converted:
@@ -158,6 +164,10 @@ class DerivedSource(Source):
         self.replicas.drives.remove_model(self._id)
         self.form.checksums(self._folder).unlink(missing_ok=True)
         self.forget()
+
+    def _around(self, theirs: Mask, ours: list[bool]) -> Mask:
+        after = theirs[self.origins.same_as(self.converted.stop) :]
+        return np.concatenate([theirs[: self.converted.start], ours, after])
 
     def _is_compared(self, unit: int) -> bool:
         return self.checksums.recorded(unit) is not None

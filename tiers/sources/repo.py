@@ -49,6 +49,7 @@ class RepoSource(Source):
         self.replicas = replicas
         self.catalog = replicas.catalog
         self.install = install
+        replicas.before_packing = install.note_packed
         self.connect = connect
         self.link = Throughput(install.record.rate or 0.0)
         self.imports: list[ImportedFolder] = []
@@ -81,6 +82,9 @@ class RepoSource(Source):
 
     def local(self) -> Mask:
         return self.replicas.mask() | self.imported()
+
+    def packed(self) -> Mask:
+        return self.replicas.packed() & (self.replicas.mask() | ~self.imported())
 
     def imported(self) -> Mask:
         mask = np.zeros(len(self.catalog), bool)
@@ -137,9 +141,9 @@ class RepoSource(Source):
             self._admitted.discard(unit)
         return True
 
-    def direct(self, unit: int, slot_size: int) -> DirectRead | None:
-        if not self.imports or self.replicas.has(unit) or self.replicas.drives.away:
-            return self.replicas.direct(unit)
+    def direct(self, unit: int, slot_size: int, packed: bool = False) -> DirectRead | None:
+        if packed or not self.imports or self.replicas.has(unit) or self.replicas.drives.away:
+            return self.replicas.direct(unit, packed)
         first = next((each for each in self.imports if each.problem or each.has(unit)), None)
         return first.direct(unit, slot_size) if first else None
 
@@ -234,7 +238,7 @@ class RepoSource(Source):
         if cap is not None and self.catalog.kinds[unit] is Kind.EXPERT:
             stored = self.replicas.mask()
             stored[[unit, *list(self._admitted)]] = True
-            if self.catalog.sizes @ stored > cap:
+            if self.replicas.sizes @ stored > cap:
                 return False
         return self.replicas.choose(unit) is not None
 

@@ -6,7 +6,7 @@ import fcntl
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -71,10 +71,13 @@ def sync_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_file(
+    path: Path, is_durable: bool = True, check: Callable[[Path], None] | None = None
+) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole and on the disk.
 
     Unless `is_durable`, a power cut in the next seconds may undo the naming.
+    `check` sees it before it is named, and may raise.
     """
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
@@ -86,6 +89,8 @@ def atomic_file(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
             if hasattr(os, "posix_fadvise"):
                 # The daemon has its own cache; a second copy would only crowd it.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if check:
+            check(temporary)
         temporary.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):

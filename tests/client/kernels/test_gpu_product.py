@@ -6,16 +6,27 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.kernels import gpu_product
+from deltafin.client.kernels import gpu_product, mlx_products
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.gpu_product import BUFFERS, MOST_ROWS, GpuProduct
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.mlx_products import MlxProducts, prepare
 from support.gpus import metal_kernel_in_c
-from support.native import assert_close, fit, in_slot, linear, make_weight, normal, sigmoid
+from support.native import (
+    assert_close,
+    assert_same_bits,
+    fit,
+    in_slot,
+    linear,
+    make_weight,
+    normal,
+    packed,
+    sigmoid,
+    wide_bf16,
+)
 
-FORMATS = ["bf16", "f16", "int8", "mxfp4"]
+FORMATS = ["bf16", "packed", "f16", "int8", "mxfp4"]
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +106,30 @@ def test_a_launch_takes_as_many_slots_as_metal_binds_and_grouping_changes_no_bit
         np.testing.assert_array_equal(got[0], expected)
 
 
+@pytest.mark.parametrize("columns", [36, 45, 1056])
+def test_packed_weights_give_the_bits_of_bf16_for_any_number_of_rows(monkeypatch, columns):
+    monkeypatch.setattr(mlx_products, "unpack_rows", None)  # The host must not be needed.
+    backend, random = gpu(), np.random.default_rng(0)
+    bits, _ = wide_bf16(random, 19, columns)
+    for rows in (1, 3, MOST_ROWS, MOST_ROWS + 1):
+        x = mx.array(normal(random, rows, columns))
+        plain, ours = (
+            np.array(linear(backend, x, w)) for w in (Weight("bf16", bits), packed(bits))
+        )
+        assert_same_bits(ours, plain)
+
+
+def test_a_faulty_packed_kernel_is_announced_and_the_host_unpacks(monkeypatch):
+    right = gpu_product.DECODERS["packed"]
+    monkeypatch.setitem(gpu_product.DECODERS, "packed", right.replace("& 24", "& 16"))
+    warned, random = [], np.random.default_rng(0)
+    (weight, exact), backend = make_weight(random, "packed", 9, 128), gpu(warned.append)
+    for rows in (1, MOST_ROWS + 1):
+        x = normal(random, rows, 128)
+        assert_close(np.array(linear(backend, mx.array(x), weight)), x @ exact.T)
+    assert len(warned) == 1 and "packed weights is not used" in warned[0]
+
+
 def test_many_rows_and_other_formats_are_left_to_mlx(launches):
     backend, random = gpu(), np.random.default_rng(0)
     pieces, exact = cut_matrix(random, ["bf16", "bf16", "f32", "4/64/bf16", "bf16", "int8"], 64)
@@ -105,7 +140,7 @@ def test_many_rows_and_other_formats_are_left_to_mlx(launches):
     assert launches == [2, 1, 1]
 
 
-@pytest.mark.parametrize("kind", ["mxfp4", "bf16"])
+@pytest.mark.parametrize("kind", ["mxfp4", "bf16", "packed"])
 @pytest.mark.parametrize(("rows", "count", "expected"), [(1, 16, [32, 16]), (3, 30, None)])
 def test_a_layers_experts_take_two_launches_in_any_order(launches, kind, rows, count, expected):
     backend, random, works = gpu(), np.random.default_rng(0), []
@@ -143,7 +178,7 @@ def test_a_faulty_kernel_is_announced_once_and_mlx_takes_over(monkeypatch, right
 def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
     """K3's `f_b_proj` is 128 wide."""
     (x, w), real, groups = operands((), 3, 8, columns, mx.float32), mx.quantized_matmul, []
-    packed, codes, ones = (
+    quantized, codes, ones = (
         mx.quantize(w, columns, 4),
         np.array(w).astype(np.int8),
         np.ones(8, np.float16),
@@ -156,7 +191,10 @@ def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
 
     monkeypatch.setattr(mx, "quantized_matmul", noting)
     for weight, values in (
-        (Weight("affine", *map(np.array, packed)), np.array(mx.dequantize(*packed, columns, 4))),
+        (
+            Weight("affine", *map(np.array, quantized)),
+            np.array(mx.dequantize(*quantized, columns, 4)),
+        ),
         (Weight("int8", codes, ones), codes),
     ):
         got = linear(MlxBackend(mx.default_device(), ""), x, weight)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltafin.daemon.cache.budget import CALM_S, SLACK, Budget, Need, divide, headroom, quotas_for
+from deltafin.daemon.cache.budget import CALM_S, Budget, Need, divide, headroom
 from deltafin.tiers.system.machine import MemoryReading
 
 GB = 10**9
@@ -13,40 +13,23 @@ def free(size, compressed=0):
     return MemoryReading(TOTAL, size, compressed)
 
 
-@given(st.integers(0, 9000), st.integers(0, 20), st.integers(1, 7000))
-def test_terms_never_promise_more_slots_than_there_are(slots, reserved, spine):
-    quotas, room = quotas_for(slots, reserved, spine), max(0, slots - reserved)
-    assert quotas.extra <= room
-    assert quotas.kept + quotas.window <= quotas.extra
-    streaming = quotas.ahead if quotas.pinned < spine else 0
-    assert quotas.pinned + quotas.window + streaming <= room
-
-
-@given(st.integers(1, 7000), st.integers(0, 7000), st.integers(1, 20))
-def test_a_model_that_fits_is_pinned_and_kept_whole(spine, others, reserved):
-    quotas = quotas_for(spine + others + reserved + SLACK, reserved, spine)
-    assert quotas.pinned == spine
-    assert quotas.kept >= spine + others
-
-
 @st.composite
 def needs(draw):
-    least = draw(st.integers(0, 4))
-    return Need(draw(st.integers(1, 50)), least, least + draw(st.integers(0, 99)), least > 0)
+    least = draw(st.integers(0, 200))
+    return Need(least, least + draw(st.integers(0, 5000)), least > 0)
 
 
 @given(st.integers(0, 9000), st.lists(needs(), max_size=5))
 def test_the_models_get_their_reserves_and_stay_within_the_budget(budget, needs):
-    shares = list(zip(needs, divide(budget, needs), strict=True))
-    assert all(need.least <= slots <= need.most for need, slots in shares)
-    least = sum(need.least * need.slot_size for need in needs)
-    assert sum(slots * need.slot_size for need, slots in shares) <= max(budget, least)
+    quotas = divide(budget, needs)
+    assert all(need.least <= quota <= need.most for need, quota in zip(needs, quotas, strict=True))
+    assert sum(quotas) <= max(budget, sum(need.least for need in needs))
 
 
 def test_a_model_in_use_takes_memory_from_one_that_is_not():
-    idle, small, large = Need(10, 0, 90, False), Need(10, 2, 20, True), Need(10, 2, 500, True)
-    assert divide(1000, [idle, small]) == [80, 20]
-    assert divide(1000, [idle, small, large]) == [0, 20, 80]
+    idle, small, large = Need(0, 900, False), Need(20, 200, True), Need(20, 5000, True)
+    assert divide(1000, [idle, small]) == [800, 200]
+    assert divide(1000, [idle, small, large]) == [0, 200, 800]
 
 
 def test_the_budget_leaves_room_for_the_system_the_client_and_the_gpu():

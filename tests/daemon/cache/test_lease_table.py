@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from deltafin.daemon.cache.eviction import Eviction
+from deltafin.daemon.cache.budget import margins_for
 from deltafin.daemon.cache.lease_table import LeaseTable
 from deltafin.daemon.cache.records import Holder, Slot
 from deltafin.daemon.protocol import Urgency
@@ -19,27 +19,39 @@ LAYER_OF = [0] * SPINE + [layer for layer in range(LAYERS) for _ in range(EXPERT
 class World:
     """Slots and reads without I/O. It fails if a slot is written while a client may read it."""
 
-    def __init__(self, slots, clients=1):
+    def __init__(self, slots, clients=1, pinned=(), oversize=()):
         self.slots, self.made, self.reads_done = slots, [], 0
         self.table = LeaseTable(KINDS, LAYER_OF, self)
         self.reads, self.begun, self.contents, self.held = [], set(), {}, []
         self.holders = [Holder(reserve=2) for _ in range(clients)]
         self.views = {holder: {} for holder in self.holders}
         self.table.holders += self.holders
-        self.table.resize(slots)
+        self.table.resize(slots, margins_for(slots, self.table.reserved))
+        self.table.oversize = oversize
+        self.fitted = dict.fromkeys([*pinned, *oversize])
         self.segments = iter(range(10**6))
 
     def grow(self):
         if len(self.made) == self.slots:
             return []
-        self.made.append(Slot(next(self.segments), 0))
+        self.made.append(Slot(next(self.segments), 0, 1))
         return self.made[-1:]
+
+    def fit(self, unit):
+        if unit in self.fitted and not self.fitted[unit]:
+            self.fitted[unit] = Slot(next(self.segments), 0, 1, is_fitted=True)
+        return self.fitted.get(unit)
+
+    def unfit(self, unit):
+        slot, self.fitted[unit] = self.fitted[unit], None
+        return slot
 
     def read(self, entry, holder, urgency=None):
         if entry not in self.reads:
             assert all(entry.slot not in views.values() for views in self.views.values())
             assert all(entry.slot != other.slot for other in self.reads)
             assert entry.slot not in self.held
+            assert entry.slot.is_fitted or entry.unit not in self.table.oversize
             self.contents[entry.slot] = None
             self.reads.append(entry)
 
@@ -55,6 +67,8 @@ class World:
         self.table.hung(entry)
         if entry.slot in self.made:
             self.made.remove(entry.slot)
+        elif entry.slot == self.fitted.get(entry.unit):
+            self.unfit(entry.unit)
 
     def come_back(self, slot):
         self.held.remove(slot)
@@ -76,11 +90,11 @@ class World:
             self.table.failed(entry, "It failed.")
         else:
             self.contents[entry.slot] = entry.unit
-            self.table.loaded(entry, [0], "drive")
+            self.table.loaded(entry, [0], "drive", False)
 
     def listen(self, holder):
         for unit, grant in holder.grants.items():
-            self.views[holder][unit] = Slot(grant.segment, grant.offset)
+            self.views[holder][unit] = next(s for s in self.contents if s.segment == grant.segment)
         granted = dict(holder.grants)
         holder.grants.clear()
         assert all(self.contents[slot] == unit for unit, slot in self.views[holder].items())
@@ -109,7 +123,7 @@ class World:
 def _step(world, rng):
     table, holder = world.table, rng.choice(world.holders)
     units = rng.sample(range(len(KINDS)), rng.randint(1, 10))
-    match rng.randrange(12):
+    match rng.randrange(15):
         case 0 | 1:
             table.want(holder, units, 1, rng.choice(list(Urgency)))
         case 2:
@@ -137,13 +151,21 @@ def _step(world, rng):
             world.hang(rng.choice(world.reads))
         case 11 if world.held and rng.random() < 0.2:
             world.come_back(rng.choice(world.held))
+        case 12 if units[0] in world.fitted and (slot := world.unfit(units[0])):
+            table.retire(slot.segment)
+        case 13 if world.reads and rng.random() < 0.3:
+            world.reads.remove(entry := rng.choice(world.reads))
+            table.outgrown(entry)
+        case 14 if units[0] < SPINE and rng.random() < 0.2:
+            world.fitted.setdefault(units[0])
     table.serve()
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_no_leased_slot_is_reused_and_stopped_clients_starve_nobody(seed):
     rng = random.Random(seed)
-    world = World(slots=rng.choice([6, 7, 10, 20, 40, 120]), clients=3)
+    pinned, oversize = rng.sample(range(SPINE), seed % 7), rng.sample(range(len(KINDS)), seed % 3)
+    world = World(rng.choice([6, 7, 10, 20, 40, 120]), 3, pinned, oversize)
     for _ in range(600):
         _step(world, rng)
         assert world.table.counts.extra <= world.table.quotas.extra
@@ -256,7 +278,7 @@ def test_a_client_that_lost_a_grant_is_told_again():
 
 
 def test_experts_hit_in_a_cache_smaller_than_one_tokens_worth():
-    world = World(slots=24)
+    world = World(slots=12, pinned=range(SPINE))
     for token in range(20):
         before = world.reads_done
         for unit in range(SPINE):
@@ -266,10 +288,10 @@ def test_experts_hit_in_a_cache_smaller_than_one_tokens_worth():
         assert token == 0 or world.reads_done - before < LAYERS * 4
 
 
-def test_the_pinned_part_of_the_spine_is_spread_evenly():
-    eviction = Eviction([Kind.MATRIX] * 1000, [0] * 1000)
-    for count in (10, 333, 900):
-        pinned = [unit for unit in range(1000) if eviction.is_among_first(unit, count)]
-        assert len(pinned) == count
-        per_tenth = [sum(unit // 100 == tenth for unit in pinned) for tenth in range(10)]
-        assert max(per_tenth) - min(per_tenth) <= 3
+def test_a_streamed_unit_that_becomes_pinned_is_read_once_more_and_then_kept():
+    world = World(slots=20)
+    (holder,) = world.holders
+    for reads in (1, 2, 2):
+        world.use(holder, [0])
+        assert (world.reads_done, 0 in holder.leases) == (reads, reads == 2)
+        world.fitted.setdefault(0)
