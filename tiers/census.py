@@ -54,10 +54,12 @@ class Holding:
     """A folder that is read in place cannot be read now."""
     share: str | None = None
     """Such as `1/2`, where that is what is installed. The totals above are then of the share."""
+    stored: tuple[int, int] = 0, 1
+    """The bytes that count against the cap, and those that one more expert would."""
 
     def as_dict(self) -> dict[str, Any]:
         """For `status`, where every form has a key of its own."""
-        others = {key: value for key, value in vars(self).items() if key != "forms"}
+        others = {key: value for key, value in vars(self).items() if key not in ("forms", "stored")}
         return others | {form.name: self.forms.get(form) for form in FORMS}
 
 
@@ -130,10 +132,15 @@ def _with_install(holding: Holding, source: RepoSource) -> Holding:
     if record.wrong:
         problem = f"{record.wrong[0]} differs from the hub's: run `deltafin verify --repair`."
     up = [drive for drive in replicas.drives.all if drive.is_up]
+    stored = replicas.sizes
     return replace(
         holding,
         bytes_in_place=int(sizes @ (source.imported() & ~replicas.mask())),
         bytes_on_drives={drive.name: int(replicas.sizes_on(drive).sum()) for drive in up},
+        stored=(
+            int(stored @ replicas.mask()),
+            int(stored[source.catalog.is_of(Kind.EXPERT)].mean()),
+        ),
         mode=record.mode,
         cap=record.cap,
         rate=record.rate,

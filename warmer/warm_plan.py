@@ -93,8 +93,8 @@ def make_plan(
 
     size, room = catalog.expert_size, None
     if holding.cap is not None:
-        stored = holding.bytes_total - holding.bytes_missing - holding.bytes_in_place
-        room = max(0, holding.cap - stored) // size
+        stored, each = holding.stored
+        room = max(0, holding.cap - stored) // each
     most = None if budget is None else budget // size
     ranking = rank(scores, heat.values.ravel(), local[-len(scores) :], most, room)
     free = sum(drive.free for drive in found.drives)

@@ -85,7 +85,7 @@ def _describe(plan: WarmPlan) -> list[str]:
             f"The install's cap leaves out {ranking.over_cap:,}: raise it with "
             f"`deltafin setup {holding.name} --cap SIZE`."
         )
-    if plan.bytes - ranking.replaced * size > plan.free:
+    if (len(plan.units) - ranking.replaced) * holding.stored[1] > plan.free:
         lines.append(
             f"The drives have only {format_size(plan.free)} free, so the rest is left out, "
             "or in a streaming install replaces colder experts."

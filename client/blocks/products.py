@@ -1,6 +1,7 @@
 """The products with weights that are in the store, and how one host alone makes them."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from deltafin.client.arrays import Array
@@ -9,6 +10,8 @@ from deltafin.client.weights.matrices import Matrix
 from deltafin.client.weights.places import Variants
 from deltafin.client.weights.spine import Stack
 from deltafin.client.weights.weights import Weights
+
+_SIZE = attrgetter("size")
 
 
 class Products(Protocol):
@@ -55,9 +58,8 @@ class LocalProducts:
         positions: dict[int, list[int]] = {}
         for position, number in enumerate(ids.ravel().tolist()):
             positions.setdefault(first + number, []).append(position)
-        store = self._weights.store
-        store.meter.count(len(positions) * store.expected_sizes[first])
         for leases in self._weights.access.arrivals(positions):
+            self._weights.meter.count(sum(map(_SIZE, leases)))
             yield [
                 (*experts[it.unit - first][it.is_packed], positions[it.unit], it.slot, it.starts)
                 for it in leases

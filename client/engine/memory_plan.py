@@ -36,6 +36,12 @@ def gpu_room(memory: int, state: int, slot_size: int) -> int:
     return max(0, memory - max(GIB, memory // 10) - state - TRANSFERS * slot_size)
 
 
+def _part(size: int, whole: int) -> str:
+    if size >= whole or not size:
+        return "all" if size else "none"
+    return f"{100 * size // whole}%" if 100 * size >= whole else "under 1%"
+
+
 class MemoryPlan:
     """Grows when a request needs more, and the daemon's cache makes way."""
 
@@ -77,7 +83,11 @@ class MemoryPlan:
             why = f"--memory {format_size(plan.setting)}, but only {free} is free"
         else:
             why = f"the daemon's --memory {format_size(plan.setting)}"
-        spine, experts = self._part(plan.pinned, Kind.MATRIX), self._part(plan.experts, Kind.EXPERT)
+        catalog, owned = self._store.catalog, self._store.owned
+        wholes = (
+            int(catalog.sizes @ (owned & catalog.is_of(k))) for k in (Kind.MATRIX, Kind.EXPERT)
+        )
+        spine, experts = map(_part, (plan.pinned, plan.experts), wholes)
         return (
             f"{format_size(plan.cache)} of cache ({why}) holds {spine} of the spine and "
             f"{experts} of the experts; the client takes up to {format_size(self.size)}"
@@ -146,23 +156,17 @@ class MemoryPlan:
             self._grow(working, f"{later:,} tokens of context", in_use)
 
     def _describe_gpu(self, keep: DeviceCache) -> str:
-        setting, (spine, experts) = self._store.settings.gpu_memory, keep.rooms
+        setting, (spine, experts) = (
+            self._store.settings.gpu_memory,
+            map(_part, keep.rooms, keep.totals),
+        )
         why = f"from {format_size(keep.memory)} free"
         if setting is not None:
             why = f"gpu_memory {format_size(setting)}, {why}"
         return (
-            f"; {format_size(spine + experts)} on the GPU ({why}) holds "
-            f"{self._part(spine, Kind.MATRIX)} of the spine and "
-            f"{self._part(experts, Kind.EXPERT)} of the experts"
+            f"; {format_size(sum(keep.rooms))} on the GPU ({why}) holds {spine} of the spine and "
+            f"{experts} of the experts"
         )
-
-    def _part(self, size: int, kind: Kind) -> str:
-        store = self._store
-        units = store.catalog.of_kind(kind)
-        whole = int(store.catalog.sizes[units] @ store.owned[units])
-        if size >= whole or not size:
-            return "all" if size else "none"
-        return f"{100 * size // whole}%" if 100 * size >= whole else "under 1%"
 
     def _grow(self, working: int, what: str, in_use: int) -> None:
         if working <= self._working:

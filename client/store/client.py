@@ -32,8 +32,6 @@ class StoreClient(DaemonConnection, Access):
         self.delivered: Counter[str] = Counter()
         """Payload bytes used so far, by the tier that they came from."""
         self.meter = Meter()
-        self.expected_sizes: list[int] = self.packing.sizes_if(self.packs).tolist()
-        """Each unit's bytes in memory, if all that may be packed is."""
         self.owned = owned_by(host_share, self.catalog)
         """For each unit, whether this host is the one to use it."""
         self.views = UnitViews(self.catalog)

@@ -33,9 +33,11 @@ class DeviceCache:
     def __init__(
         self, memory: int, sizes: Sequence[int], spine: Iterable[int], layers: Iterable[list[int]]
     ) -> None:
+        """`sizes` are as expected. A unit may turn out to come plain, and so larger."""
         self.memory = memory
         """What was free on the GPU before the model was loaded. `resize` gives units a part."""
         self.copies: dict[int, Lease] = {}
+        self._sizes, self._budget = list(sizes), 0
         self._spine, self._places = _Partition(), {unit: place for place, unit in enumerate(spine)}
         self._partitions = dict.fromkeys(self._places, self._spine)
         self._layers: list[_Partition] = []
@@ -53,7 +55,13 @@ class DeviceCache:
             self._expert_bytes, sum(partition.room for partition in self._layers)
         )
 
+    @property
+    def totals(self) -> tuple[int, int]:
+        """What all of the spine and all experts would take."""
+        return self._spine_bytes, self._expert_bytes
+
     def resize(self, budget: int) -> None:
+        self._budget = budget
         self._spine.room = min(budget, self._spine_bytes)
         for partition in self._layers:
             partition.room = (budget - self._spine.room) // len(self._layers)
@@ -78,6 +86,10 @@ class DeviceCache:
         """
         unit = copy.unit
         partition, size = self._partitions.get(unit), copy.size
+        if partition is self._spine and size != self._sizes[unit]:
+            self._spine_bytes += size - self._sizes[unit]
+            self._sizes[unit] = size
+            self.resize(self._budget)
         if partition is None or unit in self.copies or size > partition.room:
             return
         if partition is self._spine:

@@ -92,7 +92,8 @@ class DeviceCopyAccess(QueuedAccess):
         catalog, owned = store.catalog, store.owned
         groups = [catalog.of_kind(Kind.MATRIX).tolist(), *catalog.expert_ranges.values()]
         spine, *layers = ([unit for unit in units if owned[unit]] for units in groups)
-        self.keep = DeviceCache(card.free, store.expected_sizes, spine, layers)
+        sizes = store.packing.sizes_if(store.packs).tolist()
+        self.keep = DeviceCache(card.free, sizes, spine, layers)
         self._upload = card.upload
         self._fresh: dict[int, tuple[Lease, Lease]] = {}
         """The copies that are in their first use, each with the lease that it is made from."""

@@ -29,7 +29,6 @@ class Stack:
     """By unit, its matrices' names, each with its first row there among this host's rows."""
     prepared: tuple[ByUnit, ByUnit] = field(default_factory=lambda: ({}, {}))
     """The same with the back end's weights for names: for plain units, and for packed ones."""
-    size: int = 0
     open_unit: int | None = None
     """The last unit, if it also holds the start of the next matrix."""
     binding: Binding | None = None
@@ -54,8 +53,8 @@ class Spine:
         access, binding, parts = self._access, stack.binding, stack.parts
         if not parts:
             parts = self._divide(stack)
-        self._store.meter.count(stack.size)
         if binding and (table := access.take_bound(binding)) is not None:
+            self._store.meter.count(binding.size)
             # With the whole spine bound, there is nothing to read ahead.
             if self._bound_in_a_row <= len(self._positions):
                 self._bound_in_a_row += len(parts) - (stack.open_unit is not None)
@@ -67,15 +66,16 @@ class Spine:
         self._bound_in_a_row, stack.binding = 0, None
         self._read_ahead(stack)
         for leases in access.arrivals(parts):
-            pieces = []
+            pieces, size = [], 0
             for lease in leases:
                 lease.goes_on = lease.unit == stack.open_unit
+                size += 0 if lease.goes_on else lease.size
                 weights = stack.prepared[lease.is_packed].get(lease.unit)
                 for weight, first in weights or self._prepare(stack, columns, lease):
                     pieces.append((weight, first, lease.slot, lease.starts))
+            self._store.meter.count(size)
             table = self._backend.table(pieces)
             if len(leases) == len(parts) and self._backend.may_bind(table):
-                size = sum(lease.size for lease in leases if not lease.goes_on)
                 stack.binding = access.bind(leases, table, size)
             yield table
 
@@ -86,15 +86,13 @@ class Spine:
 
     def _divide(self, stack: Stack) -> dict[int, list[tuple[str, int]]]:
         parts: dict[int, list[tuple[str, int]]] = {}
-        store, rows, size = self._store, 0, 0
+        rows = 0
         for matrix in stack.matrices:
             for unit in matrix.units:
-                data = weight_in(self._places.tensors(unit), matrix.name).data
                 parts.setdefault(unit, []).append((matrix.name, rows))
-                rows += len(data)
-                size += data.nbytes * store.expected_sizes[unit] // store.sizes[unit]
+                rows += len(weight_in(self._places.tensors(unit), matrix.name).data)
                 stack.open_unit = None if matrix.ends_last_unit else unit
-        stack.size, stack.parts = size, parts
+        stack.parts = parts
         return parts
 
     def _prepare(self, stack: Stack, columns: int, lease: Lease) -> list[tuple[Any, int]]:

@@ -54,7 +54,8 @@ def quotas_for(slots: int, reserved: int, margins: Margins) -> SlotQuotas:
     window = min(margins.window, extra)
     # One window is for leases whose recall is not yet answered.
     kept = max(0, extra - 2 * window - margins.streamed)
-    return SlotQuotas(extra, window, min(margins.ahead, extra), kept)
+    # With less, one layer's leases would recall each other before they are used.
+    return SlotQuotas(extra, window, min(margins.ahead, extra), kept * (kept >= window))
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import k3_shaped
-from benchmarks.measuring import fresh_home, seconds_of, spread
+from benchmarks.measuring import alternating, fresh_home, seconds_of, spread
 from deltafin.client import load
+from deltafin.client.arrays import MappedSlot
 from deltafin.client.profile import Profile
 from deltafin.daemon.settings import require_true_float32
 from deltafin.tiers.drives import speed
@@ -81,6 +82,41 @@ def products():
         print(f"  {rows:2} rows: {ours * 1e6:.0f}, against {theirs * 1e6:.0f} for MLX's product")
 
 
+def packed_products():
+    """Our kernel on the same Gaussian matrices, in BF16 and packed, each way in one launch."""
+    import mlx.core as mx
+
+    from deltafin.client.kernels.formats import Weight
+    from deltafin.client.kernels.gpu_product import GpuProduct
+    from deltafin.client.kernels.mlx_products import MlxProducts, prepare
+    from deltafin.tiers.catalog.packed_rows import blank_rows, pack_rows
+    from support.native import as_stored, in_slot, normal
+
+    own, random, count = MlxProducts(None, GpuProduct(sys.exit)), np.random.default_rng(0), 8
+    bits, _ = as_stored(normal(random, *MATRIX) / 50, "bf16")
+    pack_rows(bits, packed := blank_rows(*MATRIX, bits.size // 256))
+
+    def table(weight):
+        stored, slot, starts = in_slot([weight], [MATRIX[1]])
+        # The sum makes a copy in the device's own memory.
+        slots = [MappedSlot(slot.bytes, mx.array(slot.bytes) + 0) for _ in range(count)]
+        return own.table([(prepare(stored), n * len(bits), s, starts) for n, s in enumerate(slots)])
+
+    tables = table(Weight("bf16", bits)), table(Weight("packed", *packed))
+    print(f"Microseconds for each of {count} matrices of {bits.nbytes / 1e6:.0f} MB in BF16")
+    for rows in (1, 4, 16):
+        x = mx.array(normal(random, rows, MATRIX[1]))
+        steps = [step for each in tables for _, step in own.steps(each, rows)]
+        if len({np.array(step(x)).tobytes() for step in steps}) > 1:
+            raise SystemExit("The packed product has other bits.")
+        times = {step: [] for step in steps}
+        for step in alternating(steps, 10):
+            seconds = seconds_of(lambda: mx.eval([step(x) for _ in range(10)]))  # noqa: B023
+            times[step].append(seconds / 10 / count * 1e6)
+        plain, ours = map(statistics.median, times.values())
+        print(f"  {rows:2} rows: {ours:.1f} packed, {plain:.1f} plain, {plain / ours:.2f}x")
+
+
 @contextlib.contextmanager
 def _syncs():
     """Counts the waits after which the GPU has nothing queued."""
@@ -141,7 +177,7 @@ def answer(folder, name, tokens, limits):
 
 
 def main():
-    cases = ["products", *PLANS, "native"]
+    cases = ["products", "packed", *PLANS, "native"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(cases)}")
     parser.add_argument("--filled", type=Path, help="a checkpoint that k3_shaped made")

@@ -9,11 +9,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.llama import Llama, Setting
-from benchmarks.measuring import GOLDEN, Sampler, fresh_home, in_process
+from benchmarks.measuring import GOLDEN, Sampler, fresh_home, in_process, install
 from benchmarks.results import Row
 from benchmarks.turns import Run, Work, disagreements, require_ids, run_model, take_turns
 from benchmarks.wide_granite import leaving_free, make_wide, uncache
 from deltafin.client import load
+from deltafin.client.control.launch import stop_daemon
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from support.real_granite import find_granite
 
@@ -26,6 +27,8 @@ RATE = "tokens a second"
 ALL_CACHED = "3GB"
 SETTINGS = Setting(flash_attention=True), Setting(flash_attention=False)
 DEPTH = 4000
+REPO = "bench/granite"
+"""The name under which it is installed, and so packed, as a first chat would."""
 
 
 class Granite:
@@ -36,7 +39,7 @@ class Granite:
 
     def decode(self) -> list[Row]:
         work, reference = self._case("prose", 64)
-        return [self._in_memory("decode", "Granite in memory, decode", 1.05, work, reference)]
+        return [self._in_memory("decode", "Granite in memory, decode", 1.25, work, reference)]
 
     def copy(self) -> list[Row]:
         work, reference = self._case("copy", 128)
@@ -59,23 +62,29 @@ class Granite:
         folder = make_wide(self._folder, self._data / "wide")
         files = folder / "model.safetensors", self._llama.convert(folder, self._data / "wide.gguf")
         with fresh_home():
-            expected, plans = self._ours(work).ids, []
+            expected, plans = self._ours(work, self._folder).ids, []
 
         def ours():
             uncache(*files)
-            with fresh_home(), load(folder, backend="native") as model:
+            with load(REPO, backend="native") as model:
                 plans.append(model.description["plan"])
-                return run_model(model, work)
+                run = run_model(model, work)
+            stop_daemon(home)
+            return run
 
         def theirs():
             uncache(*files)
             return self._llama.run(files[1], SETTINGS[0], work, expected)
 
-        uncache(*files)
-        with leaving_free(files[0].stat().st_size // 2) as held:
-            runs = take_turns({"Deltafin": ours, "llama.cpp, mmap": theirs}, min(self._rounds, 2))
+        with fresh_home() as home:
+            install(folder, REPO)
+            stop_daemon(home)
+            uncache(*files)
+            with leaving_free(files[0].stat().st_size // 2) as held:
+                engines = {"Deltafin": ours, "llama.cpp, mmap": theirs}
+                runs = take_turns(engines, min(self._rounds, 2))
         title = "Widened Granite, twice the free memory, decode"
-        row = _row("oversized", title, 2.0, runs, expected, "those of the real Granite")
+        row = _row("oversized", title, 2.5, runs, expected, "those of the real Granite")
         row.details |= held | {"model_bytes": files[0].stat().st_size, "plans": plans}
         return [row]
 
@@ -123,6 +132,7 @@ class Granite:
     def _in_memory(self, name, title, target, work, reference=None, **options) -> Row:
         gguf = self._llama.convert(self._folder, self._data / "granite.gguf")
         with fresh_home():
+            install(self._folder, REPO)
             # Without drafts. It also fills the daemon's cache.
             first = self._ours(work, **options | {"draft": "off"})
             expected = reference or first.ids
@@ -137,10 +147,10 @@ class Granite:
         source = "those of transformers in float32" if reference else "the same in every run"
         return _row(name, title, target, runs, expected, source)
 
-    def _ours(self, work: Work, **options) -> Run:
+    def _ours(self, work: Work, model: Path | str = REPO, **options) -> Run:
         """A new client each time, so that its drafts have learnt nothing of the text."""
-        with load(self._folder, memory=ALL_CACHED, backend="native", **options) as model:
-            return run_model(model, work)
+        with load(model, memory=ALL_CACHED, backend="native", **options) as loaded:
+            return run_model(loaded, work)
 
     def _case(self, name: str, most: int) -> tuple[Work, list[int] | None]:
         if GOLDEN.exists():

@@ -132,6 +132,8 @@ class _PooledWeights:
         kind = tensor.dtype, tensor.low, tensor.high
         if kind not in self._pools:
             values = draw(self._rng, tensor, (self._PIECE_ITEMS + self._SHIFTS,))
+            if tensor.dtype == "BF16":  # Gaussian, since how well weights pack depends on it.
+                values = self._rng.normal(values.mean(), values.std(), len(values)).astype("f")
             self._pools[kind] = memoryview(encode(values, tensor.dtype))
         item = ITEM_BYTES[tensor.dtype]
         step = (self._PIECE_ITEMS - self._PIECE_ITEMS % tensor.shape[-1]) * item

@@ -19,6 +19,7 @@ import psutil
 from deltafin.client.control.launch import stop_daemon
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
+from support.hub import LocalHub
 from support.running import command
 
 SAMPLE_S = 0.5
@@ -38,6 +39,17 @@ def fresh_home() -> Iterator[Home]:
                 yield home
         finally:
             stop_daemon(home)
+
+
+def install(folder: Path, repo: str, pack: str = "on") -> float:
+    """Into the present home, as `deltafin setup` would from the hub. Gives its seconds."""
+    with LocalHub() as hub:
+        hub.publish(repo, folder)
+        variables = os.environ | {"HF_ENDPOINT": hub.url, "DELTAFIN_PACK": pack}
+        line = command("deltafin", "setup", repo, "--full")
+        return seconds_of(
+            lambda: subprocess.run(line, env=variables, check=True, capture_output=True)
+        )
 
 
 def in_process(function, *arguments):

@@ -2,7 +2,7 @@
 
 It needs an idle machine with 8 GB of free memory, and:
 - for llama.cpp: cmake, a C++ compiler, and PyPI for its source, which is built once;
-- for `oversized`: 25 GB of disk, and either no swap or leave to lock memory (`ulimit -l`);
+- for `oversized`: 35 GB of disk, and either no swap or leave to lock memory (`ulimit -l`);
 - for `thin`: a clone with its history, and 4 GB of disk;
 - for `k3`: fio, and 22 GB of disk while it runs.
 Inputs are kept in --data, which may be deleted at any time between runs.

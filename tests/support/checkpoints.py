@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from deltafin.tiers.folders.folder import Folder
+from deltafin.tiers.installed.registry import describe
 from support import family_plans, granite_plan, k3_plan
 from support.chat_files import write_chat_files
 from support.shards import Shard, Tensor, draw, encode, write_index, write_json
@@ -102,3 +104,18 @@ def _write_shards(
         with (folder / shard.file).open("wb") as file:
             file.write(shard.preamble)
             file.writelines(encode(values(tensor), tensor.dtype) for tensor in shard.tensors)
+
+
+def make_partly_packing(folder: Path, plain: list[str]) -> Path:
+    """A Granite whose units are large enough that packed ones take smaller slots.
+
+    The units with the keys in `plain` do not pack, since every other weight of theirs is zero.
+    """
+    make_granite(folder, hidden_size=256, intermediate_size=128, num_local_experts=12)
+    catalog = describe(Folder(folder), lambda done, total: None).catalog
+    weights = np.memmap(folder / catalog.files[0], np.uint8)
+    for unit in (unit for unit in range(len(catalog)) if catalog.key(unit) in plain):
+        for _, offset, length in catalog.extents_of(unit):
+            weights[offset : offset + length].view(np.uint16)[::2] = 0
+    weights.flush()
+    return folder

@@ -138,12 +138,12 @@ def lazy_product(warn):
     """A `GpuProduct` on `lazy_metal_kernel`, whether or not Metal is patched in."""
 
     class Lazy(gpu_product.GpuProduct):
-        def takes(self, *arguments):
+        def _is_checked(self, variant):
             with (
                 mock.patch.object(mx.metal, "is_available", lambda: True),
                 mock.patch.object(mx.fast, "metal_kernel", lazy_metal_kernel),
             ):
-                return super().takes(*arguments)
+                return super()._is_checked(variant)
 
     return Lazy(warn)
 

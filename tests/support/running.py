@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from deltafin.client import Observer
+from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.installed.registry import describe
@@ -68,6 +69,11 @@ class Notes(Observer):
 
 def catalog_of(folder):
     return describe(Folder(Path(folder)), lambda done, total: None).catalog
+
+
+def stored_sizes(catalog):
+    """Each unit's bytes on a drive, where all pack that may."""
+    return Packing(catalog).sizes_if(True)
 
 
 def slots(folder, count) -> int:

@@ -16,7 +16,7 @@ def run_wrapped(wrap) -> None:
     def open_wrapped(*args):
         model = opened(*args)
         model.source.load = wrap(model.source.load, Path(sys.argv[2]))
-        model.source.direct = lambda unit, slot_size: None
+        model.source.direct = lambda *_: None
         return model
 
     opener.Opener.open = open_wrapped

@@ -139,7 +139,6 @@ def test_whatever_happens_the_policy_offers_each_cached_expert_once(seed):
 
 def test_unused_guesses_leave_first_then_refills_and_a_used_guess_is_an_expert_like_any():
     eviction = Eviction([Kind.MATRIX] + [Kind.EXPERT] * 8, [0] * 9)
-    eviction.pin(1, lambda unit: True)
     eviction.touch(0)
     for unit, is_wrong in (1, False), (2, False), (3, True), (4, True):
         eviction.guess(unit, is_wrong)
@@ -149,10 +148,10 @@ def test_unused_guesses_leave_first_then_refills_and_a_used_guess_is_an_expert_l
     for unit in range(6):
         eviction.rest(unit)
     order = []
-    while (unit := eviction.coldest(lambda _: True, even_pinned=True)) is not None:
+    while (unit := eviction.coldest(lambda _: True)) is not None:
         order.append(unit)
         eviction.forget(unit)
-    assert order == [3, 2, 1, 5, 4, 0]
+    assert order == [0, 3, 2, 1, 5, 4]
 
 
 def test_the_search_for_a_slot_looks_at_no_leased_expert():
@@ -162,5 +161,5 @@ def test_the_search_for_a_slot_looks_at_no_leased_expert():
     eviction.rest(40)
     eviction.rest(60)
     eviction.touch(60)
-    assert eviction.coldest(looked_at.append, even_pinned=True) is None
+    assert eviction.coldest(looked_at.append) is None
     assert looked_at == [40]

@@ -267,12 +267,14 @@ class Replicas:
 
     def _has_changed(self, drive: Drive, unit: int, form: FileForm) -> bool:
         """Whether a read failed because the file was packed, or written plain, meanwhile."""
-        try:
-            is_packed = drive.run(partial(self.unit_files.is_packed, drive.root, unit))
-        except (OSError, SlotHeld):
+        if not self.packing.sizes[unit]:
             return False
-        self._packed_on(drive)[unit] = is_packed
-        return is_packed != form.is_packed
+        other = self.unit_files.form(unit, not form.is_packed)
+        with contextlib.suppress(SlotHeld):
+            if drive.run(partial(self.unit_files.has_size, drive.root, other)):
+                self._packed_on(drive)[unit] = other.is_packed
+                return True
+        return False
 
     def _contents(
         self, unit: int, data: memoryview, starts: Starts, checksum: int | None = None

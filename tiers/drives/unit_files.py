@@ -91,12 +91,11 @@ class UnitFiles:
     def path(self, root: Path, unit: int) -> Path:
         return root / self.form(unit, False).path
 
-    def is_packed(self, root: Path, unit: int) -> bool:
-        """Raises OSError."""
-        if not self.packing.sizes[unit]:
-            return False
-        form = self.form(unit, True)
-        return (root / form.path).stat().st_size == form.file_size
+    def has_size(self, root: Path, form: FileForm) -> bool:
+        try:
+            return (root / form.path).stat().st_size == form.file_size
+        except OSError:
+            return False  # A read will say what is wrong.
 
     def units(self, root: Path, sweep: bool) -> Iterator[tuple[int, bool]]:
         """Those that have a file, each with whether it is packed.
@@ -106,10 +105,8 @@ class UnitFiles:
         for folder, _, names in os.walk(root / self._model, onerror=_unless_absent):
             for name in names:
                 if (unit := self._units.get(name)) is not None:
-                    is_packed = False
-                    with contextlib.suppress(OSError):  # Its first read will say what is wrong.
-                        is_packed = self.is_packed(root, unit)
-                    yield unit, is_packed
+                    may_be = bool(self.packing.sizes[unit])
+                    yield unit, may_be and self.has_size(root, self.form(unit, True))
                 elif sweep and name.endswith(PARTIAL):
                     with contextlib.suppress(OSError):
                         Path(folder, name).unlink()

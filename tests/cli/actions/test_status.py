@@ -27,7 +27,7 @@ from deltafin.daemon.protocol.jobs import ChangeDrives, Setup
 from deltafin.daemon.protocol.status import ListenerReport, RemoteReport
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.names.origin import Origin
-from support.running import catalog_of, command, run, run_json, started, wait_until
+from support.running import catalog_of, command, run, run_json, started, stored_sizes, wait_until
 
 
 def _lines(width=100, height=None):
@@ -42,7 +42,7 @@ def test_each_expert_is_shown_where_it_is_with_the_daemon_running_or_stopped(
     home, hub, tiny_granite
 ):
     hub.publish("test/tiny", tiny_granite)
-    size = int(catalog_of(tiny_granite).sizes[-1])
+    size = int(stored_sizes(catalog_of(tiny_granite))[-1])
     with ExpertStore.connect("test/tiny") as store, store.experts(0, [1, 6]):
         pass
     stop_daemon(home)

@@ -55,7 +55,8 @@ def test_replies_that_are_read_in_turn_do_not_disturb_each_other(home, tiny_k3):
         next(abandoned)
         abandoned.close()
         assert abandoned.finish_reason == "interrupt"
-        wait_until(lambda: ask_daemon(home).leases == 0)
+        held = engine_of(model).store._leases.held  # The pinned spine's are kept.
+        wait_until(lambda: ask_daemon(home).leases == sum(e.keep for e in list(held.values())) < 8)
 
 
 @pytest.mark.parametrize("budget", [0, 3])

@@ -16,6 +16,7 @@ from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.names.origin import ALIASES
 from support.hosts import Host
+from support.running import stored_sizes
 
 GB = 10**9
 
@@ -79,7 +80,9 @@ def test_a_token_is_charged_the_spine_and_its_experts(home, tiny_granite, backen
     line = ["bench", "--model", str(tiny_granite), "--tokens", "5", "--backend", backend, "--json"]
     result = json.loads(CliRunner().invoke(app, line, catch_exceptions=False).stdout)
     catalog = Catalog.load(next(home.models.glob(f"*/{CATALOG}")))
-    least = catalog.bytes_of(Kind.MATRIX) + catalog.bytes_of(Kind.EXPERT) * 2 // 8
+    # A folder's spine is packed in memory, and its experts are not.
+    spine = stored_sizes(catalog) @ catalog.is_of(Kind.MATRIX)
+    least = spine + catalog.bytes_of(Kind.EXPERT) * 2 // 8
     decoding, limit = result["decoding"], result["limit"]
     used = sum(decoding["bytes_per_token"].values())
     assert least <= used <= least + catalog.sizes.max()  # And the unit of the token's embedding.

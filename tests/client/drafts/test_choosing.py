@@ -149,7 +149,8 @@ def test_a_load_that_is_interrupted_anywhere_leaves_no_client_behind(
     monkeypatch.setattr(states, "open_saved", after_a_step(states.open_saved))
     monkeypatch.setattr(Engine, "_resident", after_a_step(Engine._resident))
     monkeypatch.setattr(MemoryPlan, "chunk_rows", after_a_step(MemoryPlan.chunk_rows))
-    load(tiny_granite, draft=tiny_k3, observer=(observer := Interrupting(100))).close()
+    for _ in range(2):  # Only the first says what packing would gain.
+        load(tiny_granite, draft=tiny_k3, observer=(observer := Interrupting(100))).close()
     count = 100 - observer.left
     assert count >= 8
     for steps in range(count):

@@ -68,7 +68,7 @@ def test_in_memory_a_layer_costs_few_calls_and_no_message(home, thin):
 
 
 def test_streamed_units_are_asked_for_and_released_in_batches(home, thin):
-    counts = a_layer(home, thin, memory=slots(thin, 300), prefetch=False)
+    counts = a_layer(home, thin, memory=slots(thin, 240), prefetch=False)
     assert counts["reads"] > 45
     # However the reads trickle in, a message is for several units.
     assert counts["messages"] < counts["reads"] / 2

@@ -18,6 +18,7 @@ from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.kernels import choice, gpu_queue, metal_probe
 from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
 from deltafin.client.profile import Profile
+from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 from support.gpus import lazy_product, read_late, switch_metal_on
 from support.internals import engine_of
 from support.running import Notes, slots, trace
@@ -53,7 +54,7 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
     assert "with Metal" in notes.said("Back end")
     assert got.ids == ids
     np.testing.assert_allclose(got.logits, logits, atol=1e-3)
-    assert 1 < len(wrapped) == len(set(wrapped)) <= 5
+    assert 1 < len(wrapped) == len(set(wrapped)) <= slots(folder, 5) // SLOT_MULTIPLE
 
 
 def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, monkeypatch):

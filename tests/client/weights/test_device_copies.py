@@ -218,10 +218,11 @@ def test_memory_that_cannot_be_pinned_is_copied_and_the_user_is_told(monkeypatch
     assert len(warned) == 1 and "error 801" in warned[0]
 
 
-def use(keep, units, pinned=()):
+def use(keep, units, pinned=(), sizes=None):
     for unit in units:
         keep.use(unit)
-        keep.offer(Lease(unit, None, [], "memory", True), unit in pinned)
+        size = sizes[unit] if sizes else 10
+        keep.offer(Lease(unit, None, [], "memory", True, False, size), unit in pinned)
 
 
 def test_the_kept_spine_is_spread_evenly_over_what_the_daemon_does_not_pin():
@@ -247,9 +248,10 @@ def test_each_layer_keeps_the_experts_that_it_has_used_most_of_late():
 @given(st.lists(st.tuples(st.integers(0, 120), st.lists(st.integers(0, 11), max_size=30))))
 def test_it_never_holds_more_than_its_budget(steps):
     sizes = [3, 17, 9, 12, *[8] * 8]
-    keep = DeviceCache(0, sizes, range(4), [[4, 5, 6, 7], [8, 9, 10], []])
+    expected = [3, 13, 7, *sizes[3:]]  # Two are taken for packed, and come plain.
+    keep = DeviceCache(0, expected, range(4), [[4, 5, 6, 7], [8, 9, 10], []])
     for budget, units in steps:
         keep.resize(budget)
         for unit in [11, *units]:
-            use(keep, [unit])
+            use(keep, [unit], sizes=sizes)
             assert sum(sizes[unit] for unit in keep.copies) <= sum(keep.rooms) <= budget

@@ -29,13 +29,15 @@ def store(home, hub, tiny_k3, tmp_path):
 class Reader:
     def __init__(self, store, model):
         self.model, self._hub, self.outcomes = model, store.request.hub, {}
+        self.packed = model.source.packed()
         with Path(os.devnull).open("w") as bell:
             self.reads = Reads(model.source, bell.fileno(), lambda: None)
 
     def start(self, units):
         for unit in units:
             slot = memoryview(mmap.mmap(-1, self.model.slot_size))
-            self.reads.start(CacheEntry(int(unit), Slot(0, 0)), slot, self._hub, 0)
+            entry = CacheEntry(int(unit), Slot(0, 0, len(slot)))
+            self.reads.start(entry, slot, self._hub, 0, bool(self.packed[unit]))
         self.reads.begin()
 
     def collect(self):
@@ -50,7 +52,10 @@ class Reader:
         for unit, (slot, how) in self.outcomes.items():
             other = memoryview(mmap.mmap(-1, len(slot)))
             starts = self.model.source.load(unit, other, self._hub).starts
-            pairs = zip(getattr(how, "starts", how), starts, strict=True)
+            found = getattr(how, "starts", how)
+            if self.packed[unit]:
+                found = self.model.source.packing.unpack(unit, memoryview(bytes(slot)), slot)
+            pairs = zip(found, starts, strict=True)
             for (at, to), extent in zip(pairs, self.model.catalog.extents_of(unit), strict=True):
                 assert slot[at:][: extent.length] == other[to:][: extent.length]
         return [how for _, how in self.outcomes.values()]

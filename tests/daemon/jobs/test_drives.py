@@ -17,7 +17,7 @@ from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import survey
 from deltafin.tiers.drives import speed, throughput, volumes
 from support import impatient_daemon
-from support.running import flip_bit, run, run_json, started, wait_until
+from support.running import flip_bit, run, run_json, started, stored_sizes, wait_until
 from support.stock import stock_greedy
 from support.store import REPO, contents, unit_files
 
@@ -60,7 +60,7 @@ def test_setup_puts_the_spine_on_the_faster_drive_when_there_is_room_for_one_cop
     store, volume, monkeypatch
 ):
     catalog = store.open("look").catalog
-    sizes = volumes.Space().taken(catalog.sizes)
+    sizes = volumes.Space().taken(stored_sizes(catalog))
     room = int(sizes.sum() - sizes[catalog.of_kind(Kind.EXPERT)].sum() * 0.9)
 
     def space(folder):

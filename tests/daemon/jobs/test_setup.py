@@ -22,7 +22,16 @@ from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
 from deltafin.tiers.drives import volumes
 from deltafin.tiers.names.origin import Origin
-from support.running import catalog_of, command, flip_bit, run, run_json, started, wait_until
+from support.running import (
+    catalog_of,
+    command,
+    flip_bit,
+    run,
+    run_json,
+    started,
+    stored_sizes,
+    wait_until,
+)
 from support.stock import stock_greedy
 from support.tensors import as_bytes, k3_expert, raw_tensors
 
@@ -56,6 +65,7 @@ def test_stream_becomes_full_fetching_each_byte_once_and_then_needs_no_network(
         spine + experts,
         0,
     )
+    assert plan["bytes_to_store"] == stored_sizes(catalog).sum() < 0.9 * (spine + experts)
     assert not home.models.exists() and not home.drive.exists()
 
     assert run_json("deltafin", "setup", REPO, "--stream")["bytes_to_fetch"] == spine
@@ -112,7 +122,7 @@ def test_without_room_for_all_it_streams_and_says_how_much_to_free(home, catalog
         setup_job.set_up(work, Setup(request, mode))
         return next(plan for plan in told if isinstance(plan, SetupPlan))
 
-    whole = volumes.Space(0, 0, 4096).taken(catalog.sizes).sum()
+    whole = volumes.Space(0, 0, 4096).taken(stored_sizes(catalog)).sum()
     with pytest.raises(DeltafinError, match="no room for even the spine"):
         set_up(1000)
     with pytest.raises(DeltafinError, match=r"no room for the whole model: free 7 B"):

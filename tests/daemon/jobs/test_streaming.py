@@ -10,7 +10,7 @@ from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import format_download
 from deltafin.tiers.sources.repo import RepoSource
-from support.running import catalog_of
+from support.running import catalog_of, stored_sizes
 from support.store import unit_files
 
 
@@ -20,7 +20,8 @@ def experts(store):
 
 def test_a_full_cache_admits_only_hotter_experts_and_remembers_heat(store, tiny_k3):
     catalog = catalog_of(tiny_k3)
-    units, spine = catalog.expert_ranges[1], catalog.total_bytes - catalog.bytes_of(Kind.EXPERT)
+    units = catalog.expert_ranges[1]
+    spine = int(stored_sizes(catalog).sum()) - catalog.bytes_of(Kind.EXPERT)
     with pytest.raises(DeltafinError, match="the spine alone takes"):
         store.run(Setup, cap=spine - 1)
     store.run(Setup, cap=spine + 2 * int(catalog.sizes[-1]))
@@ -42,8 +43,9 @@ def test_a_dry_run_projects_from_measured_speeds_and_stores_nothing(store):
     store.run(Setup, dry_run=True, memory=1)
     catalog = store.open("look").catalog
     top_k = store.opener.top_k(store.open("look"))
-    token = catalog.bytes_of(Kind.MATRIX) + top_k * len(catalog.expert_ranges) * catalog.sizes[-1]
-    overhead_s = 5 * LAYER_S + token / catalog.sizes[-1] * READ_S
+    spine, routed = catalog.of_kind(Kind.MATRIX), top_k * len(catalog.expert_ranges)
+    token = stored_sizes(catalog)[spine].sum() + routed * catalog.sizes[-1]
+    overhead_s = 5 * LAYER_S + (len(spine) + routed) * READ_S
     assert store.plan.overhead_s == pytest.approx(overhead_s)
     assert store.plan.seconds_per_token - overhead_s == pytest.approx(token / 1e9, rel=1e-4)
     assert store.plan.rate > 0

@@ -25,7 +25,7 @@ from deltafin.warmer.idleness import Activity, Sensors, parse_untouched
 from deltafin.warmer.ranking import rank
 from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.warm_plan import make_plan
-from support.running import catalog_of, run, run_json, wait_until
+from support.running import catalog_of, run, run_json, stored_sizes, wait_until
 from support.traces import draw_routes, lines_of, uses_of
 from support.upstream import write_upstream
 
@@ -145,7 +145,7 @@ def test_a_warming_holds_still_for_a_chat_and_resumes_after_an_interruption(plac
 def test_at_its_cap_an_install_trades_cold_experts_for_hot_ones(place, home):
     model = place.opener.open(place.target, lambda *_: None, "known")
     first = len(model.catalog) - place.uses.size
-    cap = int(model.catalog.sizes[:first].sum()) + 4 * place.each
+    cap = int(stored_sizes(model.catalog)[:first].sum()) + 4 * place.each
     set_up(place.job(), Setup(place.target, "stream", cap=cap))
     cold = first + np.flatnonzero(place.uses == 0)[:3]
     warm(place.job(), Warm(place.target, cold.tolist()))

@@ -181,7 +181,7 @@ def in_place(tiny_granite, tmp_path):
     catalog = describe(folder, lambda done, total: None).catalog
     bench = Bench(folder.path)
     manifest = Manifest(1, folder.name, "granitemoe", stamps=folder.stamps)
-    bench.source = lambda: FolderSource(manifest, catalog, tmp_path)
+    bench.source = lambda: FolderSource(manifest, catalog, tmp_path, DriveSet(Home(tmp_path)))
     bench.shard = folder.path / "model.safetensors"
     return bench
 

@@ -21,7 +21,9 @@ from support.native import (
     matmul,
     normal,
     pack_codes,
+    packed,
     shifted,
+    wide_bf16,
     with_arrays,
 )
 
@@ -101,9 +103,21 @@ def test_matmul_bits_ignore_rows_threads_cuts_and_alignment(variant, rng, kind):
     for n in (1, 3, 9):
         out = blank(n, 103)
         for cut in (slice(0, 1), slice(1, 38), slice(38, 103)):
-            part = with_arrays(weight, lambda array, cut=cut: shifted(array[cut], 8))
+            # A side list serves all rows.
+            part = with_arrays(
+                weight, lambda a, cut=cut: shifted(a[cut] if len(a) == 103 else a, 8)
+            )
             native.matmul(shifted(x[:n], 4), part, out[:, cut])
         assert_same_bits(out, whole[:n])
+
+
+@pytest.mark.parametrize("columns", [1, 31, 64, 1024, 2093])
+def test_packed_weights_give_the_bits_of_bf16(variant, rng, columns):
+    bits, _ = wide_bf16(rng, 39, columns)
+    bits[5], bits[6, ::3], bits[7, -1] = 0, 0x0001, 0x7F80
+    for n in (1, 2, 3, 4, 5, 70):
+        x = normal(rng, n, columns)
+        assert_same_bits(matmul(x, packed(bits)), matmul(x, ("bf16", bits)))
 
 
 def test_matmul_follows_row_strides_and_writes_only_its_own_columns(variant, rng):
