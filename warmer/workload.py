@@ -10,8 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from deltafin.tiers.catalog.packing import Packing
+from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.home import Home
+from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.origin import ALIASES, short_name
 from deltafin.warmer.traces.records import Ids, TraceParser
@@ -148,7 +151,12 @@ def expert_bytes(home: Home, trace: Workload) -> int | None:
                 catalog = models.catalog(manifest)
                 ranges = catalog.expert_ranges
                 if tuple(ranges) == trace.layers and trace.experts <= len(ranges[trace.layers[0]]):
-                    sizes.add(catalog.expert_size)
+                    sizes.add(_expert_size(catalog, Install(models.folder(manifest))))
     if not sizes and trace.layers == _K3_LAYERS and trace.model in (ALIASES["kimi-k3"], None):
         return _K3_EXPERT_BYTES
     return sizes.pop() if len(sizes) == 1 else None
+
+
+def _expert_size(catalog: Catalog, install: Install) -> int:
+    sizes = Packing(catalog).sizes_if(install.has_packed)
+    return int(sizes[catalog.is_of(Kind.EXPERT)].mean())

@@ -60,15 +60,8 @@ DECODERS = {
         }""",
     # Four weights at a time: `highs` has their high bytes, as `lows` has the others.
     PACKED: """
-        unsigned highs = codes[o] >> (column & 8) / 2;
-        highs = ((highs & 0x07070707u) + bases[o]) | (highs & 0x08080808u) << 4;
-        for (; misses[o] < (unsigned)(column + STEP) << 8; misses[o] = NEXT_MISS(o)) {
-            const unsigned shift = misses[o] >> 5 & 24;
-            if (misses[o] >> 8 >= (unsigned)column)
-                highs = (highs & ~(255u << shift)) | (misses[o] & 255) << shift;
-        }
-        const unsigned even = (lows[o] & 0x00ff00ffu) | (highs << 8 & 0xff00ff00u);
-        const unsigned odd = (lows[o] >> 8 & 0x00ff00ffu) | (highs & 0xff00ff00u);
+        const unsigned even = (lows[o] & 0x00ff00ffu) | (highs[o] << 8 & 0xff00ff00u);
+        const unsigned odd = (lows[o] >> 8 & 0x00ff00ffu) | (highs[o] & 0xff00ff00u);
         EACH(s, STEP) {
             const int place = STEP == 4 ? s : column & 3;
             const unsigned pair = place & 1 ? odd : even;
@@ -78,9 +71,15 @@ DECODERS = {
 # Every lane walks through all of a row's misses, which are few. It never leaves the side list.
 PACKED_START = """
 const DEVICE unsigned* side = (const DEVICE unsigned*)(scales + task[5]);
-const DEVICE unsigned* words = (const DEVICE unsigned*)data;
-unsigned starts[OUTS], bases[OUTS], nexts[OUTS], ends[OUTS], misses[OUTS], lows[OUTS], codes[OUTS];
+const int word = (lane * STEP >> 2 & 1) | (lane * STEP >> 3 & 2), is_late = lane * STEP >> 3 & 1;
+const DEVICE unsigned* words = (const DEVICE unsigned*)data + word;
+unsigned starts[OUTS], bases[OUTS], nexts[OUTS], ends[OUTS], misses[OUTS], soonest = 0;
+unsigned lows[OUTS], highs[OUTS], next_lows[OUTS], next_codes[OUTS];
 #define NEXT_MISS(o) (nexts[o] < ends[o] ? side[nexts[o]++] : ~0u)
+#define FETCH(column) if (column < columns) EACH(o, OUTS) { \\
+    const DEVICE unsigned* own = words + (starts[o] + (unsigned)(column) / 32 * 12); \\
+    next_lows[o] = own[4 * is_late], next_codes[o] = own[8]; \\
+}
 EACH(o, OUTS) {
     const DEVICE unsigned* entry = (const DEVICE unsigned*)scales + 2 * ROW(o);
     starts[o] = ROW(o) * ((columns + 31) / 32) * 12, bases[o] = (entry[1] & 127) * 0x01010101u;
@@ -88,13 +87,27 @@ EACH(o, OUTS) {
     if (ends[o] > (unsigned)task[6]) ends[o] = task[6];
     misses[o] = NEXT_MISS(o);
 }
+FETCH(lane * STEP)
 """
-# All rows' words are asked for before any is used, so that their waits overlap.
+# A step's words are fetched a step early: the compiler moves no load across the search for misses.
 PACKED_LOAD = """
 EACH(o, OUTS) {
-    const DEVICE unsigned* own = words + starts[o] + column / 32 * 12;
-    const int word = (column >> 2 & 1) | (column >> 3 & 2);
-    lows[o] = own[word + (column & 8) / 2], codes[o] = own[8 + word];
+    const unsigned codes = next_codes[o] >> 4 * is_late;
+    highs[o] = ((codes & 0x07070707u) + bases[o]) | (codes & 0x08080808u) << 4;
+    lows[o] = next_lows[o];
+}
+FETCH(column + LANES * STEP)
+const unsigned beyond = (unsigned)(column + STEP) << 8;
+if (soonest < beyond) {
+    soonest = ~0u;
+    EACH(o, OUTS) {
+        for (; misses[o] < beyond; misses[o] = NEXT_MISS(o)) {
+            const unsigned bit = misses[o] >> 5 & 24;
+            if (misses[o] >> 8 >= (unsigned)column)
+                highs[o] = (highs[o] & ~(255u << bit)) | (misses[o] & 255) << bit;
+        }
+        if (misses[o] < soonest) soonest = misses[o];
+    }
 }
 """
 _ROW_SCALE = {"int8": " * HALF(((const DEVICE unsigned short*)scales)[first + o])"}

@@ -193,7 +193,9 @@ def main():
     cases = options.cases or cases
     if "products" in cases:
         products()
-    if not (plans := [name for name in cases if name != "products"]):
+    if "packed" in cases:
+        packed_products()
+    if not (plans := [name for name in cases if name not in ("products", "packed")]):
         return
     with contextlib.ExitStack() as stack:
         folder = options.filled or stack.enter_context(k3_shaped.temporary("filled"))

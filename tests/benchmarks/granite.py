@@ -172,9 +172,7 @@ class Granite:
 
     @cached_property
     def _text(self) -> list[int]:
-        """English prose that every Python has: its language reference."""
-        words = " ".join(topics[name] for name in ("execmodel", "objects", "types")).split()
-        ids = load_tokenizer(self._folder).encode(" ".join(words))
+        ids = prose(self._folder)
         assert len(ids) > DEPTH + 64
         return ids
 
@@ -182,6 +180,12 @@ class Granite:
     def _warm_up(self) -> list[int]:
         """Long enough to touch nearly every expert."""
         return self._text[-64:]
+
+
+def prose(folder: Path) -> list[int]:
+    """English that every Python has: its language reference."""
+    words = " ".join(topics[name] for name in ("execmodel", "objects", "types")).split()
+    return load_tokenizer(folder).encode(" ".join(words))
 
 
 def _row(name, title, target, runs, expected, source) -> Row:

@@ -83,6 +83,8 @@ def memory_for(folder: Path, case: Case) -> str:
 def _side(installation: released.Installation, home: Path, variables: dict[str, str], *arguments):
     """Gives a function that decodes once. The model stays loaded between its calls."""
     variables = released.environment() | variables | {"DELTAFIN_HOME": str(home)}
+    if installation is released.CHECKOUT:
+        variables["DELTAFIN_PACK"] = "off"  # Or it would pin more, and have fewer reads to make.
     line = [installation.python, "-P", PROGRAM, *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 

@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
-
 from benchmarks import k3_shaped
+from benchmarks.granite import REPO, prose
 from benchmarks.measuring import alternating, fresh_home, install, seconds_of, spread
 from benchmarks.turns import Work, require_ids, run_model, take_turns
 from deltafin.client import load
@@ -20,7 +19,7 @@ from support.internals import engine_of
 from support.real_granite import find_granite
 from support.running import command
 
-REPO, SIDES = "bench/granite", ("off", "on")
+SIDES = "off", "on"
 
 
 def _loaded(model, pack, **options):
@@ -56,7 +55,7 @@ def setting_up(rounds):
 
 def granite(rounds):
     folder, models, sizes = find_granite(download=True), {}, []
-    ids = np.random.default_rng(0).integers(100, 40_000, 1024).tolist()
+    ids = prose(folder)
     with contextlib.ExitStack() as stack:
         for side in SIDES:
             home = stack.enter_context(fresh_home())

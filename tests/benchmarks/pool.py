@@ -23,6 +23,7 @@ from deltafin.tiers.catalog import int8
 from deltafin.tiers.catalog.cutting import cut
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.owners import owners
+from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.names.host_share import HostShare
@@ -137,10 +138,11 @@ def project(routes_file: Path | None) -> None:
         f"{KEPT / 1e9:g} GB of memory as cache. Nothing overlaps, no expert is found in memory, "
         "and what the first host computes alone takes only the engine's measured overhead."
     )
-    for name, catalog in ("original", original), ("int8", int8.derive(original)):
+    for name, catalog in ("packed", original), ("int8", int8.derive(original)):
+        spine = int(Packing(catalog).sizes_if(True) @ catalog.is_of(Kind.MATRIX))
         for hosts in (1, 2, 4):
             one = count(catalog, hosts, routes, real["routed_expert_hidden_size"])
-            spine = catalog.bytes_of(Kind.MATRIX)
+            one.spine_path *= spine / catalog.bytes_of(Kind.MATRIX)
             times = {mac: seconds_per_token(one, spine, cache) for mac, cache in CACHES.items()}
             print(
                 f"{name} spine, {hosts} hosts: {one.messages:.0f} messages, "

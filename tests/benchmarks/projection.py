@@ -12,7 +12,7 @@ from deltafin.daemon.jobs.setup_speed import LAYER_S, READ_S
 GB, GIB = 10**9, 2**30
 
 # The checkpoint.
-SPINES = {"original": 109.3 * GB, "int8, lossy": 55 * GB}
+SPINES = {"original, packed": 82.9 * GB, "int8, lossy": 55 * GB}
 """The matrices that every token reads. The small tensors stay with the client."""
 EXPERT, LAYERS, EXPERTS, TOP_K = 17_547_264, 92, 896, 16
 HITS = {0: 0.0, 455: 0.150, 911: 0.243, 1367: 0.303, 1823: 0.340, 3647: 0.399, 7294: 0.426}

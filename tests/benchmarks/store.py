@@ -127,7 +127,7 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
                 shares = []
                 for groups in (make() for _ in range(rounds)):
                     seconds = sum(seconds_of(lambda g=g: list(pool.map(load, g))) for g in groups)
-                    size = sum(catalog.sizes[group].sum() for group in groups)
+                    size = sum(model.source.replicas.sizes[group].sum() for group in groups)
                     shares.append(100 * size / seconds / sum(SPEEDS))
                 print(f"simulated, {name}: {spread(shares, 0)}% of the drives' sum")
 

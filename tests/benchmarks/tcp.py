@@ -81,7 +81,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds, granite = parser.parse_args().rounds, find_granite(download=True)
-    os.environ["DELTAFIN_PREFETCH"] = "off"
+    # Plain, so that the bytes that are counted are those on the wire.
+    os.environ.update(DELTAFIN_PREFETCH="off", DELTAFIN_PACK="off")
     with fresh_home() as home, Host(home.root / "host", 1_200_000_000, DELTAFIND) as host:
         host.install(granite)
         host.admit(home)

@@ -71,8 +71,10 @@ def main():
         hub.publish(REPO, folder)
         _record(folder, trace := home.root / "recorded.jsonl")
         os.environ.update(DELTAFIN_HOME=str(home.root), DELTAFIN_PREFETCH="off")
-        os.environ.update(HF_ENDPOINT=hub.url, HF_TOKEN="")
-        target, chosen = Open(REPO, hub.url), random.Random(0).sample(experts, len(experts) // 2)
+        os.environ.update(HF_ENDPOINT=hub.url, HF_TOKEN="", DELTAFIN_PACK="off")
+        # Plain, so that the cap and the budget count the same bytes.
+        target = Open(REPO, hub.url, pack=False)
+        chosen = random.Random(0).sample(experts, len(experts) // 2)
         by_trace = "deltafin", "warm", "--trace", trace, "--budget", half
         ways = {
             "At random": lambda: _job(Warm(target, chosen)),

@@ -14,7 +14,8 @@ from deltafin.warmer import workload
 from deltafin.warmer.retention import Retention
 from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.workload import load_workload
-from support.running import run, run_json
+from support.running import catalog_of, run, run_json, stored_sizes
+from support.store import REPO
 from support.traces import draw_routes, lines_of
 
 # Slots: the published percentages of per-layer LRU and Belady.
@@ -118,6 +119,15 @@ def test_the_command_picks_one_model_and_knows_an_installed_ones_sizes(path, ins
     (row,) = run_json("deltafin", "bench", "replay", path, *options)["sizes"]
     ours = replay(load_workload(path, routing.name), 9)
     assert (row["slots"], row["bytes"], row["deltafin"]) == (9, 9 * each, ours)
+
+
+def test_an_expert_of_a_packed_install_counts_at_its_packed_size(path, home, hub, tiny_granite):
+    hub.publish(REPO, tiny_granite)
+    run_json("deltafin", "setup", REPO)
+    catalog, routing = catalog_of(tiny_granite), RouterShape.of(REPO, tiny_granite)
+    path.write_bytes(b"".join(lines_of(routing, draw_routes(routing, 30), model=REPO)))
+    (row,) = run_json("deltafin", "bench", "replay", path, "--slots", 1)["sizes"]
+    assert row["bytes"] == stored_sizes(catalog)[-1] < catalog.sizes[-1]
 
 
 @pytest.mark.parametrize("seed", range(10))

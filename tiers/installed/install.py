@@ -60,6 +60,10 @@ class Install:
         with self._lock:
             self.change(checked=_without(self.record.checked, shards), mends=self.record.mends + 1)
 
+    @property
+    def has_packed(self) -> bool:
+        return self.record.version > 1
+
     def note_packed(self) -> None:
         with contextlib.suppress(StoreError):
             self.change(version=VERSION)

@@ -120,8 +120,8 @@ def test_packed_weights_give_the_bits_of_bf16_for_any_number_of_rows(monkeypatch
 
 
 def test_a_faulty_packed_kernel_is_announced_and_the_host_unpacks(monkeypatch):
-    right = gpu_product.DECODERS["packed"]
-    monkeypatch.setitem(gpu_product.DECODERS, "packed", right.replace("& 24", "& 16"))
+    right = gpu_product.PACKED_LOAD
+    monkeypatch.setattr(gpu_product, "PACKED_LOAD", right.replace("& 24", "& 16"))
     warned, random = [], np.random.default_rng(0)
     (weight, exact), backend = make_weight(random, "packed", 9, 128), gpu(warned.append)
     for rows in (1, MOST_ROWS + 1):
