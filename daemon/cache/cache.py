@@ -81,6 +81,7 @@ class Cache:
         """Takes a model's units out of memory. Clients that use it read them anew."""
         for model_cache in self.models.values():
             if model_cache.model.manifest == model.manifest:  # With either spine.
+                model_cache.prepare(for_spine=False)
                 model_cache.set_quota(0)
         self.rebalance()
 

@@ -93,7 +93,7 @@ class ModelCache:
         return self.layout.need(self.table.reserved)
 
     def prepare(self, for_spine: bool) -> None:
-        """A client is about to use it. `set_quota` is due next."""
+        """A client is about to use it, or its files have changed. `set_quota` is due next."""
         self.layout.pins |= for_spine
         self._rooms.look()
         self._divided = None
@@ -102,21 +102,9 @@ class ModelCache:
         return (self._rooms.packed_sizes if entry.is_packed else self._sizes)[entry.unit]
 
     def set_quota(self, quota: int) -> None:
-        layout, slot_size, self._is_full = self.layout, self.layout.slot_size, False
-        if (quota, self.table.reserved) != self._divided:
-            self._divided = quota, self.table.reserved
-            self._retire(layout.divide(*self._divided))
-            self.table.oversize = layout.oversize
-        if layout.slot_size != slot_size:
-            self._end_overdraft()
-        hung = sum(slot.segment in layout.common for slot in self.table.slots.hung)
-        capacity = sum(layout.common.values()) + layout.room(self._unused) - hung
-        self.table.resize(capacity, layout.margins)
-        if self._overdraft and not hung:  # Or each larger reserve would starve for a second.
-            entries = self.table.entries.values()
-            busy = sum(not (entry.is_idle or entry.slot.is_fitted) for entry in entries)
-            if capacity - busy >= self.table.reserved:
-                self._end_overdraft()
+        if self.layout.is_held_up and self.layout.size + self._unused >= quota:
+            self.layout.is_held_up, self._divided = False, None
+        self._divide(quota)
 
     def drained(self) -> list[int]:
         """Takes the retired segments that have become empty."""
@@ -222,6 +210,23 @@ class ModelCache:
             self._resources.units_read["drive"] += count
             self._resources.bytes_read["drive"] += size
 
+    def _divide(self, quota: int) -> None:
+        layout, slot_size, self._is_full = self.layout, self.layout.slot_size, False
+        if (quota, self.table.reserved) != self._divided:
+            self._divided = quota, self.table.reserved
+            self._retire(layout.divide(*self._divided))
+            self.table.oversize = layout.oversize
+        if layout.slot_size != slot_size:
+            self._end_overdraft()
+        hung = sum(slot.segment in layout.common for slot in self.table.slots.hung)
+        capacity = sum(layout.common.values()) + layout.room(self._unused) - hung
+        self.table.resize(capacity, layout.margins)
+        if self._overdraft and not hung:  # Or each larger reserve would starve for a second.
+            entries = self.table.entries.values()
+            busy = sum(not (entry.is_idle or entry.slot.is_fitted) for entry in entries)
+            if capacity - busy >= self.table.reserved:
+                self._end_overdraft()
+
     def _finish(self, reading: Reading, result: Outcome) -> None:
         entry, resources = reading.entry, self._resources
         self._timings[reading.tier].end(entry, self._now, has_run=isinstance(result, Loaded))
@@ -276,11 +281,10 @@ class ModelCache:
 
     def _overdraw(self, unit: int) -> None:
         layout, table = self.layout, self.table
-        if unit in layout.oversize and (size := layout.fitted.planned.get(unit, 0)):
-            layout.fit(unit, size)
-        elif len(self._overdraft) < table.reserved + len(table.slots.hung):
+        if unit in layout.oversize:
+            layout.is_held_up, self._divided = True, None
+            self._divide(layout.quota)
+        if len(self._overdraft) < table.reserved + len(table.slots.hung):
             self._overdraft.append(self._resources.segments.make(size := layout.slot_size))
             table.slots.add([Slot(self._overdraft[-1], 0, size)])
-        else:
-            return
-        log.warning("Memory is held and not given back: using %s more", format_size(size))
+            log.warning("Memory is held and not given back: using %s more", format_size(size))

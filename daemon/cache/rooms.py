@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from deltafin.daemon.cache.budget import margins_for
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.spread import spread
@@ -49,9 +50,14 @@ class Rooms:
         """The units that cannot do without a fitted slot, if the common ones have that size."""
         return self._oversize[:0] if common == self.wide else self._oversize
 
-    def common_size(self, quota: int, reserved: int, now: int) -> int:
+    def common_size(self, quota: int, reserved: int, now: int, pins: bool) -> int:
         """Narrow, unless the oversize units' own slots would take more than that saves."""
-        narrow = (quota - int(self.fitted[self._oversize].sum())) // self.narrow
+        spine, oversize = int(self.fitted[self.spine].sum()), self._oversize
+        margins = margins_for(quota // self.wide, reserved)
+        if pins and spine + (reserved + margins.window + margins.spare) * self.wide <= quota:
+            # It has slots of its own either way.
+            quota, oversize = quota - spine, oversize[~np.isin(oversize, self.spine)]
+        narrow = (quota - int(self.fitted[oversize].sum())) // self.narrow
         wide = quota // self.wide
         if narrow < reserved:
             return self.wide

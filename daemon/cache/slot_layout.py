@@ -22,6 +22,8 @@ class SlotLayout:
         self.rooms = rooms
         self.pins = False
         """Until a client has a use for the spine, the experts get its memory."""
+        self.is_held_up = False
+        """Its quota is not to be had, so it makes do with a few slots that take any unit."""
         self.quota = 0
         self.fitted = FittedSlots()
         self.oversize: set[int] = set()
@@ -58,7 +60,8 @@ class SlotLayout:
         self.quota, retired = quota, list[int]()
         if not reserved:
             return self._shed()
-        size = self.rooms.common_size(quota, reserved, self.slot_size)
+        size = self.rooms.common_size(quota, reserved, self.slot_size, self.pins)
+        size = self.rooms.wide if self.is_held_up else size
         if size != self.slot_size:
             retired, self.common, self.slot_size = list(self.common), {}, size
         oversize = self.rooms.oversize(size)

@@ -20,6 +20,7 @@ from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Offer, P
 from deltafin.daemon.protocol.status import RemoteReport
 from deltafin.daemon.protocol.wire import decode_remote_request
 from deltafin.tiers.catalog import payload
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError, DeltafinError
 
 log = logging.getLogger(__name__)
@@ -176,6 +177,9 @@ class PeerServer:
                 "downloads: run `deltafin setup --full` for this model there."
             )
         self._on_use()
+        if model.catalog.kinds[unit] is Kind.MATRIX and not loan.model_cache.layout.pins:
+            loan.model_cache.prepare(for_spine=True)
+            self._cache.rebalance()
         loan.model_cache.table.want(loan.holder, [unit], 0, Urgency.NOW)
         loan.callers.setdefault(unit, []).append(caller)
         loan.users[unit] += 1
@@ -211,7 +215,8 @@ class PeerServer:
         if not (loan := peer.loans.get(offer.loan)):
             loan = Loan(offer, cache.for_model(model, packs=True), time.monotonic())
             try:
-                cache.admit(_client(peer, loan), loan.model_cache, 1, Reserve(1))
+                reserve = Reserve(1, experts_only=True)
+                cache.admit(_client(peer, loan), loan.model_cache, 1, reserve)
                 loan.model_cache.table.holders.append(loan.holder)
             except BudgetError as error:
                 raise Declined("The daemon's cache is too small: raise its --memory.") from error

@@ -53,6 +53,8 @@ def pack(job: JobContext, model: OpenModel, dry_run: bool) -> list[str]:
     with attempt("write", remedy, "to a drive"):
         packing_mark.note_begun(model.folder)
         done, notes = _pack_each(job, model, stored | in_place)
+    if done.any():
+        job.drop_cached(model)  # Or a client that is running would have each read unpacked.
     if notes:
         raise StoreError(f"{notes[0]} The other units are packed: run `deltafin verify --repair`.")
     lines = describe(model, stored & done, in_place & done) if done.any() else []

@@ -10,8 +10,10 @@ from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog.owners import installed_for
+from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.installed import packing_mark
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.forms import begun_forms
 from deltafin.tiers.sources.repo import RepoSource
@@ -50,6 +52,8 @@ def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done
             packing.pack(job, model, dry_run=False)
             again = _verify_original(job, model, replace(request, repair=False))
             return Done([*lines, *again.lines], again.problems)
+        if request.repair and not damaged and packing_mark.is_begun(model.folder):
+            packing.pack(job, model, dry_run=False)  # Those that a read has set aside.
         lines.append(
             "A folder is compared with its own first reading, and is never repaired. "
             "`deltafin import --model REPO` joins it to the hub's hashes."
@@ -69,6 +73,12 @@ def _drop_bad_copies(job: JobContext, model: OpenModel, units: Iterable[int]) ->
     assert replicas
     copies = [(drive, unit) for unit in units for drive in replicas.holders(unit)]
     return sum(not replicas.is_good(drive, unit, slot, [], True) for drive, unit in copies)
+
+
+def _from_imports(source: RepoSource) -> Mask:
+    """A packed spine on the drives may have been made from them."""
+    is_spine = source.catalog.is_of(Kind.MATRIX)
+    return source.imported() & (is_spine | ~source.replicas.mask())
 
 
 def _lost(model: OpenModel, source: RepoSource) -> list[int]:
@@ -131,7 +141,7 @@ def _compare(checker: hashes.ShardChecker, request: Verify, lines: list[str]) ->
         replaced = checker.refetch(units, "Comparing with the hub")
         found = f"{hashes.name_units(catalog, replaced)} replaced" if replaced else "none differed"
         lines.append(f"{len(units):,} other units were compared byte for byte: {found}.")
-    elif imported := int(catalog.sizes @ (unproven & ~source.replicas.mask())):
+    elif imported := int(catalog.sizes @ (unproven & _from_imports(source))):
         lines.append(
             f"{format_size(imported)} of imported weights are unverified, since a hash needs a "
             "whole shard: `--refetch` downloads them to compare."

@@ -27,7 +27,7 @@ from deltafin.tiers.catalog.units import Catalog, Extent, Indices, Kind, Tensor,
 WEIGHTS_PER_MISS, SPARE_MISSES = 256, 16
 FEWEST_COLUMNS, MOST_COLUMNS = 32, (1 << 24) - 1
 LEAST_GAIN = 16
-"""A unit is packed if that saves this part of it."""
+"""A unit is packed if that saves this part of it, and leaves its file with another size."""
 
 Size = TypeVar("Size", int, Indices)
 
@@ -70,7 +70,8 @@ class Packing:
         )
         sizes = np.add.reduceat(_padded(lengths) + _padded(indices), firsts)
         sizes += _side_bytes(np.add.reduceat(weights, firsts))
-        gains = (catalog.sizes - sizes) * LEAST_GAIN >= catalog.sizes
+        saved = catalog.sizes - sizes
+        gains = (saved * LEAST_GAIN >= catalog.sizes) & (saved > EXTENT_ALIGNMENT)
         return np.asarray(sizes * (gains & ~catalog.is_of(Kind.RESIDENT)))
 
     def sizes_if(self, is_packed: Mask | bool) -> Indices:

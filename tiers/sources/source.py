@@ -97,7 +97,7 @@ class Source(ABC):
         notes: list[str] = []
         if self.replicas and (starts := self.replicas.read(unit, slot, notes, stays_packed=True)):
             return Loaded(starts, Tier.DRIVE, " ".join(notes) or None, is_packed=True)
-        with self._scratches:
+        with self._scratches[self.is_local(unit)]:
             scratch = self.packing.scratch(unit)
             loaded = self.load(unit, scratch, hub, is_guess)
             warning = loaded.warning or ""
@@ -114,8 +114,10 @@ class Source(ABC):
         return loaded
 
     @cached_property
-    def _scratches(self) -> threading.Semaphore:
-        return threading.Semaphore(max(2, SCRATCH // int(self.packing.plain_rooms.max())))
+    def _scratches(self) -> list[threading.Semaphore]:
+        """For downloads, and for local reads, which must not wait behind those."""
+        count = max(2, SCRATCH // int(self.packing.plain_rooms.max()))
+        return [threading.Semaphore(count) for _ in range(2)]
 
     def check(self, unit: int, slot: memoryview) -> list[str]:
         """Reads each local copy and says what is bad, without changing or fetching anything."""

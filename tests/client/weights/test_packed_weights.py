@@ -1,18 +1,32 @@
 """Packing changes no bit of the logits, wherever the weights come from, and saves memory."""
 
+import itertools
 import json
+import os
+import signal
+import string
+import subprocess
 
 import numpy as np
 import pytest
 
 from deltafin.client import ExpertStore, load
-from deltafin.client.control.launch import ask_daemon
+from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
 from deltafin.tiers.catalog.units import Kind
-from support.checkpoints import make_family, make_partly_packing
+from support.checkpoints import make_family, make_granite, make_partly_packing
 from support.family_plans import CONFIGS
 from support.hosts import Host
 from support.internals import engine_of
-from support.running import Notes, catalog_of, run_json, slots, stored_sizes, trace
+from support.running import (
+    Notes,
+    catalog_of,
+    command,
+    run_json,
+    slots,
+    started,
+    stored_sizes,
+    trace,
+)
 from support.store import REPO
 from support.tensors import as_bytes, raw_tensors
 
@@ -90,6 +104,47 @@ def test_the_same_memory_holds_a_model_packed_that_it_cannot_hold_plain(home, hu
         report = ask_daemon(home)
     assert report.units_read["drive"] == len(experts)
     assert report.memory_used <= 0.97 * catalog.bytes_of(Kind.EXPERT)
+
+
+def test_a_running_client_reads_packed_once_its_model_is_converted(home, hub, mixed):
+    hub.publish(REPO, mixed)
+    run_json("deltafin", "setup", REPO, env=os.environ | {"DELTAFIN_PACK": "off"})
+    with load(REPO) as model:
+        before = trace(model, PROMPT, 2).logits, ask_daemon(home).models[0].expert_bytes
+        run_json("deltafin", "setup", REPO, "--pack")
+        np.testing.assert_array_equal(trace(model, PROMPT, 2).logits, before[0])
+        assert ask_daemon(home).models[0].expert_bytes < 0.9 * before[1]
+
+
+@pytest.mark.slow
+def test_a_plain_spine_takes_only_its_reserve_beyond_what_a_stopped_client_holds(
+    home, hub, tmp_path, monkeypatch
+):
+    shape = {"hidden_size": 512, "intermediate_size": 128, "num_hidden_layers": 4}
+    other = make_granite(tmp_path / "other", num_local_experts=48, **shape)
+    hub.publish(REPO, folder := make_granite(tmp_path / "own", num_local_experts=24, **shape))
+    plain = os.environ | {"DELTAFIN_PACK": "off"}
+    run_json("deltafin", "setup", REPO, "--stream", env=plain)
+    stop_daemon(home)
+    start_daemon(home, memory := 60_000_000, on_demand=False)
+    line = command("deltafin", "complete", string.printable * 2, "--model", other)
+    with started([*line, "--max-new", "200"], stdout=subprocess.PIPE) as client:
+        client.stdout.read(1)
+        client.send_signal(signal.SIGSTOP)
+        with load(REPO) as model:
+            trace(model, PROMPT, 2)
+            assert memory - slots(folder, 2) < ask_daemon(home).memory_used
+            assert ask_daemon(home).memory_used <= memory + slots(folder, 2)
+
+
+def test_a_host_sets_nothing_aside_for_a_spine_that_its_peer_never_reads(home, mixed, tmp_path):
+    with Host(tmp_path / "other", memory=slots(mixed, 24)) as host:
+        name = f"{host.address}/{host.install(mixed)}"
+        host.admit(home)
+        with ExpertStore.connect(name, memory=slots(mixed, 1)) as store:
+            for layer, number in itertools.product(store.layers, range(7)):
+                assert len(list(store.stream(layer, [number]))) == 1
+            assert len(ask_daemon(host.home).models[0].experts_in_memory) == 21
 
 
 @pytest.mark.parametrize("stored", ["on", "off"])

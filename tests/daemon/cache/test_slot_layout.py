@@ -85,6 +85,12 @@ def test_experts_that_pack_get_narrow_slots_unless_many_are_stored_plain():
     assert many.slot_size == payload.slot_size(GRANITE) and not many.oversize
 
 
+def test_a_plain_spine_that_is_pinned_anyway_does_not_cost_the_experts_their_narrow_slots():
+    spine = GRANITE.of_kind(Kind.MATRIX)
+    layout = divided(GRANITE, 2 * GRANITE.bytes_of(Kind.MATRIX), plain=spine)
+    assert layout.slot_size < layout.rooms.wide and len(layout.pinned()) == len(spine)
+
+
 def test_the_pinned_part_of_the_spine_is_spread_evenly():
     for quota in (2 * GIB, 7 * GIB, 17 * GIB):
         per_tenth = np.bincount(divided(K3, quota).pinned() // 136, minlength=10)
@@ -121,7 +127,7 @@ def test_whatever_happens_the_reserves_have_slots_and_the_quota_holds(seed):
     layout = layout_of(catalog, plain=rng.sample(range(len(catalog)), seed))
     for _ in range(60):
         reserved, rooms = rng.choice([0, 1, 2, 2, 4, 30]), layout.rooms
-        need = layout.need(reserved)
+        need, layout.is_held_up = layout.need(reserved), rng.random() < 0.1
         layout.divide(need.least + int((need.most - need.least) * rng.random() ** 4), reserved)
         if reserved:
             fill(layout)

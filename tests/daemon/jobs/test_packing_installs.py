@@ -158,9 +158,13 @@ def test_a_folder_gets_a_packed_spine_beside_it(store, home, mixed, tmp_path, vo
     flip_bit(unit_files(home.drive)["L1-M0"], 9)
     assert "L1-M0" in store.run(Verify).problems[0]
     assert not store.run(Verify, repair=True).problems
+    unit_files(home.drive)["L2-M0"].unlink()
+    store.restart()
+    store.run(Verify, repair=True)
+    assert is_imported or packed_keys(home.drive) == spine
     store.drives("add", volume)
     store.drives("remove", home.root)
-    assert packed_keys(volume) >= spine - {"L1-M0"} and not store.run(Verify).problems
+    assert packed_keys(volume) >= spine - {"L1-M0", "L2-M0"} and not store.run(Verify).problems
     store.run(Remove)
     assert not unit_files(volume) and contents(folder) == before
 

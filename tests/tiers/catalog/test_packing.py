@@ -1,14 +1,19 @@
 """Packing changes no bit, and what is damaged is refused."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.tiers.catalog import packed_rows, payload
+from deltafin.tiers.catalog.cutting import Tables
 from deltafin.tiers.catalog.packed_rows import blank_rows, pack_rows, unpack_rows
 from deltafin.tiers.catalog.packing import Packing
+from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.drives.unit_files import UnitFiles
 from deltafin.tiers.errors import StoreError
 from support.native import as_stored, normal, wide_bf16
 from support.running import catalog_of
@@ -115,3 +120,15 @@ def test_every_unit_comes_back_and_always_packs_to_the_same_bytes(request, model
         assert packing.pack(unit, plain, starts, one) and packing.pack(unit, plain, starts, other)
         assert one[:size] == other[:size] and not any(one[size:])
         assert (packing.unpack(unit, one[:size], back), back) == (starts, plain)
+
+
+def test_a_packed_file_never_has_the_size_of_the_plain_one():
+    tables, shapes = Tables(), list(itertools.product(range(1, 20), range(32, 600, 4)))
+    for number, (rows, columns) in enumerate(shapes):
+        matrix = Stored(f"m{number}", "BF16", (rows, columns), 0, 0, 2 * rows * columns)
+        tables.add_all(Kind.MATRIX, 0, [[(matrix, 0, rows)]])
+    files = UnitFiles("model", tables.catalog(["file"]))
+    units = np.flatnonzero(files.packing.sizes).tolist()
+    assert len(units) > len(shapes) / 2
+    for unit in units:
+        assert files.form(unit, True).file_size < files.form(unit, False).file_size
