@@ -28,7 +28,8 @@ def _loaded(model, pack, **options):
 
 
 def _say(title, off, on):
-    ratio = statistics.median(on) / statistics.median(off)
+    """The median of the pairs' ratios, since the machine's speed drifts between pairs."""
+    ratio = statistics.median(one / other for one, other in zip(on, off, strict=True))
     print(f"{title}: {spread(on)} on, {spread(off)} off, {ratio:.3f}x", flush=True)
 
 
@@ -69,9 +70,9 @@ def granite(rounds):
         titles = "GB on the drive", "GB of weights in the cache", "GB of their slots"
         for title, off, on in zip(titles, *sizes, strict=True):
             _say(title, [off / 1e9], [on / 1e9])
-        works = {"Decode": Work(ids[:32], 48, []), "A 256-token prompt": Work(ids[:256], 1, [])}
+        works = {"Decode": Work(ids[:8], 16, []), "A 256-token prompt": Work(ids[:256], 1, [])}
         for title, work in works.items():
-            _compare(title, {s: partial(run_model, models[s], work) for s in SIDES}, 2 * rounds)
+            _compare(title, {s: partial(run_model, models[s], work) for s in SIDES}, 8 * rounds)
 
 
 def _in_slots(store):

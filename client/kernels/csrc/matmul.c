@@ -56,11 +56,11 @@ static ptrdiff_t task_columns(const Piece *piece) {
 }
 
 static void stage_row(const Wave *wave, const Weight *weight, const Piece *piece, ptrdiff_t row,
-                     ptrdiff_t input) {
+                      ptrdiff_t input) {
     for (ptrdiff_t start = 0; start < weight->inputs; start += CHUNK) {
         float *staged = wave->scratch + input + staged_offset(piece->rows, row, start);
         wave->variant->stage(weight->format, piece->x[row] + start,
-                            least(CHUNK, weight->inputs - start), staged);
+                             least(CHUNK, weight->inputs - start), staged);
     }
 }
 

@@ -18,6 +18,12 @@ INLINE const uint8_t *highs_of(const Weight *weight, ptrdiff_t row) {
     return packed_highs[index_of(weight, row)[1] & 127];
 }
 
+// These two streams are too slow for the hardware to follow, and a strip cannot begin without them.
+INLINE void prefetch_misses(const Weight *weight, ptrdiff_t row) {
+    prefetch(index_of(weight, row), 128);
+    prefetch(weight->offsets, (ptrdiff_t)index_of(weight, row)[0] * 4 + 64);
+}
+
 // From the input `start` on.
 INLINE Misses misses_of(const Weight *weight, ptrdiff_t row, ptrdiff_t start) {
     const uint32_t *index = index_of(weight, row), *side = (const uint32_t *)weight->offsets;
@@ -25,6 +31,12 @@ INLINE Misses misses_of(const Weight *weight, ptrdiff_t row, ptrdiff_t start) {
     Misses misses = {side + least(index[0], end), side + end};
     while (misses.next < misses.end && *misses.next >> 8 < start) misses.next++;
     return misses;
+}
+
+INLINE bool has_misses(const Misses *rows, int count) {
+    bool any = false;
+    UNROLL for (int i = 0; i < count; i++) any |= rows[i].next != rows[i].end;
+    return any;
 }
 
 // The group of the next miss, counted from the input `start`; `groups` if it is not before that.

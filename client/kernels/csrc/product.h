@@ -60,6 +60,7 @@ INLINE Strip ready_strip(Format format, const Weight *weight, ptrdiff_t row, ptr
         strip.sharing = weight->sharing;
     }
     if (format == PACKED) {
+        prefetch_misses(weight, least(row, weight->outputs - 1));
         UNROLL for (int c = 0; c < width; c++) {
             ptrdiff_t own = least(row + c, weight->outputs - 1);
             strip.scales[c] = highs_of(weight, own), strip.misses[c] = misses_of(weight, own, start);
@@ -148,7 +149,8 @@ INLINE void direct_chunk(Format format, int rows, int width, Strip strip, const 
                          const uint8_t *ahead, BlockRow *block, ptrdiff_t column) {
     vec sums[DIRECT_ROWS][4];
     UNROLL for (int i = 0; i < DIRECT_ROWS * 4; i++) sums[i / 4][i % 4] = splat(0);
-    if (format == PACKED) packed_tile(rows, width, strip, x, ahead, sums);
+    if (format == PACKED && has_misses(strip.misses, width))
+        packed_tile(rows, width, strip, x, ahead, sums);
     else direct_tile(format, rows, width, strip, 0, x, ahead, sums);
     if (has_tail(format, strip)) {
         PaddedGroups padded;
@@ -184,6 +186,8 @@ INLINE void direct_product(Format format, int rows, const Weight *weight, ptrdif
                         prefetch(weight->scales, next / GROUP + i);
                 }
                 const uint8_t *ahead = displaced(weight->data, next * group_bytes(format) / GROUP);
+                // Packed rows are shorter, so the next four would be asked for too late.
+                if (format == PACKED) ahead = displaced(ahead, 32 * LINE);
                 direct_chunk(format, rows, width, strip, x, ahead, block, column + c);
                 next += width * least(CHUNK, weight->inputs - start);
             }
