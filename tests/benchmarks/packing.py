@@ -12,6 +12,7 @@ from unittest import mock
 from benchmarks import k3_shaped
 from benchmarks.granite import REPO, prose
 from benchmarks.measuring import alternating, fresh_home, install, seconds_of, spread
+from benchmarks.store import gigabit
 from benchmarks.turns import Work, require_ids, run_model, take_turns
 from deltafin.client import load
 from deltafin.client.control.launch import ask_daemon, stop_daemon
@@ -44,13 +45,16 @@ def _pack(model):
 
 
 def setting_up(rounds):
-    folder, seconds, converting = find_granite(download=True), {side: [] for side in SIDES}, []
-    for side in alternating(SIDES, rounds):
-        with fresh_home():
-            seconds[side].append(install(folder, REPO, side))
-            if side == "off":
-                converting.append(seconds_of(partial(_pack, REPO)))
-    _say("Setup from loopback, seconds", *seconds.values())
+    folder, converting = find_granite(download=True), []
+    for title, link in ("loopback", contextlib.nullcontext()), ("a simulated gigabit", gigabit()):
+        seconds = {side: [] for side in SIDES}
+        with link:
+            for side in alternating(SIDES, rounds):
+                with fresh_home():
+                    seconds[side].append(install(folder, REPO, side))
+                    if side == "off":
+                        converting.append(seconds_of(partial(_pack, REPO)))
+        _say(f"Setup from {title}, seconds", *seconds.values())
     print(f"Converting it in place: {spread(converting)} s")
 
 

@@ -76,7 +76,8 @@ class SimulatedDrive:
             return self._free_at + LATENCY_S
 
 
-def setup_on_a_link(hub: LocalHub, granite: Path, rounds: int) -> None:
+def gigabit():
+    """Within this block, every hub of this process shares one simulated link."""
     link, real_read = SimulatedDrive(LINK), PublishedFile.read
 
     def read(file, start, stop):
@@ -85,7 +86,11 @@ def setup_on_a_link(hub: LocalHub, granite: Path, rounds: int) -> None:
             time.sleep(max(0, link.finish_time(len(chunk)) - IN_FLIGHT_S - time.perf_counter()))
             yield chunk
 
-    with mock.patch.object(PublishedFile, "read", read):
+    return mock.patch.object(PublishedFile, "read", read)
+
+
+def setup_on_a_link(hub: LocalHub, granite: Path, rounds: int) -> None:
+    with gigabit():
         setup(hub, granite, rounds)
 
 

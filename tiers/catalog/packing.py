@@ -4,7 +4,6 @@ All sizes follow from the catalog alone, since the side list has a fixed length.
 misses do not fit in it stays as it is.
 """
 
-import mmap
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -88,8 +87,11 @@ class Packing:
         return payload.rooms(self._catalog)
 
     def scratch(self, unit: int) -> memoryview:
-        """New memory that takes the unit, packed or not."""
-        return memoryview(mmap.mmap(-1, int(self.plain_rooms[unit])))
+        """Memory that takes the unit, packed or not, aligned for a direct read."""
+        # From the allocator, since the faults of a fresh mapping cost six times the packing.
+        size = int(self.plain_rooms[unit])
+        memory = np.empty(size + payload.SLOT_MULTIPLE, np.uint8)
+        return memory[-memory.ctypes.data % payload.SLOT_MULTIPLE :][:size].data
 
     def extent_of(self, unit: int) -> Extent:
         """A packed unit is a single one, of no file."""

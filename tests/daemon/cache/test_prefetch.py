@@ -90,9 +90,18 @@ def test_memory_refills_from_heat_after_a_restart(home, tiny_k3, monkeypatch, pr
     with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 110)) as store:
         hottest = {8 * n + 5 for n in range(len(store.layers))} if prefetch == "on" else set()
         wait_until(lambda: hottest <= set(_model(home).experts_in_memory))
-        assert _model(home).refilled < 8 * len(store.layers), "The spine needs room too."
         list(store.stream(store.layers[0], [5]))
         assert _model(home).expert_uses == {"memory" if prefetch == "on" else "drive": 1}
+
+
+def test_a_refill_leaves_the_spine_its_room(home, tiny_k3):
+    with ExpertStore.connect(tiny_k3) as store:
+        _teach(store, [[n] * len(store.layers) for n in range(8)])
+    stop_daemon(home)
+    with load(tiny_k3, memory=slots(tiny_k3, 70), observer=(notes := Notes())):
+        wait_until(lambda: _model(home).refilled and not ask_daemon(home).reads)
+        assert "all of the spine" in notes.said("Memory")
+        assert _model(home).refilled < 8 * len(store.layers)
 
 
 def test_a_refill_from_a_failing_drive_does_not_turn_into_a_download(home, hub, tiny_k3):

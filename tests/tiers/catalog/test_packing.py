@@ -112,7 +112,9 @@ def test_every_unit_comes_back_and_always_packs_to_the_same_bytes(request, model
     assert packing.sizes[catalog.of_kind(Kind.EXPERT)].all() == (model == "tiny_granite")
     for unit in np.flatnonzero(packing.sizes).tolist():
         extents = catalog.extents_of(unit)
-        plain, one, other, back = (packing.scratch(unit) for _ in range(4))
+        plain, one, other, back = (
+            memoryview(bytearray(packing.plain_rooms[unit])) for _ in range(4)
+        )
         starts, size = payload.laid_out(extents)[0], packing.sizes[unit]
         for start, (file, offset, length) in zip(starts, extents, strict=True):
             plain[start : start + length] = files[file][offset : offset + length]
