@@ -122,7 +122,7 @@ def budgets(folder):
 
 def against_release(folder, rounds=4):
     prompts = [random_ids(64, seed) for seed in range(rounds + 1)]
-    sides = overhead.measure(folder, "2GB", prompts, tokens=3)
+    sides = overhead.measure(folder, ["2GB"] * 2, prompts, tokens=3)
     for title, key in (("A token", "seconds"), ("A 64-token prompt", "prompt_s")):
         ours, theirs = ([run[key] for run in runs] for runs in sides)
         ratio = statistics.median(theirs) / statistics.median(ours)

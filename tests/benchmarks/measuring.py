@@ -19,6 +19,8 @@ import psutil
 from deltafin.client.control.launch import stop_daemon
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
+from deltafin.tiers.names.origin import Hub
+from deltafin.tiers.remote.hub import HubRepo
 from support.hub import LocalHub
 from support.running import command
 
@@ -45,6 +47,7 @@ def install(folder: Path, repo: str, pack: str = "on") -> float:
     """Into the present home, as `deltafin setup` would from the hub. Gives its seconds."""
     with LocalHub() as hub:
         hub.publish(repo, folder)
+        HubRepo(repo, "main", Hub(hub.url)).size("model.safetensors")  # Which has it hashed.
         variables = os.environ | {"HF_ENDPOINT": hub.url, "DELTAFIN_PACK": pack}
         line = command("deltafin", "setup", repo, "--full")
         return seconds_of(

@@ -20,7 +20,7 @@ from unittest import mock
 
 from benchmarks.measuring import alternating, fresh_home
 from benchmarks.results import Row, markdown
-from deltafin.tiers.catalog.payload import slot_size
+from deltafin.tiers.catalog.payload import rooms, slot_size
 from deltafin.tiers.catalog.units import Kind
 from support import k3_plan, released
 from support.checkpoints import make_k3
@@ -69,14 +69,17 @@ def thin_k3(data: Path) -> Path:
     return folder
 
 
-def memory_for(folder: Path, case: Case) -> str:
-    """With the whole spine, there is room for 4% of the experts."""
+def memory_for(folder: Path, case: Case) -> list[str]:
+    """For the checkout and then the baseline. With the whole spine, 4% of the experts fit.
+
+    The checkout's pinned units have fitted slots, so with as much memory it would read less.
+    """
     if case.spine is None:
-        return "auto"
+        return ["auto", "auto"]
     catalog = catalog_of(folder)
-    spine, experts = (len(catalog.of_kind(kind)) for kind in (Kind.MATRIX, Kind.EXPERT))
-    slots = int(spine * case.spine) + (experts // 25 if case.spine == 1 else 0)
-    return f"{slots * slot_size(catalog)}B"
+    spine, size = rooms(catalog)[catalog.of_kind(Kind.MATRIX)], slot_size(catalog)
+    experts = len(catalog.of_kind(Kind.EXPERT)) // 25 * size if case.spine == 1 else 0
+    return [f"{int(whole * case.spine) + experts}B" for whole in (spine.sum(), len(spine) * size)]
 
 
 @contextlib.contextmanager
@@ -118,7 +121,7 @@ def _install(folder: Path, hub: LocalHub, homes: list[Path]) -> None:
 
 def measure(
     folder: Path,
-    memory: str,
+    memories: list[str],
     prompts: list[list[int]],
     tokens: int,
     backend: str = "native",
@@ -133,10 +136,10 @@ def measure(
             hub = stack.enter_context(LocalHub())
             _install(folder, hub, homes[::-1])
             variables = {"HF_ENDPOINT": hub.url}
-        arguments = REPO if is_installed else folder, backend, memory
+        arguments = REPO if is_installed else folder, backend
         sides = {
-            stack.enter_context(_side(installation, home, variables, *arguments)): []
-            for installation, home in zip(installations, homes, strict=True)
+            stack.enter_context(_side(installation, home, variables, *arguments, memory)): []
+            for installation, home, memory in zip(installations, homes, memories, strict=True)
         }
         for decode in alternating(sides, len(prompts)):
             sides[decode].append(decode(prompts[len(sides[decode])], tokens))
