@@ -55,7 +55,8 @@ def plan_setup(
     has_form = bool(form_named(request.spine) if request.spine else begun_forms(model.folder))
     wanted = installed_for(host_share, catalog, has_form)
     sizes, absent = replicas.sizes, wanted & ~source.local()
-    outside = int(sizes @ (replicas.mask() & ~wanted))
+    outside = replicas.mask() & ~wanted
+    pruned = int(sizes @ outside) * request.prune
     layers, is_spine = catalog.units["layer"][:-1], ~catalog.is_of(Kind.EXPERT)
     first, last = wanted_layers(model, request)
     units = absent & (is_spine | ((first <= layers) & (layers <= last)))
@@ -65,7 +66,7 @@ def plan_setup(
 
     def lacking() -> int:
         both = forms.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
-        return max(0, max(both, placement.lacking if units.any() else 0) - outside * request.prune)
+        return max(0, max(both, placement.lacking if units.any() else 0) - pruned)
 
     placement = place(None)
     to_free = lacking()
@@ -102,7 +103,7 @@ def plan_setup(
         rate=request.rate_limit or source.install.record.rate,
         bytes_to_build=int(to_build.sum()),
         host_share=host_share,
-        bytes_outside_share=outside,
+        bytes_outside_share=int(catalog.sizes @ outside),
         bytes_to_store=int(sizes @ units),
     )
     return SetupWork(plan, units, placement, wanted)

@@ -103,7 +103,7 @@ class SetupPlan(Message, frozen=True):
     """Of the form that `spine` names."""
     host_share: HostShare = WHOLE
     bytes_outside_share: int = 0
-    """Stored here, and of no use to this host."""
+    """Stored here, and of no use to this host. Counted as it was downloaded."""
     bytes_to_store: int = 0
     """What `bytes_to_fetch` come to on the drives, where they are packed."""
 

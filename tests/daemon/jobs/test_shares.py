@@ -14,7 +14,7 @@ from deltafin.tiers.census import census
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.warmer.warm_plan import make_plan
-from support.running import catalog_of, run, run_json, stored_sizes
+from support.running import catalog_of, run, run_json
 from support.store import REPO, unit_files
 
 FIRST, SECOND = HostShare(1, 2), HostShare(2, 2)
@@ -108,7 +108,7 @@ def test_another_share_fetches_only_what_is_new_and_deletes_only_when_told(store
     store.run(Setup, host_share=FIRST)
     store.run(Setup, host_share=third)
     assert store.plan.bytes_to_fetch == catalog.sizes @ (after & ~before)
-    assert store.plan.bytes_outside_share == stored_sizes(catalog) @ (before & ~after)
+    assert store.plan.bytes_outside_share == catalog.sizes @ (before & ~after)
     store.run(Setup, prune=True, dry_run=True)
     assert set(unit_files(home.root)) == keys(catalog, before | after)
     store.run(Setup, prune=True)

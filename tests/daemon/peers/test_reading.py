@@ -23,6 +23,7 @@ from deltafin.daemon.protocol import Setup, Verify
 from deltafin.daemon.protocol.remote import FetchUnit, Look, Offer, Parcel
 from deltafin.daemon.protocol.wire import decode_remote_request
 from deltafin.daemon.settings import load_settings
+from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.registry import Manifest
@@ -42,7 +43,9 @@ def test_the_tiny_k3_gives_the_reference_ids_within_its_memory(home, shared, tmp
     with Host(tmp_path / "host", slots(folder, 60)) as host:
         host.install(folder)
         host.admit(home)
-        memory = slots(folder, len(catalog_of(folder).of_kind(Kind.MATRIX)) + 60)
+        catalog = catalog_of(folder)
+        spine = Packing(catalog).rooms_if(True) @ catalog.is_of(Kind.MATRIX)
+        memory = int(spine) + slots(folder, 60)
         with load(store=host.address, memory=memory) as model:
             reply = model.complete(case["prompt"], max_new=24).finish()
             assert reply.output_ids == case["greedy_ids"]
