@@ -12,7 +12,8 @@ import numpy as np
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import ExpertWork, Piece, PlacedWeight
 from deltafin.client.kernels.formats import FLOAT_FORMATS, PACKED, Weight
-from deltafin.client.kernels.gpu_product import BUFFERS, MOST_ROWS, GpuProduct, Launch, Task, tiles
+from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct, Launch, Task, tiles
+from deltafin.client.kernels.gpu_text import BUFFERS
 from deltafin.tiers.catalog.packed_rows import PackedRows, unpack_rows
 
 Adopt = Callable[[Array], mx.array | None]

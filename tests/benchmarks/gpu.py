@@ -98,8 +98,9 @@ def packed_products():
 
     def table(weight):
         stored, slot, starts = in_slot([weight], [MATRIX[1]])
-        # The sum makes a copy in the device's own memory.
-        slots = [MappedSlot(slot.bytes, mx.array(slot.bytes) + 0) for _ in range(count)]
+        # On a device, a unit's copy starts a buffer. The sum makes one in the device's own memory.
+        data, starts = slot.bytes[starts[0] :], [start - starts[0] for start in starts]
+        slots = [MappedSlot(data, mx.array(data) + 0) for _ in range(count)]
         return own.table([(prepare(stored), n * len(bits), s, starts) for n, s in enumerate(slots)])
 
     tables = table(Weight("bf16", bits)), table(Weight("packed", *packed))

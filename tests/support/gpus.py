@@ -25,6 +25,7 @@ HARNESS = """
 #include <stddef.h>
 #define auto __auto_type
 #define device
+#define min(a, b) ((a) < (b) ? (a) : (b))
 typedef unsigned uint;
 typedef unsigned short ushort;
 static struct {{ int x, y, z; }} thread_position_in_grid;

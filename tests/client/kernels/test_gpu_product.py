@@ -6,10 +6,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.kernels import gpu_product, mlx_products
+from deltafin.client.kernels import gpu_text, mlx_products
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.kernels.formats import Weight
-from deltafin.client.kernels.gpu_product import BUFFERS, MOST_ROWS, GpuProduct
+from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
+from deltafin.client.kernels.gpu_text import BUFFERS
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.mlx_products import MlxProducts, prepare
 from support.gpus import metal_kernel_in_c
@@ -120,8 +121,9 @@ def test_packed_weights_give_the_bits_of_bf16_for_any_number_of_rows(monkeypatch
 
 
 def test_a_faulty_packed_kernel_is_announced_and_the_host_unpacks(monkeypatch):
-    right = gpu_product.PACKED_LOAD
-    monkeypatch.setattr(gpu_product, "PACKED_LOAD", right.replace("& 24", "& 16"))
+    right = gpu_text.DECODERS["packed"]
+    wrong = right._replace(step=right.step.replace("& 24", "& 16"))
+    monkeypatch.setitem(gpu_text.DECODERS, "packed", wrong)
     warned, random = [], np.random.default_rng(0)
     (weight, exact), backend = make_weight(random, "packed", 9, 128), gpu(warned.append)
     for rows in (1, MOST_ROWS + 1):
@@ -165,7 +167,7 @@ def test_a_layers_experts_take_two_launches_in_any_order(launches, kind, rows, c
     ids=["wrong", "does not compile"],
 )
 def test_a_faulty_kernel_is_announced_once_and_mlx_takes_over(monkeypatch, right, wrong, fault):
-    monkeypatch.setattr(gpu_product, "BODY", gpu_product.BODY.replace(right, wrong))
+    monkeypatch.setattr(gpu_text, "BODY", gpu_text.BODY.replace(right, wrong))
     warned, (x, w) = [], operands((), 3, 8, 512, mx.float16)
     backend = gpu(warned.append)
     for rows in (x, x[:1]):

@@ -1,0 +1,181 @@
+"""The text of the GPU's product, which Metal and CUDA share apart from their dialects' lines."""
+
+from typing import NamedTuple
+
+from deltafin.client.kernels.formats import PACKED
+
+BUFFERS = 28
+"""Metal binds 31: these, the activations, the tasks and the output."""
+FIELDS = 12  # A task, then the columns and the output's width. Metal copies under 8 elements.
+LANES, OUTS = 32, 4
+BUFFER_NAMES = [f"buffer{number}" for number in range(BUFFERS)]
+
+METAL = """
+const int lane = thread_position_in_grid.x, group = thread_position_in_grid.y;
+const int index = thread_position_in_grid.z;
+#define DEVICE device
+#define SUM_LANES(value) value = simd_sum(value)
+#define FLOAT(bits) as_type<float>((uint)(bits))
+#define HALF(bits) (float)as_type<half>((ushort)(bits))
+#define EVEN_BYTES(a, b) (((a) & 0x00ff00ffu) | ((b) << 8 & 0xff00ff00u))
+#define ODD_BYTES(a, b) (((a) >> 8 & 0x00ff00ffu) | ((b) & 0xff00ff00u))
+"""
+
+CUDA = """
+const int lane = threadIdx.x, group = blockIdx.y * blockDim.y + threadIdx.y;
+const int index = blockIdx.z;
+#define DEVICE
+#define SUM_LANES(value) for (int by = 16; by; by /= 2) value += __shfl_xor_sync(~0u, value, by)
+#define FLOAT(bits) __uint_as_float(bits)
+#define EVEN_BYTES(a, b) __byte_perm(a, b, 0x6240)
+#define ODD_BYTES(a, b) __byte_perm(a, b, 0x7351)
+"""
+CUDA_HALF = """__device__ float HALF(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}"""
+
+
+class Decoder(NamedTuple):
+    """A slot promises little alignment, so nothing wider than a word is read at once."""
+
+    row: str
+    """Gives the row `o` its STEP weights from `column` on. In the matrix that is element `at`."""
+    start: str = ""
+    """Runs once."""
+    step: str = ""
+    """Runs at each step, before the rows."""
+    scale: str = ""
+    """Follows a finished sum."""
+
+
+# An H200 decodes no faster than it reads, so each instruction of a step counts. Words are fetched
+# a step early, since the compiler moves no load across the search for misses. All lanes search at
+# the same step, and never leave the side list.
+_PACKED = Decoder(
+    start="""
+        const DEVICE unsigned* entries = (const DEVICE unsigned*)scales;
+        const DEVICE unsigned* side = (const DEVICE unsigned*)(scales + task[5]);
+        const unsigned lead = lane * STEP;
+        const int is_late = lead >> 3 & 1;
+        const unsigned word = lead / 32 * 12 + 8 + ((lead >> 2 & 1) | (lead >> 3 & 2));
+        const DEVICE unsigned* words[OUTS];
+        unsigned bases[OUTS], nexts[OUTS], soonest = 0;
+        unsigned lows[OUTS], highs[OUTS], next_lows[OUTS], next_codes[OUTS];
+        #define FETCH(column) if (column < columns) EACH(o, OUTS) { \\
+            next_lows[o] = words[o][4 * is_late - 8], next_codes[o] = *words[o]; \\
+            words[o] += 12 * STEP; \\
+        }
+        EACH(o, OUTS) {
+            words[o] = (const DEVICE unsigned*)data + ROW(o) * ((columns + 31) / 32) * 12 + word;
+            nexts[o] = entries[2 * ROW(o)];
+            bases[o] = (entries[2 * ROW(o) + 1] & 127) * 0x01010101u;
+        }
+        FETCH(lane * STEP)""",
+    step="""
+        EACH(o, OUTS) {
+            const unsigned codes = next_codes[o] >> 4 * is_late;
+            highs[o] = ((codes & 0x07070707u) + bases[o]) | (codes & 0x08080808u) << 4;
+            lows[o] = next_lows[o];
+        }
+        FETCH(column + LANES * STEP)
+        const unsigned beyond = (unsigned)(column + (LANES - lane) * STEP) << 8;
+        if (soonest < beyond) {
+            soonest = ~0u;
+            EACH(o, OUTS) {
+                const DEVICE unsigned* entry = entries + 2 * ROW(o);
+                const unsigned end = min(entry[0] + (entry[1] >> 8), (unsigned)task[6]);
+                _Pragma("unroll 1") for (; nexts[o] < end; nexts[o]++) {
+                    const unsigned miss = side[nexts[o]], bit = miss >> 5 & 24;
+                    if (miss >= beyond) { soonest = min(soonest, miss); break; }
+                    if ((miss >> 8) - column < (unsigned)STEP)
+                        highs[o] = (highs[o] & ~(255u << bit)) | (miss & 255) << bit;
+                }
+            }
+        }""",
+    # Four weights at a time: `highs` has their high bytes, as `lows` has the others.
+    row="""
+        const unsigned even = EVEN_BYTES(lows[o], highs[o]), odd = ODD_BYTES(lows[o], highs[o]);
+        EACH(s, STEP) {
+            const int place = STEP == 4 ? s : column & 3;
+            const unsigned pair = place & 1 ? odd : even;
+            weights[o][s] = FLOAT(place & 2 ? pair & 0xffff0000u : pair << 16);
+        }""",
+)
+_HALVES = "((const DEVICE unsigned short*)data)[at + s]"
+DECODERS = {
+    "bf16": Decoder(f"EACH(s, STEP) weights[o][s] = FLOAT((unsigned){_HALVES} << 16);"),
+    "f16": Decoder(f"EACH(s, STEP) weights[o][s] = HALF({_HALVES});"),
+    "int8": Decoder(
+        "EACH(s, STEP) weights[o][s] = (float)((int)(data[at + s] ^ 128) - 128);",
+        scale=" * HALF(((const DEVICE unsigned short*)scales)[first + o])",
+    ),
+    # A code's bits, moved into a float16, stand for 2^-14 of its value.
+    "mxfp4": Decoder("""
+        const unsigned codes = ((const DEVICE unsigned*)data)[at / 8], power = scales[at / 32];
+        const float scale = FLOAT(power ? power << 23 : 0x400000u) * 16384.0f;
+        EACH(s, STEP) {
+            const unsigned code = codes >> 4 * s;
+            weights[o][s] = HALF((code & 7) << 9 | (code & 8) << 12) * scale;
+        }"""),
+    PACKED: _PACKED,
+}
+
+# The lanes of a group share the columns, and make OUTS outputs for ROWS rows. A tile that
+# overhangs repeats its first row.
+HEAD = """
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < count; index++)
+#define ROW(o) (unsigned)(first + (first + o < outs ? o : 0))
+const auto task = tasks + index * FIELDS;
+const int outs = task[4], rows = task[8], columns = task[10], width = task[11];
+const int first = group * OUTS;
+if (first >= outs) return;
+const DEVICE unsigned char* data = BUFFER(task[0]) + task[1];
+const DEVICE unsigned char* scales = BUFFER(task[2]) + task[3];
+float weights[OUTS][STEP];
+"""
+BODY = """
+const auto own_x = x + (size_t)task[7] * columns;
+float sums[ROWS][OUTS];
+EACH(r, ROWS) EACH(o, OUTS) sums[r][o] = 0.0f;
+for (int column = lane * STEP; column < columns; column += LANES * STEP) {
+    float values[ROWS][STEP];
+    EACH(r, ROWS) EACH(s, STEP) values[r][s] = (own_x + (r < rows ? r : 0) * columns)[column + s];
+    DECODE
+    EACH(r, ROWS) EACH(s, STEP) EACH(o, OUTS)
+        sums[r][o] = fma(values[r][s], weights[o][s], sums[r][o]);
+}
+EACH(r, ROWS) EACH(o, OUTS) {
+    SUM_LANES(sums[r][o]);
+    if (lane == 0 && r < rows && first + o < outs)
+        y[task[9] + r * width + first + o] = sums[r][o] ROW_SCALE;
+}
+"""
+# In place of BODY, for more rows than it takes: the output is the matrix itself.
+WIDENING = """
+for (int column = lane * STEP; column < columns; column += LANES * STEP) {
+    DECODE
+    EACH(o, OUTS) EACH(s, STEP)
+        if (first + o < outs) y[(size_t)(first + o) * columns + column + s] = weights[o][s];
+}
+"""
+
+
+class Variant(NamedTuple):
+    """What is compiled separately. All variants of one `step` give a row the same bits."""
+
+    format: str
+    rows: int
+    """0 for the kernel that only widens the matrix."""
+    step: int
+
+    def text(self, dialect: str) -> str:
+        *others, last = BUFFER_NAMES
+        choices = "".join(f"n == {number} ? {name} : " for number, name in enumerate(others))
+        sizes = f"ROWS = {self.rows}, STEP = {self.step}, {LANES=}, {OUTS=}, {FIELDS=}"
+        start = f"enum {{ {sizes} }};\n#define BUFFER(n) ({choices}{last})\n"
+        decoder = DECODERS[self.format]
+        rows = f"EACH(o, OUTS) {{ const unsigned at = ROW(o) * columns + column; {decoder.row} }}"
+        body = (BODY if self.rows else WIDENING).replace("DECODE", decoder.step + rows)
+        return start + dialect + HEAD + decoder.start + body.replace(" ROW_SCALE", decoder.scale)
