@@ -139,7 +139,7 @@ def _with_install(holding: Holding, source: RepoSource) -> Holding:
         bytes_on_drives={drive.name: int(replicas.sizes_on(drive).sum()) for drive in up},
         stored=(
             int(stored @ replicas.mask()),
-            int(stored[source.catalog.is_of(Kind.EXPERT)].mean()),
+            source.catalog.mean_size(Kind.EXPERT, stored),
         ),
         mode=record.mode,
         cap=record.cap,

@@ -159,4 +159,4 @@ def expert_bytes(home: Home, trace: Workload) -> int | None:
 
 def _expert_size(catalog: Catalog, install: Install) -> int:
     sizes = Packing(catalog).sizes_if(install.has_packed)
-    return int(sizes[catalog.is_of(Kind.EXPERT)].mean())
+    return catalog.mean_size(Kind.EXPERT, sizes)

@@ -86,6 +86,11 @@ class ModelCache:
     def is_empty(self) -> bool:
         return not (self.table.holders or self.layout.size or self._overdraft or self._retiring)
 
+    @property
+    def pins(self) -> bool:
+        """Whether a client has had a use for the spine."""
+        return self.layout.pins
+
     def close(self) -> None:
         self.reads.close()
 

@@ -43,8 +43,10 @@ class Rooms:
 
     def note_plain(self, unit: int) -> None:
         """It has turned out not to pack."""
-        self._may_pack[unit] = False
-        self.look()
+        self._may_pack[unit] = self.comes_packed[unit] = self.pins_packed[unit] = False
+        self.fitted[unit] = self.plain[unit]
+        if self.plain[unit] > self.narrow and self._model.owned[unit]:
+            self._oversize = np.union1d(self._oversize, [unit])
 
     def oversize(self, common: int) -> Indices:
         """The units that cannot do without a fitted slot, if the common ones have that size."""

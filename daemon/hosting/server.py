@@ -177,7 +177,7 @@ class PeerServer:
                 "downloads: run `deltafin setup --full` for this model there."
             )
         self._on_use()
-        if model.catalog.kinds[unit] is Kind.MATRIX and not loan.model_cache.layout.pins:
+        if model.catalog.kinds[unit] is Kind.MATRIX and not loan.model_cache.pins:
             loan.model_cache.prepare(for_spine=True)
             self._cache.rebalance()
         loan.model_cache.table.want(loan.holder, [unit], 0, Urgency.NOW)

@@ -139,4 +139,4 @@ def spare_experts(source: RepoSource, cap: int | None, coming: Mask, wanted: Mas
         return absent
     sizes = source.replicas.sizes
     stored = int(sizes @ (source.replicas.mask() | coming))
-    return min(absent, max(0, cap - stored) // int(sizes[catalog.is_of(Kind.EXPERT)].mean()))
+    return min(absent, max(0, cap - stored) // catalog.mean_size(Kind.EXPERT, sizes))

@@ -19,6 +19,8 @@ from deltafin.tiers.remote.retries import Unreachable
 
 MOST_NAMED = 20
 """Of the problems that a job found."""
+MOST_WORKERS = 4
+"""Of a job that converts units. Each holds a few of them outside the cache."""
 REPORT_EVERY_S = 0.2
 OUTAGE_PAUSE_S = 15.0
 OUTAGE_TRIES = 1500  # More than six hours.

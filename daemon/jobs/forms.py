@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
+from deltafin.daemon.jobs.context import MOST_NAMED, MOST_WORKERS, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers.catalog import payload
@@ -19,9 +19,6 @@ from deltafin.tiers.errors import StoreError, attempt
 from deltafin.tiers.sizes import format_need, format_size
 from deltafin.tiers.sources.derived import DerivedSource
 from deltafin.tiers.sources.forms import Form, begun_forms
-
-MOST_WORKERS = 4
-"""Each holds up to three units outside the cache."""
 
 OnUnit = Callable[[int, memoryview, Starts, memoryview], None]
 """Given a unit, its fresh bytes and their starts, and a scratch slot."""

@@ -5,16 +5,13 @@ import os
 import numpy as np
 
 from deltafin.daemon.jobs import forms
-from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.context import MOST_WORKERS, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.errors import StoreError, attempt
 from deltafin.tiers.installed import packing_mark
 from deltafin.tiers.sizes import format_size
-
-MOST_WORKERS = 4
-"""Each holds up to three units outside the cache."""
 
 
 def describe(model: OpenModel, stored: Mask, in_place: Mask) -> list[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import numpy as np
-from msgspec.structs import replace
 
 from deltafin.daemon.jobs import forms, hashes, packing
 from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
@@ -29,31 +28,22 @@ def verify(job: JobContext, request: Verify) -> Done:
 
 
 def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done:
-    source, repo, sizes = model.source, model.repo, model.catalog.sizes
+    source, repo = model.source, model.repo
     local = np.flatnonzero(source.local()).tolist()
-    total = int(sizes[local].sum())
-    count, damaged = job.counter("Checking", total), {}
-
-    def check(unit: int) -> None:
-        if notes := source.check(unit, job.buffer(model.slot_size)):
-            damaged[unit] = notes
-        count(int(sizes[unit]))
-
-    job.each(local, check, source.readers)
+    damaged, total = _damaged(job, model, local), format_size(int(model.catalog.sizes[local].sum()))
     if repo and not source.problems:
         lost = _lost(model, repo)
         damaged |= {unit: [f"Unit {model.catalog.key(unit)} is missing."] for unit in lost}
-    lines = [f"Checked {len(local):,} units ({format_size(total)}), {len(damaged):,} damaged."]
+    lines = [f"Checked {len(local):,} units ({total}), {len(damaged):,} damaged."]
+    if not repo and request.repair:
+        if mended := _drop_bad_copies(job, model, damaged):
+            lines.append(f"{mended:,} units of the packed spine were damaged, and are made again.")
+            damaged = _damaged(job, model, list(damaged))
+        if mended or (not damaged and packing_mark.is_begun(model.folder)):
+            packing.pack(job, model, dry_run=False)  # Also those that a read has set aside.
     problems = list(dict.fromkeys(note for unit in sorted(damaged) for note in damaged[unit]))
     problems = problems[:MOST_NAMED]
     if not repo:
-        if request.repair and (mended := _drop_bad_copies(job, model, damaged)):
-            lines.append(f"{mended:,} units of the packed spine were damaged, and are made again.")
-            packing.pack(job, model, dry_run=False)
-            again = _verify_original(job, model, replace(request, repair=False))
-            return Done([*lines, *again.lines], again.problems)
-        if request.repair and not damaged and packing_mark.is_begun(model.folder):
-            packing.pack(job, model, dry_run=False)  # Those that a read has set aside.
         lines.append(
             "A folder is compared with its own first reading, and is never repaired. "
             "`deltafin import --model REPO` joins it to the hub's hashes."
@@ -66,6 +56,19 @@ def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done
     if damaged:
         lines += [*problems, _heal(checker, list(damaged))]
     return _compare(checker, request, lines)
+
+
+def _damaged(job: JobContext, model: OpenModel, units: list[int]) -> dict[int, list[str]]:
+    sizes, damaged = model.catalog.sizes, {}
+    count = job.counter("Checking", int(sizes[units].sum()))
+
+    def check(unit: int) -> None:
+        if notes := model.source.check(unit, job.buffer(model.slot_size)):
+            damaged[unit] = notes
+        count(int(sizes[unit]))
+
+    job.each(units, check, model.source.readers)
+    return damaged
 
 
 def _drop_bad_copies(job: JobContext, model: OpenModel, units: Iterable[int]) -> int:

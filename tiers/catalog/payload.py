@@ -1,6 +1,6 @@
 """Where a unit's extents lie in a slot, and their checksum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -49,7 +49,12 @@ def slot_size(catalog: Catalog) -> int:
 
 def checksum(slot: memoryview, starts: Starts, extents: Sequence[Extent]) -> int:
     """XXH3-64 of the payload, the same whichever tier it came from."""
+    spans = zip(starts, extents, strict=True)
+    return checksum_of(slot[start : start + extent.length] for start, extent in spans)
+
+
+def checksum_of(parts: Iterable[memoryview]) -> int:
     digest = xxhash.xxh3_64()
-    for start, extent in zip(starts, extents, strict=True):
-        digest.update(slot[start : start + extent.length])
+    for part in parts:
+        digest.update(part)
     return digest.intdigest()

@@ -107,7 +107,7 @@ class Catalog:
     @cached_property
     def expert_size(self) -> int:
         """The mean, since layers may be quantized differently."""
-        return self.bytes_of(Kind.EXPERT) // len(self.of_kind(Kind.EXPERT))
+        return self.mean_size(Kind.EXPERT, self.sizes)
 
     @cached_property
     def expert_ranges(self) -> dict[int, range]:
@@ -134,6 +134,10 @@ class Catalog:
 
     def is_of(self, *kinds: Kind) -> npt.NDArray[np.bool_]:
         return np.isin(self.units["kind"][:-1], kinds)
+
+    def mean_size(self, kind: Kind, sizes: Indices) -> int:
+        """Of that kind's units, if the units have those sizes."""
+        return int(sizes[self.is_of(kind)].mean())
 
     def bytes_of(self, *kinds: Kind) -> int:
         return int(self.sizes[self.of_kind(*kinds)].sum())

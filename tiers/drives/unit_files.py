@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -129,7 +129,8 @@ class UnitFiles:
 
     def checked(self, form: FileForm, slot: memoryview) -> Contents:
         """Of a file that was read whole."""
-        checksum = _checksum(slot[at : at + n] for at, n in _spans(form.starts, form.lengths))
+        spans = _spans(form.starts, form.lengths)
+        checksum = payload.checksum_of(slot[at : at + length] for at, length in spans)
         if (original := self.vouched(form, slot, checksum)) is None:
             expected = self._trailer(form, checksum)
             *fields, version, magic = _TRAILER.unpack_from(slot, form.file_size - _TRAILER.size)
@@ -167,7 +168,7 @@ class UnitFiles:
         path = root / form.path
         if is_packed:
             parts = [data[: self._size(unit)], memoryview(_ORIGINAL.pack(checksum))]
-            checksum = _checksum(parts)
+            checksum = payload.checksum_of(parts)
         else:
             parts = [data[at : at + length] for at, length in _spans(starts, form.lengths)]
 
@@ -208,13 +209,6 @@ class UnitFiles:
 
 def _spans(starts: Starts, lengths: list[int]) -> Iterator[tuple[int, int]]:
     return zip(starts, lengths, strict=True)
-
-
-def _checksum(parts: Iterable[memoryview]) -> int:
-    digest = xxhash.xxh3_64()
-    for part in parts:
-        digest.update(part)
-    return digest.intdigest()
 
 
 def _unless_absent(error: OSError) -> None:

@@ -97,7 +97,7 @@ class Source(ABC):
         notes: list[str] = []
         if self.replicas and (starts := self.replicas.read(unit, slot, notes, stays_packed=True)):
             return Loaded(starts, Tier.DRIVE, " ".join(notes) or None, is_packed=True)
-        with self._scratches[self.is_local(unit)]:
+        with self._scratches[0 if self.is_local(unit) else 1 + is_guess]:
             scratch = self.packing.scratch(unit)
             loaded = self.load(unit, scratch, hub, is_guess)
             warning = loaded.warning or ""
@@ -115,9 +115,9 @@ class Source(ABC):
 
     @cached_property
     def _scratches(self) -> list[threading.Semaphore]:
-        """For downloads, and for local reads, which must not wait behind those."""
+        """For local reads, needed downloads and guessed ones: none may wait behind the next."""
         count = max(2, SCRATCH // int(self.packing.plain_rooms.max()))
-        return [threading.Semaphore(count) for _ in range(2)]
+        return [threading.Semaphore(count) for _ in range(3)]
 
     def check(self, unit: int, slot: memoryview) -> list[str]:
         """Reads each local copy and says what is bad, without changing or fetching anything."""
