@@ -46,6 +46,8 @@ class Decoder(NamedTuple):
     """Runs once."""
     step: str = ""
     """Runs at each step, before the rows."""
+    x_first: bool = False
+    """Whether activations are loaded before `step`. That slows a format that does not branch."""
     scale: str = ""
     """Follows a finished sum."""
 
@@ -94,6 +96,7 @@ _PACKED = Decoder(
                 }
             }
         }""",
+    x_first=True,
     # Four weights at a time: `highs` has their high bytes, as `lows` has the others.
     row="""
         const unsigned even = EVEN_BYTES(lows[o], highs[o]), odd = ODD_BYTES(lows[o], highs[o]);
@@ -136,15 +139,18 @@ const DEVICE unsigned char* scales = BUFFER(task[2]) + task[3];
 float weights[OUTS][STEP];
 """
 BODY = """
+#define OWN(r) (r < rows ? r : 0)
 const auto own_x = x + (size_t)task[7] * columns;
 float sums[ROWS][OUTS];
 EACH(r, ROWS) EACH(o, OUTS) sums[r][o] = 0.0f;
 for (int column = lane * STEP; column < columns; column += LANES * STEP) {
     float values[ROWS][STEP];
-    EACH(r, ROWS) EACH(s, STEP) values[r][s] = (own_x + (r < rows ? r : 0) * columns)[column + s];
+    if (X_FIRST) EACH(r, ROWS) EACH(s, STEP) values[r][s] = (own_x + OWN(r) * columns)[column + s];
     DECODE
-    EACH(r, ROWS) EACH(s, STEP) EACH(o, OUTS)
-        sums[r][o] = fma(values[r][s], weights[o][s], sums[r][o]);
+    EACH(r, ROWS) EACH(s, STEP) {
+        const float value = X_FIRST ? values[r][s] : own_x[OWN(r) * columns + column + s];
+        EACH(o, OUTS) sums[r][o] = fma(value, weights[o][s], sums[r][o]);
+    }
 }
 EACH(r, ROWS) EACH(o, OUTS) {
     SUM_LANES(sums[r][o]);
@@ -173,9 +179,10 @@ class Variant(NamedTuple):
     def text(self, dialect: str) -> str:
         *others, last = BUFFER_NAMES
         choices = "".join(f"n == {number} ? {name} : " for number, name in enumerate(others))
-        sizes = f"ROWS = {self.rows}, STEP = {self.step}, {LANES=}, {OUTS=}, {FIELDS=}"
-        start = f"enum {{ {sizes} }};\n#define BUFFER(n) ({choices}{last})\n"
         decoder = DECODERS[self.format]
+        sizes = f"ROWS = {self.rows}, STEP = {self.step}, {LANES=}, {OUTS=}, {FIELDS=}"
+        start = f"enum {{ {sizes}, X_FIRST = {decoder.x_first:d} }};\n"
+        start += f"#define BUFFER(n) ({choices}{last})\n"
         rows = f"EACH(o, OUTS) {{ const unsigned at = ROW(o) * columns + column; {decoder.row} }}"
         body = (BODY if self.rows else WIDENING).replace("DECODE", decoder.step + rows)
         return start + dialect + HEAD + decoder.start + body.replace(" ROW_SCALE", decoder.scale)
