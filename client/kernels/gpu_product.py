@@ -17,7 +17,7 @@ from deltafin.client.kernels.gpu_text import (
     BUFFER_NAMES,
     BUFFERS,
     CUDA,
-    CUDA_HALF,
+    CUDA_FUNCTIONS,
     DECODERS,
     FIELDS,
     LANES,
@@ -52,7 +52,7 @@ def _compile(variant: Variant) -> Callable[..., Any]:
         return make(name, ["x", "tasks", *BUFFER_NAMES], ["y"], variant.text(METAL))
     buffers = "".join(f"const unsigned char* {name}, " for name in BUFFER_NAMES)
     parameters = f"const float* x, const int* tasks, {buffers}float* y"
-    kernel = cuda.kernel(name, parameters, variant.text(CUDA), CUDA_HALF)
+    kernel = cuda.kernel(name, parameters, variant.text(CUDA), CUDA_FUNCTIONS)
     return functools.partial(kernel, scalars=[])
 
 

@@ -17,6 +17,7 @@ const int index = thread_position_in_grid.z;
 #define SUM_LANES(value) value = simd_sum(value)
 #define FLOAT(bits) as_type<float>((uint)(bits))
 #define HALF(bits) (float)as_type<half>((ushort)(bits))
+#define STREAMED(word) (*(word))
 #define EVEN_BYTES(a, b) (((a) & 0x00ff00ffu) | ((b) << 8 & 0xff00ff00u))
 #define ODD_BYTES(a, b) (((a) >> 8 & 0x00ff00ffu) | ((b) & 0xff00ff00u))
 """
@@ -30,7 +31,18 @@ const int index = blockIdx.z;
 #define EVEN_BYTES(a, b) __byte_perm(a, b, 0x6240)
 #define ODD_BYTES(a, b) __byte_perm(a, b, 0x7351)
 """
-CUDA_HALF = """__device__ float HALF(unsigned short bits) {
+# Packed rows are read in short runs, so on sm_80 and later each read asks for 256 bytes.
+CUDA_FUNCTIONS = """
+__device__ unsigned STREAMED(const unsigned* word) {
+#if __CUDA_ARCH__ < 800
+    return *word;
+#else
+    unsigned value;
+    asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(value) : "l"(word));
+    return value;
+#endif
+}
+__device__ float HALF(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
@@ -66,8 +78,8 @@ _PACKED = Decoder(
         unsigned bases[OUTS], nexts[OUTS], soonest = 0;
         unsigned lows[OUTS], highs[OUTS], next_lows[OUTS], next_codes[OUTS];
         #define FETCH(column) if (column < columns) EACH(o, OUTS) { \\
-            next_lows[o] = words[o][4 * is_late - 8], next_codes[o] = *words[o]; \\
-            words[o] += 12 * STEP; \\
+            next_lows[o] = STREAMED(words[o] + (4 * is_late - 8)); \\
+            next_codes[o] = STREAMED(words[o]), words[o] += 12 * STEP; \\
         }
         EACH(o, OUTS) {
             words[o] = (const DEVICE unsigned*)data + ROW(o) * ((columns + 31) / 32) * 12 + word;
