@@ -49,7 +49,7 @@ __device__ float HALF(unsigned short bits) {
 }"""
 
 
-class Decoder(NamedTuple):
+class FormatText(NamedTuple):
     """A slot promises little alignment, so nothing wider than a word is read at once."""
 
     row: str
@@ -67,7 +67,7 @@ class Decoder(NamedTuple):
 # An H200 decodes no faster than it reads, so each instruction of a step counts. Words are fetched
 # a step early, since the compiler moves no load across the search for misses. All lanes search at
 # the same step, and never leave the side list.
-_PACKED = Decoder(
+_PACKED = FormatText(
     start="""
         const DEVICE unsigned* entries = (const DEVICE unsigned*)scales;
         const DEVICE unsigned* side = (const DEVICE unsigned*)(scales + task[5]);
@@ -120,14 +120,14 @@ _PACKED = Decoder(
 )
 _HALVES = "((const DEVICE unsigned short*)data)[at + s]"
 DECODERS = {
-    "bf16": Decoder(f"EACH(s, STEP) weights[o][s] = FLOAT((unsigned){_HALVES} << 16);"),
-    "f16": Decoder(f"EACH(s, STEP) weights[o][s] = HALF({_HALVES});"),
-    "int8": Decoder(
+    "bf16": FormatText(f"EACH(s, STEP) weights[o][s] = FLOAT((unsigned){_HALVES} << 16);"),
+    "f16": FormatText(f"EACH(s, STEP) weights[o][s] = HALF({_HALVES});"),
+    "int8": FormatText(
         "EACH(s, STEP) weights[o][s] = (float)((int)(data[at + s] ^ 128) - 128);",
         scale=" * HALF(((const DEVICE unsigned short*)scales)[first + o])",
     ),
     # A code's bits, moved into a float16, stand for 2^-14 of its value.
-    "mxfp4": Decoder("""
+    "mxfp4": FormatText("""
         const unsigned codes = ((const DEVICE unsigned*)data)[at / 8], power = scales[at / 32];
         const float scale = FLOAT(power ? power << 23 : 0x400000u) * 16384.0f;
         EACH(s, STEP) {

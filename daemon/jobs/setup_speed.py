@@ -50,7 +50,7 @@ def project(
         *common, (spine_speed, expert_speed, rate or 1.0), local, hosts, sizes
     )
     # At one unit a second, the seconds are a count of reads.
-    spine, expert = (used.mean_size(kind, sizes) for kind in (Kind.MATRIX, Kind.EXPERT))
+    spine, expert = (float(sizes[used.is_of(kind)].mean()) for kind in (Kind.MATRIX, Kind.EXPERT))
     reads = seconds_per_token(*common, (spine, expert, used.expert_size), local, hosts, sizes)
     overhead_s = LAYER_S * (max(used.layers) + 1) + READ_S * reads
     slowest = min(filter(None, (rate, request.rate_limit)), default=None)
