@@ -1,49 +1,47 @@
 """Declares the modules in C; all else about the package is in pyproject.toml."""
 
+import os
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("client/kernels/csrc")
+
+def extension(folder: str, name: str, *flags: str) -> Extension:
+    """For Python's stable ABI, so that one wheel serves 3.11 and every later release."""
+    sources = Path(folder, "csrc")
+    return Extension(
+        f"deltafin.{folder.replace('/', '.')}.{name}",
+        sources=sorted(path.as_posix() for path in sources.glob("*.c")),
+        depends=sorted(path.as_posix() for path in sources.glob("*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        py_limited_api=True,
+        extra_compile_args=[
+            *("-std=gnu11", "-g0", "-fvisibility=hidden", "-pthread"),
+            "-Werror=implicit-function-declaration",
+            *flags,
+        ],
+        extra_link_args=["-pthread"],
+        libraries=["m"],
+        # Without a compiler the install still works: MLX multiplies, Python's threads read, and
+        # nothing is packed. A released wheel must be whole.
+        optional="CIBUILDWHEEL" not in os.environ,
+    )
+
 
 setup(
     ext_modules=[
-        Extension(
-            "deltafin.client.kernels._native",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
-            extra_compile_args=[
-                "-std=gnu11",
-                "-O3",
-                "-g0",
-                # A compiler that fused on its own could round one tile unlike another.
-                "-ffp-contract=off",
-                # GCC would otherwise queue a tile's dependent sums together. Clang ignores it.
-                "-fno-tree-ter",
-                "-Wno-ignored-optimization-argument",
-                "-fvisibility=hidden",
-                "-pthread",
-            ],
-            extra_link_args=["-pthread"],
-            libraries=["m"],
-            # Without a compiler the install still works, on MLX alone.
-            optional=True,
+        extension(
+            "client/kernels",
+            "_native",
+            "-O3",
+            # A compiler that fused on its own could round one tile unlike another.
+            "-ffp-contract=off",
+            # GCC would otherwise queue a tile's dependent sums together. Clang ignores it.
+            "-fno-tree-ter",
+            "-Wno-ignored-optimization-argument",
         ),
-        Extension(
-            "deltafin.tiers.catalog._packing",
-            sources=["tiers/catalog/csrc/packing.c"],
-            depends=["tiers/catalog/csrc/packing.h"],
-            extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fvisibility=hidden"],
-            # Without it nothing is packed, and NumPy unpacks.
-            optional=True,
-        ),
-        Extension(
-            "deltafin.tiers.system._readers",
-            sources=["tiers/system/csrc/readers.c"],
-            extra_compile_args=["-std=gnu11", "-O2", "-g0", "-fvisibility=hidden", "-pthread"],
-            extra_link_args=["-pthread"],
-            # Without it, Python's threads read.
-            optional=True,
-        ),
-    ]
+        extension("tiers/catalog", "_packing", "-O3"),
+        extension("tiers/system", "_readers", "-O2"),
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

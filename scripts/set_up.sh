@@ -62,7 +62,8 @@ install() {
     fi
     say "Installing Deltafin${extra:+ and its development tools} into .venv."
     say "The first time, this takes a minute or two."
-    rm -f $stamp
+    # Python would prefer a module that was built for its own release alone.
+    rm -f $stamp client/*/_*.cpython-*.so tiers/*/_*.cpython-*.so
     : >$installing
     "$@" || {
         say "The install did not finish. Run make again to retry."

@@ -19,8 +19,7 @@ void return_loans(Loans *loans) {
 
 const Py_buffer *borrow(Loans *loans, PyObject *object, const char *name) {
     if (!PyObject_CheckBuffer(object)) {
-        PyErr_Format(PyExc_TypeError, "%s must be an array, not %s", name,
-                     Py_TYPE(object)->tp_name);
+        PyErr_Format(PyExc_TypeError, "%s must be an array, not %R", name, Py_TYPE(object));
         return NULL;
     }
     Loan *loan = PyMem_Malloc(sizeof(Loan));
@@ -204,7 +203,7 @@ static bool borrow_arrays(Loans *loans, PyObject *tuple, const char *name,
         return FAIL(TypeError, "%s must be a tuple (format, data, scales, offsets, bias)", name);
     if (!PyArg_UnpackTuple(tuple, name, 2, 5, &tag, given, given + 1, given + 2, given + 3))
         return false;
-    const char *text = PyUnicode_AsUTF8(tag);
+    const char *text = PyUnicode_AsUTF8AndSize(tag, NULL);
     if (!text) return false;
     const struct NamedFormat *named = named_formats;
     while (named->name && strcmp(named->name, text) != 0) named++;
@@ -266,9 +265,9 @@ bool borrow_ids(Loans *loans, PyObject *object, ptrdiff_t *const *shape, int64_t
 bool copy_positions(PyObject *object, ptrdiff_t limit, bool *seen, int64_t *positions,
                     ptrdiff_t *count) {
     if (!PyList_Check(object)) return FAIL(TypeError, "positions must be a list");
-    *count = PyList_GET_SIZE(object);
+    *count = PyList_Size(object);
     for (ptrdiff_t i = 0; i < *count; i++) {
-        Py_ssize_t position = PyLong_AsSsize_t(PyList_GET_ITEM(object, i));
+        Py_ssize_t position = PyLong_AsSsize_t(PyList_GetItem(object, i));
         if (position == -1 && PyErr_Occurred()) return false;
         if (position < 0 || position >= limit) {
             return FAIL(ValueError, "position %zd is outside the %zd rows of out", position,

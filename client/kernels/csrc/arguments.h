@@ -4,6 +4,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <string.h>
+
 #include "kernels.h"
 
 // The buffers that one call has borrowed. They keep their memory alive while the GIL is released.

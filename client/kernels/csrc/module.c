@@ -46,7 +46,7 @@ static bool matmul(Loans *loans, PyObject *args) {
     Strided x, out;
     Part part = {.first = 0};
     if (!PyArg_UnpackTuple(args, "matmul", 3, 3, &x_in, &weight_in, &out_in)) return false;
-    if (Py_IS_TYPE(weight_in, &table_type))
+    if (Py_IS_TYPE(weight_in, table_type))
         return matmul_table(loans, x_in, (Table *)weight_in, out_in);
     if (!borrow_floats(loans, x_in, "x", STRIDED, SHAPE(&n, &k), &x) ||
         !borrow_weight(loans, weight_in, "weight", &m, k, &part.weight) ||
@@ -89,9 +89,10 @@ typedef struct {
 } Routing;
 
 static bool find_expert(Loans *loans, Routing *r, PyObject *item, ExpertWork *work) {
-    if (!PyTuple_Check(item) || PyTuple_GET_SIZE(item) != 6)
+    if (!PyTuple_Check(item) || PyTuple_Size(item) != 6)
         return FAIL(TypeError, "each work must be (gate, up, down, positions, slot, starts)");
-    PyObject **parts = PySequence_Fast_ITEMS(item);
+    PyObject *parts[6];
+    for (int i = 0; i < 6; i++) parts[i] = PyTuple_GetItem(item, i);
     ptrdiff_t hidden = UNKNOWN;
     Unit unit;
     if (!borrow_unit(loans, parts[4], parts[5], &unit) ||
@@ -109,11 +110,11 @@ static bool find_expert(Loans *loans, Routing *r, PyObject *item, ExpertWork *wo
 // `positions` and `seen` have room for every row of out.
 static bool run_works(Loans *loans, Routing r, PyObject *tuple, ExpertWork *works,
                       int64_t *positions, bool *seen) {
-    ptrdiff_t count = PyTuple_GET_SIZE(tuple);
+    ptrdiff_t count = PyTuple_Size(tuple);
     for (ptrdiff_t i = 0; i < count; i++) {
-        PyObject *item = PyTuple_GET_ITEM(tuple, i);
+        PyObject *item = PyTuple_GetItem(tuple, i);
         if (!find_expert(loans, &r, item, &works[i]) ||
-            !copy_positions(PyTuple_GET_ITEM(item, 3), r.rows * r.top_k, seen, positions,
+            !copy_positions(PyTuple_GetItem(item, 3), r.rows * r.top_k, seen, positions,
                             &works[i].rows))
             return false;
         works[i].positions = positions;
@@ -140,7 +141,7 @@ static bool experts(Loans *loans, PyObject *args) {
         return false;
     PyObject *tuple = PySequence_Tuple(works_in);
     if (!tuple) return false;
-    ExpertWork *works = PyMem_New(ExpertWork, PyTuple_GET_SIZE(tuple));
+    ExpertWork *works = PyMem_New(ExpertWork, PyTuple_Size(tuple));
     int64_t *positions = PyMem_New(int64_t, r.rows * r.top_k);
     bool *seen = PyMem_Calloc((size_t)(r.rows * r.top_k), sizeof(bool));
     bool done = false;

@@ -12,6 +12,8 @@ typedef struct {
 } Stored;
 
 static PyObject *bytes_name;
+static PyTypeObject *stored_type;
+PyTypeObject *table_type;
 
 static bool describe(Loans *loans, PyObject *args, Stored *self) {
     PyObject *weight, *places[ARRAYS];
@@ -38,7 +40,7 @@ static bool describe(Loans *loans, PyObject *args, Stored *self) {
 
 static PyObject *new_stored(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Loans loans = {NULL};
-    PyObject *self = type->tp_alloc(type, 0);
+    PyObject *self = PyType_GenericAlloc(type, 0);
     if (self && !describe(&loans, args, (Stored *)self)) Py_CLEAR(self);
     return_loans(&loans);
     return self;
@@ -55,9 +57,9 @@ bool borrow_unit(Loans *loans, PyObject *slot, PyObject *starts, Unit *unit) {
 }
 
 static bool find_array(Place place, Unit unit, const char *name, const uint8_t **array) {
-    if (place.extent >= PyList_GET_SIZE(unit.starts))
+    if (place.extent >= PyList_Size(unit.starts))
         return FAIL(ValueError, "%s lies in an extent that has no start", name);
-    Py_ssize_t start = PyLong_AsSsize_t(PyList_GET_ITEM(unit.starts, place.extent));
+    Py_ssize_t start = PyLong_AsSsize_t(PyList_GetItem(unit.starts, place.extent));
     if (start == -1 && PyErr_Occurred()) return false;
     Py_ssize_t size = unit.bytes->len;
     if (start < 0 || start > size || place.offset > size - start ||
@@ -71,7 +73,7 @@ static bool find_array(Place place, Unit unit, const char *name, const uint8_t *
 
 bool find_weight(PyObject *object, Unit unit, const char *name, ptrdiff_t *outputs,
                  ptrdiff_t *inputs, Weight *weight) {
-    if (!Py_IS_TYPE(object, &stored_type)) return FAIL(TypeError, "%s must be a Stored", name);
+    if (!Py_IS_TYPE(object, stored_type)) return FAIL(TypeError, "%s must be a Stored", name);
     const Stored *stored = (const Stored *)object;
     *weight = stored->weight;
     if (*outputs == UNKNOWN) *outputs = weight->outputs;
@@ -89,9 +91,10 @@ bool find_weight(PyObject *object, Unit unit, const char *name, ptrdiff_t *outpu
 }
 
 static bool add_part(Table *table, PyObject *piece) {
-    if (!PyTuple_Check(piece) || PyTuple_GET_SIZE(piece) != 4)
+    if (!PyTuple_Check(piece) || PyTuple_Size(piece) != 4)
         return FAIL(TypeError, "each piece must be a tuple (weight, first, slot, starts)");
-    PyObject **items = PySequence_Fast_ITEMS(piece);
+    PyObject *items[4];
+    for (int i = 0; i < 4; i++) items[i] = PyTuple_GetItem(piece, i);
     Part *part = &table->parts[table->count++];
     ptrdiff_t outputs = UNKNOWN;
     Unit unit;
@@ -110,13 +113,13 @@ static PyObject *new_table(PyTypeObject *type, PyObject *args, PyObject *keyword
     PyObject *given;
     if (!PyArg_ParseTuple(args, "O:Table", &given)) return NULL;
     PyObject *pieces = PySequence_Tuple(given);
-    Table *self = pieces ? (Table *)type->tp_alloc(type, 0) : NULL;
+    Table *self = pieces ? (Table *)PyType_GenericAlloc(type, 0) : NULL;
     if (self) {
         self->inputs = UNKNOWN;
-        self->parts = PyMem_New(Part, PyTuple_GET_SIZE(pieces));
+        self->parts = PyMem_New(Part, PyTuple_Size(pieces));
         bool done = self->parts || PyErr_NoMemory();
-        while (done && self->count < PyTuple_GET_SIZE(pieces))
-            done = add_part(self, PyTuple_GET_ITEM(pieces, self->count));
+        while (done && self->count < PyTuple_Size(pieces))
+            done = add_part(self, PyTuple_GetItem(pieces, self->count));
         if (!done) Py_CLEAR(self);
     }
     Py_XDECREF(pieces);
@@ -126,26 +129,21 @@ static PyObject *new_table(PyTypeObject *type, PyObject *args, PyObject *keyword
 static void free_table(PyObject *object) {
     return_loans(&((Table *)object)->loans);
     PyMem_Free(((Table *)object)->parts);
-    Py_TYPE(object)->tp_free(object);
+    PyObject_Free(object);
+    Py_DECREF((PyObject *)table_type);
 }
 
-PyTypeObject stored_type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "deltafin.client.kernels._native.Stored",
-    .tp_basicsize = sizeof(Stored),
-    .tp_new = new_stored,
-};
-
-PyTypeObject table_type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "deltafin.client.kernels._native.Table",
-    .tp_basicsize = sizeof(Table),
-    .tp_new = new_table,
-    .tp_dealloc = free_table,
-};
+static PyTypeObject *add_type(PyObject *module, const char *name, int size, PyType_Slot *slots) {
+    PyType_Spec spec = {name, size, 0, Py_TPFLAGS_IMMUTABLETYPE, slots};
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
 
 bool stored_init(PyObject *module) {
-    bytes_name = PyUnicode_InternFromString("bytes");
-    return bytes_name && PyModule_AddType(module, &stored_type) == 0 &&
-           PyModule_AddType(module, &table_type) == 0;
+    PyType_Slot stored[] = {{Py_tp_new, new_stored}, {0}};
+    PyType_Slot table[] = {{Py_tp_new, new_table}, {Py_tp_dealloc, free_table}, {0}};
+#define NAME(type) "deltafin.client.kernels._native." #type, sizeof(type)
+    return (bytes_name = PyUnicode_InternFromString("bytes")) &&
+           (stored_type = add_type(module, NAME(Stored), stored)) &&
+           (table_type = add_type(module, NAME(Table), table));
 }

@@ -11,7 +11,7 @@ typedef struct {
     ptrdiff_t count, inputs, outputs;  // `outputs` is where the furthest part ends
 } Table;
 
-extern PyTypeObject stored_type, table_type;
+extern PyTypeObject *table_type;
 
 // A unit in memory.
 typedef struct {

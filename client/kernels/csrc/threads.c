@@ -10,6 +10,9 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#ifdef __APPLE__
+#include <pthread/qos.h>
+#endif
 #include <stdint.h>
 #include <stdlib.h>
 #include <time.h>
@@ -153,6 +156,9 @@ static void start_workers(void) {
     pthread_attr_init(&attributes);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
+#ifdef __APPLE__  // Or a worker may run on a slow core, and hold up every step.
+    pthread_attr_set_qos_class_np(&attributes, QOS_CLASS_USER_INITIATED, 0);
+#endif
     for (; started < threads; started++) {
         pthread_t id;
         init_sleeper(&sleepers[started]);

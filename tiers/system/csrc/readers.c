@@ -7,6 +7,8 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,6 +16,8 @@
 #define O_DIRECT 0
 #endif
 #ifdef __APPLE__
+#include <pthread/qos.h>
+#include <sys/resource.h>
 #define st_mtim st_mtimespec
 #endif
 
@@ -193,6 +197,10 @@ static Read *next_read(Pool *pool) {
 
 static void *work(void *argument) {
     Pool *pool = argument;
+#ifdef __APPLE__  // As `raise_thread_priority` does for Python's readers.
+    pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0);
+    setiopolicy_np(IOPOL_TYPE_DISK, IOPOL_SCOPE_THREAD, IOPOL_IMPORTANT);
+#endif
     void *digest = pool->hash.create();
     pthread_mutex_lock(&pool->lock);
     for (Read *read; (read = next_read(pool));) {
@@ -231,21 +239,22 @@ static bool start_threads(Pool *pool) {
     return pool->threads > 0;
 }
 
+static PyTypeObject *read_type;
+
+static void free_object(PyObject *self) {
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
 static void free_read(Read *self) {
     PyBuffer_Release(&self->slot);
     Py_XDECREF(self->tag);
     Py_XDECREF(self->paths);
     PyMem_Free(self->moves);
     PyMem_Free(self->spans);
-    Py_TYPE(self)->tp_free(self);
+    free_object((PyObject *)self);
 }
-
-static PyTypeObject read_type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "deltafin.tiers.system._readers.Read",
-    .tp_basicsize = sizeof(Read),
-    .tp_dealloc = (destructor)free_read,
-};
 
 static bool fits(long long start, long long length, const Read *read) {
     if (start >= 0 && length >= 0 && start <= read->slot.len && length <= read->slot.len - start)
@@ -261,7 +270,7 @@ static bool parse_move(const Pool *pool, PyObject *given, Move *m, const Read *r
                           &m->page, &m->start) ||
         PyList_Append(read->paths, path) || !fits(m->start, m->length, read))
         return false;
-    m->path = PyBytes_AS_STRING(path);
+    m->path = PyBytes_AsString(path);
     if (m->offset < 0) return fits(-1, 0, read);
     long long room = round_up(m->offset % pool->alignment + m->length, pool->alignment);
     return m->page < 0 || fits(m->page, room, read);
@@ -273,20 +282,20 @@ static bool parse_read(const Pool *pool, PyObject *args, Read *read) {
                           &PyList_Type, &moves, &PyList_Type, &starts, &PyList_Type, &lengths))
         return false;
     read->tag = Py_NewRef(tag);
-    read->move_count = PyList_GET_SIZE(moves), read->span_count = PyList_GET_SIZE(starts);
+    read->move_count = PyList_Size(moves), read->span_count = PyList_Size(starts);
     if (read->urgency < 0 || read->urgency >= URGENCIES ||
-        PyList_GET_SIZE(lengths) != read->span_count)
+        PyList_Size(lengths) != read->span_count)
         return PyErr_BadArgument();
     read->paths = PyList_New(0);
     read->moves = PyMem_New(Move, read->move_count);
     read->spans = PyMem_New(Span, read->span_count);
     if (!read->paths || !read->moves || !read->spans) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < read->move_count; i++)
-        if (!parse_move(pool, PyList_GET_ITEM(moves, i), &read->moves[i], read)) return false;
+        if (!parse_move(pool, PyList_GetItem(moves, i), &read->moves[i], read)) return false;
     for (Py_ssize_t i = 0; i < read->span_count; i++) {
         Span *span = &read->spans[i];
-        span->start = PyLong_AsLongLong(PyList_GET_ITEM(starts, i));
-        span->length = PyErr_Occurred() ? 0 : PyLong_AsLongLong(PyList_GET_ITEM(lengths, i));
+        span->start = PyLong_AsLongLong(PyList_GetItem(starts, i));
+        span->length = PyErr_Occurred() ? 0 : PyLong_AsLongLong(PyList_GetItem(lengths, i));
         if (PyErr_Occurred() || !fits(span->start, span->length, read)) return false;
     }
     return true;
@@ -294,14 +303,14 @@ static bool parse_read(const Pool *pool, PyObject *args, Read *read) {
 
 static PyObject *submit(Readers *self, PyObject *args) {
     Pool *pool = self->pool;
-    Read *read = (Read *)read_type.tp_alloc(&read_type, 0);
+    Read *read = (Read *)PyType_GenericAlloc(read_type, 0);
     if (read && !parse_read(pool, args, read)) Py_CLEAR(read);
     if (!read) return NULL;
     pthread_mutex_lock(&pool->lock);
     append(&pool->queued[read->urgency], read);
     pool->unfinished[read->urgency]++;
     pthread_mutex_unlock(&pool->lock);
-    return Py_NewRef(read);
+    return Py_NewRef((PyObject *)read);
 }
 
 // One thread, which wakes the next. Waking one for each read would cost more than submitting it.
@@ -314,7 +323,7 @@ static PyObject *hurry(Readers *self, PyObject *args) {
     Pool *pool = self->pool;
     Read *read;
     int urgency;
-    if (!PyArg_ParseTuple(args, "O!i:hurry", &read_type, &read, &urgency)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!i:hurry", read_type, &read, &urgency)) return NULL;
     pthread_mutex_lock(&pool->lock);
     if (0 <= urgency && urgency < read->urgency && read->state <= RUNNING) {
         if (read->state == QUEUED) {
@@ -331,7 +340,7 @@ static PyObject *hurry(Readers *self, PyObject *args) {
 static PyObject *cancel(Readers *self, PyObject *args) {
     Pool *pool = self->pool;
     Read *read;
-    if (!PyArg_ParseTuple(args, "O!:cancel", &read_type, &read)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!:cancel", read_type, &read)) return NULL;
     pthread_mutex_lock(&pool->lock);
     bool is_queued = read->state == QUEUED;
     if (is_queued) {
@@ -342,14 +351,14 @@ static PyObject *cancel(Readers *self, PyObject *args) {
     pthread_mutex_unlock(&pool->lock);
     if (is_queued) {
         Py_CLEAR(read->tag);
-        Py_DECREF(read);
+        Py_DECREF((PyObject *)read);
     }
     return PyBool_FromLong(is_queued);
 }
 
 static PyObject *is_running(Readers *self, PyObject *args) {
     Read *read;
-    if (!PyArg_ParseTuple(args, "O!:is_running", &read_type, &read)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!:is_running", read_type, &read)) return NULL;
     pthread_mutex_lock(&self->pool->lock);
     bool found = read->state == RUNNING;
     pthread_mutex_unlock(&self->pool->lock);
@@ -359,7 +368,7 @@ static PyObject *is_running(Readers *self, PyObject *args) {
 static PyObject *abandon(Readers *self, PyObject *args) {
     Pool *pool = self->pool;
     Read *read;
-    if (!PyArg_ParseTuple(args, "O!:abandon", &read_type, &read)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!:abandon", read_type, &read)) return NULL;
     pthread_mutex_lock(&pool->lock);
     bool found = read->state == RUNNING;
     if (found) {
@@ -386,7 +395,7 @@ static PyObject *take(Readers *self, PyObject *unused) {
         next = read->next;
         // Or a tag that holds its read would keep the slot mapped for ever.
         Py_CLEAR(read->tag);
-        Py_DECREF(read);
+        Py_DECREF((PyObject *)read);
     }
     return results;
 }
@@ -413,13 +422,13 @@ static PyObject *new_readers(PyTypeObject *type, PyObject *args, PyObject *keywo
         return NULL;
     if (alignment < 512 || alignment & (alignment - 1))
         return PyErr_Format(PyExc_ValueError, "alignment must be a power of two");
-    Readers *self = (Readers *)type->tp_alloc(type, 0);
+    Readers *self = (Readers *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     Pool *pool = calloc(1, sizeof(Pool));
     if (!pool || (pool->bell = fcntl(bell, F_DUPFD_CLOEXEC, 0)) < 0) {
         PyErr_SetFromErrno(PyExc_OSError);
         free(pool);
-        Py_DECREF(self);
+        Py_DECREF((PyObject *)self);
         return NULL;
     }
     pthread_mutex_init(&pool->lock, NULL);
@@ -439,7 +448,7 @@ static void free_readers(Readers *self) {
         pthread_cond_broadcast(&self->pool->has_work);
         leave_and_unlock(self->pool);
     }
-    Py_TYPE(self)->tp_free(self);
+    free_object((PyObject *)self);
 }
 
 static PyMethodDef methods[] = {
@@ -451,14 +460,11 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyTypeObject readers_type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "deltafin.tiers.system._readers.Readers",
-    .tp_basicsize = sizeof(Readers),
-    .tp_new = new_readers,
-    .tp_dealloc = (destructor)free_readers,
-    .tp_methods = methods,
-};
+static PyTypeObject *add_type(PyObject *module, PyType_Spec spec) {
+    spec.flags |= Py_TPFLAGS_IMMUTABLETYPE;
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
@@ -468,8 +474,14 @@ static struct PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit__readers(void) {
+    PyType_Slot read[] = {{Py_tp_dealloc, free_read}, {0}};
+    PyType_Slot readers[] = {
+        {Py_tp_new, new_readers}, {Py_tp_dealloc, free_readers}, {Py_tp_methods, methods}, {0}};
+#define SPEC(type, flags, slots) \
+    (PyType_Spec){"deltafin.tiers.system._readers." #type, sizeof(type), 0, flags, slots}
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &read_type) || PyModule_AddType(module, &readers_type)))
-        Py_CLEAR(module);
+    if (!module) return NULL;
+    read_type = add_type(module, SPEC(Read, Py_TPFLAGS_DISALLOW_INSTANTIATION, read));
+    if (!read_type || !add_type(module, SPEC(Readers, 0, readers))) Py_CLEAR(module);
     return module;
 }
