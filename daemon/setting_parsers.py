@@ -85,6 +85,17 @@ def limit(text: str) -> int | None:
     return int(text) or None
 
 
+def count(most: int) -> Callable[[str], int | None]:
+    def parse(text: str) -> int | None:
+        if text.lower() == "auto":
+            return None
+        if not (re.fullmatch(r"[0-9]{1,18}", text) and 1 <= int(text) <= most):
+            raise InputError(f"{text!r} is neither auto nor a whole number from 1 to {most}.")
+        return int(text)
+
+    return parse
+
+
 def gigabytes(text: str) -> str:
     return "auto" if re.fullmatch(r"0+\.?0*", text) else f"{text}GB"
 

@@ -11,12 +11,14 @@ from typing import Any
 import platformdirs
 
 from deltafin.daemon import setting_parsers as parsers
-from deltafin.tiers.errors import InputError
+from deltafin.tiers.errors import InputError, attempt
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.default_model import default_name
 from deltafin.tiers.names.addresses import hosted_name, is_hosted, split_hosted
 from deltafin.tiers.names.origin import Hub, Origin, find_origin
-from deltafin.tiers.system.files import decode_text
+from deltafin.tiers.system.files import atomic_file, decode_text
+
+MOST_READERS = 64
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class Settings:
     """The most that saved conversations take on the disk. None picks a size; 0 saves none."""
     gpu_memory: int | None = None
     """The most weights kept on a GPU with memory of its own. None picks a size; 0 keeps none."""
+    wire: bool = True
+    """Whether Metal keeps the cache wired while a model answers."""
+    ops_per_buffer: int | None = None
+    mb_per_buffer: int | None = None
+    """With the one above, the size of MLX's command buffers. None leaves it to MLX."""
+    readers: int | None = None
+    """Threads that read from each drive."""
     store: str | None = None
     """The address of another host's daemon, which the model is read from."""
     listen: str | None = None
@@ -87,6 +96,10 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "draft": parsers.draft,
     "saved_state": parsers.size_or_off,
     "gpu_memory": parsers.size_or_off,
+    "wire": parsers.switch,
+    "ops_per_buffer": parsers.count(100_000),
+    "mb_per_buffer": parsers.count(100_000),
+    "readers": parsers.count(MOST_READERS),
     "store": parsers.store,
     "listen": parsers.listen,
     "api_key": parsers.api_key,
@@ -198,6 +211,36 @@ def require_true_float32() -> None:
     # CUDA graphs pay only where one repeats, and MLX raises once it has seen 800 different ones.
     os.environ.setdefault("MLX_USE_CUDA_GRAPHS", "0")
     os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+
+
+def size_command_buffers(settings: Settings) -> None:
+    """MLX reads these once, at a process's first use of the GPU."""
+    for name, size in ("OPS", settings.ops_per_buffer), ("MB", settings.mb_per_buffer):
+        if size:
+            os.environ[f"MLX_MAX_{name}_PER_BUFFER"] = str(size)
+
+
+def environment_with(home: Home, values: Mapping[str, str]) -> dict[str, str]:
+    """For a child process that is to have this one's settings, but for those."""
+    given = {f"DELTAFIN_{name.upper()}": value for name, value in values.items()}
+    return os.environ | given | {"DELTAFIN_HOME": str(home.root)}
+
+
+def save_settings(home: Home, values: Mapping[str, str]) -> list[str]:
+    """Into config.toml, whose other lines stay. Gives the variables that override any of them."""
+    import tomlkit  # Slow to import, and seldom needed.
+
+    path = home.config.resolve()
+    _read_config(path)
+    with attempt(f"write {path}", "put the settings into it yourself."):
+        text = decode_text(path.read_bytes(), str(path)) if path.exists() else ""
+        document = tomlkit.parse(text)
+        document.update(values)
+        with atomic_file(path) as file:
+            file.write(document.as_string().encode())
+    names = [f"DELTAFIN_{name.upper()}" for name in values]
+    names += [alias for alias, (name, _) in _ALIASES.items() if name in values]
+    return [name for name in setting_variables() if name in names]
 
 
 def _spelled(flag: object) -> object:

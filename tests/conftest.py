@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,12 @@ def pytest_collection():
     """No earlier, or xdist's workers would start without DELTAFIN_TEST_REQUIRE."""
     for name in [name for name in os.environ if name.startswith(("DELTAFIN_", "K3_"))]:
         del os.environ[name]
+
+
+def pytest_collection_modifyitems(config, items):
+    if sys.platform != "linux":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("linux")])
+        items[:] = [item for item in items if not item.get_closest_marker("linux")]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -28,6 +28,8 @@ class Home:
         self.run = self.root / "run"
         self.clients = self.run / "clients"
         """Holds the file that each client locks for as long as it lives."""
+        self.wired = self.run / "wired"
+        """Holds a mark for each client that has the cache wired."""
         self.lock = self.run / "daemon.lock"
         self.address = self.run / "daemon.json"
 

@@ -115,7 +115,11 @@ class StateFiles:
             return False
         path = self._path(piece)
         # Another process may take the unfinished file for its room, or clear the folder.
-        with contextlib.suppress(FileNotFoundError), system_files.atomic_file(path) as file:
+        # It has checksums and can be computed again, so it is not worth a full flush.
+        with (
+            contextlib.suppress(FileNotFoundError),
+            system_files.atomic_file(path, is_durable=False) as file,
+        ):
             file.write(PREAMBLE.pack(MAGIC, VERSION, len(header), xxhash.xxh3_64_intdigest(header)))
             file.writelines([header, *(array.data for array in arrays)])
         self._written.append(path.name)

@@ -15,6 +15,7 @@ SLACK = 2 * LARGEST_WINDOW + LARGEST_SPARE
 
 CALM_S = 20.0
 COMPRESSION_ALARM = 256 * MIB
+LARGEST_FILE_RESERVE = 8 * GIB
 
 
 @dataclass(frozen=True)
@@ -97,16 +98,19 @@ class Budget:
         self.size = self._ceiling = 0
         self._compressed = reading.compressed
         self._calm_from = 0.0
+        self._shortfall = 0
+        """Memory that looked free, and that the system would give only by compressing."""
         self.plan(reading, used=0, growth=0, limit=None)
 
     def plan(self, reading: MemoryReading, used: int, growth: int, limit: int | None) -> None:
-        """Sets the size that clients are told, which `follow` never exceeds."""
-        room = max(0, _safe(reading, used) - growth)
-        self._ceiling = min(size for size in (self.setting or room, limit) if size is not None)
-        self.size = min(self._ceiling, room)
+        """Sets the size that clients are told, and the most that `follow` may grow to."""
+        # As the cache is wired, macOS insists on less file cache, so there it may still grow.
+        hoped = max(0, self._room(reading, used, floor=0) - growth)
+        self._ceiling = min(size for size in (self.setting or hoped, limit) if size is not None)
+        self.size = min(self._ceiling, max(0, self._safe(reading, used) - growth))
 
     def follow(self, reading: MemoryReading, used: int, growth: int, now: float) -> None:
-        safe = _safe(reading, used)
+        safe = self._safe(reading, used)
         margin = headroom(reading.total) // 2  # So that the size does not follow every flicker.
         squeezed = reading.compressed - self._compressed
         is_squeezed = squeezed > COMPRESSION_ALARM
@@ -115,9 +119,20 @@ class Budget:
         if is_squeezed or self.size > safe + margin:
             self.size = max(0, min(self.size, safe, used - squeezed if is_squeezed else safe))
             self._calm_from = now + CALM_S
+            if is_squeezed and used:  # Or it would grow back, and provoke the compressor again.
+                self._shortfall += max(0, safe - growth - self.size)
         elif now >= self._calm_from and safe - growth > min(self.size + margin, self._ceiling):
             self.size = min(self._ceiling, safe - growth)
 
+    def start_afresh(self) -> None:
+        """Forgets the compressor's alarms."""
+        self._shortfall = 0
 
-def _safe(reading: MemoryReading, used: int) -> int:
-    return reading.available + used - headroom(reading.total)
+    def _safe(self, reading: MemoryReading, used: int) -> int:
+        return self._room(reading, used, reading.file_floor or 0) - self._shortfall
+
+    def _room(self, reading: MemoryReading, used: int, floor: int) -> int:
+        left = headroom(reading.total)
+        if reading.file_floor is not None and not self.setting:
+            left = left // 2 + max(floor, min(LARGEST_FILE_RESERVE, reading.total // 8))
+        return reading.available + used - max(left, headroom(reading.total))

@@ -74,6 +74,7 @@ class Cache:
     def change_setting(self, setting: int | None) -> None:
         """The reserves stay, even if they exceed it."""
         self.budget.setting = setting
+        self.budget.start_afresh()
         self._plan(self._read_memory())
         self.rebalance()
 
@@ -105,6 +106,8 @@ class Cache:
         )
 
     def follow_pressure(self, now: float) -> None:
+        if self.is_resting:
+            self.budget.start_afresh()
         before = self.budget.size
         growth = sum(reserve.growth for reserve in self._reserves.values())
         self.budget.follow(self._read_memory(), self.resources.segments.used, growth, now)

@@ -13,6 +13,7 @@ from typing import Any
 from deltafin.daemon.protocol import Urgency
 from deltafin.tiers.errors import DeltafinError, SlotHeld, SlotTooSmall
 from deltafin.tiers.sources.source import Loaded
+from deltafin.tiers.system.machine import raise_thread_priority
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ class ReadQueue:
             return heapq.heappop(self._heap)[2]
 
     def _work(self) -> None:
+        raise_thread_priority()
         while read := self._next():
             self._run(read)
             del read  # It holds a view, which would keep a retired segment mapped.

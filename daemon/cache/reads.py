@@ -11,6 +11,7 @@ from typing import Any
 from deltafin.daemon.cache.readers import Outcome, Read, ReadQueue
 from deltafin.daemon.cache.records import CacheEntry
 from deltafin.tiers.catalog.payload import Starts
+from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sources.source import Source, Tier
@@ -43,6 +44,7 @@ class Reads:
     def __init__(self, source: Source, bell: int, ring: Callable[[], None]) -> None:
         """Writing to `bell`, or calling `ring`, wakes that thread."""
         self.all: dict[CacheEntry, Reading] = {}
+        self.per_drive = READERS
         self.direct_count = 0
         """While there are any, `finished` is due every millisecond, since not all of them ring."""
         self._source, self._ring = source, ring
@@ -56,7 +58,8 @@ class Reads:
             log.warning("Reads take more CPU, since the native readers are missing (%s).", error)
 
     def readers(self, tier: Tier) -> int:
-        return self._source.readers if tier is Tier.DRIVE else REMOTE_READERS
+        local = self._source.readers * self.per_drive // READERS
+        return local if tier is Tier.DRIVE else REMOTE_READERS
 
     def start(
         self, entry: CacheEntry, slot: memoryview, hub: Hub, urgency: int, packs: bool = False

@@ -24,6 +24,8 @@ from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Ask, JobRequest, Open, Opened, Refused, Reply, Reserve
 from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
+from deltafin.daemon.settings import MOST_READERS
+from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import is_hosted
@@ -111,6 +113,7 @@ class Handlers:
         cache.admit(client.identity, model_cache, request.slots - client.holder.reserve, request)
         self._takes_a_setting = False
         client.holder.reserve = request.slots
+        model_cache.reads.per_drive = min(request.readers or READERS, MOST_READERS)
         self._wake()
         cache.rebalance()
         if request.prefetch and self._defaults.prefetch:

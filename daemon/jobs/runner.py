@@ -1,5 +1,6 @@
 """Runs each job on a thread of its own, for as long as the client that asked for it lives."""
 
+import contextlib
 import logging
 import threading
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.jobs.warm import warm
 from deltafin.daemon.protocol import Done, JobRequest, Progress, Refused, Reply, jobs
 from deltafin.daemon.protocol.jobs import EVERY_MODEL, JobState
-from deltafin.tiers.errors import DeltafinError, StoreError
+from deltafin.tiers.errors import DeltafinError, SlotHeld, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,10 @@ def _run(job: JobContext, request: JobRequest, what: str, before: list[threading
                 thread.join(1)
         job.check()
         log.info("Began the %s", what)
-        result = _dispatch(job, request)
+        try:
+            result = _dispatch(job, request)
+        finally:
+            _flush_drives(job)
         log.info("Finished the %s", what)
     except Cancelled:
         log.info("Cancelled the %s", what)
@@ -85,6 +89,14 @@ def _run(job: JobContext, request: JobRequest, what: str, before: list[threading
         result = Refused.of(StoreError(f"The {what} failed ({why}): see {job.home.log}."))
     job.cancelled.set()  # It is over, and the client's next command need not be refused.
     job.tell(result)
+
+
+def _flush_drives(job: JobContext) -> None:
+    """Whoever hears that a job is over may unplug a drive, or delete what it was copied from."""
+    for drive in job.opener.drives.all:
+        if drive.is_up:
+            with contextlib.suppress(SlotHeld):
+                drive.flush()
 
 
 def _dispatch(job: JobContext, request: JobRequest) -> Done:

@@ -5,7 +5,7 @@ import time
 import numpy as np
 from msgspec.structs import replace
 
-from deltafin.daemon.cache.budget import headroom
+from deltafin.daemon.cache.budget import Budget
 from deltafin.daemon.jobs.balance import spare_experts
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.setup_plan import SetupWork
@@ -84,8 +84,9 @@ def _local_part(source: RepoSource, work: SetupWork) -> float:
 
 def _cache_size(catalog: Catalog, setting: int | None) -> int:
     memory = read_memory()
-    free = memory.available - headroom(memory.total) - catalog.bytes_of(Kind.RESIDENT) - GIB // 2
-    return max(0, min(setting or free, free))
+    budget, client = Budget(setting, memory), catalog.bytes_of(Kind.RESIDENT) + GIB // 2
+    budget.plan(memory, used=0, growth=client, limit=None)
+    return budget.size
 
 
 def _sample_link(job: JobContext, source: RepoSource) -> float:

@@ -39,6 +39,8 @@ class Reserve(Message, frozen=True):
     """Whether the daemon may guess for it."""
     experts_only: bool = False
     """It will want none of the spine, so none need be pinned for it."""
+    readers: Count | None = None
+    """Threads for each drive. The latest reserve decides for all of a model's clients."""
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):

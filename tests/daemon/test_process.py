@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import msgpack
 import psutil
@@ -107,7 +108,8 @@ def test_many_starts_at_once_leave_one_daemon(home):
 def test_home_socket_and_segments_are_private(home, tiny_k3):
     home.root.mkdir(mode=0o755)
     with ExpertStore.connect(tiny_k3) as store, store.experts(1, [0]):
-        paths = [home.root, *home.root.rglob("*")]
+        # The socket lies elsewhere if the home's path is long.
+        paths = [home.root, *home.root.rglob("*"), Path(find_daemon(home).socket)]
         assert any(path.is_socket() for path in paths)
         assert [path for path in paths if path.stat().st_mode & 0o077] == []
         (mapping,) = _mappings(store)

@@ -13,6 +13,7 @@ from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import Flush, Record, Routed
+from support.checkpoints import make_k3
 from support.running import slots, wait_until
 from support.walker import Walker
 
@@ -61,7 +62,9 @@ def _send_nonsense(folder, rng):
 
 @pytest.mark.parametrize("turns", [8, pytest.param(400, marks=pytest.mark.stress)])
 @pytest.mark.timeout(1200)
-def test_there_is_no_hang_no_wrong_byte_and_no_growth(home, tiny_k3, turns):
+def test_there_is_no_hang_no_wrong_byte_and_no_growth(home, tmp_path, turns):
+    # More experts than the cache holds, also with the narrow slots of 16 KiB pages.
+    tiny_k3 = make_k3(tmp_path / "k3", num_experts=24)
     rng, budget = random.Random(turns), slots(tiny_k3, SLOTS)
     address, _ = start_daemon(home, budget, on_demand=False)
     daemon, walkers, samples = psutil.Process(address.pid), [], []

@@ -23,10 +23,13 @@ def _walk(folder, home, seed, rounds):
     with ExpertStore.connect(folder, home=home) as store:
         client, layers = store._store, store.layers
         while True:
-            chosen = [rng.sample(range(8), 4) for _ in layers]
+            chosen = [rng.sample(range(store.experts_per_layer), 4) for _ in layers]
             for place, layer in enumerate(layers):
                 stream = store.stream(layer, chosen[place])
-                ahead = [*chosen[(place + 1) % len(layers)][:3], rng.randrange(8)]
+                ahead = [
+                    *chosen[(place + 1) % len(layers)][:3],
+                    rng.randrange(store.experts_per_layer),
+                ]
                 client._leases._news.steps[:] = [Step(layer, [chosen[place]], [ahead])]
                 for number, views in stream:
                     assert as_bytes(views) == k3_expert(tensors, layer, number), (layer, number)

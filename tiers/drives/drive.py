@@ -15,7 +15,7 @@ from deltafin.tiers.drives import volumes
 from deltafin.tiers.drives.health import Health
 from deltafin.tiers.drives.throughput import Throughput
 from deltafin.tiers.errors import SlotHeld, StoreError
-from deltafin.tiers.system.files import NewerFormatError, read_record, write_record
+from deltafin.tiers.system.files import NewerFormatError, read_record, sync_folder, write_record
 from deltafin.tiers.system.hung_calls import HungCallGuard
 
 VERSION = 1
@@ -167,6 +167,10 @@ class Drive:
             elif error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self.space = replace(self.space, free=0)
             raise
+
+    def flush(self) -> None:
+        """Empties the drive's own cache, as a unit's write on macOS does not. Raises SlotHeld."""
+        self.run(lambda: sync_folder(self.root))
 
     def forgive(self) -> None:
         """Lets the next write try again."""

@@ -238,10 +238,11 @@ class Replicas:
         return contents.is_packed
 
     def settle(self, drive: Drive, unit: int) -> None:
-        """Makes a copy's name outlast a power cut, before another copy is deleted."""
+        """Makes a copy outlast a power cut, before another copy is deleted."""
         folder = self.unit_files.path(drive.root, unit).parent
-        for path in (folder, folder.parent, drive.root):
-            drive.run(partial(sync_folder, path))
+        for path in (folder, folder.parent):
+            drive.run(partial(sync_folder, path, os.fsync))
+        drive.flush()
 
     def delete(self, drive: Drive, unit: int) -> None:
         """Raises OSError."""

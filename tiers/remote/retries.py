@@ -57,10 +57,12 @@ class Retries:
 
 
 def asked_pause(response: Response) -> float:
-    """The seconds that `Retry-After` or `RateLimit` asks for."""
-    asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "")) or re.search(
-        r"\bt=(\d+)", response.headers.get("RateLimit", "")
-    )
+    """The seconds that `Retry-After` asks for, or until a quota that is used up returns."""
+    asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
+    # Every answer of the hub has this header, whatever went wrong.
+    for quota in response.headers.get("RateLimit", "").split(","):
+        if response.status == 429 and not re.search(r"\br=0*[1-9]", quota):
+            asked = asked or re.search(r"\bt=(\d+)", quota)
     return min(float(asked[1]), LONGEST_PAUSE) if asked else 0.0
 
 

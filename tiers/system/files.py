@@ -6,6 +6,7 @@ import fcntl
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -43,7 +44,8 @@ def open_private(path: str, flags: int) -> int:
 
 
 def sync(descriptor: int) -> None:
-    # On macOS fsync stops at the drive's cache, and some file systems lack the full form.
+    """Makes a file outlast a power cut. On macOS it empties the whole drive's cache, slowly."""
+    # There fsync stops at that cache, and some file systems lack the full form.
     if (full := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, full)
@@ -60,12 +62,12 @@ def bypass_cache(descriptor: int) -> bool:
     return False
 
 
-def sync_folder(path: Path) -> None:
+def sync_folder(path: Path, how: Callable[[int], None] = sync) -> None:
     """Makes the renames in a folder durable, where the file system can."""
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            how(descriptor)
         finally:
             os.close(descriptor)
 
@@ -76,8 +78,9 @@ def atomic_file(
 ) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole and on the disk.
 
-    Unless `is_durable`, a power cut in the next seconds may undo the naming.
-    `check` sees it before it is named, and may raise.
+    Unless `is_durable`, a power cut in the next seconds may undo the naming, and on macOS damage
+    the file. `check` is for one that replaces the only copy: it sees the file, flushed in full,
+    before it is named, and may raise.
     """
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
@@ -85,8 +88,8 @@ def atomic_file(
             bypass_cache(file.fileno())
             yield file
             file.flush()
-            sync(file.fileno())
-            if hasattr(os, "posix_fadvise"):
+            (sync if is_durable or check else os.fsync)(file.fileno())
+            if sys.platform == "linux":
                 # The daemon has its own cache; a second copy would only crowd it.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         if check:

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from deltafin.tiers.errors import SlotHeld
+from deltafin.tiers.system.machine import raise_thread_priority
 
 HANG_S = 10.0
 """A disk that has spun down takes nearly this long."""
@@ -29,6 +30,7 @@ def start(action: Callable[[], Result]) -> "Future[Result]":
 
 
 def _work() -> None:
+    raise_thread_priority()
     while True:
         future, action = _calls.get()
         try:

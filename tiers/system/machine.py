@@ -15,6 +15,10 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+FILE_CACHE_SHARE = 10 / 27
+"""Of the memory that is neither wired nor compressed: xnu's `vm_page_filecache_min`."""
+_IOPOL_TYPE_DISK, _IOPOL_SCOPE_THREAD, _IOPOL_IMPORTANT = 0, 1, 1
+_QOS_CLASS_USER_INITIATED = 0x19
 
 
 @dataclass(frozen=True)
@@ -23,15 +27,22 @@ class MemoryReading:
     available: int
     compressed: int = 0
     """macOS compresses memory under pressure, long before any swap shows."""
+    file_floor: int | None = None
+    """On macOS, the part of `available` that is file cache which the system would rather keep.
+
+    To give it out, the system compresses programs' memory first.
+    """
 
 
 def read_memory(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> MemoryReading:
     system = psutil.virtual_memory()
-    total, available = system.total, system.available
+    total, available, floor = system.total, system.available, None
     if files := _sysctl("vm.page_pageable_external_count"):
         # On macOS psutil counts all inactive pages as free, the daemon's own cold cache included.
-        pages = files + _sysctl("vm.page_free_count") + _sysctl("vm.page_purgeable_count")
-        available = min(available, pages * mmap.PAGESIZE)
+        pages = files + _sysctl("vm.page_free_count")
+        available = min(available, (pages + _sysctl("vm.page_purgeable_count")) * mmap.PAGESIZE)
+        pageable = pages + _sysctl("vm.page_pageable_internal_count")
+        floor = min(files, int(pageable * FILE_CACHE_SHARE)) * mmap.PAGESIZE
     for group in _groups(root, membership, "memory"):
         limit = min(
             _number(group / name) or total
@@ -41,7 +52,8 @@ def read_memory(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> MemoryRe
             used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes")
             total = min(total, limit)
             available = min(available, limit - (used or 0) + _reclaimable(group))
-    return MemoryReading(total, max(0, min(available, total)), _sysctl("vm.compressor_bytes_used"))
+    compressed = _sysctl("vm.compressor_bytes_used")
+    return MemoryReading(total, max(0, min(available, total)), compressed, floor)
 
 
 def usable_cores(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
@@ -64,6 +76,14 @@ def raise_file_limit() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def raise_thread_priority() -> None:
+    """For a reader. macOS may otherwise throttle its reads, and run it on a slow core."""
+    if sys.platform == "darwin":
+        system = ctypes.CDLL(None)
+        system.pthread_set_qos_class_self_np(_QOS_CLASS_USER_INITIATED, 0)
+        system.setiopolicy_np(_IOPOL_TYPE_DISK, _IOPOL_SCOPE_THREAD, _IOPOL_IMPORTANT)
 
 
 def _groups(root: Path, membership: Path, controller: str) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """A drive that hangs while it holds a slot."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from support.tensors import as_bytes, k3_expert, raw_tensors
 
 @pytest.mark.parametrize("count", [2, 12])
 def test_the_answer_goes_on_through_another_slot(home, tiny_k3, tmp_path, monkeypatch, count):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     tensors, budget = raw_tensors(tiny_k3), slots(tiny_k3, count)
 
     def read_everything(store):

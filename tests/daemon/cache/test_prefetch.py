@@ -30,9 +30,7 @@ def _model(home):
 def test_lookahead_is_measured_changes_no_token_and_can_be_turned_off(home, tiny_granite):
     ids = {}
     for prefetch in (False, True):
-        with load(
-            tiny_granite, memory=slots(tiny_granite, 24), prefetch=prefetch, **PLAIN
-        ) as model:
+        with load(tiny_granite, memory="768KiB", prefetch=prefetch, **PLAIN) as model:
             reply = model.complete(PROMPT, max_new=40, routes=True).finish()
         ids[prefetch], report = reply.output_ids, _model(home)
         if not prefetch:
@@ -98,7 +96,7 @@ def test_a_refill_leaves_the_spine_its_room(home, tiny_k3):
     with ExpertStore.connect(tiny_k3) as store:
         _teach(store, [[n] * len(store.layers) for n in range(8)])
     stop_daemon(home)
-    with load(tiny_k3, memory=slots(tiny_k3, 70), observer=(notes := Notes())):
+    with load(tiny_k3, memory="2240KiB", observer=(notes := Notes())):
         wait_until(lambda: _model(home).refilled and not ask_daemon(home).reads)
         assert "all of the spine" in notes.said("Memory")
         assert _model(home).refilled < 8 * len(store.layers)

@@ -135,6 +135,7 @@ def test_a_bad_copy_is_healed_from_the_other_drive(store, hub, volume, monkeypat
     hub.stop()
     if is_split:
         monkeypatch.setattr(throughput, "SMALLEST_PART", 4096)
+        monkeypatch.setattr(throughput, "ALIGNMENT", 4096)  # A unit here is one page of a Mac.
     model, files = store.open(), unit_files(store.home.drive)
     units = [u for u in model.catalog.of_kind(Kind.MATRIX) if model.catalog.sizes[u] > 12000][:2]
     paths, good = [files[model.catalog.key(unit)] for unit in units], contents(store.home.drive)

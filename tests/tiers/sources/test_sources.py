@@ -5,6 +5,8 @@ import mmap
 import os
 import shutil
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -154,7 +156,7 @@ def test_a_failed_write_leaves_no_file_and_the_unit_is_still_served(bench, monke
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("deltafin.tiers.system.files.sync", full)
+    monkeypatch.setattr(os, "fsync", full)
     assert "No space left" in bench.load(bench.source()).warning
     assert [path.name for path in bench.root.rglob("*.*")] == ["drive.json"]
 
@@ -207,6 +209,7 @@ def test_a_shard_that_is_replaced_while_in_use_is_refused(in_place):
         in_place.load(source)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("call", ["open", "preadv"])
 def test_a_file_system_that_refuses_direct_reads_is_read_buffered(in_place, monkeypatch, call):
     source, real, calls = in_place.source(), getattr(os, call), []
@@ -214,7 +217,7 @@ def test_a_file_system_that_refuses_direct_reads_is_read_buffered(in_place, monk
 
     def refusing_once(*args):
         calls.append(args)
-        if len(calls) == 1 and hasattr(os, "O_DIRECT"):
+        if len(calls) == 1:
             raise OSError(errno.EINVAL, "Invalid argument")
         return real(*args)
 
@@ -257,11 +260,47 @@ def test_a_proxy_carries_the_requests(monkeypatch):
     proxy.stop()
 
 
-@pytest.mark.parametrize("asking", [{"Retry-After": "41"}, {"RateLimit": '"resolvers";r=0;t=41'}])
-def test_a_429_is_given_the_pause_that_it_asks_for(monkeypatch, asking):
-    answers, pauses = [Answer(200, {}, 2, [b"{}"]), Answer(429, asking)], []
+@pytest.mark.parametrize(
+    ("status", "asking", "pause"),
+    [
+        (429, {"Retry-After": "41"}, 41),
+        (503, {"Retry-After": "41"}, 41),
+        (429, {"RateLimit": '"resolvers";r=0;t=41'}, 41),
+        (429, {"RateLimit": '"api";r=7;t=290, "resolvers";r=0;t=41'}, 41),
+        (429, {"RateLimit": '"resolvers";r=2900;t=290'}, retries.PAUSES[0]),
+        (502, {"RateLimit": '"resolvers";r=0;t=290'}, retries.PAUSES[0]),
+    ],
+)
+def test_only_a_pause_that_is_asked_for_is_long(monkeypatch, status, asking, pause):
+    answers, pauses = [Answer(200, {}, 2, [b"{}"]), Answer(status, asking)], []
     server = LoopbackServer(lambda request: answers.pop())
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
     assert HubRepo(REPO, "a" * 40, Hub(server.url)).small_file("config.json") == b"{}"
-    assert pauses == [41]
+    assert pauses == [pause]
     server.stop()
+
+
+def test_a_needed_download_does_not_wait_for_the_memory_of_guessed_ones(bench, monkeypatch):
+    monkeypatch.setattr("deltafin.tiers.sources.source.SCRATCH", 0)
+    source, begun, over = bench.source(), threading.Semaphore(0), threading.Event()
+    load = source.load
+
+    def stalling(unit, slot, hub, is_guess):
+        if is_guess:
+            begun.release()
+            over.wait()
+        return load(unit, slot, hub, is_guess)
+
+    def fetch(unit, is_guess):
+        slot = memoryview(mmap.mmap(-1, len(bench.slot)))
+        return source.load_packed(unit, slot, Hub(), is_guess).tier
+
+    source.load = stalling
+    with ThreadPoolExecutor(3) as threads:
+        try:
+            for number in (1, 2):
+                threads.submit(fetch, bench.unit - number, True)
+                assert begun.acquire(timeout=30)
+            assert threads.submit(fetch, bench.unit, False).result(30) == "remote"
+        finally:
+            over.set()
