@@ -14,10 +14,12 @@ class Footprint:
     """For each pair of a row and a position, where attention makes the whole matrix."""
     per_draft: int = 0
     """Beyond `per_row`: a drafted row's logits, and what it takes to undo the row."""
+    spare: int = 256
+    """The positions that a short KV cache may have unused."""
 
     def working(self, positions: int, rows: int) -> int:
         # A pass keeps the state before it, beside the one that it makes.
-        caches = 2 * self.state + (positions + max(256, positions // 8)) * self.per_position
+        caches = 2 * self.state + (positions + max(self.spare, positions // 8)) * self.per_position
         return caches + rows * (self.per_row + positions * self.per_score)
 
     def rows_within(self, room: int, positions: int) -> int:

@@ -14,7 +14,12 @@ from deltafin.client.requests.openai_fields import chat_spec, text_spec
 from deltafin.client.requests.spec import RAW_MAX_NEW, RequestSpec
 from deltafin.client.store.announce import announce_model
 from deltafin.client.store.client import StoreClient
-from deltafin.daemon.settings import Settings, load_settings, require_true_float32
+from deltafin.daemon.settings import (
+    Settings,
+    load_settings,
+    require_true_float32,
+    size_command_buffers,
+)
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
@@ -53,6 +58,10 @@ class ModelInfo:
     free_memory: int
     """When it was loaded."""
     is_on_gpu: bool
+    size: int
+    """Of its weights, as the checkpoint has them."""
+    cache: int
+    """Its part of the daemon's cache, when it was loaded."""
 
 
 class Model(AbstractContextManager["Model"]):
@@ -86,6 +95,8 @@ class Model(AbstractContextManager["Model"]):
             thinks=engine.chat.thinks,
             free_memory=engine.memory_plan.plan.available,
             is_on_gpu=engine.is_on_gpu,
+            size=store.catalog.total_bytes,
+            cache=engine.memory_plan.plan.cache,
         )
 
     def __exit__(self, *_: object) -> None:
@@ -216,6 +227,7 @@ def load_with(settings: Settings, observer: Observer) -> Model:
                 "--spine original selects the exact weights."
             )
         require_true_float32()
+        size_command_buffers(settings)
         from deltafin.client.engine.engine import Engine
 
         engine = leading.engine() if leading else Engine(store, observer)

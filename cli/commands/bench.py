@@ -8,6 +8,8 @@ from deltafin.cli.shell.arguments import Json, ModelName, option
 from deltafin.cli.shell.flags import SETTINGS, given, with_flags
 from deltafin.tiers.errors import InputError
 
+MINUTES, MOST_MINUTES = 5, 600
+
 app = typer.Typer(subcommand_metavar="[replay ...]")
 
 
@@ -18,17 +20,35 @@ def measure(
     tokens: Annotated[
         int | None, option("N", "How many to time. By default, ten seconds' worth.", min=1)
     ] = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Try the settings that depend on the machine.")
+    ] = False,
+    minutes: Annotated[
+        float | None, option("N", f"The most that --tune takes. By default, {MINUTES}.")
+    ] = None,
+    save: Annotated[
+        bool, typer.Option("--save", help="Write the winners of --tune into config.toml.")
+    ] = False,
     json: Json = False,
     **flags: Any,
 ) -> None:
     """Measure the drives, the memory and decoding, and say what limits the speed."""
     flags = given(flags, SETTINGS)
-    if context.invoked_subcommand is None:
+    if context.invoked_subcommand:
+        if json or tokens or flags or tune or save or minutes is not None:
+            raise InputError("Options before `replay` do not reach it: put its own after it.")
+    elif tune:
+        if minutes is not None and not 0 < minutes <= MOST_MINUTES:
+            raise InputError(f"--minutes must be more than 0, and at most {MOST_MINUTES}.")
+        from deltafin.cli.actions.bench_tune import show_tuning
+
+        show_tuning(flags, tokens, minutes or MINUTES, save, json)
+    elif save or minutes is not None:
+        raise InputError("--save and --minutes belong to --tune: add that.")
+    else:
         from deltafin.cli.actions.bench import show_bench
 
         show_bench(flags, tokens, json)
-    elif json or tokens or flags:
-        raise InputError("Options before `replay` do not reach it: put its own after it.")
 
 
 @app.command()

@@ -6,18 +6,18 @@ import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
 from deltafin.client.blocks.sequence_rows import SequenceRows, history_of, joined, own
-from deltafin.client.kernels.kv_cache import KVCache
+from deltafin.client.kernels.kv_cache import KVCache, KVSteps
 
 
 class GroupedAttention:
     """`stock` may have `q_norm` and `k_norm`, and `sinks`. A `window` of 0 sees all positions."""
 
-    def __init__(self, stock: Any, width: int, scale: float, window: int) -> None:
-        self._stock = stock
+    def __init__(self, stock: Any, width: int, scale: float, window: int, steps: KVSteps) -> None:
+        self._stock, self._steps = stock, steps
         self._width, self._scale, self._window = width, scale, window
 
     def make_cache(self) -> KVCache:
-        return KVCache(mx.zeros)
+        return KVCache(mx.zeros, self._steps)
 
     def __call__(self, x: mx.array, mask: None, spans: list[SequenceRows]) -> mx.array:
         stock = self._stock

@@ -29,7 +29,7 @@ def attention_for(layer: Any, backend: Backend, width: int, window: int = 0) -> 
     """For heads of that `width`. A layer that stays on the host has its norms replaced too."""
     scale = getattr(layer.self_attn, "scale", width**-0.5)
     if backend.host is None or not stays_on_host(layer, backend):
-        return GroupedAttention(layer.self_attn, width, scale, window)
+        return GroupedAttention(layer.self_attn, width, scale, window, backend.kv_steps)
     layer.input_layernorm = HostNorm(layer.input_layernorm, backend.host)
     layer.post_attention_layernorm = HostNorm(layer.post_attention_layernorm, backend.host)
     return RotaryAttention(layer.self_attn, backend.host, width, scale, window)

@@ -34,12 +34,13 @@ def start_daemon(
     on_demand: bool,
     warn: Callable[[str], None] = log.warning,
     flags: Sequence[str] = (),
+    by_service: bool = True,
 ) -> tuple[Address, bool]:
     """The running daemon, and whether this call started it: through the service, if installed."""
     if address := find_daemon(home):
         return address, False
     home.prepare()
-    if service := installed_service(home):
+    if by_service and (service := installed_service(home)):
         try:
             return start_service(service), True
         except DaemonError as error:

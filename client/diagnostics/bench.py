@@ -58,7 +58,7 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
     """Without `tokens`, as many as take about ten seconds, and at least two."""
     home, origin = settings.home, settings.origin()
     name = short_name(origin.name)
-    holding = next((each for each in survey(home).holdings if each.source == origin.name), None)
+    holding = find_holding(home, origin)
     is_absent = is_repo(origin.name) and not holding
     remedy = f"run `deltafin setup {name}` first"
     if is_absent and (settings.model or tokens):
@@ -106,6 +106,10 @@ def run_bench(settings: Settings, tokens: int | None, observer: Observer) -> Ben
     return bench
 
 
+def find_holding(home: Home, origin: Origin) -> Holding | None:
+    return next((each for each in survey(home).holdings if each.source == origin.name), None)
+
+
 def _samples(
     home: Home, origin: Origin, holding: Holding | None, observer: Observer
 ) -> list[Sample]:
@@ -139,7 +143,7 @@ def _measure_drives(bench: Bench, samples: list[Sample]) -> None:
 def _decode(model: Model, wanted: int | None, observer: Observer) -> MeasuredDecoding:
     """The first tokens fill the cache, and do not count."""
     total, count = Counter[str](), 0
-    with contextlib.closing(_costs(model)) as costs:
+    with contextlib.closing(token_costs(model, [])) as costs:
         observer.inform("Decoding without drafts. The first tokens fill the cache, untimed.")
         started = time.monotonic()
         for warmed, _ in enumerate(costs, 1):
@@ -161,12 +165,16 @@ def _decode(model: Model, wanted: int | None, observer: Observer) -> MeasuredDec
     return MeasuredDecoding(count, count * 1e6 / elapsed, sizes, waiting, overhead_s)
 
 
-def _costs(model: Model) -> Generator[Counter[str]]:
-    """For each decoded token: its bytes by tier, its microseconds, and those that made nothing."""
+def token_costs(model: Model, ids: list[int]) -> Generator[Counter[str]]:
+    """For each decoded token: its bytes by tier, its microseconds, and those that made nothing.
+
+    `ids` gets all the tokens.
+    """
     for opening in OPENINGS:
         with contextlib.closing(model.complete(opening, max_new=None)) as reply:
-            before = None
+            before, first = None, len(ids)
             for _ in reply:
+                ids[first:] = reply.output_ids
                 stats, phases = reply.stats, reply.profile.get("decode", {})
                 spent = Counter({name: stats.passes * phases[name]["seconds"] for name in phases})
                 times = {"microseconds": stats.decode_s, "overhead": spent[Phase.OVERHEAD]}

@@ -66,9 +66,23 @@ def check_backend(settings: Settings, scratch: Path) -> Iterator[Finding]:
     choice = choose_backend(settings.backend, warnings)
     detail = f"{choice.backend.name}, {choice.backend.description} ({choice.reason})."
     if choice.working_set:
-        detail += f" Its working set is {format_size(choice.working_set)}."
+        detail += f" Of its working set, {format_size(choice.working_set)} can be used."
     yield Finding("ok", detail + " It maps slots as writable." * choice.maps_writable)
     yield from warnings.findings
+
+
+def check_gpu_kernels(settings: Settings, scratch: Path) -> Iterator[Finding]:
+    from deltafin.client.kernels.choice import gpu_kernel_faults
+
+    faults = gpu_kernel_faults()
+    for name, fault in faults.items():
+        if fault:
+            detail = f"The variant {name} is not used, because {fault}."
+            yield Finding("failed", detail, f"MLX's slower product takes over. {REPORT_IT}")
+    if not faults:
+        yield Finding("ok", "There is no GPU.")
+    elif not any(faults.values()):
+        yield Finding("ok", f"All {len(faults)} variants of the GPU's kernel agree with float64.")
 
 
 def check_memory(settings: Settings, scratch: Path) -> Iterator[Finding]:
@@ -136,13 +150,15 @@ def _imported(module: str, name: str) -> Callable[[Settings, Path], Iterator[Fin
 _CHECKS: dict[str, Callable[[Settings, Path], Iterator[Finding]]] = {
     "settings": check_settings,
     "backend": check_backend,
+    "gpu-kernels": check_gpu_kernels,
     "direct-io": _imported("store_checks", "check_direct_io"),
     "memory": check_memory,
     "drives": _imported("store_checks", "check_drives"),
     "hub": _imported("store_checks", "check_hub"),
     "service": check_service,
     "daemon": check_daemon,
-    "model": _imported("tiny_model", "check_model"),
+    "model": _imported("tiny_model", "check_granite"),
+    "k3": _imported("tiny_model", "check_k3"),
 }
 
 

@@ -22,7 +22,7 @@ class MixtureModel:
 
     def __init__(self, origin: Origin, main: Engine) -> None:
         settings = dataclasses.replace(
-            main.store.settings, spine="auto", trace="off", trace_path=None, warnings=()
+            main.store.settings, spine="auto", trace="off", trace_path=None, wire=False, warnings=()
         )
         observer = _Aside(main.observer)
         with contextlib.ExitStack() as stack:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.engine.memory_plan import MemoryPlan
 from deltafin.client.engine.sweep import SequenceStep, Stays, sweep
 from deltafin.client.families import FAMILIES
-from deltafin.client.kernels.choice import choose_backend
+from deltafin.client.kernels.choice import Buffers, choose_backend
 from deltafin.client.kernels.conversions import to_mlx
 from deltafin.client.kernels.formats import PACKED, varieties
 from deltafin.client.observer import Observer
@@ -62,7 +63,7 @@ class Engine:
         with mx.stream(backend.device):
             try:
                 stock = family.stock(config)
-                footprint = family.footprint(stock, backend)
+                footprint = replace(family.footprint(stock, backend), spare=backend.kv_steps.spare)
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise ModelError(
                     f"The model's config.json is incomplete or unsupported ({error}): "
@@ -72,6 +73,7 @@ class Engine:
                 store, footprint, choice.working_set, observer, self.weights.keep
             )
             observer.inform(f"Memory: {self.memory_plan.describe()}.")
+            self._buffers = Buffers(choice, store.settings, observer)
             self._fetch_spine()
             self.network = family.build(stock, self._resident(), self.runtime)
         mx.clear_cache()
@@ -89,6 +91,7 @@ class Engine:
         self, steps: Sequence[SequenceStep], profile: Profile, stays: Stays = lambda _: True
     ) -> None:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
+        self._buffers.keep_freed(len(steps) * self.memory_plan.footprint.state)
         with self.reading(profile):
             sweep(self.network, self.runtime, steps, stays)
 
@@ -99,7 +102,7 @@ class Engine:
     def reading(self, profile: Profile) -> Iterator[None]:
         """The block in which `network` may be used. What it gives is evaluated, and outlives it."""
         meter = self.weights.meter
-        with self._passing, self.on_device():
+        with self._passing, self.on_device(), self._buffers.passing():
             meter.start(profile)
             try:
                 self.weights.begin()
@@ -117,6 +120,7 @@ class Engine:
         if self._passing.acquire(blocking=False):
             try:
                 self.runtime.products.rest()
+                self._buffers.keep_freed(self.memory_plan.footprint.state, at_most=True)
             except BaseException as error:
                 self.weights.abandon(error)
                 raise
@@ -133,6 +137,7 @@ class Engine:
 
     def close(self) -> None:
         try:
+            self._buffers.close()
             self.store.close()
         finally:
             self.weights.close()

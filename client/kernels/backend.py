@@ -9,7 +9,7 @@ import numpy as np
 
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.formats import Weight
-from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
+from deltafin.client.kernels.kv_cache import KVCache, KVSteps, RecurrentState
 
 
 class PlacedWeight(NamedTuple):
@@ -104,6 +104,7 @@ class Backend(Protocol):
     device: mx.Device
     most_rows: int
     """In one pass."""
+    kv_steps: KVSteps
     host: HostKernels | None
     """If it takes activations in NumPy as well as in MLX, and answers in kind."""
 

@@ -24,6 +24,8 @@ from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 TOLERANCE = 5e-5
 """Of the largest value. Float32 is within 1e-6 here, and TF32 is off by over 2e-4."""
 WIDTH, WIDE, HEADS, ROWS = 64, 512, 2, 9
+EXPERT_ROWS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 33)
+"""Metal has quantized kernels for 1, 2 to 5, 6 to 8, 9 to 16 and more rows, by its chip."""
 BASIC: list[Variety] = [(name,) for name in (*FLOAT_FORMATS, "mxfp4")]
 """Checked for every model: floats may be resident, and the check's experts have MXFP4."""
 
@@ -57,9 +59,15 @@ class _Inputs:
     def floats(self, *shape: int) -> Array:
         return self._random.standard_normal(shape, np.float32) / np.float32(2)
 
-    def weight(self, format: str, *parameters: object, columns: int = WIDTH) -> Weight:
-        arrays = FORMATS[format].sample(self._random, WIDTH, columns, *parameters)
+    def weight(
+        self, format: str, *parameters: object, columns: int = WIDTH, rows: int = WIDTH
+    ) -> Weight:
+        arrays = FORMATS[format].sample(self._random, rows, columns, *parameters)
         return Weight(format, *map(self._placed, arrays))
+
+    def shift(self, remainder: int) -> None:
+        """The next weights start at that, modulo 16."""
+        self._used += (remainder - self._used) % 16
 
     def biased(self, weight: Weight) -> Weight:
         return weight._replace(bias=self.weight("bf16", columns=1).data[:, 0])
@@ -83,7 +91,7 @@ class _Inputs:
 
 def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
     formats = list(dict.fromkeys([*BASIC, *formats]))
-    inputs = _Inputs(backend, 4 * len(formats))
+    inputs = _Inputs(backend, 12 * len(formats))
     prepared, slot = inputs.prepared, inputs.slot
     # A variety may need more columns than the narrow ones have.
     narrow = {name: inputs.weight(name) for name, *parameters in formats if not parameters}
@@ -93,6 +101,14 @@ def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
         for variety in formats
         if variety[0] not in FLOAT_FORMATS
     }
+    # The experts of a long pass are MLX's to multiply, each with as many rows as chose it.
+    experts = {}
+    for variety, remainder in itertools.product(formats, (0, 8)):
+        if variety[0] not in FLOAT_FORMATS:
+            inputs.shift(remainder)
+            gate = prepared(inputs.weight(*variety, columns=WIDE), WIDE)
+            experts[f"{' '.join(map(str, variety))} experts at {remainder} modulo 16"] = gate
+    lowering = prepared(inputs.weight("bf16", rows=WIDE))
     down = prepared(inputs.biased(inputs.weight("mxfp4", columns=WIDTH // 2)), WIDTH // 2)
     paired = prepared(inputs.biased(narrow["mxfp4"])), None, down
     found: dict[str, Array] = {}
@@ -124,7 +140,17 @@ def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
             step["attention"] = attention(x, latent, history)
             found |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
         # Metal picks a quantized kernel by width and by rows, and these reach those that K3 does.
-        for kind, rows in itertools.product(wide, (1, 4, 40)):
+        for kind, rows in itertools.product(wide, (1, 4, 7, 12, 40)):
             x = mx.array(inputs.floats(1, rows, WIDE))
             found[f"wide {kind} product of {rows} rows"] = np.array(inputs.product(x, wide[kind]))
+        ends = list(itertools.accumulate(EXPERT_ROWS, initial=0))
+        x, shares = mx.array(inputs.floats(1, ends[-1], WIDE)), np.ones((ends[-1], 1), np.float32)
+        for name, gate in experts.items():
+            works = [
+                (gate, gate, lowering, [*range(*run)], slot, [0])
+                for run in itertools.pairwise(ends)
+            ]
+            found[f"product of {name}"] = np.array(
+                backend.experts(x, [works], shares, Activation())
+            )
     return found

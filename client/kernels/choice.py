@@ -1,5 +1,6 @@
 """Picks the back end by what the machine can do, checks it, and says why."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,10 +12,12 @@ from deltafin.client.kernels.check import disagreement, results
 from deltafin.client.kernels.formats import FORMATS, Variety, varieties
 from deltafin.client.kernels.gpu_product import GpuProduct
 from deltafin.client.kernels.gpu_queue import GpuQueue
-from deltafin.client.kernels.metal_probe import Adoption, adopt, probe_adoption
+from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.upload import Upload
+from deltafin.client.kernels.wiring import WIRING, Permit, permit_for
 from deltafin.client.observer import Observer
+from deltafin.daemon.settings import Settings
 from deltafin.tiers.sizes import MIB
 from deltafin.tiers.system.machine import usable_cores
 
@@ -23,6 +26,8 @@ CUDA_CACHE = 512 * MIB
 """Of the device's memory. Every transfer takes a buffer, and a fresh one is slow to get."""
 TEMPORARIES = 32 * MIB
 """Of a group of pending work. Two groups, each overshooting by a unit, fit the plan's scratch."""
+USABLE = 0.95
+"""Of Metal's working set. Beyond, MLX frees its cached buffers at every allocation."""
 GPU = mx.Device(mx.gpu)
 EVERY_FORMAT = varieties(FORMATS, {})
 
@@ -42,9 +47,36 @@ class Choice:
     maps_writable: bool = False
     working_set: int | None = None
     """The most that Metal should wire, where it shares the system's memory."""
+    adopts: bool = False
     pending: GpuQueue | None = None
     """On a GPU."""
     card: Card | None = None
+
+
+class Buffers:
+    """How Metal holds one model's buffers: wired, and kept for reuse. Elsewhere it does nothing."""
+
+    def __init__(self, choice: Choice, settings: Settings, observer: Observer) -> None:
+        self._is_on_metal, self._kept = choice.working_set is not None, 0
+        self._permit: Permit | None = None
+        if choice.working_set and choice.adopts:
+            self._permit = permit_for(settings, choice.working_set, observer)
+
+    def passing(self) -> contextlib.AbstractContextManager[None]:
+        return WIRING.passing(self._permit) if self._is_on_metal else contextlib.nullcontext()
+
+    def keep_freed(self, size: int, at_most: bool = False) -> None:
+        """So many bytes beyond MLX's usual cache, which each pass frees and the next one needs."""
+        if self._is_on_metal and (size < self._kept if at_most else size > self._kept):
+            self._kept = size
+            mx.set_cache_limit(MLX_CACHE + size)
+            if at_most:
+                mx.clear_cache()
+
+    def close(self) -> None:
+        if self._permit:
+            WIRING.stop()
+        self.keep_freed(0, at_most=True)
 
 
 def choose_backend(
@@ -74,6 +106,14 @@ def choose_backend(
             name = f"{choice.backend.name} ({choice.backend.description})"
             observer.warn(f"The back end {name} is not used, because {wrong}: please report it.")
     return Choice(reference, "as a fallback" if candidates else "as asked")
+
+
+def gpu_kernel_faults() -> dict[str, str | None]:
+    """For every variant of our kernel, why it is wrong, if it is. Without a GPU there are none."""
+    if not (mx.metal.is_available() or mx.cuda.is_available()):
+        return {}
+    with mx.stream(GPU):
+        return GpuProduct.faults()
 
 
 def _native(observer: Observer) -> Choice | None:
@@ -110,11 +150,12 @@ def _gpu(observer: Observer) -> Choice | None:
     if adoption is Adoption.NONE:
         observer.warn("Metal cannot use the daemon's memory in place, so weights are copied.")
     limit = device.get("max_recommended_working_set_size")
-    wrap, pending = None if adoption is Adoption.NONE else adopt, GpuQueue(TEMPORARIES)
+    wrap, pending = None if adoption is Adoption.NONE else WIRING.adopt, GpuQueue(TEMPORARIES)
     return Choice(
-        MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending),
+        MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending, is_steady=True),
         "since there is a GPU",
         maps_writable=adoption is Adoption.WRITABLE,
-        working_set=int(limit) if limit else None,
+        working_set=int(USABLE * int(limit)) if limit else None,
+        adopts=wrap is not None,
         pending=pending,
     )

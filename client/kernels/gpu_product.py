@@ -4,6 +4,7 @@ MLX's own product would take a launch for each slot, and make a float32 copy of 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from deltafin.client.kernels import cuda
 from deltafin.client.kernels.check import TOLERANCE
-from deltafin.client.kernels.formats import FORMATS, Weight, floats_of
+from deltafin.client.kernels.formats import FORMATS, PACKED, Weight, floats_of
 from deltafin.client.kernels.gpu_text import (
     BUFFER_NAMES,
     BUFFERS,
@@ -46,7 +47,7 @@ def tiles(task: Task, width: int) -> list[Task]:
 
 
 def _compile(variant: Variant) -> Callable[..., Any]:
-    name = "deltafin_product_{}_{}_{}".format(*variant)
+    name = f"deltafin_product_{variant.name}"
     if mx.metal.is_available():
         make: Callable[..., Callable[..., Any]] = mx.fast.metal_kernel  # type: ignore[assignment]
         return make(name, ["x", "tasks", *BUFFER_NAMES], ["y"], variant.text(METAL))
@@ -63,6 +64,13 @@ class GpuProduct:
         self._warn = warn
         self._kernels: dict[Variant, Callable[..., Any]] = {}
         self._is_sound = True
+
+    @classmethod
+    def faults(cls) -> dict[str, str | None]:
+        """Of every variant that any model can need, by name."""
+        needs = itertools.product(DECODERS, (1, 4), (1, TILE))
+        variants = [*itertools.starmap(_variant, needs), *(_variant(PACKED, n, 0) for n in (1, 4))]
+        return {each.name: cls(lambda _: None)._fault(each) for each in dict.fromkeys(variants)}
 
     def takes(self, format: str, columns: int, rows: int) -> bool:
         """Whether `launch` may be asked for tasks of up to so many rows."""

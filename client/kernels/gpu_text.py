@@ -188,6 +188,10 @@ class Variant(NamedTuple):
     """0 for the kernel that only widens the matrix."""
     step: int
 
+    @property
+    def name(self) -> str:
+        return f"{self.format}_{self.rows}_{self.step}"
+
     def text(self, dialect: str) -> str:
         *others, last = BUFFER_NAMES
         choices = "".join(f"n == {number} ? {name} : " for number, name in enumerate(others))

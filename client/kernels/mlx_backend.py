@@ -17,7 +17,7 @@ from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels,
 from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
 from deltafin.client.kernels.gpu_queue import GpuQueue
-from deltafin.client.kernels.kv_cache import KVCache
+from deltafin.client.kernels.kv_cache import PLAIN, STEADY, KVCache
 from deltafin.client.kernels.mlx_products import Adopt, MlxProducts, Prepared, Table, prepare
 from deltafin.tiers.sizes import MIB
 
@@ -37,8 +37,13 @@ class MlxBackend:
         adopt: Adopt | None = None,
         product: GpuProduct | None = None,
         pending: GpuQueue | None = None,
+        is_steady: bool = False,
     ) -> None:
-        """See `MlxProducts`. Without `pending`, each product is evaluated at once."""
+        """See `MlxProducts`. Without `pending`, each product is evaluated at once.
+
+        If it `is_steady`, it spends some memory so that most tokens need no buffer of a new size.
+        """
+        self.kv_steps = STEADY if is_steady else PLAIN
         self.device = device
         self.description = description
         # On the CPU a longer pass is no faster, and Ctrl-C would have to wait for it.
@@ -120,7 +125,7 @@ class MlxBackend:
         return in_pieces if weight.nbytes > PIECE else lambda x: x @ weight.T
 
     def make_history(self) -> KVCache:
-        return KVCache(mx.zeros)
+        return KVCache(mx.zeros, self.kv_steps)
 
     def attend_last(
         self, queries: mx.array, keys: mx.array, values: mx.array, scale: float

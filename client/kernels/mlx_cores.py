@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.base import create_causal_mask
+import numpy as np
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
 from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
@@ -75,6 +75,12 @@ class MlxRecurrence:
         return output, last, memory
 
 
+@functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same.
+def _causal_mask(first: int, stop: int, positions: int) -> mx.array:
+    mask: Any = np.arange(positions) <= np.arange(first, stop)[:, None]
+    return mx.array(mask)
+
+
 class MlxAttention:
     def __init__(
         self, latent: MlaWeights, resident: Callable[[mx.array], Callable[[mx.array], mx.array]]
@@ -85,16 +91,18 @@ class MlxAttention:
     def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
         heads, width, key_width = self._latent.embed.shape
         rows, past = queries.shape[1], cache.offset
-        fetched = cache.extend(*mx.split(latent.reshape(rows, 1, -1), [width], axis=-1))
+        fetched = cache.extend(
+            *mx.split(latent.reshape(rows, 1, -1), [width], axis=-1), is_padded=True
+        )
         latents, shared = (array[0] for array in fetched)
         by_head = queries.reshape(rows, heads, -1).swapaxes(0, 1) * self._latent.scale
         outputs = []
         for part in row_slices(rows, SCORES_PER_STEP // (heads * max(past + rows, width))):
-            own, seen = by_head[:, part], past + part.stop
+            own, seen = by_head[:, part], len(latents) - (rows - part.stop)
             own, own_shared = mx.split(own, [key_width], axis=-1)
             scores = self._embed(own) @ latents[:seen].T + own_shared @ shared[:seen].T
-            if part.stop - part.start > 1:
-                mask = create_causal_mask(part.stop - part.start, past + part.start)
+            if seen > past + part.start + 1:
+                mask = _causal_mask(past + part.start, past + part.stop, seen)
                 scores = mx.where(mask, scores, -mx.inf)
             weights = mx.softmax(scores, axis=-1, precise=True)
             outputs.append(self._unembed(weights @ latents[:seen]))

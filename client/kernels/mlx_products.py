@@ -21,6 +21,9 @@ Step = Callable[[mx.array], mx.array]
 
 DEVICE_ALIGNMENT = 128
 """Of an array that MLX's CUDA kernels are given, some of which assume wide loads."""
+METAL_ALIGNMENT = 16
+"""Its kernels for 6 to 16 rows load this much at once. A shard's tensors may start at any 8."""
+_READ_AS_STORED = ("f32", "affine", "mxfp4")
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
 _FLOAT_FORMATS = {mx.bfloat16: "bf16", mx.float16: "f16", mx.float32: "f32"}
@@ -144,11 +147,11 @@ class MlxProducts:
             None if like is None else self._view(weight, index, slot, starts)
             for index, like in enumerate(form[1:])
         ]
-        is_on_device, times = isinstance(slot.wrapped, list), self._PRODUCTS[form.format]
+        odd = [self._starts_oddly(weight, index, slot, starts) for index in range(len(views))]
+        times = self._PRODUCTS[form.format]
 
         def step(x: mx.array) -> mx.array:
-            aligned = map(self._aligned, views, weight.places) if is_on_device else views
-            data, scales, offsets, bias = aligned
+            data, scales, offsets, bias = map(self._aligned, views, odd)
             y = times(self, x, weight, data, scales, offsets)
             return y if bias is None else y + bias
 
@@ -181,11 +184,11 @@ class MlxProducts:
         task = *unit.task(weight, 0), 0, 0, 0
         launch = self._own.launch(PACKED, weight.columns, 0, unit.buffers, [task])
         bias = None if weight.form.bias is None else self._view(weight, 3, slot, starts)
-        place = weight.places[3] if isinstance(slot.wrapped, list) else None
+        is_odd = self._starts_oddly(weight, 3, slot, starts)
 
         def step(x: mx.array) -> mx.array:
             self.temporaries += 4 * weight.rows * weight.columns
-            y, aligned = x @ launch(x, shape).T, self._aligned(bias, place)
+            y, aligned = x @ launch(x, shape).T, self._aligned(bias, is_odd)
             return y if aligned is None else y + aligned
 
         return step
@@ -259,9 +262,18 @@ class MlxProducts:
             return inside.view(mx.uint32).reshape(len(like), -1)
         return inside.view(_DTYPES[like.dtype.name]).reshape(like.shape)
 
-    def _aligned(self, view: mx.array | None, place: tuple[int, int] | None) -> mx.array | None:
-        """On a device, a copy of an array that starts oddly in its extent."""
-        if view is None or place is None or not place[1] % DEVICE_ALIGNMENT:
+    @staticmethod
+    def _starts_oddly(weight: Prepared, index: int, slot: MappedSlot, starts: list[int]) -> bool:
+        if slot.wrapped is None or not (place := weight.places[index]):
+            return False
+        if isinstance(slot.wrapped, list):
+            return bool(place[1] % DEVICE_ALIGNMENT)
+        is_loaded_wide = index == 0 and weight.form.format in _READ_AS_STORED
+        return is_loaded_wide and bool((starts[place[0]] + place[1]) % METAL_ALIGNMENT)
+
+    def _aligned(self, view: mx.array | None, is_odd: bool) -> Any:
+        """A copy of an array that starts oddly."""
+        if view is None or not is_odd:
             return view
         self.temporaries += view.nbytes
         return (view.view(mx.uint8) ^ mx.array(0, mx.uint8)).view(view.dtype)

@@ -11,12 +11,13 @@ from deltafin.client.kernels import _native, backend
 from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels, Piece, PlacedWeight
 from deltafin.client.kernels.conversions import Values, as_rows, like, on_host
 from deltafin.client.kernels.formats import float_weight
-from deltafin.client.kernels.kv_cache import KVCache
+from deltafin.client.kernels.kv_cache import PLAIN, KVCache
 from deltafin.client.kernels.native_cores import NativeAttention, NativeRecurrence, attend
 
 
 class NativeBackend:
     name = "native"
+    kv_steps = PLAIN
     device = mx.Device(mx.cpu)
     most_rows = 4096
 

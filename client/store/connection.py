@@ -114,8 +114,8 @@ class DaemonConnection:
         """Makes sure that `slots` units can be held at once. See `protocol.Reserve`."""
         with self._lock:
             is_first = self._reserve is None
-            prefetch = self.settings.prefetch
-            request = Reserve(slots, state, growth, device, self._memory, prefetch, experts_only)
+            wishes = self._memory, self.settings.prefetch, experts_only, self.settings.readers
+            request = Reserve(slots, state, growth, device, *wishes)
             plan = self._surviving(lambda: self._plan(request))
             self._reserve = request
             self._batch = max(1, min(BATCH, plan.cache // self.model.slot_size // (2 * BATCH)))

@@ -78,12 +78,19 @@ def metal_kernel_in_c(name, input_names, output_names, source):
     names = "".join(f"auto {each} = buffers[{n}];" for n, each in enumerate(input_names[2:]))
     source = source.replace("as_type<float>", "as_float").replace("as_type<half>", "as_half")
 
-    def call(inputs, grid, threadgroup, output_shapes, output_dtypes):
-        _check_launch(input_names, inputs, grid, threadgroup)
+    return launcher(input_names, lambda *_: _compiled(HARNESS.format(buffers=names, source=source)))
+
+
+def launcher(input_names, compiled):
+    """`compiled` is told a call's inputs and options, and gives the function that runs its grid."""
+
+    def call(inputs, **options):
+        grid, output_shapes = options["grid"], options["output_shapes"]
+        _check_launch(input_names, inputs, grid, options["threadgroup"])
         x, tasks, *buffers = map(np.ascontiguousarray, inputs)
         pointers = (ctypes.c_void_p * len(buffers))(*(each.ctypes.data for each in buffers))
         room = np.full(np.prod(output_shapes[0]) + 1024, np.nan, np.float32)
-        run = _compiled(HARNESS.format(buffers=names, source=source))
+        run = compiled(inputs, options)
         run(x.ctypes, tasks.ctypes, pointers, room.ctypes, *map(int, grid))
         assert np.isnan(room[-1024:]).all()
         return [mx.array(room[:-1024].reshape(output_shapes[0]))]
@@ -232,6 +239,28 @@ class GraphCount:
         mx.export_to_dot(graph := io.StringIO(), *flat)
         self.counts["nodes"] += graph.getvalue().count("shape=rectangle")
         self._evaluate(flat)
+
+
+@contextlib.contextmanager
+def counting_buffers():
+    """The bytes that MLX has `allocated` and `freed`, rather than reused, from wait to wait."""
+    counts, evaluate, before = collections.Counter(), mx.eval, None
+
+    def look():
+        nonlocal before
+        mx.synchronize()
+        total = mx.get_active_memory() + mx.get_cache_memory()
+        if before not in (None, total):
+            counts["allocated" if total > before else "freed"] += abs(total - before)
+        before = total
+
+    def waiting(*arrays):
+        look()
+        evaluate(*arrays)
+        look()
+
+    with mock.patch.object(mx, "eval", waiting):
+        yield counts
 
 
 def lazy_upload(view, slot):

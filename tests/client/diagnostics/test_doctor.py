@@ -93,9 +93,12 @@ def test_a_check_that_hangs_is_ended_and_so_is_its_daemon(home, tmp_path, monkey
     assert not psutil.pid_exists(address.pid) or psutil.Process(address.pid).status() == "zombie"
 
 
-def test_the_tiny_model_is_a_real_test(home, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("check", "config"), [("model", tiny_model.GRANITE), ("k3", tiny_model.K3)]
+)
+def test_the_tiny_model_is_a_real_test(home, tmp_path, monkeypatch, check, config):
     with mx.stream(mx.cpu):
-        stock = tiny_model.write_model(tmp_path / "sound")
+        stock = tiny_model.write_model(tmp_path / "sound", config)
     with load(tmp_path / "sound", memory=tiny_model.MEMORY) as model:
         answer = model.complete(tiny_model.PROMPT, max_new=tiny_model.TOKENS).finish().output_ids
         assert ask_daemon(home).units_read["drive"] > 2 * len(engine_of(model).store.catalog)
@@ -105,16 +108,21 @@ def test_the_tiny_model_is_a_real_test(home, tmp_path, monkeypatch):
         second, best = np.sort(tiny_model.stock_logits(stock, answer))[:, -2:].T
     assert (best - second).min() > 2e-3
 
-    def spoiled(folder):
-        write(folder)
-        stock.layers[1].block_sparse_moe.switch_mlp.down_proj.weight *= 0
+    def spoiled(folder, config):
+        write(folder, config)
+        experts = next(
+            m
+            for name, m in stock.named_modules()
+            if name.endswith("mlp.down_proj") and "switch" in name
+        )
+        experts.weight *= 0
         return stock
 
     write = tiny_model.write_model
     monkeypatch.setattr(tiny_model, "write_model", spoiled)
     (scratch := tmp_path / "scratch").mkdir()
     try:
-        finding = _only("model", scratch)
+        finding = _only(check, scratch)
     finally:
         stop_daemon(Home(scratch / "home"))
     assert finding.state == "failed" and "where stock mlx-lm picks" in finding.detail

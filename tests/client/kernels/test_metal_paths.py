@@ -128,7 +128,7 @@ def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
     metal()
     with load(tiny_k3) as model:
         client = engine_of(model).store._reserve.state
-    metal(working_set=client + slots(tiny_k3, 10))
+    metal(working_set=(client + slots(tiny_k3, 10) + 8) / choice.USABLE)
     with load(tiny_k3) as model:
         assert engine_of(model).memory_plan.plan.cache == slots(tiny_k3, 10)
     metal(working_set=client)
