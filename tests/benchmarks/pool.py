@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import fresh_home
-from benchmarks.projection import DRIVE, GIB, KEPT, MULTIPLYING, overhead_s
+from benchmarks.projection import DRIVE, MULTIPLYING, cache_of, overhead_s
 from deltafin.client import load
 from deltafin.client.pooling.joining import joined
 from deltafin.client.pooling.rank import HostRank
@@ -41,7 +41,7 @@ JOINED = tuple(f"{name}_proj.weight" for name in _JOINED)
 """K3's matrices that make one product with the matrix before them."""
 
 # Assumed, beside those of one Mac's projection. None was measured on a Mac.
-CACHES = {f"{size} GB": size * GIB - KEPT for size in (64, 128)}
+CACHES = {f"{size} GB": cache_of(size) for size in (64, 128)}
 LINK = 2e9
 ROUND_TRIP_S = 1e-3  # About what `measure` finds on loopback.
 
@@ -134,8 +134,9 @@ def project(routes_file: Path | None) -> None:
     print(f"Counted in K3's catalog, with {routes_file or 'random routes'}; speeds are PROJECTED.")
     print(
         f"Assumed: a drive of {DRIVE / 1e9:g} GB/s on each host, multiplying {MULTIPLYING / 1e9:g} "
-        f"GB/s, link {LINK / 1e9:g} GB/s, {ROUND_TRIP_S * 1e3:g} ms a round trip, and all but "
-        f"{KEPT / 1e9:g} GB of memory as cache. Nothing overlaps, no expert is found in memory, "
+        f"GB/s, link {LINK / 1e9:g} GB/s, {ROUND_TRIP_S * 1e3:g} ms a round trip, and caches "
+        f"of {' and '.join(f'{size / 1e9:.0f} GB' for size in CACHES.values())}. "
+        "Nothing overlaps, no expert is found in memory, "
         "and what the first host computes alone takes only the engine's measured overhead."
     )
     for name, catalog in ("packed", original), ("int8", int8.derive(original)):

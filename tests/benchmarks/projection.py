@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.results import load_results
+from deltafin.daemon.cache.budget import headroom
 from deltafin.daemon.jobs.setup_speed import LAYER_S, READ_S
+from deltafin.tiers.system.machine import FILE_CACHE_SHARE
 
 GB, GIB = 10**9, 2**30
 
@@ -57,6 +59,12 @@ class Projection:
         return 1 / (sum(times) + self.overhead_s), 1 / (max(times) + self.overhead_s)
 
 
+def cache_of(memory_gib: int) -> float:
+    """Once it is wired, beside as large a file cache as macOS insists on."""
+    total = memory_gib * GIB
+    return total - (KEPT + headroom(total) / 2) / (1 - FILE_CACHE_SHARE)
+
+
 def overhead_s(read: float) -> float:
     """The engine's own, for a token that reads so many bytes."""
     return (LAYERS + 1) * LAYER_S + read / EXPERT * READ_S
@@ -64,7 +72,7 @@ def overhead_s(read: float) -> float:
 
 def project(mac: Mac, spine: float, decode_share: float, prompt_share: float) -> Projection:
     """The spine gets the cache first."""
-    cache, speed = mac.memory_gib * GIB - KEPT, mac.drives * DRIVE
+    cache, speed = cache_of(mac.memory_gib), mac.drives * DRIVE
     pinned = min(spine, cache)
     slots, routed = (cache - pinned) // EXPERT, LAYERS * TOP_K * EXPERT
     read = spine - pinned + routed * (1 - np.interp(slots, list(HITS), list(HITS.values())))

@@ -83,14 +83,15 @@ def test_the_widened_model_routes_and_answers_as_the_original(home, tiny_granite
 
 
 def test_a_projection_reads_what_the_cache_cannot_hold():
-    small, large = (project(mac, 109.3e9, 0.75, 0.7) for mac in MACS)
-    assert small.read == pytest.approx(109.3e9 - (64 * 2**30 - 12e9) + 25.83e9, rel=1e-3)
+    small, large = (project(mac, 82.9e9, 0.75, 0.7) for mac in MACS)
+    # Of 68.7 GB, the system and the client keep 12, half the headroom 3.4, and files 9.1.
+    assert small.read == pytest.approx(82.9e9 - 44.2e9 + 25.83e9, rel=1e-3)
     assert small.overhead_s == pytest.approx(93 * 3e-3 + small.read / 17.55e6 * 2e-4, rel=1e-3)
     assert 1 / small.rates[1] == pytest.approx(small.read / 6e9 / 0.75 + small.overhead_s)
     assert large.pinned == 1
-    assert large.read == pytest.approx(25.83e9 * (1 - 0.243), rel=1e-2)
+    assert large.read == pytest.approx(25.83e9 * (1 - 0.305), rel=1e-2)
     assert large.rates == pytest.approx(
-        (1 / (1.086 + 0.676 + 0.502), 1 / (1.086 + 0.502)), rel=1e-2
+        (1 / (0.997 + 0.544 + 0.484), 1 / (0.997 + 0.484)), rel=1e-2
     )
 
 

@@ -22,6 +22,7 @@ from support.reader import Reader
 
 # Their flags are still parsed, by test_reference.py, and make's targets below.
 CANNOT_RUN = {
+    r"uv tool install ": "It downloads packages. tests/test_packaging.py runs both lines.",
     r"make ": "It installs packages, and runs these tests or the benchmarks.",
     r"\.venv/bin/pytest ": "It is a part of this suite.",
     r"mlx\.launch .*--hosts ": "It logs in to other machines.",
@@ -31,6 +32,7 @@ SHOWN_ONLY = ("text", "mermaid")
 
 # What a page takes for granted.
 GIVEN = {
+    "docs/mac.md": ["deltafin setup granite"],
     "docs/performance.md": ["deltafin setup owner/name"],
     "docs/storage.md": ["deltafin setup granite"],
     "docs/warming.md": [
