@@ -21,8 +21,8 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.14"
-      - run: pip install 'cibuildwheel>=3,<4' abi3audit uv
+          python-version: "3.15"
+      - run: pip install 'cibuildwheel>=4,<5' abi3audit uv
       - run: cibuildwheel --output-dir dist
       - run: abi3audit --strict dist/*.whl
       # Not in cibuildwheel's container, whose glibc is older than MLX needs.
@@ -30,7 +30,7 @@ jobs:
         env:
           DELTAFIN_BACKEND: native
         run: |
-          for python in 3.11 3.14; do
+          for python in 3.11 3.15; do
             uv tool install --force --python "$python" dist/*.whl
             "$(uv tool dir --bin)/deltafin" doctor backend direct-io memory model
           done

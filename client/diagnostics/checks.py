@@ -150,7 +150,7 @@ def _imported(module: str, name: str) -> Callable[[Settings, Path], Iterator[Fin
 _CHECKS: dict[str, Callable[[Settings, Path], Iterator[Finding]]] = {
     "settings": check_settings,
     "backend": check_backend,
-    "gpu-kernels": check_gpu_kernels,
+    "gpu": check_gpu_kernels,
     "direct-io": _imported("store_checks", "check_direct_io"),
     "memory": check_memory,
     "drives": _imported("store_checks", "check_drives"),

@@ -37,7 +37,7 @@ class Check:
 CHECKS = (
     Check("settings", 30, _DRIVE),
     Check("backend", 240, _OTHER_BACKEND),
-    Check("gpu-kernels", 240, _OTHER_BACKEND),
+    Check("gpu", 240, _OTHER_BACKEND),
     Check("direct-io", 30, _DRIVE),
     Check("memory", 30, f"Close other programs and try again. {REPORT_IT}"),
     Check("drives", 30, _DRIVE),
