@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import sys
 import time
 from collections import Counter
@@ -55,9 +56,10 @@ def run_trial(settings: Settings, tokens: int) -> Trial:
         load_with(plain, heard) as model,
         contextlib.closing(token_costs(model, ids)) as costs,
     ):
-        count, started = 0, time.monotonic()
+        count, end = 0, math.inf
         for count, _ in enumerate(itertools.islice(costs, tokens or MOST_TOKENS), 1):
-            if not tokens and count >= FEWEST_TOKENS and time.monotonic() > started + STRETCH_S:
+            end = min(end, time.monotonic() + STRETCH_S)  # From the prompt's end on.
+            if not tokens and count >= FEWEST_TOKENS and time.monotonic() > end:
                 break
         timed = list(itertools.islice(costs, count))
         if not timed:

@@ -12,11 +12,11 @@ import msgspec
 from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
 from deltafin.client.diagnostics.bench import find_holding
 from deltafin.client.diagnostics.trial import Changes, Trial
-from deltafin.client.diagnostics.tuning import OutOfTime, Tuning, tune
+from deltafin.client.diagnostics.tuning import DaemonInUse, OutOfTime, Tuning, tune
 from deltafin.client.observer import Observer
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.settings import Settings, environment_with
-from deltafin.tiers.errors import DaemonError, DeltafinError, InputError
+from deltafin.tiers.errors import DeltafinError, InputError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.origin import is_repo, short_name
 
@@ -70,10 +70,15 @@ def run_tuning(
         return tune(start, lambda changes: run(changes, start.tokens), flags)
 
 
-def _require_unused(home: Home) -> None:
+def _is_in_use(home: Home) -> bool:
     report = ask_daemon(home)
-    if report and (report.connected or report.jobs):
-        raise DaemonError(
+    peers = report and report.listener and report.listener.clients
+    return bool(report and (report.connected or report.jobs or peers))
+
+
+def _require_unused(home: Home) -> None:
+    if _is_in_use(home):
+        raise DaemonInUse(
             "Tuning restarts the daemon, which is in use: end the other chats and jobs first."
         )
 
@@ -85,9 +90,10 @@ def _taking_over(home: Home) -> Iterator[None]:
     try:
         yield
     finally:
-        stop_daemon(home)  # Or it would keep the last trial's size.
-        if before and before.is_service:
-            start_daemon(home, None, on_demand=True)
+        if not _is_in_use(home):
+            stop_daemon(home)  # Or it would keep the last trial's size.
+            if before and before.is_service:
+                start_daemon(home, None, on_demand=True)
 
 
 def _run_child(command: list[str], environment: dict[str, str], seconds: float) -> Trial:

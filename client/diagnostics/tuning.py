@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from deltafin.client.diagnostics.trial import Changes, Trial
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import DeltafinError
-from deltafin.tiers.sizes import MIB
+from deltafin.tiers.sizes import format_size
 
 GAIN = 1.05
 """A setting wins if it is this much faster than the best so far, twice."""
@@ -17,6 +17,10 @@ COMMAND_BUFFERS = (200, 1000)
 
 class OutOfTime(DeltafinError):
     """A trial did not end within the time that was left."""
+
+
+class DaemonInUse(DeltafinError):
+    """Tuning cannot go on."""
 
 
 @dataclass
@@ -64,6 +68,8 @@ def tune(start: Trial, run: Callable[[Changes], Trial], fixed: Container[str] = 
                 else:
                     attempt.result = "same tokens, faster"
                     best, tuning.winners = trial, tuning.winners | changes
+            except DaemonInUse:
+                raise
             except OutOfTime:
                 pass
             except DeltafinError as error:
@@ -84,7 +90,7 @@ def _backends(best: Trial) -> Iterator[Changes]:
 def _caches(best: Trial) -> Iterator[Changes]:
     """A cache that has room for the whole model needs no size."""
     for share in CACHE_SHARES if best.cache < best.model_bytes else ():
-        yield {"memory": f"{max(1, int(best.cache * share) // MIB)}MiB"}
+        yield {"memory": format_size(best.cache * share).replace(" ", "")}
 
 
 def _command_buffers(best: Trial) -> Iterator[Changes]:

@@ -92,17 +92,17 @@ class Engine:
     ) -> None:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
         self._buffers.keep_freed(len(steps) * self.memory_plan.footprint.state)
-        with self.reading(profile):
+        with self.reading(profile, any(len(step.ids) > step.scored for step in steps)):
             sweep(self.network, self.runtime, steps, stays)
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
         return mx.stream(self.backend.device)
 
     @contextlib.contextmanager
-    def reading(self, profile: Profile) -> Iterator[None]:
+    def reading(self, profile: Profile, is_prompt: bool = False) -> Iterator[None]:
         """The block in which `network` may be used. What it gives is evaluated, and outlives it."""
         meter = self.weights.meter
-        with self._passing, self.on_device(), self._buffers.passing():
+        with self._passing, self.on_device(), self._buffers.passing(is_prompt):
             meter.start(profile)
             try:
                 self.weights.begin()

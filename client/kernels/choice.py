@@ -12,6 +12,7 @@ from deltafin.client.kernels.check import disagreement, results
 from deltafin.client.kernels.formats import FORMATS, Variety, varieties
 from deltafin.client.kernels.gpu_product import GpuProduct
 from deltafin.client.kernels.gpu_queue import GpuQueue
+from deltafin.client.kernels.kv_cache import KVSteps
 from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.upload import Upload
@@ -28,6 +29,8 @@ TEMPORARIES = 32 * MIB
 """Of a group of pending work. Two groups, each overshooting by a unit, fit the plan's scratch."""
 USABLE = 0.95
 """Of Metal's working set. Beyond, MLX frees its cached buffers at every allocation."""
+KV_GROWTH, KV_PADDING = 1024, 256
+"""On Metal, so that few tokens need a buffer of a new size."""
 GPU = mx.Device(mx.gpu)
 EVERY_FORMAT = varieties(FORMATS, {})
 
@@ -62,8 +65,10 @@ class Buffers:
         if choice.working_set and choice.adopts:
             self._permit = permit_for(settings, choice.working_set, observer)
 
-    def passing(self) -> contextlib.AbstractContextManager[None]:
-        return WIRING.passing(self._permit) if self._is_on_metal else contextlib.nullcontext()
+    def passing(self, is_prompt: bool) -> contextlib.AbstractContextManager[None]:
+        if not self._is_on_metal:
+            return contextlib.nullcontext()
+        return WIRING.passing(self._permit, is_prompt)
 
     def keep_freed(self, size: int, at_most: bool = False) -> None:
         """So many bytes beyond MLX's usual cache, which each pass frees and the next one needs."""
@@ -72,6 +77,7 @@ class Buffers:
             mx.set_cache_limit(MLX_CACHE + size)
             if at_most:
                 mx.clear_cache()
+                WIRING.renew()
 
     def close(self) -> None:
         if self._permit:
@@ -149,10 +155,11 @@ def _gpu(observer: Observer) -> Choice | None:
     adoption = probe_adoption()
     if adoption is Adoption.NONE:
         observer.warn("Metal cannot use the daemon's memory in place, so weights are copied.")
+    steps = KVSteps(KV_GROWTH, KV_PADDING, WIRING.renew)
     limit = device.get("max_recommended_working_set_size")
     wrap, pending = None if adoption is Adoption.NONE else WIRING.adopt, GpuQueue(TEMPORARIES)
     return Choice(
-        MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending, is_steady=True),
+        MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending, steps),
         "since there is a GPU",
         maps_writable=adoption is Adoption.WRITABLE,
         working_set=int(USABLE * int(limit)) if limit else None,

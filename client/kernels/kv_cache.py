@@ -18,19 +18,20 @@ def _on_host(shape: tuple[int, ...]) -> Array:
 
 
 class KVSteps(NamedTuple):
-    """In positions."""
+    """How a KV cache grows, in positions."""
 
     growth: int = 256
     """The least by which a cache grows."""
     padding: int = 1
     """Attention's arrays have a multiple of this, so that their sizes seldom change."""
+    on_growth: Callable[[], None] = lambda: None
 
     @property
     def spare(self) -> int:
         return self.growth + self.padding - 1
 
 
-PLAIN, STEADY = KVSteps(), KVSteps(1024, 256)
+PLAIN = KVSteps()
 
 
 class KVCache:
@@ -77,6 +78,7 @@ class KVCache:
     def _make_room(self, end: int, shapes: list[tuple[int, ...]]) -> None:
         if self._buffers and end <= self._buffers[0].shape[1]:
             return
+        self._steps.on_growth()
         room = end + max(self._steps.growth, end // 8)
         grown = [self._allocate((groups, room, width)) for groups, width in shapes]
         for larger, old in zip(grown, self._buffers, strict=False):

@@ -17,7 +17,7 @@ from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels,
 from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
 from deltafin.client.kernels.gpu_queue import GpuQueue
-from deltafin.client.kernels.kv_cache import PLAIN, STEADY, KVCache
+from deltafin.client.kernels.kv_cache import PLAIN, KVCache, KVSteps
 from deltafin.client.kernels.mlx_products import Adopt, MlxProducts, Prepared, Table, prepare
 from deltafin.tiers.sizes import MIB
 
@@ -37,13 +37,10 @@ class MlxBackend:
         adopt: Adopt | None = None,
         product: GpuProduct | None = None,
         pending: GpuQueue | None = None,
-        is_steady: bool = False,
+        kv_steps: KVSteps = PLAIN,
     ) -> None:
-        """See `MlxProducts`. Without `pending`, each product is evaluated at once.
-
-        If it `is_steady`, it spends some memory so that most tokens need no buffer of a new size.
-        """
-        self.kv_steps = STEADY if is_steady else PLAIN
+        """See `MlxProducts`. Without `pending`, each product is evaluated at once."""
+        self.kv_steps = kv_steps
         self.device = device
         self.description = description
         # On the CPU a longer pass is no faster, and Ctrl-C would have to wait for it.

@@ -69,7 +69,7 @@ class Wiring:
         self._adopted = self._wired = 0
         """Bytes of the slots that were ever adopted: by now, and by the last wiring."""
         self._size = 0
-        self._has_shrunk = False
+        self._has_shrunk = self._is_stale = False
         self._wired_at = self._used_at = self._calm_from = -math.inf
         self._mark: CrashMark | None = None
         self._ballast: list[mx.array] = []
@@ -81,11 +81,19 @@ class Wiring:
             weakref.finalize(slot, setattr, self, "_has_shrunk", True).atexit = False
         return wrapped
 
+    def renew(self) -> None:
+        """Members of the set may be freed, and short-lived buffers would take their room."""
+        self._is_stale = True
+
     @contextlib.contextmanager
-    def passing(self, permit: Permit | None) -> Iterator[None]:
+    def passing(self, permit: Permit | None, is_prompt: bool = False) -> Iterator[None]:
         """The block must leave the GPU with nothing to do."""
+        # A prompt's many buffers push those of an earlier request out of MLX's cache.
+        self._is_stale, self._used_at = self._is_stale or is_prompt, self._clock()
+        self.tend(permit)
         with self._lock:
             self._passes += 1
+        self._is_stale |= is_prompt
         try:
             yield
         finally:
@@ -112,7 +120,7 @@ class Wiring:
                 self._unwire()
 
     def _is_due(self, now: float) -> bool:
-        if not self._mark:
+        if self._is_stale or not self._mark:
             return self._adopted > 0
         new = self._adopted - self._wired
         return new > (0 if now > self._wired_at + AGAIN_S else (GROWTH - 1) * self._size)
@@ -130,7 +138,7 @@ class Wiring:
         self._ballast = []
         mx.clear_cache()
         self._size = min(mx.get_active_memory() + SLACK, permit.most)
-        self._wired, self._wired_at = self._adopted, now
+        self._wired, self._wired_at, self._is_stale = self._adopted, now, False
         mx.set_wired_limit(self._size)
         # Each piece joins if it fits, so halves fill any room up to the slack.
         size = SLACK

@@ -15,6 +15,8 @@ SLACK = 2 * LARGEST_WINDOW + LARGEST_SPARE
 
 CALM_S = 20.0
 COMPRESSION_ALARM = 256 * MIB
+STREAK_S = 300.0
+"""An alarm so soon after another shows that the ceiling is still too high."""
 LARGEST_FILE_RESERVE = 8 * GIB
 
 
@@ -100,6 +102,7 @@ class Budget:
         self._calm_from = 0.0
         self._shortfall = 0
         """Memory that looked free, and that the system would give only by compressing."""
+        self._step, self._streak_until = 0, 0.0
         self.plan(reading, used=0, growth=0, limit=None)
 
     def plan(self, reading: MemoryReading, used: int, growth: int, limit: int | None) -> None:
@@ -120,13 +123,16 @@ class Budget:
             self.size = max(0, min(self.size, safe, used - squeezed if is_squeezed else safe))
             self._calm_from = now + CALM_S
             if is_squeezed and used:  # Or it would grow back, and provoke the compressor again.
-                self._shortfall += max(0, safe - growth - self.size)
+                # One alarm may be another program's doing, and must not cost all the empty part.
+                self._step = max(squeezed, 2 * self._step * (now < self._streak_until))
+                self._streak_until = now + STREAK_S
+                self._shortfall += min(self._step, max(0, safe - growth - self.size))
         elif now >= self._calm_from and safe - growth > min(self.size + margin, self._ceiling):
             self.size = min(self._ceiling, safe - growth)
 
     def start_afresh(self) -> None:
         """Forgets the compressor's alarms."""
-        self._shortfall = 0
+        self._shortfall = self._step = 0
 
     def _safe(self, reading: MemoryReading, used: int) -> int:
         return self._room(reading, used, reading.file_floor or 0) - self._shortfall

@@ -44,7 +44,7 @@ def test_every_module_links_as_mach_o(extensions, tmp_path):
         built = dict(zip(extensions, threads.map(build, extensions), strict=True))
     for name, code in built.items():
         assert code.startswith(MACH_O_FOR_ARM64) and f"_PyInit_{name}".encode() in code
-    assert b"_setiopolicy_np" in built["_readers"]
+    assert b"_setiopolicy_np" not in built["_readers"]  # It would strip the class.
     assert b"_pthread_set_qos_class_self_np" in built["_readers"]
     assert b"_pthread_attr_set_qos_class_np" in built["_native"]
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from deltafin.client.control.launch import stop_daemon
 from support.running import run, run_json
 from support.store import REPO, unit_files
 
@@ -102,9 +101,5 @@ def test_a_drive_is_flushed_when_a_job_ends_or_a_copy_goes_but_not_for_each_unit
 
 def test_readers_ask_for_priority(home, hub, calls, tiny_granite):
     hub.publish(REPO, tiny_granite)
-    asked = {"setiopolicy_np": ["0", "1", "1"], "pthread_set_qos_class_self_np": ["25", "0"]}
-    for name, arguments in asked.items():
-        run_json("deltafin", "complete", name, "--model", REPO, "--max-new", "2")
-        stop_daemon(home)
-        assert ["remote", *arguments] in calls(name)
-        assert run("deltafin", "remove", REPO, "--yes").returncode == 0
+    run_json("deltafin", "complete", "Hello", "--model", REPO, "--max-new", "2")
+    assert ["remote", "25", "0"] in calls("pthread_set_qos_class_self_np")

@@ -17,7 +17,6 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 FILE_CACHE_SHARE = 10 / 27
 """Of the memory that is neither wired nor compressed: xnu's `vm_page_filecache_min`."""
-_IOPOL_TYPE_DISK, _IOPOL_SCOPE_THREAD, _IOPOL_IMPORTANT = 0, 1, 1
 _QOS_CLASS_USER_INITIATED = 0x19
 
 
@@ -81,9 +80,8 @@ def raise_file_limit() -> None:
 def raise_thread_priority() -> None:
     """For a reader. macOS may otherwise throttle its reads, and run it on a slow core."""
     if sys.platform == "darwin":
-        system = ctypes.CDLL(None)
-        system.pthread_set_qos_class_self_np(_QOS_CLASS_USER_INITIATED, 0)
-        system.setiopolicy_np(_IOPOL_TYPE_DISK, _IOPOL_SCOPE_THREAD, _IOPOL_IMPORTANT)
+        # The class brings the top I/O tier. `setiopolicy_np` would add nothing, and strip it.
+        ctypes.CDLL(None).pthread_set_qos_class_self_np(_QOS_CLASS_USER_INITIATED, 0)
 
 
 def _groups(root: Path, membership: Path, controller: str) -> Iterator[Path]:

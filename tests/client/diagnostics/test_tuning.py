@@ -1,5 +1,6 @@
 """`bench --tune`: which settings it tries, which win, and what it leaves behind."""
 
+import contextlib
 import json
 import os
 import sys
@@ -46,9 +47,9 @@ def tried(tuning):
 
 
 def test_winners_add_up_and_a_gain_that_does_not_repeat_is_none():
-    speeds = {("wire", "off"): [1.5, 1.0], ("memory", "30720MiB"): 2, ("readers", "8"): 1.04}
+    speeds = {("wire", "off"): [1.5, 1.0], ("memory", "32.2GB"): 2, ("readers", "8"): 1.04}
     tuning = tune(MAC, machine(speeds | {("ops_per_buffer", "200"): 1.1}))
-    assert tuning.winners == {"memory": "30720MiB", "ops_per_buffer": "200", "mb_per_buffer": "200"}
+    assert tuning.winners == {"memory": "32.2GB", "ops_per_buffer": "200", "mb_per_buffer": "200"}
     names = ["wire", "backend", *["memory"] * 3, *["ops_per_buffer"] * 2, *["readers"] * 2]
     assert [name for name, _ in tried(tuning)] == names
 
@@ -136,6 +137,19 @@ def test_it_refuses_a_daemon_in_use_a_model_that_is_not_local_and_stray_flags(ho
             result = run("deltafin", "bench", *arguments)
             assert result.returncode == 1 and words in result.stderr
         assert ask_daemon(home).pid == pid
+
+
+def test_a_chat_that_begins_meanwhile_ends_it_and_keeps_its_daemon(home, tiny_granite, monkeypatch):
+    with contextlib.ExitStack() as stack:
+
+        def joined(*_):
+            stack.enter_context(ExpertStore.connect(tiny_granite))
+            return MAC
+
+        monkeypatch.setattr("deltafin.client.diagnostics.trials._run_child", joined)
+        with pytest.raises(DeltafinError, match="is in use"):
+            run_tuning(load_settings(model=tiny_granite), {}, None, 5, Observer())
+        assert ask_daemon(home).clients == 1
 
 
 def test_the_settings_reach_mlx_and_the_daemon(home, tiny_granite, monkeypatch):

@@ -13,7 +13,6 @@ from deltafin.client import load
 from deltafin.client.control.launch import stop_daemon
 from deltafin.client.kernels import choice, gpu_queue, wiring
 from deltafin.client.kernels.gpu_product import GpuProduct
-from deltafin.client.kernels.kv_cache import PLAIN
 from deltafin.tiers.sizes import MIB, round_up
 from support.checkpoints import make_k3
 from support.gpus import counting_buffers, metal_kernel_in_c, switch_metal_on
@@ -113,6 +112,22 @@ def test_without_ballast_short_lived_buffers_would_join(bench, monkeypatch):
     assert bench.residency.changes > changes
 
 
+@pytest.mark.parametrize("cause", ["a KV cache grows", "a request ends"])
+def test_the_room_of_a_freed_member_is_closed(bench, cause):
+    state = [bench.residency.allocate(100 * MIB)]
+    bench.make_pass(new_slots=10)
+    if cause == "a KV cache grows":
+        with bench.wiring.passing(bench.permit):
+            state[:] = [bench.residency.allocate(120 * MIB)]
+            bench.wiring.renew()
+    else:
+        state.clear()
+    with bench.wiring.passing(bench.permit, is_prompt=cause == "a request ends"):
+        changes = bench.residency.changes
+        bench.residency.allocate(MIB)
+        assert (bench.wired, bench.residency.changes) == (10, changes)
+
+
 def test_new_slots_join_in_steps_and_within_the_working_set(bench):
     bench.permit.most = 150 * SLOT
     wired = []
@@ -166,7 +181,6 @@ def test_a_model_announces_it_and_undoes_it_when_the_daemon_or_the_model_goes(
     home, limits, tiny_granite, monkeypatch
 ):
     monkeypatch.setattr(wiring, "CALM_S", 0)
-    monkeypatch.setattr(wiring, "AGAIN_S", 10**6)
     with load(tiny_granite, observer=(notes := Notes())) as model:
         assert "DELTAFIN_WIRE=off" in notes.said("Wiring") and not limits
         trace(model, [5, 6], 2)
@@ -178,6 +192,19 @@ def test_a_model_announces_it_and_undoes_it_when_the_daemon_or_the_model_goes(
         trace(model, [5, 6], 2)
         stop_daemon(home)
         wait_until(lambda: trace(model, [5, 6], 1) and limits[-1] == 0)
+
+
+def test_decoding_sizes_the_set_anew_only_when_a_kv_cache_grows(limits, tiny_granite, monkeypatch):
+    monkeypatch.setattr(choice, "KV_GROWTH", 4)
+    monkeypatch.setattr(wiring, "AGAIN_S", 10**6)
+    monkeypatch.setattr(wiring, "GROWTH", 10**6)
+    with load(tiny_granite) as model:
+        state, counts = engine_of(model).network.make_cache(), []
+        for ids in [[5, 6], *[[7]] * 7]:
+            limits.clear()
+            forward(engine_of(model), ids, state)
+            counts.append(len(limits))
+    assert counts == [2, 0, 0, 0, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize("setting", ["on", "off"])
@@ -203,7 +230,7 @@ def test_steady_decoding_allocates_and_frees_no_buffer(limits, tmp_path, monkeyp
     monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel_in_c)
     monkeypatch.setenv("DELTAFIN_WIRE", "off")
     if fault == "no padding":
-        monkeypatch.setattr("deltafin.client.kernels.mlx_backend.STEADY", PLAIN)
+        monkeypatch.setattr(choice, "KV_PADDING", 1)
     elif fault:
         monkeypatch.setattr(choice.Buffers, "keep_freed", lambda *_, **__: None)
     kda = {"num_heads": 16, "head_dim": 128}

@@ -101,8 +101,8 @@ def test_without_the_reserve_and_the_memory_of_alarms_it_would_never_settle():
     assert shrinks(sizes_of(a_mac(64, 0.7), tells_floor=False, forgets=True)[HOUR:]) > 50
 
 
-def test_one_alarm_is_enough_where_the_reserve_was_too_small():
-    assert shrinks(sizes_of(a_mac(64, 0.7, insists=0.6))) == 1
+def test_a_few_alarms_are_enough_where_the_reserve_was_too_small():
+    assert shrinks(sizes_of(a_mac(64, 0.7, insists=0.6))) <= 4
     assert shrinks(sizes_of(a_mac(64, 0.7, insists=0.6), forgets=True)) > 20
 
 
@@ -124,11 +124,14 @@ def test_a_size_that_the_user_chose_may_take_the_file_cache():
     assert Budget(40 * GIB, reading).size == 40 * GIB
 
 
-def test_an_alarm_while_the_cache_is_empty_is_not_held_against_it():
-    mac = a_mac(64, 0.7)
-    budget = Budget(None, mac.reading(True))
-    mac.compressed += GIB
-    mac.others -= GIB
-    budget.follow(mac.reading(True), used=0, growth=0, now=0)
-    budget.plan(mac.reading(True), used=0, growth=0, limit=None)
-    assert budget.size > 20 * GIB
+@pytest.mark.parametrize("setting", [None, 20 * GIB])
+@pytest.mark.parametrize("used", [0, 2 * GIB])
+def test_a_stray_alarm_does_not_cost_the_part_of_the_cache_that_is_empty(used, setting):
+    mac = a_mac(64, 0.7, cache=used)
+    budget = Budget(setting, mac.reading(True))
+    budget.plan(mac.reading(True), used, growth=0, limit=None)
+    before = budget.size
+    mac.others, mac.compressed = mac.others - 300 * MIB, 300 * MIB
+    for second in range(60):
+        budget.follow(mac.reading(True), used, growth=0, now=second)
+    assert budget.size >= before - 300 * MIB

@@ -70,7 +70,7 @@ def _sysctl(name, value, *_):
 
 
 def _symbol(library, name):
-    if name in ("setiopolicy_np", "pthread_set_qos_class_self_np"):
+    if name == "pthread_set_qos_class_self_np":
         return lambda *arguments: _note(name, threading.current_thread().name, *arguments)
     return _sysctl if name == "sysctlbyname" else _find_symbol(library, name)
 

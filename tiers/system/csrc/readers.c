@@ -17,7 +17,6 @@
 #endif
 #ifdef __APPLE__
 #include <pthread/qos.h>
-#include <sys/resource.h>
 #define st_mtim st_mtimespec
 #endif
 
@@ -199,7 +198,6 @@ static void *work(void *argument) {
     Pool *pool = argument;
 #ifdef __APPLE__  // As `raise_thread_priority` does for Python's readers.
     pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0);
-    setiopolicy_np(IOPOL_TYPE_DISK, IOPOL_SCOPE_THREAD, IOPOL_IMPORTANT);
 #endif
     void *digest = pool->hash.create();
     pthread_mutex_lock(&pool->lock);
