@@ -159,7 +159,8 @@ def _download_shard(
             raise TransientError(str(error)) from error
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
+    # Progress is read off the file, and newer Pythons buffer 128 KiB.
+    with path.open("a+b", buffering=4096) as file:
         Retries(repo.name, repo.endpoint).run(resume)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256")

@@ -325,8 +325,9 @@ def _affine(
     x: mx.array, codes: mx.array, scales: mx.array, offsets: mx.array, group: int, bits: int
 ) -> mx.array:
     # For rows of one group, an H100 gets a tensor-core kernel, which the check at load does not
-    # reach, and which needs a header that MLX's wheels lack.
-    if group == x.shape[-1] > 32:
+    # reach, and which needs a header that MLX's wheels lack. And with groups of 128, CUDA's tiles
+    # of float32 need more than the 48 KiB of shared memory that MLX asks for.
+    while group == x.shape[-1] > 32 or (group > 64 and mx.cuda.is_available()):
         group //= 2
         # Repeating one column gives a broadcast view, which no CUDA kernel takes.
         scales, offsets = (mx.contiguous(mx.repeat(each, 2, 1)) for each in (scales, offsets))

@@ -2,6 +2,7 @@
 
 import _posixshmem  # shm_open itself: `multiprocessing` unlinks what any process attached.
 import contextlib
+import ctypes
 import errno
 import os
 import sys
@@ -24,7 +25,7 @@ class Segment:
                 if sys.platform != "linux":
                     raise
                 # A container's /dev/shm is often 64 MB. Anonymous memory has no such limit.
-                self._descriptor, self.view = _reserve(os.memfd_create(name.lstrip("/")), size)
+                self._descriptor, self.view = _reserve(_create_anonymous(name), size)
                 os.fchmod(self._descriptor, 0o600)
                 self.address = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         except OSError as error:
@@ -69,6 +70,14 @@ def _is_path(address: str) -> bool:
 
 def _create(name: str) -> int:
     return int(_posixshmem.shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def _create_anonymous(name: str) -> int:
+    """Through libc, since Pythons that were built for any Linux lack `os.memfd_create`."""
+    create, closed_on_exec = ctypes.CDLL(None, use_errno=True).memfd_create, 1
+    if (descriptor := int(create(name.lstrip("/").encode(), closed_on_exec))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _reserve(descriptor: int, size: int) -> tuple[int, memoryview]:

@@ -15,13 +15,12 @@ static PyObject *bytes_name;
 static PyTypeObject *stored_type;
 PyTypeObject *table_type;
 
-static bool describe(Loans *loans, PyObject *args, Stored *self) {
-    PyObject *weight, *places[ARRAYS];
-    Py_ssize_t inputs;
+static bool describe(Loans *loans, PyObject *weight, Py_ssize_t inputs, PyObject *tuple,
+                     Stored *self) {
+    PyObject *places[ARRAYS];
     ptrdiff_t outputs = UNKNOWN;
     const Py_buffer *arrays[ARRAYS] = {NULL};
-    if (!PyArg_ParseTuple(args, "On(OOOO):Stored", &weight, &inputs, places, places + 1, places + 2,
-                          places + 3))
+    if (!PyArg_ParseTuple(tuple, "OOOO:Stored", places, places + 1, places + 2, places + 3))
         return false;
     if (inputs < 0) return FAIL(ValueError, "columns must not be negative");
     if (!borrow_weight_and_arrays(loans, weight, "weight", &outputs, inputs, &self->weight, arrays))
@@ -40,8 +39,12 @@ static bool describe(Loans *loans, PyObject *args, Stored *self) {
 
 static PyObject *new_stored(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Loans loans = {NULL};
-    PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !describe(&loans, args, (Stored *)self)) Py_CLEAR(self);
+    PyObject *weight, *places;
+    Py_ssize_t inputs;
+    if (!PyArg_ParseTuple(args, "OnO:Stored", &weight, &inputs, &places)) return NULL;
+    PyObject *self = (places = PySequence_Tuple(places)) ? PyType_GenericAlloc(type, 0) : NULL;
+    if (self && !describe(&loans, weight, inputs, places, (Stored *)self)) Py_CLEAR(self);
+    Py_XDECREF(places);
     return_loans(&loans);
     return self;
 }

@@ -203,3 +203,18 @@ def test_a_row_of_one_group_is_split_and_keeps_its_value(monkeypatch, columns):
         expected = np.array(x).astype(float) @ values.T
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     assert groups == [max(32, columns // 2)] * 2
+
+
+@pytest.mark.parametrize("kind", ["int8", "4/128/bf16"])
+def test_cuda_gets_no_group_that_overflows_its_shared_memory(monkeypatch, kind):
+    groups, product, random = [], mx.quantized_matmul, np.random.default_rng(0)
+
+    def noting(*arrays, group_size, **options):
+        groups.append(group_size)
+        return product(*arrays, group_size=group_size, **options)
+
+    (weight, exact), x = make_weight(random, kind, 9, 512), normal(random, 40, 512)
+    monkeypatch.setattr(mx, "quantized_matmul", noting)
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    assert_close(np.array(linear(gpu(), mx.array(x), weight)), x @ exact.T)
+    assert groups == [64]

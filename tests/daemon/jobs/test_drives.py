@@ -266,7 +266,7 @@ def test_an_answer_outlives_a_drive_which_then_returns_under_another_path(
             fault(volume)
             assert reply.finish().output_ids == expected
             assert reply.stats.bytes["remote"] > 0
-            status = run("deltafin", "status")
+            status = run("deltafin", "status", env=os.environ | {"COLUMNS": "500"})
             assert "Données SSD" in status.stdout and state in status.stdout
             assert fault is not _vanish or list(volume.iterdir()) == []
 

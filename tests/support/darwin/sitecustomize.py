@@ -70,6 +70,8 @@ def _sysctl(name, value, *_):
 
 
 def _symbol(library, name):
+    if name == "memfd_create":
+        raise AttributeError(name)
     if name == "pthread_set_qos_class_self_np":
         return lambda *arguments: _note(name, threading.current_thread().name, *arguments)
     return _sysctl if name == "sysctlbyname" else _find_symbol(library, name)

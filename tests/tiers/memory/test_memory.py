@@ -83,6 +83,7 @@ def test_full_shared_memory_falls_back_on_linux_and_is_a_sentence_elsewhere(name
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(shared_memory, "_create", full)
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
     if sys.platform != "linux":
         with pytest.raises(BudgetError, match="smaller --memory"):
             shared_memory.Segment(name, 16384)
@@ -95,7 +96,7 @@ def test_full_shared_memory_falls_back_on_linux_and_is_a_sentence_elsewhere(name
             shared_memory.attach(segment.address, "/deltafin-of-another-daemon", 16384)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux falls back.")
+@pytest.mark.linux
 def test_what_a_small_dev_shm_gave_is_free_before_other_memory_is_taken(name, monkeypatch):
     allocate, tried, kept = os.posix_fallocate, [], []
 
