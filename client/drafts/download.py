@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import shutil
 from collections.abc import Callable
@@ -160,7 +161,7 @@ def _download_shard(
 
     path.parent.mkdir(parents=True, exist_ok=True)
     # Progress is read off the file, and newer Pythons buffer 128 KiB.
-    with path.open("a+b", buffering=4096) as file:
+    with io.BufferedRandom(io.FileIO(path, "a+"), 4096) as file:
         Retries(repo.name, repo.endpoint).run(resume)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256")
