@@ -32,7 +32,7 @@ SHOWN_ONLY = ("text", "mermaid")
 
 # What a page takes for granted.
 GIVEN = {
-    "docs/mac.md": ["deltafin setup granite"],
+    "docs/mac.md": ["deltafin setup owner/name"],
     "docs/performance.md": ["deltafin setup owner/name"],
     "docs/storage.md": ["deltafin setup granite"],
     "docs/warming.md": [
