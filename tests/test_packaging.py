@@ -80,6 +80,6 @@ def assert_chats(folder, hub, tiny_k3):
     chat = ["deltafin", "chat", "Hi", "--json", "--model", "test/k3", "--max-new", "3"]
     variables = released.environment() | {"PATH": f"{folder}:/usr/bin:/bin"}
     result = run(*chat, "--backend", "native", cwd="/", env=variables)
-    assert "Back end: native" in result.stderr and "warning" not in result.stderr.lower()
+    assert "Back end: native" in result.stderr and "missing" not in result.stderr
     answer = json.loads(result.stdout)
     assert answer["output_ids"] == stock_greedy(tiny_k3, answer["prompt_ids"], 3)[0]

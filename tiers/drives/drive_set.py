@@ -18,7 +18,7 @@ from deltafin.tiers.drives.drive import FOLDER, MARKER, Drive, DriveRecord, mark
 from deltafin.tiers.drives.health import Health
 from deltafin.tiers.errors import InputError, SlotHeld, StoreError, attempt
 from deltafin.tiers.home import Home
-from deltafin.tiers.system.files import private_folder, read_record, write_record
+from deltafin.tiers.system.files import private_folder, read_record, sweep_beside, write_record
 from deltafin.tiers.system.hung_calls import HungCallGuard
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,8 @@ class DriveSet:
         """Held while the list changes, or a drive or a tenant is being taken in."""
         self._home = home
         self._bell = threading.Event()
+        for path in (home.drives, home.drive / MARKER) if is_writer else ():
+            sweep_beside(path)
         try:
             record = read_record(home.drives, _DriveList, VERSION)
         except (FileNotFoundError, NotADirectoryError):

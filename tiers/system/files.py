@@ -103,6 +103,13 @@ def atomic_file(
         sync_folder(path.parent)
 
 
+def sweep_beside(path: Path) -> None:
+    """Deletes what a killed `atomic_file` left. Only for the file's one writer, between writes."""
+    with contextlib.suppress(OSError):
+        for leftover in path.parent.glob(f"{path.name}.*{PARTIAL}"):
+            leftover.unlink()
+
+
 def write_record(path: Path, record: msgspec.Struct) -> None:
     with atomic_file(path) as file:
         file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")

@@ -169,6 +169,15 @@ def test_what_a_crash_left_half_written_is_swept(bench):
     assert not litter.exists()
 
 
+def test_the_writer_sweeps_half_written_records_of_the_drives(bench, tmp_path):
+    litter = bench.root / "drive.json.0a.partial", tmp_path / "drives.json.0a.partial"
+    for path in litter:
+        path.touch()
+    for is_writer in (False, True):
+        DriveSet(Home(tmp_path), is_writer)
+        assert [path.exists() for path in litter] == [not is_writer] * 2
+
+
 def test_a_drive_of_a_newer_format_is_refused_untouched(bench):
     marker = bench.root / "drive.json"
     marker.write_text('{"version": 2}')
