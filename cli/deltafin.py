@@ -14,7 +14,8 @@ from deltafin.cli.commands.status import status
 from deltafin.cli.commands.verify import verify
 from deltafin.cli.commands.warm import warm
 from deltafin.cli.shell.arguments import new_app
-from deltafin.cli.shell.output import explaining
+from deltafin.cli.shell.output import explaining, without_teardown
+from deltafin.client.mlx_lm_import import import_only_its_models
 
 app = new_app("Runs mixture-of-experts models far larger than memory.")
 _GENERATING = chat, complete, batch, forget, serve
@@ -25,7 +26,8 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
-    explaining(lambda: app(prog_name="deltafin"))
+    import_only_its_models()
+    without_teardown(lambda: explaining(lambda: app(prog_name="deltafin")))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from deltafin.client.saved.files import prepare_folder
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.system.files import NewerFormatError, read_record, write_record
+from deltafin.tiers.system.files import NewerFormatError, sweep
+from deltafin.tiers.system.records import read_record, write_record
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.reply import Reply
@@ -44,6 +45,8 @@ class ChatRecord(msgspec.Struct):
     spine: str | None = None
     """Set where the exact weights were asked for."""
     unfinished: Unfinished | None = None
+    weights: str = ""
+    """Those that made it. The first release did not say."""
 
 
 def read_last_chat(settings: Settings) -> ChatRecord:
@@ -65,6 +68,19 @@ def forget_all(home: Home) -> int:
     return size
 
 
+def last_chat_is_with(home: Home, model: str) -> bool:
+    try:
+        return read_record(home.states / NAME, ChatRecord, VERSION).model == model
+    except (FileNotFoundError, NotADirectoryError, StoreError):
+        return False
+
+
+def forget_chat_with(home: Home, model: str) -> None:
+    sweep(home.states, NAME)
+    if last_chat_is_with(home, model):
+        (home.states / NAME).unlink()
+
+
 def _terms(record: ChatRecord) -> tuple[str | None, ...]:
     return record.model_id, record.system, record.effort
 
@@ -84,6 +100,7 @@ class Chat:
             past,
             model=model.info.name,
             model_id=model.info.folder_id,
+            weights=model.info.weights,
             system=past.system if system is None else system,
             options=past.options | options,
             effort=settings.effort,
@@ -91,6 +108,9 @@ class Chat:
         )
         if record.unfinished and _terms(record) != _terms(past):
             record.unfinished.output_ids = []  # They answer another prompt.
+        elif record.unfinished and past.weights not in ("", record.weights):
+            record.unfinished.output_ids = []
+            model.observer.warn("Other weights began the unfinished answer, so it starts again.")
         if record.unfinished and "seed" in options:
             record.unfinished.seed = options["seed"]
         if self._path:

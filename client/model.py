@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from deltafin.client.decoding.reply import Reply
 from deltafin.client.machine import describe_machine
+from deltafin.client.mlx_lm_import import import_mlx_lm
 from deltafin.client.observer import Observer
 from deltafin.client.pooling.joining import join, joined
 from deltafin.client.requests.openai_fields import chat_spec, text_spec
@@ -50,6 +51,9 @@ class ModelInfo:
     """A repo, a folder's path, or a model on another host."""
     id: str
     """Of its weights as they are computed with, so a lossy spine has another."""
+    weights: str
+    """Changes with anything in the store that can change a token: the above, or a repair."""
+    spine: str
     folder_id: str
     """Of the checkpoint. It changes when another takes its name."""
     family: str
@@ -89,6 +93,8 @@ class Model(AbstractContextManager["Model"]):
         self.info = ModelInfo(
             name=store.origin.name,
             id=store.model.id,
+            weights=f"{store.model.id}.{engine.install.edition}",
+            spine=store.model.spine,
             folder_id=store.folder.name,
             family=store.model.family,
             context=engine.network.context,
@@ -155,6 +161,11 @@ class Model(AbstractContextManager["Model"]):
     @property
     def vocabulary(self) -> "Vocabulary":
         return self._builder.vocabulary
+
+    @property
+    def void(self) -> str | None:
+        """Why it makes no more tokens."""
+        return self._engine.store.void
 
     def prepare(self, spec: RequestSpec, warn: "Warn | None" = None) -> "Request":
         return self._builder.build(spec, warn or self.observer.warn)
@@ -228,6 +239,7 @@ def load_with(settings: Settings, observer: Observer) -> Model:
             )
         require_true_float32()
         size_command_buffers(settings)
+        import_mlx_lm()
         from deltafin.client.engine.engine import Engine
 
         engine = leading.engine() if leading else Engine(store, observer)

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -13,10 +14,17 @@ OLDER_LOGS = 2
 
 
 def rotating(path: Path) -> logging.Handler:
-    return RotatingFileHandler(path, maxBytes=LOG_BYTES, backupCount=OLDER_LOGS, encoding="utf-8")
+    return _Log(path, maxBytes=LOG_BYTES, backupCount=OLDER_LOGS, encoding="utf-8", delay=True)
 
 
-class StandardErrorLog(RotatingFileHandler):
+class _Log(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A line that the disk does not take is dropped, and the next one is tried."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
+class StandardErrorLog(_Log):
     """A log that is also standard error, so that it shows a crash that Python cannot catch."""
 
     def __init__(self, path: Path) -> None:

@@ -1,6 +1,7 @@
 """The daemon's loop: the one thread that owns all state."""
 
 import contextlib
+import errno
 import logging
 import os
 import time
@@ -21,16 +22,16 @@ from deltafin.daemon.config_watcher import Watcher
 from deltafin.daemon.hosting.hosting import Hosting
 from deltafin.daemon.hosting.offers import make_offer
 from deltafin.daemon.hosting.server import PeerServer
-from deltafin.daemon.jobs.idle import IdleWarmer
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.sockets import MORE
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
+from deltafin.daemon.protocol.jobs import Proceed
 from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.protocol.wire import has_message
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
-from deltafin.tiers.home import Home
+from deltafin.tiers.home import FREE_SPACE, OTHER_HOME, Home
 from deltafin.tiers.names.addresses import parse_address
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system import machine
@@ -86,7 +87,12 @@ class Daemon:
         try:
             self._socket.bind(f"ipc://{address.socket}")
         except zmq.ZMQError as error:
-            raise DaemonError(f"Cannot listen at {address.socket} ({error}).") from error
+            # exFAT and most network shares answer with "Input/output error", or "not permitted".
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise DaemonError(
+                f"Cannot listen at {address.socket} ({os.strerror(error.errno or 0)}): "
+                + (FREE_SPACE if is_full else OTHER_HOME)
+            ) from error
         self._poller = zmq.Poller()
         offer = partial(make_offer, home, self._handlers.opener)
         self.hosting: Hosting = Hosting(
@@ -115,9 +121,7 @@ class Daemon:
         )
         traces = TraceWatcher(self._home, self._handlers.opener.known)
         traces.start()
-        clients = self._handlers
-        idle = IdleWarmer(self._home, clients.opener, clients.jobs, self._post, clients.unasked_s)
-        idle.start()
+        self._handlers.idle.start()
         try:
             while not self._is_stopping:
                 if (now := time.monotonic()) >= next_tick:
@@ -148,7 +152,6 @@ class Daemon:
             self._socket.close()
             self._resources.segments.unlink_all()
             self._handlers.stop()
-            idle.stop()
             watcher.stop()
             traces.stop()
 
@@ -187,7 +190,7 @@ class Daemon:
         if any(model_cache.reads.all for model_cache in cache.models.values()):
             clients.last_active = now
         idle = now - clients.last_active
-        is_needed = clients.all or self.hosting.address
+        is_needed = clients.all or self.hosting.address or clients.idle.is_verifying
         if options.exit_after_s is not None and not is_needed and idle > options.exit_after_s:
             self.stop()
         self.hosting.tick(now)
@@ -235,6 +238,9 @@ class Daemon:
             return protocol.Unknown()
         elif isinstance(request, protocol.Ask):
             clients.ask(client, request)
+        elif isinstance(request, Proceed):
+            if client.job:
+                client.job.may_proceed.set()
         elif isinstance(request, Record):
             clients.record(client, request)
         elif isinstance(request, Flush):
@@ -247,8 +253,14 @@ class Daemon:
 
     def _send(self, identity: bytes, reply: Reply) -> bool:
         try:
+            data = protocol.encode(self._address.epoch, reply)
+        except (OverflowError, TypeError, ValueError) as error:
+            log.exception("A reply cannot be encoded")
+            failure = DaemonError(f"The daemon failed ({error!r}): see its log.")
+            data = protocol.encode(self._address.epoch, Refused.of(failure))
+        try:
             self._socket.send(identity, MORE)
-            self._socket.send(protocol.encode(self._address.epoch, reply), zmq.NOBLOCK)
+            self._socket.send(data, zmq.NOBLOCK)
         except zmq.ZMQError:
             return False
         return True

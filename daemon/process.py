@@ -21,14 +21,16 @@ from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import DaemonError, DeltafinError
 from deltafin.tiers.home import Home
-from deltafin.tiers.system.files import private_folder, write_record
+from deltafin.tiers.system.files import private_folder
 from deltafin.tiers.system.locks import try_lock
 from deltafin.tiers.system.machine import raise_file_limit
+from deltafin.tiers.system.records import encode_record, keep_file
 
 log = logging.getLogger(__name__)
 
 LONGEST_SOCKET_PATH = 100  # macOS allows 104 bytes.
 LOCK_WAIT_S = 5.0
+SPARE = 65536
 
 
 class Crashed(DaemonError):
@@ -87,16 +89,24 @@ def _serve(home: Home, options: DaemonOptions, lock: BinaryIO, is_service: bool)
     def owns_home() -> bool:
         try:
             return os.path.samestat(os.fstat(lock.fileno()), home.lock.stat())
-        except FileNotFoundError:
-            return False
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
+    def keep_home() -> bool:
+        """Without its address, no client could reach the daemon, or stop it."""
+        if is_ours := owns_home():
+            with contextlib.suppress(OSError):
+                keep_file(home.address, published, is_durable=False)
+        return is_ours
+
+    home.sweep()
     home.address.unlink(missing_ok=True)
     socket = _socket_path(home)
     epoch = secrets.token_hex(6)
     address = protocol.Address(
         protocol.VERSION, os.getpid(), epoch, str(socket), RELEASE, is_service
     )
-    server = Daemon(home, address, options)
+    server, published = Daemon(home, address, options), encode_record(address)
     is_told_to_stop = False
 
     def stop(*_: object) -> None:
@@ -110,9 +120,9 @@ def _serve(home: Home, options: DaemonOptions, lock: BinaryIO, is_service: bool)
     with contextlib.suppress(OSError):
         home.traces.mkdir(mode=0o700)
     log.info("Started release %s with pid %d, listening at %s", RELEASE, address.pid, socket)
-    write_record(home.address, address)  # Last, since whoever sees it takes the start for done.
+    _publish(home, published)  # Last, since whoever sees it takes the start for done.
     try:
-        server.run(owns_home)
+        server.run(keep_home)
     except Exception as error:
         log.exception("Crashed")
         if not is_told_to_stop:  # Else the service manager would undo the stop.
@@ -120,9 +130,28 @@ def _serve(home: Home, options: DaemonOptions, lock: BinaryIO, is_service: bool)
     finally:
         # In a home that was made anew, these belong to another daemon.
         if owns_home():
-            home.address.unlink(missing_ok=True)
-            socket.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                home.address.unlink(missing_ok=True)
+                socket.unlink(missing_ok=True)
+            _keep_spare(home)
     log.info("Stopped")
+
+
+def _publish(home: Home, address: bytes) -> None:
+    """A model that is installed can answer on a full disk, so the daemon must start on one."""
+    try:
+        _keep_spare(home)
+        keep_file(home.address, address, is_durable=False)
+    except OSError:
+        home.spare.unlink(missing_ok=True)
+        keep_file(home.address, address, is_durable=False)
+
+
+def _keep_spare(home: Home) -> None:
+    with contextlib.suppress(OSError):
+        if not home.spare.exists() or home.spare.stat().st_size < SPARE:
+            # In place, since less than all of it helps too. Random, since some disks compress.
+            home.spare.write_bytes(os.urandom(SPARE))
 
 
 def _sole_lock(home: Home) -> BinaryIO:
@@ -133,8 +162,11 @@ def _sole_lock(home: Home) -> BinaryIO:
         other = protocol.find_daemon(home)
         time.sleep(0.05)
         if (other and other == protocol.find_daemon(home)) or time.monotonic() > deadline:
-            pid = f" (pid {other.pid})" if other else ""
-            raise DaemonError(f"deltafind is already running{pid}: `deltafind stop` ends it.")
+            if not other:
+                raise DaemonError(f"Another command holds {home.lock}: try again when it is done.")
+            raise DaemonError(
+                f"deltafind is already running (pid {other.pid}): `deltafind stop` ends it."
+            )
     return lock
 
 

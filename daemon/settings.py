@@ -11,7 +11,7 @@ from typing import Any
 import platformdirs
 
 from deltafin.daemon import setting_parsers as parsers
-from deltafin.tiers.errors import InputError, attempt
+from deltafin.tiers.errors import InputError, attempt, remedy_for
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.default_model import default_name
 from deltafin.tiers.names.addresses import hosted_name, is_hosted, split_hosted
@@ -63,6 +63,8 @@ class Settings:
     """The most tokens in one of its answers, whatever the request says."""
     warnings: tuple[str, ...] = ()
     """About whatever was set and has no effect."""
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """For each setting that was given: the flag, variable or file that gave it."""
 
     def origin(self) -> Origin:
         """The model to run, which may be on another host."""
@@ -76,7 +78,7 @@ class Settings:
         """The model that was named, else the one last set up, else Granite."""
         if self.model is not None:
             return find_origin(self.model)
-        name = default_name(self.home.models)
+        name = default_name(self.home)
         return Origin(name) if name else find_origin("granite")
 
 
@@ -144,7 +146,7 @@ def config_settings(home: Home) -> Settings:
 
 def setting_variables() -> list[str]:
     """The variables that give a setting here. A service does not see them."""
-    names = (*(f"DELTAFIN_{name.upper()}" for name in _PARSERS), *_ALIASES)
+    names = (*map(_variable, _PARSERS), *_ALIASES)
     return [name for name in names if os.environ.get(name)]
 
 
@@ -152,7 +154,7 @@ def _settings(home: Home, environ: Mapping[str, str], flags: Mapping[str, object
     file = _read_config(home.config)
     values, places = {}, {}
     for name, parse in _PARSERS.items():
-        own = f"DELTAFIN_{name.upper()}"
+        own = _variable(name)
         aliases = [(key, how) for key, (setting, how) in _ALIASES.items() if setting == name]
         sources: list[tuple[str, object, Callable[[str], str]]] = [
             (f"--{name.replace('_', '-')}", _spelled(flags.get(name)), str),
@@ -174,7 +176,7 @@ def _settings(home: Home, environ: Mapping[str, str], flags: Mapping[str, object
     elif "trace_path" in values and "trace" not in values:
         # Traces reveal something of the prompts, so a standing path does not turn them on.
         warnings += (f"{places['trace_path']} has no effect without --trace or DELTAFIN_TRACE.",)
-    return Settings(home, warnings=warnings, **values)
+    return Settings(home, warnings=warnings, places=places, **values)
 
 
 def upstream_root() -> str | None:
@@ -222,7 +224,7 @@ def size_command_buffers(settings: Settings) -> None:
 
 def environment_with(home: Home, values: Mapping[str, str]) -> dict[str, str]:
     """For a child process that is to have this one's settings, but for those."""
-    given = {f"DELTAFIN_{name.upper()}": value for name, value in values.items()}
+    given = {_variable(name): value for name, value in values.items()}
     return os.environ | given | {"DELTAFIN_HOME": str(home.root)}
 
 
@@ -238,9 +240,13 @@ def save_settings(home: Home, values: Mapping[str, str]) -> list[str]:
         document.update(values)
         with atomic_file(path) as file:
             file.write(document.as_string().encode())
-    names = [f"DELTAFIN_{name.upper()}" for name in values]
+    names = [_variable(name) for name in values]
     names += [alias for alias, (name, _) in _ALIASES.items() if name in values]
     return [name for name in setting_variables() if name in names]
+
+
+def _variable(setting: str) -> str:
+    return f"DELTAFIN_{setting.upper()}"
 
 
 def _spelled(flag: object) -> object:
@@ -253,7 +259,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         table = tomllib.loads(decode_text(path.read_bytes(), str(path)))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, RecursionError) as error:
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror}): {remedy_for(error)}") from error
+    except (ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path} ({error}): correct or remove it.") from error
     for name, value in table.items():
         if name in _PARSERS and not isinstance(value, str | int):
@@ -267,7 +275,7 @@ def _unknown(environ: Mapping[str, str], file: Mapping[str, Any], home: Home) ->
         hint = f" Did you mean {close[0]}?" if close else ""
         return f"{name}{where} is not a setting, and has no effect.{hint}"
 
-    own = (f"DELTAFIN_{name.upper()}" for name in ("home", "root", *_PARSERS))
+    own = map(_variable, ("home", "root", *_PARSERS))
     variables = [*own, *_ALIASES]
     strays = (name for name in environ if name.startswith(("DELTAFIN_", "K3_")))
     found = [warning(name, "", variables) for name in sorted(strays) if name not in variables]

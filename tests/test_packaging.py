@@ -42,17 +42,8 @@ def test_a_wheel_built_from_the_source_package_runs_the_main_job(home, hub, tiny
     # A new environment, which sees this one's packages but not its link to the checkout.
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     (site,) = (tmp_path / "env").glob("lib/python*/site-packages")
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        tmp_path / "env/bin/python",
-        "install",
-        "--no-deps",
-        "--no-index",
-        wheel,
-    )
+    install = ["pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", "--no-index"]
+    run(sys.executable, "-m", "uv", *install, wheel)
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert_chats(tmp_path / "env/bin", hub, tiny_k3)
 

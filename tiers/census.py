@@ -11,7 +11,7 @@ import numpy as np
 from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.payload import Mask
-from deltafin.tiers.catalog.units import Catalog, Kind
+from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.health import Health
 from deltafin.tiers.drives.replicas import Replicas
@@ -20,12 +20,16 @@ from deltafin.tiers.errors import StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark
-from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import Manifest, Registry
+from deltafin.tiers.installed.install import INSTALL, Install
+from deltafin.tiers.installed.registry import MANIFEST, VERSION, Manifest
 from deltafin.tiers.names.host_share import WHOLE
 from deltafin.tiers.names.origin import Hub, short_name
+from deltafin.tiers.recovery.inspection import Inspection, inspect, model_ids
+from deltafin.tiers.recovery.strays import Stray, find_strays
 from deltafin.tiers.sources.forms import FORMS, Form, begun_forms
 from deltafin.tiers.sources.repo import RepoSource
+from deltafin.tiers.system.files import NewerFormatError
+from deltafin.tiers.system.records import read_record
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Holding:
     bytes_on_drives: dict[str, int] = field(default_factory=dict)
     """By the drive's path, replicas included."""
     mode: str = "in place"
-    """Or `full`, or `stream`."""
+    """Or `full`, or `stream`. An import that lacks nothing is read in place, as a folder is."""
     cap: int | None = None
     rate: float | None = None
     """Bytes a second of the latest downloads."""
@@ -54,6 +58,8 @@ class Holding:
     """A folder that is read in place cannot be read now."""
     share: str | None = None
     """Such as `1/2`, where that is what is installed. The totals above are then of the share."""
+    bytes_unverified: int = 0
+    """Imported, and not yet compared with the hub."""
     stored: tuple[int, int] = 0, 1
     """The bytes that count against the cap, and those that one more expert would."""
 
@@ -69,6 +75,7 @@ class Survey:
     holdings: list[Holding]
     units: dict[str, tuple[Catalog, Mask]]
     """By a model's id: its catalog, and which units are local."""
+    strays: list[Stray]
 
 
 def census(home: Home) -> list[Holding]:
@@ -77,22 +84,50 @@ def census(home: Home) -> list[Holding]:
 
 def survey(home: Home, avoid: Collection[str] = ()) -> Survey:
     """Waits a second at most for a drive, and not at all for those whose paths are in `avoid`."""
-    registry, drives = Registry(home.models), DriveSet(home, is_writer=False)
+    drives = DriveSet(home, is_writer=False)
     drives.look(avoid)
     units: dict[str, tuple[Catalog, Mask]] = {}
-    holdings = [_count(registry, manifest, drives, units) for manifest in registry.manifests()]
-    return Survey(drives.health(), holdings, units)
+    holdings, unknown = [], []
+    for id in model_ids(home, drives):
+        try:
+            found = inspect(home, drives, id)
+        except NewerFormatError as error:
+            # If the manifest itself is the later one, this raises again.
+            manifest = read_record(home.models / id / MANIFEST, Manifest, VERSION)
+            holdings.append(Holding(*_names(manifest), problem=str(error)))
+            continue
+        if found:
+            holdings.append(_with_damage(_count(home, found, drives, units), found))
+        else:
+            unknown.append(id)
+    return Survey(drives.health(), holdings, units, find_strays(home, drives, unknown))
+
+
+def _names(manifest: Manifest) -> tuple[str, str, str | None, str, str]:
+    name = manifest.name
+    return short_name(name), name, manifest.revision, manifest.family, manifest.id
+
+
+def _with_damage(holding: Holding, found: Inspection) -> Holding:
+    damaged = [*found.lost, *found.copied]
+    if not damaged or INSTALL in found.lost:  # Reading that one has given its own remedy.
+        return holding
+    what = f"{damaged[0]} is" if len(damaged) == 1 else f"{len(damaged)} of its files are"
+    how = "makes that again" if found.lost else "restores that from a copy"
+    problem = f"{what} missing or damaged: the model's next use, or `deltafin verify`, {how}."
+    return replace(holding, problem=problem)
 
 
 def _count(
-    registry: Registry, manifest: Manifest, drives: DriveSet, units: dict[str, tuple[Catalog, Mask]]
+    home: Home, found: Inspection, drives: DriveSet, units: dict[str, tuple[Catalog, Mask]]
 ) -> Holding:
-    name, folder = manifest.name, registry.folder(manifest)
-    names = short_name(name), name, manifest.revision, manifest.family, manifest.id
+    manifest, names = found.manifest, _names(found.manifest)
+    # Where the home's folder is damaged, a drive's copy of it is counted.
+    folder = next((place.folder for place in found.copied.values()), home.models / manifest.id)
     try:
-        catalog = registry.catalog(manifest)
+        catalog = Catalog.load(folder / CATALOG)
     except StoreError as error:
-        return Holding(*names, problem=f"{error} The model's next use rebuilds it.")
+        return Holding(*names, problem=str(error))
     holding, share, checksums = Holding(*names), WHOLE, Checksums(folder / CHECKSUMS)
     if manifest.revision:
         replicas = Replicas(drives, manifest.id, catalog, checksums)
@@ -141,7 +176,8 @@ def _with_install(holding: Holding, source: RepoSource) -> Holding:
             int(stored @ replicas.mask()),
             source.catalog.mean_size(Kind.EXPERT, stored),
         ),
-        mode=record.mode,
+        mode="in place" if record.mode == "stream" and source.imported().all() else record.mode,
+        bytes_unverified=int(sizes @ source.unverified()),
         cap=record.cap,
         rate=record.rate,
         problem=problem,

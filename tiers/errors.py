@@ -1,6 +1,7 @@
 """The failures that a user can act on. Each message is a sentence with the cause and the remedy."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,16 @@ class PoolError(DeltafinError):
     """A host of a pool is lost, or does not fit the others."""
 
 
+GGUF = ".gguf"
+
+
+def gguf_error(what: str) -> ModelError:
+    return ModelError(
+        f"{what} is a GGUF file, llama.cpp's format, which Deltafin does not read: use the "
+        "model's safetensors, or a conversion for MLX."
+    )
+
+
 @contextlib.contextmanager
 def attempt(action: str, remedy: str, file: str = "") -> Iterator[None]:
     """Words an OSError. With `file`, the failing file's name ends the action, or else `file`."""
@@ -57,3 +68,27 @@ def attempt(action: str, remedy: str, file: str = "") -> Iterator[None]:
     except OSError as error:
         place = file and f" {error.filename or file}"
         raise StoreError(f"Cannot {action}{place} ({error.strerror}): {remedy}") from error
+
+
+_REMEDIES = {
+    errno.ENOSPC: "free some space",
+    errno.EDQUOT: "free some space",
+    errno.EIO: "check its drive and cable",
+    errno.EROFS: "mount its drive for writing",
+    errno.EACCES: "check its permissions",
+    errno.EPERM: "check its permissions",
+    errno.EMFILE: "raise `ulimit -n`",
+}
+
+
+def remedy_for(error: OSError) -> str:
+    return f"{_REMEDIES.get(error.errno or 0, 'check the path')}, and try again."
+
+
+def explained(error: OSError) -> str:
+    """The sentence for a failure that no `attempt` has worded."""
+    cause = error.strerror or str(error)
+    if error.errno in _REMEDIES:
+        place = f"Cannot use {error.filename} ({cause})" if error.filename else cause
+        return f"{place}: {remedy_for(error)}"
+    return f"{error.filename}: {cause}." if error.filename else f"{cause}."

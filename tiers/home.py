@@ -4,7 +4,15 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from deltafin.tiers.system.files import private_folder
+from deltafin.tiers.system.files import private_folder, sweep
+
+FREE_SPACE = (
+    "free some space, as `deltafin forget` does, or `deltafin remove` after `deltafind stop`."
+)
+OTHER_HOME = (
+    "a home needs a file system with sockets and modes, so not exFAT or FAT. Set DELTAFIN_HOME to "
+    "a folder on your own disk, and keep the weights on this one with `deltafin drives add`."
+)
 
 
 @dataclass(unsafe_hash=True)
@@ -32,6 +40,8 @@ class Home:
         """Holds a mark for each client that has the cache wired."""
         self.lock = self.run / "daemon.lock"
         self.address = self.run / "daemon.json"
+        self.spare = self.run / "spare"
+        """Takes the little room that the daemon needs to start on a full disk."""
 
     def prepare(self) -> None:
         ours = {self.config, self.models, self.drive, self.logs, self.run}
@@ -49,3 +59,10 @@ class Home:
                 self.run.mkdir(mode=0o700)
         for folder in (self.run, self.clients, self.logs):
             private_folder(folder)
+
+    def sweep(self) -> None:
+        """Deletes what killed processes left half written. The folder may have other uses."""
+        for path in (self.config, self.drives, self.idle_warming):
+            sweep(self.root, path.name)
+        for folder in (self.run, self.keys, self.states, self.wired):
+            sweep(folder)

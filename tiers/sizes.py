@@ -54,3 +54,8 @@ def format_download(size: int, rate: float | None) -> str:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def parse_rate(text: str | None) -> int | None:
+    """Bytes a second, from `10MB` or `10MB/s`."""
+    return None if text is None else parse_size(text.removesuffix("/s"))

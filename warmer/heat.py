@@ -135,7 +135,8 @@ class Heat:
 
     def _write(self, name: str, values: npt.NDArray[Any], **more: Any) -> None:
         try:
-            with atomic_file(self._folder / name) as file:
+            # Saved while a chat runs, and only a hint, so it is not worth a full flush.
+            with atomic_file(self._folder / name, is_durable=False) as file:
                 np.savez(file, version=VERSION, values=values, **more)
         except OSError:
             self._unsaved.add(name)

@@ -9,7 +9,7 @@ import msgspec
 import psutil
 
 from deltafin.tiers.home import Home
-from deltafin.tiers.system.files import read_record, write_record
+from deltafin.tiers.system.records import read_record, write_record
 
 VERSION = 1
 QUIET_S = 300.0

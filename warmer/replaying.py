@@ -1,6 +1,7 @@
 """Runs a cache policy over a trace: the daemon's own, two baselines, or a caller's."""
 
 import heapq
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ import numpy as np
 from deltafin.tiers.errors import InputError
 from deltafin.warmer.retention import Retention
 from deltafin.warmer.workload import Workload, load_workload
+
+log = logging.getLogger(__name__)
 
 Key = tuple[int, int]
 """A layer, and an expert's id in it."""
@@ -104,6 +107,8 @@ def replay(
     if slots < 0:
         raise InputError(f"A cache cannot have {slots} slots: give 0 or more.")
     workload = trace if isinstance(trace, Workload) else load_workload(Path(trace))
+    if workload.is_cut and workload is not trace:
+        log.warning("Only the first %s uses of %s are replayed.", f"{len(workload.ids):,}", trace)
     use = (POLICIES[policy] if isinstance(policy, str) else policy)(slots, workload).use
     cached: set[Key] = set()
     misses = 0

@@ -54,7 +54,11 @@ class WarmPlan:
 def make_plan(
     home: Home, name: str, traces: Sequence[Path] = (), budget: int | None = None
 ) -> WarmPlan:
+    found = survey(home)
+    holding = next((h for h in found.holdings if h.source == name and h.revision), None)
     models = Registry(home.models)
+    if holding and holding.problem and not models.find(name):
+        raise StoreError(f"{holding.name}: {holding.problem}")
     if not (manifest := models.find(name)):
         if Origin(name).is_folder:
             raise ModelError(
@@ -63,7 +67,7 @@ def make_plan(
             )
         short = short_name(name)
         raise ModelError(f"{short} is not installed: run `deltafin setup {short} --stream` first.")
-    found, folder = survey(home), models.folder(manifest)
+    folder = models.folder(manifest)
     holding = next((holding for holding in found.holdings if holding.id == manifest.id), None)
     if holding is None or manifest.id not in found.units:
         raise StoreError((holding and holding.problem) or f"{name} was removed: set it up again.")

@@ -49,7 +49,11 @@ def run_batch(
         if len(due) < len(lines):
             say(f"{target} already has {len(lines) - len(due):,} of {len(lines):,} results.")
         if due := [line for line in due if not line.problem]:
+            if results.spine and settings.spine == "auto":
+                flags = flags | {"spine": results.spine}  # Another may have been built since.
             with Answers(False, **flags) as answers, answers.terminal:
+                if doubt := results.tie_to(answers.model.info.spine, answers.model.info.weights):
+                    say(f"warning: {doubt}")
                 batch, started = Batch(answers.model, results, defaults), time.monotonic()
                 totals = batch.totals
                 try:
@@ -57,6 +61,7 @@ def run_batch(
                         batch.run(due, parallel)
                 except KeyboardInterrupt:
                     is_interrupted = True
+        results.follow()
     counts = _counts(lines, results)
     seconds = time.monotonic() - started
     if as_json:

@@ -55,5 +55,6 @@ def show(as_json: bool) -> None:
             drive.free or size
         )
         print(f"{drive.path}{' (home)' * drive.is_home}: {drive.state}, {speed}{use}")
-    for problem in filter(None, (drive.problem for drive in found.drives)):
+    problems = [*(d.problem for d in found.drives), *(stray.problem for stray in found.strays)]
+    for problem in filter(None, problems):
         warn(problem)

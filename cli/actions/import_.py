@@ -1,6 +1,7 @@
 """`deltafin import`."""
 
 from deltafin.cli.actions.drives import absolute
+from deltafin.cli.actions.new_model import check_runs, say_ready
 from deltafin.cli.shell.arguments import announced_settings
 from deltafin.cli.shell.output import say
 from deltafin.cli.shell.progress import Terminal
@@ -9,7 +10,7 @@ from deltafin.daemon.protocol.jobs import ForgetImport, Import
 from deltafin.daemon.settings import upstream_root
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.installed.recognition import recognise
-from deltafin.tiers.names.origin import Origin, short_name
+from deltafin.tiers.names.origin import Origin
 
 
 def import_folder(path: str | None, model: str | None, convert: bool, forget: bool) -> None:
@@ -25,9 +26,9 @@ def import_folder(path: str | None, model: str | None, convert: bool, forget: bo
     found = recognise(path, model)
     folder = str(found.folder)
     target = open_request(settings, Origin(found.repo or folder))
-    request = Import(target, folder, found.kind, found.revision, found.is_guess, convert)
+    request = Import(target, folder, found.kind, found.revision, found.is_guess, convert, True)
     with Terminal() as terminal:
-        done = run_job(settings, request, terminal)
+        done = run_job(settings, request, terminal, check=check_runs)
     for line in done.lines:
         say(line)
-    say(f"{short_name(done.model or folder)} is ready, and is now the default model.")
+    say_ready(settings, done.model or folder)

@@ -1,31 +1,56 @@
 """`deltafin remove`."""
 
+import contextlib
+
 from deltafin.cli.shell.arguments import announced_settings, confirm
-from deltafin.cli.shell.output import say
+from deltafin.cli.shell.output import say, warn
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import open_request, run_job
+from deltafin.client.last_chat import forget_chat_with, last_chat_is_with
 from deltafin.client.saved.files import forget_removed
 from deltafin.daemon.protocol import Remove
-from deltafin.tiers.census import survey
+from deltafin.daemon.settings import Settings
+from deltafin.tiers.census import Survey, survey
+from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.health import UNREADABLE
 from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.home import Home
 from deltafin.tiers.names.origin import Origin, find_origin
+from deltafin.tiers.recovery.keeper import Keeper
 from deltafin.tiers.sizes import format_size
+from deltafin.tiers.system.locks import is_locked, try_lock
 
 
 def remove_model(model: str, yes: bool) -> None:
     settings = announced_settings()
-    found = survey(settings.home)
-    holdings = found.holdings
-    # By the name that `status` shows first, since a folder may be gone by now.
-    known = [holding for holding in holdings if model in (holding.name, holding.source)]
-    origin = Origin(known[0].source) if known else find_origin(model)
-    known = [holding for holding in holdings if holding.source == origin.name]
-    if not known:
-        raise ModelError(f"{model} is not installed: `deltafin status` lists what is.")
+    home, found = settings.home, survey(settings.home)
+    if stray := next((stray for stray in found.strays if stray.id == model), None):
+        origin, folders = Origin(stray.id), ", ".join(map(str, stray.folders))
+        question = f"Delete {folders}, which no installed model of this home accounts for?"
+    else:
+        origin, question = _installed(home, found, model)
     away = [drive for drive in found.drives if drive.state in UNREADABLE]
     if away and not origin.is_folder:
         raise StoreError(f"{away[0].problem} Its part of {model} could not be deleted.")
+    if not yes:
+        confirm(question)
+    _delete(settings, origin)
+    _forget_conversations(home, origin.name)
+    say(f"{model} is removed.")
+
+
+def _installed(home: Home, found: Survey, model: str) -> tuple[Origin, str]:
+    """The model that is meant, and the question to ask."""
+    # By the name that `status` shows first, since a folder may be gone by now.
+    known = [holding for holding in found.holdings if model in (holding.name, holding.source)]
+    origin = Origin(known[0].source) if known else find_origin(model)
+    known = [holding for holding in found.holdings if holding.source == origin.name]
+    if not known:
+        for stray in found.strays:
+            warn(stray.problem)
+        if not found.strays:
+            _forget_conversations(home, origin.name)  # A removal may have been cut short.
+        raise ModelError(f"{model} is not installed: `deltafin status` lists what is.")
     size = format_size(sum(sum(holding.bytes_on_drives.values()) for holding in known))
     question = f"Delete the {size} that was downloaded of {model}?"
     if any(holding.bytes_in_place for holding in known):
@@ -34,9 +59,29 @@ def remove_model(model: str, yes: bool) -> None:
         question = f"Forget {origin.name}? The folder itself stays as it is."
     for name in sorted({form.name for holding in known for form in holding.forms}):
         question += f" Its {name} spine is deleted."
-    if not yes:
-        confirm(question)
+    if last_chat_is_with(home, origin.name):
+        question += " The last conversation, which was with it, is deleted."
+    return origin, question
+
+
+def _delete(settings: Settings, origin: Origin) -> None:
+    """Without a daemon where none runs, since a full disk may have no room to start one."""
+    home = settings.home
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = try_lock(home.lock)
+            is_free = bool(lock and stack.enter_context(lock))
+        except OSError:
+            is_free = not is_locked(home.lock)
+        if is_free:
+            drives = DriveSet(home)
+            drives.look()
+            Keeper(home, drives).remove_named(origin.name)
+            return
     with Terminal() as terminal:
         run_job(settings, Remove(open_request(settings, origin)), terminal)
-    forget_removed(settings.home.states, settings.home.models)
-    say(f"{model} is removed.")
+
+
+def _forget_conversations(home: Home, name: str) -> None:
+    forget_chat_with(home, name)
+    forget_removed(home.states, home.models, is_strict=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from deltafin.cli.actions.drives import absolute
+from deltafin.cli.actions.new_model import check_runs, say_ready
 from deltafin.cli.shell.arguments import announced_settings, confirm
 from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
@@ -16,7 +17,7 @@ from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import find_origin, short_name
-from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
+from deltafin.tiers.sizes import format_download, format_need, format_size, parse_rate, parse_size
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         replace(open_request(settings, origin), pack=settings.pack or options.pack),
         "full" if is_full else "stream" if is_stream else None,
         _layers(options.layers),
-        None if options.rate_limit is None else parse_size(options.rate_limit.removesuffix("/s")),
+        parse_rate(options.rate_limit),
         dry_run,
         [absolute(path) for path in options.drives],
         None if options.cap is None else parse_size(options.cap),
@@ -69,13 +70,13 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             for line in _describe(plan, short_name(origin.name), request):
                 print(line) if dry_run and not as_json else terminal.inform(line)
 
-        done = run_job(settings, request, terminal, on_plan)
+        done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check_runs)
     for line in done.lines:
         print(line) if dry_run and options.pack and not as_json else say(line)
     share = plans[0].host_share
     if not dry_run:
         ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
-        say(f"{short_name(origin.name)} is {ready}, and is now the default model.")
+        say_ready(settings, origin.name, ready)
     if as_json:
         keys = (
             "mode",

@@ -7,20 +7,22 @@ from deltafin.cli.shell.output import say
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol import Verify
-from deltafin.tiers.census import census
+from deltafin.tiers.census import survey
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.names.origin import Origin, find_origin, short_name
 
 
 def verify_models(model: str | None, repair: bool, refetch: bool) -> None:
     settings = announced_settings()
+    origins, strays = [] if model is None else [find_origin(model)], []
     if model is None:
-        origins = [Origin(holding.source) for holding in census(settings.home)]
-    else:
-        origins = [find_origin(model)]
-    if not origins:
+        found = survey(settings.home)
+        origins, strays = [Origin(holding.source) for holding in found.holdings], found.strays
+    for stray in strays:
+        print(stray.problem)
+    if not (origins or strays):
         say("No model is installed.")
-    is_sound = True
+    is_sound = not strays
     for origin in origins:
         name = short_name(origin.name)
         try:

@@ -9,7 +9,7 @@ from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.sizes import format_download, format_need, format_size, parse_size
+from deltafin.tiers.sizes import format_download, format_need, format_size, parse_rate, parse_size
 from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.idleness import VERSION, IdleSetting, read_idle_setting, write_idle_setting
 from deltafin.warmer.warm_plan import WarmPlan, make_plan
@@ -25,23 +25,25 @@ class WarmOptions:
     traces: list[str]
     budget: str | None
     convert: bool
+    rate_limit: str | None = None
 
 
 def run_warm(options: WarmOptions, as_json: bool) -> None:
     if options.plan and (options.fetch or options.convert):
         raise InputError("--plan changes nothing, so it goes with neither --fetch nor --convert.")
     budget = None if options.budget is None else parse_size(options.budget)
+    rate_limit = parse_rate(options.rate_limit)
     settings = announced_settings(model=options.model)
     origin, traces = settings.local_origin(), [Path(trace).expanduser() for trace in options.traces]
     plan = make_plan(settings.home, origin.name, traces, budget)
     for warning in plan.warnings:
         warn(warning)
-    for line in _describe(plan):
+    for line in _describe(plan, rate_limit):
         say(line) if as_json or options.fetch else print(line)
     units, fetched = plan.units if options.fetch else [], 0
     if units or options.convert:
         uses = plan.uses.tolist() if units and traces else []
-        request = Warm(open_request(settings, origin), units, uses, options.convert)
+        request = Warm(open_request(settings, origin), units, uses, options.convert, rate_limit)
         with Terminal() as terminal:
             done = run_job(settings, request, terminal)
         fetched = done.fetched
@@ -59,14 +61,15 @@ def run_warm(options: WarmOptions, as_json: bool) -> None:
         print_json(result | {"bytes_fetched": size, "expected_drop": round(plan.ranking.drop, 4)})
 
 
-def _describe(plan: WarmPlan) -> list[str]:
+def _describe(plan: WarmPlan, rate_limit: int | None) -> list[str]:
     holding, ranking, size = plan.holding, plan.ranking, plan.catalog.expert_size
     absent = holding.experts_total - holding.experts_local
     if not absent:
         return [f"{holding.name} has all of its experts, so there is nothing to fetch."]
     lines = [f"{holding.name} lacks {absent:,} of its {holding.experts_total:,} experts."]
     if plan.units:
-        lines.append(f"To fetch: {len(plan.units):,}, {format_download(plan.bytes, holding.rate)}.")
+        rate = min(filter(None, (holding.rate, rate_limit)), default=None)
+        lines.append(f"To fetch: {len(plan.units):,}, {format_download(plan.bytes, rate)}.")
         lines.append(f"That should cut remote reads by about {ranking.drop:.0%} on like prompts.")
     elif not (ranking.over_budget or ranking.over_cap):
         lines.append(

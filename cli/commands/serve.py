@@ -5,6 +5,7 @@ from typing import Annotated
 
 from deltafin.cli.shell.arguments import option
 from deltafin.cli.shell.flags import SETTINGS, with_flags
+from deltafin.cli.shell.output import Log
 from deltafin.cli.shell.pooling import pooled
 from deltafin.tiers.errors import InputError
 
@@ -28,6 +29,7 @@ def serve(
     from deltafin.cli.shell.interrupts import exit_on_interrupt
     from deltafin.cli.shell.progress import Terminal
 
+    Log.may_stall = False  # Or a reader that stops reading would stop every answer.
     terminal = Terminal(estimates=True)
     with exit_on_interrupt(terminal.end_progress, at_once=True), terminal:
         from deltafin.client.server.limits import Limits

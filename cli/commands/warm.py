@@ -17,6 +17,7 @@ def warm(
         list[str] | None, option("FILE", "Also rank by this router trace. May be repeated.")
     ] = None,
     budget: Annotated[str | None, option("SIZE", "The most to fetch.")] = None,
+    rate_limit: Annotated[str | None, option("SIZE", "The most to fetch in a second.")] = None,
     convert: Annotated[
         bool, switch("--convert", "Replace legacy .npz experts with raw files.")
     ] = False,
@@ -28,7 +29,7 @@ def warm(
     """Fetch the absent experts that heat and traces say will be needed."""
     from deltafin.cli.actions.warm import WarmOptions, run_warm, set_idle
 
-    options = WarmOptions(plan, fetch, model, trace or [], budget, convert)
+    options = WarmOptions(plan, fetch, model, trace or [], budget, convert, rate_limit)
     if idle is None:
         run_warm(options, json)
     else:

@@ -99,7 +99,9 @@ def _overview(state: State, rates: Mapping[str, float]) -> Iterator[_Row]:
     for drive in state.drives or []:
         held = sum(m.holding.bytes_on_drives.get(drive.path, 0) for m in state.models or [])
         yield from _drive(drive, held)
-    if state.models == []:
+    for stray in state.strays:
+        yield _Row("Stray", stray.problem, is_alarm=True)
+    if state.models == [] and not state.strays:
         yield _Row("Models", "none yet")
 
 
@@ -157,6 +159,7 @@ def _drive(drive: Health, held: int) -> Iterator[_Row]:
         "Drive",
         _listed(
             f"{'the home' if drive.is_home else drive.path}: {drive.state}",
+            drive.is_shared and "another home's too, so without copies of these records",
             drive.speed and f"{format_size(drive.speed)}/s",
             is_read and f"holds {format_size(held)}",
             is_read and f"{format_size(drive.free)} free",
@@ -190,7 +193,8 @@ def _model(model: ModelState, is_drive_away: bool) -> Iterator[_Row]:
     in_place = (
         0 < holding.bytes_in_place < local and f"{format_size(holding.bytes_in_place)} in place"
     )
-    yield _Row("  local", _listed(format_size(local), experts, in_place))
+    unverified = holding.bytes_unverified and f"{format_size(holding.bytes_unverified)} unverified"
+    yield _Row("  local", _listed(format_size(local), experts, in_place, unverified))
     if holding.bytes_missing and (holding.is_place_away or (is_drive_away and holding.revision)):
         # Only a drive itself knows what it holds.
         unseen = format_size(holding.bytes_missing)

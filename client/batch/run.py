@@ -86,8 +86,9 @@ class Batch:
                 self._model.observer.warn(refuse(line, self._results, str(error)))
                 self._results.begun.pop(name, None)
             elif error:
-                # After a pool's end, every further line would fail in the same way.
-                if isinstance(error, PoolError) or not isinstance(error, DeltafinError):
+                # After a pool's end or a repair, every further line would fail in the same way.
+                is_lasting = isinstance(error, PoolError) or self._model.void
+                if is_lasting or not isinstance(error, DeltafinError):
                     raise error
                 self.totals.failed += 1
                 self._write_journal()

@@ -10,6 +10,7 @@ from deltafin.client.kernels.backend import Activation, Expert
 from deltafin.client.kernels.formats import fits
 from deltafin.client.weights.matrices import stand_ins
 from deltafin.client.weights.places import Split
+from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import ModelError
 
 
@@ -18,9 +19,15 @@ def add_experts(
 ) -> None:
     """`stock` is the `SwitchGLU` that they replace."""
     catalog = runtime.weights.store.catalog
-    units = catalog.expert_ranges[layer]
+    check_experts(catalog, layer, stock, split)
+    units, (_, inner, outer) = catalog.expert_ranges[layer], stock.gate_proj.weight.shape
+    experts = runtime.weights.places.experts(units, split, outer, inner)
+    runtime.local.expert_layers[layer] = ExpertLayer(units.start, experts, activation)
+
+
+def check_experts(catalog: Catalog, layer: int, stock: Any, split: Split) -> None:
     # The catalog has seen to it that all of a layer's experts are like the first.
-    tensors = stand_ins(catalog, units[0])
+    tensors = stand_ins(catalog, catalog.expert_ranges[layer][0])
     try:
         is_usable = _is_usable(split(tensors), stock, tensors)
     except (KeyError, ValueError, TypeError):
@@ -31,9 +38,6 @@ def add_experts(
             f"The experts ({found}) are in an unsupported format, or do not match "
             "config.json: use the original checkpoint."
         )
-    _, inner, outer = stock.gate_proj.weight.shape
-    experts = runtime.weights.places.experts(units, split, outer, inner)
-    runtime.local.expert_layers[layer] = ExpertLayer(units.start, experts, activation)
 
 
 def _is_usable(expert: Expert, stock: Any, tensors: Mapping[str, Array]) -> bool:

@@ -4,12 +4,14 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from deltafin.client.awake import awake
 from deltafin.client.control.launch import start_daemon
 from deltafin.client.control.link import PATIENCE_S, DaemonLink, DaemonLost
 from deltafin.client.observer import Observer
 from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, SetupPlan
+from deltafin.daemon.protocol.jobs import Described, Proceed
 from deltafin.daemon.settings import Settings, hub_token
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.names.addresses import is_hosted
@@ -38,8 +40,12 @@ def run_job(
     request: JobRequest,
     observer: Observer,
     on_plan: Callable[[SetupPlan], None] = lambda plan: None,
+    check: Callable[[str, Path], None] = lambda name, folder: None,
 ) -> Done:
-    """The job ends with this call, however that ends. Asking again resumes it."""
+    """The job ends with this call, however that ends. Asking again resumes it.
+
+    If the request `asks_first`, `check` is given the model's description, and may raise.
+    """
     address, _ = start_daemon(settings.home, settings.memory, on_demand=True, warn=observer.warn)
     with (
         awake(),
@@ -58,7 +64,12 @@ def run_job(
                 observer.progress(rate.label(reply), reply.done, reply.total)
             elif isinstance(reply, SetupPlan):
                 on_plan(reply)
+            elif isinstance(reply, Described):
+                check(reply.name, Path(reply.folder))
+                link.send(Proceed())
             reply = link.receive()
+        for sentence in reply.mended:
+            observer.warn(sentence)
         return reply
     raise DaemonError("The daemon stopped: run the command again, and it goes on where it was.")
 

@@ -1,14 +1,13 @@
 """Starts, asks and stops the daemon of a home."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import IO
 
 from deltafin.client.control.service import Service, installed_service
 from deltafin.client.observer import log
@@ -86,9 +85,11 @@ def _start_directly(
     command = [*DELTAFIND, "start", "--quiet", "--memory", str(memory or "auto"), *flags]
     command += ["--exit-after", str(IDLE_EXIT_S)] if on_demand else []
     for _ in range(2):  # Once more, since it may have lost to a daemon that was stopping.
-        with tempfile.TemporaryFile(dir=home.run) as errors:
-            stale = _stale_address(home)
-            child = _spawn(command, home, errors)
+        stale = _stale_address(home)
+        child = _spawn(command, home)
+        assert child.stderr
+        # A pipe, since the reason may be a full disk. The daemon's later writes go nowhere.
+        with child.stderr as errors:
             deadline = time.monotonic() + START_S
             while child.returncode is None and find_daemon(home) in (None, stale):
                 if time.monotonic() > deadline:
@@ -99,18 +100,18 @@ def _start_directly(
                 if address.pid != child.pid:
                     child.kill()  # It lost the race, and must not take over from the winner later.
                 return address, address.pid == child.pid
-            errors.seek(0)
-            lines = errors.read().decode(errors="replace").strip().splitlines()
+            os.set_blocking(errors.fileno(), False)
+            lines = (errors.read() or b"").decode(errors="replace").strip().splitlines()
     why = lines[-1].removeprefix("error: ") if lines else f"see {home.log}."
     raise DaemonError(f"The daemon could not start: {why}")
 
 
-def _spawn(command: list[str], home: Home, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+def _spawn(command: list[str], home: Home) -> "subprocess.Popen[bytes]":
     child = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=errors,
+        stderr=subprocess.PIPE,
         cwd="/",
         env=daemon_environment(home),
         start_new_session=True,  # Out of reach of this terminal's Ctrl-C.

@@ -13,7 +13,7 @@ from deltafin.daemon.protocol.address import check_release
 from deltafin.daemon.protocol.client_locks import lock_new_file, new_identity
 from deltafin.daemon.protocol.wire import has_message
 from deltafin.tiers.errors import DaemonError
-from deltafin.tiers.home import Home
+from deltafin.tiers.home import FREE_SPACE, Home
 
 CHECK_MS = 100
 PATIENCE_S = 10.0
@@ -41,7 +41,7 @@ class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
             identity, self._lock = lock_new_file(home.clients) if warn else (new_identity(), None)
         except OSError as error:
             raise DaemonError(
-                f"Cannot write to {home.clients} ({error.strerror}): free some space."
+                f"Cannot write to {home.clients} ({error.strerror}): {FREE_SPACE}"
             ) from error
         self._lock_path = home.clients / identity
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from deltafin.tiers.catalog.payload import Mask
     from deltafin.tiers.catalog.units import Catalog
     from deltafin.tiers.census import Holding, Survey
+    from deltafin.tiers.recovery.strays import Stray
 
 PATIENCE_S = 2.0
 TIERS = ("memory", "drive", "remote")
@@ -59,6 +60,7 @@ class State:
     """Why a running daemon gave no report."""
     drives: list[Health] | None = None
     models: list[ModelState] | None = None
+    strays: Sequence["Stray"] = ()
 
     def as_dict(self) -> dict[str, Any]:
         daemon = None
@@ -74,6 +76,7 @@ class State:
         if self.models is not None:
             models = [m.holding.as_dict() | vars(m.use) | {"map": m.places} for m in self.models]
             lists = {"drives": self.drives, "models": models}
+            lists["strays"] = [{"id": each.id, "problem": each.problem} for each in self.strays]
         return dict(msgspec.to_builtins(result | lists, str_keys=True))
 
 
@@ -111,7 +114,7 @@ class StatusReader:
         drives = [each if each.problem else faulty.get(each.path, each) for each in found.drives]
         reports = report.models if report else []
         models = [_join(each, found.units.get(each.id), reports) for each in found.holdings]
-        return dataclasses.replace(state, drives=drives, models=models)
+        return dataclasses.replace(state, drives=drives, models=models, strays=found.strays)
 
     def _surveyed(self, hung: list[str]) -> "Survey":
         from deltafin.tiers.census import survey  # `deltafind status` does without NumPy.

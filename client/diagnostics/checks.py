@@ -19,6 +19,7 @@ from deltafin.client.control.launch import DELTAFIND, ask_daemon
 from deltafin.client.control.service import installed_service, possible_service
 from deltafin.client.diagnostics.doctor import FINDINGS
 from deltafin.client.diagnostics.finding import REPORT_IT, Finding, Warnings, from_sentence
+from deltafin.client.mlx_lm_import import import_mlx_lm, import_only_its_models
 from deltafin.daemon.protocol import find_daemon
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.settings import Settings, find_home, load_settings, require_true_float32
@@ -164,6 +165,8 @@ _CHECKS: dict[str, Callable[[Settings, Path], Iterator[Finding]]] = {
 
 def run_check(name: str, scratch: Path) -> list[Finding]:
     require_true_float32()
+    # These two compare with stock mlx-lm, and so need all of it.
+    import_mlx_lm() if name in ("model", "k3") else import_only_its_models()
     findings: list[Finding] = []
     try:
         settings = Settings(find_home())

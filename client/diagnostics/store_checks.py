@@ -62,6 +62,8 @@ def check_drives(settings: Settings, scratch: Path) -> Iterator[Finding]:
             yield from_sentence("warning" if is_readable else "failed", drive.problem)
         else:
             yield Finding("ok", f"{drive.path} has {format_size(drive.free)} free.")
+    for stray in found.strays:
+        yield from_sentence("warning", stray.problem)
     for model in (model.holding for model in found.models or []):
         if model.problem:
             remedy = "Mend that, or forget the model with `deltafin remove`."
@@ -95,7 +97,7 @@ def _try_hub(settings: Settings) -> Finding:
     name = short_name(origin.name)
     if file is None:
         return Finding("failed", f"{hub.endpoint} lacks {name}'s weights.", "Use another endpoint.")
-    repo.read(file, 0, 8)
+    repo.read(file, (repo.size(file) or 8) - 8, 8)  # Its start would come without Range too.
     took = f"{time.monotonic() - started:.1f} s"
     how = "with a token" if hub.token else "without a token"
     if proxies := [name for name in daemon_environment(settings.home) if name.lower() in PROXIES]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
+from deltafin.client.drafts.checksums import damaged_files, record_checksums
 from deltafin.client.observer import Observer
 from deltafin.daemon.settings import Settings, hub_token
 from deltafin.tiers.catalog import safetensors
@@ -77,7 +78,12 @@ def fetch(found: DraftFiles, settings: Settings, observer: Observer) -> Path:
         if is_locked(lock):
             observer.inform(f"Drafts: waiting for another process to download {repo.name}.")
         with WeakFileLock(lock):
-            if not target.exists():
+            damaged = damaged_files(target) if target.exists() else []
+            if damaged:
+                observer.warn(f"{damaged[0]} is missing or damaged, and is downloaded again.")
+            for path in damaged:
+                path.unlink(missing_ok=True)
+            if damaged or not target.exists():
                 _download(repo, found.shards(), target, observer)
     except OSError as error:
         raise StoreError(
@@ -93,7 +99,7 @@ def _download_of(repo: str, settings: Settings) -> Path:
 def _copy_of(repo: str, settings: Settings) -> Path | None:
     from huggingface_hub import try_to_load_from_cache  # Slow to import.
 
-    if (own := _download_of(repo, settings)).is_dir():
+    if (own := _download_of(repo, settings)).is_dir() and not damaged_files(own):
         return own
     try:
         config = try_to_load_from_cache(repo, "config.json", revision=REVISIONS.get(repo))
@@ -112,6 +118,9 @@ def _download(repo: HubRepo, shards: dict[str, int], target: Path, observer: Obs
     staging = target.with_name(f"{target.name}@{repo.revision}{PARTIAL}")
     for older in set(target.parent.glob(f"{target.name}@*{PARTIAL}")) - {staging}:
         shutil.rmtree(older)
+    if target.exists():  # What is left of a damaged copy need not come again.
+        shutil.rmtree(staging, ignore_errors=True)
+        target.rename(staging)
     folder, total = Folder(private_folder(staging)), sum(shards.values())
 
     def stored() -> int:
@@ -133,6 +142,7 @@ def _download(repo: HubRepo, shards: dict[str, int], target: Path, observer: Obs
         if (data := repo.small_file(name)) is not None:
             with atomic_file(staging / name) as file:
                 file.write(data)
+    record_checksums(staging)
     staging.rename(target)
     sync_folder(target.parent)
 

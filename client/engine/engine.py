@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -15,22 +13,20 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.routers import Routers
 from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.engine.description import ModelFiles, refusing_config
 from deltafin.client.engine.memory_plan import MemoryPlan
 from deltafin.client.engine.sweep import SequenceStep, Stays, sweep
-from deltafin.client.families import FAMILIES
 from deltafin.client.kernels.choice import Buffers, choose_backend
 from deltafin.client.kernels.conversions import to_mlx
 from deltafin.client.kernels.formats import PACKED, varieties
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase, Profile
 from deltafin.client.store.client import StoreClient
-from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.client.weights.matrices import formats_of, matrices_of
 from deltafin.client.weights.weights import Weights
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import parse_config
+from deltafin.tiers.installed.install import Install, InstallRecord
 from deltafin.tiers.sizes import format_size
 
 
@@ -39,13 +35,10 @@ class Engine:
         self.store = store
         self.observer = observer
         self._passing = threading.Lock()
-        family = FAMILIES[store.model.family]
-        config = _read_config(store.folder / "config.json")
+        files = ModelFiles(store.folder)
+        family, config = files.family, files.config
         self._config_text = repr(config)
-        self.stop_ids = _stop_ids(store.folder, config)
-        self.tokenizer = load_tokenizer(store.folder)
-        self.chat = family.chat(store.folder, self.tokenizer)
-        self.stop_ids |= self.chat.stop_ids
+        self.tokenizer, self.chat, self.stop_ids = files.tokenizer, files.chat, files.stop_ids
 
         matrices = matrices_of(store.catalog, store.owned)
         formats = formats_of(store.catalog, matrices)
@@ -61,14 +54,11 @@ class Engine:
         store.meter.busy_s = backend.busy_s
         self.runtime = Runtime(self.weights, backend)
         with mx.stream(backend.device):
-            try:
+            with refusing_config():
                 stock = family.stock(config)
                 footprint = replace(family.footprint(stock, backend), spare=backend.kv_steps.spare)
-            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                raise ModelError(
-                    f"The model's config.json is incomplete or unsupported ({error}): "
-                    "use the original checkpoint."
-                ) from error
+            if store.model.absent_spine:
+                files.check(store.catalog)  # Building the model would tell, after the download.
             self.memory_plan = MemoryPlan(
                 store, footprint, choice.working_set, observer, self.weights.keep
             )
@@ -80,11 +70,15 @@ class Engine:
         self.memory_plan.settle()
 
     @property
+    def install(self) -> InstallRecord:
+        return Install(self.store.folder).record
+
+    @property
     def environment(self) -> list[str]:
         """Each host's config, back end and versions, which must match to reuse saved state."""
         found = [self._config_text, self.backend.name, self.backend.description]
         found += [version(package) for package in ("deltafin", "mlx", "mlx-lm")]
-        found += [str(Install(self.store.folder).record.mends)]
+        found += [str(self.install.mends)]
         return found + self.runtime.products.environments
 
     def run(
@@ -101,6 +95,8 @@ class Engine:
     @contextlib.contextmanager
     def reading(self, profile: Profile, is_prompt: bool = False) -> Iterator[None]:
         """The block in which `network` may be used. What it gives is evaluated, and outlives it."""
+        if self.store.void:
+            raise ModelError(self.store.void)
         meter = self.weights.meter
         with self._passing, self.on_device(), self._buffers.passing(is_prompt):
             meter.start(profile)
@@ -170,22 +166,3 @@ def checked_logits(step: SequenceStep) -> Array:
     if np.isnan(step.logits).any():
         raise ModelError("The model computed NaN, so its weights are damaged: replace them.")
     return step.logits
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return parse_config(path.read_bytes(), str(path))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path} ({error.strerror}).") from error
-
-
-def _stop_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
-    path = folder / "generation_config.json"
-    for table in (_read_config(path) if path.exists() else {}, config, config.get("text_config")):
-        ids = table.get("eos_token_id") if isinstance(table, dict) else None
-        if ids is not None:
-            ids = ids if isinstance(ids, list) else [ids]
-            if not all(type(token) is int for token in ids):
-                raise ModelError(f"The model's eos_token_id is {ids}: download it again.")
-            return frozenset(ids)
-    return frozenset()

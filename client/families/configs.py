@@ -2,11 +2,14 @@
 
 from typing import Any
 
+UNSTATED_CONTEXT = 131_072
+"""mlx-lm needs none. This is what transformers takes for Mixtral and gpt-oss."""
+
 
 def require(config: dict[str, Any], **supported: object) -> None:
-    """Each key must be absent or have that value."""
+    """Each key must be absent, null, or have that value."""
     for key, value in supported.items():
-        if config.get(key, value) != value:
+        if config.get(key) not in (None, value):
             raise ValueError(f"{key} {config[key]} is not supported")
 
 

@@ -14,10 +14,13 @@ from deltafin.client.kernels.backend import Backend
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.tokenizers.base import Tokenizer
+from deltafin.client.weights.places import Split
 
 Stream = list[Any]
 """What goes from layer to layer, in MLX or NumPy, each [..., rows, width]. The first is the
 residual stream."""
+RoutedLayer = tuple[int, Any, Split]
+"""A layer's number, mlx-lm's module for its experts, and how an expert's tensors divide."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Family:
     """mlx-lm's model for a config.json. Its weights are lazy, and never evaluated."""
     footprint: Callable[[Any, Backend], Footprint]
     """Of that model, on that back end."""
+    fit: Callable[[Any, dict[str, mx.array], Runtime], list[RoutedLayer]]
+    """Gives that model its tensors, or raises. `build` starts with it; alone it reads no weight."""
     build: Callable[[Any, dict[str, mx.array], Runtime], Network]
     """From that model and its resident tensors."""
     chat: Callable[[Path, Tokenizer], ChatFormat]

@@ -37,4 +37,4 @@ def _stock(config: dict[str, Any]) -> Any:
     return rotary.frame(gpt_oss, config, traits)
 
 
-FAMILY = Family(_stock, rotary.footprint, rotary.build, HarmonyChat)
+FAMILY = Family(_stock, rotary.footprint, rotary.fit, rotary.build, HarmonyChat)

@@ -19,4 +19,4 @@ def _stock(config: dict[str, Any]) -> Any:
     return rotary.frame(granitemoe, config, traits)
 
 
-FAMILY = Family(_stock, rotary.footprint, rotary.build, GraniteChat)
+FAMILY = Family(_stock, rotary.footprint, rotary.fit, rotary.build, GraniteChat)

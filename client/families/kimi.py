@@ -16,7 +16,7 @@ from deltafin.client.blocks.norms import norm_for
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.assembly import assemble, unpack
-from deltafin.client.families.family import Network, Stream
+from deltafin.client.families.family import Network, RoutedLayer, Stream
 from deltafin.client.families.splitting import named
 from deltafin.client.footprint import Footprint
 from deltafin.client.kernels.backend import Activation, Backend, ResidualMix, best, logistic
@@ -142,15 +142,23 @@ def footprint(model: Any, backend: Backend) -> Footprint:
     )
 
 
-def build(
-    model: Any, resident: dict[str, mx.array], runtime: Runtime, activation: Activation
-) -> Network:
-    text = _text(model)
-    args, meter = text.args, runtime.weights.meter
+def fit(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> list[RoutedLayer]:
+    args = _text(model).args
+    count(vars(args), "max_position_embeddings", most=1 << 31)
     # mlx-lm would split it by head and quantize it anew, which changes the weights.
     for name in [name for name in resident if name.endswith("kv_b_proj.weight")]:
         unpack(resident, name, args.kv_lora_rank)
     assemble(model, resident, runtime, _sources)
+    blocks = enumerate(layer.mlp for layer in model.layers)
+    return [(number, mlp.switch_mlp, named) for number, mlp in blocks if "switch_mlp" in mlp]
+
+
+def build(
+    model: Any, resident: dict[str, mx.array], runtime: Runtime, activation: Activation
+) -> Network:
+    fit(model, resident, runtime)
+    text = _text(model)
+    args, meter = text.args, runtime.weights.meter
     body, backend, caches, layers = text.model, runtime.backend, [], []
     for number, layer in enumerate(model.layers):
         attention = (DeltaAttention if layer.is_linear else LatentAttention)(
@@ -177,5 +185,5 @@ def build(
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
         vocabulary=args.vocab_size,
-        context=count(vars(args), "max_position_embeddings", most=1 << 31),
+        context=args.max_position_embeddings,
     )

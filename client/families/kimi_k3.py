@@ -26,4 +26,4 @@ def _build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Netwo
     return kimi.build(model, resident, runtime, situ)
 
 
-FAMILY = Family(_stock, kimi.footprint, _build, K3Chat)
+FAMILY = Family(_stock, kimi.footprint, kimi.fit, _build, K3Chat)

@@ -15,4 +15,4 @@ def _stock(config: dict[str, Any]) -> Any:
     return rotary.frame(mixtral, config, rotary.Traits("block_sparse_moe", windows=[window]))
 
 
-FAMILY = Family(_stock, rotary.footprint, rotary.build, OneSystemChat)
+FAMILY = Family(_stock, rotary.footprint, rotary.fit, rotary.build, OneSystemChat)

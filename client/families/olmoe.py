@@ -19,4 +19,4 @@ def _stock(config: dict[str, Any]) -> Any:
     return rotary.frame(olmoe, config, rotary.Traits(renormalizes=config["norm_topk_prob"]))
 
 
-FAMILY = Family(_stock, rotary.footprint, rotary.build, TemplateChat)
+FAMILY = Family(_stock, rotary.footprint, rotary.fit, rotary.build, TemplateChat)

@@ -22,4 +22,4 @@ def _stock(config: dict[str, Any]) -> Any:
     return rotary.frame(qwen3_moe, config, rotary.Traits(renormalizes=config["norm_topk_prob"]))
 
 
-FAMILY = Family(_stock, rotary.footprint, rotary.build, Qwen3Chat)
+FAMILY = Family(_stock, rotary.footprint, rotary.fit, rotary.build, Qwen3Chat)

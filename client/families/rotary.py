@@ -16,8 +16,13 @@ from deltafin.client.blocks.metered import Block, metered
 from deltafin.client.blocks.rotary_attention import attention_for, stays_on_host
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.families.assembly import assemble
-from deltafin.client.families.configs import check_top_k, require, with_rotary_keys
-from deltafin.client.families.family import Network
+from deltafin.client.families.configs import (
+    UNSTATED_CONTEXT,
+    check_top_k,
+    require,
+    with_rotary_keys,
+)
+from deltafin.client.families.family import Network, RoutedLayer
 from deltafin.client.families.rope_scaling import scaled_rope
 from deltafin.client.families.splitting import named
 from deltafin.client.footprint import Footprint
@@ -69,7 +74,8 @@ def frame(module: ModuleType, config: dict[str, Any], traits: Traits) -> Any:
     require(config, hidden_act="silu")
     config = with_rotary_keys(config)
     args = module.ModelArgs.from_dict(config)
-    args.max_position_embeddings = config.get("max_position_embeddings")
+    context = config.get("max_position_embeddings")
+    args.max_position_embeddings = UNSTATED_CONTEXT if context is None else context
     check_top_k(args.num_experts_per_tok, config.get("num_experts") or args.num_local_experts)
     if args.num_attention_heads % args.num_key_value_heads:
         raise ValueError("its heads do not divide into groups")
@@ -104,8 +110,16 @@ def footprint(model: Any, backend: Backend) -> Footprint:
     )
 
 
-def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Network:
+def fit(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> list[RoutedLayer]:
+    count(vars(model.args), "max_position_embeddings", most=1 << 31)
     assemble(model, resident, runtime, lambda path: [f"{path}.weight"])
+    traits = model.traits
+    blocks = enumerate(layer[traits.block] for layer in model.layers)
+    return [(n, each[traits.experts], traits.split) for n, each in blocks if traits.experts in each]
+
+
+def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Network:
+    fit(model, resident, runtime)
     args, traits, meter = model.args, model.traits, runtime.weights.meter
     on_host, width = stays_on_host(model.layers[0], runtime.backend), _head_width(args)
     caches = []
@@ -133,5 +147,5 @@ def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Networ
         make_cache=lambda: [make() for make in caches],
         layers=args.num_hidden_layers,
         vocabulary=args.vocab_size,
-        context=count(vars(args), "max_position_embeddings", most=1 << 31),
+        context=args.max_position_embeddings,
     )

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from deltafin.client.mlx_lm_import import import_mlx_lm
 from deltafin.daemon.settings import Settings, launch_variables, require_true_float32
 from deltafin.tiers.errors import PoolError
 
@@ -30,6 +31,7 @@ def join(settings: Callable[[], Settings], ends_process: bool = False) -> "Pool 
         # Only a signal ends MLX's wait for a host that never starts.
         raise PoolError("A pool starts only on the main thread: make the first `load` there.")
     require_true_float32()
+    import_mlx_lm()
     from deltafin.client.pooling.pool import Pool
 
     _pools.append(pool := Pool(place, ends_process))

@@ -45,7 +45,7 @@ class RequestBuilder:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         """Made on first use, since only grammars and the server need it."""
-        return Vocabulary(self._engine.store.folder, self._engine.tokenizer, self._engine.stop_ids)
+        return Vocabulary(self._engine.tokenizer, self._engine.stop_ids)
 
     def build(self, spec: RequestSpec, warn: Warn) -> Request:
         penalties, size = spec.penalties, self._engine.network.vocabulary

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +14,7 @@ from deltafin.client.text.chat import ChatFormat, JsonFormat
 from deltafin.client.text.grammar import CallShape, ReplyShape, json_rule
 from deltafin.client.text.json_objects import ParameterError, unsupported
 from deltafin.client.text.tokenizers.base import Tokenizer
-from deltafin.client.text.tokenizers.files import read_text
+from deltafin.client.text.tokenizers.json_tokenizer import JsonTokenizer
 from deltafin.client.text.tokenizers.k3 import K3Tokenizer
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
@@ -40,13 +39,14 @@ class Guide(Protocol):
 class Vocabulary:
     """A model's tokens as bytes, and the grammars that are made of them."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
         self._tokenizer, stops = tokenizer, sorted(stop_ids) or None
         if isinstance(tokenizer, K3Tokenizer):
             wrapper = TokenizerWrapper(_Wrapped(tokenizer, (stops or tokenizer.control_ids)[0]))
             self._tokens = LLTokenizer(wrapper, eos_token=stops)
         else:
-            self._tokens = LLTokenizer(read_text(folder / "tokenizer.json"), eos_token=stops)
+            assert isinstance(tokenizer, JsonTokenizer)
+            self._tokens = LLTokenizer(tokenizer.source, eos_token=stops)
 
     def bytes_of(self, token: int) -> bytes:
         return self._tokens.decode_bytes([token]) if token < self._tokens.vocab_size else b""

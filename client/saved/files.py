@@ -185,10 +185,10 @@ def prepare_folder(folder: Path) -> None:
         keep_out_of_backups(folder)  # Or they would take gigabytes an hour, and outlive `forget`.
 
 
-def forget_removed(folder: Path, models: Path) -> None:
+def forget_removed(folder: Path, models: Path, is_strict: bool = False) -> None:
     """Deletes the states of models that were removed, or whose checkpoint folder has changed."""
     for path, _ in state_files(folder):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError if is_strict else OSError):
             if not (models / _model(path.name)).is_dir() and not _is_newer(path):
                 path.unlink()
 
@@ -221,7 +221,8 @@ def _preamble(file: BinaryIO) -> tuple[int, int]:
     if len(data) < PREAMBLE.size or not data.startswith(MAGIC):
         raise _DamagedError
     _, version, length, checksum = PREAMBLE.unpack(data)
-    system_files.check_version(Path(file.name), version, VERSION)
+    if not system_files.is_flipped(version, VERSION):
+        system_files.check_version(Path(file.name), version, VERSION)
     if version != VERSION or length > os.fstat(file.fileno()).st_size:
         raise _DamagedError
     return length, checksum

@@ -72,9 +72,11 @@ def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> F
 
     @app.get("/health")
     async def health() -> Json:
-        if problem := tracker.problem:
+        figures = tracker.figures()
+        is_busy = bool(figures["running"] or figures["queued"])
+        if problem := tracker.problem or await tracker.health.problem(is_busy):
             raise problem
-        return {"status": "ok", **tracker.figures()}
+        return {"status": "ok", **figures}
 
     for failure in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _refuse)

@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import logging
+import math
 import socket
+import time
 from contextlib import AbstractContextManager
 
 import uvicorn
@@ -13,13 +15,12 @@ from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.model_thread import ModelThread
+from deltafin.client.server.silence import Silences
 from deltafin.client.server.tracker import RequestTracker
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError
 
 TICKS_BETWEEN_TIDYING = 10
-IDLE_CONNECTION_S = 75
-"""Longer than clients keep theirs, or a request could meet a connection that is just closing."""
 
 
 class Server(uvicorn.Server, AbstractContextManager["Server"]):
@@ -36,13 +37,14 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.tracker = RequestTracker(self.thread, limits)
+        self._silences = Silences(limits.silent_s)
         config = uvicorn.Config(
             make_app(self.thread.served, self.tracker, settings.api_key),
             log_level="warning",
             lifespan="off",
             ws="none",
             proxy_headers=False,
-            timeout_keep_alive=IDLE_CONNECTION_S,
+            timeout_keep_alive=math.ceil(limits.silent_s),
             timeout_graceful_shutdown=2,
         )
         logging.getLogger("uvicorn.error").addFilter(_is_news)
@@ -60,6 +62,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
     async def on_tick(self, counter: int) -> bool:
         if not counter % TICKS_BETWEEN_TIDYING:
             self.tracker.tidy()
+            self._silences.close_overdue(self.server_state.connections, time.monotonic())
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

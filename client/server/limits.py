@@ -33,3 +33,8 @@ class Limits:
     kept_memory: int = 64 * MIB
     """For the ids and texts of finished and parked requests."""
     keep_alive_s: float = 2.0
+    silent_s: float = 75.0
+    """Before a connection that sends no request, or takes no reply, is closed.
+
+    Longer than clients keep an idle one, or a request could meet one that is just closing.
+    """

@@ -15,6 +15,7 @@ from deltafin.client.decoding.answer import Answer
 from deltafin.client.decoding.generation import Command, Generation
 from deltafin.client.requests.builder import Request
 from deltafin.client.server.errors import ApiError
+from deltafin.client.server.health import HealthProbe
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.model_thread import ModelThread
 from deltafin.client.server.served_model import PreparedRequest
@@ -98,6 +99,7 @@ class RequestTracker:
         self._kept: OrderedDict[TrackedRequest, None] = OrderedDict()
         """Those that nobody waits for, the longest left first."""
         self._is_closed = False
+        self.health = HealthProbe(self._model)
         self._model.limit_parallel(limits.parallel)
         thread.on_end = self._tell_all
 
@@ -107,6 +109,8 @@ class RequestTracker:
         if self._is_closed:
             message = "The server is stopping: send the request again when it is back."
             return ApiError(message, code="server_stopping", status=503)
+        if void := self._model.void:
+            return ApiError(f"{void} Restart the server.", code="model_unavailable", status=503)
         if not self._thread.is_alive:
             message = "The generating thread has died: see the server's log, and restart it."
             return ApiError(message, code="server_error", status=503)
@@ -218,6 +222,9 @@ class RequestTracker:
                 f"A client left after {made:,} tokens. Its work is parked in "
                 f"{format_size(tracked.claim)}, and the same request resumes it."
             )
+        errors = [answer.error for answer in tracked.answers if answer.error]
+        if errors or (tracked.is_done and not subscriber.is_repeat):
+            self.health.note(errors[0] if errors else None)
         # A sample that led its grammar into a dead end would do so again, if it were resumed.
         has_failed = any(isinstance(answer.error, InputError) for answer in tracked.answers)
         # An error's traceback holds a whole pass in memory.

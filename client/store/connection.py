@@ -51,6 +51,8 @@ class DaemonConnection:
         self.host_share = host_share
         self.joins = 0
         """Goes up with each daemon joined, which knows nothing of earlier announcements."""
+        self.void: str | None = None
+        """Why no more tokens may be made: some of what was loaded has turned out wrong."""
         self._observer = observer
         # Without the packer there is nothing to check a product with, so the daemon unpacks.
         self.packs = settings.pack and can_pack()
@@ -255,7 +257,8 @@ class DaemonConnection:
     def _apply(self, reply: Reply) -> None:
         if isinstance(reply, Update):
             self._leases.apply(reply)
-            self._notes += reply.notes
+            self._notes += filter(None, [*reply.notes, reply.void])
+            self.void = self.void or reply.void
 
     def _flush(self, even_hits: bool = False) -> None:
         if (news := self._leases.news(even_hits)) and self._link:

@@ -61,7 +61,7 @@ class Template:
 def load_template(folder: Path, with_tools: bool) -> Template:
     """The folder's template, preferring one made for tools if the request has any."""
     config = files.read_object(folder / CONFIG) if files.is_present(folder / CONFIG) else {}
-    special_tokens = _special_tokens(config)
+    special_tokens = files.special_tokens(folder)
     if files.is_present(path := folder / "chat_template.jinja"):
         return Template(path, files.read_text(path), special_tokens)
     inline = _inline_templates(folder / CONFIG, config.get("chat_template"))
@@ -85,17 +85,6 @@ def _inline_templates(path: Path, value: Any) -> dict[str, str]:
     if not templates or not all(isinstance(source, str) for source in templates.values()):
         raise malformed(path, "chat_template is neither a string nor a list of named templates")
     return templates
-
-
-def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
-    named = {key: value for key, value in config.items() if key.endswith("_token")}
-    if isinstance(extra := config.get("extra_special_tokens"), dict):
-        named |= extra
-    spellings = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in named.items()
-    }
-    return {key: value for key, value in spellings.items() if isinstance(value, str)}
 
 
 class _GenerationTag(Extension):

@@ -11,6 +11,8 @@ from deltafin.tiers.memory import shared_memory
 from deltafin.tiers.system.files import open_private
 
 _RECORD = re.compile(rb"1 ([0-9a-f]+) (\d{9})\n")  # Version, epoch, segments made.
+MOST_LEFT = 200_000
+"""Weeks of a cache that never rests. A damaged count must not hold up the start."""
 
 
 @dataclass(eq=False)
@@ -31,7 +33,7 @@ class Segments:
         """Bytes, which a closed segment keeps until its last client has unmapped it."""
         # Segments outlive a crash, and macOS cannot list them.
         if left := _RECORD.match(os.pread(self._record, 64, 0)):
-            for number in range(int(left[2])):
+            for number in range(min(int(left[2]), MOST_LEFT)):
                 shared_memory.unlink(_name(left[1].decode(), number))
 
     def make(self, size: int) -> int:

@@ -31,6 +31,7 @@ class ClientConnection:
     unmap: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     noted: set[str] = field(default_factory=set)
+    is_void: bool = False
 
     def tell(self, reply: Reply) -> None:
         # A client that does not read gets only the latest progress, and in the end of all kinds.

@@ -18,15 +18,17 @@ from deltafin.daemon.clients.connection import ClientConnection
 from deltafin.daemon.clients.route_recorder import Recorder
 from deltafin.daemon.clients.routes import TRACE, Tracing, checked
 from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.idle import IdleJobs
 from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
+from deltafin.daemon.models.usability import unverified
 from deltafin.daemon.protocol import Ask, JobRequest, Open, Opened, Refused, Reply, Reserve
 from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
 from deltafin.daemon.settings import MOST_READERS
 from deltafin.tiers.drives.volumes import READERS
-from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError
+from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError, explained
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.system.locks import is_held
@@ -67,6 +69,8 @@ class Handlers:
         self._drop = drop
         self.opener = Opener(home)
         self.jobs = JobRunner()
+        post = cache.resources.post
+        self.idle = IdleJobs(home, self.opener, self.jobs, post, self.unasked_s, void=self._void)
         self._opening: dict[str, list[tuple[ClientConnection, Open]]] = {}
         # Else the daemon that a too small --memory started would refuse the corrected one too.
         self._takes_a_setting = is_on_demand
@@ -74,6 +78,7 @@ class Handlers:
     def open(self, identity: bytes, request: Open) -> None:
         client = self._join(identity, request.model)
         client.holder.hub = request.hub
+        self.idle.note_use(request)
         waiting = self._opening.setdefault(request.model, [])
         waiting.append((client, request))
         if len(waiting) == 1:
@@ -90,12 +95,14 @@ class Handlers:
         name, post = request.open.model, self._cache.resources.post
         if is_hosted(name):
             raise InputError(f"{name} is on another host: run this there, or set `store` to local.")
+        self.bury_dead()  # A command that has just failed is no rival of its second run.
         users = [client for client in self.all.values() if client.name == name]
         prunes = isinstance(request, protocol.Setup) and request.prune and not request.dry_run
         # The dry run that comes before a pruning may not have left yet.
         if any(isinstance(request, protocol.Remove) or (prunes and not u.job) for u in users):
             raise StoreError(f"{name} is in use: end the commands that use it first.")
         client = self._join(identity, name)
+        self.idle.note_use(request.open)
         client.job = JobContext(
             self._home,
             self.opener,
@@ -103,6 +110,7 @@ class Handlers:
             lambda reply: post(partial(client.tell, reply)),
             lambda model: post(partial(self._drop, model)),
             unasked_s=self.unasked_s,
+            void=self._void,
         )
         self.jobs.start(client.job, request)
 
@@ -162,6 +170,7 @@ class Handlers:
         self._recorder.then(finish)
 
     def stop(self) -> None:
+        self.idle.stop()
         for client in list(self.all.values()):
             if client.tracing:
                 self._recorder.then(client.tracing.close)
@@ -216,6 +225,18 @@ class Handlers:
         for model_cache in caches:
             model_cache.read_unasked()
 
+    def _void(self, name: str, why: str) -> None:
+        """From any thread."""
+
+        def tell() -> None:
+            for client in self.all.values():
+                if client.name == name and client.model_cache and not client.is_void:
+                    client.is_void = True
+                    client.tell(protocol.Update(void=why))
+
+        log.warning("%s", why)
+        self._cache.resources.post(tell)
+
     def _wake(self) -> None:
         self.last_active = time.monotonic()
         if self._cache.is_resting:
@@ -232,7 +253,7 @@ class Handlers:
         try:
             lock = (self._home.clients / identity.decode()).open("rb", buffering=0)
         except OSError as error:
-            raise DaemonError(f"The client's lock cannot be opened ({error}).") from error
+            raise DaemonError(f"The client's lock cannot be opened. {explained(error)}") from error
         client = self.all[identity] = ClientConnection(identity, lock, name)
         client.tell(protocol.Opening(0, 0))
         return client
@@ -250,10 +271,14 @@ class Handlers:
         result: tuple[OpenModel, Opened] | Refused
         try:
             model = self.opener.open(request, on_header, "use")
-            result = model, model.opened()
+            notes = [*self.opener.keeper.take_news(), unverified(model)]
+            result = model, model.opened(list(filter(None, notes)))
         except DeltafinError as error:
             log.warning("%s", error)
             result = Refused.of(error)
+        except OSError as error:
+            log.warning("Opening %s failed: %s", request.model, error)
+            result = Refused.of(StoreError(explained(error)))
         except Exception as error:
             log.exception("Opening %s failed", request.model)
             why = f"Cannot open {request.model} ({error!r}): see {self._home.log}."

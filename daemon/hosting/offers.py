@@ -2,8 +2,9 @@
 
 import xxhash
 
+from deltafin.daemon.models.describing import NO_HUB
 from deltafin.daemon.models.open_model import OpenModel
-from deltafin.daemon.models.opener import NO_HUB, Opener
+from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.peers.source import FILES
 from deltafin.daemon.protocol import Open
 from deltafin.daemon.protocol.remote import Look, Offer
@@ -42,8 +43,8 @@ def choose(installed: list[Manifest], asked: str, default: str | None) -> Manife
 
 def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer]:
     registry = Registry(home.models)
-    installed = [m for m in registry.manifests() if Folder.is_unchanged(m.name, m.stamps)]
-    manifest = choose(installed, look.model, default_name(home.models))
+    installed = [m for m in opener.keeper.manifests() if Folder.is_unchanged(m.name, m.stamps)]
+    manifest = choose(installed, look.model, default_name(home))
     name, folder = plain_name(manifest.name), registry.folder(manifest)
     built = (form.name for form in FORMS if form.is_built(folder))
     if look.spine not in ("auto", "original") and look.spine not in built:
@@ -63,5 +64,5 @@ def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer
         if (folder / file).exists()
     }
     absent = int((~model.source.local()).sum())
-    edition = f"{manifest.id}.{record.mends}"
+    edition = f"{manifest.id}.{record.edition}"
     return model, Offer(name, edition, model.spine, files, absent)

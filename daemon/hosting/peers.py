@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from deltafin.daemon.cache.model_cache import ModelCache
 from deltafin.daemon.cache.records import Holder
-from deltafin.daemon.models.opener import NO_HUB
+from deltafin.daemon.models.describing import NO_HUB
 from deltafin.daemon.peers.listener import Caller, PendingSend
 from deltafin.daemon.protocol.remote import Offer
 from deltafin.tiers.names.origin import Hub

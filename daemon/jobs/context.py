@@ -1,5 +1,6 @@
 """What a job sees of the daemon, from its own thread."""
 
+import dataclasses
 import itertools
 import math
 import mmap
@@ -12,6 +13,7 @@ from typing import TypeVar
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Opening, Progress, Reply
+from deltafin.daemon.protocol.jobs import Described
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.origin import Hub
@@ -22,6 +24,8 @@ MOST_NAMED = 20
 MOST_WORKERS = 4
 """Of a job that converts units. Each holds a few of them outside the cache."""
 REPORT_EVERY_S = 0.2
+YIELD_S = 0.1
+CHAT_LINGERS_S = 2.0
 OUTAGE_PAUSE_S = 15.0
 OUTAGE_TRIES = 1500  # More than six hours.
 
@@ -47,11 +51,30 @@ class JobContext:
     """How long ago a client last wanted or used a unit."""
     progress: tuple[str, int, int] = "", 0, 0
     has_downloaded: bool = False
+    void: Callable[[str, str], None] = lambda name, why: None
+    """Stops a model's clients, which have computed with something that was wrong."""
+    may_proceed: threading.Event = field(default_factory=threading.Event)
+    is_yielding: bool = False
     _buffers: threading.local = field(default_factory=threading.local)
 
     def check(self) -> None:
+        while self.is_yielding and self.unasked_s() < CHAT_LINGERS_S:
+            if self.cancelled.wait(YIELD_S):
+                break
         if self.cancelled.is_set():
             raise Cancelled("The job was cancelled.")
+
+    def yielding(self) -> "JobContext":
+        """The same job, holding still at each check while anyone uses a model."""
+        return dataclasses.replace(self, is_yielding=True)
+
+    def ask_first(self, model: OpenModel) -> None:
+        """Returns once the client has found that it can run the model. Else it hangs up."""
+        self.may_proceed.clear()
+        with self.opener.described(model) as folder:
+            self.tell(Described(model.manifest.name, str(folder)))
+            while not self.may_proceed.wait(YIELD_S):
+                self.check()
 
     def pause(self, seconds: float) -> None:
         self.cancelled.wait(seconds)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.context import YIELD_S, JobContext
 from deltafin.daemon.jobs.range_requests import BATCH_BYTES, RangeRequest, batches
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.drives.drive import Drive
@@ -14,7 +14,6 @@ from deltafin.tiers.errors import attempt
 from deltafin.tiers.sources.repo import RepoSource
 
 WORKERS = 6
-YIELD_S = 0.1
 
 Store = Callable[[int, memoryview, Starts], bool]
 """Given a fetched unit, says whether it stored it. Raises OSError."""

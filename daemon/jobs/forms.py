@@ -57,7 +57,9 @@ def delete(job: JobContext, model: OpenModel) -> list[str]:
     forms = begun_forms(model.folder)
     for form in forms:
         job.opener.drives.require_all()
-        job.opener.derived(model, form).delete()
+        source = job.opener.derived(model, form)
+        job.opener.keeper.unmark(model.manifest.id, form)
+        source.delete()
     return [f"The {f.name} spine is deleted, and the original is used from now on." for f in forms]
 
 

@@ -15,10 +15,13 @@ from deltafin.daemon.jobs import forms
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.download import download
 from deltafin.daemon.models.open_model import OpenModel
+from deltafin.daemon.models.usability import differs_from_hub
+from deltafin.daemon.protocol import Open
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog, Extent
-from deltafin.tiers.errors import StoreError
+from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import MIB
 from deltafin.tiers.sources.forms import begun_forms
 from deltafin.tiers.sources.repo import RepoSource
@@ -95,8 +98,25 @@ class ShardChecker:
         if size > end:
             digest.update(job.patiently(partial(repo.read, name, end, size - end)))
         agrees = digest.hexdigest() == expected
+        if not agrees:
+            self._void(differs_from_hub(name, short_name(self.model.manifest.name)))
         source.install.note_hash(name, agrees)
         return agrees
+
+    def compare_files(self, may_wait: bool = False) -> list[str]:
+        """The config and tokenizer, if they are unverified. `may_wait` passes over a lost hub."""
+        job, manifest = self.job, self.model.manifest
+        request = Open(manifest.name, job.hub.endpoint, job.hub.token, job.hub.path)
+        try:
+            replaced = job.opener.verify_files(self.model, request, job.on_header)
+        except (StoreError, ModelError) as error:
+            if not may_wait:
+                raise
+            return [f"The config and tokenizer stay unverified: {error}"]
+        lines = [f"{name} differed from the hub's, and is replaced." for name in replaced]
+        if lines:
+            self._void(lines[0])
+        return lines
 
     def refetch(
         self, units: list[int], label: str, rate_limit: int | None = None, is_damaged: bool = False
@@ -108,7 +128,9 @@ class ShardChecker:
 
         def store(unit: int, data: memoryview, starts: Starts) -> bool:
             checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
-            differs = checksum != source.replicas.checksums.recorded(unit)
+            differs = checksum != (recorded := source.replicas.checksums.recorded(unit))
+            if differs and recorded is not None:
+                self._void(f"Unit {model.catalog.key(unit)} differed from the hub's.")
             # First, so that no crash leaves converted units that were made from the wrong bytes.
             for each in derived if differs else ():
                 each.disown(unit)
@@ -142,6 +164,9 @@ class ShardChecker:
             self.refetch(np.flatnonzero(within).tolist(), f"Downloading {name} again")
             source.install.note_hash(name, None)
         return [f"What is local of {name} now agrees with the hub." for name in wrong]
+
+    def _void(self, why: str) -> None:
+        self.job.void(self.model.manifest.name, f"{why} This run must load the model again.")
 
 
 def _in_order(

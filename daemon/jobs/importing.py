@@ -41,7 +41,9 @@ def import_folder(job: JobContext, request: Import) -> Done:
             _check_config(job, request)
         return _join(job, request)
     except (ModelError, StoreError) as error:
-        if not request.is_guess or isinstance(error, SlotHeld):
+        # A disk that fails says nothing about whose weights these are.
+        is_local = isinstance(error, SlotHeld) or isinstance(error.__cause__, OSError)
+        if not request.is_guess or is_local:
             raise
         name = short_name(request.open.model)
         why = f"it is not {name}" if isinstance(error, Foreign) else "the hub cannot be asked"
@@ -50,12 +52,15 @@ def import_folder(job: JobContext, request: Import) -> Done:
 
 def _alone(job: JobContext, request: Import, why: str) -> Done:
     try:
-        model = job.opener.open(Open(request.path, ""), job.on_header, "use")
+        model = job.opener.open(Open(request.path, ""), job.on_header, "look")
     except ModelError as error:
         raise ModelError(
             f"{error} To fetch the rest, name its repo with --model, since {why}."
         ) from error
-    set_default(job.home.models, request.path)
+    if request.asks_first:
+        job.ask_first(model)
+    job.opener.install(model)
+    set_default(job.home, request.path)
     lines = [
         f"{format_size(model.catalog.total_bytes)} are read in place, as a model of their own, "
         f"since {why}. With --model REPO they can be compared with the hub's hashes."
@@ -107,14 +112,17 @@ def _join(job: JobContext, request: Import) -> Done:
     if not found.mask().any():
         raise Foreign(" ".join([f"{folder} has no usable weights of {name}.", *lines]))
 
+    if request.asks_first:
+        job.ask_first(model)
     job.opener.install(model)
     others = tuple(r for r in source.install.record.imports if r.path != record.path)
     there = {str(each.folder) for each in source.imports if each.mask().any()}
     lines += [f"{r.path} is absent, and is forgotten." for r in others if r.path not in there]
     kept = tuple(r for r in others if r.path in there)
-    source.install.change(imports=(*kept, record))
+    source.install.change(imports=(*kept, record), compared=())
     source.scan_imports()
-    set_default(job.home.models, model.manifest.name)
+    source.doubt_unrecorded()
+    set_default(job.home, model.manifest.name)
     if differing:
         replaced = hashes.ShardChecker(job, model, source).refetch(differing, "Downloading")
         lines.append(f"Damage was found, and {hashes.name_units(model.catalog, replaced)} fetched.")
@@ -138,7 +146,7 @@ def _summary(model: OpenModel, source: RepoSource, found: imported.ImportedFolde
     return (
         f"{format_size(int(catalog.sizes @ mask))} are read in place, with "
         f"{int(mask[experts].sum()):,} of {len(experts):,} experts.{rest if missing else ''} "
-        "`deltafin verify` compares them with the hub's hashes."
+        "`deltafin verify` compares them with the hub's hashes, as the daemon does when idle."
     )
 
 

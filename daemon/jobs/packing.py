@@ -46,6 +46,8 @@ def pack(job: JobContext, model: OpenModel, dry_run: bool) -> list[str]:
     drives.prepare()
     if lacking := forms.lacking(drives.all, packed[in_place]):
         raise forms.no_room("packed", lacking)
+    if model.repo and in_place.any():
+        model.repo.install.change(has_imported_spine=True)
     remedy = "mend that, and run the command again. Nothing is lost."
     with attempt("write", remedy, "to a drive"):
         packing_mark.note_begun(model.folder)

@@ -5,6 +5,8 @@ import logging
 import threading
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.drives import change_drives
 from deltafin.daemon.jobs.importing import forget_import, import_folder
@@ -13,7 +15,7 @@ from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.jobs.warm import warm
 from deltafin.daemon.protocol import Done, JobRequest, Progress, Refused, Reply, jobs
 from deltafin.daemon.protocol.jobs import EVERY_MODEL, JobState
-from deltafin.tiers.errors import DeltafinError, SlotHeld, StoreError
+from deltafin.tiers.errors import DeltafinError, SlotHeld, StoreError, explained
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class JobRunner:
         is_drives = isinstance(request, jobs.ChangeDrives)
         kind = "drives" if is_drives else type(request).__name__.lower()
         what = "change of the store" if name == EVERY_MODEL else f"{kind} of {name}"
-        if isinstance(request, jobs.Setup) and request.dry_run:
+        if _is_dry(request):
             threading.Thread(target=_run, args=(job, request, what, []), daemon=True).start()
             return
         self._runs = [run for run in self._runs if run.thread.is_alive()]
@@ -75,7 +77,11 @@ def _run(job: JobContext, request: JobRequest, what: str, before: list[threading
         try:
             result = _dispatch(job, request)
         finally:
-            _flush_drives(job)
+            if not _is_dry(request):
+                job.opener.keeper.check_all()
+                _flush_drives(job)
+        if not job.is_background:
+            result = replace(result, mended=job.opener.keeper.take_news())
         log.info("Finished the %s", what)
     except Cancelled:
         log.info("Cancelled the %s", what)
@@ -83,12 +89,18 @@ def _run(job: JobContext, request: JobRequest, what: str, before: list[threading
     except DeltafinError as error:
         log.warning("%s", error)
         result = Refused.of(error)
+    except OSError as error:
+        log.warning("The %s failed: %s", what, error)
+        result = Refused.of(StoreError(f"The {what} failed. {explained(error)}"))
     except Exception as error:
         log.exception("The %s failed", what)
-        why = error.strerror if isinstance(error, OSError) else repr(error)
-        result = Refused.of(StoreError(f"The {what} failed ({why}): see {job.home.log}."))
+        result = Refused.of(StoreError(f"The {what} failed ({error!r}): see {job.home.log}."))
     job.cancelled.set()  # It is over, and the client's next command need not be refused.
     job.tell(result)
+
+
+def _is_dry(request: JobRequest) -> bool:
+    return isinstance(request, jobs.Setup) and request.dry_run
 
 
 def _flush_drives(job: JobContext) -> None:

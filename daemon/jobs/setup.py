@@ -28,8 +28,20 @@ FOLLOW_S = 0.05
 
 
 def set_up(job: JobContext, request: Setup) -> Done:
+    # Before the model is looked up, since such a drive may have it at an earlier commit.
+    for path in drive_jobs.used_before(job, request.drives):
+        if request.dry_run:
+            job.opener.keeper.tell(
+                f"{path} already has a model, which this plan does not count: "
+                "add it with `deltafin drives add` first."
+            )
+        else:
+            drive_jobs.add(job, path)
     model = job.opener.open(request.open, job.on_header, "look")
     wanted_layers(model, request)
+    if request.asks_first:
+        job.ask_first(model)
+        request = replace(request, asks_first=False)
     if not request.pack or (model.repo and not (model.folder / MANIFEST).exists()):
         return _install(job, model, request)
     if not model.repo:
@@ -41,7 +53,7 @@ def set_up(job: JobContext, request: Setup) -> Done:
         return Done([*lines, *_install(job, model, request).lines])
     job.tell(_unchanged(job, model.repo))
     if not request.dry_run:
-        set_default(job.home.models, model.manifest.name)
+        set_default(job.home, model.manifest.name)
     return Done(lines)
 
 
@@ -89,7 +101,7 @@ def _install(job: JobContext, model: OpenModel, request: Setup) -> Done:
         )
     job.opener.install(model)
     source.install.change(mode=plan.mode, cap=plan.cap, host_share=plan.host_share)
-    set_default(job.home.models, model.manifest.name)
+    set_default(job.home, model.manifest.name)
 
     def placed_anew() -> SetupWork:
         """The same plan, for drives whose room has changed."""
@@ -145,7 +157,7 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
     if lacking:
         raise forms.no_room(request.spine, lacking)
     job.opener.install(model)
-    set_default(job.home.models, model.manifest.name)
+    set_default(job.home, model.manifest.name)
     if request.spine:
         lines += forms.build(job, model, derived) if derived else forms.delete(job, model)
     return Done(lines)
@@ -190,6 +202,7 @@ def _fetch(checker: hashes.ShardChecker, work: SetupWork, rate_limit: int | None
     lines = [f"Fetched {format_size(work.plan.bytes_to_fetch)}."]
     lines += filter(None, results.result())
     lines += checker.repair_rest()
+    lines += checker.compare_files(may_wait=True)
     if repaired:
         lines += forms.verify(job, model, repair=True).lines
     job.opener.drives.require_all()

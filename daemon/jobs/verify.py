@@ -9,7 +9,6 @@ from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog.owners import installed_for
-from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.installed import packing_mark
@@ -20,11 +19,29 @@ from deltafin.tiers.sources.repo import RepoSource
 
 def verify(job: JobContext, request: Verify) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
+    if request.is_unasked:
+        return _verify_unverified(job.yielding(), model)
     done = _verify_original(job, model, request)
     if done.problems:
         return done  # Another form could only be compared with damaged weights.
     derived = forms.verify(job, model, request.repair)
     return Done([*done.lines, *derived.lines], derived.problems)
+
+
+def _verify_unverified(job: JobContext, model: OpenModel) -> Done:
+    """It fetches no weights, so a shard that is wrong stays so until the user repairs it."""
+    source = model.repo
+    if not source or source.problems:
+        return Done()
+    checker, unverified = hashes.ShardChecker(job, model, source), source.unverified()
+    checker.compare_files()
+    whole = hashes.whole_shards(model.catalog, source.local()) if unverified.any() else []
+    known = {*source.install.record.checked, *source.install.record.wrong}
+    shards = [s for s in whole if s.name not in known and unverified[s.units].any()]
+    count = job.counter(hashes.LABEL, sum(shard.stored for shard in shards))
+    for shard in shards:
+        checker.compare(shard, count)
+    return Done()
 
 
 def _verify_original(job: JobContext, model: OpenModel, request: Verify) -> Done:
@@ -78,12 +95,6 @@ def _drop_bad_copies(job: JobContext, model: OpenModel, units: Iterable[int]) ->
     return sum(not replicas.is_good(drive, unit, slot, [], True) for drive, unit in copies)
 
 
-def _from_imports(source: RepoSource) -> Mask:
-    """A packed spine on the drives may have been made from them."""
-    is_spine = source.catalog.is_of(Kind.MATRIX)
-    return source.imported() & (is_spine | ~source.replicas.mask())
-
-
 def _lost(model: OpenModel, source: RepoSource) -> list[int]:
     """Those that were here once. A streaming install may have evicted its experts."""
     catalog, record = source.catalog, source.install.record
@@ -120,6 +131,7 @@ def _compare(checker: hashes.ShardChecker, request: Verify, lines: list[str]) ->
     catalog, unproven = source.catalog, source.local()
     shards, wrong, agreeing = hashes.whole_shards(catalog, unproven), [], 0
     count = job.counter(hashes.LABEL, sum(shard.stored for shard in shards))
+    lines += checker.compare_files(may_wait=True)
     try:
         for shard in shards:
             agrees = checker.compare(shard, count)
@@ -142,9 +154,11 @@ def _compare(checker: hashes.ShardChecker, request: Verify, lines: list[str]) ->
     if request.refetch:
         units = np.flatnonzero(unproven).tolist()
         replaced = checker.refetch(units, "Comparing with the hub")
+        checked = source.install.record.checked
+        source.install.change(compared=tuple(f for f in catalog.files if f not in checked))
         found = f"{hashes.name_units(catalog, replaced)} replaced" if replaced else "none differed"
         lines.append(f"{len(units):,} other units were compared byte for byte: {found}.")
-    elif imported := int(catalog.sizes @ (unproven & _from_imports(source))):
+    elif imported := int(catalog.sizes @ (unproven & source.unverified())):
         lines.append(
             f"{format_size(imported)} of imported weights are unverified, since a hash needs a "
             "whole shard: `--refetch` downloads them to compare."

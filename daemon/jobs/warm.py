@@ -7,7 +7,7 @@ import numpy as np
 
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.convert import convert_legacy
-from deltafin.daemon.jobs.download import WORKERS, YIELD_S, download
+from deltafin.daemon.jobs.download import WORKERS, download
 from deltafin.daemon.jobs.range_requests import BATCH_BYTES
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Done
@@ -15,17 +15,6 @@ from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.errors import DaemonError, StoreError
 from deltafin.tiers.sources.repo import RepoSource
-
-CHAT_LINGERS_S = 2.0
-
-
-class _Yielding(JobContext):
-    """A download checks its job between chunks, so waiting there frees the link at once."""
-
-    def check(self) -> None:
-        while self.unasked_s() < CHAT_LINGERS_S and not self.cancelled.wait(YIELD_S):
-            pass
-        super().check()
 
 
 def warm(job: JobContext, request: Warm) -> Done:
@@ -46,16 +35,18 @@ def warm(job: JobContext, request: Warm) -> Done:
         model.heat.raise_to(np.reshape(request.uses, model.heat.values.shape))
         with contextlib.suppress(OSError):
             model.heat.save(is_last=False)
-    fetched = _fetch(job, model, source, list(dict.fromkeys(request.units)))
+    fetched = _fetch(job, model, source, list(dict.fromkeys(request.units)), request.rate_limit)
     if left := sum(not source.is_local(unit) for unit in request.units):
         lines.append(f"{left:,} experts did not fit: free some space, or raise --cap with `setup`.")
     return Done(lines, fetched=fetched)
 
 
-def _fetch(job: JobContext, model: OpenModel, source: RepoSource, units: list[int]) -> int:
+def _fetch(
+    job: JobContext, model: OpenModel, source: RepoSource, units: list[int], rate_limit: int | None
+) -> int:
     units, size = [unit for unit in units if not source.is_local(unit)], model.catalog.expert_size
     count = job.counter("Warming", len(units) * size)
-    quiet = _Yielding(**vars(job))
+    quiet = job.yielding()  # A download checks between chunks, so that frees the link at once.
     quiet.tell = lambda reply: None  # One report for all chunks.
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
@@ -70,7 +61,7 @@ def _fetch(job: JobContext, model: OpenModel, source: RepoSource, units: list[in
             raise StoreError(f"{source.problems[0]} What was fetched is kept.")
         # A chat may have fetched some meanwhile.
         wanted = [unit for unit in chunk if not source.is_local(unit) and source.would_keep(unit)]
-        fetched += len(download(quiet, source, wanted, "", store=store))
+        fetched += len(download(quiet, source, wanted, "", rate_limit, store))
         count((len(chunk) - len(wanted)) * size)
     return fetched
 

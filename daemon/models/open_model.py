@@ -1,6 +1,7 @@
 """An open model: its catalog, its source and its heat, and what a client is told of it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,7 +82,7 @@ class OpenModel:
         gains = (self.catalog.sizes - source.packing.sizes_if(True)) * source.local()
         return gain if (gain := int(gains @ units)) * 10 > gains @ source.packed() else 0
 
-    def opened(self) -> Opened:
+    def opened(self, notes: Sequence[str] = ()) -> Opened:
         absent = self.owned & self.source.to_download()
         first_expert = len(self.catalog) - self.heat.values.size
         repo, name = (self.original or self).repo, self.manifest.name
@@ -93,7 +94,7 @@ class OpenModel:
             np.flatnonzero(absent[:first_expert]).tolist(),
             int(absent[first_expert:].sum()),
             repo.install.record.rate if repo else None,
-            self.source.problems,
+            [*notes, *self.source.problems],
             self.spine,
             name if is_hosted(name) else None,
             self.packing_gain(),

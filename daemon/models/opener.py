@@ -1,48 +1,61 @@
 """Turns a model's name into its catalog and its source, describing it on first use."""
 
+import contextlib
 import functools
 import logging
+import secrets
 import shlex
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from deltafin.daemon.models import usability
+from deltafin.daemon.models.describing import (
+    Local,
+    connect,
+    describe_again,
+    describe_new,
+    mind_strays,
+    replace_files,
+)
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
-from deltafin.daemon.peers.source import CONFIG, Borrowed, HostedSource
+from deltafin.daemon.peers.source import Borrowed, HostedSource
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
 from deltafin.tiers.catalog.layouts import layout_for
-from deltafin.tiers.catalog.safetensors import Checkpoint
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import ModelError, StoreError
-from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark, registry
-from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import VERSION, Description, Manifest, OnHeader, Registry
+from deltafin.tiers.installed.install import INSTALL, REMEDY, Install
+from deltafin.tiers.installed.registry import (
+    CONFIG,
+    Description,
+    Manifest,
+    OnHeader,
+    find_in,
+)
 from deltafin.tiers.names.addresses import is_hosted
-from deltafin.tiers.names.host_share import WHOLE, HostShare
+from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name
-from deltafin.tiers.remote.hub import HubRepo
+from deltafin.tiers.recovery.inspection import Inspection
+from deltafin.tiers.recovery.keeper import Keeper
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.derived import DerivedSource
 from deltafin.tiers.sources.forms import Form, begun_forms, choose_form, form_named
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.sources.source import FolderSource, Source
-from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.heat import Heat
 
 log = logging.getLogger(__name__)
 
-LARGEST_UNASKED_DOWNLOAD = 10_000_000_000
-NO_HUB = ""
-"""The endpoint of whatever is read for another host, which may cause no download."""
 
 Purpose = Literal["use", "look", "known"]
 """To run it, installing it if it is small; to plan, writing nothing; or only if it is installed."""
@@ -53,15 +66,15 @@ class Opener:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._registry = Registry(home.models)
         self.drives = DriveSet(home)
+        self.keeper = Keeper(home, self.drives)
+        self._registry = self.keeper.registry
         self.drives.watch()
         self._locks: dict[str, threading.RLock] = {}
         self._in_use: WeakValueDictionary[str, OpenModel] = WeakValueDictionary()
         self._derived = WeakValueDictionary[tuple[Source, Form], DerivedSource]()
         self._borrowed = WeakValueDictionary[tuple[str, str], HostedSource]()
-        self._unstored: WeakKeyDictionary[OpenModel, Description] = WeakKeyDictionary()
-        self._registry.sweep()
+        self._unstored = WeakKeyDictionary[OpenModel, tuple[Manifest, Description]]()
 
     def open(
         self,
@@ -69,7 +82,7 @@ class Opener:
         on_header: OnHeader,
         purpose: Purpose,
         revision: str | None = None,
-        local: Callable[[], Checkpoint] | None = None,
+        local: Local | None = None,
     ) -> OpenModel:
         """An import gives the `revision` that it has, and a `local` stand-in for the hub."""
         name = request.model
@@ -79,31 +92,20 @@ class Opener:
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
         self.drives.look()
         with self._lock(name):
-            known = self._registry.find(name)
+            known = self._find(name, may_reclaim=purpose != "known")
             if known is None and purpose == "known":
                 raise ModelError(
                     f"{name} is not installed, or its folder has changed: see `deltafin status`."
                 )
-            if known and (catalog := self._stored_catalog(known)):
-                model = _storing(self._model(known, catalog), request.pack)
-                if purpose == "use":
-                    _check_usable(self._for_host(model, request.host_share))
-                return self._for_host(self._with_spine(model, request.spine), request.host_share)
-            revision = (known and known.revision) or REVISIONS.get(name) or revision
-            manifest, description = _describe(request, revision, on_header, local)
-            model = _storing(self._model(manifest, description.catalog), request.pack)
-            self._unstored[model] = description
-            size = description.catalog.total_bytes
-            is_large = manifest.revision and size > LARGEST_UNASKED_DOWNLOAD
-            if purpose == "use" and not known and is_large:
-                share = "" if request.host_share.is_whole else f" --share {request.host_share}"
-                raise ModelError(
-                    f"{short_name(name)} is {format_size(size)}, too much to fetch unasked: "
-                    f"run `deltafin setup {short_name(name)}{share}`, with --dry-run to see the "
-                    "cost."
-                )
-            if known or purpose != "look":
-                self.install(model)
+            if known and (found := self.keeper.check(known.id)):
+                model = self._reopened(found, request, on_header, local)
+            else:
+                model = self._first_opened(request, on_header, purpose, revision, local)
+            if request.pack is not None and model.source.replicas:
+                # The latest client's setting decides how downloads are stored.
+                model.source.replicas.packs = request.pack
+            if known and purpose == "use":
+                usability.check_usable(self._for_host(model, request.host_share))
             return self._for_host(self._with_spine(model, request.spine), request.host_share)
 
     def known(self, name: str) -> OpenModel:
@@ -121,23 +123,51 @@ class Opener:
     def install(self, model: OpenModel) -> None:
         """Stores the description of a model that was only looked at."""
         with self._lock(model.manifest.name):
-            if description := self._unstored.get(model):
-                if model.manifest.revision:
-                    self.drives.prepare()
-                for old in self._registry.manifests():
-                    if old.stamps and old.name == model.manifest.name and old.id != model.id:
-                        self.drives.remove_model(old.id)  # The other forms of a changed folder.
-                self._registry.add(model.manifest, description)
-                del self._unstored[model]
-                log.info("Described %s as %s", model.manifest.name, model.manifest.id)
+            if not (unstored := self._unstored.get(model)):
+                return
+            if model.manifest.revision:
+                self.drives.prepare()
+            for old in self.keeper.manifests():
+                if old.stamps and old.name == model.manifest.name and old.id != model.id:
+                    self.keeper.remove(old.id)  # The folder before it changed.
+            with self.keeper.lock:
+                self._registry.add(*unstored)
+            if model.repo:
+                model.repo.install.change(nonce=secrets.token_hex(4))  # It makes the copies too.
+            del self._unstored[model]
+            log.info("Described %s as %s", model.manifest.name, model.manifest.id)
+
+    @contextlib.contextmanager
+    def described(self, model: OpenModel) -> Iterator[Path]:
+        """A folder with its catalog, config and tokenizer, also if it is not yet installed."""
+        if not (unstored := self._unstored.get(model)):
+            yield model.folder
+            return
+        with tempfile.TemporaryDirectory(prefix="deltafin-") as folder:
+            unstored[1].write(Path(folder))
+            yield Path(folder)
+
+    def verify_files(self, model: OpenModel, request: Open, on_header: OnHeader) -> list[str]:
+        """Compares unverified files with the hub's. Gives those that it had to replace."""
+        found = self.keeper.check(model.manifest.id)
+        if not found or found.manifest.is_verified:
+            return []
+        # Not under the lock: the hub may be slow, and an idle job holds still during any chat.
+        described = describe_again(found.manifest, request, on_header)
+        with self._lock(model.manifest.name):
+            found = self.keeper.check(model.manifest.id)
+            return self._replace_files(found, *described) if found else []
 
     def installed(self) -> list[OpenModel]:
         """Every model that has units on the drives."""
-        names = {manifest.name for manifest in self._registry.manifests() if manifest.revision}
+        self.drives.look()
+        manifests = self.keeper.manifests()
+        names = {manifest.name for manifest in manifests if manifest.revision}
         repos = [self.known(name) for name in sorted(names)]
         # Not by `open`: a folder may be absent, and its other forms must move all the same.
         derived = []
-        for manifest in self._registry.manifests():
+        for manifest in manifests:
+            self.keeper.check(manifest.id)
             if not manifest.revision and packing_mark.is_begun(self._registry.folder(manifest)):
                 derived.append(self._model(manifest, self._registry.catalog(manifest)))
             for form in begun_forms(self._registry.folder(manifest)):
@@ -146,29 +176,85 @@ class Opener:
         return [*derived, *repos]
 
     def top_k(self, model: OpenModel) -> int:
-        description = self._unstored.get(model)
-        data = description.files[CONFIG] if description else (model.folder / CONFIG).read_bytes()
+        unstored = self._unstored.get(model)
+        data = unstored[1].files[CONFIG] if unstored else (model.folder / CONFIG).read_bytes()
         return layout_for(registry.parse_config(data, CONFIG), model.manifest.name).top_k
 
     def remove(self, name: str) -> list[OpenModel]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
-            manifests = [m for m in self._registry.manifests() if m.name == name]
-            folders = [self._registry.folder(manifest) for manifest in manifests]
-            is_built = any(begun_forms(f) or packing_mark.is_begun(f) for f in folders)
-            if is_built or any(manifest.revision for manifest in manifests):
-                self.drives.require_all()
-            for manifest in manifests:
-                # The units first, so that an interrupted removal can be asked for again.
-                self.drives.remove_model(manifest.id)
-                self._registry.remove(manifest)
-            models = [model for model in list(self._in_use.values()) if model.manifest in manifests]
+            self.drives.look()
+            ids = self.keeper.remove_named(name)
+            models = [model for model in list(self._in_use.values()) if model.manifest.id in ids]
             sources = {model.source for model in models}
             # A build has a source and no model, and a failed one may not be collected yet.
             sources |= {each for each in list(self._derived.values()) if each.original in sources}
             for source in sources:
                 source.forget()
             return models
+
+    def _find(self, name: str, may_reclaim: bool) -> Manifest | None:
+        known = find_in(self.keeper.manifests(), name)
+        if not known and may_reclaim and is_repo(name) and self.drives.reclaim():
+            return find_in(self.keeper.manifests(), name)
+        return known
+
+    def _first_opened(
+        self,
+        request: Open,
+        on_header: OnHeader,
+        purpose: Purpose,
+        revision: str | None,
+        local: Local | None,
+    ) -> OpenModel:
+        name, strays = request.model, {stray.id: stray for stray in self.keeper.strays()}
+        revision = REVISIONS.get(name) or revision
+        manifest, description = describe_new(request, revision, strays, on_header, local)
+        model, size = self._model(manifest, description.catalog), description.catalog.total_bytes
+        self._unstored[model] = manifest, description
+        if manifest.revision and manifest.id not in strays:
+            mind_strays(self.keeper, strays.values(), manifest, description, request.hub)
+        is_large = manifest.revision and size > usability.LARGEST_UNASKED_DOWNLOAD
+        if purpose == "use" and is_large and manifest.id not in strays:
+            share = "" if request.host_share.is_whole else f" --share {request.host_share}"
+            raise ModelError(
+                f"{short_name(name)} is {format_size(size)}, too much to fetch unasked: "
+                f"run `deltafin setup {short_name(name)}{share}`, with --dry-run to see the "
+                "cost, and with --drive if a drive already has it."
+            )
+        if purpose != "look":
+            self.install(model)
+        return model
+
+    def _reopened(
+        self, found: Inspection, request: Open, on_header: OnHeader, local: Local | None
+    ) -> OpenModel:
+        manifest, name = found.manifest, short_name(found.manifest.name)
+        if INSTALL in found.lost:
+            path = self._registry.folder(manifest) / INSTALL
+            raise StoreError(f"{path} is damaged, and no drive has a copy: {REMEDY}")
+        # A folder is at hand, so it is compared at once.
+        if found.lost or not (manifest.revision or manifest.is_verified):
+            try:
+                described = describe_again(manifest, request, on_header, local)
+                replaced = self._replace_files(found, *described)
+            except StoreError as error:
+                if not found.lost:
+                    raise
+                lack = f"{found.lost[0]} of {name} is missing or damaged, and has no copy."
+                raise StoreError(f"{lack} {error}") from error
+            for file in dict.fromkeys([*found.lost, *replaced]):
+                self.keeper.tell(f"{file} of {name} was missing or damaged, and is made again.")
+        if manifest.revision:
+            self.drives.prepare()
+        return self._model(manifest, self._registry.catalog(manifest))
+
+    def _replace_files(
+        self, found: Inspection, manifest: Manifest, description: Description
+    ) -> list[str]:
+        model = self._in_use.get(manifest.id)
+        install = model.repo.install if model and model.repo else None
+        return replace_files(self.keeper, found, manifest, description, install)
 
     def _hosted(self, request: Open) -> OpenModel:
         borrowed = Borrowed.ask_for(request.model, request.spine, Keys(self._home))
@@ -222,85 +308,9 @@ class Opener:
         heat = Heat(catalog, folder)
         if revision := manifest.revision:
             replicas = Replicas(self.drives, manifest.id, catalog, Checksums(folder / CHECKSUMS))
-            connect = functools.partial(_connect, manifest.name, revision)
-            repo = RepoSource(replicas, Install(folder), heat.values.ravel(), connect)
+            install = Install(folder, functools.partial(self.keeper.check, manifest.id, True))
+            remote = functools.partial(connect, manifest.name, revision)
+            repo = RepoSource(replicas, install, heat.values.ravel(), remote)
+            repo.doubt_unrecorded()
         source = repo or FolderSource(manifest, catalog, folder, self.drives)
         return self._shared(OpenModel(manifest, folder, source, heat, repo))
-
-    def _stored_catalog(self, manifest: Manifest) -> Catalog | None:
-        try:
-            catalog = self._registry.catalog(manifest)
-        except NewerFormatError:
-            raise
-        except StoreError as error:
-            log.warning("%s It is built again.", error)
-            return None
-        if manifest.revision:
-            self.drives.prepare()
-        return catalog
-
-
-def _describe(
-    request: Open, revision: str | None, on_header: OnHeader, local: Callable[[], Checkpoint] | None
-) -> tuple[Manifest, Description]:
-    name = request.model
-    if Origin(name).is_folder:
-        folder = Folder(Path(name))
-        description = registry.describe(folder, on_header)
-        return Manifest(VERSION, name, description.family, stamps=folder.stamps), description
-    try:
-        revision = revision or HubRepo(name, "main", request.hub).commit()
-        description = registry.describe(_connect(name, revision, request.hub), on_header)
-    except (StoreError, ModelError) as error:
-        if not (local and revision):
-            raise
-        try:
-            description = registry.describe(local(), on_header)
-        except ModelError as lack:
-            raise type(error)(f"{error} The folder cannot stand in for it: {lack}") from lack
-        # It would be stored without one for good.
-        if not {"tokenizer.json", "tiktoken.model"} & set(description.files):
-            raise
-    return Manifest(VERSION, name, description.family, revision), description
-
-
-def _storing(model: OpenModel, packs: bool | None) -> OpenModel:
-    """The latest client's setting decides how downloads are stored."""
-    if packs is not None and model.source.replicas:
-        model.source.replicas.packs = packs
-    return model
-
-
-def _check_usable(model: OpenModel) -> None:
-    source, name = model.repo, short_name(model.manifest.name)
-    if not source:
-        return
-    if wrong := source.install.record.wrong:
-        raise StoreError(
-            f"{wrong[0]} of {name} differs from the hub's, and could change tokens: "
-            f"run `deltafin verify {name} --repair`."
-        )
-    installed, asked = source.install.record.host_share, model.host_share
-    if installed not in (WHOLE, asked) and (model.owned & ~source.local()).any():
-        use = "all of it" if asked.is_whole else f"share {asked}"
-        raise ModelError(
-            f"Share {installed} of {name} is installed here, and this run needs {use}: make this "
-            f"host number {installed.host} of {installed.hosts} in `mlx.launch`, or run "
-            f"`deltafin setup {name} --share {asked}`."
-        )
-    spine = int(model.catalog.sizes[model.opened().absent_spine].sum())
-    if spine > LARGEST_UNASKED_DOWNLOAD and source.problems:
-        raise StoreError(
-            f"{source.problems[0]} Without it, {format_size(spine)} of the spine would have to be "
-            "fetched again."
-        )
-
-
-@functools.lru_cache(maxsize=8)
-def _connect(name: str, revision: str, hub: Hub) -> HubRepo:
-    if hub.endpoint == NO_HUB:
-        raise StoreError(
-            f"nothing is downloaded for another host: run `deltafin verify {short_name(name)} "
-            "--repair`."
-        )
-    return HubRepo(name, revision, hub)

@@ -13,7 +13,8 @@ from zmq.utils import z85
 
 from deltafin.tiers.errors import InputError, StoreError, attempt
 from deltafin.tiers.home import Home
-from deltafin.tiers.system.files import open_private, private_folder, read_record, write_record
+from deltafin.tiers.system.files import open_private, private_folder
+from deltafin.tiers.system.records import read_record, write_record
 
 VERSION = 1
 

@@ -22,15 +22,14 @@ from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, StoreError, attempt
-from deltafin.tiers.installed.registry import SMALL_FILES, VERSION, Manifest, parse_config
+from deltafin.tiers.installed.registry import CONFIG, SMALL_FILES, VERSION, Manifest, parse_config
 from deltafin.tiers.names.addresses import answers_to, split_hosted
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import GIB
 from deltafin.tiers.sources.forms import FORMS
 from deltafin.tiers.sources.source import Loaded, Source, Tier
-from deltafin.tiers.system import files
+from deltafin.tiers.system import files, records
 
-CONFIG = "config.json"
 FILES = (CATALOG, CONFIG, *SMALL_FILES)
 """All that is sent of a model's folder, and all that is accepted."""
 RECORD = "hosted.json"
@@ -78,7 +77,7 @@ class Borrowed:
             layout_for(config, name)
             manifest = Manifest(VERSION, name, config["model_type"], edition)
             if record != manifest:
-                files.write_record(folder / RECORD, manifest)
+                records.write_record(folder / RECORD, manifest)
                 _forget(models, lambda other: other.name == name and other != manifest)
         return manifest, folder, Catalog.load(folder / CATALOG)
 
@@ -195,7 +194,7 @@ def _checksum_of(path: Path) -> int | None:
 
 def _record_in(folder: Path) -> Manifest | None:
     try:
-        return files.read_record(folder / RECORD, Manifest, VERSION)
+        return records.read_record(folder / RECORD, Manifest, VERSION)
     except files.NewerFormatError:
         raise
     except (OSError, StoreError):

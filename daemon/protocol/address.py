@@ -1,10 +1,15 @@
 """How a client finds the daemon."""
 
+import contextlib
+from collections.abc import Iterator
+
 import msgspec
 
 from deltafin.tiers import errors
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.files import twice
 from deltafin.tiers.system.locks import is_locked
+from deltafin.tiers.system.records import checked_fields
 
 RELEASE = "0.2.0"
 """The package's version. Reading its metadata would make every command slower."""
@@ -24,7 +29,8 @@ class Address(msgspec.Struct, frozen=True):
 def find_daemon(home: Home) -> Address | None:
     """The daemon that holds the home's lock, once it listens."""
     address = read_address(home)
-    return address if address and is_locked(home.lock) else None
+    with _looking(home):
+        return address if address and twice(lambda: is_locked(home.lock)) else None
 
 
 def check_release(address: Address, version: int) -> None:
@@ -45,11 +51,19 @@ def check_release(address: Address, version: int) -> None:
 
 
 def read_address(home: Home) -> Address | None:
+    with _looking(home), contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        fields = checked_fields(home.address, twice(home.address.read_bytes), None)
+        return msgspec.convert(fields, Address)
+    return None
+
+
+@contextlib.contextmanager
+def _looking(home: Home) -> Iterator[None]:
     try:
-        return msgspec.json.decode(home.address.read_bytes(), type=Address)
-    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
-        return None
+        yield
     except OSError as error:
+        is_denied = isinstance(error, PermissionError)
+        remedy = "set DELTAFIN_HOME to your own folder." if is_denied else errors.remedy_for(error)
         raise errors.DaemonError(
-            f"Cannot look into {home.run} ({error.strerror}): set DELTAFIN_HOME to your own folder."
+            f"Cannot look into {home.run} ({error.strerror}): {remedy}"
         ) from error

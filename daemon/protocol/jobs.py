@@ -33,6 +33,8 @@ class Setup(Message, frozen=True):
     """Deletes what is stored outside that share."""
     pack: bool = False
     """Packs what is stored plain, and builds a packed spine beside weights that lie elsewhere."""
+    asks_first: bool = False
+    """The job sends `Described`, and stores nothing until the client says `Proceed`."""
 
 
 class Verify(Message, frozen=True):
@@ -40,6 +42,8 @@ class Verify(Message, frozen=True):
     repair: bool = False
     refetch: bool = False
     """Fetches what no hash covers, to compare it."""
+    is_unasked: bool = False
+    """The daemon's own: it compares only what is unverified, and holds still for any chat."""
 
 
 class Remove(Message, frozen=True):
@@ -54,6 +58,7 @@ class Import(Message, frozen=True):
     revision: str | None = None
     is_guess: bool = False
     convert: bool = False
+    asks_first: bool = False
 
 
 class _OnEveryModel(Message, frozen=True):
@@ -78,6 +83,19 @@ class Warm(Message, frozen=True):
     uses: list[Count] = []
     """If traces ranked them: every expert's uses there, in the order of their units."""
     convert: bool = False
+    rate_limit: Count | None = None
+
+
+class Described(Message, frozen=True):
+    """Only a client knows whether it can run a model, and it is asked before the download."""
+
+    name: str
+    folder: str
+    """Holds the catalog, config and tokenizer until the client has answered."""
+
+
+class Proceed(Message, frozen=True):
+    pass
 
 
 class SetupPlan(Message, frozen=True):
@@ -123,6 +141,8 @@ class Done(Message, frozen=True):
     """What an import has installed."""
     fetched: int = 0
     """How many experts a warming has stored."""
+    mended: list[str] = []
+    """The records that were found damaged and restored, as sentences."""
 
 
 class JobState(msgspec.Struct, frozen=True):
@@ -136,4 +156,4 @@ class JobState(msgspec.Struct, frozen=True):
 
 
 JobRequest = Setup | Verify | Remove | Import | ForgetImport | ChangeDrives | Warm
-JobReply = SetupPlan | Progress | Done
+JobReply = Described | SetupPlan | Progress | Done

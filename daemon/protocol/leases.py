@@ -133,6 +133,8 @@ class Update(Message, frozen=True):
     recall: list[int] = []
     unmap: list[int] = []
     notes: list[str] = []
+    void: str | None = None
+    """Why the client must make no more tokens with what it has loaded."""
 
 
 LeaseRequest = Reserve | Ask | Record | Flush | Close

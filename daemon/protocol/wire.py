@@ -8,7 +8,7 @@ import msgspec
 from msgspec.msgpack import Decoder
 
 from deltafin.daemon.protocol.base import Message, Refused, Unknown
-from deltafin.daemon.protocol.jobs import JobReply, JobRequest
+from deltafin.daemon.protocol.jobs import JobReply, JobRequest, Proceed
 from deltafin.daemon.protocol.leases import LeaseReply, LeaseRequest
 from deltafin.daemon.protocol.opening import Open, Opened, Opening
 from deltafin.daemon.protocol.remote import RemoteReply, RemoteRequest
@@ -22,7 +22,7 @@ VERSION = 1
 LARGEST_REQUEST = 4_000_000
 
 Body = TypeVar("Body")
-Request = Open | LeaseRequest | Status | Listen | JobRequest
+Request = Open | LeaseRequest | Status | Listen | JobRequest | Proceed
 Reply = Opening | Opened | LeaseReply | Report | JobReply | Refused | Unknown
 Decode = Callable[[bytes], tuple[str, Body]]
 """Gives the epoch too. Between hosts, the sender's release stands in its place."""

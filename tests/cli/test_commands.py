@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from deltafin.client.control.launch import ask_daemon, stop_daemon
-from deltafin.daemon.models import opener
+from deltafin.daemon.models import opener, usability
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.names.origin import ALIASES
@@ -99,7 +99,7 @@ def test_a_budget_too_small_names_one_that_works_at_once(home, tiny_granite):
 
 
 def test_a_large_model_is_not_fetched_unasked(home, hub, tiny_k3, monkeypatch):
-    monkeypatch.setattr(opener, "LARGEST_UNASKED_DOWNLOAD", 1000)
+    monkeypatch.setattr(usability, "LARGEST_UNASKED_DOWNLOAD", 1000)
     hub.publish("test/k3", tiny_k3)
     with pytest.raises(
         ModelError, match=r"test/k3 is [\d.]+ MB, too much .* `deltafin setup test/k3`"

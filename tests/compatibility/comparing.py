@@ -27,7 +27,7 @@ def differences(released, current, place: str = "") -> Iterator[str]:
     if released == ANY:
         return
     if isinstance(released, dict) and isinstance(current, dict):
-        for key, value in released.items():
+        for key, value in _corrected(released).items():
             if key in current:
                 yield from differences(value, current[key], f"{place}/{key}")
             else:
@@ -37,6 +37,16 @@ def differences(released, current, place: str = "") -> Iterator[str]:
             yield from differences(*pair, f"{place}/{index}")
     elif not _is_same(released, current):
         yield f"{place} was {released!r:.300} and is {current!r:.300}"
+
+
+def _corrected(released: dict) -> dict:
+    """The one result of the release that was wrong: it called a whole import `stream`."""
+    is_whole = released.get("bytes_in_place") == released.get("bytes_total", -1)
+    return (
+        released | {"mode": "in place"}
+        if is_whole and released.get("mode") == "stream"
+        else released
+    )
 
 
 def _is_same(released, current) -> bool:

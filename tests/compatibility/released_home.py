@@ -157,6 +157,8 @@ def keys(user: User) -> None:
 def stored_files_after_use(user: User) -> None:
     """A new daemon has now had the home, and must have lost nothing of it."""
     user.stop_daemons()
+    copies = (user.folder / "second").glob("*/*/records/model.json")
+    user.notes["copies"] = [json.loads(path.read_text()) for path in copies]
     user.notes["stored after use"] = stored = _stored(user)
     user.record("status", by_name(stored["status"]))
 

@@ -67,6 +67,12 @@ def test_the_checkout_finds_the_same_drives_models_heat_and_keys(when, current):
     assert_same(current["notes"]["stored"], current["notes"][when])
 
 
+def test_a_released_model_gains_checksums_and_copies_that_count_as_unverified(current):
+    copies = {manifest["name"]: manifest for manifest in current["notes"]["copies"]}
+    for name in (GRANITE, K3):
+        assert "config.json" in copies[name]["files"] and not copies[name]["is_verified"]
+
+
 def test_the_released_service_file_starts_the_checkouts_daemon(current):
     manager, is_service = results_of(current, "service")["started"]
     assert manager and is_service

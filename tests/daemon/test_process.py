@@ -170,8 +170,8 @@ def test_a_daemon_has_made_its_files_and_logged_its_start_before_it_can_be_found
     pause_once_found = """
         import os, signal
         from deltafin.daemon import process
-        write = process.write_record
-        process.write_record = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGSTOP))
+        write = process._publish
+        process._publish = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGSTOP))
     """
     with _daemon_after(pause_once_found) as daemon:
         wait_until(lambda: psutil.Process(daemon.pid).status() == psutil.STATUS_STOPPED)
@@ -180,6 +180,19 @@ def test_a_daemon_has_made_its_files_and_logged_its_start_before_it_can_be_found
         daemon.send_signal(signal.SIGCONT)
         assert ask_daemon(home) and stop_daemon(home)
     assert set(home.root.rglob("*")) <= paths
+
+
+def test_a_reply_that_cannot_be_encoded_is_a_refusal_and_the_daemon_goes_on(home):
+    spoil_the_first_report = """
+        from deltafin.daemon import loop, protocol
+        report, bad = loop.Daemon._report, [protocol.Progress("", 1 << 70, 0)]
+        loop.Daemon._report = lambda daemon: bad.pop() if bad else report(daemon)
+    """
+    with _daemon_after(spoil_the_first_report):
+        wait_until(lambda: find_daemon(home))
+        with pytest.raises(DeltafinError, match="The daemon failed"):
+            ask_daemon(home)
+        assert ask_daemon(home)
 
 
 def test_the_last_records_of_a_trace_do_not_bring_a_removed_home_back(home, tiny_k3):

@@ -34,7 +34,7 @@ def test_the_commands_page_lists_exactly_the_settings_and_variables():
         return {span for _, row in rows(COMMANDS) if title in row for span in spans(row[title])}
 
     fields = {field.name for field in dataclasses.fields(settings.Settings)}
-    assert column("Key") == fields - {"home", "warnings"}
+    assert column("Key") == fields - {"home", "warnings", "places"}
     others = {"DELTAFIN_HOME", "DELTAFIN_ROOT", "HF_TOKEN"}
     assert column("Variable") | column("Other variables") == {*settings._ALIASES, *others}
     for _, row in rows(COMMANDS):

@@ -18,6 +18,7 @@ FAULTS = ("ignore-range", "short", "wrong-range", "429", "500", "stall")
 
 _RESOLVE = re.compile(r"/(?P<repo>[^/]+(?:/[^/]+)?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 _INFO = re.compile(r"/api/models/(?P<repo>[^/]+(?:/[^/]+)?)(?:/revision/(?P<revision>[^/]+))?")
+_COMMITS = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/commits/(?P<revision>[^/]+)")
 _RANGE = re.compile(r"bytes=(\d+)-(\d*)|bytes=-(\d+)")
 
 
@@ -26,12 +27,14 @@ class LocalHub:
 
     `requests` lists what both ports were asked. Set `token` to require one, `delay` to wait that
     many seconds before each Range answer, and `retry_after` for the seconds that a 429 asks for.
+    `lacks` makes it a poorer mirror: any of "commit" (the header), "api" and "range".
     """
 
     def __init__(self):
         self.requests: list[Request] = []
         self.token: str | None = None
         self.delay = 0.0
+        self.lacks: set[str] = set()
         self.retry_after = 1
         self._revisions: dict[str, dict[str, dict[str, PublishedFile]]] = {}
         self._main: dict[str, str] = {}
@@ -86,7 +89,8 @@ class LocalHub:
         self.requests.append(request)
         if self.token is not None and request.authorization != f"Bearer {self.token}":
             return _error(401, "Access to this model is restricted.", "GatedRepo")
-        match = _INFO.fullmatch(request.path) or _RESOLVE.fullmatch(request.path)
+        pages = (_RESOLVE,) if "api" in self.lacks else (_COMMITS, _INFO, _RESOLVE)
+        match = next(filter(None, (page.fullmatch(request.path) for page in pages)), None)
         if match is None:
             return _error(404, "There is no such page.")
         repo, revision = unquote(match["repo"]), unquote(match["revision"] or "main")
@@ -96,11 +100,14 @@ class LocalHub:
         files = self._revisions[repo].get(commit)
         if files is None:
             return _error(404, "Revision not found", "RevisionNotFound")
+        if match.re is _COMMITS:
+            return _json(200, [{"id": each} for each in reversed(self._revisions[repo])])
         if match.re is _INFO:
             siblings = [{"rfilename": name, "size": file.size} for name, file in files.items()]
             return _json(200, {"id": repo, "sha": commit, "siblings": siblings})
         answer = self._resolve(request, files, unquote(match["file"]))
-        answer.headers["X-Repo-Commit"] = commit
+        if "commit" not in self.lacks:
+            answer.headers["X-Repo-Commit"] = commit
         return answer
 
     def _resolve(self, request: Request, files: dict[str, PublishedFile], name: str) -> Answer:
@@ -127,7 +134,7 @@ class LocalHub:
         headers = {"Accept-Ranges": "bytes", "ETag": f'"{file.etag}"'}
         whole = Answer(200, headers, file.size, file.read(0, file.size))
         span = _parse_range(request.range, file.size)
-        if span is None:
+        if span is None or "range" in self.lacks:
             return whole
         self._stopped.wait(self.delay)
         start, stop = span

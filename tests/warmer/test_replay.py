@@ -70,13 +70,14 @@ def test_a_trace_replays_alike_in_every_format(path, tmp_path):
     assert len({replay(tmp_path / name, 20) for name in (path, "packed", "trace.npz")}) == 1
 
 
-def test_a_split_record_is_one_request_and_a_long_trace_is_cut(path, monkeypatch):
+def test_a_split_record_is_one_request_and_a_long_trace_is_cut(path, monkeypatch, caplog):
     records = [(0, [1, 2]), (0, [2, 3]), (1, [2, 2]), (2, [5])]
     path.write_text("\n".join(json.dumps({"step": s, "layer": 7, "ids": i}) for s, i in records))
     assert list(load_workload(path)) == [(7, [1, 2, 3]), (7, [2]), (7, [5])]
     monkeypatch.setattr(workload, "MOST_USES", 4)
     assert load_workload(path).is_cut
     assert replay(path, 3) == 0.25
+    assert caplog.messages == [f"Only the first 4 uses of {path} are replayed."]
 
 
 class KeepTheFirst:

@@ -5,11 +5,12 @@ import os
 import struct
 import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
 
-from deltafin.tiers.system.files import check_version, open_private
+from deltafin.tiers.system.files import check_version, is_flipped, open_private
 
 VERSION = 1
 CHECKSUMS = "checksums"
@@ -45,6 +46,9 @@ class Checksums:
         checksum, seal = _ENTRY.unpack(data.ljust(_ENTRY.size, b"\0"))
         return int(checksum) if seal == _seal(unit, checksum) else None
 
+    def unrecorded(self, units: Iterable[int]) -> list[int]:
+        return [unit for unit in units if self.recorded(unit) is None]
+
     def record(self, unit: int, checksum: int) -> None:
         entry = _ENTRY.pack(checksum, _seal(unit, checksum))
         # On a full disk the answer goes on, and a later read records the entry.
@@ -63,7 +67,7 @@ class Checksums:
                 weakref.finalize(self, os.close, descriptor)
                 header = os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
                 magic, version = _HEADER.unpack(header)
-                if magic == _MAGIC:
+                if magic == _MAGIC and not is_flipped(version, VERSION):
                     check_version(self._path, version, VERSION)
                 else:
                     os.pwrite(descriptor, _HEADER.pack(_MAGIC, VERSION), 0)

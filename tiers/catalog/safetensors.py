@@ -1,5 +1,6 @@
 """Reads and checks the safetensors headers of a checkpoint, wherever it lies."""
 
+import fnmatch
 import math
 import operator
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Annotated, Protocol
 
 import msgspec
 
-from deltafin.tiers.errors import ModelError
+from deltafin.tiers.errors import GGUF, ModelError, gguf_error
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -33,6 +34,9 @@ class Checkpoint(Protocol):
 
     def size(self, file: str) -> int | None:
         """A shard's length, or None if there is none of that name."""
+
+    def names(self) -> list[str]:
+        """The files at its top, as far as they can be listed."""
 
 
 class Stored(msgspec.Struct, gc=False):
@@ -62,13 +66,37 @@ _decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 def list_shards(checkpoint: Checkpoint, is_wanted: Callable[[str], bool]) -> list[str]:
     """The files that hold wanted tensors. Others, such as a vision tower's, may be absent."""
-    data = checkpoint.small_file(INDEX_FILE)
-    if data is None:
-        return [SINGLE_FILE]
+    data, problem, shards = checkpoint.small_file(INDEX_FILE), None, [SINGLE_FILE]
     try:
-        index = msgspec.json.decode(data, type=_Index)
+        if data is not None:
+            shards = _indexed(checkpoint, msgspec.json.decode(data, type=_Index), is_wanted)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise _malformed(checkpoint, INDEX_FILE, str(error)) from error
+        shards, problem = [], _malformed(checkpoint, INDEX_FILE, str(error))
+    if shards and checkpoint.size(shards[0]) is not None:
+        return shards
+    # mlx-lm reads no index, so a folder that runs there may have none, or one of other shards.
+    found = sorted(fnmatch.filter(checkpoint.names(), "model*.safetensors"))
+    if found and set(found).isdisjoint(shards):
+        return found
+    if problem := problem or (None if found else other_format(checkpoint)):
+        raise problem
+    return shards
+
+
+def other_format(checkpoint: Checkpoint) -> ModelError | None:
+    """The refusal of one whose weights are not safetensors."""
+    names = checkpoint.names()
+    if gguf := next((name for name in names if name.lower().endswith(GGUF)), None):
+        return gguf_error(f"{gguf} in {checkpoint.name}")
+    if fnmatch.filter(names, "pytorch_model*.bin"):
+        return ModelError(
+            f"{checkpoint.name} has its weights as PyTorch's .bin files, which Deltafin does not "
+            "read: use a checkpoint with safetensors weights."
+        )
+    return None
+
+
+def _indexed(checkpoint: Checkpoint, index: _Index, is_wanted: Callable[[str], bool]) -> list[str]:
     shards = sorted({file for name, file in index.weight_map.items() if is_wanted(name)})
     for shard in shards:
         path = PurePosixPath(shard)

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.system.files import atomic_file, check_version
+from deltafin.tiers.system.files import check_version
 
 VERSION = 1
 CATALOG = "catalog.npz"
@@ -129,6 +129,11 @@ class Catalog:
         """Given a truth for each file, whether each unit has bytes in such a file."""
         return self.per_unit(np.asarray(files, np.int64)[self.extents["file"]]) > 0
 
+    def files_of(self, units: npt.NDArray[np.bool_]) -> npt.NDArray[np.bool_]:
+        """Given a truth for each unit, whether each file has bytes of such a unit."""
+        files = self.extents["file"][np.repeat(units, np.diff(self.units["extent"]))]
+        return np.bincount(files, minlength=len(self.files)) > 0
+
     def of_kind(self, *kinds: Kind) -> Indices:
         return np.flatnonzero(self.is_of(*kinds))
 
@@ -168,16 +173,16 @@ class Catalog:
     def _first_extents(self) -> "array.array[int]":
         return array.array("q", self.units["extent"].tolist())
 
-    def save(self, path: Path) -> None:
-        names = msgspec.json.encode(_Names(VERSION, self.files, self.tensors))
-        with atomic_file(path) as file:
-            np.savez(
-                file,
-                names=np.frombuffer(names, np.uint8),
-                units=self.units,
-                pieces=self.pieces,
-                extents=self.extents,
-            )
+    def encode(self) -> bytes:
+        names, file = msgspec.json.encode(_Names(VERSION, self.files, self.tensors)), io.BytesIO()
+        np.savez(
+            file,
+            names=np.frombuffer(names, np.uint8),
+            units=self.units,
+            pieces=self.pieces,
+            extents=self.extents,
+        )
+        return file.getvalue()
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -189,7 +194,7 @@ class Catalog:
                 )
             header = msgspec.json.decode(names.tobytes(), type=_Names)
         except Exception as error:  # A damaged archive fails in many ways.
-            raise StoreError(f"The catalog {path} cannot be read ({error}).") from error
+            raise StoreError(f"The catalog {path} cannot be read ({error}): try again.") from error
         check_version(path, header.version, VERSION)
         return cls(header.files, header.tensors, *tables)
 

@@ -15,11 +15,16 @@ from deltafin.tiers.drives import volumes
 from deltafin.tiers.drives.health import Health
 from deltafin.tiers.drives.throughput import Throughput
 from deltafin.tiers.errors import SlotHeld, StoreError
-from deltafin.tiers.system.files import NewerFormatError, read_record, sync_folder, write_record
+from deltafin.tiers.system.files import NewerFormatError, sync_folder
 from deltafin.tiers.system.hung_calls import HungCallGuard
+from deltafin.tiers.system.records import DamagedError, encode_record, keep_file, read_record
 
 VERSION = 1
 MARKER = "drive.json"
+LIST = "drives.json"
+"""A copy of the home's list of drives."""
+COPIES = "records"
+"""Among a model's units: a copy of its folder in the home."""
 FOLDER = "deltafin.noindex"  # The suffix keeps Spotlight out.
 ASSUMED_SPEED = 1e9
 REST_S = 30.0
@@ -58,21 +63,28 @@ class DriveRecord(msgspec.Struct):
 
 
 def read_marker(root: Path) -> str:
-    return read_record(root / MARKER, Marker, VERSION).id
+    """The drive's id, which its copy of the list has too."""
+    try:
+        return read_record(root / MARKER, Marker, VERSION).id
+    except (FileNotFoundError, DamagedError):
+        with contextlib.suppress(FileNotFoundError, DamagedError):
+            return read_record(root / LIST, Marker, VERSION).id
+        raise
 
 
 def mark(root: Path) -> str:
     """Makes `root` a drive if it is not one yet, and gives its id."""
     root.mkdir(mode=0o700, exist_ok=True)
     try:
-        return read_marker(root)
-    except NewerFormatError:
-        raise
-    except (FileNotFoundError, StoreError):
-        marker = Marker(VERSION, secrets.token_hex(8))
-    write_record(root / MARKER, marker)
-    volumes.keep_out_of_backups(root)
-    return marker.id
+        id, is_new = read_marker(root), False
+    except (FileNotFoundError, DamagedError):
+        id, is_new = secrets.token_hex(8), True
+    # A known drive that takes no write is still a drive.
+    with contextlib.nullcontext() if is_new else contextlib.suppress(OSError):
+        keep_file(root / MARKER, encode_record(Marker(VERSION, id)))
+    if is_new:
+        volumes.keep_out_of_backups(root)
+    return id
 
 
 class Drive:
@@ -84,6 +96,8 @@ class Drive:
         self.space = volumes.Space()
         self.fault: str | None = "absent"
         """Why it cannot be read."""
+        self.is_of_other_home = False
+        """Another home has it too, so what lies there is not all this one's."""
         self._refusal = "", 0.0
         self._patience_s = patience_s
         self.move_to(root)
@@ -115,6 +129,11 @@ class Drive:
         return self.fault is None and not self.guard.is_hung
 
     @property
+    def is_ours(self) -> bool:
+        """Whether it can be read, and has this home's copies."""
+        return self.is_up and not self.is_of_other_home
+
+    @property
     def state(self) -> str:
         refusal, until = self._refusal
         if not self.is_up:
@@ -138,7 +157,8 @@ class Drive:
 
     def health(self) -> Health:
         free = self.space.free if self.is_up else 0
-        return Health(self.name, self.state, self.problem, self.entry.speed, free, self.is_home)
+        whose = self.is_home, self.is_of_other_home
+        return Health(self.name, self.state, self.problem, self.entry.speed, free, *whose)
 
     def run(self, action: Callable[[], Result]) -> Result:
         """If the home hangs, so does the daemon, and a thread would only cost time."""

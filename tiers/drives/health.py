@@ -16,3 +16,5 @@ class Health:
     """Bytes a second, when a drive was last added."""
     free: int
     is_home: bool
+    is_shared: bool = False
+    """Another home has it too, so it has no copies of this one's records."""

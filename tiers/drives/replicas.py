@@ -23,7 +23,7 @@ from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import SlotHeld
 from deltafin.tiers.system import hung_calls
 from deltafin.tiers.system.direct_reads import ANY_TIME, DirectRead
-from deltafin.tiers.system.files import sync_folder
+from deltafin.tiers.system.files import sync_folder, twice
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +55,12 @@ class Replicas:
                     drive.fault = "denied" if isinstance(error, PermissionError) else "failing"
 
     def scan(self, drive: Drive) -> None:
-        units = self.unit_files.units(drive.root, sweep=self.drives.is_writer)
+        def listed() -> list[tuple[int, bool]]:
+            units = self.unit_files.units(drive.root, sweep=self.drives.is_writer)
+            return list(units if drive.is_home else drive.guard.each(units))
+
         held, packed = np.zeros((2, len(self.catalog)), bool)
-        for unit, is_packed in units if drive.is_home else drive.guard.each(units):
+        for unit, is_packed in twice(listed):
             held[unit], packed[unit] = True, is_packed
         self._held[drive], self._packed[drive] = held, packed
 
@@ -248,7 +251,8 @@ class Replicas:
         """Raises OSError."""
         self.held(drive)[unit] = False
         try:
-            drive.change(partial(self.unit_files.path(drive.root, unit).unlink, missing_ok=True))
+            unlink = partial(self.unit_files.path(drive.root, unit).unlink, missing_ok=True)
+            drive.change(partial(twice, unlink))
         except OSError:
             self.held(drive)[unit] = True
             raise

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import random
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,12 +14,13 @@ from deltafin.tiers.drives.volumes import READERS, existing, read_space
 from deltafin.tiers.memory import huge_pages
 from deltafin.tiers.sizes import MIB, round_up
 from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile
-from deltafin.tiers.system.files import PARTIAL, bypass_cache, open_private, sync
+from deltafin.tiers.system.files import bypass_cache, open_private, partial_path, sweep, sync, twice
 from deltafin.tiers.system.hung_calls import HungCallGuard, start
 
 BLOCK = 16 * MIB
 MOST_FILES = 4096
 WEIGHTS = (".unit", ".safetensors", ".bin", ".npz")
+SCRATCH = ".deltafin-sample"
 SCRATCH_BLOCK, SCRATCH_BLOCKS, SCRATCH_S = 4 * MIB, 16, 0.2
 
 _Block = tuple[Path | DirectFile, int, int]
@@ -47,13 +47,14 @@ def measure(folder: Path) -> float:
     """`read_speed` without weights: it writes a sample, which has no name while it is large."""
     folder = existing(folder)
     count = max(1, min(SCRATCH_BLOCKS, read_space(folder).free // (4 * SCRATCH_BLOCK)))
-    path = folder / f"{secrets.token_hex(4)}{PARTIAL}"
+    sweep(folder, SCRATCH)
+    path = partial_path(folder / SCRATCH)
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(open(path, "xb", opener=open_private))
         try:
             reader = stack.enter_context(DirectFile(path))
         finally:
-            path.unlink()
+            twice(path.unlink)
         bypass_cache(writer.fileno())
         writer.writelines([os.urandom(SCRATCH_BLOCK)] * count)  # Some drives compress.
         writer.flush()

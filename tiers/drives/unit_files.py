@@ -19,7 +19,7 @@ from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.sizes import round_up
 from deltafin.tiers.system.direct_io import ALIGNMENT, DirectFile
-from deltafin.tiers.system.files import PARTIAL, atomic_file, check_version
+from deltafin.tiers.system.files import atomic_file, check_version, is_leftover
 
 PLAIN_VERSION, VERSION = 1, 2
 """A packed file has the later one."""
@@ -107,7 +107,7 @@ class UnitFiles:
                 if (unit := self._units.get(name)) is not None:
                     may_be = bool(self.packing.sizes[unit])
                     yield unit, may_be and self.has_size(root, self.form(unit, True))
-                elif sweep and name.endswith(PARTIAL):
+                elif sweep and is_leftover(name):
                     with contextlib.suppress(OSError):
                         Path(folder, name).unlink()
 

@@ -1,5 +1,6 @@
 """A checkpoint folder that the user already has, read in place and never written."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.aligned_reads import direct_read, ranges_of, read_ranges
 from deltafin.tiers.system.direct_reads import DirectRead, known_file
+from deltafin.tiers.system.files import twice
 
 Stamp = tuple[int, int]
 """A file's size and its modification time in nanoseconds."""
@@ -53,11 +55,19 @@ class Folder:
             raise ModelError(f"{self.path / file} is absurdly large: download it again.")
         return self.read(file, 0, size)
 
+    def names(self) -> list[str]:
+        with contextlib.suppress(OSError):
+            return sorted(path.name for path in self.path.iterdir())
+        return []
+
     def read(self, file: str, offset: int, length: int) -> bytes:
-        try:
+        def read() -> bytes:
             with (self.path / file).open("rb") as handle:
                 handle.seek(offset)
                 return handle.read(length)
+
+        try:
+            return twice(read)
         except OSError as error:
             raise self._unreadable(file, error) from error
 

@@ -188,6 +188,9 @@ class Inventory:
     def size(self, file: str) -> int | None:
         return max((8 + r.hlen + r.offsets[1] for r in self._shards[file].values()), default=None)
 
+    def names(self) -> list[str]:
+        return sorted(self._shards)
+
     def read(self, file: str, offset: int, length: int) -> bytes:
         records = self._shards[file]
         size = min(max(0, next(iter(records.values())).hlen), LARGEST_HEADER + 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.system.files import read_record, write_record
+from deltafin.tiers.system.records import read_record, write_record
 
 VERSION = 1
 MARK = "packing.json"

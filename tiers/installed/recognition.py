@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from deltafin.tiers.catalog.safetensors import other_format
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.folders.upstream import is_upstream
@@ -42,7 +43,7 @@ def recognise(path: str, model: str | None) -> Recognised:
         return Recognised(folder, "shards", repo)
     config = Folder(folder).small_file("config.json")
     if config is None:
-        raise ModelError(
+        raise other_format(Folder(folder)) or ModelError(
             f"{folder} is neither a checkpoint with a config.json, nor in the hub's cache, nor "
             "upstream Deltafin's folder: check the path, or name the repo with --model."
         )

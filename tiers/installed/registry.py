@@ -3,9 +3,8 @@
 import contextlib
 import json
 import os
-import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,18 +19,26 @@ from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, StoreError, attempt
 from deltafin.tiers.folders.folder import Folder, Stamp
-from deltafin.tiers.installed.default_model import default_name, set_default
-from deltafin.tiers.system import files
+from deltafin.tiers.system import files, records
 
 VERSION = 1
 MANIFEST = "model.json"
-SMALL_FILES = (
+CONFIG = "config.json"
+ID = "[0-9a-f]" * 16
+"""Matches a model's id in a glob."""
+_ALWAYS = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "tiktoken.model",
     "chat_template.jinja",
 )
+TOKENIZERS = frozenset(("tokenizer.json", "tiktoken.model"))
+# What older tokenizers are saved as. A folder's id depends on which files were looked for.
+_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+_SPECIAL_TOKENS = ("special_tokens_map.json", "added_tokens.json")
+LATER_FILES = (*_VOCABULARIES, *_SPECIAL_TOKENS)
+SMALL_FILES = (*_ALWAYS, *LATER_FILES)
 
 OnHeader = Callable[[int, int], None]
 """Told how many shards' headers are read, and of how many."""
@@ -46,6 +53,10 @@ class Manifest(msgspec.Struct, frozen=True):
     """A repo's commit."""
     stamps: dict[str, Stamp | None] = {}
     """A folder's fingerprint: every file that was looked for, None where it is absent."""
+    files: dict[str, str] = {}
+    """The checksums of the catalog, the config and the tokenizer's files."""
+    is_verified: bool = False
+    """Whether those were made from the repo or the folder itself."""
 
     @property
     def id(self) -> str:
@@ -61,11 +72,23 @@ class Description:
     files: dict[str, bytes]
     catalog: Catalog
 
+    def write(self, folder: Path) -> dict[str, str]:
+        """Gives the files' checksums. Raises OSError."""
+        contents = self.files | {CATALOG: self.catalog.encode()}
+        for name, data in contents.items():
+            with files.atomic_file(folder / name) as file:
+                file.write(data)
+        return {name: checksum_of(data) for name, data in contents.items()}
+
+
+def checksum_of(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
 
 def describe(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> Description:
-    data = checkpoint.small_file("config.json")
+    data = checkpoint.small_file(CONFIG)
     if data is None:
-        raise ModelError(
+        raise safetensors.other_format(checkpoint) or ModelError(
             f"{checkpoint.name} has no config.json: name the folder that holds the checkpoint."
         )
     config = parse_config(data, f"config.json in {checkpoint.name}")
@@ -78,14 +101,22 @@ def describe(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> Descrip
         on_header(number + 1, len(shards))
         return tensors
 
+    def fetch(names: tuple[str, ...]) -> dict[str, bytes]:
+        found = zip(names, readers.map(checkpoint.small_file, names), strict=True)
+        return {name: content for name, content in found if content is not None}
+
     try:
         tensors = (tensor for shard in readers.map(read, range(len(shards))) for tensor in shard)
         catalog = cut(layout, shards, tensors, checkpoint.name)
-        found = zip(SMALL_FILES, readers.map(checkpoint.small_file, SMALL_FILES), strict=True)
-        small = {name: content for name, content in found if content is not None}
+        small = fetch(_ALWAYS)
+        if TOKENIZERS.isdisjoint(small):
+            small |= fetch(_VOCABULARIES)
+        # transformers reads these only where the tokenizer's config does not list its tokens.
+        if b"added_tokens_decoder" not in small.get("tokenizer_config.json", b""):
+            small |= fetch(_SPECIAL_TOKENS)
     finally:
         readers.shutdown(wait=False, cancel_futures=True)
-    return Description(config["model_type"], {"config.json": data, **small}, catalog)
+    return Description(config["model_type"], {CONFIG: data, **small}, catalog)
 
 
 def parse_config(data: bytes, name: str) -> dict[str, Any]:
@@ -98,70 +129,76 @@ def parse_config(data: bytes, name: str) -> dict[str, Any]:
     return config
 
 
+def find_in(manifests: Iterable[Manifest], name: str) -> Manifest | None:
+    found = (m for m in manifests if m.name == name and Folder.is_unchanged(name, m.stamps))
+    return next(found, None)
+
+
 class Registry:
     """A folder with a subfolder for each model, named by its id."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
 
     def folder(self, manifest: Manifest) -> Path:
-        return self._root / manifest.id
+        return self.root / manifest.id
 
     def manifests(self) -> list[Manifest]:
         found = []
-        for path in sorted(self._root.glob(f"{'[0-9a-f]' * 16}/{MANIFEST}")):
+        for path in sorted(self.root.glob(f"{ID}/{MANIFEST}")):
             try:
-                manifest = files.read_record(path, Manifest, VERSION)
+                manifest = records.read_record(path, Manifest, VERSION)
             except files.NewerFormatError:
                 raise
             except (StoreError, OSError):
-                continue  # The model's next use describes it anew, and finds its units.
+                continue  # The daemon restores it from a copy.
             if manifest.id == path.parent.name:
                 found.append(manifest)
         return found
 
     def find(self, name: str) -> Manifest | None:
         """A repo at the revision that it was installed with, or a folder that is unchanged."""
-        for manifest in self.manifests():
-            if manifest.name == name and Folder.is_unchanged(name, manifest.stamps):
-                return manifest
-        return None
+        return find_in(self.manifests(), name)
 
     def catalog(self, manifest: Manifest) -> Catalog:
         return Catalog.load(self.folder(manifest) / CATALOG)
 
     def add(self, manifest: Manifest, description: Description) -> None:
         """Stores a model whole, in place of an earlier description of the same one."""
-        staging = files.private_folder(self._root) / f"{secrets.token_hex(8)}{files.PARTIAL}"
         target = self.folder(manifest)
-        writing = attempt(f"write to {self._root}", "free some space or set DELTAFIN_HOME.")
+        staging = files.partial_path(target)
+        writing = attempt(f"write to {self.root}", "free some space or set DELTAFIN_HOME.")
         with writing, contextlib.ExitStack() as cleanup:
             cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
+            files.private_folder(self.root)
             staging.mkdir(mode=0o700)
-            for name, data in description.files.items():
-                with files.atomic_file(staging / name) as file:
-                    file.write(data)
-            description.catalog.save(staging / CATALOG)
-            files.write_record(staging / MANIFEST, manifest)
+            checksums = description.write(staging)
+            manifest = msgspec.structs.replace(manifest, files=checksums)
+            records.write_record(staging / MANIFEST, manifest)
             if target.exists():
-                for path in staging.iterdir():
-                    path.replace(target / path.name)
+                for name in set(SMALL_FILES) - set(checksums):
+                    (target / name).unlink(missing_ok=True)
+                for name in (*checksums, MANIFEST):
+                    (staging / name).replace(target / name)
+                files.sync_folder(target)
             else:
                 staging.rename(target)
-            files.sync_folder(self._root)
-        for other in self.manifests():
-            # What described the folder before it changed; it holds no weights.
-            if other.stamps and other.name == manifest.name and other.id != manifest.id:
-                shutil.rmtree(self.folder(other), ignore_errors=True)
+            files.sync_folder(self.root)
 
-    def remove(self, manifest: Manifest) -> None:
-        if default_name(self._root) == manifest.name:
-            set_default(self._root, None)
-        shutil.rmtree(self.folder(manifest))
+    def remove(self, id: str) -> None:
+        """Renamed first, so that no kill leaves half of it. Raises OSError."""
+        folder = self.root / id
+        with contextlib.suppress(OSError):  # A full disk may refuse even that.
+            folder = folder.rename(files.partial_path(folder))
+        if folder.exists():
+            shutil.rmtree(folder)
 
     def sweep(self) -> None:
-        """Deletes the half-written folders that a crash left."""
-        with contextlib.suppress(FileNotFoundError):
-            for entry in list(os.scandir(self._root)):
+        """Deletes the half-written folders and files that a crash left."""
+        with contextlib.suppress(OSError):
+            files.sweep(self.root)
+            for entry in list(os.scandir(self.root)):
                 if entry.name.endswith(files.PARTIAL):
                     shutil.rmtree(entry.path, ignore_errors=True)
+            for folder in self.root.glob(ID):
+                files.sweep(folder)

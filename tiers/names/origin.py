@@ -1,10 +1,11 @@
 """What a user can call a model: an alias, a hub repo or a folder."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from deltafin.tiers.errors import ModelError
+from deltafin.tiers.errors import GGUF, ModelError, gguf_error
 
 ALIASES = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
@@ -51,6 +52,8 @@ def find_origin(model: str) -> Origin:
         if name != name.encode(errors="replace").decode():
             raise ModelError(f"The path {name!r} is not valid UTF-8: rename the folder.")
         return Origin(name)
+    if model.lower().endswith(GGUF) or (is_file and _starts_as_gguf(path)):
+        raise gguf_error(model)
     if is_file:
         raise ModelError(f"{model} is a file: name the folder that holds the checkpoint.")
     if is_repo(model):
@@ -59,6 +62,13 @@ def find_origin(model: str) -> Origin:
         f"The model {model!r} was not found: name a checkpoint folder, a hub repo "
         f"(owner/name) or an alias ({', '.join(ALIASES)})."
     )
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Ollama keeps them under their hashes."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def is_repo(name: str) -> bool:

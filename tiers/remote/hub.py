@@ -4,19 +4,37 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
+
+import msgspec
 
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Starts
-from deltafin.tiers.catalog.safetensors import LARGEST_SMALL_FILE
+from deltafin.tiers.catalog.safetensors import LARGEST_HEADER, LARGEST_SMALL_FILE, other_format
 from deltafin.tiers.catalog.units import Catalog
-from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.names.origin import Hub, is_commit
 from deltafin.tiers.remote.http import HttpClient, Response, finishing
 from deltafin.tiers.remote.retries import Retries, TransientError, asked_pause
 
 CHUNK = 512 * 1024
+MOST_COMMITS = 1000
+
+Told = TypeVar("Told")
+
+
+class _File(msgspec.Struct):
+    rfilename: str
+
+
+class _Info(msgspec.Struct):
+    sha: str = ""
+    siblings: list[_File] = []
+
+
+class _Commit(msgspec.Struct):
+    id: str
 
 
 class _Address(NamedTuple):
@@ -55,16 +73,25 @@ class HubRepo:
         def ask() -> str:
             answer = self._head("config.json")
             if self._is_absent(answer.response, "config.json"):
-                raise ModelError(f"{self.name} has no config.json, so it is not a checkpoint.")
+                lack = ModelError(f"{self.name} has no config.json, so it is not a checkpoint.")
+                raise other_format(self) or lack
             hops = (*answer.before, answer.response)
             return next(filter(None, (hop.headers.get("X-Repo-Commit") for hop in hops)), "")
 
-        commit = self._retries.run(ask)
+        commit = self._retries.run(ask) or self._info().sha
         if not is_commit(commit):
             raise StoreError(
-                f"{self.endpoint} did not name the revision of {self.name}: check HF_ENDPOINT."
+                f"{self.endpoint} does not name the revision of {self.name}: {self._way_out}"
             )
         return commit
+
+    def history(self) -> list[str]:
+        """The commits up to this revision, the latest first. A mirror may not tell."""
+        commits = self._ask_api(f"commits/{self.revision}?limit={MOST_COMMITS}", list[_Commit])
+        return [commit.id for commit in commits or () if is_commit(commit.id)]
+
+    def names(self) -> list[str]:
+        return [file.rfilename for file in self._info().siblings if "/" not in file.rfilename]
 
     def url(self, file: str) -> str:
         return f"{self.endpoint}/{self._path}/{quote(file)}"
@@ -78,14 +105,7 @@ class HubRepo:
     def small_file(self, file: str) -> bytes | None:
         def fetch() -> bytes | None:
             with finishing(self._send("GET", self.url(file)).response) as response:
-                if self._is_absent(response, file):
-                    return None
-                data = bytearray()
-                for chunk in response.stream(CHUNK):
-                    data += chunk
-                    if len(data) > LARGEST_SMALL_FILE:
-                        raise ModelError(f"{file} in {self.name} is absurdly large.")
-                return bytes(data)
+                return None if self._is_absent(response, file) else self._whole(response, file)
 
         return self._retries.run(fetch)
 
@@ -131,6 +151,36 @@ class HubRepo:
             self.read_into(slot[start : start + length], catalog.files[file], offset)
         return starts
 
+    @property
+    def _way_out(self) -> str:
+        return (
+            f"use another endpoint, or get the model with `hf download {self.name}` and give its "
+            "folder to `deltafin import`."
+        )
+
+    def _info(self) -> _Info:
+        return self._ask_api(f"revision/{self.revision}", _Info) or _Info()
+
+    def _ask_api(self, question: str, kind: type[Told]) -> Told | None:
+        """None from a mirror that has only the files."""
+
+        def ask() -> bytes:
+            url = f"{self.endpoint}/api/models/{self.name}/{question}"
+            with finishing(self._send("GET", url).response) as response:
+                return self._whole(response, question) if response.status == 200 else b""
+
+        with contextlib.suppress(DeltafinError, msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.json.decode(self._retries.run(ask), type=kind)
+        return None
+
+    def _whole(self, response: Response, file: str) -> bytes:
+        data = bytearray()
+        for chunk in response.stream(CHUNK):
+            data += chunk
+            if len(data) > LARGEST_SMALL_FILE:
+                raise ModelError(f"{file} in {self.name} is absurdly large.")
+        return bytes(data)
+
     def _range(self, file: str, offset: int, length: int) -> Iterator[bytes]:
         address = self._resolve(file)
         if address is None:
@@ -141,7 +191,13 @@ class HubRepo:
                 if self._addresses.get(file) is address:
                     self._addresses.pop(file, None)
                 raise TransientError(f"it answered {response.status}")
-            # A server that ignores Range would send the whole shard.
+            # A server that ignores Range sends the whole shard, of which only the start is cheap.
+            if response.status == 200:
+                is_whole = response.headers.get("Content-Length") == str(address.size)
+                if not (is_whole and offset <= 8 and length <= LARGEST_HEADER):
+                    raise TransientError("it ignores Range requests", remedy=self._way_out)
+                yield response.read(offset + length, decode_content=False)[offset:]
+                return
             if response.status != 206:
                 raise TransientError(f"it answered a Range request with {response.status}")
             if response.headers.get("Content-Range") != f"bytes {span}/{address.size}":

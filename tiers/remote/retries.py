@@ -15,6 +15,7 @@ PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)
 """Seconds before each new try."""
 TRIES_WHILE_UNREACHED = 2  # With no answer so far there is probably no network: say so soon.
 LONGEST_PAUSE = 300.0
+REMEDY = "check the network connection and try again."
 
 Result = TypeVar("Result")
 
@@ -26,9 +27,9 @@ class Unreachable(StoreError):
 class TransientError(Exception):
     """A failure that another try may cure. One with a `pause` is the hub's own trouble."""
 
-    def __init__(self, why: str, pause: float | None = None) -> None:
+    def __init__(self, why: str, pause: float | None = None, remedy: str = REMEDY) -> None:
         super().__init__(why)
-        self.pause = pause
+        self.pause, self.remedy = pause, remedy
 
 
 class Retries:
@@ -48,7 +49,7 @@ class Retries:
                     is_down = isinstance(error, Failure) or asked is not None
                     raise (Unreachable if is_down else StoreError)(
                         f"{self._name} cannot be downloaded from {self._endpoint} "
-                        f"({_why(error)}): check the network connection and try again."
+                        f"({_why(error)}): {getattr(error, 'remedy', REMEDY)}"
                     ) from error
                 wait = max(pause, asked or 0)
                 log.info("Trying %s again in %g s: %s", self._name, wait, _why(error))

@@ -159,8 +159,7 @@ class DerivedSource(Source):
                 self.checksums.record(unit, 0)
 
     def delete(self) -> None:
-        """The mark goes first, so that a deletion that is cut short leaves the form off."""
-        self.form.mark(self._folder).unlink(missing_ok=True)
+        """Once the form's mark is gone, so that a deletion that is cut short leaves it off."""
         self.replicas.drives.remove_model(self._id)
         self.form.checksums(self._folder).unlink(missing_ok=True)
         self.forget()

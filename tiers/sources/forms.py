@@ -9,7 +9,8 @@ from deltafin.tiers.catalog.checksums import CHECKSUMS
 from deltafin.tiers.catalog.derived import Fill
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import InputError, StoreError
-from deltafin.tiers.system.files import NewerFormatError, Versioned, read_record, write_record
+from deltafin.tiers.system.files import NewerFormatError
+from deltafin.tiers.system.records import Versioned, read_record, write_record
 
 VERSION = 1
 

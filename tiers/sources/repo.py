@@ -92,6 +92,26 @@ class RepoSource(Source):
             mask |= each.mask()
         return mask
 
+    def from_imports(self) -> Mask:
+        """Those that are read from one, or may have been packed from one."""
+        stored, is_spine = self.replicas.mask(), self.catalog.is_of(Kind.MATRIX)
+        packed = stored & is_spine & self.install.record.has_imported_spine
+        return packed | (self.imported() & ~stored)
+
+    def unverified(self) -> Mask:
+        """Imported units that nothing has yet compared with the hub."""
+        proven = {*self.install.record.checked, *self.install.record.compared}
+        doubted = [file not in proven for file in self.catalog.files]
+        return self.from_imports() & self.catalog.in_files(doubted)
+
+    def doubt_unrecorded(self) -> None:
+        """Before any read: a proof holds only while the checksums of that time do."""
+        proven = np.flatnonzero(self.from_imports() & ~self.unverified()).tolist()
+        units = self.replicas.checksums.unrecorded(proven)
+        if shards := {shard for unit in units for shard in self._shards(unit)}:
+            with contextlib.suppress(StoreError):
+                self.install.doubt(shards)
+
     def is_in_demand(self) -> bool:
         """Whether a client waits for the remote, or did so just now and will again."""
         return bool(self._fetching) or time.monotonic() < self._quiet_from

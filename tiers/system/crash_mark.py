@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from deltafin.tiers.system.files import Versioned, private_folder, write_record
+from deltafin.tiers.system.files import private_folder
+from deltafin.tiers.system.records import Versioned, write_record
 
 VERSION = 1
 # Its input ends when the owner dies in any way, and a shutdown sends it SIGTERM.

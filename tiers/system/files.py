@@ -1,9 +1,12 @@
-"""Reads and writes files: private folders, atomic writes, versioned records and users' text."""
+"""Reads and writes files: private folders, atomic writes, formats' versions and users' text."""
 
 import codecs
 import contextlib
+import errno
 import fcntl
+import glob
 import os
+import re
 import secrets
 import stat
 import sys
@@ -11,14 +14,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-import msgspec
-
 from deltafin.tiers.errors import InputError, StoreError, attempt
 from deltafin.tiers.system.mounts import absent_volume
 
 PARTIAL = ".partial"
+_WRITER = re.compile(rf".*\.(\d{{1,9}})-[0-9a-f]+{re.escape(PARTIAL)}")
 
-Record = TypeVar("Record", bound=msgspec.Struct)
+Result = TypeVar("Result")
 
 
 def private_folder(path: Path, parents: bool = False) -> Path:
@@ -82,7 +84,7 @@ def atomic_file(
     the file. `check` is for one that replaces the only copy: it sees the file, flushed in full,
     before it is named, and may raise.
     """
-    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    temporary = partial_path(path)
     try:
         with open(temporary, "xb", opener=open_private) as file:
             bypass_cache(file.fileno())
@@ -95,38 +97,42 @@ def atomic_file(
         if check:
             check(temporary)
         temporary.replace(path)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             temporary.unlink()
+        if isinstance(error, OSError) and error.filename in (None, temporary, str(temporary)):
+            error.filename = str(path)
         raise
     if is_durable:
         sync_folder(path.parent)
 
 
-def sweep_beside(path: Path) -> None:
-    """Deletes what a killed `atomic_file` left. Only for the file's one writer, between writes."""
+def partial_path(path: Path) -> Path:
+    """A name for `path` while it is being written. It says by which process."""
+    return path.with_name(f"{path.name}.{os.getpid()}-{secrets.token_hex(4)}{PARTIAL}")
+
+
+def sweep(folder: Path, name: str | None = None) -> None:
+    """Deletes the half-written files of processes that were killed: all, or those of one file."""
     with contextlib.suppress(OSError):
-        for leftover in path.parent.glob(f"{path.name}.*{PARTIAL}"):
-            leftover.unlink()
+        for leftover in list(folder.glob(f"{glob.escape(name) if name else '*'}.*{PARTIAL}")):
+            if is_leftover(leftover.name):
+                with contextlib.suppress(OSError):
+                    leftover.unlink()
 
 
-def write_record(path: Path, record: msgspec.Struct) -> None:
-    with atomic_file(path) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+def is_leftover(name: str) -> bool:
+    writer = _WRITER.fullmatch(name)
+    return name.endswith(PARTIAL) and not (writer and _is_alive(int(writer[1])))
 
 
-class Versioned(msgspec.Struct):
-    version: int
+def _is_alive(pid: int) -> bool:
+    import psutil  # Slow to import, and seldom needed.
 
-
-def read_record(path: Path, kind: type[Record], version: int) -> Record:
-    """Reads a JSON record, refusing one that a later release wrote."""
-    data = path.read_bytes()
     try:
-        check_version(path, msgspec.json.decode(data, type=Versioned).version, version)
-        return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StoreError(f"{path} is damaged ({error}): move it away and try again.") from error
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 class NewerFormatError(StoreError):
@@ -138,6 +144,21 @@ def check_version(path: Path, found: int, known: int) -> None:
         raise NewerFormatError(
             f"{path} has format {found}, and this release reads up to {known}: upgrade Deltafin."
         )
+
+
+def twice(action: Callable[[], Result]) -> Result:
+    """One error may be the cable's, and giving up a drive for it would cost a download."""
+    try:
+        return action()
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+    return action()
+
+
+def is_flipped(found: int, known: int) -> bool:
+    """Whether one flipped bit makes that version of a known one."""
+    return (found ^ known).bit_count() == 1
 
 
 def decode_text(data: bytes, name: str) -> str:

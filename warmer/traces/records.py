@@ -13,7 +13,8 @@ import numpy.typing as npt
 
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.names.origin import short_name
-from deltafin.tiers.system.files import Versioned, check_version
+from deltafin.tiers.system.files import check_version
+from deltafin.tiers.system.records import Versioned
 from deltafin.warmer.traces.lines import Block, blocks, open_trace
 from deltafin.warmer.traces.router_shape import RouterShape
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from deltafin.client.text.tokenizers.files import is_present
-from deltafin.client.text.tokenizers.json_tokenizer import JsonTokenizer
+from deltafin.client.text.tokenizers.json_tokenizer import JsonTokenizer, converted
 from deltafin.client.text.tokenizers.k3 import K3Tokenizer
 from deltafin.tiers.errors import ModelError
 
@@ -37,6 +37,9 @@ class Tokenizer(Protocol):
     def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
         """The ids of ordinary texts with control ids between them."""
 
+    def id_of(self, spelling: str) -> int | None:
+        """Of the one token that is spelled so."""
+
     def stream(self) -> TextStream:
         """A fresh decoder, which gives control ids as their spelling."""
 
@@ -47,6 +50,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         return K3Tokenizer(folder)
     if is_present(folder / "tokenizer.json"):
         return JsonTokenizer(folder)
+    if is_present(folder / "tokenizer.model") or is_present(folder / "merges.txt"):
+        return JsonTokenizer(folder, converted(folder))
     raise ModelError(
         f"{folder} has neither tiktoken.model nor tokenizer.json; "
         "add the model's tokenizer files to it."

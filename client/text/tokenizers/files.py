@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from deltafin.tiers.errors import ModelError
+from deltafin.tiers.errors import ModelError, remedy_for
 
 CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
 
 
 def malformed(path: Path, cause: object) -> ModelError:
@@ -34,7 +35,7 @@ def read_text(path: Path) -> str:
 def read_object(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(read_text(path).removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
         raise malformed(path, "it is not JSON") from error
     if not isinstance(value, dict):
@@ -55,7 +56,20 @@ def read_control_names(folder: Path) -> dict[int, str]:
     return names
 
 
+def special_tokens(folder: Path) -> dict[str, str]:
+    """The spelling of each, by names such as `eos_token`, as transformers finds them."""
+    config = read_object(folder / CONFIG) if is_present(folder / CONFIG) else {}
+    if "added_tokens_decoder" not in config and is_present(folder / SPECIAL_TOKENS):
+        config |= read_object(folder / SPECIAL_TOKENS)
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    spellings = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in named.items()
+    }
+    return {key: value for key, value in spellings.items() if isinstance(value, str)}
+
+
 def _unreadable(path: Path, error: OSError) -> ModelError:
-    return ModelError(
-        f"{path} cannot be read ({error.strerror}); restore the file or its permissions."
-    )
+    return ModelError(f"{path} cannot be read ({error.strerror}): {remedy_for(error)}")

@@ -25,12 +25,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class JsonTokenizer:
     """Its control tokens, in `controls` by spelling, are the added tokens marked special."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source: str | None = None) -> None:
         path = folder / "tokenizer.json"
-        self._source = read_text(path)
+        self.source = source or read_text(path)
         try:
-            self._marked = _build(self._source)
-            description = json.loads(self._source)
+            self._marked = _build(self.source)
+            description = json.loads(self.source)
         except Exception as error:  # The library raises nothing narrower.
             raise malformed(path, error) from error
         self._byte_level = (description.get("decoder") or {}).get("type") == "ByteLevel"
@@ -65,6 +65,10 @@ class JsonTokenizer:
         real = {inner.token_to_id(alias): token for token, alias in aliases.items()}
         return [real.get(token, token) for token in self._as_text(_encode(inner, text))]
 
+    def id_of(self, spelling: str) -> int | None:
+        token: int | None = self._marked.token_to_id(spelling.encode(errors="replace").decode())
+        return token
+
     def stream(self) -> "ByteStream | WindowStream":
         return ByteStream(self._bytes_of) if self._byte_level else WindowStream(self._marked)
 
@@ -72,13 +76,13 @@ class JsonTokenizer:
     def _plain(self) -> tokenizers.Tokenizer:
         """Only for a text that spells a control token, since building it takes long."""
         # A copy, since switching encode_special_tokens back and forth is not safe across threads.
-        inner = _build(self._source)
+        inner = _build(self.source)
         inner.encode_special_tokens = True
         return inner
 
     @cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, str]]:
-        inner = _build(self._source)
+        inner = _build(self.source)
         inner.encode_special_tokens = True
         secret = secrets.token_hex(16)
         aliases = {token: f"<{secret}:{token}>" for token in self.controls.values()}
@@ -147,6 +151,18 @@ class WindowStream:
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False)) if ids else ""
+
+
+def converted(folder: Path) -> str:
+    """The `tokenizer.json` for a SentencePiece model, or for a vocabulary and its merges."""
+    import transformers  # Slow to import, and seldom needed.
+
+    try:
+        load: Any = transformers.AutoTokenizer.from_pretrained
+        found = load(folder, local_files_only=True, trust_remote_code=False)
+        return str(found.backend_tokenizer.to_str())
+    except Exception as error:  # It fails in many ways.
+        raise malformed(folder, f"its tokenizer cannot be read: {error!s:.200}") from error
 
 
 def _build(source: str) -> tokenizers.Tokenizer:

@@ -66,6 +66,9 @@ class K3Tokenizer:
         encoded = (self.encode(piece) if isinstance(piece, str) else [piece] for piece in pieces)
         return [token for ids in encoded for token in ids]
 
+    def id_of(self, spelling: str) -> int | None:
+        return self.controls.get(spelling)
+
     def stream(self) -> ByteStream:
         return ByteStream(self.bytes_of)
 

@@ -111,7 +111,7 @@ def test_an_absent_and_a_hanging_drive_are_named_by_status_and_doctor(home, tmp_
     (marker,) = hanging.glob("*/drive.json")
     marker.unlink()
     os.mkfifo(marker)
-    next(absent.glob("*/drive.json")).unlink()
+    next(absent.iterdir()).rename(tmp_path / "unplugged")
 
     # In a process of its own, which must also end while a thread of it hangs.
     shown = run("deltafin", "status", env=os.environ | {"COLUMNS": "160"})

@@ -17,7 +17,7 @@ from deltafin.client.control.service_install import install_service, uninstall_s
 from deltafin.client.diagnostics.checks import run_check
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
-from deltafin.tiers.system.files import write_record
+from deltafin.tiers.system.records import write_record
 from support.running import run, slots, wait_until
 from support.service_manager import StandIn
 

@@ -133,7 +133,7 @@ def test_each_fault_of_the_hub_is_named(home, hub, tiny_granite, tmp_path, monke
     assert "was not found" in _only("hub", tmp_path).detail
     hub.publish(ALIASES["granite"], tiny_granite)
     hub.fail_next("ignore-range", 2)
-    assert "answered a Range request with 200" in _only("hub", tmp_path).detail
+    assert "it ignores Range requests" in _only("hub", tmp_path).detail
     assert _only("hub", tmp_path).state == "ok"
     hub.token = "wanted"
     assert "hf auth login" in _only("hub", tmp_path).remedy

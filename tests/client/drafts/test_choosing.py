@@ -225,9 +225,9 @@ def test_auto_takes_an_imported_dspark_and_keeps_the_ngrams(hub, home, tiny_k3, 
         repeated = shared_of(model).drafter.start().draft_tokens([*range(9), *range(7)])
         assert next(repeated).token == 7
     assert notes.said("Drafts").startswith(f"DSpark from {dspark}")
-    assert (reply.output_ids, notes.warned) == (plain, [])
+    assert (reply.output_ids, ["unverified" in text for text in notes.warned]) == (plain, [True])
     assert reply.stats.drafted >= 6 + 5 + 4
 
     (dspark / "config.json").write_text("{}")
     reply, notes = answer("kimi-k3")
-    assert (reply.output_ids, len(notes.warned)) == (plain, 1)
+    assert (reply.output_ids, len(notes.warned)) == (plain, 2)

@@ -3,6 +3,8 @@
 import errno
 import shutil
 import threading
+from functools import partial
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, file_download
@@ -12,7 +14,7 @@ from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.names.origin import Origin
 from deltafin.tiers.system.locks import try_lock
-from support.running import Notes
+from support.running import Notes, flip_bit
 
 REPO = "someone/small"
 SHARD = "model.safetensors"
@@ -47,6 +49,21 @@ def fetched(notes=None):
 def test_a_copy_in_the_home_opens_without_the_network(hub, dense, target):
     shutil.copytree(dense, target)
     assert (fetched(), hub.requests) == (target, [])
+
+
+@pytest.mark.parametrize("name", ["config.json", SHARD])
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, partial(flip_bit, offset=9)], ids=["lost", "flipped"]
+)
+def test_a_damaged_file_of_the_copy_is_downloaded_again(name, harm, hub, dense, target):
+    hub.publish(REPO, dense)
+    target.parent.mkdir(parents=True)
+    harm(fetched() / name)
+    hub.requests.clear()
+    assert fetched(notes := Notes()) == target
+    assert ((target / name).read_bytes(), len(notes.warned)) == ((dense / name).read_bytes(), 1)
+    weights = [each for each in hub.requests if each.path.endswith(SHARD) and each.bytes_sent]
+    assert bool(weights) == (name == SHARD)
 
 
 @pytest.mark.parametrize("fault", ["short", "500", "ignore-range"])

@@ -100,7 +100,7 @@ MISMATCHES = [
     (with_config(intermediate_size=8), "do not match config.json"),
     (with_config(hidden_act="gelu"), "gelu is not supported"),
     (with_config(num_experts_per_tok=0), "no usable num_experts_per_tok"),
-    (with_config(max_position_embeddings=None), "no usable max_position_embeddings"),
+    (with_config(max_position_embeddings=0), "no usable max_position_embeddings"),
     (with_config(num_attention_heads=0), "incomplete or unsupported"),
     (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
 ]

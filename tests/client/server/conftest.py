@@ -49,7 +49,7 @@ def ids_of():
             signs = {"§": engine.tokenizer.controls["<|tool_call|>"]}
         pieces = re.split("(⟨/|⟨|⟩|§)", script)
         spelled = ([signs[p]] if p in signs else engine.tokenizer.encode(p) for p in pieces)
-        return [token for each in spelled for token in each] + [min(engine.stop_ids)]
+        return [token for each in spelled for token in each] + [max(engine.stop_ids)]
 
     return ids
 

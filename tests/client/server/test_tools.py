@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import Response
 
 from deltafin.client.decoding.token_picker import TokenPicker
-from deltafin.client.engine.engine import _stop_ids
+from deltafin.client.engine.description import _stop_ids
 from deltafin.client.requests.guides import Vocabulary
 from deltafin.client.server.openai.chat_input import ChatBody
 from deltafin.client.server.openai.chat_output import ChatOutput
@@ -194,7 +194,7 @@ def test_a_grammar_fits_k3s_real_vocabulary(shared, ids_of):
         chat=K3Chat(folder, tokenizer),
     )
     (spec,) = ChatBody(messages=user("Hi"), response_format=FORMAT, **STRICT).specs()
-    vocabulary = Vocabulary(folder, tokenizer, engine.stop_ids)
+    vocabulary = Vocabulary(tokenizer, engine.stop_ids)
     make = vocabulary.guide(engine.chat, spec.json_format, spec.calls, thinks=True)
     guide, parser, rng = make(), engine.chat.parser(ChatRequest([])), np.random.default_rng(0)
     thought = ids_of(SimpleNamespace(engine=engine), "世界 🙂⟨/think⟩")[:-1]

@@ -18,6 +18,7 @@ from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.census import census
 from deltafin.tiers.drives import unit_files as unit_files_module
 from deltafin.tiers.drives import volumes
+from deltafin.tiers.drives.drive import COPIES
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.system import files
 from support.checkpoints import make_granite, make_partly_packing
@@ -97,8 +98,13 @@ def test_a_streaming_install_stays_one_and_may_be_mixed(store, hub, home):
 
 
 def test_the_old_file_stays_if_the_new_one_does_not_read_back(store, home, monkeypatch):
+    def stored():
+        return {
+            path: data for path, data in contents(home.drive).items() if COPIES not in path.parts
+        }
+
     install_plain(store)
-    before, sync = contents(home.drive), files.sync
+    before, sync = stored(), files.sync
 
     def spoiling(descriptor):
         if os.fstat(descriptor).st_size > 10_000:
@@ -108,7 +114,7 @@ def test_the_old_file_stays_if_the_new_one_does_not_read_back(store, home, monke
     monkeypatch.setattr(files, "sync", spoiling)
     with pytest.raises(DeltafinError, match=r"gives back other bytes.*Nothing is lost"):
         store.run(Setup, pack=True)
-    assert contents(home.drive) == before
+    assert stored() == before
 
 
 def test_a_damaged_unit_is_named_and_the_others_are_packed(store, hub, home, mixed):

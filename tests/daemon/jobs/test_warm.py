@@ -11,7 +11,7 @@ import pytest
 
 from deltafin.client import DeltafinError, ExpertStore
 from deltafin.daemon.jobs.context import Cancelled, JobContext
-from deltafin.daemon.jobs.idle import IdleWarmer
+from deltafin.daemon.jobs.idle import IdleJobs
 from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.jobs.setup import set_up
 from deltafin.daemon.jobs.warm import warm
@@ -65,6 +65,15 @@ def place(home, hub, tiny_k3, tmp_path):
 
 def files_of(home):
     return {path: path.stat().st_mtime_ns for path in home.root.rglob("*")}
+
+
+def test_a_rate_limit_holds_a_fetch_back_for_its_bytes(place, monkeypatch):
+    pauses, request = [], place.request(budget=2 * place.each)
+    monkeypatch.setattr(JobContext, "pause", lambda job, seconds: pauses.append(seconds))
+    assert warm(place.job(), Warm(place.target, request.units, rate_limit=10)).fetched == 2
+    # The pauses are not made here, so the last one is for all that came.
+    assert max(pauses) == pytest.approx(2 * place.each / 10, rel=0.1)
+    assert "not a size" in run("deltafin", "warm", "--fetch", "--rate-limit", "fast").stderr
 
 
 def test_a_plan_changes_nothing_and_a_fetch_follows_it_within_the_budget(place, home, hub):
@@ -185,7 +194,7 @@ def test_the_daemon_warms_only_when_wished_idle_and_on_mains(place, home, hub):
     place.trace.rename(home.traces / "trace.jsonl")
     jobs, idle = JobRunner(), {"is_on_mains": True, "load": 0.0, "untouched_s": None}
     now = SimpleNamespace(activity=idle, unasked_s=math.inf)
-    warmer = IdleWarmer(
+    warmer = IdleJobs(
         home,
         place.opener,
         jobs,

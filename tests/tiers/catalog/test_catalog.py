@@ -56,7 +56,7 @@ def test_the_units_hold_every_tensor_once_and_aligned(tmp_path, make):
 
 def test_a_saved_catalog_loads_the_same(tiny_k3, tmp_path):
     built = catalog_of(tiny_k3)
-    built.save(tmp_path / "catalog.npz")
+    (tmp_path / "catalog.npz").write_bytes(built.encode())
     loaded = Catalog.load(tmp_path / "catalog.npz")
     for unit in range(len(built)):
         assert loaded.pieces_of(unit) == built.pieces_of(unit)
@@ -67,10 +67,10 @@ def test_a_damaged_or_newer_catalog_is_refused(tiny_k3, tmp_path, monkeypatch):
     path = tmp_path / "catalog.npz"
     with monkeypatch.context() as later:
         later.setattr("deltafin.tiers.catalog.units.VERSION", 2)
-        catalog_of(tiny_k3).save(path)
+        path.write_bytes(catalog_of(tiny_k3).encode())
     with pytest.raises(StoreError, match="has format 2"):
         Catalog.load(path)
-    catalog_of(tiny_k3).save(path)
+    path.write_bytes(catalog_of(tiny_k3).encode())
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)

@@ -29,6 +29,7 @@ from deltafin.tiers.remote import http, retries
 from deltafin.tiers.remote.hub import HubRepo
 from deltafin.tiers.sources.repo import RepoSource
 from deltafin.tiers.sources.source import FolderSource
+from deltafin.tiers.system.files import partial_path
 from support.hub import FAULTS
 from support.loopback import Answer, LoopbackServer
 from support.running import catalog_of, flip_bit
@@ -169,13 +170,13 @@ def test_what_a_crash_left_half_written_is_swept(bench):
     assert not litter.exists()
 
 
-def test_the_writer_sweeps_half_written_records_of_the_drives(bench, tmp_path):
-    litter = bench.root / "drive.json.0a.partial", tmp_path / "drives.json.0a.partial"
+def test_the_writer_sweeps_a_drive_but_for_what_a_living_process_writes(bench, tmp_path):
+    litter = bench.root / "drive.json.0a.partial", partial_path(bench.root / "drives.json")
     for path in litter:
         path.touch()
     for is_writer in (False, True):
-        DriveSet(Home(tmp_path), is_writer)
-        assert [path.exists() for path in litter] == [not is_writer] * 2
+        DriveSet(Home(tmp_path), is_writer).look()
+        assert [path.exists() for path in litter] == [not is_writer, True]
 
 
 def test_a_drive_of_a_newer_format_is_refused_untouched(bench):

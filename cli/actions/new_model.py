@@ -1,0 +1,39 @@
+"""What `setup` and `import` share: the check before a download, and the word at the end."""
+
+from pathlib import Path
+
+from deltafin.cli.shell.interrupts import exit_on_interrupt
+from deltafin.cli.shell.output import say
+from deltafin.daemon.settings import Settings, require_true_float32
+from deltafin.tiers.catalog.units import CATALOG, Catalog
+from deltafin.tiers.errors import DeltafinError, ModelError
+from deltafin.tiers.names.origin import short_name
+
+
+def check_runs(name: str, folder: Path) -> None:
+    """`folder` has its description."""
+    require_true_float32()
+    try:
+        with exit_on_interrupt(lambda: None, at_once=True):
+            from deltafin.client.engine.description import ModelFiles
+    except ImportError:
+        return  # A host without MLX can still hold models for others.
+    try:
+        ModelFiles(folder).check(Catalog.load(folder / CATALOG))
+    except ModelError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
+        why = str(error).replace(str(folder), short_name(name))
+        raise ModelError(f"{short_name(name)} cannot run, so nothing is fetched. {why}") from error
+
+
+def say_ready(settings: Settings, name: str, ready: str = "ready") -> None:
+    short, place = short_name(name), settings.places.get("store" if settings.store else "model")
+    try:
+        is_default = settings.origin().name == name or not place
+    except DeltafinError:
+        is_default = False
+    if is_default:
+        say(f"{short} is {ready}, and is now the default model.")
+    else:
+        say(f"{short} is {ready}. It is not the default, since {place} names another.")
