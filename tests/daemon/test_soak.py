@@ -86,6 +86,12 @@ def test_there_is_no_hang_no_wrong_byte_and_no_growth(home, tmp_path, turns):
             assert report.memory_used <= budget
             assert report.leases <= CLIENTS * SLOTS
             samples.append((daemon.memory_info().rss, daemon.num_fds(), daemon.num_threads()))
+        # In a few turns with all of them at work, no slot may be free for a guess.
+        while walkers:
+            walkers.pop().kill()
+        ask_daemon(home)
+        walkers.append(Walker(tiny_k3, home, CLIENTS + turns))
+        wait_until(lambda: ask_daemon(home).models[0].guesses_read)
     finally:
         for walker in walkers:
             walker.kill()
@@ -96,4 +102,3 @@ def test_there_is_no_hang_no_wrong_byte_and_no_growth(home, tmp_path, turns):
     assert (report.pid, report.clients, report.leases) == (address.pid, 0, 0)
     assert list(home.clients.iterdir()) == []
     assert "Traceback" not in home.log.read_text()
-    assert report.models[0].guesses_read > 0
