@@ -50,7 +50,9 @@ def test_a_sound_machine_passes_and_nothing_is_left_or_given_away(
     assert "The home is ~/home, " in found["settings"]["detail"]
     assert "mlx-lm 0." in report["machine"]["software"]
     assert hub.token not in result.stdout + result.stderr
-    assert [request.range for request in hub.requests if request.method == "GET"] == ["bytes=0-7"]
+    size = (tiny_granite / "model.safetensors").stat().st_size
+    ranges = [request.range for request in hub.requests if request.method == "GET"]
+    assert ranges == [f"bytes={size - 8}-{size - 1}"]
     assert not home.root.exists() and not list(temporary.glob("deltafin*"))
 
 
