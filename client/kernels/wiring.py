@@ -100,6 +100,10 @@ class Wiring:
             with self._lock:
                 self._passes, self._used_at = self._passes - 1, self._clock()
         self.tend(permit)
+        if self._is_stale and not self._mark:
+            # A full cache keeps its useless buffers, and drops those that each token needs again.
+            self._is_stale = False
+            mx.clear_cache()
 
     def tend(self, permit: Permit | None = None) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """Wiring, against a model of the residency set in MLX's source. It shows nothing about a Mac."""
 
+import gc
 import os
 import random
 import types
@@ -221,16 +222,23 @@ def test_after_an_unclean_restart_it_stays_off(home, limits, tiny_granite, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [None, "no padding", "a small cache"])
-def test_steady_decoding_allocates_and_frees_no_buffer(limits, tmp_path, monkeypatch, fault):
-    """Counted on MLX's allocator for the CPU, which reuses freed buffers by the same rule."""
-    monkeypatch.setattr(gpu_queue, "start_work", mx.eval)  # So that timing plays no part.
+@pytest.mark.parametrize("fault", [None, "no padding", "a small cache", "a prompt's buffers"])
+def test_steady_decoding_reuses_its_buffers(limits, tmp_path, monkeypatch, fault):
+    """Counted on MLX's allocator for the CPU, which reuses freed buffers by the same rule.
+
+    MLX's worker thread frees a buffer when it gets to it, so any token may need one more than
+    all before it did. That one then stays. A fault shows on token after token.
+    """
+    gc.collect()  # Or an earlier test's arrays could fall into MLX's cache halfway.
+    monkeypatch.setattr(gpu_queue, "start_work", mx.eval)
     monkeypatch.setattr(choice, "MLX_CACHE", 8 * MIB)
     monkeypatch.setattr(choice, "GpuProduct", GpuProduct)
     monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel_in_c)
     monkeypatch.setenv("DELTAFIN_WIRE", "off")
     if fault == "no padding":
         monkeypatch.setattr(choice, "KV_PADDING", 1)
+    elif fault == "a prompt's buffers":
+        monkeypatch.setattr(mx, "clear_cache", lambda: None)
     elif fault:
         monkeypatch.setattr(choice.Buffers, "keep_freed", lambda *_, **__: None)
     kda = {"num_heads": 16, "head_dim": 128}
@@ -238,10 +246,16 @@ def test_steady_decoding_allocates_and_frees_no_buffer(limits, tmp_path, monkeyp
     with load(folder, memory=slots(folder, 4000), prefetch=False) as model:
         engine = engine_of(model)
         state = engine.network.make_cache()
-        forward(engine, [5] * 8, state)
-        for _ in range(10):
+        forward(engine, [5] * 100, state)
+        for _ in range(5):
             forward(engine, [7], state)
-        with counting_buffers() as counts:
-            for _ in range(30):
+        tokens = []
+        for _ in range(20):
+            with counting_buffers() as counts:
                 forward(engine, [7], state)
-    assert (counts.total() > 0) == bool(fault), counts
+            tokens.append(counts)
+    if fault:
+        assert all(tokens), tokens
+    else:
+        assert sum(map(bool, tokens)) < 10 and not any(t["freed"] for t in tokens), tokens
+        assert sum(counts["allocated"] for counts in tokens) < 16_384, tokens
