@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+ROUTE = 24
+"""For each chosen expert: its id and weight, and the copies that go to the daemon."""
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -14,6 +17,12 @@ class Footprint:
     """For each pair of a row and a position, where attention makes the whole matrix."""
     per_draft: int = 0
     """Beyond `per_row`: a drafted row's logits, and what it takes to undo the row."""
+    residual: int = 0
+    """One row of the residual stream. This and the next two are for a prompt that goes whole."""
+    waiting: int = 0
+    """What a row has between the chunks of a layer, and may keep in a file."""
+    routed: int = 0
+    """And what it must keep in memory: its routes, and the input of its experts."""
     spare: int = 256
     """The positions that a short KV cache may have unused."""
 
@@ -33,9 +42,13 @@ class Claim:
     size: int = 0
     in_use: int = 0
     """The part that is allocated by now."""
+    is_long: bool = False
+    """Whether a prompt among them goes whole, and so has a layer's experts read far ahead."""
 
     def __add__(self, other: "Claim") -> "Claim":
-        return Claim(self.size + other.size, self.in_use + other.in_use)
+        return Claim(
+            self.size + other.size, self.in_use + other.in_use, self.is_long or other.is_long
+        )
 
 
 ALONE = Claim()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from deltafin.client.saved.files import prepare_folder
+from deltafin.client.saved.prompt_folders import delete, prompt_folders
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError, StoreError
 from deltafin.tiers.home import Home
@@ -59,8 +60,8 @@ def read_last_chat(settings: Settings) -> ChatRecord:
 
 
 def forget_all(home: Home) -> int:
-    """Deletes every saved state and the last conversation, and gives their bytes."""
-    size = 0
+    """Deletes all saved state and checkpoints and the last conversation, and gives their bytes."""
+    size = sum(map(delete, prompt_folders(home.states)))
     for path in [*home.states.glob("*.state*"), *home.states.glob(f"{NAME}*")]:
         with contextlib.suppress(FileNotFoundError):
             size += path.stat().st_size

@@ -44,6 +44,8 @@ class Settings:
     """`auto`, `off`, `ngram` or a model."""
     saved_state: int | None = None
     """The most that saved conversations take on the disk. None picks a size; 0 saves none."""
+    prompt_memory: int | None = None
+    """The most memory in which a long prompt's rows wait. None picks a size; 0 uses only a file."""
     gpu_memory: int | None = None
     """The most weights kept on a GPU with memory of its own. None picks a size; 0 keeps none."""
     wire: bool = True
@@ -97,6 +99,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "trace_path": parsers.trace_file,
     "draft": parsers.draft,
     "saved_state": parsers.size_or_off,
+    "prompt_memory": parsers.size_or_off,
     "gpu_memory": parsers.size_or_off,
     "wire": parsers.switch,
     "ops_per_buffer": parsers.count(100_000),

@@ -20,7 +20,8 @@ class Retention:
     """An expert is numbered `layer * experts + id`, counting only the layers with experts.
 
     Its score adds three parts of at most 1: whether the last visit used it, how high the router
-    ranked it lately, and the share of recent visits that used it.
+    ranked it lately, and the share of recent visits that used it. A wide pass uses most
+    experts, so there each row counts as a visit, and only for that share.
     """
 
     def __init__(self, layers: int, experts: int) -> None:
@@ -36,14 +37,36 @@ class Retention:
         """The coldest first. It is worked out again when it is shorter than the visit."""
         self._is_routed = False
         self._uses = 0
+        self.wide: set[int] = set()
+        """The layers whose passes are wide."""
+
+    def route_wide(self, layer: int, ids: Sequence[Sequence[int]]) -> None:
+        """Gives a wide pass's last rows, before their uses. Without rows, it is narrow again."""
+        if not ids:
+            self.wide.discard(layer)
+            return
+        self._enter(layer, is_new=True)
+        self.wide.add(layer)
+        row, chosen = slice(layer * self._experts, (layer + 1) * self._experts), np.array(ids)
+        weights = (1 - _HABIT_FADES) * _HABIT_FADES ** np.arange(len(ids))[::-1]
+        shares = np.bincount(chosen.ravel(), weights.repeat(chosen.shape[1]), self._experts)
+        self._habits[row] = self._habits[row] * _HABIT_FADES ** len(ids) + shares
+        self._ranks[row], self._scores[row] = 0, self._habits[row]
+        self._is_sorted[layer] = False
 
     def route(self, numbers: Sequence[int]) -> None:
         """Gives a visit's experts, best first. Without it, the order of use stands in."""
+        if numbers[0] // self._experts in self.wide:
+            return
         self._enter(numbers[0] // self._experts, is_new=self._is_routed)
         self._visit = dict.fromkeys(numbers) | self._visit
         self._visit_by_score, self._is_routed = [], True
 
     def use(self, number: int) -> None:
+        if number // self._experts in self.wide:
+            self._enter(number // self._experts, is_new=bool(self._visit))
+            self.add(number)
+            return
         # One use can be told twice. More repeats mean that a client keeps to one layer.
         self._enter(number // self._experts, self._uses > _MOST_REPEATS * len(self._visit))
         self._visit[number] = None

@@ -4,14 +4,20 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+import mlx.core as mx
+import numpy as np
+
 from deltafin.client.arrays import Array
-from deltafin.client.kernels.backend import Activation, Backend, ExpertWork
+from deltafin.client.kernels.backend import Activation, Backend, ExpertWork, row_slices
 from deltafin.client.weights.matrices import Matrix
 from deltafin.client.weights.places import Variants
 from deltafin.client.weights.spine import Stack
 from deltafin.client.weights.weights import Weights
 
 _SIZE = attrgetter("size")
+
+Outputs = tuple[Array, Array]
+"""Some positions in the flattened routes [rows, top_k], and the expert's output for each."""
 
 
 class Products(Protocol):
@@ -25,6 +31,9 @@ class Products(Protocol):
     def look_up(self, matrix: Matrix, columns: int, ids: Array) -> Array: ...
 
     def experts(self, layer: int, x: Any, ids: Array, weights: Array) -> Any: ...
+
+    def expert_outputs(self, layer: int, x: Array, ids: Array, most: int) -> Iterator[Outputs]:
+        """For more rows than `experts` could hold: on the host, and about `most` at a time."""
 
     def rest(self) -> None:
         """Stops reading ahead."""
@@ -52,6 +61,33 @@ class LocalProducts:
         first, experts, activation = self.expert_layers[layer]
         return self._backend.experts(x, self._batches(first, experts, ids), weights, activation)
 
+    def expert_outputs(self, layer: int, x: Array, ids: Array, most: int) -> Iterator[Outputs]:
+        (first, experts, activation), backend = self.expert_layers[layer], self._backend
+        positions = {first + number: where for number, where in positions_by_expert(ids).items()}
+        place: Any = np.asarray if backend.host else mx.array
+        queued: list[tuple[Array, Any]] = []
+        for leases in self._weights.access.arrivals(positions):
+            self._weights.meter.count(sum(map(_SIZE, leases)))
+            # One by one, so that an expert's kernel never depends on what came with it.
+            for lease in leases:
+                prepared, own = experts[lease.unit - first][lease.is_packed], positions[lease.unit]
+                for where in (own[rows] for rows in row_slices(len(own), most)):
+                    if sum(len(each) for each, _ in queued) + len(where) > most:
+                        yield self._on_host(queued)
+                    work = *prepared, list(range(len(where))), lease.slot, lease.starts
+                    inputs, ones = x[where // ids.shape[1]], np.ones((len(where), 1), np.float32)
+                    queued.append(
+                        (where, backend.experts(place(inputs), [[work]], ones, activation))
+                    )
+        yield self._on_host(queued)
+
+    def _on_host(self, queued: list[tuple[Array, Any]]) -> Outputs:
+        """Empties the list."""
+        places, outputs = zip(*queued, strict=True)
+        queued.clear()
+        self._weights.settle(*outputs)
+        return np.concatenate(places), np.concatenate([np.asarray(each) for each in outputs])
+
     def _batches(
         self, first: int, experts: list[Variants], ids: Array
     ) -> Iterator[list[ExpertWork]]:
@@ -64,3 +100,11 @@ class LocalProducts:
                 (*experts[it.unit - first][it.is_packed], positions[it.unit], it.slot, it.starts)
                 for it in leases
             ]
+
+
+def positions_by_expert(ids: Array) -> dict[int, Array]:
+    """In the flattened routes. The experts are in the order in which they were announced."""
+    order = np.argsort(ids.ravel(), kind="stable")
+    numbers, starts = np.unique(ids.ravel()[order], return_index=True)
+    found = zip(numbers.tolist(), np.split(order, starts[1:]), strict=True)
+    return dict(sorted(found, key=lambda item: item[1][0]))

@@ -1,8 +1,4 @@
-"""Keeps a pre-norm layer of rotary attention in NumPy where it can, which saves every MLX sync.
-
-mlx-lm's layer still runs: it only calls its modules and adds their results, which NumPy arrays
-allow as well as MLX's.
-"""
+"""Keeps a pre-norm layer of rotary attention in NumPy where it can, which saves every MLX sync."""
 
 import functools
 from typing import Any, NamedTuple

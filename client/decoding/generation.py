@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from deltafin.client.arrays import shared_length
+from deltafin.client.decoding.prompt import Prompt
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.drafts.drafter import Drafter, Drafting
 from deltafin.client.drafts.length import MOST_DRAFTS, Draft, DraftLength, PassEstimate
 from deltafin.client.engine.engine import Engine, checked_logits
+from deltafin.client.engine.long_step import LongStep
+from deltafin.client.engine.rows import RowFileError
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.footprint import Claim
 from deltafin.client.kernels.kv_cache import Cache, KVCache
@@ -23,6 +26,8 @@ from deltafin.client.saved.states import SavedStates
 PLANNED_ANSWER = 256
 WORTH_WAITING = 64
 """Tokens that another request is about to save, for which this one sits out a pass."""
+WAITED_PART = 4
+"""They must also be this part of what the other has left, since it waits for all of that."""
 
 _numbers = itertools.count()
 
@@ -73,8 +78,6 @@ class Generation:
         self.command = Command.RUN
         self.on_news = on_news
         self.step: SequenceStep | None = None
-        self.chunk = 0
-        """The most rows of the prompt in one pass. It is 0 until the generation has its memory."""
         self.is_reading = True
         """Until the first new token."""
         self._shared = shared
@@ -89,6 +92,12 @@ class Generation:
         marks = [*request.branches, len(request.prompt) - 1]
         marks = list(request.branches[:1]) if request.is_one_off else marks
         self._marks = sorted(set(marks) - {0}) if shared.saved else []
+        self._saved_length = 0
+        given = len(request.prompt) + len(request.options.resume)
+        taps = shared.drafter.taps if shared.drafter else ()
+        self._prompt = Prompt(
+            shared.engine, shared.saved, self._picker.ids, given, self._marks, taps
+        )
 
     def park(self) -> None:
         """It stops within a layer, and keeps its memory and all its work, even half a pass."""
@@ -106,6 +115,11 @@ class Generation:
         return self.command is Command.RUN and not self.is_over
 
     @property
+    def chunk(self) -> int:
+        """The most rows of the prompt that are computed at once. 0 until it has its memory."""
+        return self._prompt.plan.chunk
+
+    @property
     def claim(self) -> Claim:
         """On the client's memory."""
         if not self.chunk or self.is_over:
@@ -113,7 +127,11 @@ class Generation:
         footprint = self._shared.engine.memory_plan.footprint
         own = footprint.working(self._positions, self.chunk if self.is_reading else 1)
         in_use = footprint.working(self._state.length, 0) if self._state.caches else 0
-        return Claim(own, in_use) + self._extra
+        is_long = False
+        if self.is_reading:
+            own, is_long = own + self._prompt.plan.size, bool(self._prompt.plan.rows)
+            in_use += self.step.size if isinstance(self.step, LongStep) else 0
+        return Claim(own, in_use, is_long) + self._extra
 
     @property
     def progress(self) -> tuple[float, int]:
@@ -138,9 +156,10 @@ class Generation:
         shared = shared_length(self._picker.ids[:-1], other._picker.ids[: coming[-1]])
         if self._shared.engine.memory_plan.footprint.state:
             shared = max((mark for mark in coming if mark <= shared), default=0)
-        return shared - other._state.length >= WORTH_WAITING
+        step, done = other.step, other._state.length
+        return shared - done >= max(WORTH_WAITING, len(step.ids if step else ()) // WAITED_PART)
 
-    def plan(self, most_rows: int, estimate: PassEstimate, others: Claim) -> None:
+    def plan(self, estimate: PassEstimate, others: Claim) -> None:
         """Sets `step`."""
         shared, ids = self._shared, self._picker.ids
         with self._timed():
@@ -149,17 +168,26 @@ class Generation:
             length, caches = self._state
             taps = shared.drafter.taps if shared.drafter and self._drafting else ()
             if self.is_reading:
-                # Ids that were forced at once ride along, and need no chunk of their own.
-                end = length + min(self.chunk, most_rows)
-                if end >= len(self._request.prompt) + len(self._request.options.resume):
-                    end = len(ids)
-                marks = [mark - length for mark in self._marks if length < mark <= end]
-                self.step = SequenceStep(ids[length:end], caches, int(end == len(ids)), marks, taps)
+                with shared.engine.on_device():
+                    self.step = self._prompt.step(length, caches, taps)
             else:
                 shared.engine.memory_plan.extend(len(ids), others + self._extra)
-                self._draft = self._next_draft(min(most_rows, self._picker.room) - 1, estimate)
+                most = min(shared.engine.backend.most_rows, self._picker.room) - 1
+                self._draft = self._next_draft(most, estimate)
                 drafted = self._draft.ids
                 self.step = SequenceStep(ids[length:] + drafted, caches, 1 + len(drafted), (), taps)
+
+    def note_layer(self, seconds: float) -> None:
+        """Its prompt has been through one more. A checkpoint may follow."""
+        if self.step and self._prompt.is_due(self.step, seconds):
+            self._save_read()
+            self._prompt.save(self.step, self._state.length)
+
+    def do_without_files(self, error: RowFileError, others: Claim) -> None:
+        """Its step starts again, in as many parts as memory needs."""
+        self.step = None
+        self._prompt.do_without_files(error)
+        self._make_room(self._state.length, others)
 
     def charge(self, seconds: float, profile: Profile, delivered: dict[str, int]) -> None:
         stats = self.answer.stats
@@ -181,6 +209,8 @@ class Generation:
                 self._observe(step, rows)
                 for mark in step.marks:
                     self._save(start + mark, step.state_after(mark))
+                if self.is_reading:
+                    self._end_prompt_step(step, others)
             self._report(step, start, rows)
         if self.is_reading and step.scored:
             self.is_reading = False
@@ -200,6 +230,7 @@ class Generation:
                 )
         finally:
             self._state, self.step = _State(0, []), None
+            self._prompt.close()
             self._drafting, self._histories = None, ()
             if not answer.finish_reason:
                 answer.error, answer.finish_reason = error, None if error else "interrupt"
@@ -235,10 +266,7 @@ class Generation:
         return None if self._request.options.routes else self._shared.saved
 
     def _make_room(self, cached: int, others: Claim) -> None:
-        engine, length = self._shared.engine, len(self._picker.ids)
-        most_rows = min(engine.backend.most_rows, length - cached)
-        beside = others + self._extra
-        self.chunk = engine.memory_plan.chunk_rows(length, self._positions, most_rows, beside)
+        self._prompt.make_room(cached, self._positions, others + self._extra)
 
     def _start(self, others: Claim) -> None:
         shared, saved, length = self._shared, self._saved_to_read(), 0
@@ -246,11 +274,33 @@ class Generation:
             caches = shared.engine.network.make_cache()
             self._drafting = shared.drafter.start() if shared.drafter else None
             self._histories = self._drafting.histories if self._drafting else ()
+            ids, both = self._picker.ids, [*caches, *self._histories]
+            most = self._prompt.look_for_checkpoint(
+                lambda: saved.known(ids[:-1], both) if saved else 0
+            )
             if saved:
-                length = saved.restore(self._picker.ids[:-1], [*caches, *self._histories])
+                length = self._saved_length = saved.restore(ids[:most], both)
         self._make_room(length, others)  # Again, since a file may have proved damaged.
         self.answer.stats.cached_tokens = min(length, len(self._request.prompt))
         self._state = _State(length, caches)
+
+    def _end_prompt_step(self, step: SequenceStep, others: Claim) -> None:
+        if self._prompt.has_checkpoint and self._shared.saved:
+            # The saved state takes its place, so that no kill between the two loses the work.
+            if not step.scored:
+                self._save_read()
+            self._shared.saved.flush()
+        self._prompt.end_step()
+        if isinstance(step, LongStep) and not step.scored:
+            self._make_room(self._state.length, others)
+
+    def _save_read(self) -> None:
+        """The steps that are through, which a checkpoint builds on."""
+        length, caches = self._state
+        if self._shared.saved and length > self._saved_length:
+            self._save(length, caches)
+            self._shared.saved.flush()
+            self._saved_length = length
 
     def _save(self, length: int, caches: list[Cache]) -> None:
         histories = self._histories
@@ -285,7 +335,8 @@ class Generation:
     def _observe(self, step: SequenceStep, rows: int) -> None:
         if self._drafting and step.taps:
             with self._tolerating():
-                self._drafting.observe([step.residuals[layer][:rows] for layer in step.taps])
+                for residuals in step.tapped(rows):
+                    self._drafting.observe(residuals)
 
     def _report(self, step: SequenceStep, start: int, rows: int) -> None:
         routes, count = step.routes(), len(step.ids)

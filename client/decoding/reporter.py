@@ -13,6 +13,7 @@ class WorkReporter:
         self.is_busy = False
         self._observer = observer
         self._awake = contextlib.ExitStack()
+        self._shown: tuple[Generation, str, int] | None = None
 
     def begin(self) -> None:
         if not self.is_busy:
@@ -23,10 +24,25 @@ class WorkReporter:
         self.is_busy = False
         self._awake.close()
 
-    def show_prompt(self, generation: Generation, fetched: int, is_over: bool = False) -> None:
+    def show_prompt(self, generation: Generation, fetched: int) -> None:
         """`fetched` is what the pass under way has downloaded so far."""
+        if self._shown and self._shown[0] is not generation:
+            return
         done, total = generation.progress
         label = f"Reading {total:,} token{'s' * (total > 1)}"
         if fetched := fetched + generation.answer.stats.bytes["remote"]:
             label += f", {format_size(fetched)} downloaded"
-        self._observer.progress(label, total if is_over else done, total)
+        self._shown = generation, label, total
+        self._observer.progress(label, done, total)
+
+    def end_prompt(self) -> None:
+        """Ends the progress of a prompt that is read, or no longer wanted."""
+        if self._shown:
+            generation, label, total = self._shown
+            step = generation.step
+            is_read = not generation.is_reading or (
+                step and step.scored and step.logits is not None
+            )
+            if is_read or not generation.is_wanted:
+                self._shown = None
+                self._observer.progress(label, total, total)

@@ -1,5 +1,6 @@
 """Shared passes: all the running requests put their rows into one sweep over the weights.
 
+A long prompt has a pass of its own, and takes turns with the others between layers.
 Any thread may submit. Only the one that loaded the model computes.
 """
 
@@ -9,14 +10,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from deltafin.client.decoding.fair_share import FairShare
 from deltafin.client.decoding.generation import Command, Generation, SharedParts
+from deltafin.client.decoding.pace import SharedPace
 from deltafin.client.decoding.reporter import WorkReporter
 from deltafin.client.drafts.length import PassEstimate
-from deltafin.client.engine.sweep import SequenceStep
+from deltafin.client.engine.long_step import LongStep
+from deltafin.client.engine.rows import RowFileError
 from deltafin.client.footprint import Claim
 from deltafin.client.profile import Profile
 from deltafin.client.requests.builder import Request
-from deltafin.tiers.errors import BudgetError, DaemonError
+from deltafin.tiers.errors import BudgetError, DaemonError, DeltafinError
 
 MOST_RUNNING = 8
 
@@ -26,6 +30,7 @@ class Scheduler:
         self.most_running = MOST_RUNNING
         self._shared, self._engine = shared, shared.engine
         self._reporter = reporter
+        self._share = FairShare()
         self._thread = threading.get_ident()
         self._arrivals: deque[Generation] = deque()
         self._generations: list[Generation] = []
@@ -55,7 +60,7 @@ class Scheduler:
             self._admit()
             if running := self._running():
                 self._reporter.begin()
-                self._advance(self._plan(running))
+                self._advance(self._next_turn(self._plan(running)))
                 self._tidy()
                 return True
         self._news.wait(wait_s)
@@ -96,6 +101,7 @@ class Scheduler:
             if generation.command is Command.CANCEL or generation.answer.finish_reason:
                 self._end(generation)
         self._generations = [each for each in self._generations if not each.is_over]
+        self._reporter.end_prompt()
         if self._reporter.is_busy and not any(each.is_wanted for each in self._generations):
             self._reporter.end()
             self._engine.rest()
@@ -116,25 +122,36 @@ class Scheduler:
                     self._is_full = True
 
     def _plan(self, running: list[Generation]) -> list[Generation]:
-        """Those that are answering come first, and prompts share the rows that are left."""
+        """Those that have a step. One may wait for another to save a beginning that both have."""
         answering = [each for each in running if not each.is_reading]
-        estimate, rows = PassEstimate(len(answering), len(answering)), 0
+        estimate = PassEstimate(len(answering), len(answering))
         planned: list[Generation] = []
         for generation in answering + [each for each in running if each.is_reading]:
-            room = self._engine.backend.most_rows - rows
-            if generation.is_reading and (room < 1 or any(map(generation.waits_for, planned))):
+            if generation.is_reading and any(map(generation.waits_for, planned)):
                 continue
             if not generation.step:
                 with self._isolating(generation):
-                    generation.plan(max(1, room), estimate, self._others(generation))
+                    generation.plan(estimate, self._others(generation))
             if generation.step:
                 planned.append(generation)
-                rows += len(generation.step.ids)
         return planned
+
+    def _next_turn(self, planned: list[Generation]) -> list[Generation]:
+        """The long prompt that has had least time, or else all that can share a pass."""
+        self._share.begin(planned)
+        sharing = [each for each in planned if not isinstance(each.step, LongStep)]
+        if len(sharing) == len(planned):
+            return sharing
+        first = min([*sharing, *planned], key=self._share.used)
+        return sharing if first in sharing else [first]
 
     def _advance(self, generations: list[Generation]) -> None:
         try:
             self._pass(generations)
+        except RowFileError as error:
+            with self._isolating(generations[0]):
+                generations[0].do_without_files(error, self._others(generations[0]))
+            return
         except Exception as error:
             # Whose rows were at fault shows when each goes on alone, from the layer that failed.
             for generation in generations:
@@ -152,26 +169,22 @@ class Scheduler:
 
     def _pass(self, generations: list[Generation]) -> None:
         engine, owners = self._engine, {each.step: each for each in generations if each.step}
-        reader = next((each for each in generations if each.is_reading), None)
-        is_whole = not reader and not any(step.layer for step in owners)
+        is_whole = not any(each.is_reading or step.layer for step, each in owners.items())
         profile, before = Profile(), engine.store.delivered.copy()
 
-        def stays(step: SequenceStep) -> bool:
-            if reader and owners[step] is reader:
-                fetched = engine.store.delivered["remote"] - before["remote"]
-                self._reporter.show_prompt(reader, fetched)
-            return owners[step].command is Command.RUN
+        def show(generation: Generation) -> None:
+            fetched = engine.store.delivered["remote"] - before["remote"]
+            self._reporter.show_prompt(generation, fetched)
 
         started = time.perf_counter()
         try:
-            engine.run(list(owners), profile, stays)
+            engine.run(list(owners), profile, SharedPace(owners, self._share, self._news, show))
         finally:
             # Timed pass by pass, so that a slow reader does not count.
             seconds = time.perf_counter() - started
             for generation in generations:
                 generation.charge(seconds, profile, engine.store.delivered - before)
-            if reader and reader.step and (reader.step.scored or reader.step.logits is None):
-                self._reporter.show_prompt(reader, 0, is_over=True)
+            self._reporter.end_prompt()
         if owners and is_whole and all(step.logits is not None for step in owners):
             self._shared.lengths.note_pass(sum(len(step.ids) for step in owners), seconds)
 
@@ -188,11 +201,14 @@ class Scheduler:
     def _end(self, generation: Generation, error: Exception | None = None) -> None:
         if generation.is_over:
             return
-        self._is_full = False
+        self._is_full, was_long = False, generation.claim.is_long
         try:
             generation.end(error)
         except Exception as failure:
             self._engine.observer.warn(f"A reply's state was not saved ({failure}).")
+        if was_long and not self._is_closed:
+            with contextlib.suppress(DeltafinError):  # The next request would meet it too.
+                self._engine.memory_plan.settle(1, self._others(generation))
         self._tell(generation)
 
     def _tell(self, generation: Generation) -> None:

@@ -14,8 +14,9 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.routers import Routers
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.engine.description import ModelFiles, refusing_config
+from deltafin.client.engine.long_step import LongStep, StepCancelled, sweep_long
 from deltafin.client.engine.memory_plan import MemoryPlan
-from deltafin.client.engine.sweep import SequenceStep, Stays, sweep
+from deltafin.client.engine.sweep import Pace, SequenceStep, sweep
 from deltafin.client.kernels.choice import Buffers, choose_backend
 from deltafin.client.kernels.conversions import to_mlx
 from deltafin.client.kernels.formats import PACKED, varieties
@@ -82,12 +83,16 @@ class Engine:
         return found + self.runtime.products.environments
 
     def run(
-        self, steps: Sequence[SequenceStep], profile: Profile, stays: Stays = lambda _: True
+        self, steps: Sequence[SequenceStep], profile: Profile, pace: Pace | None = None
     ) -> None:
         """One pass. A step that leaves it, or is in it when it fails, can go on in another."""
         self._buffers.keep_freed(len(steps) * self.memory_plan.footprint.state)
-        with self.reading(profile, any(len(step.ids) > step.scored for step in steps)):
-            sweep(self.network, self.runtime, steps, stays)
+        is_prompt = any(len(step.ids) > step.scored for step in steps)
+        with contextlib.suppress(StepCancelled), self.reading(profile, is_prompt):
+            if len(steps) == 1 and isinstance(steps[0], LongStep):
+                sweep_long(self.network, self.runtime, steps[0], pace or Pace())
+            else:
+                sweep(self.network, self.runtime, steps, pace or Pace())
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
         return mx.stream(self.backend.device)

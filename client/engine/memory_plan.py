@@ -1,10 +1,13 @@
-"""The client's own memory: what it declares to the daemon, and how long a prompt's chunks are."""
+"""The client's own memory: what it declares to the daemon, and its room for prompts."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 
+import numpy as np
 import psutil
 
+from deltafin.client.engine.prompt_plan import PromptPlan, Space, chunk_within, whole_within
 from deltafin.client.footprint import ALONE, Claim, Footprint
 from deltafin.client.observer import Observer
 from deltafin.client.store.client import StoreClient
@@ -22,11 +25,10 @@ SCRATCH = 192 * MIB
 """MLX's buffer cache, and the temporaries of one step."""
 FIRST_POSITIONS = 1024
 FIRST_ROWS = 128
-FEWEST_ROWS = 16
 QUIET_CHANGE = 0.02  # Free memory flickers, and the cache with it.
 LEAST_WORKING = 64 * MIB  # So that a small model's plan is not announced anew for every prompt.
-PROMPT_SHARE = 4
-"""A chunk may take this part of the free memory. Each further chunk reads the spine again."""
+DISK_SHARE = 2
+"""A prompt's files may take this part of the free disk."""
 TRANSFERS = 32
 """Units on their way to a GPU, or in use there: one batch, and two groups of work."""
 
@@ -61,10 +63,13 @@ class MemoryPlan:
         self.footprint = footprint
         self._device = device
         self._observer = observer
-        self._resident = resident_bytes(store.catalog)
+        catalog = store.catalog
+        self._resident = resident_bytes(catalog)
+        kinds = Kind.MATRIX, Kind.EXPERT
+        self._wholes = [int(catalog.sizes @ (store.owned & catalog.is_of(k))) for k in kinds]
         # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
         self._runtime = psutil.Process().memory_info().rss + DAEMON
-        self._growth = self._most_announced = 0
+        self._growth = self._most_announced = self._window = 0
         first = footprint.working(FIRST_POSITIONS, FIRST_ROWS)
         self._least = self._working = max(LEAST_WORKING, first)
         self.plan = self._declare(self._working, self._resident + self._working)
@@ -83,11 +88,7 @@ class MemoryPlan:
             why = f"--memory {format_size(plan.setting)}, but only {free} is free"
         else:
             why = f"the daemon's --memory {format_size(plan.setting)}"
-        catalog, owned = self._store.catalog, self._store.owned
-        wholes = (
-            int(catalog.sizes @ (owned & catalog.is_of(k))) for k in (Kind.MATRIX, Kind.EXPERT)
-        )
-        spine, experts = map(_part, (plan.pinned, plan.experts), wholes)
+        spine, experts = map(_part, (plan.pinned, plan.experts), self._wholes)
         return (
             f"{format_size(plan.cache)} of cache ({why}) holds {spine} of the spine and "
             f"{experts} of the experts; the client takes up to {format_size(self.size)}"
@@ -115,7 +116,8 @@ class MemoryPlan:
         footprint = self.footprint
         working = max(self._least, footprint.working(positions + FIRST_POSITIONS, 1) + beside.size)
         working = min(working, self._working)
-        if not positions or working < self._working:
+        window, self._window = self._window, self._window * beside.is_long
+        if not positions or working < self._working or window != self._window:
             in_use = footprint.working(positions, 0) + beside.in_use if positions else 0
             self.plan, self._working = self._declare(working, max(0, working - in_use)), working
         if self.plan.cache > self._announced * (1 + QUIET_CHANGE):
@@ -130,21 +132,32 @@ class MemoryPlan:
 
     def chunk_rows(self, prompt: int, positions: int, most_rows: int, beside: Claim = ALONE) -> int:
         """Makes room for a prompt and `positions` of context, or raises before any work is done."""
-        footprint, rows = self.footprint, min(prompt, most_rows)
-        if footprint.working(positions, rows) + beside.size <= self._working:
-            return rows
-        plan = self.plan = self._declare(self._working, self._growth)  # For a fresh reading.
-        free = plan.available - plan.headroom + beside.in_use - beside.size
-        if self._device is not None:
-            free = min(free, self._device - self._state(beside.size))
-        if self._keep:
-            free = min(free, self._keep.memory - self._state(beside.size))
-        room = min(free, footprint.working(positions, 0) + free // PROMPT_SHARE)
-        room = max(room, self._working - beside.size)
-        rows = min(rows, max(FEWEST_ROWS, footprint.rows_within(room, positions)))
-        working = footprint.working(positions, rows) + beside.size
-        self._grow(working, f"a prompt of {prompt:,} tokens", beside.in_use)
-        return rows
+        rows = self._chunk(min(prompt, most_rows), positions, beside)
+        return self._grant(PromptPlan(rows), prompt, positions, beside).chunk
+
+    def for_prompt(
+        self,
+        prompt: int,
+        rows: int,
+        positions: int,
+        most_rows: int,
+        beside: Claim,
+        *,
+        taps: int,
+        has_files: bool,
+        is_begun: bool,
+    ) -> PromptPlan:
+        """As `chunk_rows`, for its last `rows`, which go whole where chunks would repeat reads.
+
+        Rows that have `is_begun` together must go on so.
+        """
+        plan = PromptPlan(self._chunk(min(rows, most_rows), positions, beside))
+        is_cached = self.plan.pinned + self.plan.experts >= sum(self._wholes)
+        if is_begun or (rows > plan.chunk and not is_cached):
+            space = self._space(beside, has_files)
+            whole = whole_within(self.footprint, rows, plan.chunk, positions, taps, space)
+            plan = whole if whole.rows > plan.chunk or whole.rows == rows else plan
+        return self._grant(plan, prompt, positions, beside)
 
     def extend(self, positions: int, beside: Claim = ALONE) -> None:
         """Makes room for an answer that goes on."""
@@ -154,6 +167,40 @@ class MemoryPlan:
             in_use = footprint.working(positions, 0) + beside.in_use
             working = footprint.working(later, 1) + beside.size
             self._grow(working, f"{later:,} tokens of context", in_use)
+
+    def _chunk(self, rows: int, positions: int, beside: Claim) -> int:
+        granted = self._working - beside.size
+        if self.footprint.working(positions, rows) <= granted:
+            return rows
+        return chunk_within(self.footprint, rows, positions, self._free(beside), granted)
+
+    def _free(self, beside: Claim) -> int:
+        plan = self.plan = self._declare(self._working, self._growth)  # For a fresh reading.
+        free = plan.available - plan.headroom + beside.in_use - beside.size
+        if self._device is not None:
+            free = min(free, self._device - self._state(beside.size))
+        if self._keep:
+            free = min(free, self._keep.memory - self._state(beside.size))
+        return free
+
+    def _space(self, beside: Claim, has_files: bool) -> Space:
+        store = self._store
+        layers = np.array(store.catalog.layers)[store.catalog.of_kind(Kind.MATRIX)]
+        units = int(np.bincount(layers[np.isin(layers, [*store.catalog.expert_ranges])]).max())
+        disk = 0
+        with contextlib.suppress(OSError):
+            disk = shutil.disk_usage(store.settings.home.root).free // DISK_SHARE * has_files
+        # A pool's other hosts hold nothing for the first.
+        spine = units * store.model.slot_size if store.host_share.hosts == 1 else None
+        return Space(self._free(beside), disk, store.settings.prompt_memory, spine)
+
+    def _grant(self, plan: PromptPlan, prompt: int, positions: int, beside: Claim) -> PromptPlan:
+        working = self.footprint.working(positions, plan.chunk) + plan.size + beside.size
+        self._grow(working, f"a prompt of {prompt:,} tokens", beside.in_use)
+        if plan.rows and not self._window:
+            self._window = max(map(len, self._store.catalog.expert_ranges.values()))
+            self.plan = self._declare(self._working, self._growth)
+        return plan
 
     def _describe_gpu(self, keep: DeviceCache) -> str:
         setting, (spine, experts) = (
@@ -194,7 +241,9 @@ class MemoryPlan:
                 f"The GPU has {format_size(keep.memory)} free, and {format_size(state)} is needed: "
                 "close what else uses it, or use --backend native."
             )
-        plan = store.reserve(SLOTS_PER_STEP, state, SCRATCH + growth, self._device)
+        plan = store.reserve(
+            SLOTS_PER_STEP, state, SCRATCH + growth, self._device, window=self._window
+        )
         if keep:
             room = gpu_room(keep.memory, state, store.model.slot_size)
             setting = store.settings.gpu_memory

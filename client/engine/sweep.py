@@ -3,17 +3,20 @@
 Rows may leave between any two layers, and rejoin a later pass where they left.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array
+from deltafin.client.blocks.layer import Stream
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
-from deltafin.client.families.family import Network, Stream
+from deltafin.client.engine.rows import NewFile, Rows
+from deltafin.client.families.family import Network
 from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.profile import Phase
@@ -34,6 +37,16 @@ class _Group:
     """Each step's."""
 
 
+class Waiting(NamedTuple):
+    """A step's rows between two layers."""
+
+    layer: int
+    """The next to be computed."""
+    stream: list[Rows]
+    """The residual stream, and then each earlier one."""
+    tapped: dict[int, Rows]
+
+
 @dataclass(eq=False)
 class SequenceStep:
     """One sequence's rows on their way through the model. No failure in a pass spoils it."""
@@ -51,8 +64,10 @@ class SequenceStep:
     """[scored, vocabulary], once the step is through."""
     residuals: dict[int, mx.array] = field(default_factory=dict)
     """By tapped layer, [rows, hidden]."""
-    _chosen: dict[int, tuple[Array, Array]] = field(default_factory=dict)
-    _after: dict[int, Callable[[int], Cache]] = field(default_factory=dict)
+    chosen: dict[int, tuple[Array, Array]] = field(default_factory=dict)
+    """By layer, the experts and their weights."""
+    after: dict[int, Callable[[int], Cache]] = field(default_factory=dict)
+    """By layer, its cache after so many rows."""
     _group: _Group = field(default_factory=lambda: _Group(UNENTERED, [], []))
     _rows: slice = field(default_factory=lambda: slice(0))
     _faults: int = 0
@@ -64,20 +79,46 @@ class SequenceStep:
         return max(0, self._group.layer)
 
     def routes(self) -> Routes:
-        ids, weights = zip(*self._chosen.values(), strict=True)
+        ids, weights = zip(*self.chosen.values(), strict=True)
         by_layer = np.array(ids, ID), np.array(weights, WEIGHT)
-        return Routes(list(self._chosen), *(each.swapaxes(0, 1) for each in by_layer))
+        return Routes(list(self.chosen), *(each.swapaxes(0, 1) for each in by_layer))
 
     def state_after(self, rows: int) -> list[Cache]:
         """As a pass over only the first rows would have left it. This reads no weights."""
-        return [self._after[layer](rows) for layer in range(len(self.state))]
+        return [self.after[layer](rows) for layer in range(len(self.state))]
+
+    def tapped(self, rows: int) -> Iterator[list[mx.array]]:
+        """The first rows after each of the `taps`, a chunk at a time."""
+        yield [self.residuals[layer][:rows] for layer in self.taps]
+
+    def waiting(self, new_file: NewFile) -> Waiting:
+        parts = (np.asarray(part[:, self._rows]) for part in self._group.stream)
+        stream = [Rows.of(rows, new_file) for part in parts for rows in part]
+        tapped = {n: Rows.of(np.asarray(rows), new_file) for n, rows in self.residuals.items()}
+        return Waiting(self.layer, stream, tapped)
 
 
-Stays = Callable[[SequenceStep], bool]
-"""Asked before each layer whether a step goes on."""
+class Pace:
+    """How a caller steers a pass between its layers. By default all steps go to the end."""
+
+    def stays(self, step: SequenceStep) -> bool:
+        """Asked before each layer."""
+        return True
+
+    def passed(self, steps: Sequence[SequenceStep]) -> None:
+        """They have been through a layer together."""
+
+    def is_cancelled(self, step: SequenceStep) -> bool:
+        """Asked of a long step between its chunks."""
+        return False
+
+    def is_alone(self) -> bool:
+        """Whether no other pass is waiting, so that reading far ahead is not in vain."""
+        return True
 
 
-def sweep(network: Network, runtime: Runtime, steps: Sequence[SequenceStep], stays: Stays) -> None:
+def sweep(network: Network, runtime: Runtime, steps: Sequence[SequenceStep], pace: Pace) -> None:
+    stays = pace.stays
     for step in steps:
         if step._faults != runtime.weights.faults:
             step._group, step.logits = _Group(UNENTERED, [], []), None
@@ -89,6 +130,7 @@ def sweep(network: Network, runtime: Runtime, steps: Sequence[SequenceStep], sta
         here = [step for step in steps if step._group.layer == layer and stays(step)]
         if here and layer < network.layers:
             _compute(network, runtime, layer, here)
+            pace.passed(here)
         elif here:
             runtime.weights.meter.switch(Phase.HEAD)
             _score(network, here)
@@ -105,9 +147,9 @@ def _compute(network: Network, runtime: Runtime, layer: int, steps: list[Sequenc
     runtime.weights.end_layer()
     chosen = runtime.routing.chosen(layer)
     for step, span in zip(steps, spans, strict=True):
-        step._after[layer] = span.after
+        step.after[layer] = span.after
         if chosen:
-            step._chosen[layer] = chosen[0][span.rows], chosen[1][span.rows]
+            step.chosen[layer] = chosen[0][span.rows], chosen[1][span.rows]
         if layer in step.taps:
             step.residuals[layer] = mx.array(stream[0][0, span.rows])
     group.layer, group.stream = layer + 1, stream

@@ -1,12 +1,14 @@
 """What a family gives the rest of the client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from deltafin.client.arrays import Array
+from deltafin.client.blocks.layer import Layer, Stream
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.footprint import Footprint
@@ -16,9 +18,6 @@ from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.client.weights.places import Split
 
-Stream = list[Any]
-"""What goes from layer to layer, in MLX or NumPy, each [..., rows, width]. The first is the
-residual stream."""
 RoutedLayer = tuple[int, Any, Split]
 """A layer's number, mlx-lm's module for its experts, and how an expert's tensors divide."""
 
@@ -33,6 +32,10 @@ class Network:
     enter: Callable[[mx.array], Stream]
     """From ids [1, rows]."""
     layer: Callable[[int, Stream, list[SequenceRows]], Stream]
+    halves: Sequence[Layer]
+    """The same layers, for those who need them in two halves."""
+    place: Callable[[Array], Any]
+    """Makes a part of the stream from values on the host."""
     leave: Callable[[Stream], mx.array]
     """To the head's input."""
     head: Callable[[mx.array], mx.array]

@@ -14,6 +14,7 @@ def _stock(config: dict[str, Any]) -> Any:
         block="block_sparse_moe",
         router="router.layer",
         embedding_gain=config["embedding_multiplier"],
+        residual_gain=config["residual_multiplier"],
         logit_divisor=config["logits_scaling"],
     )
     return rotary.frame(granitemoe, config, traits)

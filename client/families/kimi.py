@@ -10,29 +10,35 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import add_experts
 from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttention
+from deltafin.client.blocks.layer import Dense, Layer, Mixture, Routed, Stream
 from deltafin.client.blocks.linear import side_by_side
-from deltafin.client.blocks.metered import Block, metered
+from deltafin.client.blocks.lookahead import Preview
 from deltafin.client.blocks.norms import norm_for
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.assembly import assemble, unpack
-from deltafin.client.families.family import Network, RoutedLayer, Stream
+from deltafin.client.families.family import Network, RoutedLayer
 from deltafin.client.families.splitting import named
-from deltafin.client.footprint import Footprint
+from deltafin.client.footprint import ROUTE, Footprint
 from deltafin.client.kernels.backend import Activation, Backend, ResidualMix, best, logistic
 from deltafin.client.kernels.conversions import concatenated
-from deltafin.client.profile import Phase
 from deltafin.tiers.catalog.layouts.layout import count
 
 
 class SigmoidMixture:
     def __init__(
-        self, stock: Any, layer: int, runtime: Runtime, activation: Activation, norm: mx.array
+        self,
+        stock: Any,
+        layer: int,
+        runtime: Runtime,
+        activation: Activation,
+        norm: mx.array,
+        preview: Preview | None,
     ) -> None:
         backend, shared = runtime.backend, stock.shared_experts
         self._args, self._activation = stock.args, activation
         self._bias = np.array(stock.e_score_correction_bias)
-        self._runtime, self._layer = runtime, layer
+        self._runtime = runtime
         add_experts(runtime, layer, stock.switch_mlp, named, activation)
         down, latent_norm, self._up = (
             getattr(stock, f"routed_expert_{name}", None)
@@ -44,16 +50,18 @@ class SigmoidMixture:
         first += [] if shared is None else [shared.gate_proj, shared.up_proj]
         self._first = side_by_side(*first) if first else lambda x: []
         logits = backend.router(stock.gate.weight)
-        self._route = runtime.routing.add(layer, logits, self.choose, norm)
+        self._route = runtime.routing.add(layer, logits, self.choose, norm, preview)
 
-    def __call__(self, x: Any) -> Any:
-        ids, weights = self._route(x)
+    def begin(self, x: Any, stream: Stream) -> Routed:
+        ids, weights = self._route(x, stream)
         # The spine's part goes first, while the experts are being read.
         parts, shared = self._first(x), None
         if self._shared_down:
             glu = self._runtime.backend.glu
             shared = self._shared_down(glu(parts[-2], parts[-1], self._activation))
-        y = self._runtime.products.experts(self._layer, parts[0] if self._up else x, ids, weights)
+        return Routed(parts[0] if self._up else x, ids, weights, shared)
+
+    def end(self, y: Any, shared: Any) -> Any:
         if self._norm is not None:
             y = self._norm(y)
         y = self._up(y) if self._up else y
@@ -79,14 +87,11 @@ class SigmoidMixture:
         return ids, np.take_along_axis(scores, ids, axis=-1)
 
 
-class KimiLayer:
-    """As mlx-lm's layer, whose AttnRes would take every activation through MLX.
+class _AttentionHalf:
+    """As in mlx-lm's layer, whose AttnRes would take every activation through MLX."""
 
-    Its stream has the latest residual, and with AttnRes the earlier ones [blocks, rows, hidden].
-    """
-
-    def __init__(self, stock: Any, attention: Block, mlp: Block, backend: Backend) -> None:
-        self._attention, self._mlp = attention, mlp
+    def __init__(self, stock: Any, attention: Any, backend: Backend) -> None:
+        self._attention = attention
         self._attention_norm = norm_for(stock.input_layernorm, backend)
         self._mlp_norm = norm_for(stock.post_attention_layernorm, backend)
         self._starts_block = stock.use_attn_res and stock.is_block_start
@@ -94,7 +99,7 @@ class KimiLayer:
             self._attention_mix = _residual_mix(stock, "self_attention_res", backend)
             self._mlp_mix = _residual_mix(stock, "mlp_res", backend)
 
-    def __call__(self, stream: Stream, spans: list[SequenceRows]) -> Stream:
+    def __call__(self, stream: Stream, spans: list[SequenceRows]) -> tuple[Stream, Any]:
         x, *earlier = stream
         mixed = self._attention_mix(earlier[0], x) if earlier else x
         y = self._attention(self._attention_norm(mixed), spans)
@@ -103,7 +108,11 @@ class KimiLayer:
         else:
             x = x + y
         mixed = self._mlp_mix(earlier[0], x) if earlier else x
-        return [x + self._mlp(self._mlp_norm(mixed)), *earlier]
+        return [x, *earlier], self._mlp_norm(mixed)
+
+    def preview(self, _: Any, stream: Stream) -> Any:
+        """Its router's input, if the blocks between had added nothing to an earlier stream."""
+        return self._mlp_norm(self._mlp_mix(stream[1], stream[0]))
 
 
 def _residual_mix(stock: Any, name: str, backend: Backend) -> ResidualMix:
@@ -138,6 +147,9 @@ def footprint(model: Any, backend: Backend) -> Footprint:
         state=4 * recurrent * width * (kda["head_dim"] + 3 * kda["short_conv_kernel_size"]),
         per_position=4 * (args.num_hidden_layers - recurrent) * latent,
         per_row=4 * (3 * residuals * hidden + max(20 * width, 6 * args.intermediate_size, experts)),
+        residual=4 * hidden,
+        waiting=4 * ((residuals + 2) * hidden + args.num_experts_per_token * routed),
+        routed=4 * routed + ROUTE * args.num_hidden_layers * args.num_experts_per_token,
         per_draft=4 * recurrent * (4 * width + kda["num_heads"]) + 8 * args.vocab_size,
     )
 
@@ -158,21 +170,23 @@ def build(
 ) -> Network:
     fit(model, resident, runtime)
     text = _text(model)
-    args, meter = text.args, runtime.weights.meter
+    args = text.args
     body, backend, caches, layers = text.model, runtime.backend, [], []
     for number, layer in enumerate(model.layers):
         attention = (DeltaAttention if layer.is_linear else LatentAttention)(
             layer.self_attn, backend
         )
         caches.append(attention.make_cache)
-        mlp: Block
+        half = _AttentionHalf(layer, attention, backend)
+        mlp: Mixture | Dense
         if isinstance(layer.mlp, kimi_k3.KimiK3SparseMoE):
             norm = layer.post_attention_layernorm.weight
-            mlp = SigmoidMixture(layer.mlp, number, runtime, activation, norm)
+            # Where a block starts, the stream before it is not the one that the layer mixes.
+            preview = half.preview if layer.use_attn_res and not layer.is_block_start else None
+            mlp = SigmoidMixture(layer.mlp, number, runtime, activation, norm, preview)
         else:
             mlp = dense(layer.mlp, backend, activation)
-        blocks = metered(attention, meter, Phase.ATTENTION), metered(mlp, meter, Phase.EXPERTS)
-        layers.append(KimiLayer(layer, *blocks, backend))
+        layers.append(Layer(number, runtime, half, mlp))
     mix = _residual_mix(body, "output_attn_res", backend) if body.use_attn_res else None
     place: Any = np.array if backend.host else mx.array
     return Network(
@@ -180,6 +194,8 @@ def build(
         embed=body.embed_tokens,
         enter=lambda ids: [place(body.embed_tokens(ids))],
         layer=lambda number, stream, spans: layers[number](stream, spans),
+        halves=layers,
+        place=place,
         leave=lambda stream: body.norm(mx.array(mix(stream[1], stream[0]) if mix else stream[0])),
         head=body.embed_tokens.as_linear if text.lm_head is None else text.lm_head,
         make_cache=lambda: [make() for make in caches],

@@ -12,9 +12,10 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import add_experts
-from deltafin.client.blocks.metered import Block, metered
+from deltafin.client.blocks.layer import Dense, Layer, Mixture, Routed, Stream
 from deltafin.client.blocks.rotary_attention import attention_for, stays_on_host
 from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.assembly import assemble
 from deltafin.client.families.configs import (
     UNSTATED_CONTEXT,
@@ -25,9 +26,8 @@ from deltafin.client.families.configs import (
 from deltafin.client.families.family import Network, RoutedLayer
 from deltafin.client.families.rope_scaling import scaled_rope
 from deltafin.client.families.splitting import named
-from deltafin.client.footprint import Footprint
+from deltafin.client.footprint import ROUTE, Footprint
 from deltafin.client.kernels.backend import Activation, Backend
-from deltafin.client.profile import Phase
 from deltafin.client.weights.places import Split
 from deltafin.tiers.catalog.layouts.layout import count
 
@@ -47,6 +47,7 @@ class Traits:
     windows: Sequence[int] = (0,)
     """The positions that each layer sees, in a pattern that repeats. 0 is all."""
     embedding_gain: float = 1.0
+    residual_gain: float = 1.0
     logit_divisor: float = 1.0
 
 
@@ -56,17 +57,31 @@ class SoftmaxMixture:
         router, experts = attrgetter(traits.router, traits.experts)(stock[traits.block])
         self._bias = np.array(router.bias) if "bias" in router else None
         self._top_k, self._renormalizes = model.args.num_experts_per_tok, traits.renormalizes
-        self._runtime, self._layer = runtime, layer
+        self._runtime = runtime
         add_experts(runtime, layer, experts, traits.split, traits.activation)
         logits, norm = runtime.backend.router(router.weight), stock.post_attention_layernorm.weight
         self._route = runtime.routing.add(layer, logits, self.choose, norm)
 
-    def __call__(self, x: mx.array) -> Any:
-        return self._runtime.products.experts(self._layer, x, *self._route(x))
+    def begin(self, x: Any, stream: Stream) -> Routed:
+        return Routed(x, *self._route(x, stream))
+
+    def end(self, y: Any, shared: None) -> Any:
+        return y
 
     def choose(self, logits: Array) -> tuple[Array, Array]:
         logits = logits if self._bias is None else logits + self._bias
         return self._runtime.backend.choose(logits, None, self._top_k, self._renormalizes)
+
+
+class _AttentionHalf:
+    def __init__(self, stock: Any, attention: Any, gain: float) -> None:
+        self._before, self._after = stock.input_layernorm, stock.post_attention_layernorm
+        self._attention, self._gain = attention, gain
+
+    def __call__(self, stream: Stream, spans: list[SequenceRows]) -> tuple[Stream, Any]:
+        y = self._attention(self._before(stream[0]), None, spans)
+        x = stream[0] + (y if self._gain == 1 else y * self._gain)
+        return [x], self._after(x)
 
 
 def frame(module: ModuleType, config: dict[str, Any], traits: Traits) -> Any:
@@ -106,6 +121,9 @@ def footprint(model: Any, backend: Backend) -> Footprint:
         per_position=4 * args.num_hidden_layers * 2 * args.num_key_value_heads * head,
         per_row=4 * (16 * max(hidden, args.num_attention_heads * head) + experts),
         per_draft=8 * args.vocab_size,
+        residual=4 * hidden,
+        waiting=4 * (3 + args.num_experts_per_tok) * hidden,
+        routed=4 * hidden + ROUTE * args.num_hidden_layers * args.num_experts_per_tok,
         per_score=0 if on_host else 4 * 2 * args.num_attention_heads,
     )
 
@@ -120,20 +138,19 @@ def fit(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> list[Rou
 
 def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Network:
     fit(model, resident, runtime)
-    args, traits, meter = model.args, model.traits, runtime.weights.meter
+    args, traits = model.args, model.traits
     on_host, width = stays_on_host(model.layers[0], runtime.backend), _head_width(args)
-    caches = []
+    caches, layers, gain = [], [], traits.residual_gain
     for number, layer in enumerate(model.layers):
-        block: Block
+        block: Mixture | Dense
         if traits.experts in layer[traits.block]:
             block = SoftmaxMixture(model, number, runtime)
         else:
             block = dense(layer[traits.block], runtime.backend, traits.activation)
-        setattr(layer, traits.block, metered(block, meter, Phase.EXPERTS))
         window = traits.windows[number % len(traits.windows)]
         attention = attention_for(layer, runtime.backend, width, window)
         caches.append(attention.make_cache)
-        layer.self_attn = metered(attention, meter, Phase.ATTENTION)
+        layers.append(Layer(number, runtime, _AttentionHalf(layer, attention, gain), block, gain))
     body = model.model
     head = getattr(model, "lm_head", None) or body.embed_tokens.as_linear
     place: Any = np.array if on_host else mx.array
@@ -141,7 +158,9 @@ def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Networ
         stock=model,
         embed=body.embed_tokens,
         enter=lambda ids: [place(body.embed_tokens(ids)) * traits.embedding_gain],
-        layer=lambda number, stream, spans: [body.layers[number](stream[0], None, spans)],
+        layer=lambda number, stream, spans: layers[number](stream, spans),
+        halves=layers,
+        place=place,
         leave=lambda stream: body.norm(mx.array(stream[0])),
         head=lambda hidden: head(hidden) / traits.logit_divisor,
         make_cache=lambda: [make() for make in caches],

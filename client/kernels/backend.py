@@ -119,6 +119,9 @@ class Backend(Protocol):
     def may_bind(self, table: Any) -> bool:
         """Whether a table is worth keeping, and holds no copy of its weights."""
 
+    def copy_of(self, slot: MappedSlot) -> MappedSlot:
+        """One in the client's own memory, which outlives the lease."""
+
     def linear(self, x: mx.array, tables: Iterable[Any], width: int) -> mx.array:
         """The tables have each of the matrix's rows once, in any order."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_lm.models.activations import swiglu, swiglu_oai
 from mlx_lm.models.kimi_k3 import SiTU
 
-from deltafin.client.arrays import Array
+from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels import backend, mlx_cores
 from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels, Piece, PlacedWeight
 from deltafin.client.kernels.conversions import concatenated
@@ -60,6 +60,11 @@ class MlxBackend:
 
     def may_bind(self, table: Table) -> bool:
         return table.is_in_place
+
+    def copy_of(self, slot: MappedSlot) -> MappedSlot:
+        if isinstance(slot.wrapped, list):  # It is a copy on a device already.
+            return slot
+        return MappedSlot(np.empty(0, np.uint8), mx.array(slot.bytes))
 
     def linear(self, x: mx.array, tables: Iterable[Table], width: int) -> mx.array:
         parts, rows = [], x.size // x.shape[-1]

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deltafin.client.arrays import Array
+from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels import _native, backend
 from deltafin.client.kernels.backend import Activation, ExpertWork, HostKernels, Piece, PlacedWeight
 from deltafin.client.kernels.conversions import Values, as_rows, like, on_host
@@ -38,6 +38,9 @@ class NativeBackend:
 
     def may_bind(self, table: _native.Table) -> bool:
         return True
+
+    def copy_of(self, slot: MappedSlot) -> MappedSlot:
+        return MappedSlot(slot.bytes.copy())
 
     def linear(self, x: Values, tables: Iterable[_native.Table], width: int) -> Values:
         rows = as_rows(x)

@@ -2,15 +2,17 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from deltafin.client.arrays import Array
+from deltafin.client.blocks.products import Outputs, positions_by_expert
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.engine.engine import Engine
+from deltafin.client.kernels.backend import row_slices
 from deltafin.client.kernels.conversions import as_rows, like
 from deltafin.client.observer import Observer
 from deltafin.client.pooling import messages
@@ -27,7 +29,7 @@ from deltafin.client.store.routes import Routes
 from deltafin.client.weights.matrices import Matrix
 from deltafin.client.weights.spine import Stack
 from deltafin.daemon.protocol import Urgency
-from deltafin.daemon.protocol.leases import Step
+from deltafin.daemon.protocol.leases import Step, WidePass
 from deltafin.daemon.protocol.routes import ID
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError, PoolError
@@ -91,6 +93,10 @@ class LeadingClient(StoreClient):
         self.pool.branches.hint(messages.RouteHint(step))
         super().step(step)
 
+    def wide_pass(self, wide: WidePass) -> None:
+        self.pool.branches.hint(messages.WidthHint(wide))
+        super().wide_pass(wide)
+
     def report(
         self,
         routes: Routes,
@@ -151,6 +157,13 @@ class PooledProducts:
         product = messages.Apply(layer, ids.astype(ID).tobytes())
         outputs = self._stacked(product, as_rows(x), Phase.EXPERT_WAIT)
         return like(x, self._runtime.backend.mix(outputs.reshape(*ids.shape, -1), weights))
+
+    def expert_outputs(self, layer: int, x: Array, ids: Array, most: int) -> Iterator[Outputs]:
+        order, flat = np.concatenate([*positions_by_expert(ids).values()]), ids.ravel()
+        for rows in row_slices(len(order), most):
+            where = order[rows]
+            product = messages.Apply(layer, flat[where].astype(ID).tobytes())
+            yield where, self._stacked(product, x[where // ids.shape[1]], Phase.EXPERT_WAIT)
 
     def rest(self) -> None:
         self._runtime.local.rest()

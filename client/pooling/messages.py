@@ -3,7 +3,7 @@
 import msgspec
 
 from deltafin.daemon.protocol import Refused
-from deltafin.daemon.protocol.leases import Step
+from deltafin.daemon.protocol.leases import Step, WidePass
 
 
 class _Tagged(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -62,6 +62,12 @@ class RouteHint(_Tagged, frozen=True, tag="Routed"):
     step: Step
 
 
+class WidthHint(_Tagged, frozen=True):
+    """For the daemon's eviction."""
+
+    wide: WidePass
+
+
 class Used(_Tagged, frozen=True):
     """A pass's routes, for the daemon's heat."""
 
@@ -74,7 +80,7 @@ class Abandoned(_Tagged, frozen=True):
     """The pass has failed, so what it announced will not be used."""
 
 
-Hint = Soon | RouteHint | Used | Abandoned
+Hint = Soon | RouteHint | WidthHint | Used | Abandoned
 """It needs no answer, and travels with the next order."""
 
 

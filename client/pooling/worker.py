@@ -154,6 +154,8 @@ class _Model:
         elif isinstance(hint, messages.RouteHint):
             if store.settings.prefetch:
                 store.step(hint.step)
+        elif isinstance(hint, messages.WidthHint):
+            store.wide_pass(hint.wide)
         elif isinstance(hint, messages.Used):
             ids = np.frombuffer(hint.ids, ID).reshape(-1, len(hint.layers), hint.top_k)
             store.report(Routes(hint.layers, ids, np.ones(ids.shape, np.float32)))

@@ -149,12 +149,20 @@ def _texts(conversation: Conversation, has_reasoning: bool) -> Iterator[str]:
 
 
 def _branches(form: ChatFormat, chat: ChatRequest, prompt: list[int]) -> list[int]:
-    """Where the prompt would differ with another first, or another last, user message."""
+    """Where the prompt would differ with another first, or another last, user message.
+
+    A notice that follows the history is one more, since the next turn has its messages there.
+    """
     roles = [message["role"] for message in chat.messages]
     users = [place for place, role in enumerate(roles) if role == "user"]
+    others = [
+        [*chat.messages[:place], {"role": "user", "content": ""}]
+        for place in {*users[:1], *users[-1:]}
+    ]
+    if chat.tool_choice != "auto" or chat.json_format:
+        others.append([*chat.messages, {"role": "assistant", "content": ""}])
     found = set()
-    for place in {*users[:1], *users[-1:]}:
-        messages = [*chat.messages[:place], {"role": "user", "content": ""}]
+    for messages in others:
         # A template may refuse the made-up conversation, which costs only the branch.
         with contextlib.suppress(InputError):
             found.add(shared_length(prompt, form.encode(replace(chat, messages=messages))))

@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from deltafin.client.saved.prefix_index import Contents, SavedPiece
+from deltafin.client.saved.prompt_folders import delete, prompt_folders
 from deltafin.tiers.drives.volumes import keep_out_of_backups
 from deltafin.tiers.system import files as system_files
 from deltafin.tiers.system.files import PARTIAL, NewerFormatError
@@ -61,7 +62,7 @@ class StateFiles:
         `cap` is for the whole folder, and `share` for this model's part of it.
         """
         self._folder = folder
-        self._key = key
+        self.key = key
         self._cap = cap
         self._share = cap if share is None else share
         self._warn = warn
@@ -71,7 +72,7 @@ class StateFiles:
     def pieces(self) -> list[SavedPiece]:
         while self._written:
             self._known.pop(self._written.popleft(), None)
-        names = [path.name for path in self._folder.glob(f"{self._key}-*{SUFFIX}")]
+        names = [path.name for path in self._folder.glob(f"{self.key}-*{SUFFIX}")]
         self._known = {name: self._known[name] for name in names if name in self._known}
         for name in set(names) - set(self._known):
             self._known[name] = self._reading(name, lambda file: self._header(file).piece)
@@ -103,12 +104,12 @@ class StateFiles:
         self._trim(0, ())  # Another process may have counted on the same room.
 
     def _path(self, piece: SavedPiece) -> Path:
-        return self._folder / f"{self._key}-{piece.name}{SUFFIX}"
+        return self._folder / f"{self.key}-{piece.name}{SUFFIX}"
 
     def _write(self, piece: SavedPiece, contents: Contents, spared: Collection[Path]) -> bool:
         arrays = [array for cache in contents for array in cache]
         shapes = [[list(array.shape) for array in cache] for cache in contents]
-        header = msgspec.msgpack.encode(_Header(self._key, piece, shapes, _checksum(arrays)))
+        header = msgspec.msgpack.encode(_Header(self.key, piece, shapes, _checksum(arrays)))
         size = PREAMBLE.size + len(header) + sum(array.nbytes for array in arrays)
         prepare_folder(self._folder)
         if not self._trim(size, spared):
@@ -128,7 +129,7 @@ class StateFiles:
     def _trim(self, coming: int, spared: Collection[Path]) -> bool:
         """Removes the least recently used, unless even that would not make the room."""
         files = sorted(state_files(self._folder), key=lambda file: file[1].st_mtime_ns)
-        own = [file for file in files if _model(file[0].name) == _model(self._key)]
+        own = [file for file in files if _model(file[0].name) == _model(self.key)]
         if (first := _victims(own, self._share - coming, spared)) is None:
             return False
         left = [file for file in files if file[0] not in first]
@@ -159,7 +160,7 @@ class StateFiles:
         if xxhash.xxh3_64_intdigest(data) != checksum:
             raise _DamagedError
         header = msgspec.msgpack.decode(data, type=_Header)
-        if header.key != self._key or self._path(header.piece).name != Path(file.name).name:
+        if header.key != self.key or self._path(header.piece).name != Path(file.name).name:
             raise _DamagedError
         return header
 
@@ -191,6 +192,10 @@ def forget_removed(folder: Path, models: Path, is_strict: bool = False) -> None:
         with contextlib.suppress(FileNotFoundError if is_strict else OSError):
             if not (models / _model(path.name)).is_dir() and not _is_newer(path):
                 path.unlink()
+    for path in prompt_folders(folder):
+        with contextlib.suppress(FileNotFoundError if is_strict else OSError):
+            if not (models / _model(path.name)).is_dir():
+                delete(path)
 
 
 def state_files(folder: Path) -> Iterator[File]:

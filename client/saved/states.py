@@ -1,6 +1,7 @@
 """Saved state: what the model has computed of recent sequences, in memory and on the disk."""
 
 import shutil
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from deltafin.client.drafts.drafter import Drafter
 from deltafin.client.kernels.kv_cache import Cache, KVCache, RecurrentState
 from deltafin.client.saved.files import StateFiles, forget_removed, state_files
 from deltafin.client.saved.prefix_index import Contents, PrefixMatch, SavedPiece, find, piece_of
+from deltafin.client.saved.prompt_folders import forget_old
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.sizes import GIB
 
@@ -33,6 +35,7 @@ class SavedStates:
     def __init__(self, files: StateFiles, memory: int, warn: Callable[[str], None]) -> None:
         self.size = 0
         """In memory."""
+        self.key = files.key
         self._files = files
         self._cap = memory
         self._warn = warn
@@ -45,6 +48,10 @@ class SavedStates:
     def close(self) -> None:
         self._writer.shutdown()
         self._report()
+
+    def flush(self) -> None:
+        """Waits until all that was saved is on the disk."""
+        self._writer.submit(lambda: None).result()
 
     def known(self, ids: Sequence[int], caches: Sequence[Cache]) -> int:
         """How many of the ids `restore` would probably spare."""
@@ -141,6 +148,7 @@ class SavedStates:
 def open_saved(engine: "Engine", drafter: Drafter | None) -> SavedStates | None:
     store = engine.store
     home, cap = store.settings.home, store.settings.saved_state
+    forget_old(home.states, time.time())
     if cap == 0:
         return None
     forget_removed(home.states, store.folder.parent)

@@ -44,6 +44,10 @@ class Access(ABC):
         """Call it once the back end has done, or queued, all its work on them."""
 
     @abstractmethod
+    def is_kept(self, lease: Lease) -> bool:
+        """Whether its unit can probably be taken again without a read."""
+
+    @abstractmethod
     def bind(self, leases: list[Lease], table: Any, size: int) -> Binding | None:
         """For leases that have been taken, if all of them are kept."""
 

@@ -15,7 +15,7 @@ from deltafin.client.store.leases import Binding, Lease, bind
 from deltafin.client.store.routes import Routes
 from deltafin.client.store.views import UnitViews
 from deltafin.daemon.protocol import Urgency
-from deltafin.daemon.protocol.leases import Step
+from deltafin.daemon.protocol.leases import Step, WidePass
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.units import Kind
@@ -32,6 +32,8 @@ class StoreClient(DaemonConnection, Access):
         self.delivered: Counter[str] = Counter()
         """Payload bytes used so far, by the tier that they came from."""
         self.meter = Meter()
+        self.takes_announced = False
+        """Set by a user that takes or drops, without a pause, all that it announces for soon."""
         self.owned = owned_by(host_share, self.catalog)
         """For each unit, whether this host is the one to use it."""
         self.views = UnitViews(self.catalog)
@@ -51,7 +53,9 @@ class StoreClient(DaemonConnection, Access):
     def announce(self, units: Iterable[int], urgency: Urgency) -> None:
         with self._lock:
             if self._link:
-                self._leases.want(units, urgency)
+                new = self._leases.want(units, urgency)
+                if self.takes_announced and urgency is Urgency.SOON:
+                    self._leases.needed.update(new)
 
     def holds_all(self, units: Iterable[int]) -> bool:
         return self._leases.holds_all(units)
@@ -60,6 +64,11 @@ class StoreClient(DaemonConnection, Access):
         """Has the daemon guess the next layer's experts. It goes with the next `take`."""
         with self._lock:
             self._leases.step(step)
+
+    def wide_pass(self, wide: WidePass) -> None:
+        """It goes with the next `take`."""
+        with self._lock:
+            self._leases.wide_pass(wide)
 
     def flush(self) -> None:
         with self._lock:
@@ -95,6 +104,9 @@ class StoreClient(DaemonConnection, Access):
                 self.meter.count(read, self._waiting_for(leases[0].unit))
             if self._leases.is_due(self._batch):
                 self._flush()
+
+    def is_kept(self, lease: Lease) -> bool:
+        return lease.keep
 
     def bind(self, leases: list[Lease], table: Any, size: int) -> Binding | None:
         with self._lock:

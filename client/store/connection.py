@@ -112,12 +112,13 @@ class DaemonConnection:
         growth: int = 0,
         device: int | None = None,
         experts_only: bool = False,
+        window: int = 0,
     ) -> Plan:
         """Makes sure that `slots` units can be held at once. See `protocol.Reserve`."""
         with self._lock:
             is_first = self._reserve is None
             wishes = self._memory, self.settings.prefetch, experts_only, self.settings.readers
-            request = Reserve(slots, state, growth, device, *wishes)
+            request = Reserve(slots, state, growth, device, *wishes, window)
             plan = self._surviving(lambda: self._plan(request))
             self._reserve = request
             self._batch = max(1, min(BATCH, plan.cache // self.model.slot_size // (2 * BATCH)))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.control.link import DaemonLost
 from deltafin.daemon.protocol import Ask, Grant, Mapping, Update, Urgency, Want
-from deltafin.daemon.protocol.leases import Step
+from deltafin.daemon.protocol.leases import Step, WidePass
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.memory import shared_memory
 
@@ -75,6 +75,8 @@ class Leases:
         """`sizes` has each unit's bytes: plain, and packed."""
         self.held: dict[int, Lease] = {}
         self.failed: dict[int, str] = {}
+        self.needed: set[int] = set()
+        """Announced, and sure to be taken or dropped soon. A recall waits for that."""
         self.writable = False
         """Whether to map segments for writing, which Metal may need in order to read them."""
         self.reused = 0
@@ -89,7 +91,8 @@ class Leases:
     def holds_all(self, units: Iterable[int]) -> bool:
         return all(map(self.held.__contains__, units))
 
-    def want(self, units: Iterable[int], urgency: Urgency) -> None:
+    def want(self, units: Iterable[int], urgency: Urgency) -> list[int]:
+        """Gives those that are new."""
         held, wanted, new = self.held, self._wanted, []
         for unit in units:
             if lease := held.get(unit):
@@ -104,6 +107,7 @@ class Leases:
             ticket = next(self._tickets)
             wanted.update(dict.fromkeys(new, (ticket, urgency)))
             self._news.want.append(Want(ticket, urgency, new))
+        return new
 
     def take(self, units: Iterable[int], most: int, most_streamed: int) -> list[Lease]:
         taken: list[Lease] = []
@@ -115,12 +119,16 @@ class Leases:
             lease.users += 1
             lease.goes_on, lease.again = False, None
             taken.append(lease)
+            self.needed.discard(lease.unit)
             if len(taken) == most:
                 break
         return taken
 
     def step(self, step: Step) -> None:
         self._news.steps.append(step)
+
+    def wide_pass(self, wide: WidePass) -> None:
+        self._news.wide.append(wide)
 
     def finish(self, leases: Iterable[Lease], delivered: Counter[str]) -> int:
         """Adds the bytes of each use that ends to `delivered`, and gives those that were read."""
@@ -150,6 +158,7 @@ class Leases:
         """Withdraws wants, and ends the leases that are not to be kept, once they are unused."""
         for unit in [*self._wanted, *self.held] if units is None else units:
             self.failed.pop(unit, None)
+            self.needed.discard(unit)
             if lease := self.held.get(unit):
                 lease.goes_on, lease.again = False, None
                 if not (lease.keep or lease.users):
@@ -197,10 +206,10 @@ class Leases:
     def news(self, even_hits: bool = False) -> Ask | None:
         """What the daemon must be told. Hits alone can wait, since they only guide eviction."""
         for unit in list(self._recalled):
-            if not (lease := self.held[unit]).users:
+            if not ((lease := self.held[unit]).users or unit in self.needed):
                 self._release(lease)
         news = self._news
-        is_due = news.want or news.release or news.hurry or news.unmapped or news.steps
+        is_due = news.want or news.release or news.hurry or news.unmapped or news.steps or news.wide
         if not (is_due or (even_hits and (news.used or self.reused))):
             return None
         self._news, reused, self.reused = Ask(), self.reused, 0

@@ -44,6 +44,9 @@ class QueuedAccess(Access):
         self._pending.hold(leases, streamed=self._count_streamed(leases))
         self._end_done()
 
+    def is_kept(self, lease: Lease) -> bool:
+        return lease.keep
+
     def bind(self, leases: list[Lease], table: Any, size: int) -> Binding | None:
         return self._store.bind(leases, table, size)
 
@@ -122,9 +125,11 @@ class DeviceCopyAccess(QueuedAccess):
             self.keep.use(copy.unit)
         return copies
 
+    def is_kept(self, lease: Lease) -> bool:
+        return self.keep.copies.get(lease.unit) is lease
+
     def bind(self, leases: list[Lease], table: Any, size: int) -> Binding | None:
-        is_kept = all(self.keep.copies.get(copy.unit) is copy for copy in leases)
-        return bind(leases, table, size) if is_kept else None
+        return bind(leases, table, size) if all(map(self.is_kept, leases)) else None
 
     def take_bound(self, binding: Binding) -> Any:
         if binding.table is not None:

@@ -1,10 +1,11 @@
 """Leases the spine a matrix at a time, in the order of its use, and has it read ahead."""
 
+import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from deltafin.client.kernels.backend import Backend
+from deltafin.client.kernels.backend import Backend, Piece
 from deltafin.client.kernels.formats import weight_in
 from deltafin.client.store.access import Access
 from deltafin.client.store.client import StoreClient
@@ -47,12 +48,26 @@ class Spine:
         self._announced: set[int] = set()
         self._open_unit: int | None = None
         self._joins = self._bound_in_a_row = 0
+        self._copies: dict[int, Lease] | None = None
+        self._repeated: set[Stack] = set()
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """For a layer that runs once for each chunk: what is streamed is copied, and read once."""
+        self._copies, self._repeated = {}, set()
+        try:
+            yield
+        finally:
+            self._copies = None
 
     def tables(self, stack: Stack, columns: int) -> Iterator[Any]:
         """The back end's tables of the rows, as they come. Each is good until the next."""
         access, binding, parts = self._access, stack.binding, stack.parts
         if not parts:
             parts = self._divide(stack)
+        if self._copies is not None:
+            yield from self._held_tables(stack, columns, self._copies)
+            return
         if binding and (table := access.take_bound(binding)) is not None:
             self._store.meter.count(binding.size)
             # With the whole spine bound, there is nothing to read ahead.
@@ -83,6 +98,30 @@ class Spine:
         """Stops reading ahead."""
         announced, self._announced = self._announced, set()
         self._access.drop(announced)
+
+    def _held_tables(self, stack: Stack, columns: int, copies: dict[int, Lease]) -> Iterator[Any]:
+        access, backend = self._access, self._backend
+        if stack not in self._repeated:
+            self._repeated.add(stack)
+            self._bound_in_a_row = 0
+            self._read_ahead(stack)
+        for leases in access.arrivals(unit for unit in stack.parts if unit not in copies):
+            for lease in leases:
+                if not access.is_kept(lease):
+                    copies[lease.unit] = replace(lease, slot=backend.copy_of(lease.slot))
+            if kept := [lease for lease in leases if lease.unit not in copies]:
+                yield backend.table(self._pieces(stack, columns, kept))
+        if copied := [copies[unit] for unit in stack.parts if unit in copies]:
+            yield backend.table(self._pieces(stack, columns, copied))
+
+    def _pieces(self, stack: Stack, columns: int, leases: list[Lease]) -> list[Piece]:
+        self._store.meter.count(sum(it.size for it in leases if it.unit != stack.open_unit))
+        return [
+            (weight, first, lease.slot, lease.starts)
+            for lease in leases
+            for weight, first in stack.prepared[lease.is_packed].get(lease.unit)
+            or self._prepare(stack, columns, lease)
+        ]
 
     def _divide(self, stack: Stack) -> dict[int, list[tuple[str, int]]]:
         parts: dict[int, list[tuple[str, int]]] = {}

@@ -25,6 +25,7 @@ SLOTS_PER_STEP = 2
 class Weights:
     def __init__(self, store: StoreClient, matrices: dict[str, Matrix], choice: Choice) -> None:
         self.store, self.matrices, self.meter = store, matrices, store.meter
+        store.takes_announced = True
         self._gpu: QueuedAccess | None = None
         if choice.pending and choice.card:
             self._gpu = DeviceCopyAccess(store, choice.pending, choice.card)

@@ -45,20 +45,22 @@ class Margins(NamedTuple):
     """As many as `ahead`, or none if the whole spine is pinned."""
 
 
-def margins_for(slots: int, reserved: int) -> Margins:
-    """For memory that would make so many common slots."""
+def margins_for(slots: int, reserved: int, window: int = 0) -> Margins:
+    """For memory that would make so many common slots. A client may ask for a wider `window`."""
     spare = min(slots // 8, LARGEST_SPARE)
     extra = max(0, slots - reserved - spare)
-    return Margins(spare, min(-(-extra // 4), LARGEST_WINDOW), min(extra // 3, LARGEST_AHEAD))
+    window = min(-(-extra // 4), max(window, LARGEST_WINDOW))
+    return Margins(spare, window, min(extra // 3, LARGEST_AHEAD))
 
 
 def quotas_for(slots: int, reserved: int, margins: Margins) -> SlotQuotas:
     extra = max(0, slots - reserved - min(margins.spare, slots // 2))
     window = min(margins.window, extra)
+    usual = min(window, LARGEST_WINDOW)
     # One window is for leases whose recall is not yet answered.
-    kept = max(0, extra - 2 * window - margins.streamed)
+    kept = max(0, extra - window - usual - margins.streamed)
     # With less, one layer's leases would recall each other before they are used.
-    return SlotQuotas(extra, window, min(margins.ahead, extra), kept * (kept >= window))
+    return SlotQuotas(extra, window, min(margins.ahead, extra), kept * (kept >= usual))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ class Eviction:
         self.first_expert = len(kinds) - kinds.count(Kind.EXPERT)
         """The experts are the last units, and each layer has as many."""
         count = max(1, len(set(layers[self.first_expert :])))
-        self._experts = Retention(count, (len(kinds) - self.first_expert) // count)
+        self._per_layer = (len(kinds) - self.first_expert) // count
+        self._experts = Retention(count, self._per_layer)
         self._idle: set[int] = set()
         """Those of `_experts` that are neither leased nor being read: often few, or none."""
         self._queue_of: dict[int, Queue] = {}
@@ -47,6 +48,13 @@ class Eviction:
         """Notes the order in which a router ranked the experts that one layer is now using."""
         if units:
             self._experts.route([unit - self.first_expert for unit in units])
+
+    def route_wide(self, first_unit: int, ids: Sequence[Sequence[int]]) -> None:
+        """See `Retention.route_wide`. The layer is given by its first expert."""
+        self._experts.route_wide((first_unit - self.first_expert) // self._per_layer, ids)
+
+    def end_wide(self) -> None:
+        self._experts.wide.clear()
 
     def guess(self, unit: int, is_wrong: bool) -> None:
         """Notes an expert that enters unasked: a guess, wrong until it is used, or a refill."""

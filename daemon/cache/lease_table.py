@@ -71,6 +71,11 @@ class LeaseTable:
     def reserved(self) -> int:
         return sum(holder.reserve for holder in self.holders)
 
+    @property
+    def window(self) -> int:
+        """The widest that a holder has asked for."""
+        return max((holder.window for holder in self.holders), default=0)
+
     def resize(self, slots: int, margins: Margins) -> None:
         """Sets how many common slots it can count on; due also when a reserve has changed."""
         before = self.quotas
@@ -93,6 +98,7 @@ class LeaseTable:
     def leave(self, holder: Holder) -> None:
         self.release(holder, list(holder.leases))
         self.holders.remove(holder)
+        self._eviction.end_wide()  # It may have been the one to say when they end.
 
     def want(self, holder: Holder, units: Iterable[int], ticket: int, urgency: Urgency) -> None:
         new, queues = [], list(filter(None, holder.wants))
@@ -124,6 +130,9 @@ class LeaseTable:
     def routed(self, units: Sequence[int]) -> None:
         """The experts that one layer is now using, the router's best first."""
         self._eviction.route(units)
+
+    def routed_wide(self, first_unit: int, ids: Sequence[Sequence[int]]) -> None:
+        self._eviction.route_wide(first_unit, ids)
 
     def used(self, units: Iterable[int]) -> None:
         for unit in units:

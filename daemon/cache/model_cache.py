@@ -72,8 +72,8 @@ class ModelCache:
         self._first_expert = len(model.catalog) - len(model.catalog.of_kind(Kind.EXPERT))
         readers = self.reads.readers
         self.prefetch = Prefetch(model, self.table, stats.precision, self._timings, readers)
-        self._divided: tuple[int, int] | None = None
-        """The quota and the reserves that the layout is for."""
+        self._divided: tuple[int, int, int] | None = None
+        """The quota, the reserves and the window that the layout is for."""
         self._overdraft: list[int] = []
         self._retiring: list[int] = []
         self._starved_since: float | None = None
@@ -217,8 +217,8 @@ class ModelCache:
 
     def _divide(self, quota: int) -> None:
         layout, slot_size, self._is_full = self.layout, self.layout.slot_size, False
-        if (quota, self.table.reserved) != self._divided:
-            self._divided = quota, self.table.reserved
+        if (wanted := (quota, self.table.reserved, self.table.window)) != self._divided:
+            self._divided = wanted
             self._retire(layout.divide(*self._divided))
             self.table.oversize = layout.oversize
         if layout.slot_size != slot_size:

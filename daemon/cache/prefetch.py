@@ -9,7 +9,7 @@ from deltafin.daemon.cache.lease_table import LeaseTable
 from deltafin.daemon.cache.prefetch_policy import Basis, Guess, Guesser, Precision, Timing
 from deltafin.daemon.cache.records import Holder
 from deltafin.daemon.models.open_model import OpenModel
-from deltafin.daemon.protocol.leases import Step
+from deltafin.daemon.protocol.leases import Step, WidePass
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.sources.source import Tier
@@ -65,11 +65,13 @@ class Prefetch:
     def end_refill(self) -> None:
         self._refill.clear()
 
-    def check(self, step: Step) -> None:
+    def check(self, step: Step | WidePass) -> None:
         if step.layer not in self._units:
             raise DaemonError(f"Layer {step.layer} has no experts.")
-        rows, experts = step.chosen + step.ahead, len(self._units[step.layer])
-        widths = {len(row) for row in rows}
+        if isinstance(step, WidePass) and not step.chosen:
+            return
+        rows = step.chosen + (step.ahead if isinstance(step, Step) else [])
+        widths, experts = {len(row) for row in rows}, len(self._units[step.layer])
         is_table = step.chosen and len(widths) == 1 and 0 < widths.pop() <= experts
         if not is_table or max(map(max, rows)) >= experts:
             raise DaemonError(f"A step must have rows of one length, with ids below {experts}.")

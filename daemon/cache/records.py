@@ -88,6 +88,8 @@ class Holder:
     """One client's wants and leases, and what it has yet to be told."""
 
     reserve: int = 0
+    window: int = 0
+    """See `protocol.Reserve`."""
     hub: Hub = field(default_factory=Hub)
     """Its own mirror and token, for the reads that it causes."""
     wants: list[dict[int, int]] = field(default_factory=lambda: [{} for _ in Urgency])

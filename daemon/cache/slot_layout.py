@@ -56,7 +56,7 @@ class SlotLayout:
         most = (self._units + reserved + SLACK) * rooms.wide
         return Need(reserved * rooms.wide, most, in_use=True)
 
-    def divide(self, quota: int, reserved: int) -> list[int]:
+    def divide(self, quota: int, reserved: int, window: int = 0) -> list[int]:
         self.quota, retired = quota, list[int]()
         if not reserved:
             return self._shed()
@@ -68,7 +68,7 @@ class SlotLayout:
         self.oversize = set(oversize.tolist())
         spine = self.rooms.spine if self.pins else oversize[:0]
         order = np.concatenate([oversize, spine[~np.isin(spine, oversize)]])
-        retired += self._fit(order, len(oversize), reserved)
+        retired += self._fit(order, len(oversize), reserved, window)
         self.slots = (quota - self.fitted.size - sum(self.fitted.planned.values())) // size
         while sum(self.common.values()) > self.slots:
             retired.append(self.common.popitem()[0])
@@ -100,10 +100,10 @@ class SlotLayout:
     def _step(self) -> int:
         return min(self.quota // SEGMENTS_PER_SHARE, GIB)
 
-    def _fit(self, order: Indices, needed: int, reserved: int) -> list[int]:
+    def _fit(self, order: Indices, needed: int, reserved: int, window: int) -> list[int]:
         """Plans fitted slots for the first `needed` units, and for the next as far as is wise."""
         fitted, rooms, size = self.fitted, self.rooms.fitted, self.slot_size
-        margins = margins_for(self.quota // size, reserved)
+        margins = margins_for(self.quota // size, reserved, window)
 
         def beside(slots: int) -> int:
             return self.quota - (reserved + slots) * size

@@ -120,7 +120,7 @@ class Handlers:
             cache.budget.setting = request.memory
         cache.admit(client.identity, model_cache, request.slots - client.holder.reserve, request)
         self._takes_a_setting = False
-        client.holder.reserve = request.slots
+        client.holder.reserve, client.holder.window = request.slots, request.window
         model_cache.reads.per_drive = min(request.readers or READERS, MOST_READERS)
         self._wake()
         cache.rebalance()
@@ -137,6 +137,8 @@ class Handlers:
             raise DaemonError("A client must reserve slots before it wants units.")
         for step in request.steps:
             model_cache.prefetch.check(step)
+        for wide in request.wide:
+            model_cache.prefetch.check(wide)
         if request.used or request.want or request.reused:
             self.note_use()
         model_cache.count_reused(request.reused)
@@ -148,6 +150,10 @@ class Handlers:
         for want in request.want:
             table.want(holder, want.units, want.ticket, want.urgency)
         table.hurry(holder, request.hurry)
+        for wide in request.wide:
+            table.routed_wide(
+                model_cache.model.catalog.expert_ranges[wide.layer].start, wide.chosen
+            )
         for step in request.steps:
             model_cache.prefetch.step(holder, step)
 

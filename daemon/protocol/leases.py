@@ -11,6 +11,8 @@ from deltafin.daemon.protocol.routes import Flush, Flushed, Record
 STEP_ROWS = 16
 """Of a longer pass, a `Step` has the last rows."""
 Rows = Annotated[list[list[Count]], msgspec.Meta(max_length=STEP_ROWS)]
+WIDE_ROWS = 128
+"""And so has a `WidePass`."""
 
 
 class Urgency(enum.IntEnum):
@@ -41,6 +43,8 @@ class Reserve(Message, frozen=True):
     """It will want none of the spine, so none need be pinned for it."""
     readers: Count | None = None
     """Threads for each drive. The latest reserve decides for all of a model's clients."""
+    window: Count = 0
+    """How many experts it would like to have read ahead of their use, if more than usual."""
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
@@ -52,6 +56,14 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
     """What the next layer's router makes of this layer's input."""
     is_final: bool = False
     """The next layer needs no guesses."""
+
+
+class WidePass(msgspec.Struct, frozen=True, array_like=True):
+    """A layer is routing many rows, so their shares tell which experts to keep, not their use."""
+
+    layer: Count
+    chosen: Annotated[list[list[Count]], msgspec.Meta(max_length=WIDE_ROWS)]
+    """Without rows, it says that the layer's passes are narrow again."""
 
 
 class Want(msgspec.Struct, frozen=True, array_like=True):
@@ -71,6 +83,7 @@ class Ask(Message, frozen=True):
     want: list[Want] = []
     hurry: list[Count] = []
     """Raises earlier wants to NOW."""
+    wide: list[WidePass] = []
     steps: list[Step] = []
     reused: Count = 0
     """Bytes of the kept spine that were used again. Unlike `used`, they only count as a use."""
