@@ -12,7 +12,13 @@ from deltafin.client.arrays import shared_length
 from deltafin.client.decoding.prompt import Prompt
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.drafts.drafter import Drafter, Drafting
-from deltafin.client.drafts.length import MOST_DRAFTS, Draft, DraftLength, PassEstimate
+from deltafin.client.drafts.length import (
+    MOST_DRAFTS,
+    SHORT_DRAFTS,
+    Draft,
+    DraftLength,
+    PassEstimate,
+)
 from deltafin.client.engine.engine import Engine, checked_logits
 from deltafin.client.engine.long_step import LongStep
 from deltafin.client.engine.rows import RowFileError
@@ -22,6 +28,7 @@ from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.profile import Profile
 from deltafin.client.requests.builder import Request
 from deltafin.client.saved.states import SavedStates
+from deltafin.tiers.errors import BudgetError
 
 PLANNED_ANSWER = 256
 WORTH_WAITING = 64
@@ -87,7 +94,7 @@ class Generation:
         self._state = _State(0, [])
         self._drafting: Drafting | None = None
         self._histories: Sequence[KVCache] = ()
-        self._draft = Draft()
+        self._draft, self._most_drafts = Draft(), SHORT_DRAFTS
         # The last token is left out, since a request sent again needs its logits.
         marks = [*request.branches, len(request.prompt) - 1]
         marks = list(request.branches[:1]) if request.is_one_off else marks
@@ -172,7 +179,7 @@ class Generation:
                     self.step = self._prompt.step(length, caches, taps)
             else:
                 shared.engine.memory_plan.extend(len(ids), others + self._extra)
-                most = min(shared.engine.backend.most_rows, self._picker.room) - 1
+                most = min(self._most_drafts, self._picker.room - 1)
                 self._draft = self._next_draft(most, estimate)
                 drafted = self._draft.ids
                 self.step = SequenceStep(ids[length:] + drafted, caches, 1 + len(drafted), (), taps)
@@ -212,6 +219,8 @@ class Generation:
                 if self.is_reading:
                     self._end_prompt_step(step, others)
             self._report(step, start, rows)
+            if rows > self._most_drafts and not self.is_reading:
+                self._widen_drafts(others)
         if self.is_reading and step.scored:
             self.is_reading = False
             engine.memory_plan.settle(self._state.length, others + self._extra)
@@ -258,7 +267,7 @@ class Generation:
         if drafter:
             size += drafter.footprint.working(self._positions, self.chunk * self.is_reading)
             row = footprint.per_row + footprint.per_draft + self._positions * footprint.per_score
-            size += MOST_DRAFTS * row * (not self.is_reading)
+            size += self._most_drafts * row * (not self.is_reading)
         return Claim(size)
 
     def _saved_to_read(self) -> SavedStates | None:
@@ -316,6 +325,13 @@ class Generation:
                 proposed = itertools.takewhile(lambda each: each.token in known, proposed)
                 draft = self._shared.lengths.draft(proposed, most, estimate)
         return draft
+
+    def _widen_drafts(self, others: Claim) -> None:
+        before, self._most_drafts = self._most_drafts, min(MOST_DRAFTS, 2 * self._most_drafts + 1)
+        try:
+            self._shared.engine.memory_plan.extend(len(self._picker.ids), others + self._extra)
+        except BudgetError:
+            self._most_drafts = before
 
     def _accept(self, step: SequenceStep) -> int:
         """Adds the tokens that the step gives, and counts the drafts that were right."""

@@ -12,8 +12,12 @@ from dataclasses import dataclass, field
 
 from deltafin.client.drafts.drafter import DraftToken
 
-MOST_DRAFTS = 15
+MOST_DRAFTS = 63
+SHORT_DRAFTS = 15
+"""A request's drafts grow beyond this only once they are accepted whole, since rows take memory."""
+WIDE = SHORT_DRAFTS + 1
 FIRST_ROW_COST = 0.35
+LEAST_ROW_COST = 0.02
 STALE_PASSES = 100
 """After this many without a new measure of a row's cost, the draft length is changed to get one."""
 CAUTION = 1.1
@@ -60,6 +64,8 @@ class DraftLength:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.row_cost = FIRST_ROW_COST
         """What each further row adds to a pass."""
+        self._wide_costs: deque[float] = deque(maxlen=9)
+        """The same beyond a short draft, where a row finds most of its experts read already."""
         self._clock = clock
         self._by_tenth: dict[int, _Acceptance] = defaultdict(_Acceptance)
         # These two are for a draft's first token, and for its later ones.
@@ -75,17 +81,19 @@ class DraftLength:
         """Takes as many of the tokens as pay, up to `most`, and adds them to the tally."""
         draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
         # Short while a row's cost is little more than a belief.
-        most = min(most, MOST_DRAFTS, 2 * len(self._costs) - 1)
+        most = min(most, MOST_DRAFTS, 2 ** (len(self._costs) + len(self._wide_costs)) - 1)
         while self._unmeasured < STALE_PASSES and len(draft.ids) < most:
             spent = self._cost(tally.rows) + tally.drafting_s / self._pass_s
             rate = max(least_rate, tally.tokens / spent)
-            drafted = self._ask(proposed, bool(draft.ids), reach / rate)
+            drafted = self._ask(
+                proposed, bool(draft.ids), reach / rate, self._next_cost(tally.rows)
+            )
             if drafted is None:
                 break
             tally.drafting_s += self._token_s[bool(draft.ids)]
             draft.tokens.append(drafted)
             reach *= self._by_tenth[_tenth(drafted)].chance(drafted.chance)
-            if reach <= rate * self.row_cost:
+            if reach <= rate * self._next_cost(tally.rows):
                 break
             draft.ids.append(drafted.token)
             tally.rows, tally.tokens = tally.rows + 1, tally.tokens + reach
@@ -107,24 +115,41 @@ class DraftLength:
         self._passes.append((rows, seconds))
         self._unmeasured += 1
         if unlike:
-            self._costs.append(_row_cost(*sorted([unlike[-1], (rows, seconds)])))
+            short, long = sorted([unlike[-1], (rows, seconds)])
+            if long[0] > WIDE:
+                self._wide_costs.append(self._wide_cost(short, long))
+            else:
+                self._costs.append(_row_cost(short, long))
             self._unmeasured = 0
         elif self._unmeasured > STALE_PASSES:
             # Even a pass without drafts was like the others, so the cost may be what stops them.
             self._costs = deque([min(self.row_cost, FIRST_ROW_COST)], self._costs.maxlen)
             self._unmeasured = 0
-        self.row_cost = max(0.02, CAUTION * statistics.median(self._costs))
+        self.row_cost = max(LEAST_ROW_COST, CAUTION * statistics.median(self._costs))
         self._pass_s = seconds / self._cost(rows)
 
     def _cost(self, rows: int) -> float:
-        return 1 + self.row_cost * (rows - 1)
+        wide = max(0, rows - WIDE)
+        return 1 + self.row_cost * (rows - wide - 1) + (wide and wide * self._next_cost(WIDE))
+
+    def _next_cost(self, rows: int) -> float:
+        if rows < WIDE or not self._wide_costs:
+            return self.row_cost
+        return max(LEAST_ROW_COST, CAUTION * statistics.median(self._wide_costs))
+
+    def _wide_cost(self, short: tuple[int, float], long: tuple[int, float]) -> float:
+        """The one that makes the two passes' costs stand as their seconds do."""
+        ratio = long[1] / short[1]
+        rows = long[0] - WIDE - ratio * max(0, short[0] - WIDE)
+        cost = ratio * self._cost(min(short[0], WIDE)) - self._cost(WIDE)
+        return cost / rows if rows > 0 else 1.0
 
     def _ask(
-        self, proposed: Iterator[DraftToken], is_later: bool, worth: float
+        self, proposed: Iterator[DraftToken], is_later: bool, worth: float, cost: float
     ) -> DraftToken | None:
-        """`worth` is what a right token would save."""
+        """`worth` is what a right token would save, and `cost` what its row adds."""
         usual_s = self._token_s.get(is_later, 0.0)
-        gain_s = (worth * self._records[is_later].chance(0.5) - self.row_cost) * self._pass_s
+        gain_s = (worth * self._records[is_later].chance(0.5) - cost) * self._pass_s
         is_probe = gain_s < usual_s
         if is_probe and self._credit_s < usual_s:
             return None
@@ -145,4 +170,5 @@ def _row_cost(short: tuple[int, float], long: tuple[int, float]) -> float:
 
 
 def _tenth(drafted: DraftToken) -> int:
-    return int(10 * drafted.chance)
+    """Near certainty has a record of its own, since only that makes a wide draft pay."""
+    return 10 if drafted.chance >= 0.99 else int(10 * drafted.chance)

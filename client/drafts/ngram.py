@@ -9,8 +9,8 @@ import numpy as np
 from deltafin.client.drafts.drafter import Drafter, Drafting, DraftToken
 from deltafin.client.footprint import Footprint
 
-LENGTHS = 1, 2, 3, 4, 6, 9, 16
-CHANCES = 0.15, 0.25, 0.45, 0.55, 0.75, 0.85, 0.95
+LENGTHS = 1, 2, 3, 4, 6, 9, 16, 32
+CHANCES = 0.15, 0.25, 0.45, 0.55, 0.75, 0.85, 0.95, 0.99
 """A first belief in a match of at least that length. Each has a measured record of its own."""
 SURE = 0.75
 

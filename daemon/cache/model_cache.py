@@ -18,6 +18,7 @@ from deltafin.daemon.cache.rooms import Rooms
 from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.cache.slot_layout import SlotLayout
 from deltafin.daemon.models.open_model import OpenModel
+from deltafin.daemon.protocol import Urgency, Want
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.sizes import format_size
@@ -134,6 +135,12 @@ class ModelCache:
                 self._overdraw(unit)
             except BudgetError as error:
                 self.table.refuse_waiting(str(error))
+
+    def want(self, holder: Holder, want: Want) -> None:
+        self.table.want(holder, want.units, want.ticket, want.urgency)
+        if want.urgency is not Urgency.AHEAD:
+            first, entries = self._first_expert, self.table.entries
+            self.model.source.balance([u for u in want.units if u >= first and u not in entries])
 
     def serve(self) -> None:
         self._now = time.monotonic()

@@ -148,7 +148,7 @@ class Handlers:
             self._cache.resources.segments.unmapped(client.identity, request.unmapped)
             self._cache.rebalance()
         for want in request.want:
-            table.want(holder, want.units, want.ticket, want.urgency)
+            model_cache.want(holder, want)
         table.hurry(holder, request.hurry)
         for wide in request.wide:
             table.routed_wide(

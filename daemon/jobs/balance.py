@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.surplus import drop_surplus
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Kind
@@ -13,8 +14,11 @@ from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.placement import Site, place
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.volumes import READERS
-from deltafin.tiers.errors import StoreError, attempt
+from deltafin.tiers.errors import attempt
 from deltafin.tiers.sources.repo import RepoSource
+
+HOME_SHARE, ADDED_SHARE = 0.5, 0.9
+"""Of the room that is left on a drive, what replicas may take."""
 
 
 class Placement:
@@ -92,43 +96,17 @@ class Placement:
             if takers and (starts := replicas.read(unit, slot, notes)):
                 for drive in takers:
                     replicas.copy_to(drive, unit, slot, starts)
-            holders = replicas.holders(unit)
-            surplus = [drive for drive in holders if drive not in targets]
-            keepers = (drive for drive in holders if drive in targets)
-            # Read back first: a copy that was only written may be the bad one.
-            good = (drive for drive in keepers if replicas.is_good(drive, unit, slot, notes, True))
-            if surplus and (keeper := next(good, None)):
-                replicas.settle(keeper, unit)
-                for drive in surplus:
-                    _refuse_same_file(replicas, unit, drive, keeper)
-                    _delete(replicas, drive, unit)
+            drop_surplus(replicas, unit, targets, slot, notes)
         return set(replicas.holders(unit)) == set(targets)
-
-
-def _refuse_same_file(replicas: Replicas, unit: int, drive: Drive, keeper: Drive) -> None:
-    one, other = (replicas.unit_files.path(each.root, unit).parent for each in (drive, keeper))
-    if drive.run(lambda: one.samefile(other)):
-        raise StoreError(
-            f"{drive.name} and {keeper.name} are the same folder under two paths: run "
-            "`deltafin drives remove --forget` for one of them."
-        )
-
-
-def _delete(replicas: Replicas, drive: Drive, unit: int) -> None:
-    try:
-        replicas.delete(drive, unit)
-    except OSError:
-        if not (drive.is_up and (drive.entry.is_draining or drive.state == "read-only")):
-            raise
-        # A drive that turned read-only, as failing ones do, can still be left behind.
-        replicas.held(drive)[unit] = False
 
 
 def _site(replicas: Replicas, drive: Drive, sharers: int) -> Site:
     """Folders on one file system share its room."""
     sizes, held = drive.space.taken(replicas.sizes), replicas.held(drive).copy()
     room = int(sizes @ held) + max(0, drive.space.room) // sharers if drive.takes(0, True) else 0
-    return Site(drive.speed, room, sizes, held)
+    # The home's disk is also there for everything else that its owner does.
+    share = HOME_SHARE if drive.is_home else ADDED_SHARE
+    return Site(drive.speed, room, sizes, held, share, drive.space.floor // sharers)
 
 
 def spare_experts(source: RepoSource, cap: int | None, coming: Mask, wanted: Mask) -> int:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from deltafin.daemon.jobs.context import MOST_NAMED, MOST_WORKERS, JobContext
+from deltafin.daemon.jobs.surplus import give_way, replicated
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers.catalog import payload
@@ -68,7 +69,10 @@ def build(job: JobContext, model: OpenModel, source: DerivedSource) -> list[str]
     job.opener.drives.prepare()
     units = [unit for unit in source.converted if not source.has(unit)]
     offered, sizes = set(filter(source.is_offered, units)), source.catalog.sizes
-    form, original = source.form, _original(source.form)
+    form, original, drives = source.form, _original(source.form), job.opener.drives.all
+    while size := lacking(drives, sizes_to_store(source)):
+        if not give_way(replicated(job.opener), size, drives, job.check):
+            break
 
     def keep(unit: int, data: memoryview, starts: Starts, scratch: memoryview) -> None:
         checksum = payload.checksum(data, starts, source.catalog.extents_of(unit))

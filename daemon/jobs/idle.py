@@ -1,4 +1,4 @@
-"""What the daemon does unasked on mains power: it verifies, and warms if that is wished."""
+"""What the daemon does unasked: it relieves full drives, verifies, and warms if that is wished."""
 
 import contextlib
 import logging
@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.runner import JobRunner
+from deltafin.daemon.jobs.surplus import give_way, replicated
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.models.usability import unverified
 from deltafin.daemon.protocol import Open
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 LOOK_S = 5.0
 AGAIN_S = 1800.0
 """After a model's job has ended or failed."""
+RELIEF_AGAIN_S = 300.0
+"""Where no replicas were left to give way. Looking for them opens every model."""
 VERIFY_AFTER_S = 60.0
 """Without any request. Sooner than warming, since tokens depend on it."""
 
@@ -51,6 +54,7 @@ class IdleJobs:
         self._warming: tuple[str, JobContext] | None = None
         self._verifying: JobContext | None = None
         self._warning = ""
+        self._relief_due = 0.0
         self._is_stopped = threading.Event()
 
     @property
@@ -72,6 +76,7 @@ class IdleJobs:
             self._verifying.cancelled.set()
 
     def look(self) -> None:
+        self._relieve_drives()
         self._verify()
         if self._warming and self._warming[1].cancelled.is_set():
             self._warming = None
@@ -83,6 +88,21 @@ class IdleJobs:
             is_due = time.monotonic() >= self._due.get(manifest.name, 0)
             if manifest.revision and is_due and not (self._warming or self.is_verifying):
                 self._warm(manifest.name, setting)
+
+    def _relieve_drives(self) -> None:
+        """Replicas give way before a drive reaches its floor, whoever is filling it."""
+        if time.monotonic() < self._relief_due or self._jobs.describe():
+            return
+        low = [d for d in self._opener.drives.all if d.is_up and d.space.room < d.space.floor // 2]
+        models = replicated(self._opener) if low else []
+        for drive in low:
+            size = drive.space.floor - drive.space.room
+            if give_way(models, size, [drive], self._check_stopped) < size:
+                self._relief_due = time.monotonic() + RELIEF_AGAIN_S
+
+    def _check_stopped(self) -> None:
+        if self._is_stopped.is_set():
+            raise Cancelled("The daemon stops.")
 
     def _verify(self) -> None:
         if self._verifying and self.is_verifying:

@@ -6,6 +6,7 @@ import numpy as np
 
 from deltafin.daemon.jobs import forms
 from deltafin.daemon.jobs.balance import Placement, spare_experts
+from deltafin.daemon.jobs.surplus import replica_bytes
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.owners import installed_for
@@ -32,6 +33,8 @@ class SetupWork:
     placement: Placement
     wanted: Mask
     """All of the host's share."""
+    displaced: int = 0
+    """Bytes of other models' replicas that must give way."""
 
 
 def wanted_layers(model: OpenModel, request: Setup) -> tuple[int, int]:
@@ -48,8 +51,12 @@ def plan_setup(
     drives: list[Drive],
     request: Setup,
     to_build: Indices = NOTHING,
+    yielding: int = 0,
 ) -> SetupWork:
-    """`to_build` has the sizes of the converted units that need room too."""
+    """`to_build` has the sizes of the converted units that need room too.
+
+    `yielding` is what other models' replicas take.
+    """
     catalog, replicas = model.catalog, source.replicas
     host_share = request.host_share or source.install.record.host_share
     has_form = bool(form_named(request.spine) if request.spine else begun_forms(model.folder))
@@ -64,9 +71,12 @@ def plan_setup(
     def place(cap: int | None) -> Placement:
         return Placement(model, replicas, drives, units, spare_experts(source, cap, units, wanted))
 
+    def shortfall() -> int:
+        return max(0, (placement.lacking if units.any() else 0) - pruned)
+
     def lacking() -> int:
         both = forms.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
-        return max(0, max(both, placement.lacking if units.any() else 0) - pruned)
+        return max(0, max(both - pruned - replica_bytes([model]), shortfall()) - yielding)
 
     placement = place(None)
     to_free = lacking()
@@ -80,7 +90,7 @@ def plan_setup(
         least = int(sizes @ (is_spine & (units | replicas.mask())))
         if request.cap is not None and request.cap < least:
             raise InputError(f"--cap: the spine alone takes {format_need(least)}.")
-        share = least + int(max(0, placement.room - least) * CAP_SHARE)
+        share = least + int(max(0, placement.room + yielding - least) * CAP_SHARE)
         cap = request.cap or source.install.record.cap or min(catalog.total_bytes, share)
         placement = place(cap)
     placed = {
@@ -106,4 +116,4 @@ def plan_setup(
         bytes_outside_share=int(catalog.sizes @ outside),
         bytes_to_store=int(sizes @ units),
     )
-    return SetupWork(plan, units, placement, wanted)
+    return SetupWork(plan, units, placement, wanted, min(yielding, shortfall()))

@@ -12,8 +12,6 @@ from deltafin.tiers.catalog.units import Indices
 
 TOLERANCE = 1.1
 """A drive keeps this much more than its share, so that noise in a speed moves nothing."""
-HOT_PART = 20
-"""One expert in this many may have replicas."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,10 @@ class Site:
     sizes: Indices
     """What each unit takes there."""
     held: Mask
+    share: float = 0.5
+    """Of the room that first copies leave, what replicas may take."""
+    margin: int = 0
+    """The least of it that they leave, since with less they would have to give way."""
 
 
 def place(
@@ -67,14 +69,14 @@ def place(
         plan.add(site, left[:count])
         left = left[count:]
 
-    hottest = first + np.argsort(-heat, kind="stable")[: -(-len(heat) // HOT_PART)]
-    hottest = hottest[units[hottest] & (heat[hottest - first] > 0)]
     most = [room // size for size, room in zip(expert_sizes, plan.rooms, strict=True)]
     for site, coming in enumerate(_shares(spare, speeds, most)):
-        wanted = np.concatenate([_held_first(spine, sites[site].held), hottest])
-        # Half, since a drive is also there for other models and for its owner.
-        room = (plan.rooms[site] - coming * expert_sizes[site]) // 2
-        plan.fill(site, wanted[~plan.masks[site][wanted]], room)
+        room = plan.rooms[site] - coming * expert_sizes[site]
+        plan.rooms[site] = min(int(room * sites[site].share), room - sites[site].margin)
+        wanted = _held_first(spine, sites[site].held)
+        plan.fill(site, wanted[~plan.masks[site][wanted]], plan.rooms[site])
+    if len(sites) > 1:
+        plan.pair(experts[np.argsort(-heat[experts - first], kind="stable")])
     return plan.masks
 
 
@@ -93,6 +95,29 @@ class _Assignment:
         count = int(np.searchsorted(self._sites[site].sizes[units].cumsum(), room, side="right"))
         self.add(site, units[:count])
         return units[count:]
+
+    def pair(self, experts: Indices) -> None:
+        """Gives each a second copy in turn, while any drive has room.
+
+        A drive's experts have theirs on all the others, so that any of them can relieve it.
+        """
+        sites, masks = self._sites, np.array(self.masks)[:, experts]
+        pairs = [[0] * len(sites) for _ in sites]
+        sizes = np.array([site.sizes[experts] for site in sites]).T.tolist()
+        held = np.array([site.held[experts] for site in sites]).T.tolist()
+        for place, first in enumerate(
+            np.where(masks.any(axis=0), masks.argmax(axis=0), -1).tolist()
+        ):
+            others = [
+                n for n, size in enumerate(sizes[place]) if n != first and size <= self.rooms[n]
+            ]
+            if first < 0 or not others:
+                continue
+            others = [n for n in others if held[place][n]] or others
+            second = min(others, key=lambda n: (pairs[first][n] + 1) / sites[n].speed)
+            pairs[first][second] += 1
+            self.masks[second][experts[place]] = True
+            self.rooms[second] -= sizes[place][second]
 
 
 def _held_first(units: Indices, held: Mask) -> Indices:

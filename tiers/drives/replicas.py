@@ -17,7 +17,7 @@ from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog, Indices, Kind
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.drive_set import DriveSet
-from deltafin.tiers.drives.throughput import schedule
+from deltafin.tiers.drives.throughput import balance, schedule
 from deltafin.tiers.drives.unit_files import BadCopyError, Contents, FileForm, UnitFiles
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import SlotHeld
@@ -26,6 +26,9 @@ from deltafin.tiers.system.direct_reads import ANY_TIME, DirectRead
 from deltafin.tiers.system.files import sync_folder, twice
 
 log = logging.getLogger(__name__)
+
+MOST_BALANCED = 64
+"""Of more reads, the queues are long enough for each to choose by itself."""
 
 _choosing = threading.Lock()  # Or readers that start together would all choose the same drive.
 
@@ -46,6 +49,8 @@ class Replicas:
         self.before_packing: Callable[[], None] = lambda: None
         self._held: dict[Drive, Mask] = {}
         self._packed: dict[Drive, Mask] = {}
+        self._planned: dict[int, Drive] = {}
+        self._dropping = [threading.Lock() for _ in range(4 * READERS)]
         with drives.lock:
             drives.tenants.add(self)
             for drive in [drive for drive in drives.all if drive.is_up]:
@@ -115,6 +120,18 @@ class Replicas:
     def readers(self) -> int:
         return READERS * len(self.drives.all)
 
+    def balance(self, units: Sequence[int]) -> None:
+        """Chooses the copies for reads that are about to begin, and are all waited for."""
+        drives = self.drives.all
+        # Fewer are better split.
+        if len(drives) == 1 or not 2 * len(drives) <= len(units) <= MOST_BALANCED:
+            return
+        found = {unit: self._alike(unit, held) for unit in units if (held := self.holders(unit))}
+        found = {unit: each for unit, each in found.items() if set(each[1]) <= set(drives)}
+        reads = [(form.file_size, list(map(drives.index, alike))) for form, alike in found.values()]
+        chosen = balance(reads, [(d.throughput.speed, d.throughput.queued) for d in drives])
+        self._planned = {unit: drives[number] for unit, number in zip(found, chosen, strict=True)}
+
     def direct(self, unit: int, packed: bool = False) -> DirectRead | None:
         """None where `read` has more to do: a drive to speak of, a read to split, or to unpack."""
         holders = [drive for drive in self.drives.all if self.held(drive)[unit]]
@@ -123,6 +140,7 @@ class Replicas:
         form, holders = self._alike(unit, holders)
         if form.is_packed != packed:
             return None
+        holders = self._as_planned(unit, holders)
         drive, size = holders[0], form.file_size
         if len(holders) > 1:
             plan = schedule(size, [(d.throughput.speed, d.throughput.queued) for d in holders])
@@ -153,6 +171,7 @@ class Replicas:
         left, is_in_doubt = list(before), False
         while left := [d for d in left if not stays_packed or self._packed_on(d)[unit]]:
             form, alike = self._alike(unit, left[:1] if is_in_doubt else left)
+            alike = self._as_planned(unit, alike)
             with _choosing:
                 speeds = [(drive.throughput.speed, drive.throughput.queued) for drive in alike]
                 parts = [(alike[n], at, size) for n, at, size in schedule(form.file_size, speeds)]
@@ -247,6 +266,10 @@ class Replicas:
             drive.run(partial(sync_folder, path, os.fsync))
         drive.flush()
 
+    def dropping(self, unit: int) -> threading.Lock:
+        """Held from checking one copy until deleting another, or two might delete both."""
+        return self._dropping[unit % len(self._dropping)]
+
     def delete(self, drive: Drive, unit: int) -> None:
         """Raises OSError."""
         self.held(drive)[unit] = False
@@ -256,6 +279,10 @@ class Replicas:
         except OSError:
             self.held(drive)[unit] = True
             raise
+
+    def _as_planned(self, unit: int, holders: list[Drive]) -> list[Drive]:
+        drive = self._planned.pop(unit, None)
+        return [drive] if drive and drive in holders else holders
 
     def _mask_of(self, drive: Drive, masks: dict[Drive, Mask]) -> Mask:
         if drive not in masks:

@@ -75,3 +75,30 @@ def schedule(size: int, copies: Sequence[tuple[float, int]]) -> list[tuple[int, 
             ends = [*cuts[1:], size]
             return [(c, cut, end - cut) for c, cut, end in zip(chosen, cuts, ends, strict=True)]
     return [(best, 0, size)]
+
+
+def balance(
+    reads: Sequence[tuple[int, list[int]]], drives: Sequence[tuple[float, int]]
+) -> list[int]:
+    """A drive for each whole read, so that all end together as nearly as they can.
+
+    A read has a size and the drives with a copy. A drive has a speed and queued bytes.
+    """
+    queues, chosen = [queued for _, queued in drives], list[int]()
+    for size, copies in reads:
+        # An earlier read may move to its other copy to make way, and so may one from there.
+        ways: dict[int, int | None] = dict.fromkeys(copies)
+        reached = list(copies)
+        for drive in reached:
+            for read in (read for read, there in enumerate(chosen) if there == drive):
+                new = [other for other in reads[read][1] if other not in ways]
+                ways |= dict.fromkeys(new, read)
+                reached += new
+        drive = min(reached, key=lambda each: (queues[each] + size) / drives[each][0])
+        while (moved := ways[drive]) is not None:
+            queues[drive] += reads[moved][0]
+            drive, chosen[moved] = chosen[moved], drive
+            queues[drive] -= reads[moved][0]
+        queues[drive] += size
+        chosen.append(drive)
+    return chosen

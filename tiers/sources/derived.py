@@ -6,6 +6,7 @@ Converting always gives the same bytes, so one that is lost is made again and no
 
 import contextlib
 import threading
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -86,6 +87,9 @@ class DerivedSource(Source):
         if unit not in self.converted:
             return self.original.would_keep(self.origins.same_as(unit))
         return self.replicas.choose(unit) is not None
+
+    def balance(self, experts: Sequence[int]) -> None:
+        self.original.balance([self.origins.same_as(unit) for unit in experts])
 
     def direct(self, unit: int, slot_size: int, packed: bool = False) -> DirectRead | None:
         if unit not in self.converted:

@@ -3,6 +3,7 @@
 import enum
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +80,11 @@ class Source(ABC):
     def to_download(self) -> Mask:
         """The units that would have to come from the hub."""
         return ~self.local()
+
+    def balance(self, experts: Sequence[int]) -> None:
+        """They are about to be read, and their layer waits for the last of them."""
+        if self.replicas:
+            self.replicas.balance(experts)
 
     def would_keep(self, unit: int) -> bool:
         """Whether a drive would take the unit if it were fetched."""
