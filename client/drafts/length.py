@@ -73,15 +73,15 @@ class DraftLength:
         self._token_s: dict[bool, float] = {}
         self._credit_s = 0.0
         self._pass_s = math.inf
-        self._unmeasured = 0
+        self._unmeasured, self._widest = 0, 1
         self._passes: deque[tuple[int, float]] = deque(maxlen=4)
         self._costs = deque([FIRST_ROW_COST], maxlen=21)
 
     def draft(self, proposed: Iterator[DraftToken], most: int, tally: PassEstimate) -> Draft:
         """Takes as many of the tokens as pay, up to `most`, and adds them to the tally."""
         draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
-        # Short while a row's cost is little more than a belief.
-        most = min(most, MOST_DRAFTS, 2 ** (len(self._costs) + len(self._wide_costs)) - 1)
+        # Not far beyond what has been measured, which also gives each width a pass to compare with.
+        most = min(most, MOST_DRAFTS, 2 * self._widest - 1)
         while self._unmeasured < STALE_PASSES and len(draft.ids) < most:
             spent = self._cost(tally.rows) + tally.drafting_s / self._pass_s
             rate = max(least_rate, tally.tokens / spent)
@@ -113,7 +113,7 @@ class DraftLength:
         self._credit_s = min(self._credit_s + PROBING * seconds, most_s)
         unlike = [past for past in self._passes if max(past[0], rows) >= 1.5 * min(past[0], rows)]
         self._passes.append((rows, seconds))
-        self._unmeasured += 1
+        self._unmeasured, self._widest = self._unmeasured + 1, max(self._widest, rows)
         if unlike:
             short, long = sorted([unlike[-1], (rows, seconds)])
             if long[0] > WIDE:

@@ -175,7 +175,7 @@ class _LayerPass:
 
     def _end(self, chunk: slice, outputs: Array, weights: Array) -> None:
         place: Callable[[Any], Any] = self._network.place
-        y = place(self._runtime.backend.mix(outputs, weights)[None])
+        y = place(self._runtime.backend.mix(outputs, weights).reshape(1, len(outputs), -1))
         shared = place(self._shared[chunk][None]) if self._has_shared else None
         x = self._layer.end(place(self._attended[chunk][None]), y, shared)
         self._result.append(self._on_host(x))

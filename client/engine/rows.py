@@ -131,8 +131,9 @@ class Rows:
     def store(self) -> RowFile:
         """Writes those that are only in memory, too."""
         if 0 not in self.blocks:
-            for rows in row_slices(len(self._head), STORED_ROWS):
-                self.blocks[rows.start] = self._file().append(self._head[rows])
+            parts = row_slices(len(self._head), STORED_ROWS)
+            # All at once, since the first block stands for all.
+            self.blocks |= {rows.start: self._file().append(self._head[rows]) for rows in parts}
         return self._file()
 
     def _file(self) -> RowFile:

@@ -93,12 +93,12 @@ class Cache:
         model, layout = model_cache.model, model_cache.layout
         sizes, pinned = model.catalog.sizes, layout.pinned()
         is_streamed = len(pinned) < len(layout.rooms.spine)
-        experts = 0 if is_streamed else layout.slots * model.slot_size
+        experts = sizes[model.own(Kind.EXPERT)][: 0 if is_streamed else layout.slots]
         reading = self._read_memory()
         return Plan(
             cache=layout.planned_size,
             pinned=int(sizes[pinned].sum()),
-            experts=min(experts, int(sizes[model.own(Kind.EXPERT)].sum())),
+            experts=int(experts.sum()),
             setting=self.budget.setting,
             budget=self.resources.limit,
             available=reading.available + self.resources.segments.used,

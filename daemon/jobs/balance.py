@@ -106,7 +106,7 @@ def _site(replicas: Replicas, drive: Drive, sharers: int) -> Site:
     room = int(sizes @ held) + max(0, drive.space.room) // sharers if drive.takes(0, True) else 0
     # The home's disk is also there for everything else that its owner does.
     share = HOME_SHARE if drive.is_home else ADDED_SHARE
-    return Site(drive.speed, room, sizes, held, share, drive.space.floor // sharers)
+    return Site(drive.speed, room, sizes, held, share, drive.space.floor // max(1, sharers))
 
 
 def spare_experts(source: RepoSource, cap: int | None, coming: Mask, wanted: Mask) -> int:

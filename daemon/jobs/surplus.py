@@ -10,6 +10,7 @@ import numpy as np
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
 from deltafin.tiers.catalog.spread import spread
+from deltafin.tiers.catalog.units import Indices
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import DeltafinError, StoreError
@@ -44,7 +45,7 @@ def replicated(opener: Opener) -> list[OpenModel]:
 def replica_bytes(models: Sequence[OpenModel]) -> int:
     """What `give_way` could free."""
     stored = [model.source.replicas for model in models if model.source.replicas]
-    return sum(int(each.sizes @ np.maximum(0, _copies(each) - 1)) for each in stored)
+    return sum(int(_taken(each) @ np.maximum(0, _copies(each) - 1)) for each in stored)
 
 
 def give_way(
@@ -74,7 +75,7 @@ def give_way(
                 drop_surplus(replicas, unit, set(replicas.holders(unit)) - {giver}, slot, [])
             if replicas.held(giver)[unit]:
                 break
-            freed += replicas.file_size(unit)
+            freed += int(giver.space.taken(np.array([replicas.file_size(unit)]))[0])
         if freed >= size:
             break
     if freed:
@@ -87,7 +88,13 @@ def _is_firm(drive: Drive) -> bool:
     return drive.is_ours and drive.state in ("ok", "full")
 
 
-def _copies(replicas: Replicas) -> np.ndarray:
+def _taken(replicas: Replicas) -> Indices:
+    """By each unit, on the drive where that is least."""
+    spaces = [drive.space for drive in replicas.drives.all]
+    return min(spaces, key=lambda space: space.block).taken(replicas.sizes)
+
+
+def _copies(replicas: Replicas) -> Indices:
     held = [replicas.held(drive) for drive in replicas.drives.all if _is_firm(drive)]
     return sum(held, np.zeros(len(replicas.catalog), np.int64))
 

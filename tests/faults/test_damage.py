@@ -44,6 +44,7 @@ def lived_in(world):
         "deltafind keys",
     ):
         world.ok(line)
+    world.thin_out()
     answers = {flags: world.answer(flags) for flags in ("", f"--model {OTHER}", "--model w/folder")}
     return answers | {CHAT: tokens_of(world.ok(f"{CHAT} --trace")), "status": summary(world)}
 

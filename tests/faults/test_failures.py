@@ -19,8 +19,9 @@ TAKING_ROOM = ("create", "write", "sync", "rename", "mkdir")
 CHANGING = ("create", "write", "rename", "mkdir", "unlink", "rmdir", "truncate")
 # These come again for each unit, or are polled.
 REPEATING = ("*.unit", "L[0-9]*", "/ends", "checksums", "drive.json", ".safetensors", ".log")
-REPEATING += ("run/daemon", "run/clients", "*.state")
+REPEATING += ("run/daemon", "run/clients", "*.state", "*.rows", "/layers", "/#*")
 CHAT = f"deltafin chat {ASK} --system Hi"
+LONG = f"deltafin complete {'x7' * 70} --max-new 1 --logprobs 3 --json --backend mlx"
 SAMPLES = 2
 QUICK = 5
 """Faults for each command in `make test-slow`."""
@@ -44,6 +45,7 @@ def plain(world):
 
 def on_two_drives(world):
     world.ok(f"deltafin setup {REPO} --full --drive w/drive")
+    world.thin_out()
 
 
 def out_of_balance(world):
@@ -63,6 +65,25 @@ def with_an_answer(world):
     installed(world)
     answer = tokens_of(world.ok(CHAT))
     world.ok("deltafin forget")
+    return answer
+
+
+def with_little_memory(world):
+    """Its prompts are longer than a chunk of this back end, and wait in files."""
+    installed(world)
+    world.home.config.write_text('memory = "200KB"\nprompt_memory = "off"\n')
+    world.stop()
+    result = world.ok(LONG)
+    assert "wait in a file" in result.errors
+    world.ok("deltafin forget")
+    return tokens_of(result)
+
+
+def with_a_checkpoint(world):
+    answer = with_little_memory(world)
+    world.arm(KILL, "unlink home/states.noindex/*.prompt/*.rows", 1)
+    assert world.run(LONG).code < 0
+    world.control.mode = OFF
     return answer
 
 
@@ -122,6 +143,13 @@ def continues(world):
     assert "error" not in world.ok("deltafin chat --continue --max-new 1").errors
 
 
+def reads_the_prompt(start, world):
+    assert tokens_of(world.ok(LONG)) == world.made_by(start)
+    world.home.config.unlink()
+    world.ok("deltafin forget")
+    assert not list(world.home.states.glob("*"))
+
+
 class Case(NamedTuple):
     start: Callable
     command: str
@@ -151,6 +179,8 @@ CASES = {
     "drives rebalance": Case(out_of_balance, "deltafin drives rebalance", is_spread),
     "batch": Case(with_requests, "deltafin batch w/in.jsonl w/out.jsonl", has_results),
     "saving state": Case(with_an_answer, CHAT, continues),
+    "long prompt": Case(with_little_memory, LONG, partial(reads_the_prompt, with_little_memory)),
+    "resumed prompt": Case(with_a_checkpoint, LONG, partial(reads_the_prompt, with_a_checkpoint)),
 }
 
 
@@ -193,6 +223,8 @@ def inflict(world, case, right, sound, fault):
         before = world.units()
         world.hub.requests.clear()
     # A full drive gets no units, which is no failure, and the warning says to free some space.
+    if case.command == LONG and result.code == 0:
+        assert tokens_of(result) == world.made_by(case.start)
     is_passed_over = result.code == 0 and "is full: free some space" in result.errors
     world.insist(case.command, case.done, None if is_passed_over else result)
     world.stop()

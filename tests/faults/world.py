@@ -18,6 +18,7 @@ from faults.zygote import Forked
 
 from deltafin.client.control.launch import stop_daemon
 from deltafin.daemon.jobs.spot_check import SAMPLE
+from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.home import Home
 from support.checkpoints import make_granite
 from support.hub import LocalHub
@@ -41,6 +42,9 @@ _ID = re.compile(rb'"id": "\w{16}"')
 _VARYING = (
     (r"\.\d+-[0-9a-f]{8}\.partial", ".*.partial"),
     (r" \(deleted\)", "*"),
+    (r"/[^/]+\.prompt\b", "/*.prompt"),
+    (r"/[0-9a-f]{16}\.rows", "/*.rows"),
+    (r"/#\d+", "/#*"),
     (r"/clients/.+", "/clients/*"),
     (r"/L\d+\b(?!-)", "/L[0-9]*"),
     (r"/[^/]+\.(unit|bad|state)\b", r"/*.\1"),
@@ -192,6 +196,14 @@ class World:
                 ):
                     keys.add(catalog.key(unit))
         return keys
+
+    def thin_out(self):
+        """Leaves each expert on one drive, as where there is no room for replicas."""
+        self.stop()
+        home, drive = unit_files(self.home.drive), unit_files(self.drive)
+        experts = map(self.catalog.key, self.catalog.of_kind(Kind.EXPERT).tolist())
+        for number, key in enumerate(experts):
+            (home, drive)[number % 2][key].unlink()
 
     def assert_tidy(self):
         """After a daemon has started and ended."""

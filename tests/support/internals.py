@@ -1,7 +1,7 @@
 """The one place where tests reach inside a `Model`, for what no reply shows."""
 
 from deltafin.client.engine.engine import checked_logits
-from deltafin.client.engine.sweep import SequenceStep
+from deltafin.client.engine.sweep import Pace, SequenceStep
 from deltafin.client.profile import Profile
 
 
@@ -28,3 +28,10 @@ def forward(engine, ids, state, profile=None, on_routes=None):
     for index, layer in enumerate(routes.layers if on_routes else ()):
         on_routes(layer, routes.ids[:, index])
     return checked_logits(step)[0]
+
+
+def pace(stays):
+    """One that asks this function whether a step goes on."""
+    made = Pace()
+    made.stays = stays
+    return made

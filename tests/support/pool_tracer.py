@@ -10,6 +10,7 @@ import numpy as np
 from deltafin.client import load
 from deltafin.tiers.errors import PoolError, StoreError
 from support.internals import engine_of
+from support.prompts import in_short_chunks
 from support.running import Notes, trace
 
 
@@ -37,11 +38,16 @@ def main(folder: Path) -> None:
         with load(**run["load"], observer=notes) as model:
             before = by_host(engine_of(model).store)
             traces = [persistent_trace(model, *each, failures) for each in run["prompts"]]
+            whole = [
+                in_short_chunks(model).complete(prompt, max_new=2, logprobs=2).finish().logprobs
+                for prompt in run.get("long", ())
+            ]
             used = [a - b for a, b in zip(by_host(engine_of(model).store), before, strict=True)]
         logits |= {f"{number}-{index}": each.logits for index, each in enumerate(traces)}
         ids = [each.ids for each in traces]
         said = notes.informed + notes.warned
         results.append({"ids": ids, "bytes": used, "said": said, "failures": failures})
+        results[-1] |= {"long": repr(whole)}
     np.savez(folder / "logits.npz", **logits)
     print(json.dumps(results))
 

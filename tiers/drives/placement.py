@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -58,26 +59,91 @@ def place(
     most = [room // size for size, room in zip(expert_sizes, plan.rooms, strict=True)]
     speeds = [site.speed for site in sites]
     shares = _shares(len(experts), speeds, most)
-    left = experts
-    for site in fastest:
-        kept = left[sites[site].held[left]][: min(most[site], int(shares[site] * TOLERANCE))]
-        plan.add(site, kept)
-        left = left[~plan.masks[site][left]]
-        shares[site] -= len(kept)
-    for site in fastest:
-        count = max(0, shares[site])
-        plan.add(site, left[:count])
-        left = left[count:]
+    coming = _shares(
+        spare, speeds, [count - share for count, share in zip(most, shares, strict=True)]
+    )
+    limits = []
+    for number, (site, size) in enumerate(zip(sites, expert_sizes, strict=True)):
+        before = plan.rooms[number]
+        room = before - (shares[number] + coming[number]) * size
+        room = min(int(room * site.share), room - site.margin)
+        wanted = _held_first(spine, site.held)
+        plan.fill(number, wanted[~plan.masks[number][wanted]], room)
+        room -= before - plan.rooms[number]
+        most[number] = plan.rooms[number] // size
+        limits.append(_Limits(shares[number], most[number], shares[number] + max(0, room) // size))
 
-    most = [room // size for size, room in zip(expert_sizes, plan.rooms, strict=True)]
-    for site, coming in enumerate(_shares(spare, speeds, most)):
-        room = plan.rooms[site] - coming * expert_sizes[site]
-        plan.rooms[site] = min(int(room * sites[site].share), room - sites[site].margin)
-        wanted = _held_first(spine, sites[site].held)
-        plan.fill(site, wanted[~plan.masks[site][wanted]], plan.rooms[site])
-    if len(sites) > 1:
-        plan.pair(experts[np.argsort(-heat[experts - first], kind="stable")])
+    held = np.array([site.held[experts] for site in sites])
+    copies = _copies(held, heat[experts - first], speeds, limits, fastest)
+    for mask, has_copy in zip(plan.masks, copies, strict=True):
+        mask[experts[has_copy]] = True
     return plan.masks
+
+
+class _Limits(NamedTuple):
+    """Of one site, in experts."""
+
+    share: int
+    """Of the first copies."""
+    room: int
+    with_replicas: int
+
+
+def _copies(
+    held: Mask,
+    heat: npt.NDArray[np.float32],
+    speeds: list[float],
+    limits: list[_Limits],
+    fastest: list[int],
+) -> Mask:
+    """[sites, experts], as near to what is `held` as the tolerance allows."""
+    shares, rooms, caps = map(list, zip(*limits, strict=True))
+    # What each site would hold if all were placed anew.
+    blank = np.zeros_like(held)
+    fresh = _first_copies(blank, shares, shares, fastest)
+    _add_second_copies(fresh, blank, heat, speeds, caps, caps)
+    aims: list[int] = fresh.sum(axis=1).tolist()
+    kept = [min(room, int(aim * TOLERANCE)) for room, aim in zip(rooms, aims, strict=True)]
+    copies = _first_copies(held, shares, kept, fastest)
+    _add_second_copies(copies, held, heat, speeds, aims, list(map(min, kept, caps)))
+    return copies
+
+
+def _first_copies(held: Mask, shares: list[int], most_kept: list[int], fastest: list[int]) -> Mask:
+    copies, left = np.zeros_like(held), np.argsort(held.sum(axis=0) > 1, kind="stable")
+    for site in fastest:
+        copies[site, left[held[site, left]][: most_kept[site]]] = True
+        left = left[~copies[site, left]]
+    for site in fastest:
+        count = max(0, shares[site] - int(copies[site].sum()))
+        copies[site, left[:count]], left = True, left[count:]
+    return copies
+
+
+def _add_second_copies(
+    copies: Mask,
+    held: Mask,
+    heat: npt.NDArray[np.float32],
+    speeds: list[float],
+    aims: list[int],
+    most_kept: list[int],
+) -> None:
+    """The hottest first. A site's experts have theirs on all others, so that any can relieve it."""
+    if len(speeds) == 1:
+        return
+    sites, spare = range(len(speeds)), held & ~copies
+    has_one = spare.any(axis=0)
+    order = np.lexsort((~has_one, -heat * TOLERANCE**has_one))
+    counts, pairs = copies.sum(axis=1).tolist(), [[0] * len(speeds) for _ in sites]
+    firsts, there = copies.argmax(axis=0).tolist(), spare.T.tolist()
+    for expert in order[copies.any(axis=0)[order]].tolist():
+        first = firsts[expert]
+        found = [n for n in sites if there[expert][n] and counts[n] < most_kept[n]]
+        if found := found or [n for n in sites if n != first and counts[n] < aims[n]]:
+            second = min(found, key=lambda n: (pairs[first][n] + 1) / speeds[n])
+            pairs[first][second] += 1
+            counts[second] += 1
+            copies[second, expert] = True
 
 
 class _Assignment:
@@ -86,38 +152,12 @@ class _Assignment:
         self.rooms = [max(0, site.room) for site in sites]
         self._sites = sites
 
-    def add(self, site: int, units: Indices) -> None:
-        self.masks[site][units] = True
-        self.rooms[site] -= int(self._sites[site].sizes[units].sum())
-
     def fill(self, site: int, units: Indices, room: int) -> Indices:
         """Adds as many as fit, and gives the rest."""
         count = int(np.searchsorted(self._sites[site].sizes[units].cumsum(), room, side="right"))
-        self.add(site, units[:count])
+        self.masks[site][units[:count]] = True
+        self.rooms[site] -= int(self._sites[site].sizes[units[:count]].sum())
         return units[count:]
-
-    def pair(self, experts: Indices) -> None:
-        """Gives each a second copy in turn, while any drive has room.
-
-        A drive's experts have theirs on all the others, so that any of them can relieve it.
-        """
-        sites, masks = self._sites, np.array(self.masks)[:, experts]
-        pairs = [[0] * len(sites) for _ in sites]
-        sizes = np.array([site.sizes[experts] for site in sites]).T.tolist()
-        held = np.array([site.held[experts] for site in sites]).T.tolist()
-        for place, first in enumerate(
-            np.where(masks.any(axis=0), masks.argmax(axis=0), -1).tolist()
-        ):
-            others = [
-                n for n, size in enumerate(sizes[place]) if n != first and size <= self.rooms[n]
-            ]
-            if first < 0 or not others:
-                continue
-            others = [n for n in others if held[place][n]] or others
-            second = min(others, key=lambda n: (pairs[first][n] + 1) / sites[n].speed)
-            pairs[first][second] += 1
-            self.masks[second][experts[place]] = True
-            self.rooms[second] -= sizes[place][second]
 
 
 def _held_first(units: Indices, held: Mask) -> Indices:

@@ -51,7 +51,8 @@ def contents_of(path: Path) -> bytes | None:
 def read_record(path: Path, kind: type[Record], version: int, remedy: str = MOVE_AWAY) -> Record:
     """Raises DamagedError, NewerFormatError or OSError."""
     try:
-        return msgspec.convert(checked_fields(path, twice(path.read_bytes), version), kind)
+        fields = checked_fields(path, twice(path.read_bytes), version)
+        return msgspec.convert(fields, kind, str_keys=True)
     except ValueError as error:
         raise DamagedError(f"{path} is damaged ({error}): {remedy}") from error
     except OSError as error:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from deltafin.client import load
+from deltafin.client.drafts.length import Draft
 from deltafin.client.drafts.ngram import NgramDrafter
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
@@ -36,6 +37,23 @@ def test_no_drafter_changes_an_id(plain, fixture, backend):
         right, wrong, mixed, _ = stats
         assert (right.passes, right.accepted, wrong.passes, wrong.accepted) == (2, 6, 8, 0)
         assert 0 < mixed.accepted < mixed.drafted < wrong.drafted
+
+
+@pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
+def test_drafts_widen_to_63_once_they_are_accepted_whole_and_change_no_id(plain, fixture):
+    model, widths = plain(fixture), []
+    expected = model.complete(PROMPT, max_new=200).finish().output_ids
+
+    class Widest(Eager):
+        def draft(self, proposed, most, tally):
+            taken = list(itertools.islice(proposed, most))
+            widths.append(len(taken))
+            return Draft([drafted.token for drafted in taken], taken)
+
+    drafting(model, knowing(PROMPT + expected, lambda place: place == len(PROMPT) + 150))
+    shared_of(model).lengths = Widest()
+    assert model.complete(PROMPT, max_new=200).finish().output_ids == expected
+    assert widths[:4] == [15, 31, 63, 63]
 
 
 def test_ngram_drafts_save_passes_on_an_answer_that_repeats_its_context(plain):

@@ -70,3 +70,26 @@ def test_ngrams_continue_the_longest_and_then_the_latest_match(ids, expected):
     lookup = NgramDrafter().start()
     next(lookup.draft_tokens(ids[:1]), None)
     assert [drafted.token for drafted in itertools.islice(lookup.draft_tokens(ids), 5)] == expected
+
+
+def from_a_drive(rows):
+    """A pass's seconds where each row has 8 of 32 experts, and reading them is all that counts."""
+    return 4 * (1 - 0.75**rows) + 0.004 * rows
+
+
+def test_sure_drafts_grow_to_their_limit_where_further_rows_read_nothing_and_prose_stays_short():
+    lengths, rng = DraftLength(lambda: 0.0), random.Random(0)
+
+    def run(chance, passes):
+        tokens = seconds = 0
+        for _ in range(passes):
+            draft = lengths.draft(itertools.repeat(DraftToken(1, chance)), 100, PassEstimate(1, 1))
+            truth = [int(rng.random() < chance) for _ in range(len(draft.ids) + 1)]
+            accepted, rows = len([*itertools.takewhile(bool, truth[:-1])]), 1 + len(draft.ids)
+            lengths.note_pass(rows, from_a_drive(rows))
+            lengths.note_tokens(draft, truth[: accepted + 1])
+            tokens, seconds = tokens + accepted + 1, seconds + from_a_drive(rows)
+        return len(draft.ids), tokens / seconds
+
+    assert run(0.999, 12)[0] == MOST_DRAFTS
+    assert run(0.25, 300)[1] > 0.97 / from_a_drive(1)

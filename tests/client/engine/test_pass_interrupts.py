@@ -7,15 +7,17 @@ import pytest
 
 from deltafin.client import load
 from deltafin.client.control.launch import ask_daemon
-from deltafin.client.engine import sweep
+from deltafin.client.engine import long_step, rows, sweep
+from deltafin.client.engine.prompt_plan import PromptPlan
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
+from deltafin.client.saved.prompts import Checkpoint
 from deltafin.client.store import access, leases
 from deltafin.client.weights import spine, weights
-from support.internals import engine_of
+from support.internals import engine_of, pace
 from support.running import slots, wait_until
 
-FILES = {module.__file__ for module in (access, leases, spine, sweep, weights)}
+FILES = {module.__file__ for module in (access, leases, long_step, rows, spine, sweep, weights)}
 
 
 @contextlib.contextmanager
@@ -49,7 +51,8 @@ def striking(line, count):
     ("room", "stride"),
     [(None, 5), *(pytest.param(*each, marks=pytest.mark.stress) for each in ((None, 1), (2, 7)))],
 )
-def test_an_interrupted_pass_goes_on_to_the_same_bits(home, tiny_granite, room, stride):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_an_interrupted_pass_goes_on_to_the_same_bits(home, tiny_granite, room, stride, is_long):
     with load(tiny_granite, memory=room and slots(tiny_granite, room)) as model:
         engine = engine_of(model)
 
@@ -58,7 +61,11 @@ def test_an_interrupted_pass_goes_on_to_the_same_bits(home, tiny_granite, room, 
             steps = [
                 SequenceStep(ids, engine.network.make_cache()) for ids in ([5, 80, 113], [7, 42])
             ]
-            engine.run(steps, Profile(), lambda step: step is steps[0] and step.layer < 1)
+            if is_long:
+                plan, new = PromptPlan(2, 3, 2, True), Checkpoint(home, None, print).new_scratch
+                fields = steps[0].ids, steps[0].state
+                steps = [long_step.LongStep(*fields, plan=plan, new_file=new, new_scratch=new)]
+            engine.run(steps, Profile(), pace(lambda step: step is steps[0] and step.layer < 1))
             return steps
 
         def results(steps):

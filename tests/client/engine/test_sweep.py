@@ -12,7 +12,7 @@ from deltafin.client.kernels.check import TOLERANCE
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 from deltafin.client.profile import Profile
 from support.homes import shared_home
-from support.internals import engine_of
+from support.internals import engine_of, pace
 from support.running import Notes
 from support.stock import stock_greedy
 
@@ -133,7 +133,7 @@ def test_rows_that_leave_at_any_layer_rejoin_a_later_pass_there(engine):
         leaver, stayer, joiner = (
             SequenceStep(PROMPTS[index], engine.network.make_cache()) for index in (0, 2, 2)
         )
-        engine.run([leaver, stayer], Profile(), lambda s: s is stayer or s.layer < layer)  # noqa: B023
+        engine.run([leaver, stayer], Profile(), pace(lambda s: s is stayer or s.layer < layer))  # noqa: B023
         assert (leaver.layer, leaver.logits) == (layer, None)
         engine.run([joiner, leaver], Profile())
         for step, expected in ((leaver, first), (stayer, second), (joiner, second)):

@@ -20,7 +20,8 @@ from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
 from deltafin.client.profile import Profile
 from deltafin.tiers.catalog.payload import SLOT_MULTIPLE
 from support.gpus import lazy_product, read_late, switch_metal_on
-from support.internals import engine_of
+from support.internals import engine_of, pace
+from support.prompts import in_short_chunks, random_ids
 from support.running import Notes, slots, trace
 from support.stock import stock_greedy
 
@@ -55,6 +56,18 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
     assert got.ids == ids
     np.testing.assert_allclose(got.logits, logits, atol=1e-3)
     assert 1 < len(wrapped) == len(set(wrapped)) <= slots(folder, 5) // SLOT_MULTIPLE
+
+
+@pytest.mark.parametrize("room", [5, 40])
+def test_a_long_prompt_wraps_only_slots_and_reads_none_after_its_release(metal, tiny_k3, room):
+    prompt, notes = random_ids(30), Notes()
+    ids, wrapped = stock_greedy(tiny_k3, prompt, 2)[0], metal()
+    with load(tiny_k3, memory=slots(tiny_k3, room), observer=notes) as model:
+        wrapped.clear()
+        reply = in_short_chunks(model, 14).complete(prompt, max_new=2).finish()
+    assert "layer by layer" in notes.said("Prompt")
+    assert reply.output_ids == ids
+    assert len(wrapped) <= slots(tiny_k3, room) // SLOT_MULTIPLE
 
 
 def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, monkeypatch):
@@ -110,7 +123,7 @@ def test_queued_layers_outlive_interrupts_but_not_a_gpus_error(
         engine, expected = engine_of(model), trace(model, PROMPT, 2).logits[:1]
         step, layers = _struck_pass(engine, monkeypatch, 3, errors), []
         assert step.layer > 1
-        engine.run([step], Profile(), lambda step: layers.append(step.layer) or True)
+        engine.run([step], Profile(), pace(lambda step: layers.append(step.layer) or True))
     assert (layers[0] == 0) == starts_again
     np.testing.assert_array_equal(step.logits, expected)
 

@@ -21,6 +21,7 @@ from deltafin.tiers.names.origin import Origin
 from support.checkpoints import make_family, make_granite
 from support.family_plans import CONFIGS
 from support.pools import TESTS, TRACER, host_with
+from support.prompts import CHUNK, random_ids
 from support.quantizing import quantize
 from support.running import catalog_of, command, slots, trace
 from support.store import REPO, unit_files
@@ -78,6 +79,21 @@ def test_installed_shares_give_the_tiny_k3s_reference_ids_and_read_evenly(
     for home, share, used in zip(pool.homes, shares, result["bytes"], strict=True):
         assert "remote" not in used
         assert len(unit_files(home.root)) == owned_by(share, catalog).sum()
+
+
+@pytest.mark.slow
+def test_a_long_prompt_has_one_hosts_bits_and_reads_each_expert_once(hosts, tmp_path):
+    folder = make_granite(tmp_path / "model", num_local_experts=64, num_experts_per_tok=4)
+    catalog, prompt = catalog_of(folder), random_ids(10 * CHUNK)
+    options = {"model": str(folder), "backend": "native", "saved_state": "off", "draft": "off"}
+    run = {"load": options | {"memory": slots(folder, 40)}, "prompts": [], "long": [prompt]}
+    (result,) = traced(hosts(2), [run], ["none"] * 2, lambda runs: {})
+    with load(**options) as model:
+        assert result["long"] == repr(
+            [model.complete(prompt, max_new=2, logprobs=2).finish().logprobs]
+        )
+    assert any("layer by layer" in line for line in result["said"])
+    assert sum(used["drive"] for used in result["bytes"]) < 1.25 * catalog.total_bytes
 
 
 def test_no_answer_to_a_failed_pass_is_taken_for_the_next_ones(hosts, tiny_granite):

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import stat
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -117,6 +118,30 @@ def test_requests_that_come_together_compute_their_system_prompt_once(plain, res
     replies = [model.chat([SYSTEM, user(text)], max_new=1, effort="off") for text in "abc"]
     reused = [reply.finish().stats.cached_tokens for reply in replies]
     assert reused == [0, *[common(*replies[:2])] * 2]
+
+
+@pytest.mark.parametrize(
+    "notice",
+    [
+        {"tool_choice": "required"},
+        {"tool_choice": "none"},
+        {"response_format": {"type": "json_object"}},
+    ],
+)
+def test_a_tool_loop_computes_only_its_new_messages_whatever_notice_follows_them(
+    plain, restart, notice
+):
+    model, messages, replies = plain(), [SYSTEM, user("Find the mill.")], []
+    restart(model)
+    function = {"name": "look", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+    for turn in range(3):
+        replies.append(ask(model, messages, tools=tools, effort="off", max_new=1, **notice))
+        call = {"id": f"c{turn}", "function": {"name": "look", "arguments": "{}"}}
+        messages += [{"role": "assistant", "tool_calls": [call | {"type": "function"}]}]
+        messages += [{"role": "tool", "tool_call_id": call["id"], "content": "Not here. " * 9}]
+    for before, after in itertools.pairwise(replies):
+        assert after.stats.cached_tokens == common(before, after) < len(before.prompt_ids) - 1
 
 
 def test_a_damaged_file_is_computed_again_and_mended(plain, restart):

@@ -32,6 +32,7 @@ from support.checkpoints import make_granite
 from support.draft_models import eager
 from support.gpus import lazy_product, lazy_upload, read_late
 from support.internals import engine_of, forward
+from support.prompts import in_short_chunks, random_ids
 from support.running import Notes, catalog_of, slots, trace
 from support.stock import stock_greedy
 
@@ -255,3 +256,14 @@ def test_it_never_holds_more_than_its_budget(steps):
         for unit in [11, *units]:
             use(keep, [unit], sizes=sizes)
             assert sum(sizes[unit] for unit in keep.copies) <= sum(keep.rooms) <= budget
+
+
+@pytest.mark.parametrize("kept", ["off", "300KB"])
+def test_a_long_prompt_copies_each_unit_once(card, copies, tiny_k3, kept):
+    prompt, notes = random_ids(30), Notes()
+    with card(tiny_k3, kept, memory=slots(tiny_k3, 4), observer=notes, draft="off") as model:
+        reply = in_short_chunks(model, 14).complete(prompt, max_new=1).finish()
+    assert "layer by layer" in notes.said("Prompt")
+    assert reply.output_ids == stock_greedy(tiny_k3, prompt, 1)[0]
+    catalog = catalog_of(tiny_k3)
+    assert len(copies) <= sum(len(catalog.extents_of(unit)) for unit in range(len(catalog)))

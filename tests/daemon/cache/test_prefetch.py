@@ -49,7 +49,7 @@ def test_nothing_is_looked_ahead_to_once_all_is_in_memory(home, tiny_granite, mo
     with load(tiny_granite, **PLAIN) as model:
         model.complete(PROMPT, max_new=8).finish()
         model.complete(PROMPT, max_new=8).finish()
-        monkeypatch.setattr(routers, "_look_ahead", None)
+        monkeypatch.setattr(routers.Lookahead, "due", None)
         monkeypatch.setattr(engine_of(model).store, "step", None)
         assert len(model.complete(PROMPT, max_new=8).finish().output_ids) == 8
 

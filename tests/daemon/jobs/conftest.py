@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from deltafin.tiers.drives import speed
+from deltafin.tiers.drives import placement, speed
 from deltafin.tiers.remote import retries
 from support.store import REPO, Store
 
@@ -38,3 +38,9 @@ def mount(volume):
     yield mount
     if volume.is_mount():
         subprocess.run(["umount", "--lazy", volume], check=True)
+
+
+@pytest.fixture
+def single_copies(monkeypatch):
+    """Each expert lies on one drive, as where there is no room for replicas."""
+    monkeypatch.setattr(placement, "_add_second_copies", lambda *_: None)

@@ -21,6 +21,8 @@ from support.running import flip_bit, run, run_json, started, stored_sizes, wait
 from support.stock import stock_greedy
 from support.store import REPO, contents, unit_files
 
+pytestmark = pytest.mark.usefixtures("single_copies")
+
 
 def spine_keys(store):
     catalog = store.open().catalog

@@ -5,11 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin.tiers.drives.placement import Site, place
-from deltafin.tiers.drives.throughput import schedule
+from deltafin.tiers.drives.throughput import balance, schedule
 from deltafin.tiers.system.direct_io import ALIGNMENT
 
 SPINE, EXPERTS, SIZE = 40, 400, 10
 ALL = np.ones(SPINE + EXPERTS, bool)
+FOUR = [(speed, 20_000) for speed in (7e9, 5e9, 3e9, 1e9)]
 COLD = np.zeros(EXPERTS, np.float32)
 
 
@@ -31,9 +32,47 @@ def test_all_that_fits_is_placed_within_each_room_and_then_stays(drives):
 def test_each_layer_is_spread_by_speed_and_the_spine_and_the_hottest_have_replicas():
     heat = COLD.copy()
     heat[[7, 300]] = 1
-    slow, fast = place(ALL, heat, sites([(1e9, 9000), (3e9, 9000)]))
-    assert np.flatnonzero(slow & fast).tolist() == [*range(SPINE), SPINE + 7, SPINE + 300]
+    slow, fast = place(ALL, heat, sites([(1e9, 1840), (3e9, 3440)]))
+    doubled = set(np.flatnonzero(slow & fast).tolist())
+    assert doubled > {*range(SPINE), SPINE + 7, SPINE + 300}
+    assert len(doubled) == SPINE + 4
     assert all(8 <= layer.sum() <= 13 for layer in slow[SPINE:].reshape(10, 40))
+
+
+def test_with_room_every_expert_has_two_copies_and_every_two_drives_share_some():
+    masks = np.array(place(ALL, COLD, sites(FOUR)))[:, SPINE:]
+    assert set(masks.sum(axis=0)) == {2}
+    assert (masks.astype(int) @ masks.T).min() > 0
+
+
+def test_a_new_drive_gets_its_share_of_two_full_mirrors():
+    masks = np.array(place(ALL, COLD, sites([(1e9, 9000)] * 3, [ALL, ALL, ~ALL])))[:, SPINE:]
+    assert set(masks.sum(axis=0)) == {2}
+    assert masks.mean(axis=1).min() > 0.5
+
+
+def test_replicas_follow_the_heat():
+    drives, heat = [(1e9, 2900), (1e9, 2900)], np.arange(EXPERTS, dtype=np.float32)
+    before = place(ALL, heat, sites(drives))
+    after = place(ALL, heat[::-1], sites(drives, before))
+    old, new = (np.flatnonzero(np.all(masks, axis=0)[SPINE:]) for masks in (before, after))
+    assert len(old) == len(new) > 20
+    assert new.max() < EXPERTS / 4 < 3 * EXPERTS / 4 < old.min()
+
+
+def test_a_layers_reads_end_together():
+    masks, rng = np.array(place(ALL, COLD, sites(FOUR)))[:, SPINE:], np.random.default_rng(0)
+    speeds, seconds = np.array([speed for speed, _ in FOUR]), 0.0
+    for _ in range(100):
+        copies = [np.flatnonzero(masks[:, n]).tolist() for n in rng.choice(EXPERTS, 16, False)]
+        chosen = balance([(SIZE, each) for each in copies], [(speed, 0) for speed in speeds])
+        assert all(drive in each for drive, each in zip(chosen, copies, strict=True))
+        seconds += (SIZE * np.bincount(chosen, minlength=4) / speeds).max()
+    assert 100 * 16 * SIZE / speeds.sum() > 0.95 * seconds
+
+
+def test_a_drives_queue_counts_when_reads_are_balanced():
+    assert sorted(balance([(10, [0, 1])] * 4, [(1e9, 20), (1e9, 0)])) == [0, 1, 1, 1]
 
 
 def test_experts_that_fit_are_placed_though_the_last_layers_are_larger():
