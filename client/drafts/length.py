@@ -19,7 +19,10 @@ WIDE = SHORT_DRAFTS + 1
 FIRST_ROW_COST = 0.35
 LEAST_ROW_COST = 0.02
 STALE_PASSES = 100
-"""After this many without a new measure of a row's cost, the draft length is changed to get one."""
+"""After this many without a new measure of a row's cost, the draft length is changed to get one.
+
+While there are few measures, that comes sooner.
+"""
 CAUTION = 1.1
 """Timings are noisy, and a draft that barely pays is not worth the risk."""
 FADING = 0.96
@@ -82,7 +85,8 @@ class DraftLength:
         draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
         # Not far beyond what has been measured, which also gives each width a pass to compare with.
         most = min(most, MOST_DRAFTS, 2 * self._widest - 1)
-        while self._unmeasured < STALE_PASSES and len(draft.ids) < most:
+        stale = min(STALE_PASSES, 2 ** (len(self._costs) + len(self._wide_costs)))
+        while self._unmeasured < stale and len(draft.ids) < most:
             spent = self._cost(tally.rows) + tally.drafting_s / self._pass_s
             rate = max(least_rate, tally.tokens / spent)
             drafted = self._ask(
@@ -118,7 +122,8 @@ class DraftLength:
             short, long = sorted([unlike[-1], (rows, seconds)])
             if long[0] > WIDE:
                 self._wide_costs.append(self._wide_cost(short, long))
-            else:
+            # A later row cannot cost more than an earlier one, so that was taken too low.
+            if long[0] <= WIDE or self._wide_costs[-1] > self.row_cost:
                 self._costs.append(_row_cost(short, long))
             self._unmeasured = 0
         elif self._unmeasured > STALE_PASSES:

@@ -123,7 +123,15 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
             "the spine, which has replicas": lambda: [spine * 6],
             "one spine unit at a time, split": lambda: [[unit] for unit in spine * 3],
             "8 random experts at a time": lambda: [rng.sample(units, 8) for units in layers * 2],
+            "16 random experts at a time": lambda: [rng.sample(each, 16) for each in layers * 2],
         }
+
+        def together(group):
+            """As the daemon reads the experts of one want."""
+            if group[0] in experts:
+                model.source.balance(group)
+            list(pool.map(load, group))
+
         with (
             mock.patch.object(UnitFiles, "read", read),
             ThreadPoolExecutor(model.source.readers) as pool,
@@ -131,7 +139,7 @@ def drives(hub: LocalHub, granite: Path, rounds: int) -> None:
             for name, make in cases.items():
                 shares = []
                 for groups in (make() for _ in range(rounds)):
-                    seconds = sum(seconds_of(lambda g=g: list(pool.map(load, g))) for g in groups)
+                    seconds = sum(seconds_of(lambda g=g: together(g)) for g in groups)
                     size = sum(model.source.replicas.sizes[group].sum() for group in groups)
                     shares.append(100 * size / seconds / sum(SPEEDS))
                 print(f"simulated, {name}: {spread(shares, 0)}% of the drives' sum")

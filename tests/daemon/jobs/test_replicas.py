@@ -1,5 +1,7 @@
 """Experts get replicas where there is room, and those give way when the room is needed."""
 
+import contextlib
+
 import pytest
 
 from deltafin.daemon.jobs.idle import IdleJobs
@@ -12,6 +14,7 @@ from support.running import flip_bit
 from support.store import Store, unit_files
 
 OTHER = "test/other"
+FLOOR = 100_000
 
 
 @pytest.fixture
@@ -23,8 +26,7 @@ def disks(home, tmp_path, monkeypatch):
         root = next((root for root in sizes if folder.is_relative_to(root)), None)
         if root is None:
             return real(folder)
-        used = sum(-(-path.stat().st_size // 4096) * 4096 for path in root.rglob("*.unit"))
-        return volumes.Space(sizes[root] + FLOOR - used, FLOOR, 4096, hash(root))
+        return volumes.Space(sizes[root] + FLOOR - taken(root), FLOOR, 4096, hash(root))
 
     def make(root, size):
         root.mkdir(parents=True, exist_ok=True)
@@ -35,14 +37,15 @@ def disks(home, tmp_path, monkeypatch):
     return make
 
 
-FLOOR = 100_000
-
-
 def taken(folder):
-    return sum(-(-path.stat().st_size // 4096) * 4096 for path in folder.rglob("*.unit"))
+    size = 0
+    for path in folder.rglob("*.unit"):
+        with contextlib.suppress(FileNotFoundError):
+            size += -(-path.stat().st_size // 4096) * 4096
+    return size
 
 
-def doubled(store, volume):
+def doubled(store):
     """The keys of the units that both drives have."""
     model = store.open()
     replicas = model.source.replicas
@@ -75,11 +78,11 @@ def test_replicas_give_way_to_another_model_and_only_as_far_as_it_needs(
 ):
     for root in (store.home.root, volume):
         disks(root, int(1.3 * mirrored))
-    before = doubled(store, volume)
+    before = doubled(store)
     other.run(Setup, dry_run=True)
-    assert (other.plan.mode, doubled(store, volume)) == ("full", before)
+    assert (other.plan.mode, doubled(store)) == ("full", before)
     assert "other models' replicas, to make room" in " ".join(other.run(Setup).lines)
-    assert 0 < len(doubled(store, volume)) < len(before)
+    assert 0 < len(doubled(store)) < len(before)
     hub.stop()
     assert set(store.read()) == set(other.read()) == {"drive"}
 
@@ -106,12 +109,12 @@ def test_replicas_give_way_to_the_int8_spine(store, mirrored, disks, volume):
 
 
 def test_the_coldest_give_way_when_something_else_fills_a_drive(store, mirrored, disks, volume):
-    model, before = store.open(), doubled(store, volume)
+    model, before = store.open(), doubled(store)
     experts = model.catalog.of_kind(Kind.EXPERT).tolist()
     model.heat.values.ravel()[:] = range(len(experts))
     idle = IdleJobs(store.home, store.opener, JobRunner(), lambda call: call(), lambda: 0)
     idle.look()
-    assert doubled(store, volume) == before
+    assert doubled(store) == before
     disks(volume, mirrored)
     store.opener.drives.look()
     idle.look()
