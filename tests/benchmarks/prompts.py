@@ -42,6 +42,8 @@ def home_of(installation, speed=None, **settings):
     """The variables of a new home, whose drive has that speed."""
     with tempfile.TemporaryDirectory(prefix="deltafin-bench-") as folder:
         variables = released.environment() | {"DELTAFIN_HOME": f"{folder}/home"}
+        if installation is not released.CHECKOUT:
+            settings.pop("pack", None)  # The first release packs nothing.
         variables |= {f"DELTAFIN_{name.upper()}": value for name, value in settings.items()}
         if speed:
             shim = f"{folder}/slow.so"

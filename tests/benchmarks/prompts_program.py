@@ -23,7 +23,7 @@ def main():
             stats = reply.stats
             found = {"ids": reply.output_ids, "read": stats.bytes["drive"], "passes": stats.passes}
             found |= {"prefill_s": stats.prefill_s, "decode_s": stats.decode_s}
-            found |= {"decode": reply.profile["decode"]}
+            found |= {"decode": reply.profile.get("decode")}
             print(json.dumps(found), flush=True)
 
 
