@@ -22,7 +22,7 @@ class Footprint:
     waiting: int = 0
     """What a row has between the chunks of a layer, and may keep in a file."""
     routed: int = 0
-    """And what it must keep in memory: its routes, and the input of its experts."""
+    """And what it must keep in memory: its routes, and its experts' input on host and GPU."""
     spare: int = 256
     """The positions that a short KV cache may have unused."""
 

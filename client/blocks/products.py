@@ -65,28 +65,29 @@ class LocalProducts:
         (first, experts, activation), backend = self.expert_layers[layer], self._backend
         positions = {first + number: where for number, where in positions_by_expert(ids).items()}
         place: Any = np.asarray if backend.host else mx.array
-        queued: list[tuple[Array, Any]] = []
+        inputs, queued, count = place(x), list[tuple[Array, Any]](), 0
         for leases in self._weights.access.arrivals(positions):
             self._weights.meter.count(sum(map(_SIZE, leases)))
             # One by one, so that an expert's kernel never depends on what came with it.
             for lease in leases:
                 prepared, own = experts[lease.unit - first][lease.is_packed], positions[lease.unit]
                 for where in (own[rows] for rows in row_slices(len(own), most)):
-                    if sum(len(each) for each, _ in queued) + len(where) > most:
-                        yield self._on_host(queued)
+                    # The host has nothing to gain from waiting, and its outputs are still warm.
+                    if (count := count + len(where)) > most or backend.host:
+                        yield from self._on_host(queued)
+                        count = len(where)
                     work = *prepared, list(range(len(where))), lease.slot, lease.starts
-                    inputs, ones = x[where // ids.shape[1]], np.ones((len(where), 1), np.float32)
-                    queued.append(
-                        (where, backend.experts(place(inputs), [[work]], ones, activation))
-                    )
-        yield self._on_host(queued)
+                    own_x = inputs[place((where // ids.shape[1]).astype(np.uint32))]
+                    ones = np.ones((len(where), 1), np.float32)
+                    queued.append((where, backend.experts(own_x, [[work]], ones, activation)))
+        yield from self._on_host(queued)
 
-    def _on_host(self, queued: list[tuple[Array, Any]]) -> Outputs:
+    def _on_host(self, queued: list[tuple[Array, Any]]) -> Iterator[Outputs]:
         """Empties the list."""
-        places, outputs = zip(*queued, strict=True)
-        queued.clear()
-        self._weights.settle(*outputs)
-        return np.concatenate(places), np.concatenate([np.asarray(each) for each in outputs])
+        self._weights.settle(*(outputs for _, outputs in queued))
+        while queued:
+            where, outputs = queued.pop()
+            yield where, np.asarray(outputs)
 
     def _batches(
         self, first: int, experts: list[Variants], ids: Array

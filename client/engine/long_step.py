@@ -1,6 +1,7 @@
 """A prompt that goes whole through each layer before the next, so that each unit is read once."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from deltafin.client.blocks.layer import Stream
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.engine.prompt_plan import PromptPlan
-from deltafin.client.engine.rows import NewFile, Rows, ScatteredRows
+from deltafin.client.engine.rows import Allocate, NewFile, Rows, ScatteredRows, allocate
 from deltafin.client.engine.sweep import Pace, SequenceStep, Waiting
 from deltafin.client.families.family import Network
 from deltafin.client.kernels.backend import row_slices
@@ -65,6 +66,8 @@ class LongStep(SequenceStep):
 
 def sweep_long(network: Network, runtime: Runtime, step: LongStep, pace: Pace) -> None:
     weights, holds = runtime.weights, step.plan.holds_spine
+    # Each layer uses the same memory again, since new pages cost more than filling them.
+    scratch: list[Allocate] = [functools.lru_cache(1)(allocate) for _ in range(3)]
     with runtime.routing.in_chunks():
         while step.logits is None and pace.stays(step):
             if not step.reached.stream:
@@ -74,7 +77,7 @@ def sweep_long(network: Network, runtime: Runtime, step: LongStep, pace: Pace) -
                 step.logits = _score(network, step)
                 return
             with weights.spine.holding() if holds else contextlib.nullcontext():
-                _LayerPass(network, runtime, step, pace).run()
+                _LayerPass(network, runtime, step, pace, scratch).run()
             pace.passed([step])
 
 
@@ -109,14 +112,22 @@ def _stream(network: Network, stream: list[Rows], chunk: slice) -> Stream:
 class _LayerPass:
     """It changes the step only at its very end."""
 
-    def __init__(self, network: Network, runtime: Runtime, step: LongStep, pace: Pace) -> None:
+    def __init__(
+        self,
+        network: Network,
+        runtime: Runtime,
+        step: LongStep,
+        pace: Pace,
+        scratch: list[Allocate],
+    ) -> None:
         self._network, self._runtime, self._step, self._pace = network, runtime, step, pace
         self._number, self._count = step.layer, len(step.ids)
         self._layer = network.halves[step.layer]
         self._caches: dict[int, Cache] = {0: step.state[step.layer]}
         self._result = Rows(step.in_memory, step.new_file)
         self._blocks: list[Rows] = []
-        self._attended, self._shared = (Rows(step.in_memory, step.new_scratch) for _ in range(2))
+        self._for_outputs, *others = scratch
+        self._attended, self._shared = (Rows(step.in_memory, step.new_scratch, it) for it in others)
         self._has_shared = False
         self._routed: list[Array] = []
         """The experts' inputs, ids and weights."""
@@ -166,7 +177,7 @@ class _LayerPass:
         step, runtime, (x, ids, _) = self._step, self._runtime, self._routed
         runtime.routing.end_chunks(ids, self._pace.is_alone())
         chunk, in_memory = (count * ids.shape[1] for count in (step.plan.chunk, step.in_memory))
-        outputs = ScatteredRows(chunk, in_memory, step.new_scratch)
+        outputs = ScatteredRows(chunk, in_memory, step.new_scratch, self._for_outputs)
         # Half as many as a chunk has, since they are copied on their way.
         arriving = runtime.products.expert_outputs(self._number, x, ids, max(1, chunk // 2))
         for places, values in self._checking(arriving):

@@ -74,17 +74,22 @@ class RowFile:
 
 
 NewFile = Callable[[], RowFile]
+Allocate = Callable[[int, int], Array]
+
+
+def allocate(rows: int, width: int) -> Array:
+    return np.empty((rows, width), np.float32)
 
 
 class Rows:
     """[rows, width], written and read by chunks, none of which straddles `in_memory`."""
 
-    def __init__(self, in_memory: int, new_file: NewFile) -> None:
+    def __init__(self, in_memory: int, new_file: NewFile, memory: Allocate = allocate) -> None:
         self.file: RowFile | None = None
         self.blocks: dict[int, Block] = {}
         """By their first rows."""
-        self._in_memory, self._new_file = in_memory, new_file
-        self._head: Array = np.empty((0, 0), np.float32)
+        self._in_memory, self._new_file, self._memory = in_memory, new_file, memory
+        self._head: Array = allocate(0, 0)
         self._count = 0
 
     @staticmethod
@@ -114,7 +119,7 @@ class Rows:
             self.blocks[start] = self._file().append(chunk)
         else:
             if not start:
-                self._head = np.empty((self._in_memory, chunk.shape[1]), np.float32)
+                self._head = self._memory(self._in_memory, chunk.shape[1])
             self._head[start:end] = chunk
         self._count = end
 
@@ -144,15 +149,18 @@ class Rows:
 class ScatteredRows:
     """Rows that come in any order, and are then taken by chunks, each once."""
 
-    def __init__(self, chunk: int, in_memory: int, new_file: NewFile) -> None:
+    def __init__(
+        self, chunk: int, in_memory: int, new_file: NewFile, memory: Allocate = allocate
+    ) -> None:
         self._chunk, self._in_memory, self._new_file = chunk, in_memory, new_file
-        self._head: Array = np.empty((0, 0), np.float32)
+        self._memory = memory
+        self._head: Array = allocate(0, 0)
         self._file: RowFile | None = None
         self._pieces: dict[int, list[tuple[Array, Block]]] = defaultdict(list)
 
     def put(self, places: Array, values: Array) -> None:
         if not self._head.shape[1]:
-            self._head = np.empty((self._in_memory, values.shape[1]), np.float32)
+            self._head = self._memory(self._in_memory, values.shape[1])
         is_near = places < self._in_memory
         if is_near.all():
             self._head[places] = values
@@ -168,7 +176,7 @@ class ScatteredRows:
         if rows.stop <= self._in_memory:
             return self._head[rows]
         assert self._file
-        found = np.empty((rows.stop - rows.start, self._head.shape[1]), np.float32)
+        found = allocate(rows.stop - rows.start, self._head.shape[1])
         for places, block in self._pieces.pop(rows.start // self._chunk):
             found[places - rows.start] = self._file.read(block)
         return found

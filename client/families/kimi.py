@@ -149,7 +149,7 @@ def footprint(model: Any, backend: Backend) -> Footprint:
         per_row=4 * (3 * residuals * hidden + max(20 * width, 6 * args.intermediate_size, experts)),
         residual=4 * hidden,
         waiting=4 * ((residuals + 2) * hidden + args.num_experts_per_token * routed),
-        routed=4 * routed + ROUTE * args.num_hidden_layers * args.num_experts_per_token,
+        routed=8 * routed + ROUTE * args.num_hidden_layers * args.num_experts_per_token,
         per_draft=4 * recurrent * (4 * width + kda["num_heads"]) + 8 * args.vocab_size,
     )
 

@@ -123,7 +123,7 @@ def footprint(model: Any, backend: Backend) -> Footprint:
         per_draft=8 * args.vocab_size,
         residual=4 * hidden,
         waiting=4 * (3 + args.num_experts_per_tok) * hidden,
-        routed=4 * hidden + ROUTE * args.num_hidden_layers * args.num_experts_per_tok,
+        routed=8 * hidden + ROUTE * args.num_hidden_layers * args.num_experts_per_tok,
         per_score=0 if on_host else 4 * 2 * args.num_attention_heads,
     )
 
