@@ -44,10 +44,18 @@ class Claim:
     """The part that is allocated by now."""
     is_long: bool = False
     """Whether a prompt among them goes whole, and so has a layer's experts read far ahead."""
+    disk: int = 0
+    """Of the files in which such prompts' rows wait."""
+    chunked: int = 0
+    """How many prompts have several chunks to go, and could share their passes."""
 
     def __add__(self, other: "Claim") -> "Claim":
         return Claim(
-            self.size + other.size, self.in_use + other.in_use, self.is_long or other.is_long
+            self.size + other.size,
+            self.in_use + other.in_use,
+            self.is_long or other.is_long,
+            self.disk + other.disk,
+            self.chunked + other.chunked,
         )
 
 

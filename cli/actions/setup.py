@@ -128,6 +128,11 @@ def _describe(plan: SetupPlan, name: str, request: Setup) -> list[str]:
         lines.append(
             f"{drive} gets {format_size(spine)} of spine and {format_size(experts)} of experts."
         )
+    if plan.bytes_to_copy:
+        lines.append(f"To copy between drives: {format_size(plan.bytes_to_copy)}.")
+    if plan.bytes_displaced:
+        displaced = format_size(plan.bytes_displaced)
+        lines.append(f"To make room, {displaced} of other models' replicas are deleted.")
     if plan.bytes_left_remote:
         cap = f", and the install grows up to {format_size(plan.cap)} (--cap)" if plan.cap else ""
         lines.append(

@@ -91,7 +91,7 @@ def _describe(plan: WarmPlan, rate_limit: int | None) -> list[str]:
     if (len(plan.units) - ranking.replaced) * holding.stored[1] > plan.free:
         lines.append(
             f"The drives have only {format_size(plan.free)} free, so the rest is left out, "
-            "or in a streaming install replaces colder experts."
+            "unless it can replace replicas, or in a streaming install colder experts."
         )
     return lines
 

@@ -92,9 +92,10 @@ class Routers:
         self._access.drop([unit for unit in self._expected if unit not in used])
         self._expected = range(0)
         following = self._routers[(place + 1) % len(self._routers)]
-        # An expert that turns out unused must not cost a download.
-        is_cheap = store.settings.prefetch and not store.model.absent_experts
-        if goes_on and is_cheap and following.lookahead and len(used) >= NEARLY_ALL * len(units):
+        # One that turns out unused must not cost a download, and a pool cannot take it back.
+        is_local = store.host_share.is_whole and not store.model.absent_experts
+        is_likely = store.settings.prefetch and len(used) >= NEARLY_ALL * len(units)
+        if goes_on and is_local and is_likely and following.lookahead:
             logits = following.logits(following.lookahead.due()[0](x, stream))
             self._weights.settle(logits)
             self._tell_width(following, following.choose(np.asarray(logits))[0])

@@ -134,11 +134,17 @@ class Generation:
         footprint = self._shared.engine.memory_plan.footprint
         own = footprint.working(self._positions, self.chunk if self.is_reading else 1)
         in_use = footprint.working(self._state.length, 0) if self._state.caches else 0
-        is_long = False
-        if self.is_reading:
-            own, is_long = own + self._prompt.plan.size, bool(self._prompt.plan.rows)
-            in_use += self.step.size if isinstance(self.step, LongStep) else 0
-        return Claim(own, in_use, is_long) + self._extra
+        if not self.is_reading:
+            return Claim(own, in_use) + self._extra
+        step, plan = self.step, self._prompt.plan
+        if isinstance(step, LongStep):
+            in_use, is_chunked = in_use + step.size, False
+        else:
+            is_chunked = self.is_wanted and self._prompt.is_long(self._state.length)
+        return (
+            Claim(own + plan.size, in_use, bool(plan.rows), plan.file_size, is_chunked)
+            + self._extra
+        )
 
     @property
     def progress(self) -> tuple[float, int]:

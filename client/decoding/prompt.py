@@ -34,12 +34,15 @@ class Prompt:
         self._checkpoint = prompts.Checkpoint(
             engine.store.settings.home, None, engine.observer.warn
         )
-        self._has_files = True
+        self._start, self._has_files = 0, True
         self._announced: PromptPlan | None = None
 
     @property
     def has_checkpoint(self) -> bool:
         return self._checkpoint.is_written
+
+    def is_long(self, start: int) -> bool:
+        return bool(self.plan.rows) or len(self._ids) - max(start, self._start) > self.plan.chunk
 
     def look_for_checkpoint(self, known: Callable[[], int]) -> int:
         """Gives the most ids to restore, where so many are `known` to the saved state."""
@@ -59,7 +62,7 @@ class Prompt:
 
     def make_room(self, start: int, positions: int, beside: Claim) -> None:
         """For the rows from `start` on. Raises before any work is done."""
-        engine, found = self._engine, self.found
+        engine, found, self._start = self._engine, self.found, start
         if found and found.start != start:
             self._drop_found()
         self.plan = engine.memory_plan.for_prompt(
@@ -73,6 +76,9 @@ class Prompt:
             is_begun=bool(self.found),
         )
         if self.found and self.plan.rows < self.found.rows:
+            engine.observer.warn(
+                "Memory is too short to go on from the prompt's checkpoint, so it starts again."
+            )
             self._drop_found()
             self.make_room(start, positions, beside)
 
@@ -104,7 +110,8 @@ class Prompt:
         checkpoint.unsaved_s += seconds
         # Rows that wait in a file have been written anyway.
         is_in_file = isinstance(step, LongStep) and step.in_memory < len(step.ids)
-        return checkpoint.is_kept and (is_in_file or checkpoint.unsaved_s >= prompts.EVERY_S)
+        is_worth_it = is_in_file or checkpoint.unsaved_s >= prompts.EVERY_S
+        return checkpoint.is_kept and is_worth_it and step.layer < len(step.state)
 
     def save(self, step: SequenceStep, start: int) -> None:
         self._engine.weights.settle()

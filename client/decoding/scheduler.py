@@ -34,7 +34,7 @@ class Scheduler:
         self._thread = threading.get_ident()
         self._arrivals: deque[Generation] = deque()
         self._generations: list[Generation] = []
-        self._is_full = self._is_closed = False
+        self._is_full = self._is_closed = self._has_shared = False
         self._news = threading.Event()
         self._busy = threading.Lock()
 
@@ -63,6 +63,8 @@ class Scheduler:
                 self._advance(self._next_turn(self._plan(running)))
                 self._tidy()
                 return True
+            if self._shared.saved:
+                self._shared.saved.tidy()
         self._news.wait(wait_s)
         return False
 
@@ -141,9 +143,14 @@ class Scheduler:
         self._share.begin(planned)
         sharing = [each for each in planned if not isinstance(each.step, LongStep)]
         if len(sharing) == len(planned):
+            self._has_shared = False
             return sharing
-        first = min([*sharing, *planned], key=self._share.used)
-        return sharing if first in sharing else [first]
+        # Newcomers start level, so ties take turns: or a stream of them would have every pass.
+        first = min(
+            planned, key=lambda it: (self._share.used(it), (it in sharing) == self._has_shared)
+        )
+        self._has_shared = first in sharing
+        return sharing if self._has_shared else [first]
 
     def _advance(self, generations: list[Generation]) -> None:
         try:

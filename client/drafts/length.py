@@ -85,7 +85,9 @@ class DraftLength:
         draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
         # Not far beyond what has been measured, which also gives each width a pass to compare with.
         most = min(most, MOST_DRAFTS, 2 * self._widest - 1)
-        stale = min(STALE_PASSES, 2 ** (len(self._costs) + len(self._wide_costs)))
+        stale = STALE_PASSES
+        if self._passes and self._passes[-1][0] > tally.rows:
+            stale = min(stale, 2 ** len(self._costs))
         while self._unmeasured < stale and len(draft.ids) < most:
             spent = self._cost(tally.rows) + tally.drafting_s / self._pass_s
             rate = max(least_rate, tally.tokens / spent)
@@ -129,7 +131,8 @@ class DraftLength:
         elif self._unmeasured > STALE_PASSES:
             # Even a pass without drafts was like the others, so the cost may be what stops them.
             self._costs = deque([min(self.row_cost, FIRST_ROW_COST)], self._costs.maxlen)
-            self._unmeasured = 0
+            self._unmeasured, self._widest = 0, rows
+            self._wide_costs.clear()
         self.row_cost = max(LEAST_ROW_COST, CAUTION * statistics.median(self._costs))
         self._pass_s = seconds / self._cost(rows)
 
@@ -140,7 +143,8 @@ class DraftLength:
     def _next_cost(self, rows: int) -> float:
         if rows < WIDE or not self._wide_costs:
             return self.row_cost
-        return max(LEAST_ROW_COST, CAUTION * statistics.median(self._wide_costs))
+        measured = CAUTION * statistics.median(self._wide_costs)
+        return min(self.row_cost, max(LEAST_ROW_COST, measured))
 
     def _wide_cost(self, short: tuple[int, float], long: tuple[int, float]) -> float:
         """The one that makes the two passes' costs stand as their seconds do."""

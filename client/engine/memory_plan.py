@@ -153,9 +153,10 @@ class MemoryPlan:
         """
         plan = PromptPlan(self._chunk(min(rows, most_rows), positions, beside))
         is_cached = self.plan.pinned + self.plan.experts >= sum(self._wholes)
-        if is_begun or (rows > plan.chunk and not is_cached):
+        # Prompts that go whole each read the model, while their chunks share their reads.
+        if is_begun or (rows > plan.chunk * (1 + beside.chunked) and not is_cached):
             space = self._space(beside, has_files)
-            whole = whole_within(self.footprint, rows, plan.chunk, positions, taps, space)
+            whole = whole_within(self.footprint, rows, plan.chunk, positions, taps, space, is_begun)
             plan = whole if whole.rows > plan.chunk or whole.rows == rows else plan
         return self._grant(plan, prompt, positions, beside)
 
@@ -186,13 +187,18 @@ class MemoryPlan:
     def _space(self, beside: Claim, has_files: bool) -> Space:
         store = self._store
         layers = np.array(store.catalog.layers)[store.catalog.of_kind(Kind.MATRIX)]
-        units = int(np.bincount(layers[np.isin(layers, [*store.catalog.expert_ranges])]).max())
+        units = int(np.bincount(layers[layers >= 0]).max())
         disk = 0
         with contextlib.suppress(OSError):
-            disk = shutil.disk_usage(store.settings.home.root).free // DISK_SHARE * has_files
+            disk = shutil.disk_usage(store.settings.home.root).free * has_files
         # A pool's other hosts hold nothing for the first.
         spine = units * store.model.slot_size if store.host_share.hosts == 1 else None
-        return Space(self._free(beside), disk, store.settings.prompt_memory, spine)
+        return Space(
+            self._free(beside),
+            max(0, disk - beside.disk) // DISK_SHARE,
+            store.settings.prompt_memory,
+            spine,
+        )
 
     def _grant(self, plan: PromptPlan, prompt: int, positions: int, beside: Claim) -> PromptPlan:
         working = self.footprint.working(positions, plan.chunk) + plan.size + beside.size

@@ -53,15 +53,27 @@ def chunk_within(footprint: Footprint, rows: int, positions: int, free: int, gra
 
 
 def whole_within(
-    footprint: Footprint, rows: int, chunk: int, positions: int, taps: int, space: Space
+    footprint: Footprint,
+    rows: int,
+    chunk: int,
+    positions: int,
+    taps: int,
+    space: Space,
+    is_begun: bool = False,
 ) -> PromptPlan:
-    """As many of the rows as can go together, in chunks of at most `chunk`."""
+    """As many of the rows as can go together, in chunks of at most `chunk`.
+
+    If their work `is_begun`, they may take more than their share to stay together.
+    """
     caches = footprint.working(positions, 0)
     room = min(space.memory - caches, space.memory // WHOLE_SHARE)
     holds = space.spine is not None and space.spine <= room // 4
     spine = (space.spine or 0) * holds
     chunk = min(chunk, SHORT_CHUNK) if holds else chunk
-    room = max(0, room - spine - (footprint.working(positions, chunk) - caches))
+    fixed = spine + footprint.working(positions, chunk) - caches
+    if is_begun:
+        room = min(space.memory - caches, max(room, fixed + rows * footprint.routed))
+    room = max(0, room - fixed)
     waiting = footprint.waiting + taps * footprint.residual
     most_waiting = room if space.most_waiting is None else min(room, space.most_waiting)
 
@@ -70,7 +82,7 @@ def whole_within(
         return count if most >= count else most // chunk * chunk
 
     rows = min(rows, room // footprint.routed)
-    if rows - in_memory(rows) > space.disk // waiting:
+    if rows - in_memory(rows) > space.disk // waiting and not is_begun:
         rows = in_memory(rows) + space.disk // waiting
     size = spine + rows * footprint.routed + in_memory(rows) * waiting
     return PromptPlan(chunk, rows, in_memory(rows), holds, size, waiting)

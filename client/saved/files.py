@@ -61,7 +61,7 @@ class StateFiles:
 
         `cap` is for the whole folder, and `share` for this model's part of it.
         """
-        self._folder = folder
+        self.folder = folder
         self.key = key
         self._cap = cap
         self._share = cap if share is None else share
@@ -72,7 +72,7 @@ class StateFiles:
     def pieces(self) -> list[SavedPiece]:
         while self._written:
             self._known.pop(self._written.popleft(), None)
-        names = [path.name for path in self._folder.glob(f"{self.key}-*{SUFFIX}")]
+        names = [path.name for path in self.folder.glob(f"{self.key}-*{SUFFIX}")]
         self._known = {name: self._known[name] for name in names if name in self._known}
         for name in set(names) - set(self._known):
             self._known[name] = self._reading(name, lambda file: self._header(file).piece)
@@ -104,14 +104,14 @@ class StateFiles:
         self._trim(0, ())  # Another process may have counted on the same room.
 
     def _path(self, piece: SavedPiece) -> Path:
-        return self._folder / f"{self.key}-{piece.name}{SUFFIX}"
+        return self.folder / f"{self.key}-{piece.name}{SUFFIX}"
 
     def _write(self, piece: SavedPiece, contents: Contents, spared: Collection[Path]) -> bool:
         arrays = [array for cache in contents for array in cache]
         shapes = [[list(array.shape) for array in cache] for cache in contents]
         header = msgspec.msgpack.encode(_Header(self.key, piece, shapes, _checksum(arrays)))
         size = PREAMBLE.size + len(header) + sum(array.nbytes for array in arrays)
-        prepare_folder(self._folder)
+        prepare_folder(self.folder)
         if not self._trim(size, spared):
             return False
         path = self._path(piece)
@@ -128,7 +128,7 @@ class StateFiles:
 
     def _trim(self, coming: int, spared: Collection[Path]) -> bool:
         """Removes the least recently used, unless even that would not make the room."""
-        files = sorted(state_files(self._folder), key=lambda file: file[1].st_mtime_ns)
+        files = sorted(state_files(self.folder), key=lambda file: file[1].st_mtime_ns)
         own = [file for file in files if _model(file[0].name) == _model(self.key)]
         if (first := _victims(own, self._share - coming, spared)) is None:
             return False
@@ -140,7 +140,7 @@ class StateFiles:
         return True
 
     def _reading(self, name: str, read: Callable[[BinaryIO], Result]) -> Result | None:
-        path = self._folder / name
+        path = self.folder / name
         try:
             with path.open("rb") as file:
                 return read(file)

@@ -7,6 +7,7 @@ replaced only once those are on the disk, and files that it no longer lists are 
 import contextlib
 import os
 import secrets
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -166,6 +167,9 @@ class Checkpoint:
 
     def _write(self, folder: Path, step: SequenceStep, start: int) -> None:
         done, stream, tapped = step.waiting(self.new_file)
+        # It must not be what fills the disk.
+        if sum(rows.size for rows in stream if not rows.file) > shutil.disk_usage(folder).free // 2:
+            raise RowFileError("the disk is nearly full")
         file = self._file = self._file or self._open(LAYERS, "w+b")
         layers = self._layers[:done]
         layers += [_stored(step, number, file) for number in range(len(layers), done)]

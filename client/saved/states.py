@@ -26,6 +26,7 @@ READERS = 4
 MOST_IN_MEMORY = GIB
 """Small, since a byte of pinned spine is saved on every token, and the disk has the rest."""
 MOST_PIECES = 1024
+TIDY_EVERY_S = 600.0
 DISK_BASE, DISK_STATES = 2 * GIB, 32
 
 
@@ -44,10 +45,17 @@ class SavedStates:
         self._writes: dict[SavedPiece, Future[None]] = {}
         self._failure: str | None = None
         self._has_warned = False
+        self._tidy_due = time.time() + TIDY_EVERY_S
 
     def close(self) -> None:
         self._writer.shutdown()
         self._report()
+
+    def tidy(self) -> None:
+        """For an idle server, which would else keep checkpoints until its next prompt."""
+        if (now := time.time()) >= self._tidy_due:
+            self._tidy_due = now + TIDY_EVERY_S
+            forget_old(self._files.folder, now)
 
     def flush(self) -> None:
         """Waits until all that was saved is on the disk."""

@@ -1,12 +1,13 @@
 """Moves a model's units to the drives that should hold them, never dropping the last copy."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from deltafin.daemon.jobs.context import JobContext
-from deltafin.daemon.jobs.surplus import drop_surplus
+from deltafin.daemon.jobs.surplus import SpareRoom, drop_surplus
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Kind
@@ -29,20 +30,31 @@ class Placement:
         model: OpenModel,
         replicas: Replicas,
         drives: Sequence[Drive],
+        others: SpareRoom,
         coming: Mask | None = None,
         spare: int = 0,
     ) -> None:
-        self._model, self._replicas = model, replicas
+        """Its first copies may displace the replicas of `others`."""
+        self._model, self._replicas, self._others = model, replicas, others
         units = replicas.mask() if coming is None else replicas.mask() | coming
         for drive in drives:
             if drive.state == "read-only":
                 units &= ~replicas.held(drive)  # They stay where they are.
         sharers = Counter(drive.space.device for drive in drives if drive.takes(0, True))
-        sites = [_site(replicas, drive, sharers[drive.space.device]) for drive in drives]
+        sites = [_site(replicas, drive, sharers[drive.space.device], others) for drive in drives]
         masks = place(units, model.heat.values.ravel(), sites, spare)
         self.targets = dict(zip(drives, masks, strict=True))
         self.room = sum(max(0, site.room) for site in sites)
         """For this model, with what it takes now."""
+        self.displaced = sum(
+            max(0, int(site.sizes @ mask) - site.room + others.size_on(drive))
+            for (drive, mask), site in zip(self.targets.items(), sites, strict=True)
+        )
+        self.to_copy = sum(
+            int(replicas.sizes @ (mask & ~site.held & replicas.mask()))
+            for site, mask in zip(sites, masks, strict=True)
+        )
+        """The bytes that `apply` writes."""
         self.lacking = 0
         """The bytes to free so that all fits."""
         if (homeless := units & ~np.any(masks, axis=0)).any():
@@ -55,6 +67,14 @@ class Placement:
 
     def drives_of(self, unit: int) -> list[Drive]:
         return [drive for drive, mask in self.targets.items() if mask[unit]]
+
+    def takers_of(self, unit: int) -> list[Drive]:
+        """For a unit that is yet to be stored: its drives, once they have room, or else any."""
+        size, free_on = self._replicas.file_size(unit), self._others.free_on
+        takers = [drive for drive in self.drives_of(unit) if free_on(drive, size)]
+        if not (takers or self._replicas.choose(unit)):
+            return list(itertools.islice((d for d in self.targets if free_on(d, size)), 1))
+        return takers
 
     def apply(self, job: JobContext) -> list[str]:
         """Moves what is stored. Returns what went wrong with single units."""
@@ -90,23 +110,29 @@ class Placement:
         replicas, targets = self._replicas, self.drives_of(unit)
         size = replicas.file_size(unit)
         lacking = [drive for drive in targets if not replicas.held(drive)[unit]]
-        takers = [drive for drive in lacking if drive.takes(size, below_floor)]
+        takers = [
+            drive
+            for drive in lacking
+            if self._others.free_on(drive, size) or drive.takes(size, below_floor)
+        ]
         remedy = "mend that, and run the command again. Nothing is lost."
         with attempt("write to", remedy, "a drive"):
             if takers and (starts := replicas.read(unit, slot, notes)):
                 for drive in takers:
                     replicas.copy_to(drive, unit, slot, starts)
-            drop_surplus(replicas, unit, targets, slot, notes)
+            drop_surplus(replicas, unit, set(self.targets) - set(targets), targets, slot, notes)
         return set(replicas.holders(unit)) == set(targets)
 
 
-def _site(replicas: Replicas, drive: Drive, sharers: int) -> Site:
+def _site(replicas: Replicas, drive: Drive, sharers: int, others: SpareRoom) -> Site:
     """Folders on one file system share its room."""
     sizes, held = drive.space.taken(replicas.sizes), replicas.held(drive).copy()
     room = int(sizes @ held) + max(0, drive.space.room) // sharers if drive.takes(0, True) else 0
     # The home's disk is also there for everything else that its owner does.
     share = HOME_SHARE if drive.is_home else ADDED_SHARE
-    return Site(drive.speed, room, sizes, held, share, drive.space.floor // max(1, sharers))
+    yielded = others.size_on(drive) * drive.takes(0, True)
+    margin = drive.space.floor // max(1, sharers)
+    return Site(drive.speed, room + yielded, sizes, held, share, margin, yielded)
 
 
 def spare_experts(source: RepoSource, cap: int | None, coming: Mask, wanted: Mask) -> int:
@@ -118,3 +144,7 @@ def spare_experts(source: RepoSource, cap: int | None, coming: Mask, wanted: Mas
     sizes = source.replicas.sizes
     stored = int(sizes @ (source.replicas.mask() | coming))
     return min(absent, max(0, cap - stored) // catalog.mean_size(Kind.EXPERT, sizes))
+
+
+def in_experts(replicas: Replicas, size: int) -> int:
+    return -(-size // replicas.catalog.mean_size(Kind.EXPERT, replicas.sizes))

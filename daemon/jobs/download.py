@@ -59,12 +59,8 @@ def download(
     return stored
 
 
-def onto(source: RepoSource, drives_of: Callable[[int], Sequence[Drive]]) -> Store:
-    def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        size = source.replicas.file_size(unit)
-        return source.keep(unit, data, starts, [d for d in drives_of(unit) if d.takes(size)])
-
-    return store
+def onto(source: RepoSource, takers_of: Callable[[int], Sequence[Drive]]) -> Store:
+    return lambda unit, data, starts: source.keep(unit, data, starts, takers_of(unit))
 
 
 def _throttle(job: JobContext, source: RepoSource, rate_limit: int | None) -> Callable[[int], None]:

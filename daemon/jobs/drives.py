@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.daemon.jobs.balance import Placement, spare_experts
+from deltafin.daemon.jobs.balance import Placement, in_experts, spare_experts
 from deltafin.daemon.jobs.context import JobContext
-from deltafin.daemon.jobs.surplus import give_way, replica_bytes
+from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import ChangeDrives, Done
 from deltafin.tiers.catalog.owners import owned_by
-from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.drives.drive import COPIES, FOLDER, LIST, MARKER, Drive
 from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import InputError, SlotHeld, StoreError
@@ -77,12 +76,15 @@ def _is_used(path: Path) -> bool:
 def _placement(job: JobContext, model: OpenModel, awaited: int = 0) -> Placement:
     """Its replicas leave room for so many `awaited` bytes of other models."""
     assert model.source.replicas
-    spare = -(-awaited // model.catalog.mean_size(Kind.EXPERT, model.source.replicas.sizes))
+    spare, others = (
+        in_experts(model.source.replicas, awaited),
+        SpareRoom(job.opener, job.check, model),
+    )
     if repo := model.repo:
         record = repo.install.record
         wanted = owned_by(record.host_share, model.catalog)
         spare += spare_experts(repo, record.cap, np.zeros_like(wanted), wanted)
-    return Placement(model, model.source.replicas, job.opener.drives.all, spare=spare)
+    return Placement(model, model.source.replicas, job.opener.drives.all, others, spare=spare)
 
 
 def _drain(job: JobContext, drive: Drive) -> Done:
@@ -90,9 +92,7 @@ def _drain(job: JobContext, drive: Drive) -> Done:
     drives.require_all()
     models, notes = job.opener.installed(), []
     was_draining, drive.entry.is_draining = drive.entry.is_draining, True
-    lacks = {model: _placement(job, model).lacking for model in models}
-    yielding = [model for model in models if not lacks[model]]
-    if (lacking := sum(lacks.values()) - replica_bytes(yielding)) > 0:
+    if lacking := sum(_placement(job, model).lacking for model in models):
         drive.entry.is_draining = was_draining
         raise StoreError(
             f"The other drives have no room for what {drive.name} holds: "
@@ -100,10 +100,7 @@ def _drain(job: JobContext, drive: Drive) -> Done:
         )
     drives.save()
     for place, model in enumerate(models):
-        while lacking := _placement(job, model).lacking:
-            if not give_way(yielding, lacking, drives.all, job.check):
-                break
-        later = [each.source.replicas for each in models[place + 1 :] if each.source.replicas]
+        later = filter(None, (each.source.replicas for each in models[place + 1 :]))
         awaited = sum(int(replicas.sizes_on(drive).sum()) for replicas in later)
         notes += _placement(job, model, awaited).apply(job)
     drives.require_all()

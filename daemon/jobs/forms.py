@@ -4,11 +4,12 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import numpy as np
 
 from deltafin.daemon.jobs.context import MOST_NAMED, MOST_WORKERS, JobContext
-from deltafin.daemon.jobs.surplus import give_way, replicated
+from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers.catalog import payload
@@ -47,6 +48,16 @@ def lacking(drives: Sequence[Drive], sizes: Indices) -> int:
     return max(0, int(roomiest.taken(sizes).sum()) - room) if len(sizes) else 0
 
 
+def make_room(job: JobContext, sizes: Indices) -> int:
+    """Has replicas give way to units of these sizes, and gives the bytes that are still lacking."""
+    spare, missing = (
+        SpareRoom(job.opener, job.check),
+        partial(lacking, job.opener.drives.all, sizes),
+    )
+    # In vain, it would only cost them.
+    return missing() and (max(0, missing() - spare.size) or spare.free_until(missing))
+
+
 def no_room(spine: str | None, size: int) -> StoreError:
     return StoreError(
         f"There is no room for the {spine} spine: free {format_need(size)}, or run "
@@ -67,19 +78,17 @@ def delete(job: JobContext, model: OpenModel) -> list[str]:
 def build(job: JobContext, model: OpenModel, source: DerivedSource) -> list[str]:
     """Each unit is kept as it is made, so a rerun makes only the rest."""
     job.opener.drives.prepare()
+    make_room(job, sizes_to_store(source))
     units = [unit for unit in source.converted if not source.has(unit)]
     offered, sizes = set(filter(source.is_offered, units)), source.catalog.sizes
-    form, original, drives = source.form, _original(source.form), job.opener.drives.all
-    while size := lacking(drives, sizes_to_store(source)):
-        if not give_way(replicated(job.opener), size, drives, job.check):
-            break
+    form, original = source.form, _original(source.form)
 
     def keep(unit: int, data: memoryview, starts: Starts, scratch: memoryview) -> None:
         checksum = payload.checksum(data, starts, source.catalog.extents_of(unit))
         if source.adopt(unit, checksum, scratch):
             return
         # The plan left no room for what upstream turns out to have wrong.
-        if unit in offered and (size := lacking(job.opener.drives.all, sizes[[unit]])):
+        if unit in offered and (size := make_room(job, sizes[[unit]])):
             raise StoreError(
                 f"Upstream's {form.name} unit {source.catalog.key(unit)} differs from {original}, "
                 f"and there is no room for a right one: free {format_need(size)} or more."

@@ -9,7 +9,7 @@ from functools import partial
 
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.runner import JobRunner
-from deltafin.daemon.jobs.surplus import give_way, replicated
+from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.models.usability import unverified
 from deltafin.daemon.protocol import Open
@@ -54,7 +54,7 @@ class IdleJobs:
         self._warming: tuple[str, JobContext] | None = None
         self._verifying: JobContext | None = None
         self._warning = ""
-        self._relief_due = 0.0
+        self._relief_due: dict[str, float] = {}
         self._is_stopped = threading.Event()
 
     @property
@@ -91,14 +91,12 @@ class IdleJobs:
 
     def _relieve_drives(self) -> None:
         """Replicas give way before a drive reaches its floor, whoever is filling it."""
-        if time.monotonic() < self._relief_due or self._jobs.describe():
-            return
-        low = [d for d in self._opener.drives.all if d.is_up and d.space.room < d.space.floor // 2]
-        models = replicated(self._opener) if low else []
-        for drive in low:
-            size = drive.space.floor - drive.space.room
-            if give_way(models, size, [drive], self._check_stopped) < size:
-                self._relief_due = time.monotonic() + RELIEF_AGAIN_S
+        spare = SpareRoom(self._opener, self._check_stopped)
+        for drive in self._opener.drives.all:
+            is_low = drive.is_up and drive.space.room < drive.space.floor // 2
+            is_due = time.monotonic() >= self._relief_due.get(drive.name, 0)
+            if is_low and is_due and not spare.free_on(drive, drive.space.floor):
+                self._relief_due[drive.name] = time.monotonic() + RELIEF_AGAIN_S
 
     def _check_stopped(self) -> None:
         if self._is_stopped.is_set():

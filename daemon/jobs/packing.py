@@ -44,7 +44,7 @@ def pack(job: JobContext, model: OpenModel, dry_run: bool) -> list[str]:
     if dry_run or not (stored.any() or in_place.any()):
         return describe(model, stored, in_place)
     drives.prepare()
-    if lacking := forms.lacking(drives.all, packed[in_place]):
+    if lacking := forms.make_room(job, packed[in_place]):
         raise forms.no_room("packed", lacking)
     if model.repo and in_place.any():
         model.repo.install.change(has_imported_spine=True)

@@ -12,7 +12,7 @@ from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.setup_plan import SetupWork, plan_setup, wanted_layers
 from deltafin.daemon.jobs.setup_speed import project
-from deltafin.daemon.jobs.surplus import give_way, replica_bytes, replicated
+from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers.catalog.owners import owned_by
@@ -82,9 +82,8 @@ def _install(job: JobContext, model: OpenModel, request: Setup) -> Done:
     derived = forms.source_of(job, model, form) if form else None
     if request.spine == "original" and not request.dry_run:
         lines += forms.delete(job, model)
-    others = [other for other in replicated(job.opener) if other.source is not source]
-    to_build, yielding = forms.sizes_to_store(derived), replica_bytes(others)
-    work = plan_setup(model, source, [*drives.all, *tried], request, to_build, yielding)
+    to_build = forms.sizes_to_store(derived)
+    work = plan_setup(job, model, source, [*drives.all, *tried], request, to_build)
     plan = work.plan
     job.tell(project(job, model, source, work, request) if request.dry_run else plan)
     if request.dry_run:
@@ -108,22 +107,18 @@ def _install(job: JobContext, model: OpenModel, request: Setup) -> Done:
 
     def placed_anew() -> SetupWork:
         """The same plan, for drives whose room has changed."""
-        rest = plan_setup(model, source, drives.all, replace(request, mode=plan.mode))
-        return SetupWork(plan, work.units, rest.placement, work.wanted, rest.placement.lacking)
+        same = replace(request, mode=plan.mode)
+        rest = plan_setup(job, model, source, drives.all, same, forms.sizes_to_store(derived))
+        return SetupWork(plan, work.units, rest.placement, work.wanted)
 
     if request.prune:
         lines.append(_prune(job, source, work))
         work = placed_anew()
-    freed = 0
-    while work.displaced and (more := give_way(others, work.displaced, drives.all, job.check)):
-        freed, work = freed + more, placed_anew()
-    if freed:
-        lines.append(f"Deleted {format_size(freed)} of other models' replicas, to make room.")
     lines += work.placement.apply(job)
     if derived:
         # Before the experts, which take days and would fill the fastest drive.
         spine = np.flatnonzero(work.units[: -model.heat.values.size]).tolist()
-        store = onto(source, work.placement.drives_of)
+        store = onto(source, work.placement.takers_of)
         download(job, source, spine, "Downloading the spine", request.rate_limit, store)
         lines += forms.build(job, model, derived)
         work = placed_anew()
@@ -158,7 +153,7 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
         derived = forms.source_of(job, model, form)
     sizes = forms.sizes_to_store(derived)
     lacking, free = forms.lacking(drives.all, sizes), drives.own.space.free
-    lacking = lacking and max(0, lacking - replica_bytes(replicated(job.opener)))
+    lacking = lacking and max(0, lacking - SpareRoom(job.opener, job.check).size)
     job.tell(SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum())))
     lines = ["The folder is read in place, so there is nothing to fetch."]
     if request.dry_run:
@@ -196,7 +191,7 @@ def _fetch(checker: hashes.ShardChecker, work: SetupWork, rate_limit: int | None
 
     repaired: list[str] = []
     results = hung_calls.start(lambda: [check(shard) for shard in shards])
-    store = onto(source, work.placement.drives_of)
+    store = onto(source, work.placement.takers_of)
     is_spine = ~catalog.is_of(Kind.EXPERT)
     try:
         # The spine first: from then on the model can answer.

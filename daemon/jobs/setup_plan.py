@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from deltafin.daemon.jobs import forms
-from deltafin.daemon.jobs.balance import Placement, spare_experts
-from deltafin.daemon.jobs.surplus import replica_bytes
+from deltafin.daemon.jobs.balance import Placement, in_experts, spare_experts
+from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.owners import installed_for
@@ -33,8 +34,6 @@ class SetupWork:
     placement: Placement
     wanted: Mask
     """All of the host's share."""
-    displaced: int = 0
-    """Bytes of other models' replicas that must give way."""
 
 
 def wanted_layers(model: OpenModel, request: Setup) -> tuple[int, int]:
@@ -46,17 +45,14 @@ def wanted_layers(model: OpenModel, request: Setup) -> tuple[int, int]:
 
 
 def plan_setup(
+    job: JobContext,
     model: OpenModel,
     source: RepoSource,
     drives: list[Drive],
     request: Setup,
     to_build: Indices = NOTHING,
-    yielding: int = 0,
 ) -> SetupWork:
-    """`to_build` has the sizes of the converted units that need room too.
-
-    `yielding` is what other models' replicas take.
-    """
+    """`to_build` has the sizes of the converted units that need room too."""
     catalog, replicas = model.catalog, source.replicas
     host_share = request.host_share or source.install.record.host_share
     has_form = bool(form_named(request.spine) if request.spine else begun_forms(model.folder))
@@ -68,15 +64,18 @@ def plan_setup(
     first, last = wanted_layers(model, request)
     units = absent & (is_spine | ((first <= layers) & (layers <= last)))
 
-    def place(cap: int | None) -> Placement:
-        return Placement(model, replicas, drives, units, spare_experts(source, cap, units, wanted))
+    others = SpareRoom(job.opener, job.check, sparing=model)
 
-    def shortfall() -> int:
-        return max(0, (placement.lacking if units.any() else 0) - pruned)
+    def place(cap: int | None) -> Placement:
+        spare = spare_experts(source, cap, units, wanted) + in_experts(
+            replicas, int(to_build.sum())
+        )
+        return Placement(model, replicas, drives, others, units, spare)
 
     def lacking() -> int:
         both = forms.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
-        return max(0, max(both - pruned - replica_bytes([model]), shortfall()) - yielding)
+        both = both and both - SpareRoom(job.opener, job.check).size
+        return max(0, max(both, placement.lacking if units.any() else 0) - pruned)
 
     placement = place(None)
     to_free = lacking()
@@ -90,7 +89,7 @@ def plan_setup(
         least = int(sizes @ (is_spine & (units | replicas.mask())))
         if request.cap is not None and request.cap < least:
             raise InputError(f"--cap: the spine alone takes {format_need(least)}.")
-        share = least + int(max(0, placement.room + yielding - least) * CAP_SHARE)
+        share = least + int(max(0, placement.room - least) * CAP_SHARE)
         cap = request.cap or source.install.record.cap or min(catalog.total_bytes, share)
         placement = place(cap)
     placed = {
@@ -115,5 +114,7 @@ def plan_setup(
         host_share=host_share,
         bytes_outside_share=int(catalog.sizes @ outside),
         bytes_to_store=int(sizes @ units),
+        bytes_to_copy=placement.to_copy,
+        bytes_displaced=placement.displaced,
     )
-    return SetupWork(plan, units, placement, wanted, min(yielding, shortfall()))
+    return SetupWork(plan, units, placement, wanted)

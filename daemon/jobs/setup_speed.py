@@ -63,14 +63,22 @@ def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasur
     """Bytes a second at which the drives would give the units of one kind."""
     speeds = {drive: drive.entry.speed or unmeasured for drive in targets}
     sizes = catalog.sizes * catalog.is_of(kind)
-    held = {drive: int(sizes @ mask) for drive, mask in targets.items()}
-    total = int(sizes @ np.any(list(targets.values()), axis=0))
-    if not total:
+    holders = np.zeros(len(sizes), np.int64)
+    for number, mask in enumerate(targets.values()):
+        holders |= mask.astype(np.int64) << number
+    by_set = {int(bits): int(sizes @ (holders == bits)) for bits in np.unique(holders) if bits}
+    if not (total := sum(by_set.values())):
         return max(speeds.values())
-    # All drives at once, unless one of them alone has more than its part.
-    together = total / sum(speeds[drive] for drive, size in held.items() if size)
-    alone = [(total - sum(held.values()) + size) / speeds[drive] for drive, size in held.items()]
-    return total / max(together, *alone)
+
+    def seconds(group: int) -> float:
+        """For some drives to give all that no other has."""
+        speed = sum(each for number, each in enumerate(speeds.values()) if group >> number & 1)
+        return sum(size for bits, size in by_set.items() if not bits & ~group) / speed
+
+    every = (1 << len(speeds)) - 1
+    # The slowest group sets the pace. Of very many drives, only the likely groups are tried.
+    groups = range(1, every + 1) if len(speeds) <= 8 else [*by_set, every]
+    return total / max(map(seconds, groups))
 
 
 def _local_part(source: RepoSource, work: SetupWork) -> float:

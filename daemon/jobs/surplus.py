@@ -1,9 +1,12 @@
 """Deletes copies of units that another drive has too, and makes replicas give way for room."""
 
 import contextlib
+import functools
+import itertools
 import logging
 import mmap
-from collections.abc import Callable, Collection, Sequence
+import threading
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -13,19 +16,24 @@ from deltafin.tiers.catalog.spread import spread
 from deltafin.tiers.catalog.units import Indices
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.replicas import Replicas
-from deltafin.tiers.errors import DeltafinError, StoreError
+from deltafin.tiers.errors import StoreError
 from deltafin.tiers.sizes import format_size
 
 log = logging.getLogger(__name__)
 
 
 def drop_surplus(
-    replicas: Replicas, unit: int, keepers: Collection[Drive], slot: memoryview, notes: list[str]
+    replicas: Replicas,
+    unit: int,
+    givers: Collection[Drive],
+    keepers: Collection[Drive],
+    slot: memoryview,
+    notes: list[str],
 ) -> None:
-    """Deletes the unit from all other drives, if one of the `keepers` has it intact."""
+    """Deletes the unit from the `givers`, if one of the `keepers` has it intact."""
     with replicas.dropping(unit):
         holders = replicas.holders(unit)
-        surplus = [drive for drive in holders if drive not in keepers]
+        surplus = [drive for drive in holders if drive in givers]
         # Read back first: a copy that was only written may be the bad one.
         good = (d for d in holders if d in keepers and replicas.is_good(d, unit, slot, notes, True))
         if surplus and (keeper := next(good, None)):
@@ -35,52 +43,76 @@ def drop_surplus(
                 _delete(replicas, drive, unit)
 
 
-def replicated(opener: Opener) -> list[OpenModel]:
-    """The models that may have replicas. One that cannot be opened keeps its own."""
-    with contextlib.suppress(DeltafinError):
-        return opener.installed() if len(opener.drives.all) > 1 else []
-    return []
+class SpareRoom:
+    """The room that replicas take, which they give up when it is needed. For any thread."""
 
+    def __init__(
+        self, opener: Opener, check: Callable[[], None], sparing: OpenModel | None = None
+    ) -> None:
+        """`check` raises to stop the work. The replicas of `sparing` are left alone."""
+        self._opener, self._check, self._sparing = opener, check, sparing
+        self._lock = threading.Lock()
+        self._exhausted: set[Drive] = set()
 
-def replica_bytes(models: Sequence[OpenModel]) -> int:
-    """What `give_way` could free."""
-    stored = [model.source.replicas for model in models if model.source.replicas]
-    return sum(int(_taken(each) @ np.maximum(0, _copies(each) - 1)) for each in stored)
+    @functools.cached_property
+    def _models(self) -> list[OpenModel]:
+        found = (
+            self._opener.installed(skips_damaged=True) if len(self._opener.drives.all) > 1 else []
+        )
+        return [each for each in found if not self._sparing or each.id != self._sparing.id]
 
+    @property
+    def size(self) -> int:
+        return sum(map(self.size_on, self._opener.drives.all))
 
-def give_way(
-    models: Sequence[OpenModel],
-    size: int,
-    drives: Collection[Drive],
-    check: Callable[[], None] = lambda: None,
-) -> int:
-    """Deletes so many bytes of replicas from the drives, and says how many it did.
+    def size_on(self, drive: Drive) -> int:
+        """A unit's last copy must stay, so each of its drives is credited with a part."""
+        size = 0.0
+        for replicas in filter(None, (model.source.replicas for model in self._models)):
+            part = (1 - 1 / np.maximum(1, _copies(replicas))) * replicas.held(drive)
+            size += float(drive.space.taken(replicas.sizes) @ part)
+        return int(size) * _is_firm(drive)
 
-    The coldest experts go first, and the spine last.
-    """
-    freed = 0
-    for model, unit in ((m, u) for spine in (False, True) for m in models for u in _cold(m, spine)):
-        replicas = model.source.replicas
-        assert replicas
-        while (
-            freed < size and len(holders := [d for d in replicas.holders(unit) if _is_firm(d)]) > 1
-        ):
-            check()
-            if not (givers := [drive for drive in holders if drive in drives]):
-                break
-            # So that what is left still lies on the drives in proportion to their speeds.
-            giver = max(givers, key=lambda d: np.count_nonzero(replicas.held(d)) / d.speed)
-            slot = memoryview(mmap.mmap(-1, model.slot_size))
-            with contextlib.suppress(OSError, StoreError):
-                drop_surplus(replicas, unit, set(replicas.holders(unit)) - {giver}, slot, [])
-            if replicas.held(giver)[unit]:
-                break
-            freed += int(giver.space.taken(np.array([replicas.file_size(unit)]))[0])
-        if freed >= size:
-            break
-    if freed:
-        log.info("Replicas gave way for %s of room.", format_size(freed))
-    return freed
+    def free_on(self, drive: Drive, size: int) -> bool:
+        """Says whether the drive now has so much room."""
+        with self._lock:
+            if not drive.takes(size) and _is_firm(drive) and drive not in self._exhausted:
+                before = drive.space.free
+                # Somewhat more, or each unit that is written would start a search.
+                freed = self._give_way(drive, size - drive.space.room + drive.space.floor // 32)
+                # Where a snapshot keeps what is deleted, going on would only cost the replicas.
+                if not freed or drive.space.free <= before:
+                    self._exhausted.add(drive)
+        return drive.takes(size)
+
+    def free_until(self, lacking: Callable[[], int]) -> int:
+        """From any drives, until no bytes are `lacking`. Gives those that still are."""
+        drives = sorted(self._opener.drives.all, key=lambda drive: -drive.speed)
+        while (size := lacking()) and (left := [d for d in drives if d not in self._exhausted]):
+            share = min(size, self.size_on(left[0]) or size)
+            if not self.free_on(left[0], max(0, left[0].space.room) + share):
+                self._exhausted.add(left[0])
+            drives.append(drives.pop(drives.index(left[0])))
+        return size
+
+    def _give_way(self, drive: Drive, size: int) -> int:
+        """The coldest experts go first, and the spine last."""
+        freed, goal = 0, drive.space.free + size
+        for is_spine, model in itertools.product((False, True), self._models):
+            replicas, slot = model.source.replicas, memoryview(mmap.mmap(-1, model.slot_size))
+            assert replicas
+            for unit in _coldest(model, drive, is_spine):
+                # By the files' sizes too, in case deleting them frees nothing.
+                if drive.space.free >= goal or freed >= size:
+                    break
+                self._check()
+                keepers = [each for each in replicas.holders(unit) if _is_firm(each)]
+                with contextlib.suppress(OSError, StoreError):
+                    drop_surplus(replicas, unit, [drive], set(keepers) - {drive}, slot, [])
+                freed += 0 if replicas.held(drive)[unit] else replicas.file_size(unit)
+        if freed:
+            log.info("Replicas on %s gave way for %s of room.", drive.name, format_size(freed))
+        return freed
 
 
 def _is_firm(drive: Drive) -> bool:
@@ -88,27 +120,22 @@ def _is_firm(drive: Drive) -> bool:
     return drive.is_ours and drive.state in ("ok", "full")
 
 
-def _taken(replicas: Replicas) -> Indices:
-    """By each unit, on the drive where that is least."""
-    spaces = [drive.space for drive in replicas.drives.all]
-    return min(spaces, key=lambda space: space.block).taken(replicas.sizes)
-
-
 def _copies(replicas: Replicas) -> Indices:
-    held = [replicas.held(drive) for drive in replicas.drives.all if _is_firm(drive)]
-    return sum(held, np.zeros(len(replicas.catalog), np.int64))
+    counts = np.zeros(len(replicas.catalog), np.int64)
+    for drive in filter(_is_firm, replicas.drives.all):
+        counts += replicas.held(drive)
+    return counts
 
 
-def _cold(model: OpenModel, is_spine: bool) -> list[int]:
-    """Of its units that have replicas."""
-    if not (replicas := model.source.replicas):
-        return []
-    heat = model.heat.values.ravel()
+def _coldest(model: OpenModel, drive: Drive, is_spine: bool) -> list[int]:
+    """Of the drive's units that another has too."""
+    replicas, heat = model.source.replicas, model.heat.values.ravel()
+    assert replicas
     first = len(replicas.catalog) - len(heat)
     order = spread(first) if is_spine else first + spread(len(heat))
     if not is_spine:
         order = order[np.argsort(heat[order - first], kind="stable")]
-    return list(order[_copies(replicas)[order] > 1].tolist())
+    return list(order[((_copies(replicas) > 1) & replicas.held(drive))[order]].tolist())
 
 
 def _refuse_same_file(replicas: Replicas, unit: int, drive: Drive, keeper: Drive) -> None:

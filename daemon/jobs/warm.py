@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
+from deltafin.daemon.jobs import forms
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.download import WORKERS, download
 from deltafin.daemon.jobs.range_requests import BATCH_BYTES
+from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Done
 from deltafin.daemon.protocol.jobs import Warm
@@ -54,11 +57,13 @@ def _fetch(
         count(size)
         return is_stored
 
-    fetched = 0
+    fetched, spare = 0, SpareRoom(job.opener, job.check)
     for chunk in _chunks(units, max(WORKERS, 4 * WORKERS * BATCH_BYTES // size)):
         quiet.check()
         if source.problems:
             raise StoreError(f"{source.problems[0]} What was fetched is kept.")
+        sizes = source.replicas.sizes[[unit for unit in chunk if not source.is_local(unit)]]
+        spare.free_until(partial(forms.lacking, job.opener.drives.all, sizes))
         # A chat may have fetched some meanwhile.
         wanted = [unit for unit in chunk if not source.is_local(unit) and source.would_keep(unit)]
         fetched += len(download(quiet, source, wanted, "", rate_limit, store))

@@ -31,7 +31,7 @@ from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.replicas import Replicas
-from deltafin.tiers.errors import ModelError, StoreError
+from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark, registry
 from deltafin.tiers.installed.install import INSTALL, REMEDY, Install
@@ -158,21 +158,26 @@ class Opener:
             found = self.keeper.check(model.manifest.id)
             return self._replace_files(found, *described) if found else []
 
-    def installed(self) -> list[OpenModel]:
+    def installed(self, skips_damaged: bool = False) -> list[OpenModel]:
         """Every model that has units on the drives."""
         self.drives.look()
         manifests = self.keeper.manifests()
         names = {manifest.name for manifest in manifests if manifest.revision}
-        repos = [self.known(name) for name in sorted(names)]
+        skipped = [DeltafinError, OSError] if skips_damaged else []
+        repos, derived = [], []
+        for name in sorted(names):
+            with contextlib.suppress(*skipped):
+                repos.append(self.known(name))
         # Not by `open`: a folder may be absent, and its other forms must move all the same.
-        derived = []
         for manifest in manifests:
-            self.keeper.check(manifest.id)
-            if not manifest.revision and packing_mark.is_begun(self._registry.folder(manifest)):
-                derived.append(self._model(manifest, self._registry.catalog(manifest)))
-            for form in begun_forms(self._registry.folder(manifest)):
-                model = self._model(manifest, self._registry.catalog(manifest))
-                derived.append(self._in_form(model, form, self.derived(model, form)))
+            with contextlib.suppress(*skipped):
+                self.keeper.check(manifest.id)
+                folder = self._registry.folder(manifest)
+                if not manifest.revision and packing_mark.is_begun(folder):
+                    derived.append(self._model(manifest, self._registry.catalog(manifest)))
+                for form in begun_forms(folder):
+                    model = self._model(manifest, self._registry.catalog(manifest))
+                    derived.append(self._in_form(model, form, self.derived(model, form)))
         return [*derived, *repos]
 
     def top_k(self, model: OpenModel) -> int:

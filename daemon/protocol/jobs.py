@@ -124,6 +124,10 @@ class SetupPlan(Message, frozen=True):
     """Stored here, and of no use to this host. Counted as it was downloaded."""
     bytes_to_store: int = 0
     """What `bytes_to_fetch` come to on the drives, where they are packed."""
+    bytes_to_copy: int = 0
+    """From one drive to another, as moves and as replicas."""
+    bytes_displaced: int = 0
+    """Of other models' replicas."""
 
 
 class Progress(Message, frozen=True):

@@ -109,7 +109,7 @@ def thin(_):
         def watch(child, line):
             if line.get("said", "").startswith(("Prompt", "Memory")):
                 print(" ", line["said"], flush=True)
-            if line.get("label", "").startswith("Reading"):
+            if "20,000 tokens" in line.get("label", ""):
                 peaks.append(high_water(child.pid))
                 if is_killed and line["done"] > 0.5:
                     child.kill()
@@ -133,6 +133,7 @@ def thin(_):
             assert run(variables, "Killed") == []
             is_killed = False
             assert run(variables, "After a kill halfway") == expected
+            assert not list(Path(variables["DELTAFIN_HOME"]).rglob("*.prompt"))
 
 
 def high_water(pid):

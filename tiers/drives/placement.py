@@ -13,6 +13,9 @@ from deltafin.tiers.catalog.units import Indices
 
 TOLERANCE = 1.1
 """A drive keeps this much more than its share, so that noise in a speed moves nothing."""
+MOST_ROUNDS = 8
+USEFUL = 4
+"""A drive gets at most so many times its share by speed: it would never be asked for more."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Site:
     """Of the room that first copies leave, what replicas may take."""
     margin: int = 0
     """The least of it that they leave, since with less they would have to give way."""
+    yielded: int = 0
+    """The part of `room` that other models' replicas take, and give up only to first copies."""
 
 
 def place(
@@ -53,8 +58,8 @@ def place(
 
     fastest = sorted(range(len(sites)), key=appeal, reverse=True)
     left = spine
-    for site in fastest:
-        left = plan.fill(site, _held_first(left, sites[site].held), plan.rooms[site])
+    for number in fastest:
+        left = plan.fill(number, _held_first(left, sites[number].held), plan.rooms[number])
 
     most = [room // size for size, room in zip(expert_sizes, plan.rooms, strict=True)]
     speeds = [site.speed for site in sites]
@@ -64,14 +69,19 @@ def place(
     )
     limits = []
     for number, (site, size) in enumerate(zip(sites, expert_sizes, strict=True)):
-        before = plan.rooms[number]
-        room = before - (shares[number] + coming[number]) * size
-        room = min(int(room * site.share), room - site.margin)
-        wanted = _held_first(spine, site.held)
-        plan.fill(number, wanted[~plan.masks[number][wanted]], room)
-        room -= before - plan.rooms[number]
-        most[number] = plan.rooms[number] // size
-        limits.append(_Limits(shares[number], most[number], shares[number] + max(0, room) // size))
+        before, share = plan.rooms[number], shares[number]
+        left_over = before - (share + coming[number]) * size - site.yielded
+        # What is there may take more, or two models would take turns at the room.
+        room, kept = (
+            min(int(left_over * site.share * more), left_over - site.margin) for more in (1, 1.5)
+        )
+        wanted = spine[~plan.masks[number][spine]]
+        plan.fill(number, wanted[site.held[wanted]], kept)
+        plan.fill(number, wanted[~site.held[wanted]], room - (before - plan.rooms[number]))
+        useful = max(share, int(len(experts) * USEFUL * site.speed / sum(speeds)))
+        counts = (max(0, each - (before - plan.rooms[number])) // size for each in (room, kept))
+        new, old = (min(useful, share + count) for count in counts)
+        limits.append(_Limits(share, plan.rooms[number] // size, new, old))
 
     held = np.array([site.held[experts] for site in sites])
     copies = _copies(held, heat[experts - first], speeds, limits, fastest)
@@ -86,7 +96,8 @@ class _Limits(NamedTuple):
     share: int
     """Of the first copies."""
     room: int
-    with_replicas: int
+    with_new_replicas: int
+    with_held_replicas: int
 
 
 def _copies(
@@ -97,16 +108,22 @@ def _copies(
     fastest: list[int],
 ) -> Mask:
     """[sites, experts], as near to what is `held` as the tolerance allows."""
-    shares, rooms, caps = map(list, zip(*limits, strict=True))
+    shares, rooms, new_caps, caps = map(list, zip(*limits, strict=True))
     # What each site would hold if all were placed anew.
     blank = np.zeros_like(held)
     fresh = _first_copies(blank, shares, shares, fastest)
     _add_second_copies(fresh, blank, heat, speeds, caps, caps)
     aims: list[int] = fresh.sum(axis=1).tolist()
     kept = [min(room, int(aim * TOLERANCE)) for room, aim in zip(rooms, aims, strict=True)]
-    copies = _first_copies(held, shares, kept, fastest)
-    _add_second_copies(copies, held, heat, speeds, aims, list(map(min, kept, caps)))
-    return copies
+    new, old = list(map(min, aims, new_caps)), list(map(min, kept, caps))
+    # Until it stands, or the next rebalancing would move what this one has just written.
+    for _ in range(MOST_ROUNDS):
+        copies = _first_copies(held, shares, kept, fastest)
+        _add_second_copies(copies, held, heat, speeds, new, old)
+        if np.array_equal(copies, held):
+            break
+        held = copies
+    return held
 
 
 def _first_copies(held: Mask, shares: list[int], most_kept: list[int], fastest: list[int]) -> Mask:
@@ -136,7 +153,7 @@ def _add_second_copies(
     order = np.lexsort((~has_one, -heat * TOLERANCE**has_one))
     counts, pairs = copies.sum(axis=1).tolist(), [[0] * len(speeds) for _ in sites]
     firsts, there = copies.argmax(axis=0).tolist(), spare.T.tolist()
-    for expert in order[copies.any(axis=0)[order]].tolist():
+    for expert in order[copies[:, order].any(axis=0)].tolist():
         first = firsts[expert]
         found = [n for n in sites if there[expert][n] and counts[n] < most_kept[n]]
         if found := found or [n for n in sites if n != first and counts[n] < aims[n]]:

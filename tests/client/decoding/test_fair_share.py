@@ -97,3 +97,13 @@ def test_one_that_joins_starts_level_and_a_stream_of_them_starves_nobody():
             turns += 1
         share.charge({number: 1, number + 1: 1}, 0.2)
     assert 8 <= turns <= 21
+
+
+def test_a_stream_of_short_requests_leaves_a_long_prompt_its_turns(timed):
+    model, _ = timed
+    first, others = submit(model, LONG, 1), []
+    while not first.is_over and len(others) < 60:
+        others.append(submit(model, [5], 1))
+        model.step()
+    assert first.is_over
+    assert sum(each.is_over for each in others) > len(others) // 2

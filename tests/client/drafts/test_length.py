@@ -77,7 +77,10 @@ def from_a_drive(rows):
     return 4 * (1 - 0.75**rows) + 0.004 * rows
 
 
-def test_sure_drafts_grow_to_their_limit_where_further_rows_read_nothing_and_prose_stays_short():
+@pytest.mark.parametrize("quiet", [0, 3, 20, 120])
+def test_sure_drafts_grow_to_their_limit_where_further_rows_read_nothing_and_prose_stays_short(
+    quiet,
+):
     lengths, rng = DraftLength(lambda: 0.0), random.Random(0)
 
     def run(chance, passes):
@@ -91,5 +94,8 @@ def test_sure_drafts_grow_to_their_limit_where_further_rows_read_nothing_and_pro
             tokens, seconds = tokens + accepted + 1, seconds + from_a_drive(rows)
         return len(draft.ids), tokens / seconds
 
-    assert run(0.999, 12)[0] == MOST_DRAFTS
+    for _ in range(quiet):
+        lengths.draft(iter(()), 100, PassEstimate(1, 1))
+        lengths.note_pass(1, from_a_drive(1))
+    assert max(run(0.999, 1)[0] for _ in range(12)) == MOST_DRAFTS
     assert run(0.25, 300)[1] > 0.97 / from_a_drive(1)

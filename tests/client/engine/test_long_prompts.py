@@ -87,6 +87,19 @@ def test_a_prompt_of_13000_tokens_reads_the_model_once(home, tiny_k3):
         assert reply.output_ids == trace(model, prompt, 1, 4096).ids
 
 
+@pytest.mark.parametrize(("count", "chunks", "most"), [(6, 2, 2.2), (2, 5, 2.2)])
+def test_prompts_that_come_together_go_whole_only_if_that_reads_less(
+    home, tiny_k3, count, chunks, most
+):
+    with small(tiny_k3) as model:
+        store = engine_of(in_short_chunks(model)).store
+        before = store.delivered["drive"]
+        for seed in range(count):
+            submit(model, random_ids(chunks * CHUNK, seed), 1)
+        drain(model)
+        assert store.delivered["drive"] - before < most * catalog_of(tiny_k3).total_bytes
+
+
 def test_a_model_that_fits_the_cache_needs_no_room_for_waiting_rows(home, tiny_k3):
     with load(tiny_k3, observer=Notes(), **OFF) as model:
         answer(in_short_chunks(model))

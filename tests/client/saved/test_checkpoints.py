@@ -11,6 +11,7 @@ import time
 import pytest
 
 from deltafin.client import load
+from deltafin.client.engine import memory_plan
 from deltafin.client.saved import prompts
 from deltafin.client.saved.prompt_folders import LIFE_S, RECORD, prompt_folders
 from support.drafting import Scripted
@@ -116,6 +117,25 @@ def test_rows_in_memory_are_kept_only_after_a_minute_of_work(
         assert answer(model) == answer(plain())
         assert has_resumed(model, resumed)
     assert prompt_folders(home.states) == []
+
+
+def test_it_goes_on_though_its_own_files_have_taken_the_disks_room(plain, opened, monkeypatch):
+    with opened() as model:
+        run_until(model, 3)
+        monkeypatch.setattr(memory_plan, "DISK_SHARE", 1 << 60)
+        assert answer(model) == answer(plain())
+    assert has_resumed(model, 3)
+
+
+def test_only_the_newest_few_are_kept(opened, home, monkeypatch):
+    monkeypatch.setattr("deltafin.client.saved.prompt_folders.MOST_KEPT", 2)
+    with opened() as model:
+        for seed in range(4):
+            run_until(model, 1, prompt=random_ids(2 * CHUNK, seed))
+        answer(model, [5])
+        assert len(prompt_folders(home.states)) == 2
+        answer(model, random_ids(2 * CHUNK, 3))
+    assert has_resumed(model, 1)
 
 
 def test_a_drafters_residuals_come_through_a_checkpoint(opened):

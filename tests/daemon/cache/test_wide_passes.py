@@ -1,5 +1,6 @@
 """A prompt or a wide draft does not flush the experts that decoding reuses."""
 
+import numpy as np
 import pytest
 
 from deltafin.client import load
@@ -9,7 +10,7 @@ from deltafin.daemon.cache.budget import LARGEST_WINDOW, margins_for, quotas_for
 from deltafin.tiers.catalog.units import Kind
 from deltafin.warmer.retention import Retention
 from support.checkpoints import make_granite
-from support.internals import engine_of, forward
+from support.internals import engine_of
 from support.prompts import in_short_chunks, random_ids
 from support.running import catalog_of, slots
 
@@ -44,25 +45,26 @@ def test_a_prompt_keeps_what_many_of_its_last_rows_used():
 
 
 @pytest.mark.parametrize("rows", [4096, 40])
-def test_the_token_after_a_prompt_finds_more_of_its_experts_in_memory(
+def test_the_experts_that_a_prompt_used_most_are_in_memory_after_it(
     home, tmp_path, monkeypatch, rows
 ):
-    folder = make_granite(tmp_path / "model", num_local_experts=64, num_experts_per_tok=4)
-    catalog = catalog_of(folder)
-    memory = catalog.bytes_of(Kind.MATRIX) + slots(folder, len(catalog.of_kind(Kind.EXPERT)) // 3)
-    # Each second token is the same, and so has much the same experts.
-    prompt, read = [token for other in random_ids(80) for token in (other, 7)], []
+    folder = make_granite(tmp_path / "model", num_local_experts=128, num_experts_per_tok=4)
+    catalog, shares = catalog_of(folder), []
+    memory = catalog.bytes_of(Kind.MATRIX) + slots(folder, len(catalog.of_kind(Kind.EXPERT)) // 2)
     for is_told in (True, False):
         if not is_told:
             monkeypatch.setattr(routers.Routers, "_tell_width", lambda *_: None)
-        with load(folder, memory=memory, draft="off", saved_state="off", prefetch=False) as model:
-            in_short_chunks(model, rows).complete(prompt, max_new=1).finish()
-            engine, state = engine_of(model), engine_of(model).network.make_cache()
-            before = engine.store.delivered["drive"]
-            forward(engine, [7], state)
-            read.append(engine.store.delivered["drive"] - before)
+        with load(folder, memory=memory, draft="off", saved_state="off") as model:
+            ask = in_short_chunks(model, rows).complete
+            reply, store = (
+                ask(random_ids(400), max_new=1, routes=True).finish(),
+                engine_of(model).store,
+            )
+            firsts = [catalog.expert_ranges[layer].start for layer in reply.routes.layers]
+            units = reply.routes.ids[-32:] + np.array(firsts)[:, None]
+            shares.append(np.isin(units, list(store._leases.held)).mean())
         stop_daemon(home)
-    assert read[0] < read[1]
+    assert shares[0] > 1.15 * shares[1] > 0
 
 
 def test_a_long_prompt_may_have_a_quarter_of_the_slots_read_ahead():

@@ -6,8 +6,9 @@ import pytest
 
 from deltafin.daemon.jobs.idle import IdleJobs
 from deltafin.daemon.jobs.runner import JobRunner
-from deltafin.daemon.jobs.surplus import give_way
-from deltafin.daemon.protocol import Setup
+from deltafin.daemon.jobs.surplus import SpareRoom
+from deltafin.daemon.protocol import Open, Setup
+from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.drives import volumes
 from support.running import flip_bit
@@ -81,7 +82,9 @@ def test_replicas_give_way_to_another_model_and_only_as_far_as_it_needs(
     before = doubled(store)
     other.run(Setup, dry_run=True)
     assert (other.plan.mode, doubled(store)) == ("full", before)
-    assert "other models' replicas, to make room" in " ".join(other.run(Setup).lines)
+    assert other.plan.bytes_displaced > mirrored / 4
+    assert sum(map(sum, other.plan.placed.values())) >= other.plan.bytes_to_store
+    other.run(Setup)
     assert 0 < len(doubled(store)) < len(before)
     hub.stop()
     assert set(store.read()) == set(other.read()) == {"drive"}
@@ -108,6 +111,49 @@ def test_replicas_give_way_to_the_int8_spine(store, mirrored, disks, volume):
     assert set(store.read(model=store.opener.known(store.request.model))) == {"drive"}
 
 
+@pytest.mark.parametrize("command", ["warm", "int8", "pack", "beside a damaged model"])
+def test_no_command_lacks_the_room_that_replicas_hold(
+    store, other, mirrored, disks, volume, hub, command
+):
+    if command == "beside a damaged model":
+        hub.publish("test/third", store.checkpoint, "2" * 40)
+        third = Store(store.home, hub, store.checkpoint, "test/third")
+        third.opener = store.opener
+        third.run(Setup, "stream")
+        for path in store.home.root.parent.rglob(f"{third.open().id}/**/install.json"):
+            path.write_text("{")
+        store.restart()
+        other.opener, third = store.opener, None
+    for root in (store.home.root, volume):
+        disks(root, taken(root) + mirrored // (20 if command == "pack" else 3))
+    store.opener.drives.look()
+    if command == "pack":
+        other.request = Open(str(store.checkpoint), hub.url)
+        assert "A packed spine takes" in " ".join(other.run(Setup, pack=True).lines)
+    elif command == "warm":
+        other.run(Setup, "stream", cap=2 * mirrored)
+        other.run(Warm, other.open().catalog.of_kind(Kind.EXPERT).tolist())
+    else:
+        other.run(Setup, "full", spine="int8" if command == "int8" else None)
+    hub.stop()
+    other.request = Open(other.request.model, hub.url, spine="original")
+    assert set(store.read()) == set(other.read()) == {"drive"}
+
+
+def test_two_models_come_to_rest_on_a_new_drive_and_both_get_their_share(
+    store, other, disks, volume
+):
+    store.run(Setup), other.run(Setup)
+    size = taken(store.home.drive)
+    disks(store.home.root, 2 * size), disks(volume, int(0.7 * size))
+    store.drives("add", volume)
+    store.drives("rebalance")
+    inodes = {path: path.stat().st_ino for path in volume.rglob("*.unit")}
+    store.drives("rebalance")
+    assert inodes == {path: path.stat().st_ino for path in volume.rglob("*.unit")}
+    assert all(taken(folder) > size / 8 for folder in volume.glob("*/*/"))
+
+
 def test_the_coldest_give_way_when_something_else_fills_a_drive(store, mirrored, disks, volume):
     model, before = store.open(), doubled(store)
     experts = model.catalog.of_kind(Kind.EXPERT).tolist()
@@ -128,8 +174,10 @@ def test_no_copy_gives_way_to_one_that_is_damaged(store, mirrored, volume, hub):
     hub.stop()
     for path in list(unit_files(store.home.drive).values())[::3]:
         flip_bit(path, 100)
-    model, drive = store.open(), store.opener.drives.find(volume)
-    assert give_way([model], 10 * mirrored, [drive]) > mirrored / 2
+    assert not SpareRoom(store.opener, lambda: None).free_on(
+        store.opener.drives.find(volume), 9 * mirrored
+    )
+    assert 0 < taken(volume) < mirrored / 2
     assert set(store.read()) == {"drive"}
 
 

@@ -56,8 +56,8 @@ def test_replicas_follow_the_heat():
     before = place(ALL, heat, sites(drives))
     after = place(ALL, heat[::-1], sites(drives, before))
     old, new = (np.flatnonzero(np.all(masks, axis=0)[SPINE:]) for masks in (before, after))
-    assert len(old) == len(new) > 20
-    assert new.max() < EXPERTS / 4 < 3 * EXPERTS / 4 < old.min()
+    assert old.min() > 3 * EXPERTS / 4
+    assert 20 < (new < EXPERTS / 4).sum() == len(old) > len(new) / 2
 
 
 def test_a_layers_reads_end_together():
@@ -104,3 +104,9 @@ def test_the_parts_of_a_read_tile_it_and_finish_no_later_than_the_best_single_co
 def test_a_busy_fast_drive_loses_to_an_idle_slow_one_and_idle_ones_share_by_speed():
     assert schedule(100_000, [(7e9, 10**8), (1e9, 0)]) == [(1, 0, 100_000)]
     assert schedule(16 << 20, [(3e9, 0), (1e9, 0)]) == [(0, 0, 12 << 20), (1, 12 << 20, 4 << 20)]
+
+
+def test_a_far_slower_drive_gets_only_the_replicas_that_it_could_serve():
+    fast, slow = place(ALL, COLD, sites([(6e9, 9000), (1e8, 9000)]))
+    assert fast.all()
+    assert 0 < slow[SPINE:].mean() < 0.07
