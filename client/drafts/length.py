@@ -21,7 +21,7 @@ LEAST_ROW_COST = 0.02
 STALE_PASSES = 100
 """After this many without a new measure of a row's cost, the draft length is changed to get one.
 
-While there are few measures, that comes sooner.
+A pass also goes without drafts after so much time, since only it shows what wide ones cost.
 """
 CAUTION = 1.1
 """Timings are noisy, and a draft that barely pays is not worth the risk."""
@@ -76,7 +76,7 @@ class DraftLength:
         self._token_s: dict[bool, float] = {}
         self._credit_s = 0.0
         self._pass_s = math.inf
-        self._unmeasured, self._widest = 0, 1
+        self._unmeasured, self._widest, self._spent = 0, 1, 0.0
         self._passes: deque[tuple[int, float]] = deque(maxlen=4)
         self._costs = deque([FIRST_ROW_COST], maxlen=21)
 
@@ -85,10 +85,7 @@ class DraftLength:
         draft, reach, least_rate = Draft(), 1.0, tally.tokens / self._cost(tally.rows)
         # Not far beyond what has been measured, which also gives each width a pass to compare with.
         most = min(most, MOST_DRAFTS, 2 * self._widest - 1)
-        stale = STALE_PASSES
-        if self._passes and self._passes[-1][0] > tally.rows:
-            stale = min(stale, 2 ** len(self._costs))
-        while self._unmeasured < stale and len(draft.ids) < most:
+        while max(self._unmeasured, self._spent) < STALE_PASSES and len(draft.ids) < most:
             spent = self._cost(tally.rows) + tally.drafting_s / self._pass_s
             rate = max(least_rate, tally.tokens / spent)
             drafted = self._ask(
@@ -120,13 +117,18 @@ class DraftLength:
         unlike = [past for past in self._passes if max(past[0], rows) >= 1.5 * min(past[0], rows)]
         self._passes.append((rows, seconds))
         self._unmeasured, self._widest = self._unmeasured + 1, max(self._widest, rows)
+        is_plain = rows == 1 or self._spent >= STALE_PASSES
+        self._spent = 0.0 if is_plain else self._spent + self._cost(rows)
         if unlike:
             short, long = sorted([unlike[-1], (rows, seconds)])
-            if long[0] > WIDE:
-                self._wide_costs.append(self._wide_cost(short, long))
-            # A later row cannot cost more than an earlier one, so that was taken too low.
-            if long[0] <= WIDE or self._wide_costs[-1] > self.row_cost:
+            if long[0] <= WIDE:
                 self._costs.append(_row_cost(short, long))
+            elif (cost := self._wide_cost(short, long)) <= self.row_cost:
+                self._wide_costs.append(cost)
+            else:
+                # A later row cannot cost more than an earlier one, so both were taken too low.
+                self._costs += [_row_cost(short, long)] * (len(self._costs) if short[0] == 1 else 1)
+                self._wide_costs.clear()
             self._unmeasured = 0
         elif self._unmeasured > STALE_PASSES:
             # Even a pass without drafts was like the others, so the cost may be what stops them.

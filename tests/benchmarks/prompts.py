@@ -15,6 +15,7 @@ import threading
 import time
 import urllib.request
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
@@ -198,29 +199,40 @@ def waiting(_):
             )
 
 
-def drafts(arguments):
-    folder, side = find_granite(download=True), released.CHECKOUT
-    text = Tokenizer.from_file(str(folder / "tokenizer.json")).decode(text_ids(600))
-    options = {"model": folder, "memory": "600MB", "saved_state": "off"}
+def chat(side, speed, draft, question, count):
+    options = {"model": find_granite(download=True), "memory": "600MB", "saved_state": "off"}
+    request = {"messages": [{"role": "user", "content": question}], "max_new": count}
+    with home_of(side, speed) as variables:
+        return answers(side, variables, options | {"draft": draft}, [request])[0]
 
-    def run(side, draft, question, count):
-        request = {"messages": [{"role": "user", "content": question}], "max_new": count}
-        with home_of(side, arguments.decode_drive) as variables:
-            return answers(side, variables, options | {"draft": draft}, [request])[0]
 
-    copy = f"Repeat the following text exactly, word for word.\n\n{text}"
-    copies = {name: run(each, "ngram", copy, 500) for name, each in sides().items()}
-    assert copies[NOW]["ids"] == copies[THEN]["ids"]
-    for name, found in copies.items():
-        tokens = len(found["ids"]) - 1
-        print(
-            f"Copying {tokens} tokens, {name}: {tokens / found['passes']:.1f} a pass, "
-            f"{tokens / found['decode_s']:.2f} a second"
-        )
+def copying(arguments):
+    folder = find_granite(download=True)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    reference = tokenizer.encode(" ".join(topics["objects"].split())).ids
+    texts = {"a manual's page": text_ids(600), "Python's reference": reference[:600]}
+    for title, ids in texts.items():
+        copy = f"Repeat the following text exactly, word for word.\n\n{tokenizer.decode(ids)}"
+        copies = {
+            name: chat(each, arguments.decode_drive, "ngram", copy, 500)
+            for name, each in sides().items()
+        }
+        assert copies[NOW]["ids"] == copies[THEN]["ids"]
+        for name, found in copies.items():
+            tokens = len(found["ids"]) - 1
+            print(
+                f"Copying {tokens} tokens of {title}, {name}: {tokens / found['passes']:.1f} a "
+                f"pass, {tokens / found['decode_s']:.2f} a second"
+            )
+
+
+def prose(arguments):
     for question in PROSE:
         found = {"off": [], "ngram": []}
         for draft in alternating(found, arguments.rounds):
-            found[draft].append(run(side, draft, question, 80))
+            found[draft].append(
+                chat(released.CHECKOUT, arguments.decode_drive, draft, question, 80)
+            )
         assert len({tuple(each["ids"]) for runs in found.values() for each in runs}) == 1
         ratios = [a["decode_s"] / b["decode_s"] for a, b in zip(*found.values(), strict=True)]
         print(f"Prose, with drafts over without: {spread(ratios, 3)}", flush=True)
@@ -255,7 +267,7 @@ def hits(_):
             )
 
 
-CASES = {case.__name__: case for case in (tiny, thin, granite, waiting, drafts, hits)}
+CASES = {case.__name__: case for case in (tiny, thin, granite, waiting, copying, prose, hits)}
 
 
 def main():
