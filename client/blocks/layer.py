@@ -18,7 +18,7 @@ Stream = list[Any]
 Dense = Callable[[Any], Any]
 
 
-class Routed(NamedTuple):
+class RoutedRows(NamedTuple):
     """Rows that wait for their experts."""
 
     x: Any
@@ -30,7 +30,7 @@ class Routed(NamedTuple):
 
 
 class Mixture(Protocol):
-    def begin(self, x: Any, stream: Stream) -> Routed:
+    def begin(self, x: Any, stream: Stream) -> RoutedRows:
         """`x` is the normed input, which was made of `stream`."""
 
     def end(self, y: Any, shared: Any) -> Any:
@@ -60,7 +60,7 @@ class Layer:
         y = self._runtime.products.experts(self._number, routed.x, routed.ids, routed.weights)
         return [self.end(stream[0], y, routed.shared), *stream[1:]]
 
-    def begin(self, stream: Stream, spans: list[SequenceRows]) -> tuple[Stream, Routed | None]:
+    def begin(self, stream: Stream, spans: list[SequenceRows]) -> tuple[Stream, RoutedRows | None]:
         """A layer without routed experts is through with this."""
         self._switch(Phase.ATTENTION)
         stream, x = self._attend(stream, spans)

@@ -27,11 +27,11 @@ class Prompt:
     ) -> None:
         """Those of `ids` beyond the `given` ones were forced at once."""
         self.plan = PromptPlan(0)
-        self.found: prompts.Record | None = None
+        self.found: prompts.CheckpointRecord | None = None
         """A checkpoint that is yet to be gone on from."""
         self._engine, self._saved = engine, saved
         self._ids, self._given, self._marks, self._taps = ids, given, marks, taps
-        self._checkpoint = prompts.Checkpoint(
+        self._checkpoint = prompts.PromptCheckpoint(
             engine.store.settings.home, None, engine.observer.warn
         )
         self._start, self._has_files = 0, True
@@ -49,7 +49,7 @@ class Prompt:
         engine = self._engine
         if self._saved:
             name = prompts.prompt_name(self._saved.key, self._ids, self._marks, self._taps)
-            self._checkpoint = prompts.Checkpoint(
+            self._checkpoint = prompts.PromptCheckpoint(
                 engine.store.settings.home, name, engine.observer.warn
             )
             self.found = self._checkpoint.find()

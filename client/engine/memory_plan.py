@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import psutil
 
-from deltafin.client.engine.prompt_plan import PromptPlan, Space, chunk_within, whole_within
+from deltafin.client.engine.prompt_plan import PromptPlan, PromptRoom, chunk_within, whole_within
 from deltafin.client.footprint import ALONE, Claim, Footprint
 from deltafin.client.observer import Observer
 from deltafin.client.store.client import StoreClient
@@ -184,7 +184,7 @@ class MemoryPlan:
             free = min(free, self._keep.memory - self._state(beside.size))
         return free
 
-    def _space(self, beside: Claim, has_files: bool) -> Space:
+    def _space(self, beside: Claim, has_files: bool) -> PromptRoom:
         store = self._store
         layers = np.array(store.catalog.layers)[store.catalog.of_kind(Kind.MATRIX)]
         units = int(np.bincount(layers[layers >= 0]).max())
@@ -193,7 +193,7 @@ class MemoryPlan:
             disk = shutil.disk_usage(store.settings.home.root).free * has_files
         # A pool's other hosts hold nothing for the first.
         spine = units * store.model.slot_size if store.host_share.hosts == 1 else None
-        return Space(
+        return PromptRoom(
             self._free(beside),
             max(0, disk - beside.disk) // DISK_SHARE,
             store.settings.prompt_memory,

@@ -34,7 +34,7 @@ class PromptPlan:
 
 
 @dataclass(frozen=True)
-class Space:
+class PromptRoom:
     """In bytes."""
 
     memory: int
@@ -58,7 +58,7 @@ def whole_within(
     chunk: int,
     positions: int,
     taps: int,
-    space: Space,
+    space: PromptRoom,
     is_begun: bool = False,
 ) -> PromptPlan:
     """As many of the rows as can go together, in chunks of at most `chunk`.

@@ -31,7 +31,7 @@ def file_errors() -> Iterator[None]:
         raise RowFileError(error.strerror or str(error)) from error
 
 
-class Block(msgspec.Struct, frozen=True, array_like=True):
+class RowBlock(msgspec.Struct, frozen=True, array_like=True):
     """An array in a file."""
 
     offset: int
@@ -49,7 +49,7 @@ class RowFile:
         weakref.finalize(self, file.close)
         bypass_cache(file.fileno())
 
-    def append(self, array: Array) -> Block:
+    def append(self, array: Array) -> RowBlock:
         array = np.ascontiguousarray(array)
         left = array.reshape(-1).view(np.uint8).data
         checksum = xxhash.xxh3_64_intdigest(left)
@@ -57,9 +57,9 @@ class RowFile:
             offset = self.file.seek(0, 2)
             while left:
                 left = left[self.file.write(left) :]
-        return Block(offset, list(array.shape), array.dtype.str, checksum)
+        return RowBlock(offset, list(array.shape), array.dtype.str, checksum)
 
-    def read(self, block: Block) -> Array:
+    def read(self, block: RowBlock) -> Array:
         array = np.empty(block.shape, block.dtype)
         data = array.reshape(-1).view(np.uint8).data
 
@@ -86,7 +86,7 @@ class Rows:
 
     def __init__(self, in_memory: int, new_file: NewFile, memory: Allocate = allocate) -> None:
         self.file: RowFile | None = None
-        self.blocks: dict[int, Block] = {}
+        self.blocks: dict[int, RowBlock] = {}
         """By their first rows."""
         self._in_memory, self._new_file, self._memory = in_memory, new_file, memory
         self._head: Array = allocate(0, 0)
@@ -99,7 +99,7 @@ class Rows:
         return rows
 
     @staticmethod
-    def stored(file: RowFile, blocks: dict[int, Block], in_memory: int) -> "Rows":
+    def stored(file: RowFile, blocks: dict[int, RowBlock], in_memory: int) -> "Rows":
         """All blocks are checked, and the first rows brought into memory."""
         rows = Rows(in_memory, lambda: file)
         rows.file, rows.blocks = file, blocks
@@ -156,7 +156,7 @@ class ScatteredRows:
         self._memory = memory
         self._head: Array = allocate(0, 0)
         self._file: RowFile | None = None
-        self._pieces: dict[int, list[tuple[Array, Block]]] = defaultdict(list)
+        self._pieces: dict[int, list[tuple[Array, RowBlock]]] = defaultdict(list)
 
     def put(self, places: Array, values: Array) -> None:
         if not self._head.shape[1]:

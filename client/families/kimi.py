@@ -10,7 +10,7 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import add_experts
 from deltafin.client.blocks.kimi_attention import DeltaAttention, LatentAttention
-from deltafin.client.blocks.layer import Dense, Layer, Mixture, Routed, Stream
+from deltafin.client.blocks.layer import Dense, Layer, Mixture, RoutedRows, Stream
 from deltafin.client.blocks.linear import side_by_side
 from deltafin.client.blocks.lookahead import Preview
 from deltafin.client.blocks.norms import norm_for
@@ -52,14 +52,14 @@ class SigmoidMixture:
         logits = backend.router(stock.gate.weight)
         self._route = runtime.routing.add(layer, logits, self.choose, norm, preview)
 
-    def begin(self, x: Any, stream: Stream) -> Routed:
+    def begin(self, x: Any, stream: Stream) -> RoutedRows:
         ids, weights = self._route(x, stream)
         # The spine's part goes first, while the experts are being read.
         parts, shared = self._first(x), None
         if self._shared_down:
             glu = self._runtime.backend.glu
             shared = self._shared_down(glu(parts[-2], parts[-1], self._activation))
-        return Routed(parts[0] if self._up else x, ids, weights, shared)
+        return RoutedRows(parts[0] if self._up else x, ids, weights, shared)
 
     def end(self, y: Any, shared: Any) -> Any:
         if self._norm is not None:
@@ -87,7 +87,7 @@ class SigmoidMixture:
         return ids, np.take_along_axis(scores, ids, axis=-1)
 
 
-class _AttentionHalf:
+class _KimiAttentionHalf:
     """As in mlx-lm's layer, whose AttnRes would take every activation through MLX."""
 
     def __init__(self, stock: Any, attention: Any, backend: Backend) -> None:
@@ -177,7 +177,7 @@ def build(
             layer.self_attn, backend
         )
         caches.append(attention.make_cache)
-        half = _AttentionHalf(layer, attention, backend)
+        half = _KimiAttentionHalf(layer, attention, backend)
         mlp: Mixture | Dense
         if isinstance(layer.mlp, kimi_k3.KimiK3SparseMoE):
             norm = layer.post_attention_layernorm.weight

@@ -12,7 +12,7 @@ import numpy as np
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.dense import dense
 from deltafin.client.blocks.experts import add_experts
-from deltafin.client.blocks.layer import Dense, Layer, Mixture, Routed, Stream
+from deltafin.client.blocks.layer import Dense, Layer, Mixture, RoutedRows, Stream
 from deltafin.client.blocks.rotary_attention import attention_for, stays_on_host
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
@@ -62,8 +62,8 @@ class SoftmaxMixture:
         logits, norm = runtime.backend.router(router.weight), stock.post_attention_layernorm.weight
         self._route = runtime.routing.add(layer, logits, self.choose, norm)
 
-    def begin(self, x: Any, stream: Stream) -> Routed:
-        return Routed(x, *self._route(x, stream))
+    def begin(self, x: Any, stream: Stream) -> RoutedRows:
+        return RoutedRows(x, *self._route(x, stream))
 
     def end(self, y: Any, shared: None) -> Any:
         return y
@@ -73,7 +73,7 @@ class SoftmaxMixture:
         return self._runtime.backend.choose(logits, None, self._top_k, self._renormalizes)
 
 
-class _AttentionHalf:
+class _RotaryAttentionHalf:
     def __init__(self, stock: Any, attention: Any, gain: float) -> None:
         self._before, self._after = stock.input_layernorm, stock.post_attention_layernorm
         self._attention, self._gain = attention, gain
@@ -150,7 +150,9 @@ def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Networ
         window = traits.windows[number % len(traits.windows)]
         attention = attention_for(layer, runtime.backend, width, window)
         caches.append(attention.make_cache)
-        layers.append(Layer(number, runtime, _AttentionHalf(layer, attention, gain), block, gain))
+        layers.append(
+            Layer(number, runtime, _RotaryAttentionHalf(layer, attention, gain), block, gain)
+        )
     body = model.model
     head = getattr(model, "lm_head", None) or body.embed_tokens.as_linear
     place: Any = np.array if on_host else mx.array

@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from deltafin.client.engine.rows import Block, RowFile, RowFileError, Rows, file_errors
+from deltafin.client.engine.rows import RowBlock, RowFile, RowFileError, Rows, file_errors
 from deltafin.client.engine.sweep import SequenceStep, Waiting
 from deltafin.client.kernels.kv_cache import Cache, KVCache, RecurrentState
 from deltafin.client.saved.files import prepare_folder
@@ -41,16 +41,16 @@ LAYERS = "layers"
 
 class _Rows(msgspec.Struct):
     file: str
-    blocks: dict[int, Block]
+    blocks: dict[int, RowBlock]
 
 
 class _Layer(msgspec.Struct):
-    caches: dict[int, list[Block]]
+    caches: dict[int, list[RowBlock]]
     """After so many rows. A KV cache has only the last count, with all the new positions."""
-    chosen: list[Block]
+    chosen: list[RowBlock]
 
 
-class Record(msgspec.Struct):
+class CheckpointRecord(msgspec.Struct):
     version: int
     start: int
     """The position of its first row. What comes before is in the saved state."""
@@ -66,7 +66,7 @@ def prompt_name(key: str, ids: Sequence[int], marks: Sequence[int], taps: Sequen
     return f"{key}-{digest}{SUFFIX}"
 
 
-class Checkpoint:
+class PromptCheckpoint:
     """One prompt's. Without a `name`, or after a failure, its files are unlinked when made."""
 
     def __init__(self, home: Home, name: str | None, warn: Callable[[str], None]) -> None:
@@ -86,13 +86,13 @@ class Checkpoint:
     def is_written(self) -> bool:
         return bool(self._layers)
 
-    def find(self) -> Record | None:
+    def find(self) -> CheckpointRecord | None:
         """What an earlier run of the prompt has left."""
         forget_old(self._home.states, time.time())
         if not (self._folder and _exists(self._folder) and (folder := self._locked())):
             return None
         try:
-            return read_record(folder / RECORD, Record, VERSION)
+            return read_record(folder / RECORD, CheckpointRecord, VERSION)
         except NewerFormatError as error:
             self._warn(str(error))
             self._unlock()
@@ -103,7 +103,7 @@ class Checkpoint:
             self._give_up_damaged()
         return None
 
-    def restore(self, record: Record, step: "LongStep") -> bool:
+    def restore(self, record: CheckpointRecord, step: "LongStep") -> bool:
         """Takes a step that has not begun to where the record's was."""
         try:
             file = self._open(LAYERS, "r+b")
@@ -180,7 +180,7 @@ class Checkpoint:
             os.fsync(each.file.fileno())
         listed = [_Rows(rows.store().name, rows.blocks) for rows in stream]
         taps = {layer: _Rows(rows.store().name, rows.blocks) for layer, rows in tapped.items()}
-        record = Record(VERSION, start, len(step.ids), layers, listed, taps)
+        record = CheckpointRecord(VERSION, start, len(step.ids), layers, listed, taps)
         write_record(folder / RECORD, record, is_durable=False)
         self._layers = layers
         needed = {LOCK, RECORD, *(each.name for each in files)}

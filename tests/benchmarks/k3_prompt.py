@@ -8,7 +8,7 @@ from benchmarks import k3_shaped
 from benchmarks.measuring import fresh_home
 from benchmarks.projection import DRIVE, EXPERT, EXPERTS, GB, LAYERS, MACS, SPINES, cache_of
 from deltafin.client import load
-from deltafin.client.engine.prompt_plan import Space, whole_within
+from deltafin.client.engine.prompt_plan import PromptRoom, whole_within
 from deltafin.client.families import kimi_k3
 from deltafin.tiers.sizes import format_size
 from support import k3_plan
@@ -34,7 +34,7 @@ def project():
     print(f"Computing takes {computing_s / 60:.1f} minutes.")
     for mac in MACS:
         cache, speed = cache_of(mac.memory_gib), mac.drives * DRIVE * DRIVE_SHARE
-        space = Space(int(cache), 1 << 40, None, 75 * EXPERT)
+        space = PromptRoom(int(cache), 1 << 40, None, 75 * EXPERT)
         plan = whole_within(footprint, TOKENS, CHUNK, TOKENS, 0, space)
         once = spine + experts
         chunked = -(-TOKENS // CHUNK) * (once - min(spine, cache))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.client import load
-from deltafin.client.engine.prompt_plan import Space, whole_within
+from deltafin.client.engine.prompt_plan import PromptRoom, whole_within
 from deltafin.client.footprint import Footprint
 from deltafin.client.store.routes import Routes
 from support.checkpoints import make_family, make_k3
@@ -165,7 +165,7 @@ def test_the_rows_go_in_parts_where_neither_memory_nor_the_disk_holds_them(
     expected = answer(plain())
     with small(tiny_k3) as model:
         plan = engine_of(in_short_chunks(model)).memory_plan
-        room = Space(1 << 30, 30 * plan.footprint.waiting, 30 * plan.footprint.waiting, 0)
+        room = PromptRoom(1 << 30, 30 * plan.footprint.waiting, 30 * plan.footprint.waiting, 0)
         monkeypatch.setattr(plan, "_space", lambda *_: room)
         assert answer(model) == expected
     assert model.observer.said("Prompt").startswith("54 tokens at a time")
@@ -178,7 +178,7 @@ sizes = st.integers(0, 1 << 34)
     st.integers(17, 200_000),
     st.integers(16, 4096),
     st.integers(0, 5),
-    st.builds(Space, sizes, sizes, st.none() | sizes, st.none() | sizes),
+    st.builds(PromptRoom, sizes, sizes, st.none() | sizes, st.none() | sizes),
 )
 def test_a_plan_stays_within_its_memory_its_disk_and_the_setting(rows, chunk, taps, space):
     footprint = Footprint(1 << 20, 2000, 90_000, residual=7000, waiting=130_000, routed=9000)

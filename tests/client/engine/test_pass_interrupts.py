@@ -11,7 +11,7 @@ from deltafin.client.engine import long_step, rows, sweep
 from deltafin.client.engine.prompt_plan import PromptPlan
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.profile import Profile
-from deltafin.client.saved.prompts import Checkpoint
+from deltafin.client.saved.prompts import PromptCheckpoint
 from deltafin.client.store import access, leases
 from deltafin.client.weights import spine, weights
 from support.internals import engine_of, pace
@@ -62,7 +62,10 @@ def test_an_interrupted_pass_goes_on_to_the_same_bits(home, tiny_granite, room, 
                 SequenceStep(ids, engine.network.make_cache()) for ids in ([5, 80, 113], [7, 42])
             ]
             if is_long:
-                plan, new = PromptPlan(2, 3, 2, True), Checkpoint(home, None, print).new_scratch
+                plan, new = (
+                    PromptPlan(2, 3, 2, True),
+                    PromptCheckpoint(home, None, print).new_scratch,
+                )
                 fields = steps[0].ids, steps[0].state
                 steps = [long_step.LongStep(*fields, plan=plan, new_file=new, new_scratch=new)]
             engine.run(steps, Profile(), pace(lambda step: step is steps[0] and step.layer < 1))

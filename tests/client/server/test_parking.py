@@ -238,8 +238,8 @@ def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(tiny_
     def reads():
         return sum(ask_daemon(home).units_read.values())
 
-    def run_one_layer(steps, profile, stays):
-        first = steps[0].layer
+    def run_one_layer(steps, profile, pace):
+        first, stays = steps[0].layer, pace.stays
 
         def await_hang_up(step):
             if step.layer > first:
@@ -247,7 +247,8 @@ def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(tiny_
                 wait_until(lambda: not stays(step))
             return stays(step)
 
-        run(steps, profile, await_hang_up)
+        pace.stays = await_hang_up
+        run(steps, profile, pace)
         has_advanced.set()
 
     with serving(tiny_k3, home, saved_state="off", memory=slots(tiny_k3, 10)) as server:

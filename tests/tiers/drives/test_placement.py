@@ -55,9 +55,10 @@ def test_replicas_follow_the_heat():
     drives, heat = [(1e9, 2900), (1e9, 2900)], np.arange(EXPERTS, dtype=np.float32)
     before = place(ALL, heat, sites(drives))
     after = place(ALL, heat[::-1], sites(drives, before))
-    old, new = (np.flatnonzero(np.all(masks, axis=0)[SPINE:]) for masks in (before, after))
+    anew = place(ALL, heat[::-1], sites(drives))
+    old, new, fresh = (np.flatnonzero(np.all(m, axis=0)[SPINE:]) for m in (before, after, anew))
     assert old.min() > 3 * EXPERTS / 4
-    assert 20 < (new < EXPERTS / 4).sum() == len(old) > len(new) / 2
+    assert 20 < (new < EXPERTS / 4).sum() == len(fresh) > len(new) / 2
 
 
 def test_a_layers_reads_end_together():
