@@ -7,6 +7,7 @@ from deltafin.cli.commands.complete import complete
 from deltafin.cli.commands.doctor import doctor
 from deltafin.cli.commands.forget import forget
 from deltafin.cli.commands.import_ import import_
+from deltafin.cli.commands.perplexity import perplexity
 from deltafin.cli.commands.remove import remove
 from deltafin.cli.commands.serve import serve
 from deltafin.cli.commands.setup import setup
@@ -18,7 +19,7 @@ from deltafin.cli.shell.output import explaining, without_teardown
 from deltafin.client.mlx_lm_import import import_only_its_models
 
 app = new_app("Runs mixture-of-experts models far larger than memory.")
-_GENERATING = chat, complete, batch, forget, serve
+_GENERATING = chat, complete, batch, perplexity, forget, serve
 for command in (*_GENERATING, setup, import_, verify, remove, warm, status, doctor):
     app.command(command.__name__.removesuffix("_"))(command)
 app.add_typer(drives.app, name="drives")

@@ -12,7 +12,7 @@ from deltafin.client.mlx_lm_import import import_mlx_lm
 from deltafin.client.observer import Observer
 from deltafin.client.pooling.joining import join, joined
 from deltafin.client.requests.openai_fields import chat_spec, text_spec
-from deltafin.client.requests.spec import RAW_MAX_NEW, RequestSpec
+from deltafin.client.requests.spec import RAW_MAX_NEW, Options, RequestSpec
 from deltafin.client.store.announce import announce_model
 from deltafin.client.store.client import StoreClient
 from deltafin.daemon.settings import (
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from deltafin.client.engine.engine import Engine
     from deltafin.client.requests.builder import Request, Warn
     from deltafin.client.requests.guides import Vocabulary
+    from deltafin.client.text.tokenizers.base import Tokenizer
 
 
 class Decoding(TypedDict, total=False):
@@ -35,11 +36,14 @@ class Decoding(TypedDict, total=False):
 
     temperature: float
     top_p: float
+    top_k: int
+    min_p: float
     seed: int | None
     stop: str | Sequence[str] | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     presence_penalty: float
     frequency_penalty: float
+    repetition_penalty: float
     logprobs: int | None
     routes: bool
     resume: Sequence[int]
@@ -58,6 +62,9 @@ class ModelInfo:
     """Of the checkpoint. It changes when another takes its name."""
     family: str
     context: int
+    vocabulary: int
+    special_tokens: Mapping[str, str]
+    """Spellings, by names such as `eos_token`."""
     thinks: bool
     free_memory: int
     """When it was loaded."""
@@ -79,6 +86,7 @@ class Model(AbstractContextManager["Model"]):
         from deltafin.client.drafts.choice import choose_drafter
         from deltafin.client.requests.builder import RequestBuilder
         from deltafin.client.saved.states import open_saved
+        from deltafin.client.text.tokenizers.files import special_tokens
 
         self._engine, self._builder = engine, RequestBuilder(engine)
         store, drafter = engine.store, choose_drafter(engine)
@@ -98,6 +106,8 @@ class Model(AbstractContextManager["Model"]):
             folder_id=store.folder.name,
             family=store.model.family,
             context=engine.network.context,
+            vocabulary=engine.network.vocabulary,
+            special_tokens=special_tokens(store.folder),
             thinks=engine.chat.thinks,
             free_memory=engine.memory_plan.plan.available,
             is_on_gpu=engine.is_on_gpu,
@@ -137,13 +147,16 @@ class Model(AbstractContextManager["Model"]):
         response_format: Mapping[str, Any] | None = None,
         effort: str | None = None,
         think_budget: int | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **decoding: Unpack[Decoding],
     ) -> Reply:
         """Answers OpenAI-style messages, until the model stops or `max_new` tokens are made."""
         chat = {"tools": tools, "tool_choice": tool_choice, "response_format": response_format}
         limits = {"max_new": max_new, "think_budget": think_budget}
         fields = chat | limits | {"parallel_tool_calls": parallel_tool_calls, **decoding}
-        return Reply(self._scheduler, self.prepare(chat_spec(messages, effort, **fields)))
+        spec = chat_spec(messages, effort, continue_final_message, chat_template_kwargs, **fields)
+        return Reply(self._scheduler, self.prepare(spec))
 
     def complete(
         self,
@@ -155,12 +168,25 @@ class Model(AbstractContextManager["Model"]):
         """Continues text or token ids, with no chat format."""
         return Reply(self._scheduler, self.prepare(text_spec(prompt, max_new=max_new, **decoding)))
 
+    def score(
+        self, text: str | Sequence[int], *, context: str | Sequence[int] = "", logprobs: int = 0
+    ) -> Reply:
+        """Makes no token. The reply's `prompt_logprobs` are those of `text`, after `context`."""
+        spec = RequestSpec(
+            Options(0, logprobs=logprobs), prompt=text, context=() if context is None else context
+        )
+        return Reply(self._scheduler, self.prepare(spec))
+
     # The serving interface, for the server and batches. It is not public. Any thread may use it,
     # but for `step`.
 
     @property
     def vocabulary(self) -> "Vocabulary":
         return self._builder.vocabulary
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return self._engine.tokenizer
 
     @property
     def void(self) -> str | None:

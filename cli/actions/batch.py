@@ -14,7 +14,7 @@ from deltafin.client.batch.input import BatchLine, read_lines
 from deltafin.client.batch.results import Results
 from deltafin.client.batch.run import Batch, Totals, refuse
 from deltafin.client.observer import Observer
-from deltafin.client.requests.spec import Options
+from deltafin.client.requests.openai_fields import text_spec
 from deltafin.client.store.client import StoreClient
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
@@ -29,7 +29,7 @@ def run_batch(
     flags: dict[str, Any],
     as_json: bool,
 ) -> None:
-    Options(**defaults)  # Or a wrong flag would be recorded as the fault of every line.
+    text_spec((), **defaults)  # Or a wrong flag would be recorded as the fault of every line.
     lines, warnings = read_lines(source.read_bytes(), str(source))
     if not lines:
         raise InputError(f"{source} has no requests: write one JSON object a line.")

@@ -47,10 +47,10 @@ def chat(
 
 
 def checked_options(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
-    from deltafin.client.requests.spec import Options
+    from deltafin.client.requests.openai_fields import text_spec
 
     options = given(flags, OPTIONS)
-    Options(**options)  # Refused now, and not after the model has loaded.
+    text_spec((), **options)  # Refused now, and not after the model has loaded.
     if "logprobs" in options and not as_json:
         raise InputError("Only the JSON shows log-probabilities: add --json.")
     return options

@@ -23,9 +23,12 @@ def serve(
     parked_memory: Annotated[
         str, option("SIZE", "For the work of clients that have hung up.")
     ] = "auto",
+    think_budget: Annotated[
+        int | None, option("N", "The most tokens that any answer thinks for.", min=0)
+    ] = None,
     **flags: object,
 ) -> None:
-    """Answer OpenAI's API over HTTP, for chat front ends, SDKs and coding agents."""
+    """Answer OpenAI's and Anthropic's APIs, for chat front ends, SDKs and coding agents."""
     from deltafin.cli.shell.interrupts import exit_on_interrupt
     from deltafin.cli.shell.progress import Terminal
 
@@ -35,7 +38,7 @@ def serve(
         from deltafin.client.server.limits import Limits
         from deltafin.daemon.settings import load_settings
 
-        limits = Limits(parallel, queue, _parked_memory(parked_memory))
+        limits = Limits(parallel, queue, _parked_memory(parked_memory), think_budget=think_budget)
         settings = load_settings(api_key=api_key, **flags)
 
         from deltafin.client.server.lifecycle import Server

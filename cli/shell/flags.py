@@ -36,11 +36,14 @@ OPTIONS: dict[str, Any] = {
     "think_budget": _value(int, "N", "End the thinking after N tokens.", min=0),
     "temperature": _value(float, "T", "Sample. Without it, decoding is greedy.", min=0),
     "top_p": _value(float, "P", "Sample among the likeliest tokens that have P.", min=0, max=1),
+    "top_k": _value(int, "K", "Sample among the K likeliest tokens.", min=0),
+    "min_p": _value(float, "P", "Leave out tokens below P times the likeliest.", min=0, max=1),
+    "repetition_penalty": _value(float, "R", "Above 1, tokens are less likely to recur."),
     "seed": _value(int, "N", "The same seed gives the same sample."),
     "stop": _value(list[str], "TEXT", "End before this text. It may be repeated."),
     "logprobs": _value(int, "N", "Add log-probabilities to the JSON, with N alternatives.", min=0),
 }
-"""Named as the fields of a request's `Options`."""
+"""Named as the keywords of `Model.chat`."""
 
 _SWITCHES = "trace", "profile"
 

@@ -9,16 +9,18 @@ from typing import Any
 
 import xxhash
 
-from deltafin.client.requests.openai_fields import EFFORTS, PenaltyFields, chat_spec, text_spec
+from deltafin.client.requests.openai_fields import PenaltyFields, chat_spec, text_spec
 from deltafin.client.requests.spec import RAW_MAX_NEW, RequestSpec
+from deltafin.client.requests.thinking import EFFORTS
 from deltafin.client.text import json_text
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.system.files import decode_text
 
 _CHAT_FIELDS = "messages", "effort", "think_budget", "tools", "tool_choice", "response_format"
-_SAMPLING = "temperature", "top_p", "seed", *PenaltyFields.model_fields
+_CHAT_EXTRAS = "parallel_tool_calls", "continue_final_message", "chat_template_kwargs"
+_SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", *PenaltyFields.model_fields
 _OPTIONS = "max_new", "stop", "logprobs", *_SAMPLING
-_REQUEST_FIELDS = *_CHAT_FIELDS, "parallel_tool_calls", *_OPTIONS
+_REQUEST_FIELDS = *_CHAT_FIELDS, *_CHAT_EXTRAS, *_OPTIONS
 _KNOWN = *_REQUEST_FIELDS, "prompt", "id", "top_logprobs"
 _SYNONYMS = {
     "custom_id": "id",
@@ -90,7 +92,7 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
                 content = EFFORTS.get(content, content)
             if fields.setdefault(name, content) != content:
                 raise InputError(f"The line sets {name} twice, once as {given}: keep one.")
-    for name in ("max_new", "think_budget", "seed", "top_logprobs"):
+    for name in ("max_new", "think_budget", "seed", "top_k", "top_logprobs"):
         # Data frames write whole numbers so, in a column that has gaps.
         if isinstance(number := fields.get(name), float) and number.is_integer():
             fields[name] = int(number)

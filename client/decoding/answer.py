@@ -26,7 +26,10 @@ class Logprob:
     id: int
     text: str
     logprob: float | None
-    """None for a token that was not chosen now: a resumed one, or one that ends the thinking."""
+    """None for a token that was not chosen now: a resumed one, or one that ends the thinking.
+
+    The first token of a text has none either.
+    """
     top: tuple[Candidate, ...] = ()
     """The likeliest tokens in its place, best first."""
 
@@ -69,6 +72,12 @@ class Answer:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     """One for each output id, if they were asked for."""
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """Of the prompt's last tokens, once all that were asked for are known."""
+    read_tokens: int = 0
+    """How far the prompt has come. Rows that are halfway through the layers count half."""
+    stop_text: str | None = None
+    """The stop string that ended it."""
     seed: int | None = None
     """The one in use, when sampling."""
     routes: list["Routes"] = field(default_factory=list)

@@ -91,6 +91,11 @@ class Reply:
         return self._answer.logprobs
 
     @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        """From `Model.score`, one for each token of its text."""
+        return self._answer.prompt_logprobs
+
+    @property
     def seed(self) -> int | None:
         return self._answer.seed
 

@@ -4,6 +4,8 @@ The noise depends only on the seed and the token's place in the answer. So a dra
 when it names the token that would have come anyway, and drafts cannot bend the distribution.
 """
 
+import math
+
 import numpy as np
 
 from deltafin.client.arrays import Array
@@ -20,6 +22,16 @@ def sample(logits: Array, temperature: float, top_p: float, seed: int, place: in
     with np.errstate(divide="ignore"):
         gumbel = -np.log(-np.log(uniform[allowed]))
     return int(allowed[(scaled[allowed] + gumbel).argmax()])
+
+
+def narrowed(logits: Array, temperature: float, top_k: int, min_p: float) -> Array:
+    """With -inf for the tokens that are ruled out. Those that tie with the last stay in."""
+    if not temperature or not (min_p or 0 < top_k < len(logits)):
+        return logits
+    least = float(logits.max()) + temperature * math.log(min_p) if min_p else -math.inf
+    if 0 < top_k < len(logits):
+        least = max(least, float(np.partition(logits, -top_k)[-top_k]))
+    return np.where(logits >= np.float64(least), logits, -np.inf)
 
 
 def log_probabilities(logits: Array) -> Array:

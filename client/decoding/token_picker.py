@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Collection
 
 from deltafin.client.arrays import Array
-from deltafin.client.decoding.answer import Answer, Candidate, FinishReason, Logprob, Piece
-from deltafin.client.decoding.sampling import likeliest, log_probabilities, sample
+from deltafin.client.decoding.answer import Answer, FinishReason, Piece
+from deltafin.client.decoding.logprobs import logprob_of
+from deltafin.client.decoding.sampling import narrowed, sample
 from deltafin.client.decoding.stop_strings import StopStrings
 from deltafin.client.requests.builder import Request
 from deltafin.client.text.tokenizers.base import Tokenizer
@@ -25,7 +26,7 @@ class TokenPicker:
         self._most_calls = request.most_calls
         self._stops = StopStrings(options.stops)
         self._budget = options.think_budget
-        if not self.room:
+        if not self.room and request.scored_from is None:
             self._finish("length")
         self._keep_to_budget()
         output = self.answer.output_ids
@@ -45,9 +46,13 @@ class TokenPicker:
     def choose(self, logits: Array) -> list[int]:
         """Adds a token, and any that the thinking budget forces after it, and gives them."""
         options, output = self._options, self.answer.output_ids
+        if not self.room:  # Only the prompt was to be scored.
+            self._finish("length")
+            return []
         place, steered = len(output), logits
         for guide in self._guides:
             steered = guide.steer(steered)
+        steered = narrowed(steered, options.temperature, options.top_k, options.min_p)
         self._add(sample(steered, options.temperature, options.top_p, self._seed, place), logits)
         self._keep_to_budget()
         return output[place:]
@@ -69,8 +74,8 @@ class TokenPicker:
                 self._add(token)
 
     def _add(self, token: int, logits: Array | None = None) -> None:
-        answer = self.answer
-        logprob = None if self._options.logprobs is None else self._logprob(token, logits)
+        answer, count = self.answer, self._options.logprobs
+        logprob = None if count is None else logprob_of(token, logits, count, self._tokenizer)
         answer.logprobs += [logprob] if logprob else []
         answer.output_ids.append(token)
         self.ids.append(token)
@@ -82,30 +87,19 @@ class TokenPicker:
         answer.reasoning_tokens += self._parser.thinking
         delta = self._parser.push(token)
         self._write(Piece(self._stops.push(delta.text), delta.reasoning, logprob))
-        if self._stops.is_reached or not self.room:
+        if self._stops.reached or not self.room:
             self._finish("length")
 
     def _finish(self, reason: FinishReason) -> None:
-        rest = self._parser.finish()
+        rest = self._parser.finish(has_stopped=reason == "stop")
         self.answer.tool_calls = self._parser.tool_calls[: self._most_calls]
         piece = Piece(self._stops.push(rest.text, is_last=True), rest.reasoning)
         if piece.text or piece.reasoning:
             self._write(piece)
-        self.answer.finish_reason = "stop" if self._stops.is_reached else reason
+        self.answer.stop_text = self._stops.reached
+        self.answer.finish_reason = "stop" if self._stops.reached else reason
 
     def _write(self, piece: Piece) -> None:
         self.answer.text += piece.text
         self.answer.reasoning += piece.reasoning
         self.answer.pieces.append(piece)
-
-    def _logprob(self, token: int, logits: Array | None) -> Logprob:
-        if logits is None:
-            return Logprob(token, self._spelling(token), None)
-        scores = log_probabilities(logits)
-        others = likeliest(scores, self._options.logprobs or 0)
-        top = tuple(Candidate(each, self._spelling(each), float(scores[each])) for each in others)
-        return Logprob(token, self._spelling(token), float(scores[token]), top)
-
-    def _spelling(self, token: int) -> str:
-        stream = self._tokenizer.stream()
-        return stream.push(token) + stream.flush()

@@ -8,12 +8,12 @@ from dataclasses import replace
 from importlib.metadata import version
 
 import mlx.core as mx
-import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.routers import Routers
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.engine.description import ModelFiles, refusing_config
+from deltafin.client.engine.head import checked
 from deltafin.client.engine.long_step import LongStep, StepCancelled, sweep_long
 from deltafin.client.engine.memory_plan import MemoryPlan
 from deltafin.client.engine.sweep import Pace, SequenceStep, sweep
@@ -168,6 +168,4 @@ class Engine:
 
 def checked_logits(step: SequenceStep) -> Array:
     assert step.logits is not None
-    if np.isnan(step.logits).any():
-        raise ModelError("The model computed NaN, so its weights are damaged: replace them.")
-    return step.logits
+    return checked(step.logits)

@@ -13,6 +13,7 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.layer import Stream
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
+from deltafin.client.engine.head import apply_head
 from deltafin.client.engine.prompt_plan import PromptPlan
 from deltafin.client.engine.rows import Allocate, NewFile, Rows, ScatteredRows, allocate
 from deltafin.client.engine.sweep import Pace, SequenceStep, Waiting
@@ -95,11 +96,10 @@ def _enter(network: Network, step: LongStep) -> Rows:
 
 
 def _score(network: Network, step: LongStep) -> Array:
-    if not step.scored:
-        return np.empty((0, network.vocabulary), np.float32)
-    last = slice(len(step.ids) - step.scored, len(step.ids))
-    logits = network.head(network.leave(_stream(network, step.reached.stream, last)))
-    return np.array(logits[0])
+    stream = step.reached.stream
+    return apply_head(
+        network, [step.head_rows], lambda parts: _stream(network, stream, parts[0][1])
+    )[0]
 
 
 def _stream(network: Network, stream: list[Rows], chunk: slice) -> Stream:

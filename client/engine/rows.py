@@ -82,7 +82,7 @@ def allocate(rows: int, width: int) -> Array:
 
 
 class Rows:
-    """[rows, width], written and read by chunks, none of which straddles `in_memory`."""
+    """[rows, width], written by chunks, none of which straddles `in_memory`."""
 
     def __init__(self, in_memory: int, new_file: NewFile, memory: Allocate = allocate) -> None:
         self.file: RowFile | None = None
@@ -126,12 +126,13 @@ class Rows:
     def __getitem__(self, rows: slice) -> Array:
         if rows.stop <= len(self._head):
             return self._head[rows]
+        start = max(rows.start, len(self._head))
         parts = [
-            self._file().read(block)[max(0, rows.start - first) : rows.stop - first]
+            self._file().read(block)[max(0, start - first) : rows.stop - first]
             for first, block in sorted(self.blocks.items())
-            if first < rows.stop and rows.start < first + block.shape[0]
+            if first < rows.stop and start < first + block.shape[0]
         ]
-        return concatenated(parts, 0)
+        return concatenated([self._head[rows]] * (start > rows.start) + parts, 0)
 
     def store(self) -> RowFile:
         """Writes those that are only in memory, too."""

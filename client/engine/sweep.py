@@ -15,6 +15,7 @@ from deltafin.client.arrays import Array
 from deltafin.client.blocks.layer import Stream
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
+from deltafin.client.engine.head import HeadRows, Parts, PromptReader, apply_head
 from deltafin.client.engine.rows import NewFile, Rows
 from deltafin.client.families.family import Network
 from deltafin.client.kernels.conversions import concatenated
@@ -60,6 +61,7 @@ class SequenceStep:
     """Further counts of rows for which `state_after` will be called."""
     taps: Sequence[int] = ()
     """The layers after which the residual stream is kept."""
+    reader: PromptReader | None = None
     logits: Array | None = None
     """[scored, vocabulary], once the step is through."""
     residuals: dict[int, mx.array] = field(default_factory=dict)
@@ -77,6 +79,10 @@ class SequenceStep:
     def layer(self) -> int:
         """How many layers it has been through."""
         return max(0, self._group.layer)
+
+    @property
+    def head_rows(self) -> HeadRows:
+        return HeadRows(len(self.ids), self.scored, self.reader)
 
     def routes(self) -> Routes:
         ids, weights = zip(*self.chosen.values(), strict=True)
@@ -156,16 +162,13 @@ def _compute(network: Network, runtime: Runtime, layer: int, steps: list[Sequenc
 
 
 def _score(network: Network, steps: list[SequenceStep]) -> None:
-    places = [
-        (step._group, slice(step._rows.stop - step.scored, step._rows.stop))
-        for step in steps
-        if step.scored
-    ]
-    logits = np.empty((0, network.vocabulary), np.float32)
-    if places:
-        logits = np.array(network.head(network.leave(_gather(places))))[0]
-    for step, rows in zip(steps, _slices(step.scored for step in steps), strict=True):
-        step.logits, step._group = logits[rows], _Group(network.layers + 1, [], [])
+    def stream_of(parts: Parts) -> Stream:
+        places = ((steps[place], steps[place]._rows.start, rows) for place, rows in parts)
+        return _gather([(s._group, slice(at + r.start, at + r.stop)) for s, at, r in places])
+
+    found = apply_head(network, [step.head_rows for step in steps], stream_of)
+    for step, logits in zip(steps, found, strict=True):
+        step.logits, step._group = logits, _Group(network.layers + 1, [], [])
 
 
 def _group(steps: list[SequenceStep], layer: int, stream: Stream) -> _Group:

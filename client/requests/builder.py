@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from deltafin.client.arrays import shared_length
 from deltafin.client.engine.engine import Engine
@@ -13,7 +14,7 @@ from deltafin.client.requests.spec import ContextError, Options, Penalties, Requ
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
 from deltafin.client.text.conversation import Conversation, read_conversation
-from deltafin.client.text.json_objects import ParameterError
+from deltafin.client.text.json_objects import ParameterError, unsupported
 from deltafin.client.text.template_chat import TextParser
 from deltafin.tiers.errors import InputError
 
@@ -36,6 +37,10 @@ class Request:
     most_calls: int | None = None
     is_one_off: bool = False
     """Whether nobody will continue it, so that only its first branch is worth saving."""
+    scored_from: int | None = None
+    """The first of the prompt's tokens that gets a logprob."""
+    advice: str = "raise --max-new, or set a lower --think-budget or --effort"
+    """For when thinking uses up its tokens."""
 
 
 class RequestBuilder:
@@ -55,26 +60,62 @@ class RequestBuilder:
         options = spec.options
         if not options.temperature and (options.top_p != 1 or options.seed is not None):
             warn("Without a temperature, top-p and the seed have no effect.")
+        if not options.temperature and (options.top_k > 0 or options.min_p):
+            warn("Without a temperature, top-k and min-p have no effect.")
         if penalties == Penalties():
             return request
-        return replace(request, guides=[partial(PenaltyGuide, penalties), *request.guides])
+        guide = partial(PenaltyGuide, penalties, request.prompt)
+        return replace(request, guides=[guide, *request.guides])
 
     def _text(self, spec: RequestSpec) -> Request:
-        tokenizer, prompt = self._engine.tokenizer, spec.prompt
-        if isinstance(prompt, str):
-            self._refuse_if_far_too_long([prompt])
-            prompt = tokenizer.encode(prompt)
-        ids = _ids(prompt, "The prompt must be text or a list of token ids.")
-        return Request(ids, lambda: TextParser(tokenizer.stream()), self._fitted(ids, spec.options))
+        tokenizer, is_scored = self._engine.tokenizer, spec.context is not None
+        context = (
+            []
+            if not is_scored or _is_empty_text(spec.context)
+            else self._encoded(spec.context, tokenizer.encode)
+        )
+        # Only the first text gets what the tokenizer puts before one.
+        own = self._encoded(
+            spec.prompt,
+            (lambda text: tokenizer.encode_pieces([text])) if context else tokenizer.encode,
+        )
+        if context and not own:
+            raise InputError("The text to score is empty: give some.")
+        ids = context + own
+        return Request(
+            ids,
+            lambda: TextParser(tokenizer.stream()),
+            self._fitted(ids, spec.options),
+            # The context's last row gives the first logprob, so each text computes it.
+            [len(context) - 1] * (len(context) > 1),
+            scored_from=len(context) if is_scored else None,
+        )
+
+    def _encoded(self, given: Any, encode: Callable[[str], list[int]]) -> list[int]:
+        if isinstance(given, str):
+            self._refuse_if_far_too_long([given])
+            given = encode(given)
+        return _ids(given, "The prompt must be text or a list of token ids.")
 
     def _chat(self, spec: RequestSpec, warn: Warn) -> Request:
-        form, calls, effort = self._engine.chat, spec.calls, self._effort(spec.effort, warn)
+        form, calls, effort = self._engine.chat, spec.calls, self._effort(spec, warn)
         thinks = form.thinks and effort != "off"
         if spec.options.think_budget is not None and not thinks:
             warn("There is no thinking, so the thinking budget has no effect.")
         declared = [{"type": "function", "function": tool.function} for tool in calls.tools]
         tools = spec.raw_tools or declared
-        chat = ChatRequest(spec.messages or (), tools, effort, json_format=spec.json_format)
+        messages, notes = spec.messages or (), dict[str, None]()
+        if spec.keeps_order and form.has_one_system:
+            messages = [*messages[:1], *map(_without_system, messages[1:])]
+        chat = ChatRequest(
+            messages,
+            tools,
+            effort,
+            json_format=spec.json_format,
+            continues=spec.continues,
+            variables=spec.variables,
+            note=notes.setdefault,
+        )
         conversation = read_conversation(chat)
         calls = replace(calls, tools=[*calls.tools, *_later_tools(conversation)])
         calls.check()
@@ -83,15 +124,23 @@ class RequestBuilder:
         self._refuse_if_far_too_long(_texts(conversation, thinks and form.keeps_reasoning))
         prompt, guides = form.encode(chat), []
         options = self._fitted(prompt, spec.options)
-        if spec.json_format or calls.needs_grammar:
+        if is_guided := bool(spec.json_format or calls.needs_grammar):
+            if spec.continues:
+                why = "a JSON format, a strict tool or a required call needs a whole reply"
+                raise unsupported("messages", f"{why}; leave out the assistant's beginning.")
             guides.append(self.vocabulary.guide(form, spec.json_format, calls, thinks))
+        for note in notes:
+            warn(note)
         branches, most_calls = _branches(form, chat, prompt), None if calls.is_parallel else 1
+        unlisted = [tool.function for tool in calls.tools]
+        chat = replace(chat, unlisted=unlisted, is_guided=is_guided)
         return Request(prompt, partial(form.parser, chat), options, branches, guides, most_calls)
 
-    def _effort(self, effort: str | None, warn: Warn) -> str | None:
+    def _effort(self, spec: RequestSpec, warn: Warn) -> str | None:
         """The level at which the model will think."""
+        effort, setting = spec.effort, self._engine.store.settings.effort
         if effort is None and self._engine.chat.thinks:
-            effort = self._engine.store.settings.effort
+            effort = None if setting == "off" and spec.is_thinking_wanted else setting
         level = effort and self._engine.chat.nearest_effort(effort)
         if level != effort:
             warn(f"This model has no effort {effort}, so it thinks at {level or 'its only level'}.")
@@ -105,11 +154,8 @@ class RequestBuilder:
             if ids and not 0 <= min(ids) <= max(ids) < network.vocabulary:
                 raise InputError(f"{name} has an id outside the model's {network.vocabulary:,}.")
         room = network.context - len(prompt)
-        if room < 1:
-            raise ContextError(
-                f"The prompt has {len(prompt):,} tokens, and the model's context is "
-                f"{network.context:,}: shorten it."
-            )
+        if room < (options.max_new != 0):
+            raise ContextError(len(prompt), network.context)
         max_new = room if options.max_new is None else min(options.max_new, room)
         return replace(options, max_new=max_new, resume=resume)
 
@@ -123,10 +169,7 @@ class RequestBuilder:
                 tokens += len(self._engine.tokenizer.encode(text[start : start + TEXT_BLOCK]))
                 # The margin is for the tokens that the cuts add.
                 if tokens > context + context // 100:
-                    raise ContextError(
-                        f"The prompt is longer than the model's context of {context:,} tokens: "
-                        "shorten it."
-                    )
+                    raise ContextError(tokens - context // 100, context, is_counted=False)
 
 
 def _later_tools(conversation: Conversation) -> Iterator[Tool]:
@@ -134,6 +177,14 @@ def _later_tools(conversation: Conversation) -> Iterator[Tool]:
     for tool in (tool for message in conversation.messages for tool in message.tools):
         if isinstance(function := tool.get("function", tool), dict) and "name" in function:
             yield Tool({"name": function["name"]}, False, "messages")
+
+
+def _is_empty_text(given: object) -> bool:
+    return isinstance(given, str) and not given
+
+
+def _without_system(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {**message, "role": "user"} if message["role"] == "system" else message
 
 
 def _texts(conversation: Conversation, has_reasoning: bool) -> Iterator[str]:
@@ -153,7 +204,7 @@ def _branches(form: ChatFormat, chat: ChatRequest, prompt: list[int]) -> list[in
 
     A notice that follows the history is one more, since the next turn has its messages there.
     """
-    roles = [message["role"] for message in chat.messages]
+    roles, chat = [message["role"] for message in chat.messages], replace(chat, continues=False)
     users = [place for place, role in enumerate(roles) if role == "user"]
     others = [
         [*chat.messages[:place], {"role": "user", "content": ""}]

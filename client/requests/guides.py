@@ -1,7 +1,7 @@
 """Guides change a reply's logits before each token is chosen: a grammar, penalties, biases."""
 
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ from deltafin.tiers.sizes import format_size
 
 ANY_OBJECT = {"type": "object"}
 MOST_SCHEMA = 1_000_000
+FORCED_TOKENS = 64
 
 
 class Guide(Protocol):
@@ -64,14 +65,43 @@ class Vocabulary:
         schema = None
         if form:
             schema = ANY_OBJECT if form.schema is None else form.schema
-            if fault := _fault(schema):
+            if fault := self._fault(schema):
                 raise unsupported(form.place, fault)
-        forms = [CallShape(tool.name, _arguments(tool), tool.is_strict) for tool in calls.allowed]
+        forms = [CallShape(it.name, self._arguments(it), it.is_strict) for it in calls.allowed]
         shape = ReplyShape(schema, forms, calls.choice == "required", calls.is_parallel, thinks)
         matcher = LLMatcher(self._tokens, chat.grammar(shape), log_level=0)
         if matcher.is_error():
             raise unsupported(form.place if form else "tools", _unenforceable(matcher.get_error()))
         return lambda: _GrammarGuide(matcher.deep_copy())
+
+    def _arguments(self, tool: Tool) -> dict[str, Any]:
+        """Only a strict tool is refused for a schema that cannot be kept to."""
+        schema = tool.function.get("parameters") or {"additionalProperties": not tool.is_strict}
+        schema = ANY_OBJECT | schema
+        if schema["type"] != "object":
+            raise ParameterError(tool.place, "arguments are an object; give the schema that type.")
+        if (fault := self._fault(schema)) and tool.is_strict:
+            raise unsupported(tool.place, fault)
+        return ANY_OBJECT if fault else schema
+
+    def _fault(self, schema: dict[str, Any]) -> str | None:
+        if len(json.dumps(schema)) > MOST_SCHEMA:
+            return f"the schema is larger than {format_size(MOST_SCHEMA)}; shorten it."
+        matcher = LLMatcher(
+            self._tokens, f"start: value\n{json_rule('value', schema)}", log_level=0
+        )
+        # Some faults show only in use, perhaps after an hour's thought. So this goes the way that
+        # every answer must take, up to its first choice.
+        for _ in range(FORCED_TOKENS):
+            mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
+            if matcher.is_error() or matcher.is_accepting() or not allowed:
+                break
+            first = self.bytes_of(allowed[0])[:1]
+            if not all(self.bytes_of(token).startswith(first) for token in allowed):
+                break
+            matcher.consume_token(min(allowed, key=lambda token: len(self.bytes_of(token))))
+        return _unenforceable(matcher.get_error()) if matcher.is_error() else None
 
 
 class _Wrapped:
@@ -112,12 +142,19 @@ class _GrammarGuide:
 
 
 class PenaltyGuide:
-    def __init__(self, penalties: Penalties) -> None:
+    def __init__(self, penalties: Penalties, prompt: Sequence[int] = ()) -> None:
         self._penalties = penalties
+        self._recent = deque(prompt if penalties.repetition != 1 else (), penalties.window)
+        self._seen = Counter(self._recent)
         self._counts = Counter[int]()
 
     def steer(self, logits: Array) -> Array:
         penalties, logits = self._penalties, logits.copy()
+        if penalties.repetition != 1:
+            seen = np.fromiter(self._seen, np.int64)
+            logits[seen] *= np.where(
+                logits[seen] > 0, 1 / penalties.repetition, penalties.repetition
+            )
         counts = np.fromiter(self._counts.values(), np.float32)
         logits[list(self._counts)] -= penalties.presence + penalties.frequency * counts
         logits[list(penalties.bias)] += np.fromiter(penalties.bias.values(), np.float32)
@@ -128,24 +165,10 @@ class PenaltyGuide:
 
     def push(self, token: int) -> None:
         self._counts[token] += 1
-
-
-def _arguments(tool: Tool) -> dict[str, Any]:
-    """Only a strict tool is refused for a schema that cannot be kept to."""
-    schema = tool.function.get("parameters") or {"additionalProperties": not tool.is_strict}
-    schema = ANY_OBJECT | schema
-    if schema["type"] != "object":
-        raise ParameterError(tool.place, "arguments are an object; give the schema that type.")
-    if (fault := _fault(schema)) and tool.is_strict:
-        raise unsupported(tool.place, fault)
-    return ANY_OBJECT if fault else schema
-
-
-def _fault(schema: dict[str, Any]) -> str | None:
-    if len(json.dumps(schema)) > MOST_SCHEMA:
-        return f"the schema is larger than {format_size(MOST_SCHEMA)}; shorten it."
-    error = LLMatcher.validate_grammar(f"start: value\n{json_rule('value', schema)}")
-    return _unenforceable(error) if error else None
+        if len(self._recent) == self._recent.maxlen:
+            self._seen -= Counter([self._recent[0]])
+        self._recent.append(token)
+        self._seen[token] += 1
 
 
 def _unenforceable(error: str) -> str:

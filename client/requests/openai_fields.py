@@ -10,14 +10,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from deltafin.client.requests.spec import Calls, Options, Penalties, RequestSpec, Tool
+from deltafin.client.requests.thinking import Thinking
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import JsonFormat, ToolChoice
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError
 
-EFFORTS = {"none": "off", "minimal": "low", "xhigh": "max"}
-"""What stands in for each of OpenAI's levels that Deltafin lacks."""
+LAST_N = 64
+"""How far back `repeat_penalty` looks, as in llama.cpp."""
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Factor = Annotated[float, Field(ge=0.01, le=100)]
 
 
 class Schema(BodyObject):
@@ -70,9 +72,18 @@ class PenaltyFields(BodyObject):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    repetition_penalty: Factor = 1.0
+    repeat_penalty: Factor | Literal[0] = 1.0
+    repeat_last_n: int | None = Field(None, ge=-1)
 
     def penalties(self) -> Penalties:
-        return Penalties(self.presence_penalty, self.frequency_penalty, self.logit_bias)
+        penalties = Penalties(self.presence_penalty, self.frequency_penalty, self.logit_bias)
+        factor, window = self.repetition_penalty, self.repeat_last_n
+        if factor == 1:
+            factor, window = self.repeat_penalty or 1, LAST_N if window is None else window
+        if factor == 1 or window == 0:
+            return penalties
+        return replace(penalties, repetition=factor, window=None if window == -1 else window)
 
 
 class ChatFields(BodyObject):
@@ -99,7 +110,11 @@ def text_spec(prompt: str | Sequence[int], **fields: Any) -> RequestSpec:
 
 
 def chat_spec(
-    messages: Sequence[Mapping[str, Any]], effort: str | None = None, **fields: Any
+    messages: Sequence[Mapping[str, Any]],
+    effort: str | None = None,
+    continue_final_message: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **fields: Any,
 ) -> RequestSpec:
     """`fields` are those of `ChatFields` and of `text_spec`."""
     given = json_text.checked_copy(_take(ChatFields, fields))
@@ -114,14 +129,28 @@ def chat_spec(
     if wrapped and (is_enforced or any(map(_is_strict, wrapped))):
         # Where the model is free to answer, released programs rely on tools shown as given.
         chat, tools = ChatFields.read(given | {"tools": wrapped}), None if is_enforced else tools
-    return replace(
+    spec = replace(
         text_spec((), **fields),
         messages=() if messages is None else messages,
         effort=effort,
         json_format=chat.response_format.format(),
         calls=chat.calls(),
         raw_tools=tools,
+        continues=bool(continue_final_message),
     )
+    if chat_template_kwargs is None:
+        return spec
+    if not isinstance(variables := json_text.checked_copy(chat_template_kwargs), dict):
+        raise ParameterError("chat_template_kwargs", "it must be an object.")
+    own = {"reasoning_effort": effort, "think_budget": spec.options.think_budget}
+    return with_variables(spec, variables, Thinking().take(own))
+
+
+def with_variables(spec: RequestSpec, variables: dict[str, Any], wish: Thinking) -> RequestSpec:
+    """Those that set the thinking do so for every family, whatever its template calls them."""
+    read = Thinking().take(variables).read
+    others = {name: value for name, value in variables.items() if name not in read}
+    return replace(spec.thinking(wish.take(variables)), variables=others)
 
 
 def _is_strict(tool: Any) -> bool:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
+from deltafin.client.requests.thinking import Thinking
 from deltafin.client.text.chat import JsonFormat, ToolChoice
 from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError
@@ -15,7 +16,14 @@ RAW_MAX_NEW = 256
 
 
 class ContextError(InputError):
-    """The prompt leaves no room for an answer."""
+    """The prompt leaves no room for an answer. Agents look for these words, and then shorten it."""
+
+    def __init__(self, tokens: int, context: int, is_counted: bool = True) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens. However, the prompt has "
+            f"{'' if is_counted else 'at least '}{tokens} tokens: shorten it."
+        )
+        self.tokens, self.context = tokens, context
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,9 @@ class Options:
     logprobs: int | None = None
     routes: bool = False
     resume: Sequence[int] = ()
+    top_k: int = 0
+    """0 and -1 are no limit."""
+    min_p: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("max_new", "think_budget"):
@@ -39,6 +50,8 @@ class Options:
         self._check("logprobs", Integral, 0, MOST_LOGPROBS, f"from 0 to {MOST_LOGPROBS}")
         self._check("temperature", Real, 0, 1000, "from 0 to 1000", is_optional=False)
         self._check("top_p", Real, 0, 1, "from 0 to 1", is_optional=False)
+        self._check("min_p", Real, 0, 1, "from 0 to 1", is_optional=False)
+        self._check("top_k", Integral, -1, math.inf, "a whole number from 0 up", is_optional=False)
         is_listed = isinstance(self.stop, str | list | tuple | None)
         if not is_listed or not all(isinstance(text, str) and text for text in self.stops):
             raise InputError("stop must be a text or a list of texts, none of them empty.")
@@ -105,6 +118,10 @@ class Penalties:
     presence: float = 0.0
     frequency: float = 0.0
     bias: Mapping[int, float] = field(default_factory=dict)
+    repetition: float = 1.0
+    """Divides the positive logits of tokens that have occurred, and multiplies negative ones."""
+    window: int | None = None
+    """How far back those count, the prompt included."""
 
 
 @dataclass(frozen=True)
@@ -120,3 +137,20 @@ class RequestSpec:
     calls: Calls = Calls()
     raw_tools: Sequence[Mapping[str, Any]] | None = None
     """Tools of any shape, which the prompt shows as they are, in place of those in `calls`."""
+    is_thinking_wanted: bool = False
+    """Without an effort, it thinks even where the setting is off."""
+    continues: bool = False
+    """The reply goes on from the last message."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    keeps_order: bool = False
+    """A later system message stays in its place, if need be as the user's."""
+    context: str | Sequence[int] | None = None
+    """If it is given, the tokens of `prompt` come after it, and are scored."""
+
+    def thinking(self, wish: Thinking) -> "RequestSpec":
+        budget = None if wish.effort == "off" else wish.budget
+        options = replace(self.options, think_budget=budget)
+        return replace(
+            self, options=options, effort=wish.effort, is_thinking_wanted=bool(wish.is_on)
+        )

@@ -4,29 +4,36 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
+from deltafin.client.server.anthropic.dialect import ANTHROPIC
 from deltafin.client.server.auth import Authorizer
-from deltafin.client.server.bodies import Body, read_body
-from deltafin.client.server.dialect import Dialect, OutputOf
+from deltafin.client.server.bodies import Body, Query, read_body
+from deltafin.client.server.dialect import Dialect, OutputOf, ResultOf
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD
 from deltafin.client.server.openai.dialect import OPENAI
-from deltafin.client.server.output import Json
+from deltafin.client.server.output import Json, to_json
+from deltafin.client.server.reports import OUTCOME, Metrics, RequestLog
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.server.streaming import ReplyResponse
 from deltafin.client.server.tracker import RequestTracker
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
 
-DIALECTS = (OPENAI,)
-"""The first also answers for every path that none of them has."""
+DIALECTS = (OPENAI, ANTHROPIC)
+"""The first also answers for the other paths, unless a header names another."""
 _SCHEMAS = "#/components/schemas/"
 
 
@@ -34,19 +41,26 @@ def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> F
     # FastAPI's own pages would load scripts from the web.
     app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
     intake = _Intake()
-    card = {"id": served.name, "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "deltafin", "max_model_len": served.model.info.context}
+    card, metrics = _card(served), Metrics(tracker)
 
-    def route(dialect: Dialect, path: str, kind: type[Body], output: OutputOf) -> None:
+    def generate(dialect: Dialect, output: OutputOf, body: Body) -> Response:
+        specs = body.specs()
+        prepared = served.prepare(body, specs)
+        for field in body.without_effect():
+            served.warn(f"A request has {field!r:.60}, which has no effect here.")
+        return ReplyResponse(prepared, dialect, output(body, specs, served), body.stream, tracker)
+
+    def look_up(result: ResultOf, body: Query) -> Response:
+        return Response(to_json(result(body, served)), media_type="application/json")
+
+    def route(path: str, kind: type[Query], respond: Callable[[Any], Response]) -> None:
         def prepare(data: bytes) -> Response:
             body = read_body(data, kind)
             served.check_name(body.model)
-            specs = body.specs()
-            prepared = served.prepare(specs, body.choices, body.source)
-            for field in body.without_effect():
-                served.warn(f"A request has {field!r:.60}, which has no effect here.")
-            writer = output(body, specs, served)
-            return ReplyResponse(prepared, dialect, writer, body.stream, tracker)
+            response = respond(body)
+            for note in body.notes:
+                served.warn(note)
+            return response
 
         async def answer(request: Request) -> Response:
             return await intake.take(request, prepare)
@@ -56,19 +70,29 @@ def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> F
         extra = {"requestBody": {"required": True, "content": content}}
         app.post(path, name=path.removeprefix("/v1/"), openapi_extra=extra)(answer)
 
-    kinds: list[tuple[type[Body], JsonSchemaMode]] = []
+    kinds: list[tuple[type[Query], JsonSchemaMode]] = []
     for dialect in DIALECTS:
         for path, (kind, output) in dialect.routes.items():
-            route(dialect, path, kind, output)
+            route(path, kind, partial(generate, dialect, output))
+        for path, (query, result) in dialect.queries.items():
+            route(path, query, partial(look_up, result))
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card], "has_more": False}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         served.check_name(name)
         return card if name else await models()
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return dict(served.model.info.special_tokens)
+
+    @app.get("/metrics")
+    async def figures() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
     async def health() -> Json:
@@ -86,10 +110,21 @@ def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> F
     app.add_middleware(
         CORSMiddleware, allow_origins=everything, allow_methods=everything, allow_headers=everything
     )
-    _, schemas = models_json_schema(kinds, ref_template=_SCHEMAS + "{model}")
+    paths = [path for dialect in DIALECTS for path in dialect.paths]
+    app.add_middleware(RequestLog, observer=tracker.observer, metrics=metrics, routes=paths)
+    _, schemas = models_json_schema(list(dict.fromkeys(kinds)), ref_template=_SCHEMAS + "{model}")
     described = app.openapi()
     described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
+
+
+def _card(served: ServedModel) -> Json:
+    """With the keys that each dialect's clients read."""
+    name, context, now = served.name, served.model.info.context, time.time()
+    card = {"id": name, "object": "model", "created": int(now), "owned_by": "deltafin"}
+    card |= {"max_model_len": context, "type": "model", "display_name": name}
+    created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))
+    return card | {"created_at": created, "max_input_tokens": context, "lifecycle": "active"}
 
 
 class _Intake:
@@ -131,8 +166,10 @@ def _check_size(size: int) -> None:
         raise ApiError(message, code="request_too_large", status=413)
 
 
-def _dialect_of(path: str) -> Dialect:
-    return next((each for each in DIALECTS if path in each.routes), DIALECTS[0])
+def _dialect_of(scope: Scope) -> Dialect:
+    owners = [each for each in DIALECTS if scope["path"] in each.paths]
+    callers = [each for each in DIALECTS if each.header and each.header in Headers(scope=scope)]
+    return (owners or callers or DIALECTS)[0]
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -142,4 +179,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = ApiError(message, None, "unknown_url", error.status_code, error.headers)
     elif isinstance(error, ClientDisconnect):
         error = ApiError("The body broke off: send it again.")
-    return _dialect_of(request.url.path).error_response(api_error(error))
+    error = api_error(error)
+    request.scope[OUTCOME] = str(error)
+    return _dialect_of(request.scope).error_response(error)

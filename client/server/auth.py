@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deltafin.client.server.dialect import Dialect
 from deltafin.client.server.errors import ApiError
+from deltafin.client.server.reports import OUTCOME
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", re.ASCII)
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)")
@@ -36,14 +37,17 @@ def refusal(headers: Headers, path: str, key: str | None, dialect: Dialect) -> A
 
 
 class Authorizer:
-    def __init__(self, app: ASGIApp, key: str | None, dialect_of: Callable[[str], Dialect]) -> None:
+    def __init__(
+        self, app: ASGIApp, key: str | None, dialect_of: Callable[[Scope], Dialect]
+    ) -> None:
         self._app, self._key, self._dialect_of = app, key, dialect_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
-            dialect = self._dialect_of(scope["path"])
+            dialect = self._dialect_of(scope)
             if error := refusal(Headers(scope=scope), scope["path"], self._key, dialect):
+                scope[OUTCOME] = str(error)
                 app = dialect.error_response(error)
         await app(scope, receive, send)
 

@@ -30,7 +30,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         """Takes the address first, so that a wrong one does not wait for the model to load."""
         self._socket = _listen(host, port, has_key=settings.api_key is not None)
         try:
-            self.thread = ModelThread(settings, observer)
+            self.thread = ModelThread(settings, limits, observer)
         except BaseException:
             self._socket.close()
             raise

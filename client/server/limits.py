@@ -17,6 +17,8 @@ MOST_MESSAGES = 10_000
 MOST_TOOLS = 512
 MOST_STOPS, LONGEST_STOP = 16, 1000
 MOST_CHOICES = 16
+LONGEST_TOKENIZED = 4_000_000
+"""In characters or ids. Tokenizing takes a hundred times a text's size in memory."""
 
 
 @dataclass(frozen=True)
@@ -38,3 +40,5 @@ class Limits:
 
     Longer than clients keep an idle one, or a request could meet one that is just closing.
     """
+    think_budget: int | None = None
+    """The most for any answer."""

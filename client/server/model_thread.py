@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from deltafin.client.model import Model, load_with
 from deltafin.client.observer import Observer
+from deltafin.client.server.limits import Limits
 from deltafin.client.server.served_model import ServedModel
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import DeltafinError
@@ -15,9 +16,9 @@ PAUSE_S = 0.5
 
 
 class ModelThread:
-    def __init__(self, settings: Settings, observer: Observer) -> None:
+    def __init__(self, settings: Settings, limits: Limits, observer: Observer) -> None:
         """Returns when the model is loaded, or raises as `load` does."""
-        self._observer = observer
+        self._limits, self._observer = limits, observer
         self.is_alive = True
         self.on_end: Callable[[], None] = lambda: None
         self._stopping = threading.Event()
@@ -36,7 +37,7 @@ class ModelThread:
     def _live(self, settings: Settings, loaded: "Future[ServedModel]") -> None:
         try:
             with load_with(settings, self._observer) as model:
-                loaded.set_result(ServedModel(model))
+                loaded.set_result(ServedModel(model, self._limits.think_budget))
                 self._generate(model)
         except BaseException as error:
             if loaded.done():

@@ -93,3 +93,23 @@ def new_id(prefix: str) -> str:
 def to_json(value: Json) -> str:
     # In ASCII, since some clients also end a line at Unicode's separators.
     return json.dumps(value, separators=(",", ":"))
+
+
+def timings_of(answers: Sequence[Answer]) -> Json:
+    """As llama.cpp's server gives them. Choices share their passes, so the longest time counts."""
+    stats = [answer.stats for answer in answers]
+    cached = sum(each.cached_tokens for each in stats)
+    read = sum(len(answer.prompt_ids) for answer in answers) - cached
+    made = sum(len(answer.output_ids) for answer in answers)
+    # An answer's first token comes of its prompt's time.
+    decoded = sum(each.passes + each.accepted for each in stats)
+    timings: Json = {"cache_n": cached}
+    for name, count, timed, seconds in (
+        ("prompt", read, read, max(each.prefill_s for each in stats)),
+        ("predicted", made, decoded, max(each.decode_s for each in stats)),
+    ):
+        timings |= {f"{name}_n": count, f"{name}_ms": 1000 * seconds}
+        timings[f"{name}_per_token_ms"] = 1000 * seconds / timed if timed else 0.0
+        timings[f"{name}_per_second"] = timed / seconds if seconds else 0.0
+    timings["draft_n"] = sum(each.drafted for each in stats)
+    return timings | {"draft_n_accepted": sum(each.accepted for each in stats)}

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
+from deltafin.client.arrays import shared_length
 from deltafin.client.model import Model
 from deltafin.client.requests.builder import Request
 from deltafin.client.requests.spec import ContextError, RequestSpec
+from deltafin.client.server.bodies import Body
 from deltafin.client.server.errors import ApiError
 from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError, ModelError
@@ -15,6 +17,8 @@ from deltafin.tiers.names.origin import short_name
 
 UPSTREAM_NAME = "deltafin-kimi-k3"
 MOST_WARNINGS = 100
+LEAST_BRANCH = 64
+ADVICE = "have the client ask for more, or serve with a lower --think-budget or --effort"
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,14 @@ class PreparedRequest:
 class ServedModel:
     """Any thread may use it, since nothing here computes."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, think_budget: int | None = None) -> None:
+        self._think_budget = think_budget
         full_name = plain_name(model.info.name)
         self.model, self.name, self.vocabulary = model, short_name(full_name), model.vocabulary
         self._names = {self.name, UPSTREAM_NAME, full_name}
         self._warned: set[str] = set()
+        if think_budget is not None and not model.info.thinks:
+            self.warn("This model does not think, so --think-budget has no effect.")
 
     def check_name(self, name: str | None) -> None:
         """A name is only ever compared, so none can open a path or start a download."""
@@ -48,8 +55,8 @@ class ServedModel:
         if name == UPSTREAM_NAME and self.model.info.family != "kimi_k3":
             self.warn(f"A request names {UPSTREAM_NAME}, and is answered by {self.name}.")
 
-    def prepare(self, specs: Sequence[RequestSpec], choices: int, source: str) -> PreparedRequest:
-        """`source` is the field to blame for a fault in the prompt."""
+    def prepare(self, body: Body, specs: Sequence[RequestSpec]) -> PreparedRequest:
+        choices = body.choices
         try:
             firsts = [self.model.prepare(self._fitted(spec), self.warn) for spec in specs]
         except ParameterError:
@@ -57,9 +64,12 @@ class ServedModel:
         except (InputError, ModelError) as error:
             # Agents shorten their history when they see this code.
             code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_value"
-            raise ApiError(str(error), source, code) from None
+            raise ApiError(str(error), body.source, code) from error
         spec, terms = specs[0], [(first.prompt, first.options) for first in firsts]
+        rest: tuple[object, ...]
         rest = spec.messages is None, choices, spec.penalties, spec.calls, spec.json_format
+        rest += spec.context, spec.continues
+        firsts = [replace(_with_branch(first, firsts), advice=ADVICE) for first in firsts]
         key = sha256(repr((terms, rest)).encode()).digest()
         requests = [_of_choice(first, choice) for first in firsts for choice in range(choices)]
         is_repeatable = not spec.options.temperature or spec.options.seed is not None
@@ -70,15 +80,32 @@ class ServedModel:
         if not self.model.info.thinks and spec.effort not in (None, "off"):
             self.warn("This model does not think, so a request's reasoning effort has no effect.")
             spec = replace(spec, effort=None)
-        limits = spec.options.max_new, self.model.settings.server_max_tokens
-        max_new = min(filter(None, limits), default=None)
-        return replace(spec, options=replace(spec.options, max_new=max_new))
+        info, options = self.model.info, spec.options
+        effort = spec.effort or (not spec.is_thinking_wanted and self.model.settings.effort)
+        thinks = info.thinks and effort != "off" and spec.messages is not None
+        max_new = _least(options.max_new, self.model.settings.server_max_tokens or None)
+        budget = _least(options.think_budget, self._think_budget if thinks else None)
+        return replace(spec, options=replace(options, max_new=max_new, think_budget=budget))
 
     def warn(self, text: str) -> None:
         """Once for each text."""
         if text not in self._warned and len(self._warned) < MOST_WARNINGS:
             self._warned.add(text)
             self.model.observer.warn(text)
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _with_branch(request: Request, together: Sequence[Request]) -> Request:
+    """Where it parts from the nearest of the other prompts, such as a question's other choices."""
+    others = (other.prompt for other in together if other is not request)
+    # The last row that they share gives each its own next token's logprob.
+    length = max((shared_length(request.prompt, other) for other in others), default=0) - 1
+    if length < LEAST_BRANCH:
+        return request
+    return replace(request, branches=sorted({*request.branches, length}))
 
 
 def _of_choice(request: Request, choice: int) -> Request:

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from deltafin.client.server.dialect import Dialect
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.client.server.output import Output, to_json, usage_of
+from deltafin.client.server.reports import OUTCOME, outcome_of
 from deltafin.client.server.served_model import PreparedRequest
 from deltafin.client.server.tracker import RequestTracker, Subscriber, TrackedRequest
 
@@ -36,6 +37,7 @@ class ReplyResponse(Response):
         super().__init__()
         self._subscriber = Subscriber(self.is_streaming)
         self._has_begun = False
+        self._outcome = "the client left."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the next message is that the client has gone.
@@ -49,6 +51,7 @@ class ReplyResponse(Response):
         with contextlib.suppress(asyncio.CancelledError):
             if error := await sending:
                 await self.dialect.error_response(error)(scope, receive, send)
+        scope[OUTCOME] = self._outcome
 
     async def _send(self, send: Send) -> ApiError | None:
         """Gives the failure, if it came while the status could still tell of it."""
@@ -58,8 +61,10 @@ class ReplyResponse(Response):
                 async for text in self._events(tracked) if is_streaming else self._whole(tracked):
                     await self._write(send, text, has_more=True)
                 self._subscriber.is_served = True
+                self._outcome = outcome_of(tracked.answers, self._subscriber.is_repeat)
         except Exception as failure:
             error = api_error(failure)
+            self._outcome = str(error)
             if error.status == 500:
                 self.tracker.observer.warn("".join(traceback.format_exception(failure)))
             elif error is not failure:

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -47,6 +47,7 @@ class TrackedRequest:
     """By choice. A generation holds its whole request, so one that is over is let go."""
     subscribers: tuple[Subscriber, ...] = ()
     left_at: float = 0.0
+    is_counted: bool = False
 
     @property
     def is_done(self) -> bool:
@@ -67,9 +68,10 @@ class TrackedRequest:
         ids = sum(len(each.prompt_ids) for each in self.answers)
         pieces = sum(len(each.pieces) for each in self.answers)
         candidates = sum(
-            len(each.logprobs) * (1 + len(first.top))
+            len(logprobs) * (1 + len(last.top))
             for each in self.answers
-            for first in each.logprobs[:1]
+            for logprobs in (each.logprobs, each.prompt_logprobs)
+            for last in logprobs[-1:]
         )
         return ids * _ID_BYTES + (pieces + candidates) * _PIECE_BYTES
 
@@ -99,6 +101,8 @@ class RequestTracker:
         self._kept: OrderedDict[TrackedRequest, None] = OrderedDict()
         """Those that nobody waits for, the longest left first."""
         self._is_closed = False
+        self.on_done: Callable[[Sequence[Answer]], None] = lambda _: None
+        """Once for each request, however many waited for it."""
         self.health = HealthProbe(self._model)
         self._model.limit_parallel(limits.parallel)
         thread.on_end = self._tell_all
@@ -225,6 +229,9 @@ class RequestTracker:
         errors = [answer.error for answer in tracked.answers if answer.error]
         if errors or (tracked.is_done and not subscriber.is_repeat):
             self.health.note(errors[0] if errors else None)
+        if tracked.is_done and not tracked.is_counted:
+            tracked.is_counted = True
+            self.on_done(tracked.answers)
         # A sample that led its grammar into a dead end would do so again, if it were resumed.
         has_failed = any(isinstance(answer.error, InputError) for answer in tracked.answers)
         # An error's traceback holds a whole pass in memory.

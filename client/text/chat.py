@@ -1,6 +1,6 @@
 """What every chat format offers: a request turned into ids, and a reply turned back into parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -29,6 +29,16 @@ class ChatRequest:
     effort: str | None = None
     tool_choice: ToolChoice = "auto"
     json_format: JsonFormat | None = None
+    continues: bool = False
+    """The last message is the assistant's, and the reply goes on from its text."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the model's template."""
+    unlisted: Sequence[Mapping[str, Any]] = ()
+    """Tools that may be called too, though only a message declares them."""
+    is_guided: bool = False
+    """A grammar decides what is a call, so none is recovered from faulty markup."""
+    note: Callable[[str], None] = lambda _: None
+    """Hears what was mended in the history, perhaps more than once."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +70,8 @@ class ReplyParser(Protocol):
     def push(self, token: int) -> Delta:
         """Takes the next id, which is never the stop id."""
 
-    def finish(self) -> Delta:
-        """Ends the reply and gives whatever was held back."""
+    def finish(self, has_stopped: bool = True) -> Delta:
+        """Ends the reply and gives whatever was held back. `has_stopped` is the model's doing."""
 
     def end_thinking(self) -> list[int]:
         """The ids to feed, and push like any others, to close the reasoning and start answering."""
@@ -72,6 +82,8 @@ class ChatFormat(Protocol):
 
     keeps_reasoning: bool
     """Whether a prompt has the reasoning of past turns."""
+    has_one_system: bool
+    """Whether a later system message is moved to the front, which changes a prompt's beginning."""
 
     @property
     def thinks(self) -> bool: ...

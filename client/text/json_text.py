@@ -1,7 +1,7 @@
 """Reads and writes the JSON inside prompts and replies."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -31,20 +31,20 @@ def canonical(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
 
 
-def checked_copy(value: object, depth: int = 0) -> Any:
+def checked_copy(value: object, depth: int = 0, check: Callable[[object], str] = check_text) -> Any:
     """A copy of a request's data in JSON's own types, or an InputError if there is none."""
     if depth > _DEEPEST:
         raise InputError(f"The request nests more than {_DEEPEST} levels deep; flatten it.")
     if isinstance(value, str):
-        return check_text(value)
+        return check(value)
     if isinstance(value, int) and value.bit_length() > _WIDEST_INTEGER:
         raise InputError("The request holds a number too long to write; send it as a string.")
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, Mapping):
-        return {check_text(key): checked_copy(item, depth + 1) for key, item in value.items()}
+        return {check(key): checked_copy(item, depth + 1, check) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
-        return [checked_copy(item, depth + 1) for item in value]
+        return [checked_copy(item, depth + 1, check) for item in value]
     raise InputError(
         f"The request holds a value of type {type(value).__name__}; send only JSON values."
     )

@@ -1,5 +1,6 @@
 """Finds a model's Jinja chat template and renders it in a sandbox, as transformers does."""
 
+import copy
 import json
 from datetime import datetime
 from pathlib import Path
@@ -32,9 +33,17 @@ class Template:
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise malformed(path, f"its chat template does not compile: {error}") from error
         self._path = path
-        self._special_tokens = special_tokens
+        self._variables: dict[str, Any] = {"documents": None} | special_tokens
+        self._reserved = {*special_tokens, *environment.globals}
         self.renders_tools = "tools" in names
         self.renders_calls = "tool_calls" in source
+
+    def having(self, variables: dict[str, Any]) -> "Template":
+        """With a request's own, which replace none of the template's tokens and functions."""
+        other = copy.copy(self)
+        own = {name: value for name, value in variables.items() if name not in self._reserved}
+        other._variables = self._variables | own
+        return other
 
     def render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], **options: object
@@ -42,10 +51,9 @@ class Template:
         """The conversation followed by the generation prompt."""
         try:
             return self._compiled.render(
-                self._special_tokens | options,
+                self._variables | options,
                 messages=messages,
                 tools=tools or None,
-                documents=None,
                 add_generation_prompt=True,
             )
         except SecurityError as error:

@@ -1,12 +1,14 @@
 """The chat format of families that come with a Jinja template."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import secrets
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from deltafin.client.text import json_text
-from deltafin.client.text.call_reader import CallReader
+from deltafin.client.text.calls.offered import OfferedTools
+from deltafin.client.text.calls.reader import with_calls
+from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
 from deltafin.client.text.control_escape import ControlEscape
 from deltafin.client.text.conversation import Conversation, Turn, read_conversation
@@ -14,10 +16,8 @@ from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template, load_template
 from deltafin.client.text.tokenizers.base import TextStream, Tokenizer
 from deltafin.client.text.tokenizers.files import malformed
-from deltafin.client.text.turns import Fields, with_one_system
+from deltafin.client.text.turns import Fields, rearrangements, with_one_system, without_calls
 from deltafin.tiers.errors import InputError
-
-Tools = Sequence[Mapping[str, Any]]
 
 
 class TemplateChat:
@@ -26,7 +26,9 @@ class TemplateChat:
     It reads no file until the first chat, so a model without a template can still complete text.
     """
 
-    keeps_reasoning = False
+    keeps_reasoning = has_one_system = False
+    _NOTATION: Notation | None = None
+    """Of its calls in the text. None if they cannot be read."""
     _STOPS: tuple[str, ...] = ()
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
@@ -50,29 +52,36 @@ class TemplateChat:
         conversation = read_conversation(request)
         # A template cannot forbid calls, but a model that sees no tools makes none.
         tools = conversation.tools if conversation.tool_choice != "none" else []
-        template = self._template(bool(tools))
+        variables = self._escape.hide(json_text.checked_copy(request.variables))
+        template = self._template(bool(tools)).having(variables)
         self._check(conversation, tools)
         if tools and not template.renders_tools:
             raise InputError("This model's chat template has no place for tools; leave them out.")
         turns = [_fields(message) for message in conversation.messages]
+        if self._NOTATION is None and any(
+            t.calls or t.role == "tool" for t in conversation.messages
+        ):
+            request.note("This model makes no tool calls, so past ones are shown to it as text.")
+            turns = without_calls(turns)
+        # The template decides how the last message begins, and is cut off where its text ends.
+        end = str(10**39 + secrets.randbelow(9 * 10**39))
+        if conversation.continues:
+            turns[-1]["content"] += end
         if wanted := conversation.json_format:
             # The grammar sees to it, but a model that knows the schema fills it in better.
             hint = f" It must match this schema: {json_text.spaced(wanted.schema)}"
             hint = "Answer in JSON only." + hint * bool(wanted.schema)
             turns.append({"role": "system", "content": hint})
-        escape = self._escape
-        messages = [escape.hide(turn) for turn in turns]
-        try:
-            text = self._render(template, messages, escape.hide(tools), conversation.effort)
-        except InputError as error:
-            raise InputError(escape.reveal(str(error))) from error
+        escape, text = self._escape, self._rendered(template, turns, tools, request)
+        text = text.partition(end)[0]
         if escape.is_in(text):
             return self._tokenizer.encode_pieces(escape.pieces(text))
         return self._tokenizer.encode_markup(text)
 
     def parser(self, request: ChatRequest) -> ReplyParser:
-        tools = offered(request)
-        return TextParser(self._tokenizer.stream(), self._reader(tools) if tools else None)
+        return with_calls(
+            self._parser(request), OfferedTools(request), self._NOTATION or Notation.NONE
+        )
 
     def grammar(self, shape: ReplyShape) -> str:
         return reply_grammar(shape)
@@ -93,13 +102,28 @@ class TemplateChat:
         """The prompt as text."""
         return template.render(messages, tools)
 
-    def _reader(self, tools: Tools) -> CallReader | None:
-        """For one reply. None if the family's calls cannot be read."""
-        return None
+    def _rendered(
+        self, template: Template, turns: list[Fields], tools: list[Fields], request: ChatRequest
+    ) -> str:
+        """As they are if the template takes them so, and else in the nearest form that it takes."""
 
-    @property
-    def _takes_tools(self) -> bool:
-        return self._reader(()) is not None
+        def render(form: list[Fields]) -> str:
+            return self._render(template, hide(form), hide(tools), request.effort)
+
+        hide = self._escape.hide
+        try:
+            return render(turns)
+        except InputError as error:
+            for form, change in rearrangements(turns):
+                with contextlib.suppress(InputError):
+                    text = render(form)
+                    request.note(f"The model's chat template refuses a history, so {change}.")
+                    return text
+            raise InputError(self._escape.reveal(str(error))) from error
+
+    def _parser(self, request: ChatRequest) -> ReplyParser:
+        """Without the calls that are written as text."""
+        return TextParser(self._tokenizer.stream())
 
     @cached_property
     def _escape(self) -> ControlEscape:
@@ -110,14 +134,11 @@ class TemplateChat:
             self._templates[with_tools] = load_template(self._folder, with_tools)
         return self._templates[with_tools]
 
-    def _check(self, conversation: Conversation, tools: Tools) -> None:
+    def _check(self, conversation: Conversation, tools: list[Fields]) -> None:
         messages = conversation.messages
-        # A template that knows no tools would drop these turns without a word.
-        has_calls = any(message.calls or message.role == "tool" for message in messages)
-        if (tools or has_calls) and not self._takes_tools:
+        if tools and self._NOTATION is None:
             raise InputError(
-                "Tool calls are not supported for this model's family; "
-                "leave out the tools, and the calls and their results."
+                "Tool calls are not supported for this model's family; leave out the tools."
             )
         if conversation.effort not in (None, "off") and not self.thinks:
             raise InputError(
@@ -132,6 +153,8 @@ class TemplateChat:
 
 class OneSystemChat(TemplateChat):
     """For a template that takes a system message only as the first, or not at all."""
+
+    has_one_system = True
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
@@ -148,15 +171,11 @@ class OneSystemChat(TemplateChat):
         return template.render([first, *rest], tools)
 
 
-def offered(request: ChatRequest) -> Tools:
-    return (request.tools or ()) if request.tool_choice != "none" else ()
-
-
 def _fields(message: Turn) -> Fields:
     """The message as templates expect it: content a string, arguments an object."""
     # Joined before they are hidden, since a spelling may span two parts.
     fields: Fields = message.fields | {"role": message.role, "content": "".join(message.parts)}
-    if message.reasoning:
+    if message.reasoning or fields.get("reasoning_content") is not None:
         fields["reasoning_content"] = message.reasoning
     if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = [
@@ -167,25 +186,19 @@ def _fields(message: Turn) -> Fields:
 
 
 class TextParser:
-    """A reply without reasoning: text, and calls if there is a reader for them."""
+    """A reply that is all text."""
 
     thinking = False
 
-    def __init__(self, stream: TextStream, reader: CallReader | None = None) -> None:
+    def __init__(self, stream: TextStream) -> None:
         self.tool_calls: list[ToolCall] = []
         self._stream = stream
-        self._reader = reader
 
     def push(self, token: int) -> Delta:
-        text = self._stream.push(token)
-        return Delta(self._reader.feed(text) if self._reader else text)
+        return Delta(self._stream.push(token))
 
-    def finish(self) -> Delta:
-        text = self._stream.flush()
-        if self._reader:
-            text = self._reader.feed(text) + self._reader.finish()
-            self.tool_calls = self._reader.calls
-        return Delta(text)
+    def finish(self, has_stopped: bool = True) -> Delta:
+        return Delta(self._stream.flush())
 
     def end_thinking(self) -> list[int]:
         return []

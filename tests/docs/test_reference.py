@@ -46,7 +46,7 @@ def test_the_library_page_has_every_public_name_and_keyword():
     page = " ".join(spans("docs/library.md"))
     assert [name for name in client.__all__ if name not in page] == []
     calls = client.load, client.status, client.Model.chat, client.Model.complete
-    for call in (*calls, client.ExpertStore.connect):
+    for call in (*calls, client.Model.score, client.ExpertStore.connect):
         shown = re.search(rf"\b{call.__name__}\(([^)]+)\)", page)[1]
         names = [name for name in inspect.signature(call).parameters if name != "self"]
         assert re.findall(r"(?:^|, )\**(\w+)", shown) == names

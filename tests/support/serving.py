@@ -4,6 +4,7 @@ import contextlib
 import json
 import threading
 
+import anthropic
 import httpx
 import openai
 
@@ -14,6 +15,7 @@ from support.internals import engine_of, scheduler_of
 from support.running import Notes
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
 
 
 class Running:
@@ -27,6 +29,16 @@ class Running:
         self.sdk = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=direct
         )
+        self.anthropic = anthropic.Anthropic(
+            base_url=self.url,
+            api_key="none",
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+
+    def last_prompt(self):
+        ids = next(reversed(self.server.tracker._kept)).answers[0].prompt_ids
+        return self.model.vocabulary.text_of(ids)
 
     def post(self, path, **body):
         return self.http.post(path, json=body)
@@ -62,6 +74,7 @@ def serving(model, home, limits=None, **flags):
         finally:
             running.http.close()
             running.sdk.close()
+            running.anthropic.close()
             server.should_exit = True
             thread.join()
 

@@ -6,14 +6,21 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt
 
-from deltafin.client.requests.openai_fields import EFFORTS, ChatFields, ChatTool, PenaltyFields
+from deltafin.client.requests.openai_fields import (
+    ChatFields,
+    ChatTool,
+    PenaltyFields,
+    with_variables,
+)
 from deltafin.client.requests.spec import MOST_LOGPROBS, RAW_MAX_NEW, Options, RequestSpec
+from deltafin.client.requests.thinking import Thinking
 from deltafin.client.server import limits
-from deltafin.client.server.bodies import Body, Effort
+from deltafin.client.server.bodies import Body, Effort, Stop
 from deltafin.client.text.conversation import ChatMessage
 from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 
-Stop = Annotated[str, Field(max_length=limits.LONGEST_STOP)]
+Length = Annotated[int, Field(ge=-2)]
+"""llama.cpp and LM Studio take a negative one for no limit."""
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 IdLists = Annotated[list[Ids], Field(fail_fast=True)]
@@ -24,7 +31,10 @@ class StreamOptions(BodyObject):
 
 
 class CompletionBody(Body, PenaltyFields):
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: Length | None = None
+    n_predict: Length | None = None
+    return_progress: bool = False
+    timings_per_token: bool = False
     n: int = Field(1, ge=1, le=limits.MOST_CHOICES)
     stop: Annotated[list[Stop], Field(max_length=limits.MOST_STOPS)] | Stop = Field([])
     stream_options: StreamOptions = StreamOptions()
@@ -32,6 +42,11 @@ class CompletionBody(Body, PenaltyFields):
     @property
     def choices(self) -> int:
         return self.n
+
+    def most_tokens(self, own: int | None = None, usual: int | None = None) -> int | None:
+        given = (each for each in (own, self.max_tokens, self.n_predict) if each is not None)
+        most = next(given, usual)
+        return None if most is None or most < 0 else most
 
     def options(self, max_new: int | None, logprobs: int | None) -> Options:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -56,24 +71,25 @@ class TextBody(CompletionBody):
     def specs(self) -> list[RequestSpec]:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "answers are not ranked; ask for several with n.")
-        if self.echo and self.logprobs is not None:
-            why = "a prompt's tokens get no logprobs; leave out one of the two."
-            raise unsupported("echo", why)
         if len(self.prompts) * self.n > limits.MOST_CHOICES:
             why = f"a request gets at most {limits.MOST_CHOICES} answers; send several requests."
             raise ParameterError("prompt", why)
-        options = self.options(self.max_tokens or RAW_MAX_NEW, self.logprobs)
-        return [RequestSpec(options, self.penalties(), prompt) for prompt in self.prompts]
+        options = self.options(self.most_tokens(usual=RAW_MAX_NEW), self.logprobs)
+        context = () if self.echo and self.logprobs is not None else None
+        return [RequestSpec(options, self.penalties(), it, context=context) for it in self.prompts]
 
 
 class ChatBody(CompletionBody, ChatFields):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: Length | None = None
     reasoning_effort: Effort | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     tools: list[ChatTool] = Field([], max_length=limits.MOST_TOOLS)
     modalities: list[Literal["text"]] = Field([])
+    chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     source: ClassVar = "messages"
     refused: ClassVar = Body.refused | {
@@ -83,23 +99,27 @@ class ChatBody(CompletionBody, ChatFields):
     }
 
     def without_effect(self) -> Iterator[str]:
-        yield from super().without_effect()
+        read = self._thinking().read
+        yield from (name for name in super().without_effect() if name not in read)
+        if not (self.add_generation_prompt or self.continue_final_message):
+            yield "add_generation_prompt without continue_final_message"
         yield from self.response_format.unknown("response_format")
 
     def specs(self) -> list[RequestSpec]:
-        for number, message in enumerate(self.messages):
-            for name, why in (("audio", "send text"), ("function_call", "use tool_calls")):
-                if (message.model_extra or {}).get(name):
-                    raise unsupported(f"messages[{number}].{name}", f"it cannot be read; {why}.")
         if "web_search_options" in (self.model_extra or {}):
             raise unsupported("web_search_options", "this server does not search; leave it out.")
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         spec = RequestSpec(
-            self.options(self.max_completion_tokens or self.max_tokens, logprobs),
+            self.options(self.most_tokens(self.max_completion_tokens), logprobs),
             self.penalties(),
             messages=[message.given() for message in self.messages],
-            effort=EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort),
             calls=self.calls(),
             json_format=self.response_format.format(),
+            continues=self.continue_final_message,
         )
-        return [spec]
+        return [with_variables(spec, self.chat_template_kwargs, self._thinking())]
+
+    def _thinking(self) -> Thinking:
+        return Thinking().take(
+            {"reasoning_effort": self.reasoning_effort} | (self.model_extra or {})
+        )

@@ -4,13 +4,22 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 from deltafin.client.decoding.answer import Answer, Logprob
 from deltafin.client.requests.spec import RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.chat_input import ChatBody, CompletionBody, TextBody
 from deltafin.client.server.openai.json_parts import error_json, logprobs_json
-from deltafin.client.server.output import Cursor, Growth, Json, TokenUsage, new_id, to_json
+from deltafin.client.server.output import (
+    Cursor,
+    Growth,
+    Json,
+    TokenUsage,
+    new_id,
+    timings_of,
+    to_json,
+)
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.server.tracker import is_whole
 
@@ -25,6 +34,8 @@ class _Completion(ABC):
         self._cursors = [Cursor(served.vocabulary, is_chat) for _ in range(count)]
         self._ended: set[int] = set()
         self._with_usage = body.stream_options.include_usage
+        self._with_timings, self._started = body.timings_per_token, time.monotonic()
+        self._progress = [-1] * count if body.return_progress else None
         prefix = "chatcmpl-" if is_chat else "cmpl-"
         self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time())}
         self._head["model"] = served.name
@@ -33,18 +44,21 @@ class _Completion(ABC):
         for index, answer in enumerate(answers):
             is_over = is_whole(answer)  # Before the pieces are read, or the last could be missed.
             growth = self._cursors[index].read(answer.pieces)
-            if growth.text or growth.reasoning:
-                yield self._chunk(index, self._delta(index, growth))
+            yield from self._tell_progress(index, answer)
+            for choice in self._deltas(index, growth, answer):
+                yield self._chunk(index, choice, answers if self._with_timings else ())
             if is_over and index not in self._ended:
                 self._ended.add(index)
-                yield from (self._chunk(index, choice) for choice in self._last(answer))
+                *calls, last = self._last(answer)
+                yield from (self._chunk(index, choice) for choice in calls)
+                yield self._chunk(index, last, answers)
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
     def end(self, answers: Sequence[Answer], usage: TokenUsage) -> Iterator[str]:
         if self._with_usage:
-            yield _event(self._head | {"choices": [], "usage": _usage(usage)})
+            yield _event(self._head | {"choices": []} | _figures(answers, usage))
         yield "data: [DONE]\n\n"
 
     def fail(self, error: ApiError) -> str:
@@ -55,15 +69,27 @@ class _Completion(ABC):
             {"index": index} | self._choice(index, self._cursors[index].read(answer.pieces), answer)
             for index, answer in enumerate(answers)
         ]
-        return self._head | {"choices": choices, "usage": _usage(usage)}
+        return self._head | {"choices": choices} | _figures(answers, usage)
 
-    def _chunk(self, index: int, choice: Json) -> str:
+    def _tell_progress(self, index: int, answer: Answer) -> Iterator[str]:
+        total, cached = len(answer.prompt_ids), answer.stats.cached_tokens
+        processed = min(total, max(cached, answer.read_tokens))
+        if self._progress and processed > self._progress[index]:
+            self._progress[index], ms = processed, round(1000 * (time.monotonic() - self._started))
+            progress = {"total": total, "cache": cached, "processed": processed, "time_ms": ms}
+            yield self._chunk(index, self._nothing(), prompt_progress=progress)
+
+    def _chunk(self, index: int, choice: Json, timed: Sequence[Answer] = (), **rest: Any) -> str:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | choice
-        rest = {"usage": None} if self._with_usage else {}
+        rest |= {"usage": None} if self._with_usage else {}
+        rest |= {"timings": timings_of(timed)} if timed else {}
         return _event(self._head | {"choices": [choice]} | rest)
 
     @abstractmethod
-    def _delta(self, index: int, growth: Growth) -> Json: ...
+    def _nothing(self) -> Json: ...
+
+    @abstractmethod
+    def _deltas(self, index: int, growth: Growth, answer: Answer) -> Iterator[Json]: ...
 
     @abstractmethod
     def _last(self, answer: Answer) -> Iterator[Json]: ...
@@ -81,10 +107,13 @@ class ChatOutput(_Completion):
         for index in range(len(self._cursors)):
             yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
 
-    def _delta(self, index: int, growth: Growth) -> Json:
+    def _nothing(self) -> Json:
+        return {"delta": {}}
+
+    def _deltas(self, index: int, growth: Growth, answer: Answer) -> Iterator[Json]:
         texts = {"reasoning_content": growth.reasoning, "content": growth.text}
-        delta = {name: text for name, text in texts.items() if text}
-        return {"delta": delta, "logprobs": self._logprobs(growth)}
+        if delta := {name: text for name, text in texts.items() if text}:
+            yield {"delta": delta, "logprobs": self._logprobs(growth)}
 
     def _last(self, answer: Answer) -> Iterator[Json]:
         for index, call in enumerate(self._calls(answer)):
@@ -115,35 +144,73 @@ class TextOutput(_Completion):
         super().__init__(body, specs, served, "text_completion")
         texts = [p if isinstance(p, str) else served.vocabulary.text_of(p) for p in body.prompts]
         texts = [text for text in texts for _ in range(body.choices)]
+        self._tokenizer = served.model.tokenizer
         self._echoes = [text * body.echo for text in texts]
         self._offsets = [len(text) for text in texts]
+        self._is_scored = specs[0].context is not None
+        self._unscored = set(range(len(texts))) if self._is_scored else set[int]()
 
     def begin(self) -> Iterator[str]:
-        return (self._chunk(n, {"text": echo}) for n, echo in enumerate(self._echoes) if echo)
+        echoes = () if self._is_scored else self._echoes
+        return (self._chunk(n, {"text": echo}) for n, echo in enumerate(echoes) if echo)
 
-    def _delta(self, index: int, growth: Growth) -> Json:
-        logprobs, start = None, self._offsets[index]
-        self._offsets[index] += len(growth.text)
-        if self._with_logprobs:
-            tokens = growth.logprobs
-            offsets = accumulate((len(each.text) for each in tokens), initial=start)
-            logprobs = {
-                "tokens": [each.text for each in tokens],
-                "token_logprobs": [each.logprob for each in tokens],
-                "top_logprobs": list(map(_alternatives, tokens)),
-                "text_offset": [min(offset, self._offsets[index]) for offset in offsets][:-1],
+    def _nothing(self) -> Json:
+        return {"text": ""}
+
+    def _deltas(self, index: int, growth: Growth, answer: Answer) -> Iterator[Json]:
+        if index in self._unscored and answer.prompt_logprobs:
+            self._unscored.remove(index)
+            yield {"text": self._echoes[index], "logprobs": _table(*self._scores(index, answer))}
+        if growth.text:
+            placed = self._placed(index, growth.text, growth.logprobs)
+            yield {
+                "text": growth.text,
+                "logprobs": _table(*placed) if self._with_logprobs else None,
             }
-        return {"text": growth.text, "logprobs": logprobs}
+
+    def _scores(self, index: int, answer: Answer) -> tuple[list[Logprob], list[int]]:
+        """Counted from the end, since the tokenizer may have put a token before the text."""
+        stream, end = self._tokenizer.stream(), len(self._echoes[index])
+        *starts, length = accumulate((len(stream.push(t)) for t in answer.prompt_ids), initial=0)
+        shift = length + len(stream.flush()) - end
+        return answer.prompt_logprobs, [max(0, start - shift) for start in starts]
+
+    def _placed(
+        self, index: int, text: str, tokens: list[Logprob]
+    ) -> tuple[list[Logprob], list[int]]:
+        offsets = accumulate((len(each.text) for each in tokens), initial=self._offsets[index])
+        self._offsets[index] += len(text)
+        return tokens, [min(offset, self._offsets[index]) for offset in offsets][:-1]
 
     def _last(self, answer: Answer) -> Iterator[Json]:
         yield {"text": "", "finish_reason": answer.finish_reason}
 
     def _choice(self, index: int, growth: Growth, answer: Answer) -> Json:
-        rest = {"text": self._echoes[index] + growth.text, "finish_reason": answer.finish_reason}
-        return self._delta(index, growth) | rest
+        # Harnesses count on one entry for each new token, even for one that ends the text.
+        own = answer.logprobs if self._is_scored else growth.logprobs
+        tokens, offsets = self._placed(index, growth.text, own)
+        if self._is_scored:
+            scores, starts = self._scores(index, answer)
+            tokens, offsets = scores + tokens, starts + offsets
+        return {
+            "text": self._echoes[index] + growth.text,
+            "logprobs": _table(tokens, offsets) if self._with_logprobs else None,
+            "finish_reason": answer.finish_reason,
+        }
 
 
-def _alternatives(chosen: Logprob) -> Json:
+def _table(tokens: list[Logprob], offsets: list[int]) -> Json:
+    return {
+        "tokens": [each.text for each in tokens],
+        "token_logprobs": [each.logprob for each in tokens],
+        "top_logprobs": list(map(_alternatives, tokens)),
+        "text_offset": offsets,
+    }
+
+
+def _alternatives(chosen: Logprob) -> Json | None:
+    if chosen.logprob is None:
+        return None
     # Worst first, so that of two tokens that are spelled alike the likelier stays.
     return {chosen.text: chosen.logprob} | {each.text: each.logprob for each in chosen.top[::-1]}
 
@@ -151,6 +218,10 @@ def _alternatives(chosen: Logprob) -> Json:
 def _reason(answer: Answer) -> str | None:
     is_call = answer.tool_calls and answer.finish_reason == "stop"
     return "tool_calls" if is_call else answer.finish_reason
+
+
+def _figures(answers: Sequence[Answer], usage: TokenUsage) -> Json:
+    return {"usage": _usage(usage), "timings": timings_of(answers)}
 
 
 def _usage(usage: TokenUsage) -> Json:

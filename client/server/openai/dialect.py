@@ -1,19 +1,13 @@
 """OpenAI's routes and key header."""
 
-from starlette.datastructures import Headers
-
-from deltafin.client.server.dialect import Dialect
+from deltafin.client.server.dialect import Dialect, bearer_of
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.chat_input import ChatBody, TextBody
 from deltafin.client.server.openai.chat_output import ChatOutput, TextOutput
 from deltafin.client.server.openai.json_parts import error_json
 from deltafin.client.server.openai.responses_input import ResponsesBody
 from deltafin.client.server.openai.responses_output import ResponsesOutput
-
-
-def _key_of(headers: Headers) -> str:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
+from deltafin.client.server.openai.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 
 def _wrong_key() -> ApiError:
@@ -28,6 +22,7 @@ OPENAI = Dialect(
         "/v1/responses": (ResponsesBody, ResponsesOutput),
     },
     error_json,
-    _key_of,
+    bearer_of,
     _wrong_key,
+    queries={"/tokenize": (TokenizeBody, tokenize), "/detokenize": (DetokenizeBody, detokenize)},
 )

@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from deltafin.client.requests.openai_fields import EFFORTS, Function, Schema
+from deltafin.client.requests.openai_fields import Function, Schema, with_variables
 from deltafin.client.requests.spec import MOST_LOGPROBS, Calls, RequestSpec, Tool
+from deltafin.client.requests.thinking import Thinking
 from deltafin.client.server.bodies import Body, Effort
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
 from deltafin.client.text.chat import JsonFormat, ToolChoice
-from deltafin.client.text.conversation import Content, text_parts
+from deltafin.client.text.conversation import Content, Note, ToolResult, texts_of
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
 
 _STATELESS = "this server stores nothing; send the whole conversation as input."
@@ -40,11 +41,11 @@ class Item(BodyObject):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = Field([])
     call_id: str | None = None
-    name: Name | None = None
+    name: str = ""
     namespace: str | None = None
-    arguments: str | dict[str, Any] = ""
-    input: str = ""
-    output: Content = Field([])
+    arguments: Any = ""
+    input: Any = ""
+    output: ToolResult = Field([])
 
 
 def _as_items(given: object) -> object:
@@ -131,6 +132,7 @@ class ResponsesBody(Body):
     include: list[str] = Field([])
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     metadata: dict[str, str] = Field({})
+    chat_template_kwargs: dict[str, Any] = Field({})
 
     source: ClassVar = "input"
     refused: ClassVar = Body.refused | {
@@ -142,7 +144,8 @@ class ResponsesBody(Body):
         return [pair for n, tool in enumerate(self.tools) for pair in tool.flattened(f"tools[{n}]")]
 
     def without_effect(self) -> Iterator[str]:
-        yield from super().without_effect()
+        read = self._thinking().read
+        yield from (name for name in super().without_effect() if name not in read)
         yield from ("web_search" for tool in self.tools if tool.is_offline_search)
         yield from self.text.unknown("text")
         yield from self.reasoning.unknown("reasoning")
@@ -154,11 +157,15 @@ class ResponsesBody(Body):
         spec = RequestSpec(
             self.options(self.max_output_tokens, self.top_logprobs if wants_logprobs else None),
             messages=self._messages(),
-            effort=EFFORTS.get(self.reasoning.effort or "", self.reasoning.effort),
             calls=self._calls(),
             json_format=None if form.type == "text" else JsonFormat(schema, "text.format.schema"),
         )
-        return [spec]
+        return [with_variables(spec, self.chat_template_kwargs, self._thinking())]
+
+    def _thinking(self) -> Thinking:
+        return Thinking().take(
+            {"reasoning_effort": self.reasoning.effort} | (self.model_extra or {})
+        )
 
     def _calls(self) -> Calls:
         tools, choice = [tool for _, tool in self.declared()], self.tool_choice
@@ -176,7 +183,9 @@ class ResponsesBody(Body):
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         for index, item in enumerate(self.input):
-            message = _message(item, f"input[{index}]")
+            is_last = index == len(self.input) - 1
+            if not (message := _message(item, f"input[{index}]", is_last, self.notes.append)):
+                continue
             if messages and _goes_on(messages[-1], message):
                 for name, value in message.items():
                     if name != "role":
@@ -186,25 +195,33 @@ class ResponsesBody(Body):
         return messages
 
 
-def _message(item: Item, place: str) -> dict[str, Any]:
+def _message(item: Item, place: str, is_last: bool, note: Note) -> dict[str, Any] | None:
+    def parts(content: Content) -> list[dict[str, str]]:
+        new = f"{place}.content" if is_last and item.role == "user" else None
+        return [{"type": "text", "text": text} for text in texts_of(content, new, note)]
+
     if item.type == "message":
         if not item.role:
             raise ParameterError(f"{place}.role", "it is missing; say whose message this is.")
-        return {"role": item.role, "content": text_parts(item.content, f"{place}.content")}
+        return {"role": item.role, "content": parts(item.content)}
     if item.type == "reasoning":
-        text = "".join(part["text"] for part in text_parts(item.content, f"{place}.content"))
+        text = "".join(part["text"] for part in parts(item.content))
         return {"role": "assistant", "reasoning_content": text}
     if item.type in ("function_call", "custom_tool_call"):
-        if not item.name:
-            raise ParameterError(f"{place}.name", "it is missing; name the tool that was called.")
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         function = {"name": Declared(item.name, item.namespace).flat, "arguments": arguments}
         return {"role": "assistant", "tool_calls": [{"id": item.call_id, "function": function}]}
     if item.type in ("function_call_output", "custom_tool_call_output"):
-        content = text_parts(item.output, f"{place}.output")
-        return {"role": "tool", "tool_call_id": item.call_id, "content": content}
-    why = _STATELESS if item.type == "item_reference" else f"{item.type!r:.40} is not read here."
-    raise unsupported(f"{place}.type", why)
+        return {"role": "tool", "tool_call_id": item.call_id, "content": parts(item.output)}
+    if is_last:
+        why = (
+            _STATELESS if item.type == "item_reference" else f"{item.type!r:.40} is not read here."
+        )
+        raise unsupported(f"{place}.type", why)
+    note(
+        f"An item of the type {item.type!r:.40} is left out of a history, since it cannot be read."
+    )
+    return None
 
 
 def _goes_on(last: dict[str, Any], message: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from deltafin.client.requests.spec import RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.json_parts import logprobs_json
 from deltafin.client.server.openai.responses_input import Declared, ResponsesBody
-from deltafin.client.server.output import Cursor, Json, TokenUsage, new_id, to_json
+from deltafin.client.server.output import Cursor, Json, TokenUsage, new_id, timings_of, to_json
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ToolCall
@@ -79,6 +79,7 @@ class ResponsesOutput:
         for call in answer.tool_calls:
             yield from self._call(call)
         self._response |= {"status": status, "output": self._items, "usage": _usage(usage)}
+        self._response["timings"] = timings_of(answers)
         if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         yield self._event(status, response=self._response)

@@ -1,23 +1,25 @@
 """gpt-oss's chat format, Harmony: its template, and what that would drop or refuse."""
 
+import contextlib
 import enum
 import re
 from collections.abc import Callable
 
 from deltafin.client.text import json_text
-from deltafin.client.text.call_reader import named_call
+from deltafin.client.text.calls.offered import OfferedTools
+from deltafin.client.text.calls.syntax import Notation, named_call
 from deltafin.client.text.chat import ChatRequest, Delta, ToolCall
 from deltafin.client.text.grammar import ReplyShape, literal, reply_grammar
 from deltafin.client.text.template import Template
-from deltafin.client.text.template_chat import TemplateChat, offered
+from deltafin.client.text.template_chat import TemplateChat
 from deltafin.client.text.tokenizers.base import Tokenizer
-from deltafin.client.text.turns import Fields, answered, with_one_system
+from deltafin.client.text.turns import Fields, answered, with_one_system, without_strays
 
 _NEXT = "<|end|><|start|>assistant"
 _ANALYSIS, _FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "final"))
 NO_THINKING = _ANALYSIS + _NEXT
 
-_RECIPIENT = re.compile(r"to=([^\s<]+)")
+_RECIPIENT = re.compile(r"(?:to=|\s(?=functions\.))([^\s<{]+)")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w*)")
 _MARKUP = re.compile(r"^\s*assistant|<\|(?:channel|constrain)\|>\s*[a-z]*|\bto(?:=[^\s<]*|$)")
 
@@ -33,16 +35,16 @@ class HarmonyParser:
     """Words outside any message, and a call that is cut short or unwanted, come out as text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, id_of: Callable[[str], int], may_call: bool, is_thinking: bool
+        self, tokenizer: Tokenizer, id_of: Callable[[str], int], request: ChatRequest
     ) -> None:
         self.tool_calls: list[ToolCall] = []
         self._tokenizer, self._stream = tokenizer, tokenizer.stream()
         self._message, self._channel = id_of("<|message|>"), id_of("<|channel|>")
         self._borders = {id_of("<|start|>"), id_of("<|end|>")}
-        self._may_call = may_call
-        self._is_fresh = is_thinking
+        self._tools = OfferedTools(request)
+        self._is_fresh = request.effort != "off" and not request.continues
         """Nothing has come yet, and reasoning is expected."""
-        self._place = _Channel.HEADER
+        self._place = _Channel.TEXT if request.continues else _Channel.HEADER
         self._held = self._recipient = ""
         self._out = {_Channel.TEXT: "", _Channel.REASONING: ""}
         self._gaps = dict(self._out)
@@ -65,9 +67,9 @@ class HarmonyParser:
             self._read(self._stream.push(token))
         return self._take()
 
-    def finish(self) -> Delta:
+    def finish(self, has_stopped: bool = True) -> Delta:
         was_thinking = self._place is _Channel.REASONING
-        self._end_message()
+        self._end_message(has_stopped, is_cut=not has_stopped)
         self._place = _Channel.REASONING if was_thinking else self._place
         return self._take()
 
@@ -75,7 +77,7 @@ class HarmonyParser:
         if not self.thinking:
             return []
         # With tools, the model still chooses between an answer and a call.
-        text = (NO_THINKING if self._is_fresh else _NEXT) + ("" if self._may_call else _FINAL)
+        text = (NO_THINKING if self._is_fresh else _NEXT) + ("" if self._tools else _FINAL)
         return self._tokenizer.encode_markup(text)
 
     def _read(self, text: str) -> None:
@@ -96,22 +98,28 @@ class HarmonyParser:
             is_analysis = channel and channel[1] == "analysis"
             self._place = _Channel.REASONING if is_analysis else _Channel.TEXT
 
-    def _end_message(self) -> None:
+    def _end_message(self, ends_reply: bool = False, is_cut: bool = False) -> None:
         self._read(self._stream.flush())
-        if self._place is _Channel.CALL:
-            self._end_call()
+        header, brace, body = self._held.partition("{")
+        if self._place is _Channel.HEADER and brace and (found := _RECIPIENT.search(header)):
+            # The marker before its arguments is missing.
+            self._recipient, self._held = found[1], brace + body
+            self._end_call(ends_reply, is_faultless=False)
+        elif self._place is _Channel.CALL:
+            is_faultless = self._recipient.startswith("functions.") and bool(self._held.strip())
+            self._end_call(ends_reply, is_faultless and not is_cut)
         elif self._place is _Channel.HEADER and not "assistant".startswith(self._held):
             self._write(_Channel.TEXT, _MARKUP.sub("", self._held).strip())
         self._place, self._held = _Channel.HEADER, ""
         self._gaps |= dict.fromkeys(self._written, "\n\n")
 
-    def _end_call(self) -> None:
-        space, _, name = self._recipient.partition(".")
-        is_wanted = self._may_call and space == "functions"
-        try:
-            self.tool_calls.append(named_call(name if is_wanted else None, self._held))
-        except ValueError:
-            self._write(_Channel.TEXT, f"{self._recipient}({self._held})")
+    def _end_call(self, ends_reply: bool, is_faultless: bool) -> None:
+        with contextlib.suppress(ValueError):
+            call = named_call(self._recipient.removeprefix("functions."), self._held.strip() or {})
+            if self._tools and (is_faultless or (ends_reply and self._tools.is_meant(call))):
+                self.tool_calls.append(call)
+                return
+        self._write(_Channel.TEXT, f"{self._recipient}({self._held})")
 
     def _write(self, kind: _Channel, text: str) -> None:
         if text:
@@ -126,7 +134,9 @@ class HarmonyParser:
 
 def _may_be_header(text: str) -> bool:
     rest = text.removeprefix("assistant").lstrip()
-    return "assistant".startswith(text) or "to=".startswith(rest) or rest.startswith(("to=", "<|"))
+    starts = "to=", "<|", "commentary to="
+    is_start = any(each.startswith(rest) or rest.startswith(each) for each in starts)
+    return is_start or "assistant".startswith(text)
 
 
 _LEVELS = {None: "medium", "off": "low", "max": "high"}
@@ -135,14 +145,14 @@ _LEVELS = {None: "medium", "off": "low", "max": "high"}
 class HarmonyChat(TemplateChat):
     # Some releases name only the first, and a call would then not end its reply.
     _STOPS = ("<|return|>", "<|call|>")
-    thinks = True
+    _NOTATION = Notation.NONE
+    thinks = has_one_system = True
 
     def nearest_effort(self, effort: str) -> str:
         return "high" if effort == "max" else effort
 
-    def parser(self, request: ChatRequest) -> HarmonyParser:
-        may_call, is_thinking = bool(offered(request)), request.effort != "off"
-        return HarmonyParser(self._tokenizer, self.id_of, may_call, is_thinking)
+    def _parser(self, request: ChatRequest) -> HarmonyParser:
+        return HarmonyParser(self._tokenizer, self.id_of, request)
 
     def grammar(self, shape: ReplyShape) -> str:
         """A call ends the reply, so there is at most one."""
@@ -163,13 +173,9 @@ class HarmonyChat(TemplateChat):
         for tool in tools:
             if isinstance(function := tool.get("function"), dict):
                 _suit_template(function)
-        turns = with_one_system(_one_call_a_turn(messages))
+        turns = with_one_system(_one_call_a_turn(without_strays(messages)))
         text = template.render(turns, tools, reasoning_effort=_LEVELS.get(effort, effort))
         return text + NO_THINKING if effort == "off" else text
-
-    @property
-    def _takes_tools(self) -> bool:
-        return True
 
 
 def _suit_template(function: Fields) -> None:

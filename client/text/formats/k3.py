@@ -6,8 +6,17 @@ from itertools import groupby
 from pathlib import Path
 
 from deltafin.client.text import json_text
+from deltafin.client.text.calls.offered import OfferedTools
+from deltafin.client.text.calls.reader import with_calls
+from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, ReplyParser
-from deltafin.client.text.conversation import Conversation, PastCall, Turn, read_conversation
+from deltafin.client.text.conversation import (
+    UNKNOWN_TOOL,
+    Conversation,
+    PastCall,
+    Turn,
+    read_conversation,
+)
 from deltafin.client.text.formats.k3_grammar import k3_grammar
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
@@ -61,6 +70,7 @@ class K3Chat:
 
     thinks: bool = True
     keeps_reasoning: bool = True
+    has_one_system: bool = False
     stop_ids: frozenset[int] = frozenset()
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
@@ -70,10 +80,13 @@ class K3Chat:
         return "high" if effort == "medium" else effort
 
     def encode(self, request: ChatRequest) -> list[int]:
+        if request.variables:
+            request.note("K3 has no chat template, so chat_template_kwargs only set its thinking.")
         return [token for ids in self._prompt(read_conversation(request)) for token in ids]
 
     def parser(self, request: ChatRequest) -> ReplyParser:
-        return K3Parser(self.markup, thinking=request.effort != "off")
+        tools, thinking = OfferedTools(request), request.effort != "off" and not request.continues
+        return with_calls(K3Parser(self.markup, thinking, tools), tools, Notation.NONE)
 
     def grammar(self, shape: ReplyShape) -> str:
         return k3_grammar(self.markup, shape)
@@ -86,7 +99,8 @@ class K3Chat:
             yield self._notice("tool-declare", _TOOLS + _fenced(conversation.tools))
         if thinking:
             yield self._notice("thinking-effort", _EFFORT.format(conversation.effort or "max"))
-        yield from self._history(conversation.messages, thinking)
+        *past, last = conversation.messages
+        yield from self._history(past + [last] * (not conversation.continues), thinking)
         if conversation.tool_choice in _TOOL_CHOICES:
             yield self._notice("tool-choice", _TOOL_CHOICES[conversation.tool_choice])
         if wanted := conversation.json_format:
@@ -96,7 +110,11 @@ class K3Chat:
                 text = _RESPONSE_FORMAT.format("json_schema") + _SCHEMA + _fenced(wanted.schema)
             yield self._notice("response-format", text)
         yield self.markup.opening("message", role="assistant")
-        yield self.markup.opening("think" if thinking else "response")
+        if conversation.continues:
+            yield self._thought(last) * thinking + self.markup.opening("response")
+            yield self.markup.text(*last.parts)
+        else:
+            yield self.markup.opening("think" if thinking else "response")
 
     def _history(self, messages: list[Turn], thinking: bool) -> Iterator[list[int]]:
         markup = self.markup
@@ -121,11 +139,7 @@ class K3Chat:
 
     def _assistant(self, message: Turn, response: list[int], thinking: bool) -> list[int]:
         markup = self.markup
-        body: list[int] = []
-        if thinking:
-            reasoning = message.reasoning if message.reasoning.strip() else ""
-            body += markup.element("think", markup.text(reasoning))
-        body += markup.element("response", response)
+        body = self._thought(message) * thinking + markup.element("response", response)
         if message.calls:
             calls: list[int] = []
             for index, call in enumerate(message.calls, start=1):
@@ -133,6 +147,10 @@ class K3Chat:
                 calls += markup.element("call", arguments, tool=call.name, index=str(index))
             body += markup.element("tools", calls)
         return markup.message("assistant", body, name=message.name)
+
+    def _thought(self, message: Turn) -> list[int]:
+        reasoning = message.reasoning if message.reasoning.strip() else ""
+        return self.markup.element("think", self.markup.text(reasoning))
 
     def _arguments(self, call: PastCall) -> list[int]:
         markup = self.markup
@@ -167,9 +185,4 @@ def _in_call_order(results: list[Turn], calls: list[PastCall]) -> list[Turn]:
 def _tool_name(result: Turn, calls: list[PastCall], position: int) -> str:
     if name := result.tool or result.name:
         return name
-    if position < len(calls):
-        return calls[position].name
-    raise InputError(
-        "A tool message answers no call of the assistant message before it; "
-        "give it that call's tool_call_id, or the tool's name."
-    )
+    return calls[position].name if position < len(calls) else UNKNOWN_TOOL

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from deltafin.client.text import json_text
+from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.chat import Delta, ToolCall
 from deltafin.client.text.formats.k3_markup import Markup, unescape
 
@@ -62,10 +63,12 @@ class _Call:
 
     name: str
     arguments: list[_Argument] = field(default_factory=list)
+    has_strays: bool = False
+    """Words outside its arguments, which are probably one whose tag is broken."""
 
     def as_call(self) -> ToolCall | None:
         """None if it lacks a name, or its arguments fit neither of the two forms."""
-        if not self.name:
+        if not self.name or self.has_strays:
             return None
         if all(argument.key is not None for argument in self.arguments):
             pairs = (f"{json_text.spaced(each.key)}: {each.as_json()}" for each in self.arguments)
@@ -80,9 +83,9 @@ class _Call:
 class K3Parser:
     """Forgives missing tags. Text that fits nowhere, and any call cut short, comes out as text."""
 
-    def __init__(self, markup: Markup, thinking: bool) -> None:
+    def __init__(self, markup: Markup, thinking: bool, tools: OfferedTools) -> None:
         self.tool_calls: list[ToolCall] = []
-        self._markup = markup
+        self._markup, self._tools = markup, tools
         self._markers = (markup.open, markup.close, markup.sep, markup.end_of_msg)
         self._stream = markup.tokenizer.stream()
         self._place = _Section.REASONING if thinking else _Section.RESPONSE
@@ -105,15 +108,19 @@ class K3Parser:
             self._read(text)
             return self._take()
         self._read(self._stream.flush())
+        if token == self._markup.sep and self._argument and not self._tag:
+            self._end_unmarked(self._argument)
         self._end_tag()
         if token in (self._markup.open, self._markup.close):
             self._tag = _Tag(opens=token == self._markup.open)
         return self._take()
 
-    def finish(self) -> Delta:
+    def finish(self, has_stopped: bool = True) -> Delta:
         self._read(self._stream.flush())
         self._end_tag()
-        self._end_call(whole=False)
+        call = self._call.as_call() if self._call and self._call.arguments else None
+        is_closed = has_stopped and not self._argument
+        self._end_call(whole=bool(is_closed and call and self._tools.is_meant(call)))
         return self._take()
 
     def end_thinking(self) -> list[int]:
@@ -134,6 +141,14 @@ class K3Parser:
         return [markup.sep, *whole]
 
     def _read(self, text: str) -> None:
+        if (
+            self._tag is None
+            and self._place is _Section.TOOLS
+            and not self._argument
+            and text.strip()
+        ):
+            self._blank += text[: len(text) - len(text.lstrip())]
+            self._tag, text = _Tag(opens=True), text.lstrip()  # Its marker may be missing.
         if self._tag is None:
             self._write(text)
             return
@@ -143,7 +158,14 @@ class K3Parser:
             text, self._tag = self._tag.text, None
             self._write(text)
 
+    def _end_unmarked(self, argument: _Argument) -> None:
+        """A closing tag that lacks its marker."""
+        if argument.text.endswith(name := "json" if argument.key is None else "argument"):
+            argument.text, self._argument = argument.text.removesuffix(name), None
+
     def _write(self, text: str) -> None:
+        if self._call and not self._argument and text.strip():
+            self._call.has_strays = True
         if self._argument:
             self._argument.text += text
         elif self._place is _Section.REASONING:

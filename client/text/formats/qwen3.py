@@ -1,71 +1,15 @@
 """Qwen3's chat format. Its template tells whether a model thinks always, on request, or never."""
 
-import contextlib
-import re
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
-from deltafin.client.text import json_text
-from deltafin.client.text.call_reader import TaggedReader, json_call, named_call
+from deltafin.client.text.calls.syntax import TAGS, Notation
 from deltafin.client.text.chat import LEVELS, ChatRequest, Delta, ReplyParser, ToolCall
 from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template
-from deltafin.client.text.template_chat import TemplateChat, Tools
+from deltafin.client.text.template_chat import TemplateChat
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.client.text.turns import Fields, in_call_order
 from deltafin.tiers.errors import InputError, ModelError
-
-TAGS = ("<tool_call>", "</tool_call>")
-
-_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(
-    r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
-)
-# The template prints past arguments as Python does, and the model follows it.
-_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-
-
-def parse_call(tools: Tools, text: str) -> list[ToolCall]:
-    if not (function := _FUNCTION.fullmatch(text)):
-        return [json_call(json_text.parse(text))]
-    name, body = function.groups()
-    if _PARAMETER.sub("", body).strip() or "</tool_call>\n<tool_call>" in body:
-        raise ValueError("not one call")
-    given = {key: _value(raw, _schema(tools, name, key)) for key, raw in _PARAMETER.findall(body)}
-    return [named_call(name, given)]
-
-
-def _schema(tools: Tools, name: str, key: str) -> Any:
-    for tool in tools:
-        with contextlib.suppress(LookupError, TypeError):
-            if (function := tool.get("function", tool))["name"] == name:
-                return function["parameters"]["properties"][key]
-    return None
-
-
-def _value(raw: str, schema: Any) -> Any:
-    """Elements have no quotes, so only the schema tells the string "7" from the number."""
-    types = _types(schema)
-    try:
-        value = json_text.parse(_CONSTANTS.get(raw, raw))
-    except ValueError:
-        return raw
-    if "string" not in types:
-        return value
-    names = {dict: "object", list: "array", bool: "boolean", type(None): "null", float: "number"}
-    fitting = {"integer", "number"} if type(value) is int else {names.get(type(value))}
-    return value if fitting & types else raw
-
-
-def _types(schema: Any) -> set[str]:
-    if isinstance(schema, list):
-        return set().union(*map(_types, schema))
-    if isinstance(schema, dict):
-        is_words = isinstance(words := schema.get("enum"), list) and str in map(type, words)
-        keys = ("type", "anyOf", "oneOf")
-        return _types([*(schema.get(key) for key in keys), "string" if is_words else None])
-    return {schema} if isinstance(schema, str) else set()
-
 
 THINK = ("<think>", "</think>")
 _OPENING, _CLOSING = f"{THINK[0]}\n", f"\n{THINK[1]}\n\n"
@@ -73,6 +17,7 @@ _OPENING, _CLOSING = f"{THINK[0]}\n", f"\n{THINK[1]}\n\n"
 
 class Qwen3Chat(TemplateChat):
     _STOPS = ("<|im_end|>",)
+    _NOTATION = Notation.TAGGED
 
     @cached_property
     def thinks(self) -> bool:
@@ -86,9 +31,9 @@ class Qwen3Chat(TemplateChat):
     def nearest_effort(self, effort: str) -> str | None:
         return None if self.thinks and effort in LEVELS else effort
 
-    def parser(self, request: ChatRequest) -> ReplyParser:
-        answer = super().parser(request)
-        if not self.thinks or request.effort == "off":
+    def _parser(self, request: ChatRequest) -> ReplyParser:
+        answer = super()._parser(request)
+        if not self.thinks or request.effort == "off" or request.continues:
             return answer
         opening, closing = map(self.id_of, THINK)
         return _Parser(self._tokenizer, opening, closing, self.opens_thinking, answer)
@@ -110,9 +55,6 @@ class Qwen3Chat(TemplateChat):
     ) -> str:
         text = template.render(in_call_order(messages), tools, enable_thinking=effort != "off")
         return text + _CLOSING if effort == "off" and text.endswith(_OPENING) else text
-
-    def _reader(self, tools: Tools) -> TaggedReader:
-        return TaggedReader(*TAGS, partial(parse_call, tools))
 
     def _prompt(self, is_thinking: bool) -> str:
         messages = [{"role": "user", "content": "Hello"}]
@@ -150,12 +92,10 @@ class _Parser:
         self.thinking = self._has_begun = False
         return last
 
-    def finish(self) -> Delta:
+    def finish(self, has_stopped: bool = True) -> Delta:
         if self.thinking:
             return self._reason(self._stream.flush())
-        text = self._trimmed(self._answer.finish().text)
-        self.tool_calls = self._answer.tool_calls
-        return Delta(text)
+        return Delta(self._trimmed(self._answer.finish().text))
 
     def end_thinking(self) -> list[int]:
         text = _CLOSING if self._is_open else _OPENING + _CLOSING

@@ -20,6 +20,13 @@ def check_text(text: object) -> str:
     return text
 
 
+def mended_text(text: object) -> str:
+    """With U+FFFD for each lone surrogate, as is left where a client cuts a text short."""
+    if isinstance(text, str) and not text.isascii():
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return check_text(text)
+
+
 class ByteStream:
     """A text stream for vocabularies in which each id stands for fixed bytes."""
 

@@ -37,7 +37,7 @@ def test_bad_requests_are_refused_before_any_work(home, tmp_path):
             ([1.5], {}, "text or a list of token ids"),
             (b"Hi", {}, "text or a list of token ids"),
             ("long " * 10**7, {}, "longer than the model's context"),
-            ([1] * 20, {}, "context is 20"),
+            ([1] * 20, {}, "maximum context length is 20 tokens"),
             ("x", {"max_new": -1}, "whole number"),
         ]:
             with pytest.raises(DeltafinError, match=sentence):

@@ -60,7 +60,7 @@ def script(monkeypatch, ids_of):
     sample = token_picker.sample
 
     def say(server, text):
-        ids = ids_of(server, text)
+        ids = ids_of(server, text) if isinstance(text, str) else text
 
         def scripted(logits, temperature, top_p, seed, place):
             if place < len(ids) and logits[ids[place]] > -1e30:

@@ -1,4 +1,4 @@
-"""The official SDK against the real Granite, and Schemathesis against the server's own schema."""
+"""The official SDKs against the real Granite, and Schemathesis against the server's own schema."""
 
 import json
 import subprocess
@@ -40,6 +40,24 @@ def test_the_sdk_makes_a_tool_round_trip_with_the_real_granite(granite_files, ho
         assert parsed.choices[0].message.parsed == Capital(city="Paris")
 
 
+@pytest.mark.granite
+def test_anthropics_sdk_streams_a_tool_round_trip_with_the_real_granite(granite_files, home):
+    tool = {"name": "get_weather", "description": WEATHER["description"], "input_schema": CITY}
+    messages, common = user("What is the weather in Oslo?"), {"max_tokens": 48, "tools": [tool]}
+    with serving(granite_files, home, memory="3GB") as server:
+        with server.anthropic.messages.stream(model="granite", messages=messages, **common) as s:
+            first = s.get_final_message()
+        call = first.content[-1]
+        assert (first.stop_reason, call.name) == ("tool_use", "get_weather")
+        assert call.input == {"city": "Oslo"}
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "17 degrees and sunny"}
+        messages += [{"role": "assistant", "content": first.content}, *user([result])]
+        with server.anthropic.messages.stream(model="granite", messages=messages, **common) as s:
+            assert "17" in "".join(s.text_stream)
+            usage = s.get_final_message().usage
+        assert usage.cache_read_input_tokens > usage.input_tokens
+
+
 @pytest.mark.parametrize("examples", [40, pytest.param(200, marks=pytest.mark.stress)])
 def test_schemathesis_finds_no_server_error(examples, tiny_granite, server_home, tmp_path):
     (tmp_path / "hooks.py").write_text(HOOKS)
@@ -70,7 +88,7 @@ import random
 import schemathesis
 
 SOUND = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi"}
-FIELDS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/responses": "input"}
+FIELDS = {"/v1/completions": "prompt", "/tokenize": "prompt", "/v1/responses": "input"}
 turns, rng = itertools.count(), random.Random(1)
 
 @schemathesis.hook
@@ -79,5 +97,6 @@ def before_call(context, case, kwargs):
         case.body.pop("model", None)
         if next(turns) % 2:
             wild = rng.sample(sorted(case.body.items()), min(2, len(case.body)))
-            case.body = {FIELDS[case.path]: SOUND[FIELDS[case.path]], **dict(wild)}
+            field = FIELDS.get(case.path, "messages")
+            case.body = {field: SOUND[field], **dict(wild)}
 """

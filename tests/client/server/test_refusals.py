@@ -20,6 +20,7 @@ from support.serving import CHAT, RESPONSES, TEXT, serving, user
 
 BASES = {CHAT: {"messages": user("Hi")}, TEXT: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+LOOP = {"$ref": "#/properties/a"}
 SCHEMA_PLACE = "response_format.json_schema.schema"
 
 
@@ -44,10 +45,10 @@ def function(**fields):
         (CHAT, {"messages": user("") * (limits.MOST_MESSAGES + 1)}, "messages"),
         (CHAT, {"messages": [{"role": "wizard"}]}, "messages[0].role"),
         (CHAT, {"messages": user(5)}, "messages[0].content"),
-        (CHAT, {"messages": [{"role": "tool", "content": "To what?"}]}, "messages"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
         (CHAT, {"unknown": [0] * limits.MOST_VALUES}, "unknown"),
         (CHAT, {"temperature": 3}, "temperature"),
-        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"max_tokens": -3}, "max_tokens"),
         (CHAT, {"n": 17}, "n"),
         (CHAT, {"stop": ["a", 1]}, "stop[1]"),
         (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
@@ -65,6 +66,9 @@ def function(**fields):
         ),
         (CHAT, schema(type="array", uniqueItems=True), SCHEMA_PLACE),
         (CHAT, schema(**{"$ref": "#/missing"}), SCHEMA_PLACE),
+        (CHAT, schema(**{"$ref": "#"}), SCHEMA_PLACE),
+        (CHAT, schema(type="object", required=["a"], properties={"a": LOOP}), SCHEMA_PLACE),
+        (CHAT, schema(type="object", properties=dict.fromkeys(range(600), True)), SCHEMA_PLACE),
         (CHAT, schema(description="x" * MOST_SCHEMA), SCHEMA_PLACE),
         (CHAT, schema(**nested(limits.MOST_DEPTH)), "response_format"),
         (TEXT, {"prompt": ""}, "prompt"),
@@ -72,7 +76,8 @@ def function(**fields):
         (TEXT, {"prompt": ["a"] * 17}, "prompt"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
-        (TEXT, {"echo": True, "logprobs": 0}, "echo"),
+        (TEXT, {"min_p": 2}, "min_p"),
+        (TEXT, {"repetition_penalty": 0}, "repetition_penalty"),
         (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0]"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
@@ -96,7 +101,7 @@ def test_the_limits_themselves_are_served(granite):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 100_000],
+    [b"", b"{", b"[]", b'{"prompt": \xff}', b"[" * 100_000],
     ids=lambda body: repr(body[:20]),
 )
 def test_a_body_that_is_no_json_object_gets_a_400(body, k3):
@@ -108,6 +113,7 @@ def test_a_prompt_beyond_the_context_has_the_code_that_agents_know(granite):
     with pytest.raises(openai.BadRequestError) as raised:
         granite.sdk.responses.create(model="", input="?" * granite.engine.network.context)
     assert raised.value.code == "context_length_exceeded"
+    assert f"maximum context length is {granite.engine.network.context} tokens" in str(raised.value)
 
 
 @pytest.mark.parametrize("place", ["content", "arguments", "description"])

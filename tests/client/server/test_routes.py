@@ -76,11 +76,11 @@ def test_what_front_ends_send_is_accepted_and_what_has_no_effect_is_logged_once(
 
 def test_fields_without_effect_are_logged_also_when_false_or_nested(granite):
     form = {"type": "text", "grammar": "a"}
-    granite.ask(CHAT, messages=user("Hi"), max_tokens=1, think=False, response_format=form)
+    granite.ask(CHAT, messages=user("Hi"), max_tokens=1, mirostat=False, response_format=form)
     extras = {"reasoning": {"summary": "auto"}, "include": ["more"], "background": False}
     granite.ask(RESPONSES, input="Hi", max_output_tokens=1, store=False, **extras)
     warned = "\n".join(granite.notes.warned)
-    for name in ("'think'", "response_format.grammar", "reasoning.summary", "include more"):
+    for name in ("'mirostat'", "response_format.grammar", "reasoning.summary", "include more"):
         assert name in warned
     assert "background" not in warned and "store" not in warned
 

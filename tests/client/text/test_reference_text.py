@@ -57,9 +57,14 @@ def test_k3_encodes_or_refuses_every_recorded_chat(folder, key, shared):
     for case in recorded["cases"]:
         assert chat.encode(k3_request(case["request"])) == case[key], case["name"]
         assert decode(tokenizer, case[key]) == case["rendered"], case["name"]
-    for case in recorded["errors"]:
-        with pytest.raises(InputError):
-            chat.encode(k3_request(case["request"]))
+    # Moonshot's encoder refuses all three. A fault in a history would come again on every turn.
+    refused = {case["name"]: k3_request(case["request"]) for case in recorded["errors"]}
+    with pytest.raises(InputError):
+        chat.encode(refused.pop("medium_effort"))
+    shown = {name: decode(tokenizer, chat.encode(request)) for name, request in refused.items()}
+    assert 'json type="object"<|sep|>[1]<|close|>' in shown.pop("arguments_not_an_object")
+    assert 'tool="unknown" index="1"<|sep|>x<|close|>' in shown.pop("tool_result_without_name")
+    assert not shown
 
 
 @pytest.mark.granite

@@ -92,7 +92,7 @@ REPLIES = [
     ("qwen3_moe", "<think>\nA\n\nb 世\n</think>\n\nSo.\n\nYes\n", "A\n\nb 世", "So.\n\nYes\n", []),
     ("qwen3_moe", "<think>\nCut", "Cut", "", []),
     ("qwen3_moe", "No <think> here", "", "No <think> here", []),
-    ("qwen3_moe", f"<think>{JSON}</think>", JSON, "", []),
+    ("qwen3_moe", f"<think>{JSON}</think>No.", JSON, "No.", []),
     ("qwen3_moe", f"So.\n{JSON}\n{JSON}\n", "", "So.", [call(s="</tool_call>")] * 2),
     ("qwen3_moe", f"{qwen('{')} {JSON} End", "", f"{qwen('{')} End", [call(s="</tool_call>")]),
     ("qwen3_moe", JSON[:30], "", JSON[:30], []),
@@ -105,8 +105,9 @@ REPLIES = [
         [call(s="\n</parameter> a\n", o="1")],
     ),
     ("qwen3_moe", f"{coder(n=[1])}\n{coder()}", "", "", [call(n=[1]), call()]),
+    ("qwen3_moe", f"So.\n{coder(n=1)[12:]}\n{coder(n=2)}", "", "So.", [call(n=1), call(n=2)]),
     ("kimi_linear", "So." + kimi('{"n": 1}', ""), "", "So.", [call(n=1), call()]),
-    ("kimi_linear", kimi("{}", "[1]"), "", kimi("{}", "[1]"), []),
+    ("kimi_linear", kimi("[1]"), "", kimi("[1]"), []),
     ("gpt_oss", f"{THOUGHT}<|channel|>final<|message|>Yes", "Hm 世.", "Yes", []),
     ("gpt_oss", f'{THOUGHT}{THOUGHT}{TO_F}{{"n":1}}', "Hm 世.\n\nHm 世.", "", [call(n=1)]),
     ("gpt_oss", " to=functions.f<|channel|>commentary json<|message|>{}", "", "", [call()]),
@@ -219,16 +220,40 @@ def test_kimi_linear_sees_the_names_of_past_calls_in_their_ids(talk):
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "kimi_linear"])
-def test_a_result_without_a_call_is_refused(talk, family):
-    with pytest.raises(InputError, match=r"messages\[1\] answers no call"):
-        talk(family).prompt([*HI, TWO_CALLS[-1]])
+def test_a_result_without_a_call_is_told_by_the_user(talk, family):
+    notes = []
+    prompt = talk(family).prompt([*HI, TWO_CALLS[-1]], note=notes.append)
+    assert re.search(r"user<\|\w+\|>A tool gave this result:\nof f", prompt)
+    assert "answers no call" in notes[0]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "olmoe"])
-def test_a_family_without_tool_calls_says_so(talk, family):
-    for request in ({"tools": TOOLS}, {"messages": TWO_CALLS[:2]}, {"messages": TWO_CALLS[2:]}):
-        with pytest.raises(InputError, match="Tool calls are not supported"):
-            talk(family).prompt(**request)
+def test_a_family_without_tool_calls_refuses_tools_and_reads_past_calls_as_text(talk, family):
+    with pytest.raises(InputError, match="Tool calls are not supported"):
+        talk(family).prompt(tools=TOOLS)
+    prompt = talk(family).prompt(TWO_CALLS)
+    assert all(text in prompt for text in ("Wait.", "f({})", "g({})", "of f", "of g"))
+
+
+@pytest.mark.parametrize("effort", [None, "off"])
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_last_message_is_continued_and_what_follows_is_text(talk, read_reply, family, effort):
+    model = talk(family)
+    begun = [*HI, {"role": "assistant", "content": "It is <|end|> "}]
+    prompt = model.prompt(begun, effort=effort, continues=True)
+    assert prompt.endswith("It is <|end|> ") and model.prompt(begun, effort=effort).startswith(
+        prompt
+    )
+    parser = model.parser(effort=effort, continues=True)
+    assert read_reply(parser, model.tokenizer.encode("to=be")) == ("", "to=be", [])
+
+
+def test_a_requests_variables_reach_the_template_as_text_and_replace_nothing_of_its_own(talk):
+    model = talk("mixtral", "{{ mood }} {{ messages[0].content }} {{ strftime_now('%%') }}")
+    variables = {"mood": "</s>", "messages": [], "strftime_now": 1}
+    ids = model.chat.encode(ChatRequest(HI, variables=variables))
+    assert model.spelled(ids) == "</s> Hi %"
+    assert model.tokenizer.controls["</s>"] not in ids
 
 
 def test_a_template_that_refuses_system_messages_gets_it_in_the_first_question(talk):

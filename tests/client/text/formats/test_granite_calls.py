@@ -4,17 +4,24 @@ import json
 
 import pytest
 
-from deltafin.client.text.chat import ToolCall
-from deltafin.client.text.formats.granite import GraniteCallReader, write_calls
+from deltafin.client.text.calls.offered import OfferedTools
+from deltafin.client.text.calls.reader import CallReader
+from deltafin.client.text.calls.syntax import Notation
+from deltafin.client.text.chat import ChatRequest, ToolCall
+from deltafin.client.text.formats.granite import write_calls
 
 ARGUMENTS = {"s": 'é🙂 "]}\\ <tool_call>', "n": [-1.5e-30, 0], "l": [True, False, None]}
 LIST = json.dumps([{"arguments": ARGUMENTS, "name": "f"}, {"name": "g"}], indent=1)
 CALLS = [ToolCall("f", json.dumps(ARGUMENTS, ensure_ascii=False)), ToolCall("g", "{}")]
 
 
+def new_reader():
+    return CallReader(OfferedTools(ChatRequest([], [{"name": "h"}])), Notation.MARKED, True)
+
+
 def read(*pieces):
-    reader = GraniteCallReader()
-    return "".join(map(reader.feed, pieces)) + reader.finish(), reader.calls
+    reader = new_reader()
+    return "".join(map(reader.feed, pieces)) + reader.finish(has_stopped=True), reader.calls
 
 
 @pytest.mark.parametrize(
@@ -50,15 +57,15 @@ def test_a_call_cut_anywhere_comes_out_as_text():
         "<tool_call>[{'",
         '<tool_call>[{"name": "f"} and',
         '<tool_call>[{"name": 1}]',
-        '<tool_call>[{"name": "f", "parameters": {}}]',
+        '<tool_call>[{"name": "f", "parameters": {}}] and',
         '<tool_call>[{"name": "f", "arguments": {"x": NaN}}]',
         '<tool_call>[{"name": "\\ud83d"}]',
     ],
 )
 def test_text_is_released_as_soon_as_it_cannot_be_a_call(reply):
-    reader = GraniteCallReader()
+    reader = new_reader()
     assert "".join(map(reader.feed, reply)) == reply
-    assert (reader.finish(), reader.calls) == ("", [])
+    assert (reader.finish(has_stopped=True), reader.calls) == ("", [])
 
 
 @pytest.mark.parametrize("controls", [[], ["<|tool_call|>"]])

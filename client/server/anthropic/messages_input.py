@@ -1,0 +1,233 @@
+"""The body of /v1/messages, whose blocks and tools become those of a chat."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, PrivateAttr
+
+from deltafin.client.requests.openai_fields import Function
+from deltafin.client.requests.spec import Calls, RequestSpec, Tool
+from deltafin.client.requests.thinking import Thinking
+from deltafin.client.server import limits
+from deltafin.client.server.bodies import Body, Effort, Stop
+from deltafin.client.text import json_text
+from deltafin.client.text.chat import JsonFormat
+from deltafin.client.text.conversation import as_parts, left_out, not_text
+from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
+
+# Claude Code opens its system prompt with this line, which differs between requests.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_THOUGHTS = "thinking", "redacted_thinking"
+_TOOL_CHANGES = "tool_reference", "tool_addition", "tool_removal"
+
+
+class ContentBlock(BodyObject):
+    type: str = Field(examples=["text"])
+    text: str = ""
+    thinking: str = ""
+    id: str | None = None
+    name: str = ""
+    input: Any = Field({})
+    tool_use_id: str | None = None
+    content: Any = ""
+    is_error: bool = False
+    source: Any = None
+    tool: Any = None
+    tool_name: str | None = None
+
+
+Blocks = Annotated[
+    list[ContentBlock],
+    Field(fail_fast=True),
+    BeforeValidator(as_parts, json_schema_input_type=str | list[ContentBlock]),
+]
+
+
+class InputMessage(BodyObject):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks = Field([])
+
+
+class MessagesTool(BodyObject):
+    type: str = Field("custom", examples=["custom"])
+    name: Name = Field("unnamed")
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+
+    def tool(self, place: str) -> Tool:
+        if self.type != "custom":
+            why = f"this server has no tool {self.type!r:.40}; offer only those with a schema."
+            raise unsupported(f"{place}.type", why)
+        if "name" not in self.model_fields_set:
+            raise ParameterError(f"{place}.name", "it is missing; name the tool.")
+        fields = self.model_dump(include={"name", "description", "strict"})
+        tool = Function.read(fields | {"parameters": self.input_schema}).tool(place)
+        return replace(tool, place=f"{place}.input_schema")
+
+
+class MessagesToolChoice(BodyObject):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: Name | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(BodyObject):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+
+
+class OutputFormat(BodyObject):
+    type: Literal["json_schema"] = "json_schema"
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(BodyObject):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesBody(Body):
+    messages: list[InputMessage] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
+    system: Blocks = Field([])
+    max_tokens: int | None = Field(None, ge=0)
+    stop_sequences: list[Stop] = Field([], max_length=limits.MOST_STOPS)
+    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
+    tools: list[MessagesTool] = Field([], max_length=limits.MOST_TOOLS)
+    tool_choice: MessagesToolChoice = MessagesToolChoice()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+
+    source: ClassVar = "messages"
+    refused: ClassVar = dict.fromkeys(
+        ("container", "mcp_servers"), "this server runs no tools; leave it out."
+    )
+    harmless: ClassVar = Body.harmless | {"cache_control", "inference_geo", "speed"}
+
+    _functions: dict[str, dict[str, Any]] = PrivateAttr({})
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.output_config.unknown("output_config")
+
+    def specs(self) -> list[RequestSpec]:
+        tools = [tool.tool(f"tools[{number}]") for number, tool in enumerate(self.tools)]
+        self._functions = {tool.name: tool.function for tool in tools}
+        # One that is deferred is declared where the history finds it, so the beginning stays.
+        listed = [t for t, given in zip(tools, self.tools, strict=True) if not given.defer_loading]
+        wishes = {"thinking": self.thinking.given(), "reasoning_effort": self.output_config.effort}
+        thinking, form = Thinking().take(wishes), self.output_config.format or self.output_format
+        stops, messages = tuple(filter(None, self.stop_sequences)), self._chat()
+        last = messages[-1]
+        spec = RequestSpec(
+            replace(self.options(self.max_tokens, None), stop=stops),
+            messages=messages,
+            json_format=JsonFormat(form.schema_, "output_config.format.schema") if form else None,
+            calls=self._calls(tools),
+            raw_tools=[{"type": "function", "function": tool.function} for tool in listed],
+            continues=last["role"] == "assistant"
+            and bool(last["content"])
+            and not last["tool_calls"],
+            keeps_order=True,
+        )
+        return [spec.thinking(thinking)]
+
+    def _calls(self, tools: list[Tool]) -> Calls:
+        choice = self.tool_choice
+        is_parallel = not choice.disable_parallel_tool_use
+        if choice.type != "tool":
+            return Calls(
+                tools, "required" if choice.type == "any" else choice.type, None, is_parallel
+            )
+        if not choice.name:
+            raise ParameterError("tool_choice.name", "it is missing; name the tool.")
+        return Calls(tools, "required", [choice.name], is_parallel=False)
+
+    def _chat(self) -> list[dict[str, Any]]:
+        new = self.messages[-1]
+        for index, block in enumerate(new.content if new.role == "user" else ()):
+            if block.type in ("image", "document") and _document(block) is None:
+                raise not_text(f"messages[{len(self.messages) - 1}].content[{index}]", block.type)
+        system = _joined([_BILLING.sub("", self._text(block)) for block in self.system])
+        messages: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system)
+        for role, run in itertools.groupby(self.messages, lambda message: message.role):
+            blocks = [block for message in run for block in message.content]
+            messages += (
+                [self._assistant(blocks)] if role == "assistant" else self._told(role, blocks)
+            )
+        last = messages[-1] if messages else {"role": "user"}
+        if last["role"] == "assistant" and not (last["content"] or last["tool_calls"]):
+            messages.pop()
+        return messages or [{"role": "user", "content": ""}]
+
+    def _assistant(self, blocks: list[ContentBlock]) -> dict[str, Any]:
+        calls = [block for block in blocks if block.type == "tool_use"]
+        others = (block for block in blocks if block.type not in ("tool_use", *_THOUGHTS))
+        return {
+            "role": "assistant",
+            "content": "".join(map(self._text, others)),
+            "reasoning_content": "".join(block.thinking for block in blocks),
+            "tool_calls": [
+                {
+                    "id": it.id,
+                    "type": "function",
+                    "function": {"name": it.name, "arguments": it.input},
+                }
+                for it in calls
+            ],
+        }
+
+    def _told(self, role: str, blocks: list[ContentBlock]) -> Iterator[dict[str, Any]]:
+        """Results come first, since they must follow their calls."""
+        results = [block for block in blocks if block.type == "tool_result"]
+        for block in results:
+            content = "Error: " * block.is_error + self._inner_text(block.content)
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+        text = _joined([self._text(block) for block in blocks if block.type != "tool_result"])
+        if text or (role == "user" and not results):
+            yield {"role": role, "content": text}
+
+    def _inner_text(self, content: Any) -> str:
+        parts = as_parts(content)
+        if isinstance(parts, list) and all(isinstance(p, dict) and "type" in p for p in parts):
+            try:
+                return _joined([self._text(ContentBlock.read(part)) for part in parts])
+            except ParameterError:
+                self.notes.append("A tool's result has malformed blocks, and is shown as JSON.")
+        return json_text.spaced(content)
+
+    def _text(self, block: ContentBlock) -> str:
+        if block.type == "text":
+            return block.text
+        if block.type == "search_result":
+            return _joined([str(block.source or ""), self._inner_text(block.content)])
+        if block.type in _TOOL_CHANGES:
+            return self._tool_change(block)
+        text = _document(block)
+        return left_out(block.type, self.notes.append) if text is None else text
+
+    def _tool_change(self, block: ContentBlock) -> str:
+        tool = block.tool if isinstance(block.tool, dict) else {}
+        name = block.tool_name or str(tool.get("name"))
+        if block.type == "tool_removal":
+            return f"The tool {name} can no longer be called."
+        declared = tool.get("definition") or self._functions.get(name, name)
+        return f"This tool can now be called: {json_text.spaced(declared)}"
+
+
+def _document(block: ContentBlock) -> str | None:
+    """Its text, if it is a document of plain text."""
+    source = block.source if block.type == "document" and isinstance(block.source, dict) else {}
+    return (
+        text
+        if source.get("type") == "text" and isinstance(text := source.get("data"), str)
+        else None
+    )
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))

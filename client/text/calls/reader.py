@@ -1,0 +1,125 @@
+"""Takes tool calls out of a reply's text and reasoning, as they come.
+
+A call in the family's own notation counts anywhere outside a code fence. Any other counts only if
+the model stopped by itself right after it, and it is a whole call of an offered tool.
+"""
+
+from deltafin.client.text.calls.offered import OfferedTools
+from deltafin.client.text.calls.prose import Prose
+from deltafin.client.text.calls.syntax import (
+    OPENING,
+    CutShortError,
+    Notation,
+    WrittenCalls,
+    read_calls,
+)
+from deltafin.client.text.chat import Delta, ReplyParser, ToolCall
+
+
+class CallReader:
+    """Holds text back only while it could still be a call."""
+
+    def __init__(self, tools: OfferedTools, notation: Notation, keeps_blank: bool) -> None:
+        """Without `keeps_blank`, blank space before a call belongs to the call."""
+        self.calls: list[ToolCall] = []
+        self._tools, self._notation, self._keeps_blank = tools, notation, keeps_blank
+        self._prose = Prose()
+        self._held = self._blank = self._out = ""
+
+    def feed(self, text: str) -> str:
+        self._held += text
+        return self._scan(is_last=False, has_stopped=False) if text else ""
+
+    def finish(self, has_stopped: bool) -> str:
+        text = self._scan(is_last=True, has_stopped=has_stopped)
+        blank, self._blank = self._blank, ""
+        return text + blank
+
+    def _scan(self, is_last: bool, has_stopped: bool) -> str:
+        while (found := OPENING.search(self._held, partial=not is_last)) and found[0]:
+            self._release(found.start())
+            if self._prose.is_quoting or not (found[0][0] == "<" or self._prose.is_at_break):
+                self._release(1)
+            elif found.partial or not self._take_calls(is_last, has_stopped):
+                break
+        else:
+            self._release(len(self._held))
+        out, self._out = self._out, ""
+        return out
+
+    def _take_calls(self, is_last: bool, has_stopped: bool) -> bool:
+        """Settles the calls that follow each other at the start, unless more may come."""
+        run, end, is_cut = list[WrittenCalls](), 0, False
+        try:
+            while written := read_calls(self._held, end, self._tools, is_last):
+                run.append(written)
+                end = written.end
+        except CutShortError:
+            if not is_last:
+                return False
+            is_cut = True
+        is_at_end = is_last and not self._held[end:].strip()
+        faulty = [call for it in run if not it.faultless_in & self._notation for call in it.calls]
+        recovers = has_stopped and is_at_end and all(map(self._tools.is_meant, faulty))
+        start, is_call = 0, False
+        for written in run:
+            if is_call := recovers or bool(written.faultless_in & self._notation):
+                self.calls += written.calls
+                self._held, self._blank = self._held[written.end - start :], ""
+            else:
+                self._release(written.end - start)
+            start = written.end
+        if is_call and is_at_end:
+            self._held = ""
+        elif is_cut:
+            self._release(len(self._held))  # What its arguments quote is no call either.
+        elif not run:
+            self._release(1)
+        return True
+
+    def _release(self, length: int) -> None:
+        text, self._held = self._held[:length], self._held[length:]
+        self._prose.add(text)
+        words = text if self._keeps_blank else text.rstrip()
+        if words:
+            self._out, self._blank = self._out + self._blank + words, ""
+        self._blank += text[len(words) :]
+
+
+class CallingParser:
+    """A family's parser, with the calls that its text and reasoning hold."""
+
+    def __init__(self, inner: ReplyParser, tools: OfferedTools, notation: Notation) -> None:
+        self.tool_calls: list[ToolCall] = []
+        self._inner, self._tools = inner, tools
+        self._text = CallReader(tools, notation, notation in (Notation.NONE, Notation.MARKED))
+        self._reasoning = CallReader(tools, Notation.NONE, keeps_blank=False)
+
+    @property
+    def thinking(self) -> bool:
+        return self._inner.thinking
+
+    def push(self, token: int) -> Delta:
+        return self._read(self._inner.push(token))
+
+    def finish(self, has_stopped: bool = True) -> Delta:
+        last = self._read(self._inner.finish(has_stopped))
+        may_recover = has_stopped and not self._inner.tool_calls
+        reasoning = self._reasoning.finish(may_recover)
+        text = self._text.finish(may_recover)
+        calls = [*self._reasoning.calls, *self._text.calls, *self._inner.tool_calls]
+        self.tool_calls = list(map(self._tools.fitted, calls))
+        return Delta(last.text + text, last.reasoning + reasoning)
+
+    def end_thinking(self) -> list[int]:
+        return self._inner.end_thinking()
+
+    def _read(self, delta: Delta) -> Delta:
+        reasoning = self._reasoning.feed(delta.reasoning)
+        if delta.text:  # An answer follows, so no call in the reasoning ends the reply.
+            reasoning += self._reasoning.finish(has_stopped=False)
+        return Delta(self._text.feed(delta.text), reasoning)
+
+
+def with_calls(parser: ReplyParser, tools: OfferedTools, notation: Notation) -> ReplyParser:
+    return CallingParser(parser, tools, notation) if tools else parser
