@@ -74,11 +74,7 @@ class RequestBuilder:
             if not is_scored or _is_empty_text(spec.context)
             else self._encoded(spec.context, tokenizer.encode)
         )
-        # Only the first text gets what the tokenizer puts before one.
-        own = self._encoded(
-            spec.prompt,
-            (lambda text: tokenizer.encode_pieces([text])) if context else tokenizer.encode,
-        )
+        own = self._encoded(spec.prompt, self._continuation if context else tokenizer.encode)
         if context and not own:
             raise InputError("The text to score is empty: give some.")
         ids = context + own
@@ -90,6 +86,12 @@ class RequestBuilder:
             [len(context) - 1] * (len(context) > 1),
             scored_from=len(context) if is_scored else None,
         )
+
+    def _continuation(self, text: str) -> list[int]:
+        """Without the token or the space that some tokenizers put before a text."""
+        encode = self._engine.tokenizer.encode_pieces
+        lead, ids = encode(["\n"]), encode([f"\n{text}"])
+        return ids[len(lead) :] if ids[: len(lead)] == lead else encode([text])
 
     def _encoded(self, given: Any, encode: Callable[[str], list[int]]) -> list[int]:
         if isinstance(given, str):

@@ -20,35 +20,39 @@ UNKNOWN_TOOL = "unknown"
 DAMAGED_TEXT = "A request has damaged text, and U+FFFD stands for what is no character."
 _TEXTS = "text", "input_text", "output_text", "reasoning_text", "refusal"
 _THOUGHTS = "thinking", "reasoning", "redacted_thinking"
-_MEDIA = "image", "image_url", "input_image", "input_audio", "input_file", "video_url"
+_MEDIA = "image", "image_url", "input_image", "input_audio", "file", "input_file", "video_url"
 _ROLES = {"function": "tool", "model": "assistant"}
 
 Note = Callable[[str], None]
 
 
 def as_parts(content: object) -> object:
-    parts = [content] if isinstance(content, str) else content
+    parts = [content] if isinstance(content, str | dict) else content
     if not isinstance(parts, list):
         return parts
-    return [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
+    return [
+        {"type": "text", "text": each} if isinstance(each, str) else each
+        for each in parts
+        if each is not None
+    ]
 
 
 def _as_result(given: object) -> object:
     """A tool's result may be any JSON value."""
-    parts = as_parts(given)
-    if isinstance(parts, list) and all(map(_is_part, parts)):
+    parts = given if isinstance(given, list) else as_parts([given])
+    if parts and all(map(_is_part, parts)):
         return parts
-    return as_parts(json_text.spaced(given))
+    return as_parts(json_text.spaced(given)) if given not in ([], None) else []
 
 
 def _is_part(given: object) -> bool:
-    return isinstance(given, dict) and (
-        given.get("type") in _MEDIA or (given.get("type") in _TEXTS and "text" in given)
-    )
+    kind = isinstance(given, dict) and given.get("type")
+    is_text = isinstance(given, dict) and isinstance(given.get("text"), str)
+    return kind in _MEDIA or (kind in _TEXTS and is_text)
 
 
 class ContentPart(BodyObject):
-    type: str = Field(examples=["text"])
+    type: str = Field("text", examples=["text"])
     text: str | None = None
     refusal: str | None = None
 
@@ -111,6 +115,10 @@ def _in_todays_form(given: Any) -> Any:
     message = given | {"role": _ROLES.get(role, role)}
     if message["role"] == "tool" and message.get("content") is not None:
         message["content"] = _as_result(message["content"])
+    if message["role"] == "assistant" and isinstance(message.get("content"), int | float):
+        message["content"] = json_text.spaced(message["content"])
+    if isinstance(calls := message.get("tool_calls"), list) or not calls:
+        message["tool_calls"] = [call for call in calls or () if call is not None]
     if isinstance(call := message.get("function_call"), dict) and not message.get("tool_calls"):
         message["tool_calls"] = [{"function": call}]
     return message
@@ -187,7 +195,9 @@ def read_conversation(request: ChatRequest) -> Conversation:
         raise InputError("The request has no messages; send at least one.")
     if (effort := request.effort) not in (*LEVELS, "off", None):
         raise InputError(f"The effort cannot be {effort!r:.60}; use {', '.join(LEVELS)} or off.")
-    new = len(messages) - 1 if messages[-1].role == "user" else None
+    roles = [message.role for message in messages[-2:]]
+    # Agents put a tool's image in a message of the user after its result.
+    new = len(messages) - 1 if roles[-1] == "user" and roles[0] != "tool" else None
     if new is not None:
         json_text.checked_copy(request.messages[new])
     turns = [

@@ -123,7 +123,11 @@ class TemplateChat:
 
     def _parser(self, request: ChatRequest) -> ReplyParser:
         """Without the calls that are written as text."""
-        return TextParser(self._tokenizer.stream())
+        stream = self._tokenizer.stream()
+        # Some decoders strip the space before a text's first word, and this one has begun.
+        for token in self._tokenizer.encode_pieces(["a"]) if request.continues else ():
+            stream.push(token)
+        return TextParser(stream)
 
     @cached_property
     def _escape(self) -> ControlEscape:

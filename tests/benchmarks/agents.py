@@ -66,7 +66,7 @@ def claude_code(program, folder):
     note, turns = folder / "note.txt", []
     note.write_text(SECRET)
     checkpoint = make_k3(folder / "tiny", max_position_embeddings=131_072)
-    with fresh_home() as home, serving(checkpoint, home, Limits()) as server:
+    with fresh_home() as home, serving(checkpoint, home, Limits(), saved_state="auto") as server:
         markup, text_of = server.engine.chat.markup, server.model.vocabulary.text_of
         argument = markup.element(
             "argument", markup.text(str(note)), key="file_path", type="string"
@@ -119,7 +119,10 @@ def lm_eval(program, folder):
         return np.array([[float(score) for score, _ in choices] for choices in found])
 
     granite = find_granite(download=False)
-    with fresh_home() as home, serving(granite, home, Limits(), memory="3GB") as server:
+    with (
+        fresh_home() as home,
+        serving(granite, home, Limits(), saved_state="auto", memory="3GB") as server,
+    ):
         address = f"base_url={server.url}/v1/completions"
         ours = likelihoods("local-completions", f"model={server.name},{address}")
         print(*(line for line in server.notes.informed if "/v1/" in line), sep="\n")

@@ -149,7 +149,8 @@ class MessagesBody(Body):
 
     def _chat(self) -> list[dict[str, Any]]:
         new = self.messages[-1]
-        for index, block in enumerate(new.content if new.role == "user" else ()):
+        is_users = new.role == "user" and all(it.type != "tool_result" for it in new.content)
+        for index, block in enumerate(new.content if is_users else ()):
             if block.type in ("image", "document") and _document(block) is None:
                 raise not_text(f"messages[{len(self.messages) - 1}].content[{index}]", block.type)
         system = _joined([_BILLING.sub("", self._text(block)) for block in self.system])

@@ -183,7 +183,9 @@ class ResponsesBody(Body):
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         for index, item in enumerate(self.input):
-            is_last = index == len(self.input) - 1
+            # Agents put a tool's image in a message of the user after its result.
+            is_agents = item.role == "user" and bool(messages) and messages[-1]["role"] == "tool"
+            is_last = index == len(self.input) - 1 and not is_agents
             if not (message := _message(item, f"input[{index}]", is_last, self.notes.append)):
                 continue
             if messages and _goes_on(messages[-1], message):
@@ -200,7 +202,7 @@ def _message(item: Item, place: str, is_last: bool, note: Note) -> dict[str, Any
         new = f"{place}.content" if is_last and item.role == "user" else None
         return [{"type": "text", "text": text} for text in texts_of(content, new, note)]
 
-    if item.type == "message":
+    if item.type == "message" and (item.role or is_last):
         if not item.role:
             raise ParameterError(f"{place}.role", "it is missing; say whose message this is.")
         return {"role": item.role, "content": parts(item.content)}
@@ -211,7 +213,7 @@ def _message(item: Item, place: str, is_last: bool, note: Note) -> dict[str, Any
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         function = {"name": Declared(item.name, item.namespace).flat, "arguments": arguments}
         return {"role": "assistant", "tool_calls": [{"id": item.call_id, "function": function}]}
-    if item.type in ("function_call_output", "custom_tool_call_output"):
+    if item.type.endswith("_call_output"):
         return {"role": "tool", "tool_call_id": item.call_id, "content": parts(item.output)}
     if is_last:
         why = (

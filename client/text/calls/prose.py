@@ -2,7 +2,9 @@
 
 import re
 
-_FENCE = re.compile(r"\s*(?:[-*>]\s+|\d+\.\s+)?(`{3,}(?!.*`)|~{3,})")
+_FENCE = re.compile(r"\s*(?:[-*>]\s+|\d+\.\s+)?(`{3,}(?!.*`)|~{3,}(?=\w*\s*$))")
+_TICKS = re.compile(r"`+")
+_SENTENCE_END = re.compile(r"(?<!e\.g)(?<!i\.e)[.!?。]$")
 
 
 class Prose:
@@ -19,21 +21,26 @@ class Prose:
 
     @property
     def is_quoting(self) -> bool:
-        """In a code fence, or just after the backtick that opens a span."""
-        is_in_span = self._line.endswith("`") and self._line.count("`") % 2 and not self._fence
-        return bool(is_in_span or self._fence_after_line())
+        """In a code fence or a code span."""
+        return bool(self._fence_after_line() or (not self._fence and self._open_ticks()))
 
     @property
     def is_at_break(self) -> bool:
         """Where a line starts or a sentence has ended, and not within other JSON."""
-        line = self._line
-        return not self._braces and (
-            line.rstrip().endswith((".", "!", "?", "。")) or "   ".startswith(line)
-        )
+        has_ended = _SENTENCE_END.search(self._line.rstrip()[-4:])
+        return not self._braces and bool(has_ended or "   ".startswith(self._line))
+
+    def _open_ticks(self) -> str:
+        ticks = ""
+        for run in _TICKS.findall(self._line):
+            ticks = "" if run == ticks else ticks or run
+        return ticks
 
     def _fence_after_line(self) -> str:
-        if self._fence:
+        # Models also open a fence after words, and close it beside code or before words.
+        if fence := self._fence:
             line = self._line.strip()
-            # Models also close a fence at the end of its last line of code.
-            return "" if line.endswith(self._fence) else self._fence
-        return found[1] if (found := _FENCE.match(self._line)) else ""
+            return "" if line.endswith(fence) or line.startswith(f"{fence} ") else fence
+        if found := _FENCE.match(self._line):
+            return found[1]
+        return ticks if len(ticks := self._open_ticks()) >= 3 else ""

@@ -1,7 +1,8 @@
 """Takes tool calls out of a reply's text and reasoning, as they come.
 
-A call in the family's own notation counts anywhere outside a code fence. Any other counts only if
-the model stopped by itself right after it, and it is a whole call of an offered tool.
+A call in the family's own notation counts unless it is quoted as code and more follows. Any other
+counts only if it is not quoted, the model stopped by itself right after it, and it is a whole call
+of an offered tool.
 """
 
 from deltafin.client.text.calls.offered import OfferedTools
@@ -15,6 +16,9 @@ from deltafin.client.text.calls.syntax import (
 )
 from deltafin.client.text.chat import Delta, ReplyParser, ToolCall
 
+SHORT_TEXT = 512
+"""A longer one that is held is read again only when it has grown by an eighth, to save time."""
+
 
 class CallReader:
     """Holds text back only while it could still be a call."""
@@ -25,10 +29,13 @@ class CallReader:
         self._tools, self._notation, self._keeps_blank = tools, notation, keeps_blank
         self._prose = Prose()
         self._held = self._blank = self._out = ""
+        self._read_length = 0
 
     def feed(self, text: str) -> str:
         self._held += text
-        return self._scan(is_last=False, has_stopped=False) if text else ""
+        if self._read_length > SHORT_TEXT and len(self._held) < self._read_length * 9 / 8:
+            return ""
+        return self._scan(is_last=False, has_stopped=False)
 
     def finish(self, has_stopped: bool) -> str:
         text = self._scan(is_last=True, has_stopped=has_stopped)
@@ -38,14 +45,18 @@ class CallReader:
     def _scan(self, is_last: bool, has_stopped: bool) -> str:
         while (found := OPENING.search(self._held, partial=not is_last)) and found[0]:
             self._release(found.start())
-            if self._prose.is_quoting or not (found[0][0] == "<" or self._prose.is_at_break):
+            if not (found[0].startswith("<") or self._may_start_bare):
                 self._release(1)
             elif found.partial or not self._take_calls(is_last, has_stopped):
                 break
         else:
             self._release(len(self._held))
-        out, self._out = self._out, ""
+        out, self._out, self._read_length = self._out, "", len(self._held)
         return out
+
+    @property
+    def _may_start_bare(self) -> bool:
+        return self._prose.is_at_break and not self._prose.is_quoting
 
     def _take_calls(self, is_last: bool, has_stopped: bool) -> bool:
         """Settles the calls that follow each other at the start, unless more may come."""
@@ -59,11 +70,15 @@ class CallReader:
                 return False
             is_cut = True
         is_at_end = is_last and not self._held[end:].strip()
+        is_final, is_quoted = has_stopped and is_at_end, self._prose.is_quoting
+        is_placed = self._may_start_bare if self._held.startswith("<function") else not is_quoted
         faulty = [call for it in run if not it.faultless_in & self._notation for call in it.calls]
-        recovers = has_stopped and is_at_end and all(map(self._tools.is_meant, faulty))
+        recovers = is_final and is_placed and all(map(self._tools.is_meant, faulty))
+        # A fence that is never closed is more likely a slip than a quotation.
+        own = self._notation if is_final or not is_quoted else Notation.NONE
         start, is_call = 0, False
         for written in run:
-            if is_call := recovers or bool(written.faultless_in & self._notation):
+            if is_call := recovers or bool(written.faultless_in & own):
                 self.calls += written.calls
                 self._held, self._blank = self._held[written.end - start :], ""
             else:

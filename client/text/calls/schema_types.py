@@ -11,6 +11,7 @@ from deltafin.tiers.errors import InputError
 
 _NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _IMPLIED = {"properties": "object", "items": "array"}
+_CHOICES = "anyOf", "oneOf"
 _LONGEST_LITERAL = 100_000
 _DEEPEST = 64
 
@@ -19,23 +20,19 @@ class ValueSchema:
     """All that may apply to one value. Alternatives count alike, so a value that fits any stays."""
 
     def __init__(self, root: Any, schemas: Iterable[Any]) -> None:
-        self._root, found, left = root, dict[int, dict[str, Any]](), list(schemas)
-        for schema in left:
-            if isinstance(schema, dict) and id(schema) not in found:
-                found[id(schema)] = schema
-                left += [_target(root, schema.get("$ref")), schema.get("then"), schema.get("else")]
-                for name in ("allOf", "anyOf", "oneOf"):
-                    left += _listed(schema.get(name))
-        self._parts = list(found.values())
+        self._root, schemas = root, list(schemas)
+        self._parts = _gathered(root, schemas, ("allOf", *_CHOICES))
         self._types = {name for part in self._parts for name in _types_of(part)}
+        if any(map(_allows_any, self._parts)):
+            self._types = set()
         self.keys = {key for part in self._parts for key in _mapping(part.get("properties"))}
-        self.required = {
-            key
-            for schema in map(_mapping, (root, _target(root, _mapping(root).get("$ref"))))
-            for key in _listed(schema.get("required"))
-            if isinstance(key, str)
-        }
-        """Of the root."""
+        self._schemas = schemas
+
+    @property
+    def required(self) -> set[str]:
+        """The keys that it needs, whichever alternative holds."""
+        parts = _gathered(self._root, self._schemas, ("allOf",))
+        return {key for it in parts for key in _listed(it.get("required")) if isinstance(key, str)}
 
     def at(self, key: str | int) -> "ValueSchema":
         if isinstance(key, int):
@@ -43,8 +40,9 @@ class ValueSchema:
         if key in self.keys:
             found = [_mapping(part.get("properties")).get(key) for part in self._parts]
         else:
-            found = [part.get("additionalProperties") for part in self._parts]
-            found += [s for p in self._parts for s in _mapping(p.get("patternProperties")).values()]
+            # A client's patterns are not run, so a key that one may match keeps its value.
+            plain = (part for part in self._parts if "patternProperties" not in part)
+            found = [part.get("additionalProperties") for part in plain]
         return ValueSchema(self._root, found)
 
     def read(self, text: str) -> Any:
@@ -71,6 +69,22 @@ class ValueSchema:
     def _fits(self, value: Any) -> bool:
         name = _type_of(value)
         return name in self._types or (name == "integer" and "number" in self._types)
+
+
+def _gathered(root: Any, schemas: list[Any], through: Iterable[str]) -> list[dict[str, Any]]:
+    found, left = dict[int, dict[str, Any]](), list(schemas)
+    for schema in left:
+        if isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            left.append(_target(root, schema.get("$ref")))
+            left += [each for name in through for each in _listed(schema.get(name))]
+    return list(found.values())
+
+
+def _allows_any(schema: dict[str, Any]) -> bool:
+    """As pydantic writes `Any | None`."""
+    choices = (each for name in _CHOICES for each in _listed(schema.get(name)))
+    return not _types_of(schema) and any(each is True or each == {} for each in choices)
 
 
 def _readings(value: Any) -> Iterable[Any]:

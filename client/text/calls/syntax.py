@@ -37,13 +37,16 @@ _HEAD = regex.compile(
     rf"|(?:{_SECTION}\s*)?(?:(?P<begin>{_BEGIN})\s*(?P<id>[^\s<{{]++)|(?P<id>{_ID}))"
     rf"\s*(?:(?P<arguments>{_ARGUMENTS})|(?P<json>\{{)))"
 )
-_TAIL = re.compile(rf"(?P<tag>\s*{_UNTAG})?(?P<end>\s*{_END})?(?:\s*{_UNSECTION})?")
+_TAIL = re.compile(
+    rf"(?P<surplus>\s*[\]}}]+)?(?P<tag>\s*{_UNTAG})?(?P<end>\s*{_END})?(?:\s*{_UNSECTION})?"
+)
 _PARAMETER = regex.compile(
     rf"\s*(?:<parameter=(?P<key>[^>\n]+)>\n?|(?P<end></function>)|(?P<tag>{_UNTAG}))"
 )
 _VALUE_END = re.compile(rf"\n?</parameter>(?=\s*(?:<parameter=|</function>|{_UNTAG}|\Z))")
 _NEXT_PARAMETER = re.compile(r"\n(?=<parameter=([^>\n]+)>)")
-_FUNCTION_END = re.compile(rf"\n?(?=</function>\s*(?:{_UNTAG}\s*)?(?:\Z|{_TAG}|<function=))")
+_NEXT_CALL = re.compile(rf"\n?(?=</function>\s*{_UNTAG}\s*(?:{_TAG}|<function=))")
+_LAST_END = re.compile(rf"\n?(?=</function>\s*(?:{_UNTAG}\s*)?\Z)")
 _BLANK = re.compile(r"\s*")
 # What is left where the JSON decoder gives up on a literal, number or escape that is cut short.
 _CUT_SHORT = re.compile(
@@ -104,6 +107,7 @@ def read_calls(text: str, start: int, tools: OfferedTools, is_last: bool) -> Wri
     assert tail
     if is_exact and head["json"] and (head["control"] or head["tag"]):
         notations |= Notation.MARKED
+    is_exact = is_exact and not tail["surplus"]
     if is_exact and head["tag"] and tail["tag"]:
         notations |= Notation.TAGGED
     if is_exact and head["begin"] and head["arguments"] and tail["end"]:
@@ -118,6 +122,14 @@ def named_call(name: object, arguments: object) -> ToolCall:
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
         raise ValueError("not a call")
     return ToolCall(name, json_text.spaced(arguments))
+
+
+def forgiven(text: str) -> Any:
+    """JSON whose strings may have raw line breaks. NaN or half a character is a ValueError."""
+    try:
+        return json_text.parse(json.dumps(json.loads(text, strict=False)))
+    except RecursionError:
+        raise ValueError("too deep") from None
 
 
 def _entries(value: Any) -> Iterator[Any]:
@@ -142,7 +154,7 @@ def _json(text: str, start: int, is_last: bool) -> tuple[Any, int, bool]:
     """The value, its end, and whether it is JSON as it stands."""
     start = _after_blank(text, start)
     try:
-        value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
+        _, end = json.JSONDecoder(strict=False).raw_decode(text, start)
     except RecursionError:
         raise ValueError("too deep") from None
     except json.JSONDecodeError as error:
@@ -155,8 +167,7 @@ def _json(text: str, start: int, is_last: bool) -> tuple[Any, int, bool]:
         raise
     with contextlib.suppress(ValueError):
         return json_text.parse(text[start:end]), end, True
-    # Line breaks within a string are forgiven, and NaN or half a character are not.
-    return json_text.parse(json.dumps(value)), end, False
+    return forgiven(text[start:end]), end, False
 
 
 def _with_brackets(text: str) -> Any:
@@ -193,13 +204,22 @@ def _value_end(text: str, start: int, unseen: set[str], is_last: bool) -> tuple[
     limit = closing.start() if closing else len(text)
     if closing or is_last:
         # Or the next parameter, or the next call, would vanish into a value that lacks its end.
-        ends = (end for end in _NEXT_PARAMETER.finditer(text, start, limit) if end[1] in unseen)
-        early = [next(ends, None), _FUNCTION_END.search(text, start)]
-        if spans := [each.span() for each in early if each and each.end() < limit]:
+        ends = _NEXT_PARAMETER.finditer(text, start, limit)
+        early = [
+            next((e for e in ends if e[1] in unseen and not _follows(text, limit, e[1])), None),
+            _NEXT_CALL.search(text, start, limit),
+            None if closing else _LAST_END.search(text, start),
+        ]
+        if spans := [each.span() for each in early if each]:
             return min(spans)
     if not closing:
         raise CutShortError
     return closing.span()
+
+
+def _follows(text: str, start: int, key: str) -> bool:
+    """Whether the rest of the call has that parameter."""
+    return f"<parameter={key}>" in text[start:].partition("</function>")[0]
 
 
 def _after_blank(text: str, start: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from deltafin.client.text import json_text
 from deltafin.client.text.calls.offered import OfferedTools
-from deltafin.client.text.calls.syntax import Notation, named_call
+from deltafin.client.text.calls.syntax import Notation, forgiven, named_call
 from deltafin.client.text.chat import ChatRequest, Delta, ToolCall
 from deltafin.client.text.grammar import ReplyShape, literal, reply_grammar
 from deltafin.client.text.template import Template
@@ -19,7 +19,9 @@ _NEXT = "<|end|><|start|>assistant"
 _ANALYSIS, _FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "final"))
 NO_THINKING = _ANALYSIS + _NEXT
 
-_RECIPIENT = re.compile(r"(?:to=|\s(?=functions\.))([^\s<{]+)")
+_RECIPIENT = re.compile(r"(?:to=|(?<=commentary )(?=functions\.))([^\s<{]+)")
+# What a call's header has beside its recipient.
+_AROUND = re.compile(r"(?:\s|assistant|<\|(?:channel|constrain)\|>|commentary|analysis|json|code)*")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w*)")
 _MARKUP = re.compile(r"^\s*assistant|<\|(?:channel|constrain)\|>\s*[a-z]*|\bto(?:=[^\s<]*|$)")
 
@@ -101,7 +103,8 @@ class HarmonyParser:
     def _end_message(self, ends_reply: bool = False, is_cut: bool = False) -> None:
         self._read(self._stream.flush())
         header, brace, body = self._held.partition("{")
-        if self._place is _Channel.HEADER and brace and (found := _RECIPIENT.search(header)):
+        found = _RECIPIENT.search(header) if self._place is _Channel.HEADER and brace else None
+        if found and _AROUND.fullmatch(header.replace(found[0], "", 1)):
             # The marker before its arguments is missing.
             self._recipient, self._held = found[1], brace + body
             self._end_call(ends_reply, is_faultless=False)
@@ -114,11 +117,13 @@ class HarmonyParser:
         self._gaps |= dict.fromkeys(self._written, "\n\n")
 
     def _end_call(self, ends_reply: bool, is_faultless: bool) -> None:
+        name, body = self._recipient.removeprefix("functions."), self._held.strip() or "{}"
         with contextlib.suppress(ValueError):
-            call = named_call(self._recipient.removeprefix("functions."), self._held.strip() or {})
-            if self._tools and (is_faultless or (ends_reply and self._tools.is_meant(call))):
-                self.tool_calls.append(call)
-                return
+            call = named_call(name, forgiven(body))
+            if not (ends_reply and self._tools.is_meant(call)):
+                call = named_call(name if is_faultless and self._tools else None, body)
+            self.tool_calls.append(call)
+            return
         self._write(_Channel.TEXT, f"{self._recipient}({self._held})")
 
     def _write(self, kind: _Channel, text: str) -> None:

@@ -31,6 +31,7 @@ class _Tag:
     opens: bool
     text: str = ""
     mid_character: bool = False
+    is_marked: bool = True
 
     def is_plausible(self) -> bool:
         if any(name.startswith(self.text) for name in _TAGS):
@@ -148,7 +149,10 @@ class K3Parser:
             and text.strip()
         ):
             self._blank += text[: len(text) - len(text.lstrip())]
-            self._tag, text = _Tag(opens=True), text.lstrip()  # Its marker may be missing.
+            self._tag, text = (
+                _Tag(opens=True, is_marked=False),
+                text.lstrip(),
+            )  # Its marker may be missing.
         if self._tag is None:
             self._write(text)
             return
@@ -164,7 +168,7 @@ class K3Parser:
             argument.text, self._argument = argument.text.removesuffix(name), None
 
     def _write(self, text: str) -> None:
-        if self._call and not self._argument and text.strip():
+        if self._call and not self._argument and any(map(str.isalnum, text)):
             self._call.has_strays = True
         if self._argument:
             self._argument.text += text
@@ -180,6 +184,8 @@ class K3Parser:
     def _end_tag(self) -> None:
         tag, self._tag = self._tag, None
         if tag is None or (name := tag.text.partition(" ")[0]) not in _TAGS:
+            if tag and not tag.is_marked:
+                self._write(tag.text)
             return
         attributes = {key: unescape(value) for key, value in _ATTRIBUTE.findall(tag.text)}
         self._argument, self._blank = None, ""

@@ -139,6 +139,11 @@ def test_a_call_that_lacks_any_one_marker_is_still_the_call(family, spell, read)
         (f"~~~\n<tool_call>\n{JSON}\n</tool_call>\n~~~", False),
         (f"Write `<tool_call>{JSON}</tool_call>`", False),
         (f"For example: {JSON}", False),
+        (f"Say e.g. {JSON}", False),
+        ("Never write " + "".join(ELEMENTS), False),
+        (f"So: ```xml\n<tool_call>\n{JSON}\n</tool_call>\n```\nShall I?", False),
+        (f"Write ``x <tool_call>{JSON}</tool_call>`` to call.", False),
+        (f"Run: ```sh\nls\n``` Now.\n    ~~~^~~\n{JSON}", True),
         (f"> {JSON}", False),
         (f"{JSON}\nThat is how.", False),
         (f'{{"example":\n{JSON}', False),
@@ -159,6 +164,14 @@ def test_a_call_in_the_text_runs_only_if_it_is_whole_unquoted_and_last(
     for other in ({"has_stopped": False}, {"tool_choice": "none"}, {"tools": []}):
         answer = read(ids, reasoning_effort="none", **other)
         assert (answer.tool_calls, answer.text) == ([], words)
+
+
+@pytest.mark.parametrize("family", ["granite", "qwen3_moe", "coder", "kimi_linear"], indirect=True)
+def test_a_faultless_call_at_the_end_counts_after_a_fence_that_was_never_closed(
+    family, spell, read
+):
+    pieces = [piece.replace("So.", "```sh\nls\n") for piece in REPLIES[family][0]]
+    assert read(spell(pieces)).tool_calls == MEANT
 
 
 @CALLING
@@ -204,6 +217,7 @@ ODD = [
         ["cut \ud83d", "\0\x1b[0m", "", None, {"files": 1}, [1, "a"], [{"type": "x"}], [IMAGE]],
     ),
     *(result(tool_call_id="other"), result(tool_call_id=None), result(role="function", name="ls")),
+    {"role": "assistant", "content": {"type": "text", "text": "So."}, "tool_calls": ""},
     {"role": "assistant", "function_call": {"name": "ls", "arguments": "{}"}},
     {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, "So."]},
     {"role": "assistant", "content": None, "tool_calls": None, "reasoning_content": {}},
@@ -282,3 +296,19 @@ def test_turns_out_of_order_are_joined_and_lose_no_word(server):
     greeting = {"role": "assistant", "content": "Hello."}
     server.ask(CHAT, messages=[greeting, *user("A river."), *user("A long one.")], max_tokens=1)
     assert server.last_prompt() == "[][Hello.][A river.\n\nA long one.]"
+
+
+@pytest.mark.parametrize("family", ["granite"], indirect=True)
+@pytest.mark.parametrize(
+    ("last", "shown"),
+    [
+        ([result(["a.txt", "b.txt"])], '["a.txt", "b.txt"]'),
+        ([result([{"type": "file", "file": {"file_data": "AAAA"}}])], "file was left out"),
+        ([result(), *user([IMAGE])], "image_url was left out"),
+        ([result(), {"role": "assistant", "content": 7, "tool_calls": [None]}], "7"),
+        ([result(), {"role": "assistant", "content": [None, {"text": "Seen."}]}], "Seen."),
+    ],
+)
+def test_what_follows_a_call_reaches_the_model_in_a_form_that_it_can_read(server, last, shown):
+    server.ask(CHAT, messages=[*user("Go"), called(ARGUMENTS), *last], max_tokens=1)
+    assert shown in server.last_prompt()

@@ -34,6 +34,8 @@ def offering(schema, *names):
         ({"$ref": "#/$defs/Loop"}, "7", "7"),
         ({"$ref": "https://a.example/schema"}, "7", "7"),
         ({"anyOf": [NUMBER, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{}, {"type": "null"}]}, "None", "None"),
+        ({"patternProperties": {"^n_": NUMBER}}, {"zip": "12"}, {"zip": "12"}),
         ({"enum": [1, 2]}, "2", 2),
         ({"const": "2"}, 2, "2"),
         ({"items": {"properties": {"n": NUMBER}}}, "[{'n': '7'}]", [{"n": 7}]),
@@ -81,3 +83,9 @@ def test_arguments_of_the_right_types_keep_their_spelling():
 )
 def test_a_name_becomes_that_of_the_one_tool_that_it_can_mean(written, meant):
     assert offering({}, "Read", "read").fitted(ToolCall(written, "{}")).name == meant
+
+
+def test_a_faulty_call_must_have_what_any_part_of_the_schema_requires():
+    parameters = {"allOf": [{"required": ["a"]}], "anyOf": [{"required": ["b"]}, {}]}
+    tools = OfferedTools(ChatRequest([], [{"name": "f", "parameters": parameters}]))
+    assert [tools.is_meant(ToolCall("f", text)) for text in ("{}", '{"a": 1}')] == [False, True]

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from deltafin.client.text.calls import reader
 from deltafin.client.text.chat import ChatRequest, ToolCall
 from deltafin.client.text.formats.harmony import HarmonyChat
 from deltafin.client.text.formats.kimi_linear import KimiLinearChat
@@ -115,6 +116,18 @@ REPLIES = [
     ("gpt_oss", f'{TO_F}{{"n', "", 'functions.f({"n)', []),
     ("gpt_oss", "<|channel|>analysis to=python<|message|>{}", "", "python({})", []),
     ("gpt_oss", THOUGHT[:-3], "Hm 世.", "", []),
+    ("gpt_oss", "<|channel|>final Use functions.f {}", "", "Use functions.f {}", []),
+    ("gpt_oss", "<|channel|>analysis Or to=functions.f so {}", "", "Or  so {}", []),
+    ("gpt_oss", f'{TO_F}{{"s": "a\nb"}}', "", "", [call(s="a\nb")]),
+    ("qwen3_moe", qwen('{"name": "f", "arguments": {}}}'), "", "", [call()]),
+    ("qwen3_moe", coder(s="\n<parameter=n>\n", n=1), "", "", [call(s="\n<parameter=n>\n", n=1)]),
+    (
+        "qwen3_moe",
+        coder(s="</function>\n<function=b>"),
+        "",
+        "",
+        [call(s="</function>\n<function=b>")],
+    ),
     ("gpt_oss", "Bare words", "", "Bare words", []),
     ("gpt_oss", "<|channel|>final Lost words", "", "Lost words", []),
     ("gpt_oss", f"{THOUGHT}<|channel|>fin", "Hm 世.", "", []),
@@ -176,6 +189,20 @@ def test_qwen3s_template_tells_how_it_thinks(talk, read_reply, template, thinks,
     ids = model.tokenizer.encode_markup(said)
     assert read_reply(model.parser(), ids) == ("Hm" * thinks, "Yes", [])
     assert not model.parser(effort="off").thinking
+
+
+def test_a_long_call_is_read_only_a_few_times_over(talk, read_reply, monkeypatch):
+    model, lengths = talk("qwen3_moe"), []
+
+    def read_calls(text, start, *rest, real=reader.read_calls):
+        lengths.append(len(text) - start)
+        return real(text, start, *rest)
+
+    monkeypatch.setattr(reader, "read_calls", read_calls)
+    values = {f"p{number}": "x" * 80 for number in range(200)}
+    ids = model.tokenizer.encode_markup(said := coder(**values))
+    assert read_reply(model.parser(tools=TOOLS), ids) == ("", "", [call(**values)])
+    assert sum(lengths) < 20 * len(said)
 
 
 def test_each_effort_has_its_level_in_harmony(talk):

@@ -54,6 +54,8 @@ def test_a_reply_cut_anywhere_gives_what_came_and_no_half_call(k3, read_reply):
         (f"a⟨tools⟩\n{CALL}\n{CALL}", ("a", "", CALLED * 2)),
         (f"⟨tools⟩{CALL.replace('⟨/call⟩', '')}⟨/tools⟩", ("", "", CALLED)),
         (f"⟨tools⟩{CALL.replace('⟨/argument⟩', '')}", ("", "", CALLED)),
+        ("⟨tools⟩" + CALL.replace("⟨/call", ".⟨/call"), ("", ".", CALLED)),
+        (f"⟨tools⟩{CALL}⟨/tools⟩a", ("", "a", CALLED)),
         (f"⟨tools⟩Sorry. {CALL}", ("", "Sorry. ", CALLED)),
         ("⟨tools⟩" + CALL.replace("string", "number"), ("", "", CALLED)),
         ("⟨tools⟩" + CALL.replace(' tool="f"', ""), ("", "(k=v)", [])),
