@@ -39,7 +39,7 @@ def as_parts(content: object) -> object:
 
 def _as_result(given: object) -> object:
     """A tool's result may be any JSON value."""
-    parts = given if isinstance(given, list) else as_parts([given])
+    parts: Any = given if isinstance(given, list) else as_parts([given])
     if parts and all(map(_is_part, parts)):
         return parts
     return as_parts(json_text.spaced(given)) if given not in ([], None) else []
