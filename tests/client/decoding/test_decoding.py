@@ -36,7 +36,7 @@ def test_bad_requests_are_refused_before_any_work(home, tmp_path):
             ([1, 10**6], {}, "an id outside"),
             ([1.5], {}, "text or a list of token ids"),
             (b"Hi", {}, "text or a list of token ids"),
-            ("long " * 10**7, {}, "longer than the model's context"),
+            ("long " * 10**7, {}, "the prompt has at least"),
             ([1] * 20, {}, "maximum context length is 20 tokens"),
             ("x", {"max_new": -1}, "whole number"),
         ]:

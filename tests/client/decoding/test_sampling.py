@@ -34,9 +34,10 @@ def test_a_text_ends_before_its_first_stop_string_however_it_is_cut(parts, stops
     got = "".join(map(cutter.push, parts)) + cutter.push("", is_last=True)
     for end in range(len(whole) + 1):
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
-            assert (got, cutter.is_reached) == (whole[: end - max(map(len, ending))], True)
+            longest = max(ending, key=len)
+            assert (got, cutter.reached) == (whole[: end - len(longest)], longest)
             return
-    assert (got, cutter.is_reached) == (whole, False)
+    assert (got, cutter.reached) == (whole, None)
 
 
 def test_a_stop_string_ends_a_reply_and_is_in_no_piece(plain):
