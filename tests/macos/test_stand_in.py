@@ -95,8 +95,11 @@ def test_a_drive_is_flushed_when_a_job_ends_or_a_copy_goes_but_not_for_each_unit
 
     (other := tmp_path / "other").mkdir()
     assert run("deltafin", "drives", "add", other).returncode == 0
-    moved = set(unit_files(other)) - set(unit_files(home.drive))
-    assert moved and len([path for path in flushed() if path.startswith(str(other))]) > len(moved)
+    flushed()
+    gone = set(unit_files(home.drive))
+    assert run("deltafin", "drives", "remove", home.root).returncode == 0
+    assert gone and gone <= set(unit_files(other)) - set(unit_files(home.drive))
+    assert len([path for path in flushed() if path.startswith(str(other))]) > len(gone)
 
 
 def test_readers_ask_for_priority(home, hub, calls, tiny_granite):

@@ -1,7 +1,7 @@
 """Decides which drives hold which of a model's units. No I/O."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +48,19 @@ def place(
     order = spread(len(units))  # So that each layer uses all drives.
     order = order[units[order]]
     spine, experts = order[order < first], order[order >= first]
-    plan, expert_sizes = _Assignment(sites), [int(site.sizes[first:].mean()) for site in sites]
+    fastest = _by_appeal(spine, sites)
+    # Replicas can make another site the spine's first, and the next rebalancing must find no work.
+    for _ in range(MOST_ROUNDS):
+        masks = _placed(spine, experts, heat, sites, fastest, spare)
+        sites = [replace(site, held=mask) for site, mask in zip(sites, masks, strict=True)]
+        before, fastest = fastest, _by_appeal(spine, sites)
+        if fastest == before:
+            break
+    return masks
+
+
+def _by_appeal(spine: Indices, sites: Sequence[Site]) -> list[int]:
+    """The fastest first, but one that has the spine already comes before one a little faster."""
 
     def appeal(site: int) -> float:
         sizes, held = sites[site].sizes[spine], sites[site].held[spine]
@@ -56,7 +68,19 @@ def place(
         share = min(1, held.sum() / max(1, could))
         return float(sites[site].speed * TOLERANCE ** (2 * share))
 
-    fastest = sorted(range(len(sites)), key=appeal, reverse=True)
+    return sorted(range(len(sites)), key=appeal, reverse=True)
+
+
+def _placed(
+    spine: Indices,
+    experts: Indices,
+    heat: npt.NDArray[np.float32],
+    sites: Sequence[Site],
+    fastest: list[int],
+    spare: int,
+) -> list[Mask]:
+    first = len(sites[0].sizes) - len(heat)
+    plan, expert_sizes = _Assignment(sites), [int(site.sizes[first:].mean()) for site in sites]
     left = spine
     for number in fastest:
         left = plan.fill(number, _held_first(left, sites[number].held), plan.rooms[number])

@@ -1,7 +1,7 @@
 """Which drive holds a unit, and which copy is read."""
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from deltafin.tiers.drives.placement import Site, place
@@ -20,6 +20,8 @@ def sites(drives, held=None):
 
 
 @settings(max_examples=150)
+@example([(1e8, 815), (1e8, 4710), (1e8, 4690), (7e9, 258)])
+@example([(1e8, 25), (1e8, 1325), (1e8, 1556), (1e8, 3630)])
 @given(st.lists(st.tuples(st.floats(1e8, 7e9), st.integers(0, 6000)), min_size=1, max_size=4))
 def test_all_that_fits_is_placed_within_each_room_and_then_stays(drives):
     masks = place(ALL, COLD, sites(drives))
