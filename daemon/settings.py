@@ -63,10 +63,20 @@ class Settings:
     """What the clients of `deltafin serve` must show."""
     server_max_tokens: int | None = None
     """The most tokens in one of its answers, whatever the request says."""
+    host: str = "127.0.0.1"
+    port: int = 8000
+    """With the one above, where `deltafin serve` listens."""
+    system: str | None = None
+    """The system message of a new conversation."""
     warnings: tuple[str, ...] = ()
     """About whatever was set and has no effect."""
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     """For each setting that was given: the flag, variable or file that gave it."""
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The sampling defaults that are set, as keywords of `Model.chat`."""
+        return {}
 
     def origin(self) -> Origin:
         """The model to run, which may be on another host."""

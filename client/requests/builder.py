@@ -41,6 +41,8 @@ class Request:
     """The first of the prompt's tokens that gets a logprob."""
     advice: str = "raise --max-new, or set a lower --think-budget or --effort"
     """For when thinking uses up its tokens."""
+    label: str = ""
+    """What `status` calls it. It has nothing of the prompt."""
 
 
 class RequestBuilder:

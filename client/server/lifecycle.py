@@ -15,6 +15,7 @@ from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.model_thread import ModelThread
+from deltafin.client.server.page.token import owner_token
 from deltafin.client.server.silence import Silences
 from deltafin.client.server.tracker import RequestTracker
 from deltafin.daemon.settings import Settings
@@ -36,6 +37,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
             raise
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self.token = owner_token(settings.home)
         self.tracker = RequestTracker(self.thread, limits)
         self._silences = Silences(limits.silent_s)
         config = uvicorn.Config(

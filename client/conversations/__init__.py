@@ -1,0 +1,1 @@
+"""Conversations, which the commands and the page share."""
