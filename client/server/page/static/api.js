@@ -1,0 +1,71 @@
+// Calls the server's routes with the token.
+
+import { lasting } from "./storage.js";
+
+const PATIENCE_MS = 20_000;
+const GONE = "The server does not answer. Try again when it is back.";
+
+/** Tells when the server is "gone", is "there", or has "refused" the token. */
+export const connection = new EventTarget();
+
+let token = lasting.get("token");
+
+export class ApiError extends Error {
+  /** `status` is 0 if the server was not reached. */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+async function send(method, path, body, key) {
+  let response, result;
+  try {
+    response = await fetch(`/page/api/${path}`, {
+      method,
+      headers: { ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) },
+      body: body && JSON.stringify(body),
+      cache: "no-cache",
+      // A connection can die without a word while a phone sleeps.
+      signal: method === "GET" ? AbortSignal.timeout(PATIENCE_MS) : null,
+    });
+    result = response.headers.get("Content-Type")?.includes("json") && response.status !== 204 ? await response.json() : null;
+  } catch {
+    response = null;
+  }
+  // A proxy answers for a server that is gone, but not in JSON.
+  const isGone = !response || (!result && [502, 503, 504].includes(response.status));
+  connection.dispatchEvent(new Event(isGone ? "gone" : "there"));
+  if (isGone) throw new ApiError(0, GONE);
+  if (response.ok) return result;
+  const message = result?.error?.message ?? `The server failed with status ${response.status}. Its log says why.`;
+  throw new ApiError(response.status, message);
+}
+
+export async function call(method, path, body) {
+  const used = token;
+  try {
+    return await send(method, path, body, used);
+  } catch (error) {
+    if (error.status === 401 && used === token) connection.dispatchEvent(new Event("refused"));
+    throw error;
+  }
+}
+
+export const get = (path) => call("GET", path);
+
+export const chatPath = (id, rest = "") => `chats/${encodeURIComponent(id)}${rest}`;
+
+/** Keeps `candidate` if the server takes it, so that a wrong link cannot displace a good token. */
+export async function tryToken(candidate) {
+  if (!/^[ -~]+$/.test(candidate)) return false; // No header could carry it.
+  try {
+    await send("GET", "info", null, candidate);
+  } catch (error) {
+    if (error.status === 401) return false;
+    throw error;
+  }
+  token = candidate;
+  lasting.set("token", token);
+  return true;
+}
