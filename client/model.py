@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -15,6 +16,7 @@ from deltafin.client.requests.openai_fields import chat_spec, text_spec
 from deltafin.client.requests.spec import RAW_MAX_NEW, Options, RequestSpec
 from deltafin.client.store.announce import announce_model
 from deltafin.client.store.client import StoreClient
+from deltafin.client.text.tokenizers.files import special_tokens
 from deltafin.daemon.settings import (
     Settings,
     load_settings,
@@ -63,8 +65,8 @@ class ModelInfo:
     family: str
     context: int
     vocabulary: int
-    special_tokens: Mapping[str, str]
-    """Spellings, by names such as `eos_token`."""
+    folder: Path
+    """Has its config and its tokenizer."""
     thinks: bool
     free_memory: int
     """When it was loaded."""
@@ -73,6 +75,11 @@ class ModelInfo:
     """Of its weights, as the checkpoint has them."""
     cache: int
     """Its part of the daemon's cache, when it was loaded."""
+
+    @cached_property
+    def special_tokens(self) -> Mapping[str, str]:
+        """Spellings, by names such as `eos_token`. Only the server needs them."""
+        return special_tokens(self.folder)
 
 
 class Model(AbstractContextManager["Model"]):
@@ -86,7 +93,6 @@ class Model(AbstractContextManager["Model"]):
         from deltafin.client.drafts.choice import choose_drafter
         from deltafin.client.requests.builder import RequestBuilder
         from deltafin.client.saved.states import open_saved
-        from deltafin.client.text.tokenizers.files import special_tokens
 
         self._engine, self._builder = engine, RequestBuilder(engine)
         store, drafter = engine.store, choose_drafter(engine)
@@ -107,7 +113,7 @@ class Model(AbstractContextManager["Model"]):
             family=store.model.family,
             context=engine.network.context,
             vocabulary=engine.network.vocabulary,
-            special_tokens=special_tokens(store.folder),
+            folder=store.folder,
             thinks=engine.chat.thinks,
             free_memory=engine.memory_plan.plan.available,
             is_on_gpu=engine.is_on_gpu,
@@ -195,6 +201,9 @@ class Model(AbstractContextManager["Model"]):
 
     def prepare(self, spec: RequestSpec, warn: "Warn | None" = None) -> "Request":
         return self._builder.build(spec, warn or self.observer.warn)
+
+    def chat_prompt(self, spec: RequestSpec, warn: "Warn", longest: int) -> list[int]:
+        return self._builder.chat_prompt(spec, warn, longest)
 
     def submit(
         self, request: "Request", on_news: Callable[[], None] = lambda: None

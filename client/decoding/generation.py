@@ -28,15 +28,13 @@ from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.footprint import Claim
 from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.profile import Profile
-from deltafin.client.requests.builder import Request
+from deltafin.client.requests.builder import LEAST_BRANCH, Request
 from deltafin.client.saved.states import SavedStates
 from deltafin.tiers.errors import BudgetError
 
 PLANNED_ANSWER = 256
-WORTH_WAITING = 64
-"""Tokens that another request is about to save, for which this one sits out a pass."""
 WAITED_PART = 4
-"""They must also be this part of what the other has left, since it waits for all of that."""
+"""Tokens that another request will save are waited for if they are this part of its whole step."""
 
 _numbers = itertools.count()
 
@@ -178,7 +176,7 @@ class Generation:
         if self._shared.engine.memory_plan.footprint.state:
             shared = max((mark for mark in coming if mark <= shared), default=0)
         step, done = other.step, other._state.length
-        return shared - done >= max(WORTH_WAITING, len(step.ids if step else ()) // WAITED_PART)
+        return shared - done >= max(LEAST_BRANCH, len(step.ids if step else ()) // WAITED_PART)
 
     def plan(self, estimate: PassEstimate, others: Claim) -> None:
         """Sets `step`."""
@@ -317,7 +315,7 @@ class Generation:
             most = self._prompt.look_for_checkpoint(lambda: saved.known(ids, both) if saved else 0)
             if saved:
                 length = self._saved_length = saved.restore(ids[:most], both)
-                if self._scorer and len(ids) - length >= WORTH_WAITING and not self._prompt.found:
+                if self._scorer and len(ids) - length >= LEAST_BRANCH and not self._prompt.found:
                     # Two have parted here, and a question's other choices are likely to.
                     self._marks[:] = sorted({*self._marks, len(ids)})
         self._make_room(length, others)  # Again, since a file may have proved damaged.

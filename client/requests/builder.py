@@ -5,12 +5,20 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from deltafin.client.arrays import shared_length
 from deltafin.client.engine.engine import Engine
 from deltafin.client.requests.guides import Guide, PenaltyGuide, Vocabulary
-from deltafin.client.requests.spec import ContextError, Options, Penalties, RequestSpec, Tool
+from deltafin.client.requests.spec import (
+    Calls,
+    ContextError,
+    Options,
+    Penalties,
+    RequestSpec,
+    Tool,
+    least,
+)
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
 from deltafin.client.text.conversation import Conversation, read_conversation
@@ -19,6 +27,8 @@ from deltafin.client.text.template_chat import TextParser
 from deltafin.tiers.errors import InputError
 
 TEXT_BLOCK = 100_000
+LEAST_BRANCH = 64
+"""The fewest shared tokens that are worth saving a state for, or waiting for one."""
 
 Warn = Callable[[str], None]
 
@@ -41,6 +51,12 @@ class Request:
     """The first of the prompt's tokens that gets a logprob."""
     advice: str = "raise --max-new, or set a lower --think-budget or --effort"
     """For when thinking uses up its tokens."""
+
+
+class _CheckedChat(NamedTuple):
+    request: ChatRequest
+    calls: Calls
+    thinks: bool
 
 
 class RequestBuilder:
@@ -66,6 +82,10 @@ class RequestBuilder:
             return request
         guide = partial(PenaltyGuide, penalties, request.prompt)
         return replace(request, guides=[guide, *request.guides])
+
+    def chat_prompt(self, spec: RequestSpec, warn: Warn, longest: int) -> list[int]:
+        """Only the ids. They may exceed the context, if the chat has up to `longest` characters."""
+        return self._engine.chat.encode(self._checked(spec, warn, longest).request)
 
     def _text(self, spec: RequestSpec) -> Request:
         tokenizer, is_scored = self._engine.tokenizer, spec.context is not None
@@ -100,32 +120,14 @@ class RequestBuilder:
         return _ids(given, "The prompt must be text or a list of token ids.")
 
     def _chat(self, spec: RequestSpec, warn: Warn) -> Request:
-        form, calls, effort = self._engine.chat, spec.calls, self._effort(spec, warn)
-        thinks = form.thinks and effort != "off"
-        if spec.options.think_budget is not None and not thinks:
-            warn("There is no thinking, so the thinking budget has no effect.")
-        declared = [{"type": "function", "function": tool.function} for tool in calls.tools]
-        tools = spec.raw_tools or declared
-        messages, notes = spec.messages or (), dict[str, None]()
-        if spec.keeps_order and form.has_one_system:
-            messages = [*messages[:1], *map(_without_system, messages[1:])]
-        chat = ChatRequest(
-            messages,
-            tools,
-            effort,
-            json_format=spec.json_format,
-            continues=spec.continues,
-            variables=spec.variables,
-            note=notes.setdefault,
-        )
-        conversation = read_conversation(chat)
-        calls = replace(calls, tools=[*calls.tools, *_later_tools(conversation)])
-        calls.check()
-        if tools or calls.tools:
-            chat = replace(chat, tool_choice="none" if calls.only == [] else calls.choice)
-        self._refuse_if_far_too_long(_texts(conversation, thinks and form.keeps_reasoning))
+        form, notes = self._engine.chat, dict[str, None]()
+        chat, calls, thinks = self._checked(spec, notes.setdefault)
         prompt, guides = form.encode(chat), []
         options = self._fitted(prompt, spec.options)
+        if thinks:
+            options = replace(options, think_budget=least(options.think_budget, spec.most_thinking))
+        elif options.think_budget is not None:
+            warn("There is no thinking, so the thinking budget has no effect.")
         if is_guided := bool(spec.json_format or calls.needs_grammar):
             if spec.continues:
                 why = "a JSON format, a strict tool or a required call needs a whole reply"
@@ -137,6 +139,30 @@ class RequestBuilder:
         unlisted = [tool.function for tool in calls.tools]
         chat = replace(chat, unlisted=unlisted, is_guided=is_guided)
         return Request(prompt, partial(form.parser, chat), options, branches, guides, most_calls)
+
+    def _checked(self, spec: RequestSpec, note: Warn, longest: int = TEXT_BLOCK) -> _CheckedChat:
+        form, calls, effort = self._engine.chat, spec.calls, self._effort(spec, note)
+        thinks = form.thinks and effort != "off"
+        declared = [{"type": "function", "function": tool.function} for tool in calls.tools]
+        tools, messages = spec.raw_tools or declared, spec.messages or ()
+        if spec.keeps_order and form.has_one_system:
+            messages = [*messages[:1], *map(_without_system, messages[1:])]
+        chat = ChatRequest(
+            messages,
+            tools,
+            effort,
+            json_format=spec.json_format,
+            continues=spec.continues,
+            variables=spec.variables,
+            note=note,
+        )
+        conversation = read_conversation(chat)
+        calls = replace(calls, tools=[*calls.tools, *_later_tools(conversation)])
+        calls.check()
+        if tools or calls.tools:
+            chat = replace(chat, tool_choice="none" if calls.only == [] else calls.choice)
+        self._refuse_if_far_too_long(_texts(conversation, thinks and form.keeps_reasoning), longest)
+        return _CheckedChat(chat, calls, thinks)
 
     def _effort(self, spec: RequestSpec, warn: Warn) -> str | None:
         """The level at which the model will think."""
@@ -161,10 +187,10 @@ class RequestBuilder:
         max_new = room if options.max_new is None else min(options.max_new, room)
         return replace(options, max_new=max_new, resume=resume)
 
-    def _refuse_if_far_too_long(self, texts: Iterable[str]) -> None:
+    def _refuse_if_far_too_long(self, texts: Iterable[str], longest: int = TEXT_BLOCK) -> None:
         """Tokenizing takes 100 times a text's size in memory, so a huge one goes in blocks."""
         texts, context, tokens = list(texts), self._engine.network.context, 0
-        if sum(map(len, texts)) <= max(context, TEXT_BLOCK):
+        if sum(map(len, texts)) <= max(context, longest):
             return
         for text in texts:
             for start in range(0, len(text), TEXT_BLOCK):

@@ -139,6 +139,8 @@ class RequestSpec:
     """Tools of any shape, which the prompt shows as they are, in place of those in `calls`."""
     is_thinking_wanted: bool = False
     """Without an effort, it thinks even where the setting is off."""
+    most_thinking: int | None = None
+    """The server's limit on the thinking budget, which holds only if the request thinks."""
     continues: bool = False
     """The reply goes on from the last message."""
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -154,3 +156,8 @@ class RequestSpec:
         return replace(
             self, options=options, effort=wish.effort, is_thinking_wanted=bool(wish.is_on)
         )
+
+
+def least(*limits: int | None) -> int | None:
+    """None is no limit."""
+    return min((limit for limit in limits if limit is not None), default=None)

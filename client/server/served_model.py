@@ -1,15 +1,17 @@
 """The model that is served: its names, and a client's specs as its requests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from deltafin.client.arrays import shared_length
 from deltafin.client.model import Model
-from deltafin.client.requests.builder import Request
-from deltafin.client.requests.spec import ContextError, RequestSpec
+from deltafin.client.requests.builder import LEAST_BRANCH, Request
+from deltafin.client.requests.spec import ContextError, RequestSpec, least
 from deltafin.client.server.bodies import Body
 from deltafin.client.server.errors import ApiError
+from deltafin.client.server.limits import LONGEST_TOKENIZED
 from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.names.addresses import plain_name
@@ -17,7 +19,6 @@ from deltafin.tiers.names.origin import short_name
 
 UPSTREAM_NAME = "deltafin-kimi-k3"
 MOST_WARNINGS = 100
-LEAST_BRANCH = 64
 ADVICE = "have the client ask for more, or serve with a lower --think-budget or --effort"
 
 
@@ -57,14 +58,8 @@ class ServedModel:
 
     def prepare(self, body: Body, specs: Sequence[RequestSpec]) -> PreparedRequest:
         choices = body.choices
-        try:
+        with _refusing(body):
             firsts = [self.model.prepare(self._fitted(spec), self.warn) for spec in specs]
-        except ParameterError:
-            raise
-        except (InputError, ModelError) as error:
-            # Agents shorten their history when they see this code.
-            code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_value"
-            raise ApiError(str(error), body.source, code) from error
         spec, terms = specs[0], [(first.prompt, first.options) for first in firsts]
         rest: tuple[object, ...]
         rest = spec.messages is None, choices, spec.penalties, spec.calls, spec.json_format
@@ -75,17 +70,19 @@ class ServedModel:
         is_repeatable = not spec.options.temperature or spec.options.seed is not None
         return PreparedRequest(key, requests, choices, is_repeatable)
 
+    def chat_prompt(self, body: Body, spec: RequestSpec) -> list[int]:
+        """Only the ids, which may be more than the context holds."""
+        with _refusing(body):
+            return self.model.chat_prompt(self._fitted(spec), self.warn, LONGEST_TOKENIZED)
+
     def _fitted(self, spec: RequestSpec) -> RequestSpec:
         """Clients send an effort whatever the model, where a program of one's own is refused."""
         if not self.model.info.thinks and spec.effort not in (None, "off"):
             self.warn("This model does not think, so a request's reasoning effort has no effect.")
             spec = replace(spec, effort=None)
-        info, options = self.model.info, spec.options
-        effort = spec.effort or (not spec.is_thinking_wanted and self.model.settings.effort)
-        thinks = info.thinks and effort != "off" and spec.messages is not None
-        max_new = _least(options.max_new, self.model.settings.server_max_tokens or None)
-        budget = _least(options.think_budget, self._think_budget if thinks else None)
-        return replace(spec, options=replace(options, max_new=max_new, think_budget=budget))
+        max_new = least(spec.options.max_new, self.model.settings.server_max_tokens or None)
+        options = replace(spec.options, max_new=max_new)
+        return replace(spec, options=options, most_thinking=self._think_budget)
 
     def warn(self, text: str) -> None:
         """Once for each text."""
@@ -94,8 +91,17 @@ class ServedModel:
             self.model.observer.warn(text)
 
 
-def _least(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit is not None), default=None)
+@contextmanager
+def _refusing(body: Body) -> Iterator[None]:
+    """A fault that names no field is put down to the body's messages or prompts."""
+    try:
+        yield
+    except ParameterError:
+        raise
+    except (InputError, ModelError) as error:
+        # Agents shorten their history when they see this code.
+        code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_value"
+        raise ApiError(str(error), body.source, code) from error
 
 
 def _with_branch(request: Request, together: Sequence[Request]) -> Request:
