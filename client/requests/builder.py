@@ -153,6 +153,7 @@ class RequestBuilder:
             effort,
             json_format=spec.json_format,
             continues=spec.continues,
+            opens_reply=spec.opens_reply,
             variables=spec.variables,
             note=note,
         )

@@ -143,6 +143,8 @@ class RequestSpec:
     """The server's limit on the thinking budget, which holds only if the request thinks."""
     continues: bool = False
     """The reply goes on from the last message."""
+    opens_reply: bool = True
+    """Without it, the prompt ends with its last message, and is good only for counting."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
     keeps_order: bool = False

@@ -31,6 +31,8 @@ class ChatRequest:
     json_format: JsonFormat | None = None
     continues: bool = False
     """The last message is the assistant's, and the reply goes on from its text."""
+    opens_reply: bool = True
+    """The prompt ends with the beginning of the assistant's next message."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the model's template."""
     unlisted: Sequence[Mapping[str, Any]] = ()

@@ -35,26 +35,27 @@ class Template:
         self._path = path
         self._variables: dict[str, Any] = {"documents": None} | special_tokens
         self._reserved = {*special_tokens, *environment.globals}
+        self.opens_reply = True
         self.renders_tools = "tools" in names
         self.renders_calls = "tool_calls" in source
 
-    def having(self, variables: dict[str, Any]) -> "Template":
+    def having(self, variables: dict[str, Any], opens_reply: bool) -> "Template":
         """With a request's own, which replace none of the template's tokens and functions."""
         other = copy.copy(self)
         own = {name: value for name, value in variables.items() if name not in self._reserved}
-        other._variables = self._variables | own
+        other._variables, other.opens_reply = self._variables | own, opens_reply
         return other
 
     def render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], **options: object
     ) -> str:
-        """The conversation followed by the generation prompt."""
+        """The conversation, followed by the generation prompt if it `opens_reply`."""
         try:
             return self._compiled.render(
                 self._variables | options,
                 messages=messages,
                 tools=tools or None,
-                add_generation_prompt=True,
+                add_generation_prompt=self.opens_reply,
             )
         except SecurityError as error:
             raise malformed(self._path, f"its chat template is unsafe: {error}") from error

@@ -53,7 +53,7 @@ class TemplateChat:
         # A template cannot forbid calls, but a model that sees no tools makes none.
         tools = conversation.tools if conversation.tool_choice != "none" else []
         variables = self._escape.hide(json_text.checked_copy(request.variables))
-        template = self._template(bool(tools)).having(variables)
+        template = self._template(bool(tools)).having(variables, request.opens_reply)
         self._check(conversation, tools)
         if tools and not template.renders_tools:
             raise InputError("This model's chat template has no place for tools; leave them out.")

@@ -22,8 +22,9 @@ def _wrong_key() -> ApiError:
 
 def _count_tokens(body: MessagesBody, served: ServedModel) -> Json:
     try:
-        return {"input_tokens": len(served.prepare(body, body.specs()).requests[0].prompt)}
+        return {"input_tokens": len(served.chat_prompt(body, *body.specs()))}
     except ApiError as error:
+        # A chat that is too large to tokenize gets a lower bound.
         if isinstance(error.__cause__, ContextError):
             return {"input_tokens": error.__cause__.tokens}
         raise

@@ -1,10 +1,10 @@
 """/tokenize and /detokenize, in the words of both vLLM and llama.cpp."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import Field
 
-from deltafin.client.requests.spec import RequestSpec
 from deltafin.client.server import limits
 from deltafin.client.server.bodies import Query
 from deltafin.client.server.openai.chat_input import ChatBody, Ids
@@ -18,15 +18,12 @@ class TokenizeBody(Query):
     prompt: str | None = Field(None, max_length=limits.LONGEST_TOKENIZED, examples=["Once"])
     content: str | None = Field(None, max_length=limits.LONGEST_TOKENIZED)
     messages: list[ChatMessage] | None = None
+    add_generation_prompt: bool = True
     add_special_tokens: bool | None = None
     add_special: bool = False
     parse_special: bool = False
     with_pieces: bool = False
     return_token_strs: bool = False
-
-    def chat(self) -> tuple[ChatBody, list[RequestSpec]]:
-        body = ChatBody.read(self.given())
-        return body, body.specs()
 
 
 class DetokenizeBody(Query):
@@ -36,8 +33,7 @@ class DetokenizeBody(Query):
 
 
 def tokenize(body: TokenizeBody, served: ServedModel) -> Json:
-    is_chat = body.messages is not None
-    ids = served.prepare(*body.chat()).requests[0].prompt if is_chat else _encoded(body, served)
+    ids = _text_ids(body, served) if body.messages is None else _chat_ids(body, served)
     result: Json = {"tokens": ids, "count": len(ids), "max_model_len": served.model.info.context}
     if body.return_token_strs:
         result["token_strs"] = [served.vocabulary.text_of([token]) for token in ids]
@@ -53,17 +49,23 @@ def detokenize(body: DetokenizeBody, served: ServedModel) -> Json:
     return dict.fromkeys(("prompt", "content"), served.vocabulary.text_of(body.tokens))
 
 
-def _encoded(body: TokenizeBody, served: ServedModel) -> list[int]:
+def _chat_ids(body: TokenizeBody, served: ServedModel) -> list[int]:
+    chat = ChatBody.read(body.given())
+    (spec,) = chat.specs()
+    opens_reply = body.add_generation_prompt or spec.continues
+    return served.chat_prompt(chat, replace(spec, opens_reply=opens_reply))
+
+
+def _text_ids(body: TokenizeBody, served: ServedModel) -> list[int]:
     tokenizer, text = served.model.tokenizer, body.content if body.prompt is None else body.prompt
     if text is None:
         raise ParameterError("prompt", "it is missing; send prompt, content or messages.")
+    if (is_whole := body.add_special_tokens) is None:
+        is_whole = body.add_special or body.prompt is not None
     # Harnesses learn the id of the token that ends a text by sending its spelling alone.
-    is_markup = body.parse_special or text in served.model.info.special_tokens.values()
-    ids = tokenizer.encode_markup(text) if is_markup else tokenizer.encode_pieces([text])
-    is_whole = body.add_special_tokens
-    if is_whole or (is_whole is None and (body.add_special or body.prompt is not None)):
-        return tokenizer.encode("") + ids if is_markup else tokenizer.encode(text)
-    return ids
+    if body.parse_special or text in served.model.info.special_tokens.values():
+        return (tokenizer.encode("") if is_whole else []) + tokenizer.encode_markup(text)
+    return tokenizer.encode(text) if is_whole else tokenizer.encode_pieces([text])
 
 
 def _piece(token: int, served: ServedModel) -> str | list[int]:

@@ -180,7 +180,7 @@ class HarmonyChat(TemplateChat):
                 _suit_template(function)
         turns = with_one_system(_one_call_a_turn(without_strays(messages)))
         text = template.render(turns, tools, reasoning_effort=_LEVELS.get(effort, effort))
-        return text + NO_THINKING if effort == "off" else text
+        return text + NO_THINKING if effort == "off" and template.opens_reply else text
 
 
 def _suit_template(function: Fields) -> None:

@@ -82,7 +82,8 @@ class K3Chat:
     def encode(self, request: ChatRequest) -> list[int]:
         if request.variables:
             request.note("K3 has no chat template, so chat_template_kwargs only set its thinking.")
-        return [token for ids in self._prompt(read_conversation(request)) for token in ids]
+        pieces = self._prompt(read_conversation(request), request.opens_reply)
+        return [token for ids in pieces for token in ids]
 
     def parser(self, request: ChatRequest) -> ReplyParser:
         tools, thinking = OfferedTools(request), request.effort != "off" and not request.continues
@@ -91,7 +92,7 @@ class K3Chat:
     def grammar(self, shape: ReplyShape) -> str:
         return k3_grammar(self.markup, shape)
 
-    def _prompt(self, conversation: Conversation) -> Iterator[list[int]]:
+    def _prompt(self, conversation: Conversation, opens_reply: bool) -> Iterator[list[int]]:
         if conversation.effort == "medium":
             raise InputError("K3's effort cannot be 'medium'; use low, high, max or off.")
         thinking = conversation.effort != "off"
@@ -109,6 +110,8 @@ class K3Chat:
             else:
                 text = _RESPONSE_FORMAT.format("json_schema") + _SCHEMA + _fenced(wanted.schema)
             yield self._notice("response-format", text)
+        if not opens_reply:
+            return
         yield self.markup.opening("message", role="assistant")
         if conversation.continues:
             yield self._thought(last) * thinking + self.markup.opening("response")
