@@ -24,6 +24,7 @@ from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
 from deltafin.client.text.conversation import Conversation, read_conversation
 from deltafin.client.text.json_objects import ParameterError, unsupported
 from deltafin.client.text.template_chat import TextParser
+from deltafin.client.text.turns import without_system
 from deltafin.tiers.errors import InputError
 
 TEXT_BLOCK = 100_000
@@ -146,7 +147,7 @@ class RequestBuilder:
         declared = [{"type": "function", "function": tool.function} for tool in calls.tools]
         tools, messages = spec.raw_tools or declared, spec.messages or ()
         if spec.keeps_order and form.has_one_system:
-            messages = [*messages[:1], *map(_without_system, messages[1:])]
+            messages = [*messages[:1], *without_system(messages[1:])]
         chat = ChatRequest(
             messages,
             tools,
@@ -210,10 +211,6 @@ def _later_tools(conversation: Conversation) -> Iterator[Tool]:
 
 def _is_empty_text(given: object) -> bool:
     return isinstance(given, str) and not given
-
-
-def _without_system(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {**message, "role": "user"} if message["role"] == "system" else message
 
 
 def _texts(conversation: Conversation, has_reasoning: bool) -> Iterator[str]:

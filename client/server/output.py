@@ -95,6 +95,11 @@ def to_json(value: Json) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def named_event(kind: str, /, **fields: Any) -> str:
+    """A server-sent event whose data repeats its name as `type`."""
+    return f"event: {kind}\ndata: {to_json({'type': kind} | fields)}\n\n"
+
+
 def timings_of(answers: Sequence[Answer]) -> Json:
     """As llama.cpp's server gives them. Choices share their passes, so the longest time counts."""
     stats = [answer.stats for answer in answers]

@@ -6,6 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def new_secret() -> str:
+    """A mark that no request holds. Digits pass unchanged through tojson, trim and upper."""
+    return str(10**39 + secrets.randbelow(9 * 10**39))
+
+
 class ControlEscape:
     """Once data is hidden, every spelling left in the rendered text is the template's own."""
 
@@ -16,8 +21,7 @@ class ControlEscape:
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         tags = (spelling for spelling in controls if not spelling[:1].isalnum())
         self._beginnings = tuple({tag[:length] for tag in tags for length in range(1, len(tag))})
-        # Digits alone pass unchanged through tojson, trim and changes of case.
-        self._secret = str(10**39 + secrets.randbelow(9 * 10**39))
+        self._secret = new_secret()
         self._stand_in = re.compile(f"{self._secret}([0-9]*?){self._secret}")
 
     def hide(self, data: Any) -> Any:

@@ -1,7 +1,6 @@
 """The chat format of families that come with a Jinja template."""
 
 import contextlib
-import secrets
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.reader import with_calls
 from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
-from deltafin.client.text.control_escape import ControlEscape
+from deltafin.client.text.control_escape import ControlEscape, new_secret
 from deltafin.client.text.conversation import Conversation, Turn, read_conversation
 from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template, load_template
@@ -64,7 +63,7 @@ class TemplateChat:
             request.note("This model makes no tool calls, so past ones are shown to it as text.")
             turns = without_calls(turns)
         # The template decides how the last message begins, and is cut off where its text ends.
-        end = str(10**39 + secrets.randbelow(9 * 10**39))
+        end = new_secret()
         if conversation.continues:
             turns[-1]["content"] += end
         if wanted := conversation.json_format:

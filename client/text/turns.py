@@ -1,7 +1,7 @@
 """Rearranges a conversation for templates that would drop, mismatch or refuse some messages."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from deltafin.client.text import json_text
@@ -15,6 +15,11 @@ def with_one_system(messages: list[Fields]) -> list[Fields]:
     system = [each["content"] for each in messages if each["role"] == "system"]
     others = [each for each in messages if each["role"] != "system"]
     return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+
+
+def without_system(messages: Iterable[Mapping[str, Any]]) -> list[Fields]:
+    """Each system message stays in its place, as the user's."""
+    return [{**m, "role": "user"} if m["role"] == "system" else dict(m) for m in messages]
 
 
 def answered(messages: list[Fields]) -> dict[int, Fields]:
@@ -58,7 +63,7 @@ def without_calls(messages: list[Fields]) -> list[Fields]:
         functions = [call["function"] for call in message.get("tool_calls", ())]
         lines = [f"{each['name']}({json_text.spaced(each['arguments'])})" for each in functions]
         turn = {name: value for name, value in message.items() if name != "tool_calls"}
-        turn["content"] = _joined([message["content"], *lines])
+        turn["content"] = joined([message["content"], *lines])
         turns.append(_told(turn) if message["role"] == "tool" else turn)
     return turns
 
@@ -69,7 +74,7 @@ def rearrangements(messages: list[Fields]) -> Iterator[tuple[list[Fields], str]]
     yield messages, "past arguments that are no JSON object are shown inside one"
     messages = _alternating(without_strays(messages))
     yield messages, "its turns are made to alternate, with the user's first"
-    users = [each | {"role": "user"} if each["role"] == "system" else each for each in messages]
+    users = without_system(messages)
     yield _alternating(without_calls(users)), "it is shown as plain turns of user and assistant"
 
 
@@ -84,7 +89,7 @@ def _with_objects(message: Fields) -> Fields:
 
 def _alternating(messages: list[Fields]) -> list[Fields]:
     first = next((n for n, each in enumerate(messages) if each["role"] != "system"), len(messages))
-    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[first:]]
+    rest = without_system(messages[first:])
     if not rest or rest[0]["role"] != "user":
         rest.insert(0, {"role": "user", "content": ""})
     turns = with_one_system(messages[:first])
@@ -92,7 +97,7 @@ def _alternating(messages: list[Fields]) -> list[Fields]:
         same = list(run)
         if role != "tool":
             calls = [call for each in same for call in each.get("tool_calls", ())]
-            content = _joined([each["content"] for each in same])
+            content = joined([each["content"] for each in same])
             same = [same[-1] | {"content": content} | ({"tool_calls": calls} if calls else {})]
         turns += same
     return turns
@@ -102,5 +107,6 @@ def _told(result: Fields) -> Fields:
     return {"role": "user", "content": f"A tool gave this result:\n{result['content']}"}
 
 
-def _joined(texts: list[str]) -> str:
+def joined(texts: list[str]) -> str:
+    """As paragraphs."""
     return "\n\n".join(filter(None, texts))

@@ -17,6 +17,7 @@ from deltafin.client.text import json_text
 from deltafin.client.text.chat import JsonFormat
 from deltafin.client.text.conversation import as_parts, left_out, not_text
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
+from deltafin.client.text.turns import joined
 
 # Claude Code opens its system prompt with this line, which differs between requests.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -153,7 +154,7 @@ class MessagesBody(Body):
         for index, block in enumerate(new.content if is_users else ()):
             if block.type in ("image", "document") and _document(block) is None:
                 raise not_text(f"messages[{len(self.messages) - 1}].content[{index}]", block.type)
-        system = _joined([_BILLING.sub("", self._text(block)) for block in self.system])
+        system = joined([_BILLING.sub("", self._text(block)) for block in self.system])
         messages: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system)
         for role, run in itertools.groupby(self.messages, lambda message: message.role):
             blocks = [block for message in run for block in message.content]
@@ -188,7 +189,7 @@ class MessagesBody(Body):
         for block in results:
             content = "Error: " * block.is_error + self._inner_text(block.content)
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
-        text = _joined([self._text(block) for block in blocks if block.type != "tool_result"])
+        text = joined([self._text(block) for block in blocks if block.type != "tool_result"])
         if text or (role == "user" and not results):
             yield {"role": role, "content": text}
 
@@ -196,7 +197,7 @@ class MessagesBody(Body):
         parts = as_parts(content)
         if isinstance(parts, list) and all(isinstance(p, dict) and "type" in p for p in parts):
             try:
-                return _joined([self._text(ContentBlock.read(part)) for part in parts])
+                return joined([self._text(ContentBlock.read(part)) for part in parts])
             except ParameterError:
                 self.notes.append("A tool's result has malformed blocks, and is shown as JSON.")
         return json_text.spaced(content)
@@ -205,7 +206,7 @@ class MessagesBody(Body):
         if block.type == "text":
             return block.text
         if block.type == "search_result":
-            return _joined([str(block.source or ""), self._inner_text(block.content)])
+            return joined([str(block.source or ""), self._inner_text(block.content)])
         if block.type in _TOOL_CHANGES:
             return self._tool_change(block)
         text = _document(block)
@@ -228,7 +229,3 @@ def _document(block: ContentBlock) -> str | None:
         if source.get("type") == "text" and isinstance(text := source.get("data"), str)
         else None
     )
-
-
-def _joined(texts: list[str]) -> str:
-    return "\n\n".join(filter(None, texts))

@@ -3,13 +3,12 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.requests.spec import ContextError, RequestSpec
 from deltafin.client.server.anthropic.messages_input import MessagesBody
 from deltafin.client.server.errors import ApiError
-from deltafin.client.server.output import Cursor, Json, TokenUsage, new_id, timings_of, to_json
+from deltafin.client.server.output import Cursor, Json, TokenUsage, named_event, new_id, timings_of
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ToolCall
@@ -61,13 +60,13 @@ class MessagesOutput:
         if not self._has_begun:
             self._has_begun = True
             usage = _usage(TokenUsage(len(answer.prompt_ids), 0, 0, 0))
-            yield _event("message_start", message=self._message | {"usage": usage})
+            yield named_event("message_start", message=self._message | {"usage": usage})
         growth = self._cursor.read(answer.pieces)
         yield from self._extend("thinking", growth.reasoning)
         yield from self._extend("text", growth.text)
 
     def keep_alive(self) -> str:
-        return _event("ping")
+        return named_event("ping")
 
     def end(self, answers: Sequence[Answer], usage: TokenUsage) -> Iterator[str]:
         (answer,) = answers
@@ -85,11 +84,11 @@ class MessagesOutput:
         delta = {"stop_reason": reason, "stop_sequence": sequence}
         figures = {"usage": _usage(usage), "timings": timings_of(answers)}
         self._message |= delta | figures | {"content": self._blocks}
-        yield _event("message_delta", delta=delta, **figures)
-        yield _event("message_stop")
+        yield named_event("message_delta", delta=delta, **figures)
+        yield named_event("message_stop")
 
     def fail(self, error: ApiError) -> str:
-        return _event("error", **error_json(error))
+        return named_event("error", **error_json(error))
 
     def whole(self, answers: Sequence[Answer], usage: TokenUsage) -> Json:
         for _ in itertools.chain(self.grow(answers), self.end(answers, usage)):
@@ -121,7 +120,7 @@ class MessagesOutput:
         yield from self._close()
         self._blocks.append(block)
         self._is_open = True
-        yield _event("content_block_start", index=len(self._blocks) - 1, content_block=block)
+        yield named_event("content_block_start", index=len(self._blocks) - 1, content_block=block)
 
     def _close(self) -> Iterator[str]:
         if self._is_open:
@@ -129,11 +128,11 @@ class MessagesOutput:
             if self._blocks[-1]["type"] == "thinking":
                 self._blocks[-1]["signature"] = SIGNATURE
                 yield self._delta("signature", signature=SIGNATURE)
-            yield _event("content_block_stop", index=len(self._blocks) - 1)
+            yield named_event("content_block_stop", index=len(self._blocks) - 1)
 
     def _delta(self, kind: str, /, **fields: str) -> str:
         delta = {"type": f"{kind}_delta", **fields}
-        return _event("content_block_delta", index=len(self._blocks) - 1, delta=delta)
+        return named_event("content_block_delta", index=len(self._blocks) - 1, delta=delta)
 
 
 def _usage(usage: TokenUsage) -> Json:
@@ -146,7 +145,3 @@ def _usage(usage: TokenUsage) -> Json:
         "output_tokens": usage.output,
         "output_tokens_details": {"thinking_tokens": usage.reasoning},
     }
-
-
-def _event(kind: str, /, **fields: Any) -> str:
-    return f"event: {kind}\ndata: {to_json({'type': kind} | fields)}\n\n"

@@ -6,16 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt
 
-from deltafin.client.requests.openai_fields import (
-    ChatFields,
-    ChatTool,
-    PenaltyFields,
-    with_variables,
-)
+from deltafin.client.requests.openai_fields import ChatFields, ChatTool, PenaltyFields
 from deltafin.client.requests.spec import MOST_LOGPROBS, RAW_MAX_NEW, Options, RequestSpec
-from deltafin.client.requests.thinking import Thinking
 from deltafin.client.server import limits
 from deltafin.client.server.bodies import Body, Effort, Stop
+from deltafin.client.server.openai.thinking_body import ThinkingBody
 from deltafin.client.text.conversation import ChatMessage
 from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 
@@ -79,7 +74,7 @@ class TextBody(CompletionBody):
         return [RequestSpec(options, self.penalties(), it, context=context) for it in self.prompts]
 
 
-class ChatBody(CompletionBody, ChatFields):
+class ChatBody(CompletionBody, ThinkingBody, ChatFields):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
     max_completion_tokens: Length | None = None
     reasoning_effort: Effort | None = None
@@ -87,7 +82,6 @@ class ChatBody(CompletionBody, ChatFields):
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     tools: list[ChatTool] = Field([], max_length=limits.MOST_TOOLS)
     modalities: list[Literal["text"]] = Field([])
-    chat_template_kwargs: dict[str, Any] = Field({})
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
@@ -99,8 +93,7 @@ class ChatBody(CompletionBody, ChatFields):
     }
 
     def without_effect(self) -> Iterator[str]:
-        read = self._thinking().read
-        yield from (name for name in super().without_effect() if name not in read)
+        yield from super().without_effect()
         if not (self.add_generation_prompt or self.continue_final_message):
             yield "add_generation_prompt without continue_final_message"
         yield from self.response_format.unknown("response_format")
@@ -117,9 +110,7 @@ class ChatBody(CompletionBody, ChatFields):
             json_format=self.response_format.format(),
             continues=self.continue_final_message,
         )
-        return [with_variables(spec, self.chat_template_kwargs, self._thinking())]
+        return [self.with_thinking(spec)]
 
-    def _thinking(self) -> Thinking:
-        return Thinking().take(
-            {"reasoning_effort": self.reasoning_effort} | (self.model_extra or {})
-        )
+    def own_effort(self) -> Effort | None:
+        return self.reasoning_effort

@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from deltafin.client.requests.openai_fields import Function, Schema, with_variables
+from deltafin.client.requests.openai_fields import Function, Schema
 from deltafin.client.requests.spec import MOST_LOGPROBS, Calls, RequestSpec, Tool
-from deltafin.client.requests.thinking import Thinking
 from deltafin.client.server.bodies import Body, Effort
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
+from deltafin.client.server.openai.thinking_body import ThinkingBody
 from deltafin.client.text.chat import JsonFormat, ToolChoice
 from deltafin.client.text.conversation import Content, Note, ToolResult, texts_of
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
@@ -116,7 +116,7 @@ class Reasoning(BodyObject):
     effort: Effort | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(ThinkingBody):
     input: Annotated[
         list[Item],
         Field(max_length=MOST_MESSAGES),
@@ -132,7 +132,6 @@ class ResponsesBody(Body):
     include: list[str] = Field([])
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     metadata: dict[str, str] = Field({})
-    chat_template_kwargs: dict[str, Any] = Field({})
 
     source: ClassVar = "input"
     refused: ClassVar = Body.refused | {
@@ -144,8 +143,7 @@ class ResponsesBody(Body):
         return [pair for n, tool in enumerate(self.tools) for pair in tool.flattened(f"tools[{n}]")]
 
     def without_effect(self) -> Iterator[str]:
-        read = self._thinking().read
-        yield from (name for name in super().without_effect() if name not in read)
+        yield from super().without_effect()
         yield from ("web_search" for tool in self.tools if tool.is_offline_search)
         yield from self.text.unknown("text")
         yield from self.reasoning.unknown("reasoning")
@@ -160,12 +158,10 @@ class ResponsesBody(Body):
             calls=self._calls(),
             json_format=None if form.type == "text" else JsonFormat(schema, "text.format.schema"),
         )
-        return [with_variables(spec, self.chat_template_kwargs, self._thinking())]
+        return [self.with_thinking(spec)]
 
-    def _thinking(self) -> Thinking:
-        return Thinking().take(
-            {"reasoning_effort": self.reasoning.effort} | (self.model_extra or {})
-        )
+    def own_effort(self) -> Effort | None:
+        return self.reasoning.effort
 
     def _calls(self) -> Calls:
         tools, choice = [tool for _, tool in self.declared()], self.tool_choice

@@ -11,7 +11,7 @@ from deltafin.client.requests.spec import RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.json_parts import logprobs_json
 from deltafin.client.server.openai.responses_input import Declared, ResponsesBody
-from deltafin.client.server.output import Cursor, Json, TokenUsage, new_id, timings_of, to_json
+from deltafin.client.server.output import Cursor, Json, TokenUsage, named_event, new_id, timings_of
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ToolCall
@@ -151,8 +151,7 @@ class ResponsesOutput:
         return self._event(kind, **place, **fields)
 
     def _event(self, kind: str, /, **fields: Any) -> str:
-        event = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-        return f"event: response.{kind}\ndata: {to_json(event)}\n\n"
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
 
 def _free_text(call: ToolCall) -> str:

@@ -13,7 +13,7 @@ from deltafin.client.text.grammar import ReplyShape, literal, reply_grammar
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat
 from deltafin.client.text.tokenizers.base import Tokenizer
-from deltafin.client.text.turns import Fields, answered, with_one_system, without_strays
+from deltafin.client.text.turns import Fields, answered, joined, with_one_system, without_strays
 
 _NEXT = "<|end|><|start|>assistant"
 _ANALYSIS, _FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "final"))
@@ -204,7 +204,7 @@ def _one_call_a_turn(messages: list[Fields]) -> list[Fields]:
             turns.append({"role": message["role"], "content": message["content"]})
         # It has one place for what came before a call.
         thought = message.get("reasoning_content")
-        before = "\n\n".join(filter(None, [thought, message["content"]])) if calls else ""
+        before = joined([thought or "", message["content"]]) if calls else ""
         for call in calls:
             turns.append({"role": "assistant", "thinking": before, "tool_calls": [call]})
             turns += [results[id(call)]] if id(call) in results else []
