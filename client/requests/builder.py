@@ -139,7 +139,7 @@ class RequestBuilder:
         branches, most_calls = _branches(form, chat, prompt), None if calls.is_parallel else 1
         unlisted = [tool.function for tool in calls.tools]
         chat = replace(chat, unlisted=unlisted, is_guided=is_guided)
-        return Request(prompt, partial(form.parser, chat), options, branches, guides, most_calls)
+        return Request(prompt, form.parser_maker(chat), options, branches, guides, most_calls)
 
     def _checked(self, spec: RequestSpec, note: Warn, longest: int = TEXT_BLOCK) -> _CheckedChat:
         form, calls, effort = self._engine.chat, spec.calls, self._effort(spec, note)
@@ -162,7 +162,9 @@ class RequestBuilder:
         calls = replace(calls, tools=[*calls.tools, *_later_tools(conversation)])
         calls.check()
         if tools or calls.tools:
-            chat = replace(chat, tool_choice="none" if calls.only == [] else calls.choice)
+            choice = "none" if calls.only == [] else calls.choice
+            # The conversation's are a copy, which the caller cannot change under a reply.
+            chat = replace(chat, tools=conversation.tools, tool_choice=choice)
         self._refuse_if_far_too_long(_texts(conversation, thinks and form.keeps_reasoning), longest)
         return _CheckedChat(chat, calls, thinks)
 

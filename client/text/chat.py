@@ -100,8 +100,8 @@ class ChatFormat(Protocol):
     def encode(self, request: ChatRequest) -> list[int]:
         """The prompt, up to where the model starts its reply."""
 
-    def parser(self, request: ChatRequest) -> ReplyParser:
-        """A fresh parser for the reply to this request."""
+    def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
+        """Reads the request's tools once. Each call of the result gives a fresh parser."""
 
     def grammar(self, shape: ReplyShape) -> str:
-        """In llguidance's Lark, the replies of this shape that `parser` can read."""
+        """In llguidance's Lark, the replies of this shape that its parsers can read."""

@@ -1,6 +1,7 @@
 """The chat format of families that come with a Jinja template."""
 
 import contextlib
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -77,10 +78,9 @@ class TemplateChat:
             return self._tokenizer.encode_pieces(escape.pieces(text))
         return self._tokenizer.encode_markup(text)
 
-    def parser(self, request: ChatRequest) -> ReplyParser:
-        return with_calls(
-            self._parser(request), OfferedTools(request), self._NOTATION or Notation.NONE
-        )
+    def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
+        tools, notation = OfferedTools(request), self._NOTATION or Notation.NONE
+        return lambda: with_calls(self._parser(request, tools), tools, notation)
 
     def grammar(self, shape: ReplyShape) -> str:
         return reply_grammar(shape)
@@ -120,7 +120,7 @@ class TemplateChat:
                     return text
             raise InputError(self._escape.reveal(str(error))) from error
 
-    def _parser(self, request: ChatRequest) -> ReplyParser:
+    def _parser(self, request: ChatRequest, tools: OfferedTools) -> ReplyParser:
         """Without the calls that are written as text."""
         stream = self._tokenizer.stream()
         # Some decoders strip the space before a text's first word, and this one has begun.

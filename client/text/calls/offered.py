@@ -11,9 +11,11 @@ _DECORATION = re.compile(r"^(?:functions?|tools?|default_api)[.:/]|(?::\d+|\(\))
 
 
 class OfferedTools:
+    """It never changes, so all the replies to a request share one."""
+
     def __init__(self, request: ChatRequest) -> None:
         tools = [*request.unlisted, *(request.tools or ())] * (request.tool_choice != "none")
-        functions = [tool.get("function", tool) for tool in json_text.checked_copy(tools)]
+        functions = [tool.get("function", tool) for tool in tools]
         self._has_tools, self._recovers = bool(tools), not request.is_guided
         self._schemas = {
             function["name"]: function.get("parameters")

@@ -37,13 +37,17 @@ class HarmonyParser:
     """Words outside any message, and a call that is cut short or unwanted, come out as text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, id_of: Callable[[str], int], request: ChatRequest
+        self,
+        tokenizer: Tokenizer,
+        id_of: Callable[[str], int],
+        request: ChatRequest,
+        tools: OfferedTools,
     ) -> None:
         self.tool_calls: list[ToolCall] = []
         self._tokenizer, self._stream = tokenizer, tokenizer.stream()
         self._message, self._channel = id_of("<|message|>"), id_of("<|channel|>")
         self._borders = {id_of("<|start|>"), id_of("<|end|>")}
-        self._tools = OfferedTools(request)
+        self._tools = tools
         self._is_fresh = request.effort != "off" and not request.continues
         """Nothing has come yet, and reasoning is expected."""
         self._place = _Channel.TEXT if request.continues else _Channel.HEADER
@@ -156,8 +160,8 @@ class HarmonyChat(TemplateChat):
     def nearest_effort(self, effort: str) -> str:
         return "high" if effort == "max" else effort
 
-    def _parser(self, request: ChatRequest) -> HarmonyParser:
-        return HarmonyParser(self._tokenizer, self.id_of, request)
+    def _parser(self, request: ChatRequest, tools: OfferedTools) -> HarmonyParser:
+        return HarmonyParser(self._tokenizer, self.id_of, request, tools)
 
     def grammar(self, shape: ReplyShape) -> str:
         """A call ends the reply, so there is at most one."""

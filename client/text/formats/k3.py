@@ -1,6 +1,6 @@
 """Kimi K3's chat format: writes a conversation as the ids that the model was trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -85,9 +85,9 @@ class K3Chat:
         pieces = self._prompt(read_conversation(request), request.opens_reply)
         return [token for ids in pieces for token in ids]
 
-    def parser(self, request: ChatRequest) -> ReplyParser:
+    def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
         tools, thinking = OfferedTools(request), request.effort != "off" and not request.continues
-        return with_calls(K3Parser(self.markup, thinking, tools), tools, Notation.NONE)
+        return lambda: with_calls(K3Parser(self.markup, thinking, tools), tools, Notation.NONE)
 
     def grammar(self, shape: ReplyShape) -> str:
         return k3_grammar(self.markup, shape)

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.syntax import TAGS, Notation
 from deltafin.client.text.chat import LEVELS, ChatRequest, Delta, ReplyParser, ToolCall
 from deltafin.client.text.grammar import ReplyShape, reply_grammar
@@ -31,8 +32,8 @@ class Qwen3Chat(TemplateChat):
     def nearest_effort(self, effort: str) -> str | None:
         return None if self.thinks and effort in LEVELS else effort
 
-    def _parser(self, request: ChatRequest) -> ReplyParser:
-        answer = super()._parser(request)
+    def _parser(self, request: ChatRequest, tools: OfferedTools) -> ReplyParser:
+        answer = super()._parser(request, tools)
         if not self.thinks or request.effort == "off" or request.continues:
             return answer
         opening, closing = map(self.id_of, THINK)

@@ -67,7 +67,7 @@ def test_a_thinking_budget_closes_the_thinking_so_that_an_answer_follows(home, t
         assert (free.text, len(notes.warned)) == ("", 1)
         assert "Thinking used up all 30 tokens" in notes.warned[0]
         reply = model.chat(HELLO, effort="low", max_new=30, think_budget=budget).finish()
-        closing = engine_of(model).chat.parser(ChatRequest(HELLO)).end_thinking()
+        closing = engine_of(model).chat.parser_maker(ChatRequest(HELLO))().end_thinking()
     forced = free.output_ids[:budget] + closing
     rest, _ = stock_greedy(tiny_k3, reply.prompt_ids + forced, 30 - len(forced))
     assert reply.output_ids == forced + rest

@@ -196,7 +196,11 @@ def test_a_grammar_fits_k3s_real_vocabulary(shared, ids_of):
     (spec,) = ChatBody(messages=user("Hi"), response_format=FORMAT, **STRICT).specs()
     vocabulary = Vocabulary(tokenizer, engine.stop_ids)
     make = vocabulary.guide(engine.chat, spec.json_format, spec.calls, thinks=True)
-    guide, parser, rng = make(), engine.chat.parser(ChatRequest([])), np.random.default_rng(0)
+    guide, parser, rng = (
+        make(),
+        engine.chat.parser_maker(ChatRequest([]))(),
+        np.random.default_rng(0),
+    )
     thought = ids_of(SimpleNamespace(engine=engine), "世界 🙂⟨/think⟩")[:-1]
     deltas = []
     for place in range(200):

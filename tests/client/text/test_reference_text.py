@@ -81,7 +81,7 @@ def test_granite_gives_every_golden_prompt_and_text(shared, granite_files, read_
         assert chat.encode(request) == case["prompt_ids"], case["name"]
         call = ToolCall("get_weather", '{"city": "Oslo"}')
         expected = ("", "", [call]) if request.tools else ("", case["text"], [])
-        assert read_reply(chat.parser(request), reply) == expected
+        assert read_reply(chat.parser_maker(request)(), reply) == expected
 
 
 @pytest.mark.granite

@@ -158,7 +158,7 @@ def test_a_missing_or_bad_template_fails_only_when_chatting(template, cause, mod
 def test_calls_are_parsed_only_when_the_request_allows_them(options, parsed, model, read_reply):
     tiny = model()
     reply = '<|tool_call|>[{"name": "é", "arguments": {}}]'
-    parser = tiny.chat.parser(ChatRequest([USER], **options))
+    parser = tiny.chat.parser_maker(ChatRequest([USER], **options))()
     assert (parser.thinking, parser.end_thinking()) == (False, [])
     expected = ("", "", [ToolCall("é", "{}")]) if parsed else ("", reply, [])
     assert read_reply(parser, tiny.inner.encode(reply).ids) == expected

@@ -54,7 +54,7 @@ class Talk:
         return self.spelled(self.chat.encode(ChatRequest(messages, **options)))
 
     def parser(self, said="", **options):
-        parser = self.chat.parser(ChatRequest(HI, **options))
+        parser = self.chat.parser_maker(ChatRequest(HI, **options))()
         for token in self.tokenizer.encode_markup(said):
             parser.push(token)
         return parser

@@ -13,7 +13,7 @@ CALLED = [ToolCall("f", '{"k": "v"}')]
 
 
 def parser(k3, effort=None):
-    return k3.chat.parser(ChatRequest([], effort=effort))
+    return k3.chat.parser_maker(ChatRequest([], effort=effort))()
 
 
 def test_a_reply_is_sorted_into_reasoning_text_and_calls(k3, read_reply):
