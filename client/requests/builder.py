@@ -156,6 +156,7 @@ class RequestBuilder:
             continues=spec.continues,
             opens_reply=spec.opens_reply,
             variables=spec.variables,
+            last_fault=spec.last_fault,
             note=note,
         )
         conversation = read_conversation(chat)

@@ -147,6 +147,8 @@ class RequestSpec:
     """Without it, the prompt ends with its last message, and is good only for counting."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
+    last_fault: ParameterError | None = None
+    """What a dialect mended in the last message. It is raised if that is the user's new one."""
     keeps_order: bool = False
     """A later system message stays in its place, if need be as the user's."""
     context: str | Sequence[int] | None = None

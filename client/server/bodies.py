@@ -12,8 +12,8 @@ from deltafin.client.requests.spec import Options, RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import LONGEST_STOP, MOST_DEPTH, MOST_VALUES
 from deltafin.client.text import json_text
-from deltafin.client.text.conversation import DAMAGED_TEXT
 from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
+from deltafin.client.text.mending import DAMAGED_TEXT
 
 Effort = Literal["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
@@ -98,6 +98,7 @@ Kind = TypeVar("Kind", bound=Query)
 
 def read_body(data: bytes, kind: type[Kind]) -> Kind:
     # A tool's output that a client cut in mid-character stays in its history for good.
+    # It is mended before the JSON is parsed, since the parser refuses a lone surrogate.
     text = data.decode("utf-8-sig", "replace")
     text = _SURROGATE.sub(lambda found: "\ufffd" if found[1] else found[0], text)
     try:

@@ -5,9 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from deltafin.client.text.grammar import ReplyShape
+from deltafin.client.text.json_objects import ParameterError
+from deltafin.tiers.errors import InputError
 
 LEVELS = ("low", "medium", "high", "max")
 ToolChoice = Literal["auto", "none", "required"]
+
+
+def check_effort(effort: object) -> None:
+    if effort not in (*LEVELS, "off", None):
+        raise InputError(f"The effort cannot be {effort!r:.60}; use {', '.join(LEVELS)} or off.")
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class ChatRequest:
     """Tools that may be called too, though only a message declares them."""
     is_guided: bool = False
     """A grammar decides what is a call, so none is recovered from faulty markup."""
+    last_fault: ParameterError | None = None
+    """What a dialect mended in the last message. It is raised if that is the user's new one."""
     note: Callable[[str], None] = lambda _: None
     """Hears what was mended in the history, perhaps more than once."""
 

@@ -15,8 +15,9 @@ from deltafin.client.server import limits
 from deltafin.client.server.bodies import Body, Effort, Stop
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import JsonFormat
-from deltafin.client.text.conversation import as_parts, left_out, not_text
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
+from deltafin.client.text.mending import as_parts, left_out
+from deltafin.client.text.messages import not_text
 from deltafin.client.text.turns import joined
 
 # Claude Code opens its system prompt with this line, which differs between requests.
@@ -133,6 +134,7 @@ class MessagesBody(Body):
             continues=last["role"] == "assistant"
             and bool(last["content"])
             and not last["tool_calls"],
+            last_fault=self._last_fault(),
             keeps_order=True,
         )
         return [spec.thinking(thinking)]
@@ -148,12 +150,14 @@ class MessagesBody(Body):
             raise ParameterError("tool_choice.name", "it is missing; name the tool.")
         return Calls(tools, "required", [choice.name], is_parallel=False)
 
-    def _chat(self) -> list[dict[str, Any]]:
-        new = self.messages[-1]
-        is_users = new.role == "user" and all(it.type != "tool_result" for it in new.content)
-        for index, block in enumerate(new.content if is_users else ()):
+    def _last_fault(self) -> ParameterError | None:
+        last = self.messages[-1]
+        for index, block in enumerate(last.content):
             if block.type in ("image", "document") and _document(block) is None:
-                raise not_text(f"messages[{len(self.messages) - 1}].content[{index}]", block.type)
+                return not_text(f"messages[{len(self.messages) - 1}].content[{index}]", block.type)
+        return None
+
+    def _chat(self) -> list[dict[str, Any]]:
         system = joined([_BILLING.sub("", self._text(block)) for block in self.system])
         messages: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system)
         for role, run in itertools.groupby(self.messages, lambda message: message.role):

@@ -11,8 +11,8 @@ from deltafin.client.requests.spec import MOST_LOGPROBS, RAW_MAX_NEW, Options, R
 from deltafin.client.server import limits
 from deltafin.client.server.bodies import Body, Effort, Stop
 from deltafin.client.server.openai.thinking_body import ThinkingBody
-from deltafin.client.text.conversation import ChatMessage
 from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
+from deltafin.client.text.messages import SentMessage
 
 Length = Annotated[int, Field(ge=-2)]
 """llama.cpp and LM Studio take a negative one for no limit."""
@@ -75,7 +75,7 @@ class TextBody(CompletionBody):
 
 
 class ChatBody(CompletionBody, ThinkingBody, ChatFields):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
+    messages: list[SentMessage] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
     max_completion_tokens: Length | None = None
     reasoning_effort: Effort | None = None
     logprobs: bool = False

@@ -11,8 +11,9 @@ from deltafin.client.server.bodies import Body, Effort
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
 from deltafin.client.server.openai.thinking_body import ThinkingBody
 from deltafin.client.text.chat import JsonFormat, ToolChoice
-from deltafin.client.text.conversation import Content, Note, ToolResult, texts_of
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
+from deltafin.client.text.mending import Note
+from deltafin.client.text.messages import Content, ToolResult, first_fault, texts_of
 
 _STATELESS = "this server stores nothing; send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
@@ -157,6 +158,7 @@ class ResponsesBody(ThinkingBody):
             messages=self._messages(),
             calls=self._calls(),
             json_format=None if form.type == "text" else JsonFormat(schema, "text.format.schema"),
+            last_fault=self._last_fault(),
         )
         return [self.with_thinking(spec)]
 
@@ -174,14 +176,18 @@ class ResponsesBody(ThinkingBody):
         names = [each.flat for each in choice.tools]
         return Calls(tools, choice.mode, names, self.parallel_tool_calls)
 
+    def _last_fault(self) -> ParameterError | None:
+        last = len(self.input) - 1
+        return (
+            first_fault(self.input[last].content, f"input[{last}].content") if self.input else None
+        )
+
     def _messages(self) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         for index, item in enumerate(self.input):
-            # Agents put a tool's image in a message of the user after its result.
-            is_agents = item.role == "user" and bool(messages) and messages[-1]["role"] == "tool"
-            is_last = index == len(self.input) - 1 and not is_agents
+            is_last = index == len(self.input) - 1
             if not (message := _message(item, f"input[{index}]", is_last, self.notes.append)):
                 continue
             if messages and _goes_on(messages[-1], message):
@@ -195,8 +201,7 @@ class ResponsesBody(ThinkingBody):
 
 def _message(item: Item, place: str, is_last: bool, note: Note) -> dict[str, Any] | None:
     def parts(content: Content) -> list[dict[str, str]]:
-        new = f"{place}.content" if is_last and item.role == "user" else None
-        return [{"type": "text", "text": text} for text in texts_of(content, new, note)]
+        return [{"type": "text", "text": text} for text in texts_of(content, note)]
 
     if item.type == "message" and (item.role or is_last):
         if not item.role:

@@ -10,14 +10,14 @@ from deltafin.client.server.bodies import Query
 from deltafin.client.server.openai.chat_input import ChatBody, Ids
 from deltafin.client.server.output import Json
 from deltafin.client.server.served_model import ServedModel
-from deltafin.client.text.conversation import ChatMessage
 from deltafin.client.text.json_objects import ParameterError
+from deltafin.client.text.messages import SentMessage
 
 
 class TokenizeBody(Query):
     prompt: str | None = Field(None, max_length=limits.LONGEST_TOKENIZED, examples=["Once"])
     content: str | None = Field(None, max_length=limits.LONGEST_TOKENIZED)
-    messages: list[ChatMessage] | None = None
+    messages: list[SentMessage] | None = None
     add_generation_prompt: bool = True
     add_special_tokens: bool | None = None
     add_special: bool = False

@@ -10,17 +10,12 @@ from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.reader import with_calls
 from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, ReplyParser
-from deltafin.client.text.conversation import (
-    UNKNOWN_TOOL,
-    Conversation,
-    PastCall,
-    Turn,
-    read_conversation,
-)
+from deltafin.client.text.conversation import Conversation, PastCall, Turn, read_conversation
 from deltafin.client.text.formats.k3_grammar import k3_grammar
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
 from deltafin.client.text.grammar import ReplyShape
+from deltafin.client.text.mending import UNKNOWN_TOOL
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.tiers.errors import InputError
 
