@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from deltafin.client.requests.spec import Calls, Options, Penalties, RequestSpec, Tool
-from deltafin.client.requests.thinking import Thinking
+from deltafin.client.requests.thinking import EFFORT_FIELDS, Thinking
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import JsonFormat, ToolChoice
+from deltafin.client.text.chat import LEVELS, JsonFormat, ToolChoice, check_effort
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError
 
 LAST_N = 64
@@ -117,6 +117,7 @@ def chat_spec(
     **fields: Any,
 ) -> RequestSpec:
     """`fields` are those of `ChatFields` and of `text_spec`."""
+    check_effort(effort)
     given = json_text.checked_copy(_take(ChatFields, fields))
     tools = given.pop("tools", None)
     listed = tools if isinstance(tools, list) else []
@@ -142,14 +143,18 @@ def chat_spec(
         return spec
     if not isinstance(variables := json_text.checked_copy(chat_template_kwargs), dict):
         raise ParameterError("chat_template_kwargs", "it must be an object.")
-    own = {"reasoning_effort": effort, "think_budget": spec.options.think_budget}
-    return with_variables(spec, variables, Thinking().take(own))
+    wish = Thinking(budget=spec.options.think_budget).take({"reasoning_effort": effort})
+    return with_variables(spec, variables, wish)
 
 
 def with_variables(spec: RequestSpec, variables: dict[str, Any], wish: Thinking) -> RequestSpec:
     """Those that set the thinking do so for every family, whatever its template calls them."""
     read = Thinking().take(variables).read
     others = {name: value for name, value in variables.items() if name not in read}
+    for name in EFFORT_FIELDS:
+        if (value := others.get(name)) is not None:
+            why = f"{value!r:.60} is no effort; use {', '.join(LEVELS)} or off."
+            raise ParameterError(f"chat_template_kwargs.{name}", why)
     return replace(spec.thinking(wish.take(variables)), variables=others)
 
 

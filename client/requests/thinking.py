@@ -9,7 +9,8 @@ from deltafin.client.text.chat import LEVELS
 EFFORTS = {"none": "off", "minimal": "low", "xhigh": "max"}
 """What stands in for each of OpenAI's levels that Deltafin lacks."""
 
-_SWITCHES = "enable_thinking", "thinking", "think", "reasoning", "reasoning_effort"
+EFFORT_FIELDS = "reasoning_effort", "thinking_effort"
+_SWITCHES = "enable_thinking", "thinking", "think", "reasoning", *EFFORT_FIELDS
 _BUDGETS = (
     *("think_budget", "thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
     *("reasoning_budget", "reasoning_budget_tokens", "max_thinking_tokens"),
@@ -34,7 +35,7 @@ class Thinking:
     def take(self, fields: Mapping[str, Any]) -> "Thinking":
         for name, value in fields.items():
             is_read = name in _BUDGETS and self._limit(value)
-            if is_read or (name in (*_SWITCHES, "thinking_effort") and self._switch(value)):
+            if is_read or (name in _SWITCHES and self._switch(value)):
                 self.read.add(name)
         return self
 
