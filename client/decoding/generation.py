@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from deltafin.client.arrays import shared_length
-from deltafin.client.decoding.logprobs import PromptScorer, ScoredPrompts
 from deltafin.client.decoding.prompt import Prompt
+from deltafin.client.decoding.scoring import ScoredPrompts, scorer_for
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.drafts.drafter import Drafter, Drafting
 from deltafin.client.drafts.length import (
@@ -21,7 +21,6 @@ from deltafin.client.drafts.length import (
     PassEstimate,
 )
 from deltafin.client.engine.engine import Engine, checked_logits
-from deltafin.client.engine.head import BLOCK_BYTES, BLOCK_COPIES
 from deltafin.client.engine.long_step import LongStep
 from deltafin.client.engine.rows import RowFileError
 from deltafin.client.engine.sweep import SequenceStep
@@ -101,9 +100,7 @@ class Generation:
         marks = list(request.branches[:1]) if request.is_one_off else marks
         self._marks = sorted(set(marks) - {0}) if shared.saved else []
         self._saved_length = 0
-        self._scorer: PromptScorer | None = None
-        if request.scored_from is not None:
-            self._scorer = PromptScorer(request, shared.engine.tokenizer, shared.scored)
+        self._scorer = scorer_for(request, shared.engine, shared.scored)
         given = len(request.prompt) + len(request.options.resume)
         taps = shared.drafter.taps if shared.drafter else ()
         self._prompt = Prompt(
@@ -161,7 +158,8 @@ class Generation:
     def admit(self, others: Claim) -> None:
         """Makes room for the prompt, or raises before any work is done."""
         saved, caches = self._saved_to_read(), self._shared.engine.network.make_cache()
-        self._make_room(saved.known(self._reusable, caches) if saved else 0, others)
+        ids = self._scorer.reusable(self._picker.ids)
+        self._make_room(saved.known(ids, caches) if saved else 0, others)
 
     def waits_for(self, other: "Generation") -> bool:
         """Whether the other is about to save a long beginning that both have."""
@@ -169,9 +167,7 @@ class Generation:
             return False
         if not (coming := [mark for mark in other._marks if mark > other._state.length]):
             return False
-        # One that scores needs the logprobs of that beginning too.
-        is_enough = not self._scorer or other._request.scored_from == 0
-        ids = self._picker.ids[:-1] if is_enough else self._reusable
+        ids = self._scorer.reusable_after(other._request, self._picker.ids)
         shared = shared_length(ids, other._picker.ids[: coming[-1]])
         if self._shared.engine.memory_plan.footprint.state:
             shared = max((mark for mark in coming if mark <= shared), default=0)
@@ -189,7 +185,7 @@ class Generation:
             if self.is_reading:
                 with shared.engine.on_device():
                     self.step = self._prompt.step(length, caches, taps)
-                self.step.reader = self._scorer.reader(length) if self._scorer else None
+                self.step.reader = self._scorer.reader(length)
             else:
                 shared.engine.memory_plan.extend(len(ids), others + self._extra)
                 most = min(self._most_drafts, self._picker.room - 1)
@@ -224,7 +220,7 @@ class Generation:
         assert step
         if self.is_reading:
             self.answer.read_tokens = start + len(step.ids)
-            if self._scorer and step.scored:
+            if step.scored:
                 self.answer.prompt_logprobs = self._scorer.finish()
         with self._timed():
             rows = len(step.ids) - len(self._draft.ids) + self._accept(step)
@@ -281,20 +277,12 @@ class Generation:
     def _extra(self) -> Claim:
         """What it needs beyond a plain sequence: its states at the marks, and its drafts."""
         footprint, drafter = self._shared.engine.memory_plan.footprint, self._shared.drafter
-        size = len(self._marks) * footprint.state * self.is_reading
-        if self._scorer and self.is_reading:
-            logits = 4 * len(self._picker.ids) * self._shared.engine.network.vocabulary
-            size += BLOCK_COPIES * min(BLOCK_BYTES, logits)
+        size = (len(self._marks) * footprint.state + self._scorer.size) * self.is_reading
         if drafter:
             size += drafter.footprint.working(self._positions, self.chunk * self.is_reading)
             row = footprint.per_row + footprint.per_draft + self._positions * footprint.per_score
             size += self._most_drafts * row * (not self.is_reading)
         return Claim(size)
-
-    @property
-    def _reusable(self) -> list[int]:
-        """The beginning that saved state may spare, since none of its logits are needed."""
-        return self._picker.ids[: self._scorer.next_row if self._scorer else -1]
 
     def _saved_to_read(self) -> SavedStates | None:
         """Only a token that is computed has routes."""
@@ -309,15 +297,13 @@ class Generation:
             caches = shared.engine.network.make_cache()
             self._drafting = shared.drafter.start() if shared.drafter else None
             self._histories = self._drafting.histories if self._drafting else ()
-            if self._scorer:
-                self._scorer.recall()
-            ids, both = self._reusable, [*caches, *self._histories]
+            self._scorer.recall()
+            ids, both = self._scorer.reusable(self._picker.ids), [*caches, *self._histories]
             most = self._prompt.look_for_checkpoint(lambda: saved.known(ids, both) if saved else 0)
             if saved:
                 length = self._saved_length = saved.restore(ids[:most], both)
-                if self._scorer and len(ids) - length >= LEAST_BRANCH and not self._prompt.found:
-                    # Two have parted here, and a question's other choices are likely to.
-                    self._marks[:] = sorted({*self._marks, len(ids)})
+                if not self._prompt.found:
+                    self._marks[:] = sorted({*self._marks, *self._scorer.branches(length)})
         self._make_room(length, others)  # Again, since a file may have proved damaged.
         self.answer.stats.cached_tokens = min(length, len(self._request.prompt))
         self._state = _State(length, caches)
