@@ -99,9 +99,10 @@ class RequestBuilder:
         if context and not own:
             raise InputError("The text to score is empty: give some.")
         ids = context + own
+        has_begun = any(token not in tokenizer.controls.values() for token in ids)
         return Request(
             ids,
-            lambda: TextParser(tokenizer.stream()),
+            lambda: TextParser(tokenizer.stream(has_begun)),
             self._fitted(ids, spec.options),
             # The context's last row gives the first logprob, so each text computes it.
             [len(context) - 1] * (len(context) > 1),

@@ -122,11 +122,7 @@ class TemplateChat:
 
     def _parser(self, request: ChatRequest, tools: OfferedTools) -> ReplyParser:
         """Without the calls that are written as text."""
-        stream = self._tokenizer.stream()
-        # Some decoders strip the space before a text's first word, and this one has begun.
-        for token in self._tokenizer.encode_pieces(["a"]) if request.continues else ():
-            stream.push(token)
-        return TextParser(stream)
+        return TextParser(self._tokenizer.stream(has_begun=request.continues))
 
     @cached_property
     def _escape(self) -> ControlEscape:

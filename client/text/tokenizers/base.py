@@ -40,8 +40,11 @@ class Tokenizer(Protocol):
     def id_of(self, spelling: str) -> int | None:
         """Of the one token that is spelled so."""
 
-    def stream(self) -> TextStream:
-        """A fresh decoder, which gives control ids as their spelling."""
+    def stream(self, has_begun: bool = False) -> TextStream:
+        """A fresh decoder, which gives control ids as their spelling.
+
+        Some strip the space before a text's first word, but not if the text `has_begun`.
+        """
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -69,8 +69,18 @@ class JsonTokenizer:
         token: int | None = self._marked.token_to_id(spelling.encode(errors="replace").decode())
         return token
 
-    def stream(self) -> "ByteStream | WindowStream":
-        return ByteStream(self._bytes_of) if self._byte_level else WindowStream(self._marked)
+    def stream(self, has_begun: bool = False) -> "ByteStream | WindowStream":
+        if self._byte_level:
+            return ByteStream(self._bytes_of)
+        return WindowStream(self._marked, self._any_word if has_begun else [])
+
+    @cached_property
+    def _any_word(self) -> list[int]:
+        """Stands in for the text so far, whose own last ids may be half a character."""
+        try:
+            return self.encode_markup("a")
+        except InputError:
+            return []
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
@@ -121,10 +131,10 @@ class JsonTokenizer:
 class WindowStream:
     """A text stream for decoders under which an id's text depends on its neighbours."""
 
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, context: list[int]) -> None:
         self._inner = inner
         # Ids already given out, decoded again so that the next is not taken for a text's first.
-        self._context: list[int] = []
+        self._context = context
         self._held: list[int] = []
 
     def push(self, token: int) -> str:

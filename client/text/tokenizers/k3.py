@@ -69,7 +69,7 @@ class K3Tokenizer:
     def id_of(self, spelling: str) -> int | None:
         return self.controls.get(spelling)
 
-    def stream(self) -> ByteStream:
+    def stream(self, has_begun: bool = False) -> ByteStream:
         return ByteStream(self.bytes_of)
 
     def bytes_of(self, token: int) -> bytes:
