@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deltafin.client.requests.spec import Penalties
-from deltafin.client.server.limits import Limits
+from deltafin.client.server.limits import LONGEST_TOKENIZED, Limits
 from deltafin.client.server.openai.chat_input import ChatBody, TextBody
 from support.running import wait_until
 from support.serving import CHAT, RESPONSES, TEXT, joined, serving, user
@@ -152,6 +152,34 @@ def test_tokens_go_there_and_back_in_both_servers_words(granite):
     ]
     for path, body in ("/tokenize", {}), ("/detokenize", {"tokens": [-1]}):
         assert granite.post(path, **body).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [
+        ("granite", "<|start_of_role|>assistant<|end_of_role|>"),
+        ("k3", '<|open|>message role="assistant"<|sep|><|open|>think<|sep|>'),
+    ],
+)
+def test_a_chats_tokens_are_its_prompt_with_or_without_the_replys_opening(name, opening, request):
+    server, messages = request.getfixturevalue(name), user("Count me")
+
+    def text(**fields):
+        return server.model.vocabulary.text_of(server.ask("/tokenize", **fields)["tokens"])
+
+    server.ask(CHAT, messages=messages, max_tokens=1)
+    assert text(messages=messages) == server.last_prompt()
+    assert text(messages=messages, add_generation_prompt=False) + opening == server.last_prompt()
+    begun = [*messages, {"role": "assistant", "content": "It is"}]
+    continued = text(messages=begun, continue_final_message=True, add_generation_prompt=False)
+    assert continued.endswith("It is")
+
+
+def test_a_chat_beyond_the_context_is_tokenized_up_to_the_limit_on_characters(granite):
+    empty, length = granite.ask("/tokenize", messages=user("")), 2 * granite.model.info.context
+    assert granite.ask("/tokenize", messages=user("?" * length))["count"] == empty["count"] + length
+    reply = granite.post("/tokenize", messages=user("?" * (LONGEST_TOKENIZED + 1)))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
 
 
 def test_replies_have_timings_and_a_stream_the_prompts_progress(granite):

@@ -6,6 +6,7 @@ import re
 import anthropic
 import pytest
 
+from deltafin.client.server.limits import LONGEST_TOKENIZED
 from support.checkpoints import make_family
 from support.running import wait_until
 from support.serving import CHAT, MESSAGES, events_of, serving, user
@@ -16,6 +17,7 @@ CALL = '⟨call tool="f" index="1"⟩⟨argument key="k" type="string"⟩v⟨/ar
 CALLS = f"Hm 世.⟨/think⟩⟨response⟩So.⟨/response⟩⟨tools⟩{CALL}⟨/tools⟩⟨/message⟩"
 THINKING = {"thinking": {"type": "adaptive"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+RESULT = {"type": "tool_result", "tool_use_id": "t1", "content": "Shot."}
 
 
 def text(words, **rest):
@@ -179,8 +181,28 @@ def test_an_error_has_anthropics_shape(granite, fields, status, kind, words):
 
 
 def test_a_prompt_beyond_the_context_is_still_counted(granite):
-    count = granite.ask(f"{MESSAGES}/count_tokens", messages=user("?" * 140_000))
-    assert count["input_tokens"] > granite.engine.network.context
+    def count(length):
+        return granite.ask(f"{MESSAGES}/count_tokens", messages=user("?" * length))["input_tokens"]
+
+    assert count(140_000) == count(0) + 140_000 > granite.engine.network.context
+    assert granite.engine.network.context < count(LONGEST_TOKENIZED + 1) < LONGEST_TOKENIZED
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        user([RESULT | {"content": [text("Shot."), IMAGE]}]),
+        user([RESULT, IMAGE]),
+        user([IMAGE, RESULT]),
+        [*user([RESULT]), *user([IMAGE])],
+    ],
+    ids=["inside", "after", "before", "in the next message"],
+)
+def test_an_image_beside_a_result_is_left_out_and_not_refused(granite, after):
+    use = {"type": "tool_use", "id": "t1", "name": "f", "input": {}}
+    messages = [*user("Look"), {"role": "assistant", "content": [use]}, *after]
+    granite.ask(MESSAGES, messages=messages, max_tokens=1)
+    assert re.search(r"(?s)Shot\..*image was left out", granite.last_prompt())
 
 
 def test_the_key_comes_in_either_header_also_for_the_list_of_models(tiny_granite, server_home):

@@ -1,6 +1,7 @@
 """/v1/responses, as the SDK and a coding agent use it."""
 
 import json
+import re
 from typing import get_args
 
 import pytest
@@ -15,6 +16,8 @@ EVENTS = {
 }
 FUNCTION = {"type": "function", "name": "f", "parameters": {"type": "object"}, "strict": False}
 CALL = '⟨call tool="{}" index="1"⟩⟨argument key="input" type="string"⟩a\nb⟨/argument⟩⟨/call⟩'
+IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}
+OUTPUT = {"type": "function_call_output", "call_id": "c1", "output": "Shot."}
 
 
 def reply(*names):
@@ -81,3 +84,28 @@ def test_the_sdk_parses_an_enforced_format(granite):
 
     response = granite.sdk.responses.parse(model="", input="Judge", text_format=Verdict)
     assert isinstance(response.output_parsed, Verdict)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        [OUTPUT | {"output": [{"type": "input_text", "text": "Shot."}, IMAGE]}],
+        [OUTPUT, *user([IMAGE])],
+    ],
+    ids=["inside", "in the next message"],
+)
+def test_an_image_beside_a_result_is_left_out_and_not_refused(granite, after):
+    call = {"type": "function_call", "call_id": "c1", "name": "f", "arguments": "{}"}
+    granite.ask(RESPONSES, input=[*user("Look"), call, *after], max_output_tokens=1)
+    assert re.search(r"(?s)Shot\..*input_image was left out", granite.last_prompt())
+
+
+@pytest.mark.parametrize("item", [{"id": "msg_1"}, {"type": "message", "content": "Nobody's"}])
+def test_an_item_without_a_role_is_left_out_of_a_history_and_refused_at_its_end(granite, item):
+    granite.ask(RESPONSES, input=user("Whose?"), max_output_tokens=1)
+    alone = granite.last_prompt()
+    granite.ask(RESPONSES, input=[item, *user("Whose?")], max_output_tokens=2)
+    assert granite.last_prompt() == alone
+    assert any("'message' is left out of a history" in text for text in granite.notes.warned)
+    refusal = granite.post(RESPONSES, input=[*user("Whose?"), item])
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "input[1].role")

@@ -301,3 +301,10 @@ def test_a_late_system_message_is_kept_and_spells_no_control_token(talk, family)
         return [token for token in ids if token in controls.values()]
 
     assert controls_in(" ".join(controls)) == controls_in("Two")
+
+
+def test_harmony_closes_no_reasoning_where_no_reply_is_opened(tmp_path):
+    turn = "<|start|>user<|message|>{{ messages[0].content }}<|end|>"
+    opening = "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+    prompt = Talk(tmp_path, "gpt_oss", turn + opening).prompt(effort="off", opens_reply=False)
+    assert prompt == "<|start|>user<|message|>Hi<|end|>"
