@@ -234,7 +234,8 @@ def _branches(form: ChatFormat, chat: ChatRequest, prompt: list[int]) -> list[in
 
     A notice that follows the history is one more, since the next turn has its messages there.
     """
-    roles, chat = [message["role"] for message in chat.messages], replace(chat, continues=False)
+    roles = [message["role"] for message in chat.messages]
+    chat = replace(chat, continues=False, last_fault=None)  # Both are about its own last message.
     users = [place for place, role in enumerate(roles) if role == "user"]
     others = [
         [*chat.messages[:place], {"role": "user", "content": ""}]

@@ -89,9 +89,8 @@ def _check_new_message(messages: list[ChatMessage], request: ChatRequest) -> Non
     if roles[-1] != "user" or roles[0] == "tool":
         return
     json_text.checked_copy(request.messages[last])
-    if fault := request.last_fault or first_fault(
-        messages[-1].content, f"messages[{last}].content"
-    ):
+    place = f"messages[{last}].content"
+    if fault := request.last_fault or first_fault(messages[last].content, place):
         raise fault
 
 

@@ -6,6 +6,7 @@ import re
 import anthropic
 import pytest
 
+from deltafin.client.server.anthropic.messages_input import MessagesBody
 from deltafin.client.server.limits import LONGEST_TOKENIZED
 from support.checkpoints import make_family
 from support.running import wait_until
@@ -18,6 +19,8 @@ CALLS = f"Hm 世.⟨/think⟩⟨response⟩So.⟨/response⟩⟨tools⟩{CALL}�
 THINKING = {"thinking": {"type": "adaptive"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 RESULT = {"type": "tool_result", "tool_use_id": "t1", "content": "Shot."}
+USE = {"type": "tool_use", "id": "t1", "name": "f", "input": {}}
+LOOKING = [*user("Look"), {"role": "assistant", "content": [USE]}]
 
 
 def text(words, **rest):
@@ -199,10 +202,16 @@ def test_a_prompt_beyond_the_context_is_still_counted(granite):
     ids=["inside", "after", "before", "in the next message"],
 )
 def test_an_image_beside_a_result_is_left_out_and_not_refused(granite, after):
-    use = {"type": "tool_use", "id": "t1", "name": "f", "input": {}}
-    messages = [*user("Look"), {"role": "assistant", "content": [use]}, *after]
-    granite.ask(MESSAGES, messages=messages, max_tokens=1)
+    granite.ask(MESSAGES, messages=[*LOOKING, *after], max_tokens=1)
     assert re.search(r"(?s)Shot\..*image was left out", granite.last_prompt())
+
+
+def test_an_image_beside_a_result_costs_no_branch_of_the_saved_state(granite):
+    def branches(*blocks):
+        body = MessagesBody.read({"system": "Be brief.", "messages": [*LOOKING, *user([*blocks])]})
+        return granite.model.prepare(*body.specs()).branches
+
+    assert branches(RESULT, IMAGE) == branches(RESULT, text("Go on.")) != []
 
 
 def test_the_key_comes_in_either_header_also_for_the_list_of_models(tiny_granite, server_home):
