@@ -5,14 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from deltafin.client.requests.openai_fields import Function, Schema, with_variables
+from deltafin.client.requests.openai_fields import Function, Schema
 from deltafin.client.requests.spec import MOST_LOGPROBS, Calls, RequestSpec, Tool
-from deltafin.client.requests.thinking import Thinking
 from deltafin.client.server.bodies import Body, Effort
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
+from deltafin.client.server.openai.thinking_body import ThinkingBody
 from deltafin.client.text.chat import JsonFormat, ToolChoice
-from deltafin.client.text.conversation import Content, Note, ToolResult, texts_of
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
+from deltafin.client.text.mending import Note
+from deltafin.client.text.messages import Content, ToolResult, first_fault, texts_of
 
 _STATELESS = "this server stores nothing; send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
@@ -116,7 +117,7 @@ class Reasoning(BodyObject):
     effort: Effort | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(ThinkingBody):
     input: Annotated[
         list[Item],
         Field(max_length=MOST_MESSAGES),
@@ -132,7 +133,6 @@ class ResponsesBody(Body):
     include: list[str] = Field([])
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     metadata: dict[str, str] = Field({})
-    chat_template_kwargs: dict[str, Any] = Field({})
 
     source: ClassVar = "input"
     refused: ClassVar = Body.refused | {
@@ -144,8 +144,7 @@ class ResponsesBody(Body):
         return [pair for n, tool in enumerate(self.tools) for pair in tool.flattened(f"tools[{n}]")]
 
     def without_effect(self) -> Iterator[str]:
-        read = self._thinking().read
-        yield from (name for name in super().without_effect() if name not in read)
+        yield from super().without_effect()
         yield from ("web_search" for tool in self.tools if tool.is_offline_search)
         yield from self.text.unknown("text")
         yield from self.reasoning.unknown("reasoning")
@@ -159,13 +158,12 @@ class ResponsesBody(Body):
             messages=self._messages(),
             calls=self._calls(),
             json_format=None if form.type == "text" else JsonFormat(schema, "text.format.schema"),
+            last_fault=self._last_fault(),
         )
-        return [with_variables(spec, self.chat_template_kwargs, self._thinking())]
+        return [self.with_thinking(spec)]
 
-    def _thinking(self) -> Thinking:
-        return Thinking().take(
-            {"reasoning_effort": self.reasoning.effort} | (self.model_extra or {})
-        )
+    def own_effort(self) -> Effort | None:
+        return self.reasoning.effort
 
     def _calls(self) -> Calls:
         tools, choice = [tool for _, tool in self.declared()], self.tool_choice
@@ -178,14 +176,18 @@ class ResponsesBody(Body):
         names = [each.flat for each in choice.tools]
         return Calls(tools, choice.mode, names, self.parallel_tool_calls)
 
+    def _last_fault(self) -> ParameterError | None:
+        last = len(self.input) - 1
+        return (
+            first_fault(self.input[last].content, f"input[{last}].content") if self.input else None
+        )
+
     def _messages(self) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         for index, item in enumerate(self.input):
-            # Agents put a tool's image in a message of the user after its result.
-            is_agents = item.role == "user" and bool(messages) and messages[-1]["role"] == "tool"
-            is_last = index == len(self.input) - 1 and not is_agents
+            is_last = index == len(self.input) - 1
             if not (message := _message(item, f"input[{index}]", is_last, self.notes.append)):
                 continue
             if messages and _goes_on(messages[-1], message):
@@ -199,8 +201,7 @@ class ResponsesBody(Body):
 
 def _message(item: Item, place: str, is_last: bool, note: Note) -> dict[str, Any] | None:
     def parts(content: Content) -> list[dict[str, str]]:
-        new = f"{place}.content" if is_last and item.role == "user" else None
-        return [{"type": "text", "text": text} for text in texts_of(content, new, note)]
+        return [{"type": "text", "text": text} for text in texts_of(content, note)]
 
     if item.type == "message" and (item.role or is_last):
         if not item.role:

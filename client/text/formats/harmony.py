@@ -13,7 +13,7 @@ from deltafin.client.text.grammar import ReplyShape, literal, reply_grammar
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat
 from deltafin.client.text.tokenizers.base import Tokenizer
-from deltafin.client.text.turns import Fields, answered, with_one_system, without_strays
+from deltafin.client.text.turns import Fields, answered, joined, with_one_system, without_strays
 
 _NEXT = "<|end|><|start|>assistant"
 _ANALYSIS, _FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "final"))
@@ -37,13 +37,17 @@ class HarmonyParser:
     """Words outside any message, and a call that is cut short or unwanted, come out as text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, id_of: Callable[[str], int], request: ChatRequest
+        self,
+        tokenizer: Tokenizer,
+        id_of: Callable[[str], int],
+        request: ChatRequest,
+        tools: OfferedTools,
     ) -> None:
         self.tool_calls: list[ToolCall] = []
         self._tokenizer, self._stream = tokenizer, tokenizer.stream()
         self._message, self._channel = id_of("<|message|>"), id_of("<|channel|>")
         self._borders = {id_of("<|start|>"), id_of("<|end|>")}
-        self._tools = OfferedTools(request)
+        self._tools = tools
         self._is_fresh = request.effort != "off" and not request.continues
         """Nothing has come yet, and reasoning is expected."""
         self._place = _Channel.TEXT if request.continues else _Channel.HEADER
@@ -156,8 +160,8 @@ class HarmonyChat(TemplateChat):
     def nearest_effort(self, effort: str) -> str:
         return "high" if effort == "max" else effort
 
-    def _parser(self, request: ChatRequest) -> HarmonyParser:
-        return HarmonyParser(self._tokenizer, self.id_of, request)
+    def _parser(self, request: ChatRequest, tools: OfferedTools) -> HarmonyParser:
+        return HarmonyParser(self._tokenizer, self.id_of, request, tools)
 
     def grammar(self, shape: ReplyShape) -> str:
         """A call ends the reply, so there is at most one."""
@@ -180,7 +184,7 @@ class HarmonyChat(TemplateChat):
                 _suit_template(function)
         turns = with_one_system(_one_call_a_turn(without_strays(messages)))
         text = template.render(turns, tools, reasoning_effort=_LEVELS.get(effort, effort))
-        return text + NO_THINKING if effort == "off" else text
+        return text + NO_THINKING if effort == "off" and template.opens_reply else text
 
 
 def _suit_template(function: Fields) -> None:
@@ -204,7 +208,7 @@ def _one_call_a_turn(messages: list[Fields]) -> list[Fields]:
             turns.append({"role": message["role"], "content": message["content"]})
         # It has one place for what came before a call.
         thought = message.get("reasoning_content")
-        before = "\n\n".join(filter(None, [thought, message["content"]])) if calls else ""
+        before = joined([thought or "", message["content"]]) if calls else ""
         for call in calls:
             turns.append({"role": "assistant", "thinking": before, "tool_calls": [call]})
             turns += [results[id(call)]] if id(call) in results else []

@@ -1,6 +1,6 @@
 """Kimi K3's chat format: writes a conversation as the ids that the model was trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -10,17 +10,12 @@ from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.reader import with_calls
 from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, ReplyParser
-from deltafin.client.text.conversation import (
-    UNKNOWN_TOOL,
-    Conversation,
-    PastCall,
-    Turn,
-    read_conversation,
-)
+from deltafin.client.text.conversation import Conversation, PastCall, Turn, read_conversation
 from deltafin.client.text.formats.k3_grammar import k3_grammar
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
 from deltafin.client.text.grammar import ReplyShape
+from deltafin.client.text.mending import UNKNOWN_TOOL
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.tiers.errors import InputError
 
@@ -82,16 +77,17 @@ class K3Chat:
     def encode(self, request: ChatRequest) -> list[int]:
         if request.variables:
             request.note("K3 has no chat template, so chat_template_kwargs only set its thinking.")
-        return [token for ids in self._prompt(read_conversation(request)) for token in ids]
+        pieces = self._prompt(read_conversation(request), request.opens_reply)
+        return [token for ids in pieces for token in ids]
 
-    def parser(self, request: ChatRequest) -> ReplyParser:
+    def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
         tools, thinking = OfferedTools(request), request.effort != "off" and not request.continues
-        return with_calls(K3Parser(self.markup, thinking, tools), tools, Notation.NONE)
+        return lambda: with_calls(K3Parser(self.markup, thinking, tools), tools, Notation.NONE)
 
     def grammar(self, shape: ReplyShape) -> str:
         return k3_grammar(self.markup, shape)
 
-    def _prompt(self, conversation: Conversation) -> Iterator[list[int]]:
+    def _prompt(self, conversation: Conversation, opens_reply: bool) -> Iterator[list[int]]:
         if conversation.effort == "medium":
             raise InputError("K3's effort cannot be 'medium'; use low, high, max or off.")
         thinking = conversation.effort != "off"
@@ -109,6 +105,8 @@ class K3Chat:
             else:
                 text = _RESPONSE_FORMAT.format("json_schema") + _SCHEMA + _fenced(wanted.schema)
             yield self._notice("response-format", text)
+        if not opens_reply:
+            return
         yield self.markup.opening("message", role="assistant")
         if conversation.continues:
             yield self._thought(last) * thinking + self.markup.opening("response")
