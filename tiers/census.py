@@ -21,7 +21,7 @@ from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark
 from deltafin.tiers.installed.install import INSTALL, Install
-from deltafin.tiers.installed.registry import MANIFEST, VERSION, Manifest
+from deltafin.tiers.installed.manifest import MANIFEST, VERSION, Manifest
 from deltafin.tiers.names.host_share import WHOLE
 from deltafin.tiers.names.origin import Hub, short_name
 from deltafin.tiers.recovery.inspection import Inspection, inspect, model_ids

@@ -19,7 +19,8 @@ from watchdog.observers.api import BaseObserver
 
 from deltafin.tiers.errors import DeltafinError, InputError
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed.registry import Manifest, Registry
+from deltafin.tiers.installed.manifest import Manifest
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer.heat import Heat
 from deltafin.warmer.traces.bookmarks import extended

@@ -15,7 +15,8 @@ from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.health import UNREADABLE
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.names.origin import Origin, find_origin
+from deltafin.tiers.installed.names import find_model
+from deltafin.tiers.names.origin import Origin
 from deltafin.tiers.recovery.keeper import Keeper
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.system.locks import is_locked, try_lock
@@ -43,7 +44,7 @@ def _installed(home: Home, found: Survey, model: str) -> tuple[Origin, str]:
     """The model that is meant, and the question to ask."""
     # By the name that `status` shows first, since a folder may be gone by now.
     known = [holding for holding in found.holdings if model in (holding.name, holding.source)]
-    origin = Origin(known[0].source) if known else find_origin(model)
+    origin = Origin(known[0].source) if known else find_model(home, model)
     known = [holding for holding in found.holdings if holding.source == origin.name]
     if not known:
         for stray in found.strays:

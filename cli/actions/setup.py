@@ -15,8 +15,9 @@ from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol import Setup, SetupPlan
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
+from deltafin.tiers.installed.names import find_model
 from deltafin.tiers.names.host_share import HostShare
-from deltafin.tiers.names.origin import find_origin, short_name
+from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_rate, parse_size
 
 
@@ -44,7 +45,8 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             "A streaming install fetches no experts, so --stream or --cap goes with neither "
             "--full nor --layers."
         )
-    settings, origin, plans = announced_settings(), find_origin(model), []
+    settings, plans = announced_settings(), []
+    origin = find_model(settings.home, model)
     spine = load_settings(spine=options.spine).spine
     request = Setup(
         replace(open_request(settings, origin), pack=settings.pack or options.pack),

@@ -9,12 +9,13 @@ from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol import Verify
 from deltafin.tiers.census import survey
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.names.origin import Origin, find_origin, short_name
+from deltafin.tiers.installed.names import find_model
+from deltafin.tiers.names.origin import Origin, short_name
 
 
 def verify_models(model: str | None, repair: bool, refetch: bool) -> None:
     settings = announced_settings()
-    origins, strays = [] if model is None else [find_origin(model)], []
+    origins, strays = [] if model is None else [find_model(settings.home, model)], []
     if model is None:
         found = survey(settings.home)
         origins, strays = [Origin(holding.source) for holding in found.holdings], found.strays

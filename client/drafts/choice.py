@@ -25,8 +25,9 @@ from deltafin.client.engine.engine import Engine
 from deltafin.client.families import FAMILIES
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.names import find_model
 from deltafin.tiers.installed.registry import Registry
-from deltafin.tiers.names.origin import ALIASES, Origin, find_origin, short_name
+from deltafin.tiers.names.origin import ALIASES, Origin, short_name
 from deltafin.tiers.sizes import format_size
 
 LARGEST = 10_000_000_000
@@ -72,7 +73,7 @@ def _named(draft: str, engine: Engine) -> Loader:
         if draft.lower() == "dspark":
             origin = Origin(str(_imported_dspark(engine) or download.DSPARK))
         else:
-            origin = find_origin(draft)
+            origin = find_model(settings.home, draft)
         if origin.name == ALIASES["kimi-k3"]:
             raise ModelError("kimi-k3 is far too large to draft: name a small model.")
         # One that the store has needs no network.

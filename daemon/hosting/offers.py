@@ -13,7 +13,8 @@ from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.default_model import default_name
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import Manifest, Registry
+from deltafin.tiers.installed.manifest import Manifest
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.addresses import answers_to, plain_name
 from deltafin.tiers.names.origin import ALIASES, short_name
 from deltafin.tiers.sources.forms import FORMS

@@ -18,7 +18,7 @@ from deltafin.tiers.drives.drive import COPIES, FOLDER, LIST, MARKER, Drive
 from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import InputError, SlotHeld, StoreError
 from deltafin.tiers.installed import default_model
-from deltafin.tiers.installed.registry import ID
+from deltafin.tiers.installed.manifest import ID
 from deltafin.tiers.recovery.inspection import unit_folders
 from deltafin.tiers.recovery.strays import first_unit
 from deltafin.tiers.sizes import format_need, format_size

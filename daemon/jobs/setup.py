@@ -19,7 +19,7 @@ from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import InputError, StoreError, attempt
 from deltafin.tiers.installed.default_model import set_default
-from deltafin.tiers.installed.registry import MANIFEST
+from deltafin.tiers.installed.manifest import MANIFEST
 from deltafin.tiers.sizes import format_need, format_size
 from deltafin.tiers.sources.forms import form_named
 from deltafin.tiers.sources.repo import RepoSource

@@ -16,7 +16,7 @@ from deltafin.tiers.catalog.units import Indices, Kind
 from deltafin.tiers.drives import volumes
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.installed.registry import MANIFEST
+from deltafin.tiers.installed.manifest import MANIFEST
 from deltafin.tiers.sizes import format_need
 from deltafin.tiers.sources.forms import begun_forms, form_named
 from deltafin.tiers.sources.repo import RepoSource

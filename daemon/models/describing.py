@@ -13,14 +13,13 @@ from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.installed import registry
 from deltafin.tiers.installed.install import Install
+from deltafin.tiers.installed.manifest import VERSION, Manifest
 from deltafin.tiers.installed.registry import (
     CONFIG,
     LATER_FILES,
     SMALL_FILES,
     TOKENIZERS,
-    VERSION,
     Description,
-    Manifest,
     OnHeader,
 )
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, short_name

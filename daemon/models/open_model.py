@@ -13,7 +13,7 @@ from deltafin.tiers.catalog.owners import owned_by
 from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Indices, Kind
-from deltafin.tiers.installed.registry import Manifest
+from deltafin.tiers.installed.manifest import Manifest
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.host_share import WHOLE, HostShare
 from deltafin.tiers.sources.forms import Form

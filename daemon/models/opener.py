@@ -35,13 +35,8 @@ from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark, registry
 from deltafin.tiers.installed.install import INSTALL, REMEDY, Install
-from deltafin.tiers.installed.registry import (
-    CONFIG,
-    Description,
-    Manifest,
-    OnHeader,
-    find_in,
-)
+from deltafin.tiers.installed.manifest import Manifest
+from deltafin.tiers.installed.registry import CONFIG, Description, OnHeader, find_in
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name

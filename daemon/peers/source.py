@@ -22,7 +22,8 @@ from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, StoreError, attempt
-from deltafin.tiers.installed.registry import CONFIG, SMALL_FILES, VERSION, Manifest, parse_config
+from deltafin.tiers.installed.manifest import VERSION, Manifest
+from deltafin.tiers.installed.registry import CONFIG, SMALL_FILES, parse_config
 from deltafin.tiers.names.addresses import answers_to, split_hosted
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import GIB

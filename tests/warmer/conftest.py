@@ -3,7 +3,8 @@
 import pytest
 
 from deltafin.tiers.folders.folder import Folder
-from deltafin.tiers.installed.registry import VERSION, Manifest, Registry, describe
+from deltafin.tiers.installed.manifest import VERSION, Manifest
+from deltafin.tiers.installed.registry import Registry, describe
 
 
 @pytest.fixture

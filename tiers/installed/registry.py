@@ -17,15 +17,12 @@ from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.catalog.cutting import cut
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.units import CATALOG, Catalog
-from deltafin.tiers.errors import ModelError, StoreError, attempt
-from deltafin.tiers.folders.folder import Folder, Stamp
+from deltafin.tiers.errors import ModelError, attempt
+from deltafin.tiers.folders.folder import Folder
+from deltafin.tiers.installed.manifest import ID, MANIFEST, Manifest, read_manifests
 from deltafin.tiers.system import files, records
 
-VERSION = 1
-MANIFEST = "model.json"
 CONFIG = "config.json"
-ID = "[0-9a-f]" * 16
-"""Matches a model's id in a glob."""
 _ALWAYS = (
     "generation_config.json",
     "tokenizer.json",
@@ -42,26 +39,6 @@ SMALL_FILES = (*_ALWAYS, *LATER_FILES)
 
 OnHeader = Callable[[int, int], None]
 """Told how many shards' headers are read, and of how many."""
-
-
-class Manifest(msgspec.Struct, frozen=True):
-    version: int
-    name: str
-    """The repo, or the folder's absolute path."""
-    family: str
-    revision: str | None = None
-    """A repo's commit."""
-    stamps: dict[str, Stamp | None] = {}
-    """A folder's fingerprint: every file that was looked for, None where it is absent."""
-    files: dict[str, str] = {}
-    """The checksums of the catalog, the config and the tokenizer's files."""
-    is_verified: bool = False
-    """Whether those were made from the repo or the folder itself."""
-
-    @property
-    def id(self) -> str:
-        identity = msgspec.json.encode([self.name, self.revision, self.stamps], order="sorted")
-        return xxhash.xxh3_64_hexdigest(identity)
 
 
 @dataclass(frozen=True)
@@ -144,17 +121,7 @@ class Registry:
         return self.root / manifest.id
 
     def manifests(self) -> list[Manifest]:
-        found = []
-        for path in sorted(self.root.glob(f"{ID}/{MANIFEST}")):
-            try:
-                manifest = records.read_record(path, Manifest, VERSION)
-            except files.NewerFormatError:
-                raise
-            except (StoreError, OSError):
-                continue  # The daemon restores it from a copy.
-            if manifest.id == path.parent.name:
-                found.append(manifest)
-        return found
+        return read_manifests(self.root)
 
     def find(self, name: str) -> Manifest | None:
         """A repo at the revision that it was installed with, or a folder that is unchanged."""

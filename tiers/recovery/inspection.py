@@ -17,7 +17,8 @@ from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import SlotHeld, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import install, packing_mark, registry
-from deltafin.tiers.installed.registry import CONFIG, ID, MANIFEST, Manifest, Registry, checksum_of
+from deltafin.tiers.installed.manifest import ID, MANIFEST, VERSION, Manifest
+from deltafin.tiers.installed.registry import CONFIG, Registry, checksum_of
 from deltafin.tiers.sources import forms
 from deltafin.tiers.system.files import NewerFormatError, twice
 from deltafin.tiers.system.records import checked_fields, encode_record
@@ -145,7 +146,7 @@ def _manifests(places: list[Place], id: str) -> Iterator[tuple[Manifest, Place]]
     for place in places:
         data, path = place.read(MANIFEST) or b"", place.folder / MANIFEST
         try:
-            manifest = msgspec.convert(checked_fields(path, data, registry.VERSION), Manifest)
+            manifest = msgspec.convert(checked_fields(path, data, VERSION), Manifest)
         except ValueError:
             continue
         if manifest.id == id:

@@ -10,7 +10,8 @@ from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import SlotHeld, StoreError, attempt
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import default_model, packing_mark
-from deltafin.tiers.installed.registry import MANIFEST, Manifest, Registry
+from deltafin.tiers.installed.manifest import MANIFEST, Manifest
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.recovery import inspection
 from deltafin.tiers.recovery.inspection import Inspection, Place, inspect

@@ -12,7 +12,7 @@ from deltafin.tiers.drives.unit_files import SUFFIX
 from deltafin.tiers.errors import SlotHeld
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import INSTALL
-from deltafin.tiers.installed.registry import MANIFEST
+from deltafin.tiers.installed.manifest import MANIFEST
 from deltafin.tiers.recovery.inspection import inspect, unit_folders
 
 

@@ -20,7 +20,7 @@ from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import SlotTooSmall, StoreError
 from deltafin.tiers.folders.folder import InPlace
-from deltafin.tiers.installed.registry import Manifest
+from deltafin.tiers.installed.manifest import Manifest
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import MIB
 from deltafin.tiers.system.direct_reads import DirectRead

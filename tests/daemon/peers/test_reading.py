@@ -26,7 +26,7 @@ from deltafin.daemon.settings import load_settings
 from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed.registry import Manifest
+from deltafin.tiers.installed.manifest import Manifest
 from deltafin.tiers.names.addresses import plain_name
 from support.hosts import Host, Relay, bytes_of, opened
 from support.internals import engine_of

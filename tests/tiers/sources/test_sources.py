@@ -23,7 +23,8 @@ from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.registry import Manifest, describe
+from deltafin.tiers.installed.manifest import Manifest
+from deltafin.tiers.installed.registry import describe
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.remote import http, retries
 from deltafin.tiers.remote.hub import HubRepo

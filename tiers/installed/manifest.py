@@ -1,0 +1,49 @@
+"""The record that says which model a folder of the home describes. It needs no NumPy."""
+
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from deltafin.tiers.errors import StoreError
+from deltafin.tiers.system.files import NewerFormatError
+from deltafin.tiers.system.records import read_record
+
+VERSION = 1
+MANIFEST = "model.json"
+ID = "[0-9a-f]" * 16
+"""Matches a model's id in a glob."""
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    version: int
+    name: str
+    """The repo, or the folder's absolute path."""
+    family: str
+    revision: str | None = None
+    """A repo's commit."""
+    stamps: dict[str, tuple[int, int] | None] = {}
+    """A folder's fingerprint: every file that was looked for, None where it is absent."""
+    files: dict[str, str] = {}
+    """The checksums of the catalog, the config and the tokenizer's files."""
+    is_verified: bool = False
+    """Whether those were made from the repo or the folder itself."""
+
+    @property
+    def id(self) -> str:
+        identity = msgspec.json.encode([self.name, self.revision, self.stamps], order="sorted")
+        return xxhash.xxh3_64_hexdigest(identity)
+
+
+def read_manifests(root: Path) -> list[Manifest]:
+    found = []
+    for path in sorted(root.glob(f"{ID}/{MANIFEST}")):
+        try:
+            manifest = read_record(path, Manifest, VERSION)
+        except NewerFormatError:
+            raise
+        except (StoreError, OSError):
+            continue  # The daemon restores it from a copy.
+        if manifest.id == path.parent.name:
+            found.append(manifest)
+    return found
