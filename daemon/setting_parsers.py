@@ -1,5 +1,7 @@
 """Turns the text of a setting into its value, or raises a sentence on what is wrong with it."""
 
+import contextlib
+import ipaddress
 import os
 import re
 from collections.abc import Callable
@@ -94,6 +96,41 @@ def count(most: int) -> Callable[[str], int | None]:
         return int(text)
 
     return parse
+
+
+def whole_number(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (re.fullmatch(r"[0-9]{1,18}", text) and int(text) <= most):
+            raise InputError(f"{text!r} is not a whole number from 0 to {most}.")
+        return int(text)
+
+    return parse
+
+
+def number(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= (value := float(text)) <= most:
+                return value
+        raise InputError(f"{text!r} is not a number from {least} to {most}, written like 0.9.")
+
+    return parse
+
+
+def host(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
+    if not re.fullmatch(r"\w[\w.-]{0,252}", text):
+        raise InputError(
+            f"{text!r} is not a host like 127.0.0.1, 0.0.0.0 or studio.local, without a port."
+        )
+    return text
+
+
+def message(text: str) -> str | None:
+    if text != text.encode(errors="replace").decode():
+        raise InputError("the text is not valid UTF-8: convert it.")
+    return text or None
 
 
 def gigabytes(text: str) -> str:

@@ -14,11 +14,13 @@ from deltafin.daemon import setting_parsers as parsers
 from deltafin.tiers.errors import InputError, attempt, remedy_for
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.default_model import default_name
+from deltafin.tiers.installed.names import find_model
 from deltafin.tiers.names.addresses import hosted_name, is_hosted, split_hosted
 from deltafin.tiers.names.origin import Hub, Origin, find_origin
 from deltafin.tiers.system.files import atomic_file, decode_text
 
 MOST_READERS = 64
+_SAMPLING = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class Settings:
     """With the one above, where `deltafin serve` listens."""
     system: str | None = None
     """The system message of a new conversation."""
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    """With the four above, defaults for the commands and the server. The library has none."""
     warnings: tuple[str, ...] = ()
     """About whatever was set and has no effect."""
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -76,7 +84,33 @@ class Settings:
     @property
     def sampling(self) -> dict[str, Any]:
         """The sampling defaults that are set, as keywords of `Model.chat`."""
-        return {}
+        return {name: value for name in _SAMPLING if (value := getattr(self, name)) is not None}
+
+    def with_sampling(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's options, and the defaults that apply where it has none or None."""
+        return {**given, **self._defaults_for(given)}
+
+    def sampling_note(self, given: Mapping[str, Any]) -> str | None:
+        """What to announce, if defaults make that request's tokens other than the greedy ones."""
+        defaults = self._defaults_for(given)
+        if defaults.get("temperature"):
+            what, undo = "Sampling", "--temperature 0 is greedy"
+        elif defaults.get("repetition_penalty", 1) != 1:
+            what, undo = "Decoding", "--repetition-penalty 1 turns the penalty off"
+        else:
+            return None
+        values = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
+        places = (self.places.get(name, name).removeprefix(f"{name} in ") for name in defaults)
+        return f"{what} with {values}, from {' and '.join(dict.fromkeys(places))}; {undo}."
+
+    def _defaults_for(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        own = {name: value for name, value in given.items() if value is not None}
+        left_out = set(own)
+        if not own.get("temperature", self.temperature):
+            left_out |= {"top_p", "top_k", "min_p"}  # They only narrow a sample.
+        if "repeat_penalty" in own:  # llama.cpp's name for it.
+            left_out.add("repetition_penalty")
+        return {name: value for name, value in self.sampling.items() if name not in left_out}
 
     def origin(self) -> Origin:
         """The model to run, which may be on another host."""
@@ -87,9 +121,9 @@ class Settings:
         return self.local_origin()
 
     def local_origin(self) -> Origin:
-        """The model that was named, else the one last set up, else Granite."""
+        """The model that was named, else the one last set up or chosen, else Granite."""
         if self.model is not None:
-            return find_origin(self.model)
+            return find_model(self.home, self.model)
         name = default_name(self.home)
         return Origin(name) if name else find_origin("granite")
 
@@ -119,6 +153,14 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "listen": parsers.listen,
     "api_key": parsers.api_key,
     "server_max_tokens": parsers.limit,
+    "host": parsers.host,
+    "port": parsers.whole_number(65_535),
+    "system": parsers.message,
+    "temperature": parsers.number(0, 1000),
+    "top_p": parsers.number(0, 1),
+    "top_k": parsers.limit,
+    "min_p": parsers.number(0, 1),
+    "repetition_penalty": parsers.number(0.01, 100),
 }
 
 # Other programs' variables, each with its setting and a translation of its value.
@@ -165,6 +207,9 @@ def setting_variables() -> list[str]:
 
 def _settings(home: Home, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
     file = _read_config(home.config)
+    if is_hosted(environ.get("DELTAFIN_PORT", "")):
+        # Kubernetes sets it so in every pod, once a service is called deltafin.
+        environ = {name: value for name, value in environ.items() if name != "DELTAFIN_PORT"}
     values, places = {}, {}
     for name, parse in _PARSERS.items():
         own = _variable(name)
@@ -269,7 +314,8 @@ def _spelled(flag: object) -> object:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(decode_text(path.read_bytes(), str(path)))
+        # A float stays as it was written, for its setting's parser.
+        table = tomllib.loads(decode_text(path.read_bytes(), str(path)), parse_float=str)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
@@ -278,7 +324,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path} ({error}): correct or remove it.") from error
     for name, value in table.items():
         if name in _PARSERS and not isinstance(value, str | int):
-            raise InputError(f"{name} in {path}: write the value as one string, in quotes.")
+            raise InputError(
+                f"{name} in {path}: write the value as one string, in quotes, or a number."
+            )
     return table
 
 
