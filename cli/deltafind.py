@@ -146,16 +146,19 @@ def install(
     show: Annotated[
         Manager | None, typer.Option("--print", help="Only print the file, on any system.")
     ] = None,
+    serve: Annotated[
+        bool, switch("--serve", "Also run `deltafin serve`, with config.toml's settings.")
+    ] = False,
 ) -> None:
     """Run the daemon as a service, which starts at login and again after a crash."""
     from deltafin.cli.actions.install import print_file, run_install
 
-    print_file(show) if show else run_install()
+    print_file(show, serve) if show else run_install(serve)
 
 
 @app.command()
 def uninstall() -> None:
-    """Stop and remove the service. Models and settings stay."""
+    """Stop and remove the daemon's service and the server's. Models and settings stay."""
     from deltafin.cli.actions.install import run_uninstall
 
     run_uninstall()

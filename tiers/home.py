@@ -34,6 +34,7 @@ class Home:
         """Holds this host's secret key, and other hosts' public ones."""
         self.logs = self.root / "logs"
         self.log = self.logs / "deltafind.log"
+        self.server_log = self.logs / "server.log"
         self.run = self.root / "run"
         self.clients = self.run / "clients"
         """Holds the file that each client locks for as long as it lives."""
@@ -43,6 +44,10 @@ class Home:
         """Holds a locked file for each conversation whose answer is being made."""
         self.lock = self.run / "daemon.lock"
         self.address = self.run / "daemon.json"
+        self.servers = self.run / "servers"
+        """Holds a lock and a record for each server."""
+        self.server_lock = self.run / "server.lock"
+        """Held by the one server that runs in the background."""
         self.spare = self.run / "spare"
         """Takes the little room that the daemon needs to start on a full disk."""
 

@@ -94,6 +94,9 @@ def _overview(state: State, rates: Mapping[str, float]) -> Iterator[_Row]:
         yield _Row("Daemon", state.problem or "", is_alarm=True)
     else:
         yield _Row("Daemon", "not running")
+    for server in state.servers:
+        where = server.serving.urls() if server.serving else ["starting"]
+        yield _Row("Server", _listed(*where, f"pid {server.pid}", server.mode))
     yield _Row("Service", f"installed for {state.service}" if state.service else "not installed")
     yield _Row("Home", str(state.home.root))
     for drive in state.drives or []:

@@ -1,6 +1,7 @@
 """Runs a `deltafin` command in the background, with a private log of bounded size."""
 
 import contextlib
+import faulthandler
 import os
 import shutil
 import subprocess
@@ -49,6 +50,16 @@ def flags_as_environment(home: Home, flags: Mapping[str, object]) -> dict[str, s
     if "trace_path" in values:  # The flag turns traces on, and the variable does not.
         values.setdefault("trace", "on")
     return environment_with(home, values)
+
+
+def take_log(log: Path) -> None:
+    """Makes it this process's output, with any crash that Python cannot catch."""
+    log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(log, "ab", opener=open_private) as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    faulthandler.enable(2)
+    keep_rotating(log)
 
 
 def rotate(log: Path) -> None:

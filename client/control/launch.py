@@ -54,7 +54,7 @@ def start_service(service: Service) -> Address:
         pid = service.start()
         deadline = time.monotonic() + SERVICE_START_S
         while True:
-            is_over = not _may_live(pid) or time.monotonic() > deadline
+            is_over = not may_live(pid) or time.monotonic() > deadline
             if (address := find_daemon(home)) and address != stale:
                 return address
             if is_over:
@@ -62,12 +62,12 @@ def start_service(service: Service) -> Address:
             time.sleep(0.01)
         if why := service.last_error(after=logged):
             raise DaemonError(f"The service could not start: {why}")
-        if _may_live(pid):
+        if may_live(pid):
             break
     raise DaemonError(f"The service did not start: see {service.log}, or run `deltafin doctor`.")
 
 
-def _may_live(pid: int | None) -> bool:
+def may_live(pid: int | None) -> bool:
     """None is a process whose id is not known."""
     import psutil
 
@@ -162,22 +162,27 @@ def stop_daemon(home: Home) -> int | None:
 
 
 def _ends(home: Home, address: Address, *signals: int) -> bool:
+    return ends("daemon", address.pid, lambda: find_daemon(home) == address, STOP_S, *signals)
+
+
+def ends(what: str, pid: int, is_listed: Callable[[], bool], wait_s: float, *signals: int) -> bool:
+    """Whether the signals end a process in time. `is_listed` says if it still holds its lock."""
     import psutil  # Slow to import, and `status` does not need it.
 
     try:
-        process = psutil.Process(address.pid)
+        process = psutil.Process(pid)
         for number in signals:
             process.send_signal(number)
-        deadline = time.monotonic() + STOP_S
+        deadline = time.monotonic() + wait_s
         while time.monotonic() < deadline:
             # Not just its lock: the next daemon's plan counts on its memory being free.
             if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
                 return True
             time.sleep(0.01)
     except psutil.NoSuchProcess:
-        if find_daemon(home) != address:
+        if not is_listed():
             return True
-        raise DaemonError("The daemon runs in another container: stop it there.") from None
+        raise DaemonError(f"The {what} runs in another container: stop it there.") from None
     except psutil.AccessDenied:
-        raise DaemonError(f"The daemon (pid {address.pid}) is not yours to stop.") from None
+        raise DaemonError(f"The {what} (pid {pid}) is not yours to stop.") from None
     return False

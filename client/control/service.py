@@ -1,4 +1,4 @@
-"""A home's daemon as a service: where its file lies, and what its manager is told."""
+"""A home's daemon or server as a service: where its file lies, and what its manager is told."""
 
 import abc
 import contextlib
@@ -15,7 +15,7 @@ import platformdirs.unix
 import xxhash
 
 from deltafin.client.control import service_files
-from deltafin.client.control.service_files import Definition
+from deltafin.client.control.service_files import DAEMON, Definition, Role
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 
@@ -39,9 +39,9 @@ class Service(abc.ABC):
     text: "staticmethod[[Definition], str]"
     command_in: "staticmethod[[str], list[str]]"
 
-    def __init__(self, home: Home) -> None:
-        self.home = home
-        self.name = f"deltafind-{xxhash.xxh32_hexdigest(os.fsencode(home.root))}"
+    def __init__(self, home: Home, role: Role = DAEMON) -> None:
+        self.home, self.role = home, role
+        self.name = f"{role.prefix}-{xxhash.xxh32_hexdigest(os.fsencode(home.root))}"
 
     @property
     def log(self) -> Path:
@@ -57,7 +57,8 @@ class Service(abc.ABC):
         """The sentence that ends the log, if that is an error and lies after this many bytes."""
         with contextlib.suppress(OSError):
             text = self.log.read_bytes()[after:].decode(errors="replace")
-            if error := re.fullmatch(r"\S+ \S+ ERROR (.+)", text.rstrip().rpartition("\n")[2]):
+            last = text.rstrip().rpartition("\n")[2]
+            if error := re.fullmatch(r"(?:\S+ \S+ ERROR|error:) (.+)", last):
                 return error[1]
         return None
 
@@ -133,7 +134,7 @@ class Launchd(Service):
     def register(self) -> None:
         # launchd reads a file only as it loads it.
         self.halt()
-        deadline = time.monotonic() + service_files.STOP_S + SETTLE_S
+        deadline = time.monotonic() + self.role.stop_s + SETTLE_S
         while self._loaded() and time.monotonic() < deadline:
             time.sleep(0.1)
         self._ask("enable", f"{self._domain()}/{self.name}")
@@ -222,12 +223,12 @@ class Systemd(Service):
 KINDS: dict[str, type[Service]] = {"launchd": Launchd, "systemd": Systemd}
 
 
-def installed_service(home: Home) -> Service | None:
-    services = (kind(home) for kind in KINDS.values())
+def installed_service(home: Home, role: Role = DAEMON) -> Service | None:
+    services = (kind(home, role) for kind in KINDS.values())
     # A folder that cannot be searched holds no service of this user.
     return next((service for service in services if os.path.isfile(service.file)), None)  # noqa: PTH113
 
 
-def possible_service(home: Home) -> Service | None:
+def possible_service(home: Home, role: Role = DAEMON) -> Service | None:
     """The kind whose manager this system has."""
-    return next((kind(home) for kind in KINDS.values() if shutil.which(kind.program)), None)
+    return next((kind(home, role) for kind in KINDS.values() if shutil.which(kind.program)), None)

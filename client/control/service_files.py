@@ -9,10 +9,9 @@ from pathlib import Path
 
 from deltafin.tiers.errors import InputError
 
-STOP_S = 10
-
 PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
-_PLAIN = ("DELTAFIN_HOME", "OPENBLAS_NUM_THREADS", *PROXIES, *map(str.upper, PROXIES))
+_HARDWARE = ("OPENBLAS_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
+_PLAIN = ("DELTAFIN_HOME", *_HARDWARE, *PROXIES, *map(str.upper, PROXIES))
 # Certificates; where the hub's token file and cache are; and what Python may need to start.
 _PATHS = ("SSL_CERT_FILE", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "XDG_CACHE_HOME")
 _PATH_LISTS = ("SSL_CERT_DIR", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
@@ -21,11 +20,30 @@ _THROUGH_SHELL = ["/bin/sh", "-c", 'exec "$0" "$@"']
 
 
 @dataclass(frozen=True)
+class Role:
+    """What a service runs."""
+
+    noun: str
+    prefix: str
+    stop_s: int
+    restart_s: int
+    """systemd's pause after a crash. launchd starts no job twice within ten seconds."""
+
+
+DAEMON = Role("daemon", "deltafind", stop_s=10, restart_s=1)
+# A server that stops ends its layer and saves its work, and one that starts loads a model.
+SERVER = Role("server", "deltafin-serve", stop_s=60, restart_s=10)
+
+
+@dataclass(frozen=True)
 class Definition:
     name: str
     command: list[str]
     environment: dict[str, str]
     log: Path
+    role: Role = DAEMON
+    after: str | None = None
+    """The service that systemd starts before this one, and stops after it."""
 
     def __post_init__(self) -> None:
         texts = self.environment | {f"The path {word!r}": word for word in self.command}
@@ -38,7 +56,7 @@ class Definition:
 
 
 def needed_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those of a shell that the daemon needs. Only listed ones pass, so the token never does."""
+    """Those of a shell that a service needs. Only listed ones pass, so the token never does."""
 
     def absolute(path: str) -> str:
         return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
@@ -64,7 +82,7 @@ def agent_text(definition: Definition) -> str:
         "RunAtLoad": True,
         # Only after a crash, so that `deltafind stop` holds.
         "KeepAlive": {"SuccessfulExit": False},
-        "ExitTimeOut": STOP_S,
+        "ExitTimeOut": definition.role.stop_s,
         # Any other type has its reads throttled.
         "ProcessType": "Interactive",
         # A Mac that is reached only by SSH has no Aqua session.
@@ -91,7 +109,8 @@ def unit_text(definition: Definition) -> str:
     program, *arguments = _THROUGH_SHELL + command if needs_shell else command
     lines = [
         "[Unit]",
-        "Description=Deltafin's daemon",
+        f"Description=Deltafin's {definition.role.noun}",
+        *([f"After={definition.after}.service"] if definition.after else []),
         "",
         "[Service]",
         "Type=exec",
@@ -99,8 +118,8 @@ def unit_text(definition: Definition) -> str:
         f"ExecStart={' '.join(map(_quoted, (f':{program}', *arguments)))}",
         *(f"Environment={_quoted('='.join(pair))}" for pair in definition.environment.items()),
         "Restart=on-failure",
-        "RestartSec=1",
-        f"TimeoutStopSec={STOP_S}",
+        f"RestartSec={definition.role.restart_s}",
+        f"TimeoutStopSec={definition.role.stop_s}",
         "",
         "[Install]",
         "WantedBy=default.target",

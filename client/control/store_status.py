@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from deltafin.client.control.launch import ask_daemon
+from deltafin.client.control.server_records import ServerRecord, find_servers
 from deltafin.client.control.service import installed_service
 from deltafin.daemon.protocol import Address, Report, find_daemon
 from deltafin.daemon.protocol.status import ModelReport, Rank
@@ -61,6 +62,7 @@ class State:
     drives: list[Health] | None = None
     models: list[ModelState] | None = None
     strays: Sequence["Stray"] = ()
+    servers: Sequence[ServerRecord] = ()
 
     def as_dict(self) -> dict[str, Any]:
         daemon = None
@@ -72,6 +74,7 @@ class State:
                 daemon[name] = getattr(self.address, name)
             daemon["problem"] = self.problem
         result = {"daemon": daemon, "home": str(self.home.root), "service": self.service}
+        result["server"] = self.servers[0].as_dict() if self.servers else None
         lists: dict[str, Any] = {}
         if self.models is not None:
             models = [m.holding.as_dict() | vars(m.use) | {"map": m.places} for m in self.models]
@@ -106,6 +109,7 @@ class StatusReader:
             problem = str(error)  # The models can be counted without it.
         service = installed_service(home)
         state = State(home, service.manager if service else None, address, report, problem)
+        state = dataclasses.replace(state, servers=self._guard.call(lambda: find_servers(home)))
         if not self._with_models:
             return state
         # The daemon may be denied a drive that this process can read, and knows which ones hang.

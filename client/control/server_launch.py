@@ -1,0 +1,109 @@
+"""Starts and stops a home's server in the background: detached, or as a service."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from deltafin.client.control.background import start_in_background
+from deltafin.client.control.launch import SERVICE_START_S, ends, may_live
+from deltafin.client.control.server_records import ServerRecord, background_server
+from deltafin.client.control.service import Service, installed_service
+from deltafin.client.control.service_files import SERVER
+from deltafin.tiers.errors import DaemonError
+from deltafin.tiers.home import Home
+
+ERROR = "error: "
+LOOK_EVERY_S = 0.05
+
+Relay = Callable[[str], None]
+
+
+def detach_server(
+    home: Home, flags: Sequence[str], environment: Mapping[str, str], relay: Relay
+) -> tuple[ServerRecord, bool]:
+    """The server once it answers, and whether this call started it. `relay` gets its notes."""
+    home.prepare()
+    notes = _LogTail(home.server_log, relay)
+    child = start_in_background(["serve", "--detached", *flags], environment, home.server_log)
+    try:
+        record = _await_server(home, notes, lambda: child.poll() is None)
+    except KeyboardInterrupt:
+        child.terminate()
+        raise
+    return record, record.pid == child.pid
+
+
+def start_server_service(service: Service, relay: Relay) -> ServerRecord:
+    notes = _LogTail(service.log, relay)
+    pid = service.start()
+    deadline = time.monotonic() + SERVICE_START_S
+
+    def may_come() -> bool:
+        return may_live(pid) and (pid is not None or time.monotonic() < deadline)
+
+    return _await_server(service.home, notes, may_come)
+
+
+def await_server(home: Home) -> ServerRecord:
+    """For one that something else has started."""
+    record = background_server(home)
+    service = installed_service(home, SERVER) if record and record.mode == "service" else None
+    notes = _LogTail(service.log if service else home.server_log, lambda _: None)
+    return _await_server(home, notes, lambda: False)
+
+
+def stop_server(home: Home) -> int | None:
+    """The pid of the background server that was stopped, after it has saved its work."""
+    record = background_server(home)
+    if service := installed_service(home, SERVER):
+        # First, or the manager would restart one that is killed, or that crashed just now.
+        with contextlib.suppress(DaemonError):  # A manager that is not there restarts nothing.
+            service.halt()
+    if record is None:
+        return None
+
+    def is_listed() -> bool:
+        return (now := background_server(home)) is not None and now.pid == record.pid
+
+    for signals in (signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,):
+        if ends("server", record.pid, is_listed, SERVER.stop_s, *signals):
+            return record.pid
+    raise DaemonError(f"The server (pid {record.pid}) does not stop: a drive may be hanging.")
+
+
+class _LogTail:
+    """Relays the lines that a log gets from now on, but keeps an error back."""
+
+    def __init__(self, path: Path, relay: Relay) -> None:
+        self.path, self._relay = path, relay
+        self.error: str | None = None
+        self._offset = path.stat().st_size if path.exists() else 0
+
+    def read(self) -> None:
+        lines: list[bytes] = []
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            if self.path.stat().st_size < self._offset:  # It was rotated.
+                self._offset = 0
+            file.seek(self._offset)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._offset += sum(map(len, lines))
+        for text in (line.decode(errors="replace").rstrip() for line in lines):
+            if text.startswith(ERROR):
+                self.error = text.removeprefix(ERROR)
+            else:
+                self._relay(text)
+
+
+def _await_server(home: Home, notes: _LogTail, may_come: Callable[[], bool]) -> ServerRecord:
+    """With no time limit, since a first start may download."""
+    while True:
+        is_coming, record = may_come(), background_server(home)
+        notes.read()
+        if record and record.serving:
+            return record
+        if not (record or is_coming):
+            why = notes.error or f"see {notes.path}, or run `deltafin serve` in a terminal."
+            raise DaemonError(f"The server could not start: {why}")
+        time.sleep(LOOK_EVERY_S)
