@@ -1,6 +1,6 @@
 """The `deltafin` command. Each of its commands has the module of its name in `commands`."""
 
-from deltafin.cli.commands import bench, drives
+from deltafin.cli.commands import bench, chats, drives
 from deltafin.cli.commands.batch import batch
 from deltafin.cli.commands.chat import chat
 from deltafin.cli.commands.complete import complete
@@ -22,6 +22,7 @@ app = new_app("Runs mixture-of-experts models far larger than memory.")
 _GENERATING = chat, complete, batch, perplexity, forget, serve
 for command in (*_GENERATING, setup, import_, verify, remove, warm, status, doctor):
     app.command(command.__name__.removesuffix("_"))(command)
+app.add_typer(chats.app, name="chats")
 app.add_typer(drives.app, name="drives")
 app.add_typer(bench.app, name="bench")
 

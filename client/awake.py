@@ -22,7 +22,10 @@ def awake() -> Iterator[None]:
     if command := _holder():
         with contextlib.suppress(OSError):  # The work matters more than this.
             quiet = subprocess.DEVNULL
-            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+            # In a session of its own, since an answer outlives its terminal.
+            child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+            )
     try:
         yield
     finally:

@@ -184,7 +184,7 @@ class Model(AbstractContextManager["Model"]):
         return Reply(self._scheduler, self.prepare(spec))
 
     # The serving interface, for the server and batches. It is not public. Any thread may use it,
-    # but for `step`.
+    # but for `step` and `reply_to`.
 
     @property
     def vocabulary(self) -> "Vocabulary":
@@ -210,6 +210,9 @@ class Model(AbstractContextManager["Model"]):
     ) -> "Generation":
         """`on_news` is called on the generating thread whenever the answer may have grown."""
         return self._scheduler.submit(request, on_news)
+
+    def reply_to(self, request: "Request") -> Reply:
+        return Reply(self._scheduler, request)
 
     def limit_parallel(self, count: int) -> None:
         """The most requests that share a pass."""

@@ -1,12 +1,15 @@
 """`deltafin remove`."""
 
 import contextlib
+from functools import partial
 
 from deltafin.cli.shell.arguments import announced_settings, confirm
 from deltafin.cli.shell.output import say, warn
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import open_request, run_job
-from deltafin.client.last_chat import forget_chat_with, last_chat_is_with
+from deltafin.client.conversations.forgetting import forget_last_chat_with, last_chat_is_with
+from deltafin.client.conversations.history import History
+from deltafin.client.conversations.records import Conversation
 from deltafin.client.saved.files import forget_removed
 from deltafin.daemon.protocol import Remove
 from deltafin.daemon.settings import Settings
@@ -60,8 +63,11 @@ def _installed(home: Home, found: Survey, model: str) -> tuple[Origin, str]:
         question = f"Forget {origin.name}? The folder itself stays as it is."
     for name in sorted({form.name for holding in known for form in holding.forms}):
         question += f" Its {name} spine is deleted."
-    if last_chat_is_with(home, origin.name):
-        question += " The last conversation, which was with it, is deleted."
+    count = int(last_chat_is_with(home, origin.name))
+    with contextlib.suppress(StoreError):
+        count += sum(_goes_with(origin.name, each) for each in History(home).listed())
+    if count:
+        question += f" Its unnamed conversations, {count:,} in all, are deleted."
     return origin, question
 
 
@@ -84,5 +90,10 @@ def _delete(settings: Settings, origin: Origin) -> None:
 
 
 def _forget_conversations(home: Home, name: str) -> None:
-    forget_chat_with(home, name)
+    forget_last_chat_with(home, name)
     forget_removed(home.states, home.models, is_strict=True)
+    History(home).delete(partial(_goes_with, name))
+
+
+def _goes_with(model: str, conversation: Conversation) -> bool:
+    return conversation.terms.model == model and not conversation.given_name

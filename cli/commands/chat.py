@@ -1,14 +1,20 @@
 """`deltafin chat`."""
 
+import shlex
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deltafin.cli.shell.arguments import Json, option, switch
+from deltafin.cli.shell.arguments import Json, has_unread_input, option, switch
 from deltafin.cli.shell.flags import OPTIONS, SETTINGS, given, with_flags
+from deltafin.cli.shell.output import say, warn
 from deltafin.cli.shell.pooling import is_pooled, pooled
 from deltafin.tiers.errors import InputError
+
+if TYPE_CHECKING:
+    from deltafin.client.conversations.records import Attachment
+    from deltafin.tiers.home import Home
 
 Prompt = Annotated[str | None, typer.Argument(help="Read from standard input if that is piped.")]
 
@@ -17,33 +23,85 @@ Prompt = Annotated[str | None, typer.Argument(help="Read from standard input if 
 @pooled
 def chat(
     prompt: Prompt = None,
-    system: Annotated[str | None, option("TEXT", "The system message.")] = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="Start or continue that conversation."),
+    ] = None,
     go_on: Annotated[
         bool, switch("--continue", "Go on with the last conversation, or its answer.")
     ] = False,
+    file: Annotated[
+        list[str] | None, option("PATH", "Attach a text file; - is standard input. Repeatable.")
+    ] = None,
+    detach: Annotated[bool, switch("--detach", "Leave the question running, and return.")] = False,
+    system: Annotated[str | None, option("TEXT", "The system message.")] = None,
     json: Json = False,
+    inherited_lock: Annotated[int | None, typer.Option(hidden=True)] = None,
     **flags: Any,
 ) -> None:
     """Answer one prompt, or without one hold a conversation."""
     from deltafin.cli.actions.answers import Answers
-    from deltafin.client.last_chat import Chat, ChatRecord, read_last_chat
-    from deltafin.daemon.settings import load_settings
+    from deltafin.cli.actions.chatting import detached
+    from deltafin.cli.actions.chatting.chat import Chat, not_kept
 
-    is_interactive = prompt is None and sys.stdin and (sys.stdin.isatty() or is_pooled())
-    text = None if is_interactive else read_prompt(prompt, may_be_absent=go_on)
-    flags, options = given(flags, SETTINGS), checked_options(flags, json)
-    past = read_last_chat(load_settings(**flags)) if go_on else ChatRecord()
-    if go_on and not (is_interactive or text or past.unfinished):
-        raise InputError("The last answer is complete: give a prompt to go on from it.")
-    flags = {"model": past.model or None, "effort": past.effort, "spine": past.spine} | flags
-    with Answers(json, **flags) as answers:
-        held = Chat(answers.model, past, system, options)
-        if is_interactive:
-            from deltafin.cli.actions.conversation import converse
+    held = Chat(name, go_on, system, given(flags, SETTINGS), checked_options(flags, json))
+    if inherited_lock is not None:
+        detached.answer_unwatched(held, inherited_lock)
+        return
+    if detach and not held.history.is_kept:
+        raise not_kept("--detach")
+    if detach and is_pooled():
+        raise InputError("A pool ends with `mlx.launch`: leave out --detach.")
+    paths, last = file or [], held.conversation
+    files = read_files(paths)
+    has_keyboard = sys.stdin and (sys.stdin.isatty() or is_pooled()) and "-" not in paths
+    if prompt is None and has_keyboard and not detach:
+        from deltafin.cli.actions.chatting.interactive import InteractiveChat
 
-            converse(answers, held)
-        else:
-            answers.show_only(lambda: held.ask(text) if text else held.go_on(), held.note)
+        with Answers(json, **held.flags) as answers:
+            InteractiveChat(answers, held, files).hold(go_on)
+        return
+    may_be_absent = bool(files or go_on or last.turns)
+    text = read_prompt(prompt, "attach it with `--file -`", may_be_absent=may_be_absent)
+    if not files and not last.turns and "model" not in given(flags, SETTINGS):
+        _hint_at_model(held.settings.home, text)
+    is_only_shown = last.is_to_be_followed or (last.state == "done" and not go_on)
+    if not (text or files or detach) and is_only_shown:
+        detached.follow(held, json)
+        return
+    with held.ask(text, files, not detach) if text or files else held.resume(not detach) as begun:
+        if detach:
+            detached.detach(held, begun, json)
+            return
+        with Answers(json, **held.flags) as answers:
+            held.show(answers, begun, is_only=True)
+
+
+def read_files(paths: list[str]) -> "tuple[Attachment, ...]":
+    from deltafin.client.conversations.attachments import attached_path, attached_stream
+
+    if paths.count("-") > 1:
+        raise InputError("Standard input can be read only once: give `--file -` once.")
+    if "-" in paths and (is_pooled() or not sys.stdin):
+        raise InputError("Standard input cannot be read here: give --file a path.")
+    files: tuple[Attachment, ...] = ()
+    for path in paths:
+        if path != "-":
+            files = attached_path(files, path)
+        elif not (files := attached_stream(files, "Standard input", sys.stdin.buffer))[-1].text:
+            raise InputError("Standard input is empty: pipe some text, or leave out `--file -`.")
+    return files
+
+
+def _hint_at_model(home: "Home", prompt: str) -> None:
+    """Ollama's `run` takes the model there."""
+    from deltafin.tiers.installed.names import names_a_model
+
+    if len(prompt.split()) == 1 and names_a_model(home, prompt):
+        say(
+            f"{prompt!r} is taken as the question. To talk to that model, run "
+            f"`deltafin chat --model {shlex.quote(prompt)}`."
+        )
 
 
 def checked_options(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
@@ -56,7 +114,12 @@ def checked_options(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
     return options
 
 
-def read_prompt(text: str | None, may_be_blank: bool = False, may_be_absent: bool = False) -> str:
+def read_prompt(
+    text: str | None, remedy: str, may_be_blank: bool = False, may_be_absent: bool = False
+) -> str:
+    """`remedy` is for piped text beside a prompt."""
+    if text is not None and has_unread_input():
+        warn(f"Standard input is not read when a prompt is given: {remedy}.")
     if text is None and is_pooled():
         raise InputError("`mlx.launch` never ends standard input: give the prompt as an argument.")
     if text is None and sys.stdin and not sys.stdin.isatty():

@@ -14,6 +14,9 @@ def complete(prompt: Prompt = None, json: Json = False, **flags: Any) -> None:
     """Continue a text, with no chat format."""
     from deltafin.cli.actions.answers import Answers
 
-    text, options = read_prompt(prompt, may_be_blank=True), checked_options(flags, json)
+    text, options = (
+        read_prompt(prompt, "pipe all of it", may_be_blank=True),
+        checked_options(flags, json),
+    )
     with Answers(json, **given(flags, SETTINGS)) as answers:
         answers.show_only(lambda: answers.model.complete(text, **options))

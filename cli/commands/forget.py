@@ -1,16 +1,16 @@
 """`deltafin forget`."""
 
-from deltafin.cli.shell.arguments import Json, announced_settings
-from deltafin.cli.shell.output import print_json, say
+from typing import Annotated
+
+from deltafin.cli.shell.arguments import Json, Yes, switch
 
 
-def forget(json: Json = False) -> None:
-    """Delete the saved state of all conversations, and the last conversation's text."""
-    from deltafin.client.last_chat import forget_all
-    from deltafin.tiers.sizes import format_size
+def forget(
+    everything: Annotated[bool, switch("--all", "Ask, then delete the named ones too.")] = False,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Delete all saved state, and the conversations that have no name."""
+    from deltafin.cli.actions.chatting import chats
 
-    size = forget_all(announced_settings().home)
-    if json:
-        print_json({"bytes": size})
-    else:
-        say(f"Deleted {format_size(size)} of saved state." if size else "Nothing was saved.")
+    chats.forget(everything, yes, json)

@@ -20,7 +20,7 @@ import xxhash
 
 from deltafin.client.saved.prefix_index import Contents, SavedPiece
 from deltafin.client.saved.prompt_folders import delete, prompt_folders
-from deltafin.tiers.drives.volumes import keep_out_of_backups
+from deltafin.tiers.drives.volumes import prepare_private_folder
 from deltafin.tiers.system import files as system_files
 from deltafin.tiers.system.files import PARTIAL, NewerFormatError
 
@@ -111,7 +111,7 @@ class StateFiles:
         shapes = [[list(array.shape) for array in cache] for cache in contents]
         header = msgspec.msgpack.encode(_Header(self.key, piece, shapes, _checksum(arrays)))
         size = PREAMBLE.size + len(header) + sum(array.nbytes for array in arrays)
-        prepare_folder(self.folder)
+        prepare_private_folder(self.folder)
         if not self._trim(size, spared):
             return False
         path = self._path(piece)
@@ -177,13 +177,6 @@ class StateFiles:
                 arrays.append(values[start : (start := start + math.prod(shape))].reshape(shape))
             contents.append(arrays)
         return contents
-
-
-def prepare_folder(folder: Path) -> None:
-    is_new = not folder.exists()
-    system_files.private_folder(folder)
-    if is_new:
-        keep_out_of_backups(folder)  # Or they would take gigabytes an hour, and outlive `forget`.
 
 
 def forget_removed(folder: Path, models: Path, is_strict: bool = False) -> None:

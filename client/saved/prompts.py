@@ -22,9 +22,9 @@ import xxhash
 from deltafin.client.engine.rows import RowBlock, RowFile, RowFileError, Rows, file_errors
 from deltafin.client.engine.sweep import SequenceStep, Waiting
 from deltafin.client.kernels.kv_cache import Cache, KVCache, RecurrentState
-from deltafin.client.saved.files import prepare_folder
 from deltafin.client.saved.prompt_folders import LOCK, RECORD, SUFFIX, VERSION, delete, forget_old
 from deltafin.daemon.protocol.routes import ID, WEIGHT
+from deltafin.tiers.drives.volumes import prepare_private_folder
 from deltafin.tiers.errors import StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.system.files import NewerFormatError, open_private
@@ -191,7 +191,7 @@ class PromptCheckpoint:
         """The folder, unless another has it: the same prompt may run twice at once."""
         if self._folder and not self._lock:
             try:
-                prepare_folder(self._folder.parent)
+                prepare_private_folder(self._folder.parent)
                 self._folder.mkdir(0o700, exist_ok=True)
                 self._lock = try_lock(self._folder / LOCK)
             except (OSError, StoreError) as error:

@@ -13,6 +13,7 @@ from pathlib import Path
 from deltafin.tiers.catalog.payload import TRAILER_ROOM
 from deltafin.tiers.catalog.units import Indices
 from deltafin.tiers.errors import SlotHeld
+from deltafin.tiers.system.files import private_folder
 from deltafin.tiers.system.hung_calls import HungCallGuard
 
 LARGEST_FLOOR = 10_000_000_000
@@ -104,3 +105,11 @@ def keep_out_of_backups(folder: Path) -> None:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             command = ["/usr/bin/tmutil", "addexclusion", str(folder)]
             subprocess.run(command, capture_output=True, timeout=5, check=False)
+
+
+def prepare_private_folder(folder: Path) -> None:
+    """For what tells of conversations."""
+    is_new = not folder.exists()
+    private_folder(folder)
+    if is_new:
+        keep_out_of_backups(folder)  # Or they would take gigabytes an hour, and outlive `forget`.

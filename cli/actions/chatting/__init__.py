@@ -1,0 +1,1 @@
+"""The work of `deltafin chat`, `chats` and `forget`."""

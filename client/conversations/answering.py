@@ -1,0 +1,259 @@
+"""One answer in the making: it holds the conversation's lock, and is stored as it grows."""
+
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace as with_fields
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec.structs import replace
+
+from deltafin.client.conversations.history import ConflictError, History
+from deltafin.client.conversations.locks import AnswerLock
+from deltafin.client.conversations.progress import label_of
+from deltafin.client.conversations.records import (
+    Attachment,
+    Conversation,
+    State,
+    Terms,
+    Turn,
+    title_of,
+)
+from deltafin.client.conversations.transcript import messages_of, question_of
+from deltafin.tiers.errors import InputError, StoreError
+
+if TYPE_CHECKING:
+    from deltafin.client.decoding.answer import Answer
+    from deltafin.client.decoding.reply import Reply
+    from deltafin.client.model import Model
+    from deltafin.client.requests.builder import Request
+
+LOOK_EVERY_S = 0.1
+WRITE_EVERY_S = 1.0
+WRITE_RATE = 200_000
+"""Characters a second. A turn is written whole, so a very long one is written less often."""
+
+_STATES: dict[str | None, State] = {"stop": "done", "length": "length", "interrupt": "stopped"}
+
+
+class Answering(AbstractContextManager["Answering"]):
+    """In order: `ask` or `resume`, then `request` and `keep` in either order, `record`, `end`."""
+
+    def __init__(
+        self,
+        history: History,
+        conversation: Conversation,
+        warn: Callable[[str], None],
+        may_go_unkept: bool = False,
+        lock: AnswerLock | None = None,
+    ) -> None:
+        """Reads the conversation anew. One that somebody watches `may_go_unkept` on a bad disk."""
+        self.history, self.conversation, self._warn = history, conversation, warn
+        self._may_go_unkept = may_go_unkept
+        self._past: list[Turn] = []
+        self._begun = Turn()
+        self.notes: list[str] = []
+        self._further: int | None = None
+        self._answer: Callable[[], Answer | Reply] | None = None
+        self._recorder: threading.Thread | None = None
+        self._is_over = threading.Event()
+        self._is_kept = self._has_warned = False
+        self.lock = lock or self._take_lock()
+        try:
+            if conversation.revision:
+                self.conversation, self._past = history.read(conversation.id)
+        except BaseException:
+            self.lock.release()
+            raise
+        if self.conversation.is_damaged:
+            warn("The conversation's model, system message and options were damaged, and are lost.")
+        # Only the holder of the lock makes an answer, so one that seems to run has lost its maker.
+        if self._past and self._past[-1].state == "running":
+            self._past[-1] = replace(self._past[-1], state="interrupted")
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_recording()
+        self.lock.release()
+
+    @property
+    def turn(self) -> Turn:
+        """As far as it has come. Any thread may ask."""
+        begun = replace(self._begun, notes=tuple(self.notes))
+        if not self._answer:
+            return begun
+        answer = self._answer()
+        ids = tuple(answer.output_ids)
+        if len(ids) < len(begun.output_ids) and not answer.finish_reason:
+            return begun
+        seconds = begun.seconds + answer.stats.prefill_s + answer.stats.decode_s
+        made = replace(begun, text=answer.text, reasoning=answer.reasoning, seed=answer.seed)
+        return replace(made, output_ids=ids, tokens=len(ids), seconds=seconds)
+
+    def ask(
+        self,
+        terms: Terms,
+        question: str | None,
+        files: tuple[Attachment, ...] | None,
+        max_new: int | None,
+        position: int | None = None,
+    ) -> Self:
+        """At a `position`, it replaces that turn and all later ones. None keeps what it had."""
+        position = len(self._past) if position is None else position
+        old = self._past[position] if position < len(self._past) else Turn()
+        if old.is_damaged and None in (question, files):
+            raise InputError("That question was damaged on the disk: ask it again.")
+        question = old.question if question is None else question
+        files = old.files if files is None else files
+        if not (question.strip() or files):
+            raise InputError("The question is empty: type one.")
+        del self._past[position:]
+        seed = terms.options.get("seed")
+        self._begin(terms, Turn(question, files, time.time(), max_new=max_new, seed=seed))
+        return self
+
+    def resume(self, terms: Terms | None = None, max_new: int | None = None) -> Self:
+        """The unfinished last answer. `max_new` counts the further tokens."""
+        if not self._past or self._past[-1].state == "done":
+            raise ConflictError("The last answer is complete: give a prompt to go on from it.")
+        turn, old = self._past.pop(), self.conversation.terms
+        if turn.is_damaged:
+            raise InputError("The last question was damaged on the disk: ask it again.")
+        terms = terms or old
+        if (terms.system, terms.effort) != (old.system, old.effort):
+            turn = _emptied(turn)  # Its tokens answer another prompt.
+        if terms.options.get("seed") != old.options.get("seed"):
+            turn = replace(turn, seed=terms.options.get("seed"))
+        if max_new is not None:
+            turn = replace(turn, max_new=len(turn.output_ids) + max_new)
+        self._further = max_new
+        self._begin(terms, replace(turn, state="running", error=None))
+        return self
+
+    def request(self, model: "Model", most: int | None = None, **options: Any) -> "Request":
+        """Raises if the model cannot take it. `most` caps its tokens."""
+        from deltafin.client.requests.openai_fields import chat_spec
+
+        turn, info, terms = self._begun, model.info, self.conversation.terms
+        if turn.output_ids and (
+            turn.model_id != info.folder_id or turn.weights not in ("", info.weights)
+        ):
+            self._warn("Other weights began the unfinished answer, so it starts again.")
+            turn = replace(_emptied(turn), max_new=self._further or turn.max_new)
+        if damaged := sum(each.is_damaged for each in self._past):
+            self._warn(f"{damaged} of the turns were damaged on the disk, and are left out.")
+        limit = min(
+            filter(None, (turn.max_new, most and len(turn.output_ids) + most)), default=None
+        )
+        options |= {"seed": turn.seed, "max_new": limit, "resume": list(turn.output_ids)}
+        messages = [*messages_of(terms.system, self._past), question_of(turn)]
+        effort = terms.effort if info.thinks else None
+        request = model.prepare(chat_spec(messages, effort, **terms.options | options), self._warn)
+        self._begun = replace(turn, model=info.name, model_id=info.folder_id, weights=info.weights)
+        self.conversation = replace(self.conversation, terms=replace(terms, model=info.name))
+        return with_fields(request, label=label_of(self.conversation))
+
+    def keep(self, **marks: bool) -> None:
+        """Stores the question. `marks` are the conversation's `is_unseen` and `is_served`."""
+        self.conversation = replace(self.conversation, **marks)
+        try:
+            self.history.save(self.conversation, [self.turn])
+        except StoreError as error:
+            self._do_without_disk(error, self.turn)
+        self._is_kept = True
+
+    def record(self, answer: Callable[[], "Answer | Reply"], stop: Callable[[], object]) -> None:
+        """On a thread, since a prompt may take an hour. It calls `stop` if another asks."""
+        self._answer = answer
+        self._recorder = threading.Thread(
+            target=self._record, args=(stop,), name="deltafin-recorder", daemon=True
+        )
+        self._recorder.start()
+
+    def end(self, state: State | None = None, error: str | None = None, **marks: bool) -> None:
+        """An answer that is whole ends so, whatever `state` says."""
+        from deltafin.client.decoding.reply import result_of
+
+        self._stop_recording()
+        if not self._is_kept:
+            return
+        answer, turn = self._answer and self._answer(), self.turn
+        own = _STATES.get(answer.finish_reason if answer else None, "stopped")
+        turn = replace(turn, state=state or own, error=error) if own == "stopped" else turn
+        if own == "done":
+            turn = replace(turn, state=own, output_ids=())
+        elif own == "length":
+            turn = replace(turn, state=own, max_new=None)
+        try:
+            self._update(turn, result_of(answer) if answer else None, **marks)
+        except StoreError as failure:
+            self._do_without_disk(failure, turn)
+        self._is_kept = False
+
+    def _take_lock(self) -> AnswerLock:
+        conversation = self.conversation
+        try:
+            lock = self.history.locks.take(conversation.id)
+        except StoreError:
+            if not self._may_go_unkept:
+                raise
+            return AnswerLock(None, lambda: None)
+        if lock:
+            return lock
+        name = shlex.quote(conversation.name)
+        raise ConflictError(
+            f"The last answer is still being made: follow it with `deltafin chat --name {name}`, "
+            f"or end it with `deltafin chats stop {name}`."
+        )
+
+    def _begin(self, terms: Terms, turn: Turn) -> None:
+        self._begun, old = replace(turn, model=turn.model or terms.model), self.conversation
+        self.conversation = Conversation(
+            id=old.id,
+            given_name=old.given_name,
+            title=title_of(self._past[0] if self._past else turn),
+            terms=terms,
+            turns=len(self._past) + 1,
+            asked_at=time.time(),
+            revision=old.revision + 1,
+            state="running",
+        )
+
+    def _record(self, stop: Callable[[], object]) -> None:
+        written, due = self._begun, 0.0
+        while not self._is_over.wait(LOOK_EVERY_S):
+            if self.lock.is_stop_asked:
+                stop()
+            if time.monotonic() < due or (turn := self.turn).tokens == written.tokens:
+                continue
+            size = len(turn.question) + len(turn.text) + len(turn.reasoning)
+            due = time.monotonic() + max(WRITE_EVERY_S, size / WRITE_RATE)
+            try:
+                if not self._update(turn):
+                    stop()
+                written = turn
+            except StoreError as error:
+                if not self._has_warned:
+                    self._warn(f"The answer so far is not stored, but goes on. {error}")
+                self._has_warned = True
+
+    def _update(self, turn: Turn, result: dict[str, Any] | None = None, **marks: bool) -> bool:
+        conversation = self.conversation
+        return self.history.update(conversation.id, turn, result, terms=conversation.terms, **marks)
+
+    def _stop_recording(self) -> None:
+        self._is_over.set()
+        if self._recorder:
+            self._recorder.join()
+
+    def _do_without_disk(self, error: StoreError, turn: Turn) -> None:
+        if not self._may_go_unkept:
+            raise error
+        self._warn(f"This conversation is not kept from here on. {error}")
+        self.history = History(None)
+        self.history.save(replace(self.conversation, state=turn.state), [*self._past, turn])
+
+
+def _emptied(turn: Turn) -> Turn:
+    return replace(turn, text="", reasoning="", output_ids=(), tokens=0, seconds=0.0)
