@@ -49,6 +49,7 @@ def run_batch(
         if len(due) < len(lines):
             say(f"{target} already has {len(lines) - len(due):,} of {len(lines):,} results.")
         if due := [line for line in due if not line.problem]:
+            due = _with_sampling(due, defaults, settings)
             if results.spine and settings.spine == "auto":
                 flags = flags | {"spine": results.spine}  # Another may have been built since.
             with Answers(False, **flags) as answers, answers.terminal:
@@ -70,6 +71,16 @@ def run_batch(
         say(_summary(counts, totals.tokens, seconds))
     if counts["answered"] < len(lines):
         raise typer.Exit(INTERRUPTED if is_interrupted else 1)
+
+
+def _with_sampling(
+    lines: list[BatchLine], flags: dict[str, Any], settings: Settings
+) -> list[BatchLine]:
+    """Line by line, since which defaults apply depends on a line's own temperature."""
+    notes = (settings.sampling_note(flags | line.fields) for line in lines)
+    if note := next(filter(None, notes), None):
+        say(note)
+    return [replace(line, fields=settings.with_sampling(flags | line.fields)) for line in lines]
 
 
 def _default_there(settings: Settings) -> str:

@@ -6,7 +6,7 @@ from deltafin.cli.shell.arguments import announced_settings
 from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.names.origin import find_origin
+from deltafin.tiers.installed.names import find_model
 from deltafin.tiers.sizes import format_size, parse_size
 from deltafin.warmer.replaying import POLICIES, replay
 from deltafin.warmer.workload import expert_bytes, load_workload, telling_sizes
@@ -18,7 +18,7 @@ def show_replay(
     path: str, slots: list[int], sizes: list[str], model: str | None, as_json: bool
 ) -> None:
     home, wanted = announced_settings().home, [parse_size(size) for size in sizes]
-    trace = load_workload(Path(path).expanduser(), model and find_origin(model).name)
+    trace = load_workload(Path(path).expanduser(), model and find_model(home, model).name)
     each = expert_bytes(home, trace)
     if wanted and not each:
         raise InputError(

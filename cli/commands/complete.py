@@ -16,4 +16,7 @@ def complete(prompt: Prompt = None, json: Json = False, **flags: Any) -> None:
 
     text, options = read_prompt(prompt, may_be_blank=True), checked_options(flags, json)
     with Answers(json, **given(flags, SETTINGS)) as answers:
+        if note := answers.settings.sampling_note(options):
+            answers.terminal.inform(note)
+        options = answers.settings.with_sampling(options)
         answers.show_only(lambda: answers.model.complete(text, **options))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from deltafin.cli.shell.arguments import option, switch
+from deltafin.cli.shell.completion import repo_names
 
 
 def import_(
@@ -15,7 +16,10 @@ def import_(
             "By default, DELTAFIN_ROOT."
         ),
     ] = None,
-    model: Annotated[str | None, option("M", "The alias or repo that it is a copy of.")] = None,
+    model: Annotated[
+        str | None,
+        option("M", "The alias or repo that it is a copy of.", autocompletion=repo_names),
+    ] = None,
     convert: Annotated[
         bool, switch("--convert", "Replace legacy .npz experts with raw files.")
     ] = False,

@@ -5,10 +5,13 @@ from typing import Annotated
 import typer
 
 from deltafin.cli.shell.arguments import Json, Yes, option, switch
+from deltafin.cli.shell.completion import model_names
 
 
 def setup(
-    model: Annotated[str, typer.Argument(help="An alias, hub repo or folder.")],
+    model: Annotated[
+        str, typer.Argument(help="An alias, hub repo or folder.", autocompletion=model_names)
+    ],
     full: Annotated[bool, switch("--full", "Fetch everything.")] = False,
     stream: Annotated[
         bool, switch("--stream", "Fetch the spine, and experts when they are needed.")

@@ -2,13 +2,11 @@
 
 from typing import Annotated
 
-import typer
-
-from deltafin.cli.shell.arguments import switch
+from deltafin.cli.shell.arguments import installed_model, switch
 
 
 def verify(
-    model: Annotated[str | None, typer.Argument(help="By default, every model.")] = None,
+    model: Annotated[str | None, installed_model("By default, every model.")] = None,
     repair: Annotated[bool, switch("--repair", "Fetch what is damaged.")] = False,
     refetch: Annotated[
         bool, switch("--refetch", "Also download what no hash covers, to compare it.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from deltafin.cli.shell.completion import choices_in, installed_names, model_names
 from deltafin.cli.shell.output import warn
 from deltafin.tiers.errors import InputError
 
@@ -17,7 +18,13 @@ if TYPE_CHECKING:
 
 def option(metavar: str, summary: str, **limits: Any) -> Any:
     """A flag that takes a value."""
+    limits.setdefault("autocompletion", choices_in(metavar))
     return typer.Option(metavar=metavar, help=summary, **limits)
+
+
+def installed_model(summary: str) -> Any:
+    """An argument that names one."""
+    return typer.Argument(help=summary, autocompletion=installed_names)
 
 
 def switch(flag: str, summary: str) -> Any:
@@ -28,7 +35,12 @@ Json = Annotated[bool, switch("--json", "Print one JSON object.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")]
 ModelName = Annotated[
     str | None,
-    typer.Option("--model", metavar="M", help="An alias (granite, kimi-k3), hub repo or folder."),
+    typer.Option(
+        "--model",
+        metavar="M",
+        help="A name from `deltafin list`, an alias (granite, kimi-k3), hub repo or folder.",
+        autocompletion=model_names,
+    ),
 ]
 Memory = Annotated[
     str | None, option("SIZE", "The daemon's cache, such as 8GB. By default, what is free.")
@@ -39,7 +51,6 @@ def new_app(summary: str) -> typer.Typer:
     app = typer.Typer(
         help=summary,
         no_args_is_help=True,
-        add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -82,8 +93,8 @@ def has_unread_input() -> bool:
     return any(waiting) and not os.isatty(0)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:  # As it is during completion.
         from importlib.metadata import version
 
         print(version("deltafin"))

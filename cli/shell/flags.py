@@ -34,7 +34,7 @@ SETTINGS: dict[str, Any] = {
 OPTIONS: dict[str, Any] = {
     "max_new": _value(int, "N", "The most tokens to make.", min=1),
     "think_budget": _value(int, "N", "End the thinking after N tokens.", min=0),
-    "temperature": _value(float, "T", "Sample. Without it, decoding is greedy.", min=0),
+    "temperature": _value(float, "T", "Above 0, sample. By default decoding is greedy.", min=0),
     "top_p": _value(float, "P", "Sample among the likeliest tokens that have P.", min=0, max=1),
     "top_k": _value(int, "K", "Sample among the K likeliest tokens.", min=0),
     "min_p": _value(float, "P", "Leave out tokens below P times the likeliest.", min=0, max=1),

@@ -44,9 +44,25 @@ def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     if not isinstance(table, dict):
         raise ModelError("config.json has no usable quantization: download the checkpoint again.")
     for each in (table, *(own for own in table.values() if isinstance(own, dict))):
-        mode = str(each.get("mode", "affine"))
-        size = each.get("group_size") or (64 if mode == "affine" else 32)
-        yield mode, size, each.get("bits") or 4
+        yield _grouping(each)
+
+
+def grouping_of(
+    config: Mapping[str, Any], module: str, expert_layer: int | None = None
+) -> tuple[str, int, int]:
+    """Of one module in a checked config. An expert's is named within the expert."""
+    table = config.get("quantization") or {}
+    if expert_layer is not None:
+        ends = f".switch_mlp.{module}", f".experts.{module}"
+        paths = (key for key in table if f".layers.{expert_layer}." in key and key.endswith(ends))
+        module = next(paths, module)
+    own = table.get(module)
+    return _grouping(own if isinstance(own, dict) else table)
+
+
+def _grouping(table: Mapping[str, Any]) -> tuple[str, Any, Any]:
+    mode = str(table.get("mode", "affine"))
+    return mode, table.get("group_size") or (64 if mode == "affine" else 32), table.get("bits") or 4
 
 
 def resident_bytes(catalog: Catalog) -> int:

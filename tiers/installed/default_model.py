@@ -1,5 +1,6 @@
-"""The record of which model was set up last. Every command reads it, so it needs no NumPy."""
+"""The record of the default model. Every command reads it, so it needs no NumPy."""
 
+import contextlib
 from pathlib import Path
 
 import msgspec
@@ -45,6 +46,14 @@ def encoded(name: str | None) -> bytes | None:
 def set_default(home: Home, name: str) -> None:
     with attempt(f"write {home.models / FILE}", "free some space, and run the command again."):
         write_record(home.models / FILE, _Default(VERSION, name))
+
+
+def choose_default(home: Home, name: str) -> None:
+    """Without the daemon, which renews the copies later. The one that stands in cannot wait."""
+    set_default(home, name)
+    if name_in(home.drive):
+        with contextlib.suppress(OSError):
+            write_record(home.drive / FILE, _Default(VERSION, name))
 
 
 def unset_default(home: Home, name: str) -> None:

@@ -1,5 +1,6 @@
 """A home's models by their names. Completion asks at every key, so it needs no NumPy."""
 
+import difflib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,9 +39,13 @@ def find_model(home: Home, model: str) -> Origin:
     """As `find_origin`, and where that finds nothing, the installed folder of that short name."""
     try:
         return find_origin(model)
-    except ModelError:
-        if folder := folder_called(model, (each.name for each in read_manifests(home.models))):
+    except ModelError as error:
+        sources = [each.name for each in read_manifests(home.models)]
+        if folder := folder_called(model, sources):
             return Origin(folder)
+        names = short_names(sources).values()
+        if "/" not in model and (close := difflib.get_close_matches(model.lower(), names, n=1)):
+            raise ModelError(f"{error} Did you mean {close[0]}?") from error
         raise
 
 
