@@ -23,6 +23,9 @@ from deltafin.daemon.settings import (
     require_true_float32,
     size_command_buffers,
 )
+from deltafin.tiers.errors import ModelError
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.names.origin import Origin, short_name
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
@@ -199,6 +202,11 @@ class Model(AbstractContextManager["Model"]):
         """Why it makes no more tokens."""
         return self._engine.store.void
 
+    @property
+    def fills_its_gpu(self) -> bool:
+        """Whether it plans with all the memory of a GPU that has its own."""
+        return self._engine.weights.keep is not None
+
     def prepare(self, spec: RequestSpec, warn: "Warn | None" = None) -> "Request":
         return self._builder.build(spec, warn or self.observer.warn)
 
@@ -257,15 +265,20 @@ def load(
     return load_with(settings, observer or Observer())
 
 
-def load_with(settings: Settings, observer: Observer) -> Model:
+def load_with(settings: Settings, observer: Observer, installed: Origin | None = None) -> Model:
+    """`installed` takes the place of the settings' model, and its spine is never downloaded."""
     leading = None
     if pool := joined():
         from deltafin.client.pooling.leader import LeadingClient
 
         leading = LeadingClient(settings, observer, pool)
-    store = leading or StoreClient(settings, settings.origin(), observer)
+    store = leading or StoreClient(settings, installed or settings.origin(), observer)
     close: Callable[[], None] = store.close
     try:
+        if installed and store.model.absent_spine and not is_hosted(installed.name):
+            raise ModelError(
+                f"It is only partly set up: run `deltafin setup {short_name(installed.name)}`."
+            )
         announce_model(store, observer)
         if store.form and store.form.is_lossy:
             observer.inform(

@@ -48,7 +48,7 @@ def serve(
     signal.signal(signal.SIGTERM, _leave)
     with terminal, server:
         guard = "with the API key" if settings.api_key else "to this machine only"
-        terminal.inform(f"Serving {server.thread.served.name} at {server.url}/v1, {guard}.")
+        terminal.inform(f"Serving {server.default_name} at {server.url}/v1, {guard}.")
         server.answer()
 
 

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import zmq
 
+from deltafin.client.mlx_lock import waiting
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol import Address, Reply, Request
 from deltafin.daemon.protocol.address import check_release
@@ -81,7 +82,8 @@ class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
         while True:
             started = time.monotonic()
             try:
-                return self._next()
+                with waiting():
+                    return self._next()
             except zmq.Again:
                 self.check()
             # Time for which this process was itself stopped says nothing about the daemon.

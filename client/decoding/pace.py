@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from deltafin.client.decoding.fair_share import FairShare
 from deltafin.client.decoding.generation import Command, Generation
 from deltafin.client.engine.sweep import Pace, SequenceStep
+from deltafin.client.mlx_lock import give_way
 
 
 class SharedPace(Pace):
@@ -40,6 +41,7 @@ class SharedPace(Pace):
         return self._share.goes_on(owner, self._rows(beside))
 
     def passed(self, steps: Sequence[SequenceStep]) -> None:
+        give_way()
         if not self._is_timed:
             return
         seconds, self._has_worked = time.perf_counter() - self._since, True

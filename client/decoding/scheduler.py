@@ -18,6 +18,7 @@ from deltafin.client.drafts.length import PassEstimate
 from deltafin.client.engine.long_step import LongStep
 from deltafin.client.engine.rows import RowFileError
 from deltafin.client.footprint import Claim
+from deltafin.client.mlx_lock import computing
 from deltafin.client.profile import Profile
 from deltafin.client.requests.builder import Request
 from deltafin.tiers.errors import BudgetError, DaemonError, DeltafinError
@@ -54,7 +55,7 @@ class Scheduler:
 
     def step(self, wait_s: float = 0) -> bool:
         """Makes one pass, if any generation wants it. One that fails ends alone."""
-        with self._busy:
+        with self._busy, computing():
             self._news.clear()
             self._tidy()
             self._admit()

@@ -1,12 +1,13 @@
 """The routes."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -15,7 +16,7 @@ from pydantic.json_schema import JsonSchemaMode, models_json_schema
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Scope
+from starlette.types import Receive, Scope, Send
 
 from deltafin.client.server.anthropic.dialect import ANTHROPIC
 from deltafin.client.server.auth import Authorizer
@@ -23,12 +24,13 @@ from deltafin.client.server.bodies import Body, Query, read_body
 from deltafin.client.server.dialect import Dialect, OutputOf, ResultOf
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD
+from deltafin.client.server.listing import UPSTREAM_NAME, ListedModel, is_place, not_found
+from deltafin.client.server.models import LoadedModel, ServedModels
 from deltafin.client.server.openai.dialect import OPENAI
 from deltafin.client.server.output import Json, to_json
 from deltafin.client.server.reports import OUTCOME, Metrics, RequestLog
-from deltafin.client.server.served_model import ServedModel
 from deltafin.client.server.streaming import ReplyResponse
-from deltafin.client.server.tracker import RequestTracker
+from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.sizes import format_size
 
@@ -36,34 +38,49 @@ DIALECTS = (OPENAI, ANTHROPIC)
 """The first also answers for the other paths, unless a header names another."""
 _SCHEMAS = "#/components/schemas/"
 
+Result = TypeVar("Result")
 
-def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> FastAPI:
+
+def make_app(models: ServedModels, key: str | None) -> FastAPI:
     # FastAPI's own pages would load scripts from the web.
     app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
-    intake = _Intake()
-    card, metrics = _card(served), Metrics(tracker)
+    intake, metrics, started = _Intake(), Metrics(models), time.time()
 
-    def generate(dialect: Dialect, output: OutputOf, body: Body) -> Response:
+    def generate(dialect: Dialect, output: OutputOf, body: Body, loaded: LoadedModel) -> Response:
+        served, body = loaded.served, _with_defaults(body, models.settings)
         specs = body.specs()
         prepared = served.prepare(body, specs)
         for field in body.without_effect():
             served.warn(f"A request has {field!r:.60}, which has no effect here.")
-        return ReplyResponse(prepared, dialect, output(body, specs, served), body.stream, tracker)
+        written = output(body, specs, served)
+        return ReplyResponse(prepared, dialect, written, body.stream, loaded.tracker)
 
-    def look_up(result: ResultOf, body: Query) -> Response:
-        return Response(to_json(result(body, served)), media_type="application/json")
+    def look_up(result: ResultOf, body: Query, loaded: LoadedModel) -> Response:
+        return Response(to_json(result(body, loaded.served)), media_type="application/json")
 
-    def route(path: str, kind: type[Query], respond: Callable[[Any], Response]) -> None:
-        def prepare(data: bytes) -> Response:
-            body = read_body(data, kind)
-            served.check_name(body.model)
-            response = respond(body)
+    async def plain(name: str | None) -> str | None:
+        if is_place(name):
+            raise not_found(name, await models.listed())
+        return name
+
+    def route(
+        path: str, kind: type[Query], respond: Callable[[Any, LoadedModel], Response]
+    ) -> None:
+        def prepare(body: Query, loaded: LoadedModel) -> Response:
+            served = loaded.served
+            if body.model == UPSTREAM_NAME and served.model.info.family != "kimi_k3":
+                served.warn(f"A request names {UPSTREAM_NAME}, and is answered by {served.name}.")
+            response = respond(body, loaded)
             for note in body.notes:
                 served.warn(note)
             return response
 
         async def answer(request: Request) -> Response:
-            return await intake.take(request, prepare)
+            async with intake.taking(request) as data, contextlib.AsyncExitStack() as use:
+                body = await intake.run(partial(read_body, data, kind))
+                loaded = await use.enter_async_context(models.using(await plain(body.model)))
+                response = await intake.run(partial(prepare, body, loaded))
+                return _Holding(response, use.pop_all())
 
         kinds.append((kind, "validation"))
         content = {"application/json": {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
@@ -78,17 +95,18 @@ def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> F
             route(path, query, partial(look_up, result))
 
     @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card], "has_more": False}
+    async def cards() -> Json:
+        data = [_card(each, started) for each in await models.listed()]
+        return {"object": "list", "data": data, "has_more": False}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        served.check_name(name)
-        return card if name else await models()
+    async def card(name: str) -> Json:
+        return _card(await models.find(await plain(name)), started) if name else await cards()
 
     @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
-        return dict(served.model.info.special_tokens)
+    async def tokenizer_info(model: str | None = None) -> Json:
+        async with models.using(await plain(model)) as loaded:
+            return dict(loaded.served.model.info.special_tokens)
 
     @app.get("/metrics")
     async def figures() -> Response:
@@ -96,11 +114,9 @@ def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> F
 
     @app.get("/health")
     async def health() -> Json:
-        figures = tracker.figures()
-        is_busy = bool(figures["running"] or figures["queued"])
-        if problem := tracker.problem or await tracker.health.problem(is_busy):
+        if problem := await models.problem():
             raise problem
-        return {"status": "ok", **figures}
+        return {"status": "ok", **models.figures()}
 
     for failure in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(failure, _refuse)
@@ -111,20 +127,41 @@ def make_app(served: ServedModel, tracker: RequestTracker, key: str | None) -> F
         CORSMiddleware, allow_origins=everything, allow_methods=everything, allow_headers=everything
     )
     paths = [path for dialect in DIALECTS for path in dialect.paths]
-    app.add_middleware(RequestLog, observer=tracker.observer, metrics=metrics, routes=paths)
+    app.add_middleware(RequestLog, observer=models.observer, metrics=metrics, routes=paths)
     _, schemas = models_json_schema(list(dict.fromkeys(kinds)), ref_template=_SCHEMAS + "{model}")
     described = app.openapi()
     described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
 
 
-def _card(served: ServedModel) -> Json:
+def _with_defaults(body: Body, settings: Settings) -> Body:
+    """The settings' sampling defaults, for the fields that its route has and it leaves out."""
+    given = {name: getattr(body, name) for name in body.model_fields_set & {*settings.sampling}}
+    given |= body.model_dump(include={"temperature", "repeat_penalty"}, exclude_unset=True)
+    values, fields = settings.with_sampling(given), type(body).model_fields
+    return body.model_copy(update={name: values[name] for name in values if name in fields})
+
+
+def _card(model: ListedModel, now: float) -> Json:
     """With the keys that each dialect's clients read."""
-    name, context, now = served.name, served.model.info.context, time.time()
+    name, context = model.name, model.context
     card = {"id": name, "object": "model", "created": int(now), "owned_by": "deltafin"}
     card |= {"max_model_len": context, "type": "model", "display_name": name}
+    card |= {"loaded": model.is_loaded}
     created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))
     return card | {"created_at": created, "max_input_tokens": context, "lifecycle": "active"}
+
+
+class _Holding(Response):
+    """Keeps its model loaded until it is sent."""
+
+    def __init__(self, response: Response, use: contextlib.AsyncExitStack) -> None:
+        super().__init__()
+        self._response, self._use = response, use
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._use:
+            await self._response(scope, receive, send)
 
 
 class _Intake:
@@ -134,14 +171,19 @@ class _Intake:
         self._threads = ThreadPoolExecutor(2, "deltafin-intake")
         self._unread = 0
 
-    async def take(self, request: Request, prepare: Callable[[bytes], Response]) -> Response:
+    async def run(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._threads.submit(work))
+
+    @contextlib.asynccontextmanager
+    async def taking(self, request: Request) -> AsyncIterator[bytes]:
+        """The body counts as unread in the block, where it may have to wait for its model."""
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError("The body is compressed: send it as it is.", status=415)
         _check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         try:
             await self._receive(request, data)
-            return await asyncio.wrap_future(self._threads.submit(prepare, bytes(data)))
+            yield bytes(data)
         finally:
             self._unread -= len(data)
 

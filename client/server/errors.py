@@ -24,6 +24,11 @@ class ApiError(Exception):
             self.headers["Retry-After"] = str(RETRY_AFTER_S)
 
 
+def stopping_error() -> ApiError:
+    message = "The server is stopping: send the request again when it is back."
+    return ApiError(message, code="server_stopping", status=503)
+
+
 def api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error

@@ -10,6 +10,7 @@ from deltafin.client.model import Model
 from deltafin.client.requests.openai_fields import text_spec
 from deltafin.client.server.errors import ApiError, api_error
 from deltafin.tiers.errors import BudgetError, DaemonError, InputError
+from deltafin.tiers.home import Home
 
 WAIT_S = 3.0
 """For the token, or for the daemon. Supervisors allow a check about five."""
@@ -33,16 +34,9 @@ class HealthProbe:
         elif not isinstance(error, InputError | BudgetError):
             self._is_in_doubt = True
 
-    async def problem(self, is_busy: bool) -> ApiError | None:
+    async def problem(self) -> ApiError | None:
         why = await self._probed() if self._is_in_doubt else None
-        if is_busy and not why:
-            try:  # A daemon that hangs fails no request: they all wait.
-                await asyncio.to_thread(ask_daemon, self._model.settings.home, WAIT_S)
-            except DaemonError as error:
-                why = error
-        if why is None:
-            return None
-        return ApiError(str(api_error(why)), code="model_unavailable", status=503)
+        return None if why is None else _unavailable(why)
 
     async def _probed(self) -> BaseException | None:
         """Until a slow token is there, the last one's result holds."""
@@ -56,3 +50,16 @@ class HealthProbe:
             self._probe, self._failure = None, probe.answer.error
             self._is_in_doubt = self._failure is not None
         return self._failure
+
+
+async def daemon_problem(home: Home) -> ApiError | None:
+    """A daemon that hangs fails no request: they all wait."""
+    try:
+        await asyncio.to_thread(ask_daemon, home, WAIT_S)
+    except DaemonError as error:
+        return _unavailable(error)
+    return None
+
+
+def _unavailable(why: BaseException) -> ApiError:
+    return ApiError(str(api_error(why)), code="model_unavailable", status=503)

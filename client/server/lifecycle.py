@@ -1,4 +1,4 @@
-"""A server's life: the socket, the model, uvicorn, and an orderly end."""
+"""A server's life: the socket, the models, uvicorn, and an orderly end."""
 
 import asyncio
 import errno
@@ -14,10 +14,9 @@ from deltafin.client.observer import Observer
 from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
 from deltafin.client.server.limits import Limits
-from deltafin.client.server.model_thread import ModelThread
+from deltafin.client.server.models import ServedModels
 from deltafin.client.server.page.token import owner_token
 from deltafin.client.server.silence import Silences
-from deltafin.client.server.tracker import RequestTracker
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError
 
@@ -31,17 +30,17 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         """Takes the address first, so that a wrong one does not wait for the model to load."""
         self._socket = _listen(host, port, has_key=settings.api_key is not None)
         try:
-            self.thread = ModelThread(settings, limits, observer)
+            self.models = ServedModels(settings, limits, observer)
         except BaseException:
             self._socket.close()
             raise
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.token = owner_token(settings.home)
-        self.tracker = RequestTracker(self.thread, limits)
+        self.default_name = self.models.default_name
         self._silences = Silences(limits.silent_s)
         config = uvicorn.Config(
-            make_app(self.thread.served, self.tracker, settings.api_key),
+            make_app(self.models, settings.api_key),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -54,8 +53,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
-        self.tracker.close()
-        self.thread.close()
+        self.models.close()
 
     def answer(self) -> None:
         """Until SIGINT, SIGTERM or `should_exit`. uvicorn then raises the signal again."""
@@ -63,12 +61,12 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
 
     async def on_tick(self, counter: int) -> bool:
         if not counter % TICKS_BETWEEN_TIDYING:
-            self.tracker.tidy()
+            self.models.tidy()
             self._silences.close_overdue(self.server_state.connections, time.monotonic())
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.tracker.close()  # Or uvicorn would wait for answers that may take an hour.
+        self.models.stop()  # Or uvicorn would wait for answers that may take an hour.
         await super().shutdown(sockets)
 
 

@@ -31,6 +31,8 @@ class Limits:
     """None is a quarter of what was free, or what the latest parked request takes."""
     parked_s: float = 3600.0
     """After this a parked request gives its memory back."""
+    idle_s: float = 600.0
+    """Without running or parked work, after which any model but the default is unloaded."""
     kept_requests: int = 256
     kept_memory: int = 64 * MIB
     """For the ids and texts of finished and parked requests."""

@@ -1,58 +1,101 @@
-"""The generating thread. It loads the model too, since MLX's streams belong to a thread."""
+"""One model's generating thread. It loads the model too, since MLX's streams belong to a thread."""
 
+import gc
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from deltafin.client.model import Model, load_with
+from deltafin.client.mlx_lock import MlxLock, computing
+from deltafin.client.model import Model
 from deltafin.client.observer import Observer
-from deltafin.client.server.limits import Limits
-from deltafin.client.server.served_model import ServedModel
-from deltafin.daemon.settings import Settings
+from deltafin.client.server.errors import stopping_error
 from deltafin.tiers.errors import DeltafinError
 
 PAUSE_S = 0.5
 
 
 class ModelThread:
-    def __init__(self, settings: Settings, limits: Limits, observer: Observer) -> None:
-        """Returns when the model is loaded, or raises as `load` does."""
-        self._limits, self._observer = limits, observer
+    model: Model
+    """From when `loaded` is done, until the thread is stopped."""
+
+    def __init__(self, load: Callable[[], Model], lock: MlxLock, observer: Observer) -> None:
+        self._observer = observer
         self.is_alive = True
         self.on_end: Callable[[], None] = lambda: None
+        self.loaded: Future[None] = Future()
+        """Raises as `load` does."""
+        self.loaded.set_running_or_notify_cancel()  # So that no waiter can cancel it.
         self._stopping = threading.Event()
-        loaded: Future[ServedModel] = Future()
+        self._compiles: bool | None = None
         self._thread = threading.Thread(
-            target=self._live, args=(settings, loaded), name="deltafin-generating", daemon=True
+            target=self._live, args=(load, lock), name="deltafin-generating", daemon=True
         )
         self._thread.start()
-        self.served = loaded.result()
+
+    def stop(self) -> None:
+        """A load is given up. A cancelled generation leaves its pass within a layer."""
+        self._stopping.set()
 
     def close(self) -> None:
-        """Waits for the pass under way, which a cancelled generation leaves within a layer."""
-        self._stopping.set()
+        """Returns when the model's memory is free."""
+        self.stop()
         self._thread.join()
 
-    def _live(self, settings: Settings, loaded: "Future[ServedModel]") -> None:
+    def _live(self, load: Callable[[], Model], lock: MlxLock) -> None:
+        import mlx.core as mx  # Not at the top, since its settings must come first.
+
+        lock.join(self._begin_turn)
+        failure = None
         try:
-            with load_with(settings, self._observer) as model:
-                loaded.set_result(ServedModel(model, self._limits.think_budget))
-                self._generate(model)
+            self._serve(load)
         except BaseException as error:
-            if loaded.done():
+            if self.loaded.done():
                 self._observer.warn(f"The generating thread has died.\n{traceback.format_exc()}")
             else:
-                loaded.set_exception(error)
-        finally:
-            self.is_alive = False
-            self.on_end()
+                failure = error
+                _clear_frames(error)
+        self.is_alive = False
+        self.on_end()
+        self.on_end = lambda: None
+        vars(self).pop("model", None)
+        lock.join(lambda: None)
+        with computing():
+            gc.collect()  # The layers' modules refer to each other.
+            mx.clear_cache()
+            mx.clear_streams()
+        if failure:
+            self.loaded.set_exception(failure)
 
-    def _generate(self, model: Model) -> None:
-        while not self._stopping.is_set():
-            try:
-                model.step(PAUSE_S)
-            except DeltafinError as error:
-                # Between passes, as when the daemon is gone. The next request starts another.
-                self._observer.warn(str(error))
-                self._stopping.wait(PAUSE_S)
+    def _serve(self, load: Callable[[], Model]) -> None:
+        with computing():
+            self.model = model = load()
+            self._compiles = model.info.is_on_gpu
+        try:
+            self.loaded.set_result(None)
+            while not self._stopping.is_set():
+                try:
+                    model.step(PAUSE_S)
+                except DeltafinError as error:
+                    # Between passes, as when the daemon is gone. The next request starts another.
+                    self._observer.warn(str(error))
+                    self._stopping.wait(PAUSE_S)
+        finally:
+            with computing():
+                model.close()
+
+    def _begin_turn(self) -> None:
+        if self._compiles is not None:
+            import mlx.core as mx
+
+            # As its back end was chosen. Another model's load may have chosen otherwise.
+            (mx.enable_compile if self._compiles else mx.disable_compile)()
+        elif self._stopping.is_set():
+            raise stopping_error()
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """They would keep half a model in memory for as long as the error lives."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.observer import Observer
-from deltafin.client.server.tracker import RequestTracker
+from deltafin.client.server.models import ServedModels
 
 OUTCOME = "deltafin.outcome"
 """The key in a request's scope for how it ended, in words."""
@@ -34,7 +34,7 @@ _GAUGES = {
 
 
 class Metrics:
-    def __init__(self, tracker: RequestTracker) -> None:
+    def __init__(self, models: ServedModels) -> None:
         self.registry = CollectorRegistry()
         counter = partial(Counter, namespace="deltafin", registry=self.registry)
         gauge = partial(Gauge, namespace="deltafin", registry=self.registry)
@@ -44,8 +44,8 @@ class Metrics:
         self._totals = {name: counter(name, text) for name, text in _TOTALS.items()}
         self._bytes = counter("weight_bytes", "Used by answers", ["tier"])
         for name, text in _GAUGES.items():
-            gauge(name, text).set_function(partial(lambda key: tracker.figures()[key], name))
-        tracker.on_done = self._count
+            gauge(name, text).set_function(partial(lambda key: models.figures()[key], name))
+        models.on_done = self._count
 
     def _count(self, answers: Sequence[Answer]) -> None:
         for answer in answers:

@@ -1,4 +1,4 @@
-"""The model that is served: its names, and a client's specs as its requests."""
+"""A loaded model as the routes see it: a client's specs as its requests."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +14,7 @@ from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import LONGEST_TOKENIZED
 from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError, ModelError
-from deltafin.tiers.names.addresses import plain_name
-from deltafin.tiers.names.origin import short_name
 
-UPSTREAM_NAME = "deltafin-kimi-k3"
 MOST_WARNINGS = 100
 ADVICE = "have the client ask for more, or serve with a lower --think-budget or --effort"
 
@@ -36,25 +33,12 @@ class PreparedRequest:
 class ServedModel:
     """Any thread may use it, since nothing here computes."""
 
-    def __init__(self, model: Model, think_budget: int | None = None) -> None:
+    def __init__(self, model: Model, name: str, think_budget: int | None = None) -> None:
         self._think_budget = think_budget
-        full_name = plain_name(model.info.name)
-        self.model, self.name, self.vocabulary = model, short_name(full_name), model.vocabulary
-        self._names = {self.name, UPSTREAM_NAME, full_name}
+        self.model, self.name, self.vocabulary = model, name, model.vocabulary
         self._warned: set[str] = set()
         if think_budget is not None and not model.info.thinks:
-            self.warn("This model does not think, so --think-budget has no effect.")
-
-    def check_name(self, name: str | None) -> None:
-        """A name is only ever compared, so none can open a path or start a download."""
-        if name and name.lower() not in {each.lower() for each in self._names}:
-            message = (
-                f"The model {name!r:.100} is not served here: name {self.name!r}, or start "
-                "another server with `deltafin serve --model`."
-            )
-            raise ApiError(message, "model", "model_not_found", 404)
-        if name == UPSTREAM_NAME and self.model.info.family != "kimi_k3":
-            self.warn(f"A request names {UPSTREAM_NAME}, and is answered by {self.name}.")
+            self.warn(f"{name} does not think, so --think-budget has no effect.")
 
     def prepare(self, body: Body, specs: Sequence[RequestSpec]) -> PreparedRequest:
         choices = body.choices

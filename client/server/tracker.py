@@ -14,7 +14,7 @@ from functools import partial
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.decoding.generation import Command, Generation
 from deltafin.client.requests.builder import Request
-from deltafin.client.server.errors import ApiError
+from deltafin.client.server.errors import ApiError, stopping_error
 from deltafin.client.server.health import HealthProbe
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.model_thread import ModelThread
@@ -22,6 +22,7 @@ from deltafin.client.server.served_model import PreparedRequest
 from deltafin.tiers.errors import BudgetError, InputError
 from deltafin.tiers.sizes import format_size
 
+FIGURES = "running", "queued", "parked", "parked_bytes"
 _ID_BYTES, _PIECE_BYTES = 40, 300
 
 
@@ -35,6 +36,8 @@ class Subscriber:
     is_repeat: bool = False
     """Whether the answer was ready when it came."""
     is_served: bool = False
+    gives_up: bool = False
+    """Set before it leaves, it ends the work rather than parking it, unless another waits."""
 
 
 @dataclass(eq=False)
@@ -48,6 +51,8 @@ class TrackedRequest:
     subscribers: tuple[Subscriber, ...] = ()
     left_at: float = 0.0
     is_counted: bool = False
+    room: "asyncio.Future[None] | None" = None
+    """The unloading of another model, after which it is tried again."""
 
     @property
     def is_done(self) -> bool:
@@ -94,15 +99,16 @@ def _is_over(answer: Answer) -> bool:
 
 class RequestTracker:
     def __init__(self, thread: ModelThread, limits: Limits) -> None:
-        self._thread = thread
-        self._model = thread.served.model
-        self.limits, self.observer = limits, thread.served.model.observer
+        self._thread, self._model = thread, thread.model
+        self.limits, self.observer = limits, thread.model.observer
         self._attended: list[TrackedRequest] = []
         self._kept: OrderedDict[TrackedRequest, None] = OrderedDict()
         """Those that nobody waits for, the longest left first."""
         self._is_closed = False
         self.on_done: Callable[[Sequence[Answer]], None] = lambda _: None
         """Once for each request, however many waited for it."""
+        self.make_room: Callable[[], asyncio.Future[None] | None] = lambda: None
+        """Unloads another model, if one is idle."""
         self.health = HealthProbe(self._model)
         self._model.limit_parallel(limits.parallel)
         thread.on_end = self._tell_all
@@ -111,8 +117,7 @@ class RequestTracker:
     def problem(self) -> ApiError | None:
         """Why nothing can be answered any more."""
         if self._is_closed:
-            message = "The server is stopping: send the request again when it is back."
-            return ApiError(message, code="server_stopping", status=503)
+            return stopping_error()
         if void := self._model.void:
             return ApiError(f"{void} Restart the server.", code="model_unavailable", status=503)
         if not self._thread.is_alive:
@@ -120,15 +125,17 @@ class RequestTracker:
             return ApiError(message, code="server_error", status=503)
         return None
 
+    @property
+    def has_work(self) -> bool:
+        """Running, queued or parked."""
+        return bool(self._attended) or any(tracked.live for tracked in self._kept)
+
     def figures(self) -> dict[str, int]:
         active = [generation for tracked in self._attended for generation in tracked.live]
         running = min(self.limits.parallel, sum(bool(generation.chunk) for generation in active))
-        return {
-            "running": running,
-            "queued": len(active) - running,
-            "parked": sum(len(tracked.live) for tracked in self._kept),
-            "parked_bytes": sum(tracked.claim for tracked in self._kept),
-        }
+        parked = sum(len(tracked.live) for tracked in self._kept)
+        held = sum(tracked.claim for tracked in self._kept)
+        return dict(zip(FIGURES, (running, len(active) - running, parked, held), strict=True))
 
     @contextlib.contextmanager
     def attending(
@@ -157,6 +164,16 @@ class RequestTracker:
     def failure(self, tracked: TrackedRequest, prepared: PreparedRequest) -> Exception | None:
         """What keeps the request from ever being done."""
         error = next((answer.error for answer in tracked.answers if answer.error), None)
+        if isinstance(error, BudgetError) and not self.problem:
+            if tracked.room and tracked.room.done():
+                tracked.room = None
+                self._run(tracked, prepared)
+                return None
+            if not tracked.room and (room := self.make_room()):
+                tracked.room = room
+                room.add_done_callback(lambda _: tracked.tell())
+            if tracked.room:
+                return None
         holding = [each for each in self._kept if each.claim]
         if isinstance(error, BudgetError) and holding:
             # Somebody who waits comes before those who may never return.
@@ -218,6 +235,9 @@ class RequestTracker:
         if tracked.subscribers:
             return
         self._attended.remove(tracked)
+        if subscriber.gives_up and not tracked.is_done:
+            self._release(tracked)
+            return
         for generation in tracked.live:
             generation.park()
         if tracked.live:
@@ -260,5 +280,6 @@ def _rest(request: Request, begun: Answer) -> Request:
     """With the seed it would make the same tokens anyway. It must, if it is to give logprobs."""
     options = request.options
     ids = list(begun.output_ids) if options.logprobs is None else []
+    ids = max(ids, list(options.resume), key=len)
     seed = options.seed if begun.seed is None else begun.seed
     return replace(request, options=replace(options, resume=ids, seed=seed))

@@ -21,9 +21,7 @@ MESSAGES = "/v1/messages"
 class Running:
     def __init__(self, server, notes):
         self.server, self.notes, self.url = server, notes, server.url
-        self.name = server.thread.served.name
-        self.model = server.thread.served.model
-        self.scheduler, self.engine = scheduler_of(self.model), engine_of(self.model)
+        self.name, self.models = server.default_name, server.models
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.sdk = openai.OpenAI(
@@ -36,8 +34,33 @@ class Running:
             http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
+    def loaded(self, name=None):
+        """None unless that model is loaded. It is looked up anew, so that it can be unloaded."""
+        named = (each for each in self.models.loaded if each.served.name == (name or self.name))
+        return next(named, None)
+
+    @property
+    def served(self):
+        return self.loaded().served
+
+    @property
+    def tracker(self):
+        return self.loaded().tracker
+
+    @property
+    def model(self):
+        return self.served.model
+
+    @property
+    def scheduler(self):
+        return scheduler_of(self.model)
+
+    @property
+    def engine(self):
+        return engine_of(self.model)
+
     def last_prompt(self):
-        ids = next(reversed(self.server.tracker._kept)).answers[0].prompt_ids
+        ids = next(reversed(self.tracker._kept)).answers[0].prompt_ids
         return self.model.vocabulary.text_of(ids)
 
     def post(self, path, **body):
@@ -55,9 +78,9 @@ class Running:
         return self.http.get("/health").json()
 
     @contextlib.contextmanager
-    def held(self):
-        """No pass begins in this block."""
-        with self.scheduler._busy:
+    def held(self, name=None):
+        """No pass of that model begins in this block."""
+        with scheduler_of(self.loaded(name).served.model)._busy:
             yield
 
 

@@ -93,5 +93,5 @@ def test_calls_are_read_and_can_be_required_or_else_are_refused(answer, server, 
         assert json.loads(made["function"]["arguments"]) in VALID and not message["content"]
     result = {"role": "tool", "tool_call_id": made["id"], "content": "Sunny"}
     answer("", messages=[*user("Go"), message, result], tools=TOOLS, max_tokens=1)
-    prompt = next(reversed(server.server.tracker._kept)).answers[0].prompt_ids
+    prompt = next(reversed(server.tracker._kept)).answers[0].prompt_ids
     assert "Sunny" in server.model.vocabulary.text_of(prompt)

@@ -77,7 +77,7 @@ def test_schemathesis_finds_no_server_error(examples, tiny_granite, server_home,
         # A failure after the headers has no status of its own.
         assert not [text for text in server.notes.warned if "Traceback" in text]
         print(result.stdout[-300:])
-        assert len(server.server.tracker._kept) >= 10
+        assert len(server.tracker._kept) >= 10
 
 
 # Nearly every request would end at its first fault, so every other keeps just two wild fields.

@@ -70,6 +70,6 @@ def test_a_request_that_waits_for_its_answer_is_not_silent(tiny_granite, server_
     with serving(tiny_granite, server_home, limits) as server, ThreadPoolExecutor() as pool:
         with server.held():
             answer = pool.submit(server.ask, TEXT, prompt="Hi", max_tokens=2)
-            wait_until(lambda: server.server.tracker._attended)
+            wait_until(lambda: server.tracker._attended)
             assert rest_of(connect(server)) == b""
         assert answer.result()["choices"]

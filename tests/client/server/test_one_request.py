@@ -62,7 +62,7 @@ def everywhere(server, model, batch):
         reply = model.chat(user("Trip"), max_new=count, effort="off", **fields).finish()
         body = {"messages": user("Trip"), "max_tokens": count, "reasoning_effort": "none", **fields}
         line, message = batch(**body), server.ask(CHAT, **body)["choices"][0]["message"]
-        served = next(reversed(server.server.tracker._kept)).answers[0]
+        served = next(reversed(server.tracker._kept)).answers[0]
         assert line["prompt_ids"] == served.prompt_ids == reply.prompt_ids
         assert line["output_ids"] == served.output_ids == reply.output_ids
         calls = [call["function"] for call in message.get("tool_calls", ())]

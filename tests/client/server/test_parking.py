@@ -32,7 +32,7 @@ def asking(server, path=TEXT, **body):
 @pytest.fixture
 def limit(k3, monkeypatch):
     """Changes the shared server's limits, and starts with nothing parked."""
-    tracker, limits = k3.server.tracker, k3.server.tracker.limits
+    tracker, limits = k3.tracker, k3.tracker.limits
 
     def change(**changes):
         monkeypatch.setattr(tracker, "limits", replace(limits, **changes))
@@ -62,7 +62,7 @@ def interrupt(k3, monkeypatch):
                 assert reached.wait(30)
             wait_until(lambda: not k3.health()["running"])
             left.set()
-        tracked = next(reversed(k3.server.tracker._kept))
+        tracked = next(reversed(k3.tracker._kept))
         wait_until(lambda: len(tracked.answers[0].output_ids) > 3)
         return tracked
 
@@ -264,7 +264,7 @@ def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(tiny_
             tries += 1
             wait_until(lambda: not server.health()["running"])
             with server.held():  # Which waits until the work has stopped.
-                tracked = next(reversed(server.server.tracker._kept))
+                tracked = next(reversed(server.tracker._kept))
                 layers += [each.step.layer for each in tracked.live if each.step]
             if tracked.is_done:
                 break

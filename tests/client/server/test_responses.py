@@ -62,7 +62,7 @@ def test_an_agents_tools_and_history_make_the_prompt_that_the_model_wrote(k3, sc
     ]
     k3.ask(RESPONSES, input=items, max_output_tokens=1, **body)
     text_of = k3.model.vocabulary.text_of
-    prompt = text_of(next(reversed(k3.server.tracker._kept)).answers[0].prompt_ids)
+    prompt = text_of(next(reversed(k3.tracker._kept)).answers[0].prompt_ids)
     assert text_of(ids) in prompt.replace('index="2"', 'index="1"')
     assert prompt.index("patchpatch") < prompt.index("readread")
 

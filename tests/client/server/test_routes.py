@@ -51,7 +51,7 @@ def test_reasoning_comes_apart_and_logprobs_cover_just_the_content(k3, script, i
 def test_every_effort_maps_to_its_level(effort, level, k3, library):
     right = library.chat(user("Effort"), max_new=1, effort=level, logprobs=0).finish()
     k3.ask(CHAT, messages=user("Effort"), max_tokens=1, reasoning_effort=effort)
-    assert next(reversed(k3.server.tracker._kept)).answers[0].prompt_ids == right.prompt_ids
+    assert next(reversed(k3.tracker._kept)).answers[0].prompt_ids == right.prompt_ids
 
 
 def test_what_front_ends_send_is_accepted_and_what_has_no_effect_is_logged_once(granite):
@@ -132,7 +132,7 @@ def test_biases_and_penalties_change_the_choice(granite):
 
 
 def test_the_model_is_listed_under_a_name_that_is_no_path(k3, tiny_k3):
-    assert [model.id for model in k3.sdk.models.list()] == [tiny_k3.name]
+    assert k3.sdk.models.list().data[0].id == tiny_k3.name
     assert k3.sdk.models.retrieve("deltafin-kimi-k3").id == tiny_k3.name
 
 

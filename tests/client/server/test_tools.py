@@ -70,7 +70,7 @@ def test_calls_come_streamed_or_not_and_their_results_go_back(server, family, sc
     messages.append(choice.message)
     messages += [{"role": "tool", "tool_call_id": c.id, "content": "Sunny"} for c in calls]
     create.create(model="", messages=messages, tools=[tool()], max_tokens=1)
-    prompt = next(reversed(server.server.tracker._kept)).answers[0].prompt_ids
+    prompt = next(reversed(server.tracker._kept)).answers[0].prompt_ids
     assert server.model.vocabulary.text_of(prompt).count("Sunny") == 2
     one = server.ask(CHAT, messages=user("Call"), tools=[tool()], parallel_tool_calls=False)
     assert len(one["choices"][0]["message"]["tool_calls"]) == 1
@@ -154,7 +154,7 @@ def test_a_grammar_allows_just_what_was_asked_for(server, body, reply, is_allowe
     ],
 )
 def test_a_reply_cut_at_any_token_is_the_same_in_every_form(reply, k3, ids_of):
-    served, ids, usage = k3.server.thread.served, ids_of(k3, reply), TokenUsage(1, 0, 1, 0)
+    served, ids, usage = k3.served, ids_of(k3, reply), TokenUsage(1, 0, 1, 0)
     chat, responses = ChatBody(messages=user("Hi"), stream=True), ResponsesBody(input="Hi")
     request = k3.model.prepare(*chat.specs())
     for end in range(1, len(ids) + 1):
