@@ -19,4 +19,7 @@ def complete(prompt: Prompt = None, json: Json = False, **flags: Any) -> None:
         checked_options(flags, json),
     )
     with Answers(json, **given(flags, SETTINGS)) as answers:
+        if note := answers.settings.sampling_note(options):
+            answers.terminal.inform(note)
+        options = answers.settings.with_sampling(options)
         answers.show_only(lambda: answers.model.complete(text, **options))
