@@ -10,7 +10,13 @@ from deltafin.client.control.launch import ask_daemon
 from deltafin.client.control.server_records import background_server
 from deltafin.client.control.service import KINDS, Refusal, installed_service
 from deltafin.client.control.service_files import DAEMON, SERVER
-from deltafin.client.control.service_install import (check_server_settings, install_server_service, install_service, service_text, uninstall_service,)
+from deltafin.client.control.service_install import (
+    check_server_settings,
+    install_server_service,
+    install_service,
+    service_text,
+    uninstall_service,
+)
 from deltafin.daemon.settings import find_home, setting_variables
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home

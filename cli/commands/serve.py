@@ -1,20 +1,22 @@
 """`deltafin serve`."""
 
-import signal
+from pathlib import Path
 from typing import Annotated
 
-from deltafin.cli.shell.arguments import option
+import typer
+
+from deltafin.cli.shell.arguments import option, switch
 from deltafin.cli.shell.flags import SETTINGS, with_flags
-from deltafin.cli.shell.output import Log
-from deltafin.cli.shell.pooling import pooled
-from deltafin.tiers.errors import InputError
 
 
 @with_flags(SETTINGS, without=("trace", "trace_path", "profile"))
-@pooled
 def serve(
-    host: Annotated[str, option("H", "Any but a loopback address needs an API key.")] = "127.0.0.1",
-    port: Annotated[int, option("P", "0 takes any free one.", min=0, max=65535)] = 8000,
+    host: Annotated[
+        str | None, option("H", "127.0.0.1 unless set. 0.0.0.0, for the LAN, needs an API key.")
+    ] = None,
+    port: Annotated[
+        int | None, option("P", "8000 unless set. 0 takes any free one.", min=0, max=65535)
+    ] = None,
     api_key: Annotated[
         str | None, option("KEY", "What clients must show. DELTAFIN_API_KEY is safer.")
     ] = None,
@@ -26,41 +28,27 @@ def serve(
     think_budget: Annotated[
         int | None, option("N", "The most tokens that any answer thinks for.", min=0)
     ] = None,
+    detach: Annotated[bool, switch("--detach", "Run in the background.")] = False,
+    stop: Annotated[bool, switch("--stop", "Stop the server that runs in the background.")] = False,
+    detached: Annotated[bool, typer.Option("--detached", hidden=True)] = False,
+    service_log: Annotated[Path | None, typer.Option(hidden=True)] = None,
     **flags: object,
 ) -> None:
-    """Answer OpenAI's and Anthropic's APIs, for chat front ends, SDKs and coding agents."""
-    from deltafin.cli.shell.interrupts import exit_on_interrupt
-    from deltafin.cli.shell.progress import Terminal
+    """Serve a chat page, and OpenAI's and Anthropic's APIs for front ends, SDKs and agents."""
+    if detach and stop:
+        raise typer.BadParameter("to restart, give --stop first, and --detach in a second command.")
 
-    Log.may_stall = False  # Or a reader that stops reading would stop every answer.
-    terminal = Terminal(estimates=True)
-    with exit_on_interrupt(terminal.end_progress, at_once=True), terminal:
-        from deltafin.client.server.limits import Limits
-        from deltafin.daemon.settings import load_settings
+    from deltafin.cli.actions import serve as action
 
-        limits = Limits(parallel, queue, _parked_memory(parked_memory), think_budget=think_budget)
-        settings = load_settings(api_key=api_key, **flags)
-
-        from deltafin.client.server.lifecycle import Server
-
-        server = Server(settings, host, port, limits, terminal)
-    # As an exception, so that the unfinished work is saved on the way out.
-    signal.signal(signal.SIGTERM, _leave)
-    with terminal, server:
-        guard = "with the API key" if settings.api_key else "to this machine only"
-        terminal.inform(f"Serving {server.thread.served.name} at {server.url}/v1, {guard}.")
-        server.answer()
-
-
-def _parked_memory(text: str) -> int | None:
-    from deltafin.daemon.setting_parsers import size_or_off
-
-    try:
-        return size_or_off(text)
-    except InputError as error:
-        raise InputError(f"--parked-memory: {error}") from None
-
-
-def _leave(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second must not break off the saving.
-    raise SystemExit(0)
+    flags |= {"host": host, "port": port, "api_key": api_key}
+    own = action.LimitFlags(parallel, queue, parked_memory, think_budget)
+    if stop:
+        action.stop()
+    elif detach:
+        action.detach(own, flags)
+    elif service_log:
+        action.run_as_service(service_log, own, flags)
+    elif detached:
+        action.run_detached(own, flags)
+    else:
+        action.run_here(own, flags)

@@ -16,7 +16,9 @@ from pathlib import Path
 import msgspec
 
 from deltafin.client.control.launch import DELTAFIND, ask_daemon
-from deltafin.client.control.service import installed_service, possible_service
+from deltafin.client.control.server_records import background_server
+from deltafin.client.control.service import Service, installed_service, possible_service
+from deltafin.client.control.service_files import SERVER
 from deltafin.client.diagnostics.doctor import FINDINGS
 from deltafin.client.diagnostics.finding import REPORT_IT, Finding, Warnings, from_sentence
 from deltafin.client.mlx_lm_import import import_mlx_lm, import_only_its_models
@@ -112,7 +114,16 @@ def check_service(settings: Settings, scratch: Path) -> Iterator[Finding]:
         yield Finding("ok", f"Not installed, so clients start the daemon.{offer}")
         return
     service.check_manager()
-    again = "Run `deltafind install` again."
+    address = find_daemon(settings.home)
+    yield from _check_installed(service, "install", bool(address and not address.is_service))
+    if service := installed_service(settings.home, SERVER):
+        server = background_server(settings.home)
+        is_displaced = bool(server and server.mode != "service")
+        yield from _check_installed(service, "install --serve", is_displaced)
+
+
+def _check_installed(service: Service, install: str, is_displaced: bool) -> Iterator[Finding]:
+    again = f"Run `deltafind {install}` again."
     if not (command := service.command()):
         yield Finding("failed", f"{service.file} is damaged.", again)
     elif (release := _release_of(command[0])) != RELEASE:
@@ -120,8 +131,9 @@ def check_service(settings: Settings, scratch: Path) -> Iterator[Finding]:
         yield Finding("failed", f"It runs {command[0]}, which {has}.", again)
     elif error := service.last_error():
         yield Finding("warning", f"Its last start failed: {error}", f"Mend that. {again}")
-    elif (address := find_daemon(settings.home)) and not address.is_service:
-        yield Finding("warning", "It is installed, but another daemon runs in its place.", again)
+    elif is_displaced:
+        other = f"another {service.role.noun} runs in its place"
+        yield Finding("warning", f"It is installed, but {other}.", again)
     else:
         yield Finding("ok", f"{service.name} under {service.manager}, logging to {service.log}.")
 

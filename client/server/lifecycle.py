@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 
 import uvicorn
 
+from deltafin.client.control.lan import AddressAbsent, resolve, url_of
 from deltafin.client.observer import Observer
 from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
@@ -35,8 +36,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         except BaseException:
             self._socket.close()
             raise
-        address, port = self._socket.getsockname()[:2]
-        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self.url = url_of(*self._socket.getsockname()[:2])
         self.token = owner_token(settings.home)
         self.tracker = RequestTracker(self.thread, limits)
         self._silences = Silences(limits.silent_s)
@@ -79,8 +79,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        family, address = resolve(host, port)
         if not has_key and not is_loopback(str(address[0])):
             raise InputError(
                 f"Other machines could reach {host}, so the server needs a key: set "
@@ -88,10 +87,14 @@ def _listen(host: str, port: int, has_key: bool) -> socket.socket:
             )
         listener = socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise InputError(f"Port {port} is in use: choose another with --port.") from None
+        number = getattr(error, "errno", None)
+        if number == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {port} is in use: choose another with --port, or port in config.toml."
+            ) from None
         cause = getattr(error, "strerror", None) or error
-        raise InputError(
+        is_absent = number == errno.EADDRNOTAVAIL or isinstance(error, socket.gaierror)
+        raise (AddressAbsent if is_absent else InputError)(
             f"Cannot listen on {host!r}, port {port} ({cause}): change --host or --port."
         ) from None
     # Connections inherit it. Without it, a small event would wait for the last one's receipt.

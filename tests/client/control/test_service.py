@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import sys
 
 import msgspec
@@ -12,8 +13,15 @@ import pytest
 from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control import launch, service
 from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
+from deltafin.client.control.server_records import background_server
 from deltafin.client.control.service import installed_service
-from deltafin.client.control.service_install import install_service, uninstall_service
+from deltafin.client.control.service_files import SERVER
+from deltafin.client.control.service_install import (
+    check_server_settings,
+    install_server_service,
+    install_service,
+    uninstall_service,
+)
 from deltafin.client.diagnostics.checks import run_check
 from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.home import Home
@@ -193,6 +201,66 @@ def test_the_doctor_names_what_is_wrong_with_the_service(home, manager, tmp_path
     assert found() == "failed: It runs /moved/python, which is gone or lacks Deltafin."
     installed.file.write_bytes(b"\xff")
     assert found().endswith("is damaged.")
+
+
+@both
+@pytest.mark.slow
+def test_the_servers_service_takes_over_survives_a_crash_and_stays_stopped(
+    home, manager, tiny_granite, monkeypatch
+):
+    home.prepare()
+    home.config.write_text(f'model = "{tiny_granite}"\nport = 0\napi_key = "key-of-the-test"')
+    assert run("deltafin", "serve", "--detach").returncode == 0
+    before = background_server(home)
+    said = run("deltafind", "install", "--serve").stderr
+    first, installed = background_server(home), installed_service(home, SERVER)
+    assert f"took over from pid {before.pid}" in said and first.mode == "service"
+    assert f"{first.serving.urls()[0]}/#token={before.serving.token}" in said
+
+    os.kill(first.pid, signal.SIGSEGV)
+    wait_until(lambda: (now := background_server(home)) and now.serving and now != first, 120)
+    assert "Segmentation fault" in installed.log.read_text()
+    for path in (installed.file, installed.log):
+        assert path.stat().st_mode & 0o077 == 0
+        assert first.serving.token not in path.read_text()
+        assert "key-of-the-test" not in path.read_text()
+
+    assert "has stopped" in run("deltafin", "serve", "--stop").stderr
+    wait_until(lambda: not (manager.folder / f"{installed.name}.keeper").exists())
+    assert "server's service stays as it is" in run("deltafind", "install").stderr
+    assert background_server(home) is None
+
+    monkeypatch.delenv("HF_ENDPOINT")
+    assert "running as a service" in run("deltafin", "serve", "--detach").stderr
+    assert run("deltafind", "uninstall").stderr.count("is removed") == 2
+    wait_until(manager.is_idle)
+    assert (background_server(home), manager.jobs(), installed.file.exists()) == (None, [], False)
+
+
+@mainly_launchd
+@pytest.mark.slow
+def test_a_server_that_cannot_start_is_neither_installed_nor_tried_again(home, manager):
+    home.prepare()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        home.config.write_text(f"port = {taken.getsockname()[1]}")
+        with pytest.raises(DeltafinError, match=r"could not start: Port \d+ is in use"):
+            install_server_service(home, print)
+    assert (installed_service(home, SERVER), manager.jobs()) == (None, [])
+
+    log = home.logs / "service.log"
+    home.config.write_text("port = 'any'")
+    assert run("deltafin", "serve", "--service-log", log).returncode == 0
+    assert log.read_text().startswith("error: port in")
+
+
+def test_a_lan_service_needs_its_key_in_the_file(home, monkeypatch):
+    home.prepare()
+    home.config.write_text('host = "0.0.0.0"')
+    monkeypatch.setenv("DELTAFIN_API_KEY", "unseen")
+    with pytest.raises(DeltafinError, match="sees no variables: set api_key in"):
+        check_server_settings(home)
+    home.config.write_text('host = "0.0.0.0"\napi_key = "seen"')
+    check_server_settings(home)
 
 
 def test_a_daemon_of_another_release_is_refused_with_the_remedy(home, tiny_k3):

@@ -77,6 +77,15 @@ def test_the_unit_passes_systemd_analyze(odd_home, tmp_path):
     assert f"DELTAFIN_HOME={odd_home.root}" in variables
 
 
+def test_the_servers_unit_passes_too_and_holds_no_key(odd_home, tmp_path, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_API_KEY", "key_secret")
+    text = run("deltafind", "install", "--serve", "--print", "systemd").stdout
+    assert "_secret" not in text and re.search(r"^After=deltafind-\w+\.service$", text, re.M)
+    words, variables = _verify(text, tmp_path)
+    assert words[-3:-1] == ["serve", "--service-log"]
+    assert f"DELTAFIN_HOME={odd_home.root}" in variables
+
+
 @pytest.mark.parametrize("folder", [ODD, 'Zoë\'s "own" \\ folder'])
 def test_systemd_reads_an_odd_program_and_arguments_as_they_were_meant(tmp_path, folder):
     program = tmp_path / folder / "echo"
