@@ -139,10 +139,16 @@ class RequestSpec:
     """Tools of any shape, which the prompt shows as they are, in place of those in `calls`."""
     is_thinking_wanted: bool = False
     """Without an effort, it thinks even where the setting is off."""
+    most_thinking: int | None = None
+    """The server's limit on the thinking budget, which holds only if the request thinks."""
     continues: bool = False
     """The reply goes on from the last message."""
+    opens_reply: bool = True
+    """Without it, the prompt ends with its last message, and is good only for counting."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
+    last_fault: ParameterError | None = None
+    """What a dialect mended in the last message. It is raised if that is the user's new one."""
     keeps_order: bool = False
     """A later system message stays in its place, if need be as the user's."""
     context: str | Sequence[int] | None = None
@@ -154,3 +160,8 @@ class RequestSpec:
         return replace(
             self, options=options, effort=wish.effort, is_thinking_wanted=bool(wish.is_on)
         )
+
+
+def least(*limits: int | None) -> int | None:
+    """None is no limit."""
+    return min((limit for limit in limits if limit is not None), default=None)

@@ -1,4 +1,4 @@
-"""A server's life: the socket, the model, uvicorn, and an orderly end."""
+"""A server's life: the socket, the models, uvicorn, and an orderly end."""
 
 import asyncio
 import errno
@@ -10,14 +10,14 @@ from contextlib import AbstractContextManager
 
 import uvicorn
 
+from deltafin.client.control.lan import AddressAbsent, resolve, url_of
 from deltafin.client.observer import Observer
 from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
 from deltafin.client.server.limits import Limits
-from deltafin.client.server.model_thread import ModelThread
+from deltafin.client.server.models import ServedModels
 from deltafin.client.server.page.token import owner_token
 from deltafin.client.server.silence import Silences
-from deltafin.client.server.tracker import RequestTracker
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError
 
@@ -31,17 +31,16 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         """Takes the address first, so that a wrong one does not wait for the model to load."""
         self._socket = _listen(host, port, has_key=settings.api_key is not None)
         try:
-            self.thread = ModelThread(settings, limits, observer)
+            self.models = ServedModels(settings, limits, observer)
         except BaseException:
             self._socket.close()
             raise
-        address, port = self._socket.getsockname()[:2]
-        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self.url = url_of(*self._socket.getsockname()[:2])
         self.token = owner_token(settings.home)
-        self.tracker = RequestTracker(self.thread, limits)
+        self.default_name = self.models.default_name
         self._silences = Silences(limits.silent_s)
         config = uvicorn.Config(
-            make_app(self.thread.served, self.tracker, settings.api_key),
+            make_app(self.models, settings.api_key),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -54,8 +53,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
-        self.tracker.close()
-        self.thread.close()
+        self.models.close()
 
     def answer(self) -> None:
         """Until SIGINT, SIGTERM or `should_exit`. uvicorn then raises the signal again."""
@@ -63,12 +61,12 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
 
     async def on_tick(self, counter: int) -> bool:
         if not counter % TICKS_BETWEEN_TIDYING:
-            self.tracker.tidy()
+            self.models.tidy()
             self._silences.close_overdue(self.server_state.connections, time.monotonic())
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.tracker.close()  # Or uvicorn would wait for answers that may take an hour.
+        self.models.stop()  # Or uvicorn would wait for answers that may take an hour.
         await super().shutdown(sockets)
 
 
@@ -79,8 +77,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        family, address = resolve(host, port)
         if not has_key and not is_loopback(str(address[0])):
             raise InputError(
                 f"Other machines could reach {host}, so the server needs a key: set "
@@ -88,10 +85,14 @@ def _listen(host: str, port: int, has_key: bool) -> socket.socket:
             )
         listener = socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise InputError(f"Port {port} is in use: choose another with --port.") from None
+        number = getattr(error, "errno", None)
+        if number == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {port} is in use: choose another with --port, or port in config.toml."
+            ) from None
         cause = getattr(error, "strerror", None) or error
-        raise InputError(
+        is_absent = number == errno.EADDRNOTAVAIL or isinstance(error, socket.gaierror)
+        raise (AddressAbsent if is_absent else InputError)(
             f"Cannot listen on {host!r}, port {port} ({cause}): change --host or --port."
         ) from None
     # Connections inherit it. Without it, a small event would wait for the last one's receipt.
