@@ -37,6 +37,8 @@ def test_a_wheel_built_from_the_source_package_runs_the_main_job(home, hub, tiny
     packages = ("cli", "client", "daemon", "tiers", "warmer")
     modules = {path.relative_to(ROOT) for name in packages for path in (ROOT / name).rglob("*.py")}
     assert {f"deltafin/{module}" for module in modules} <= set(names)
+    page = {path.relative_to(ROOT) for path in (ROOT / "client/server/page/static").iterdir()}
+    assert {f"deltafin/{file}" for file in page} == {n for n in names if "/page/static/" in n}
     assert sum(name.endswith(".abi3.so") for name in names) == 3
 
     # A new environment, which sees this one's packages but not its link to the checkout.

@@ -27,4 +27,7 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
+      - run: make dev-environment
+      - name: Install Chromium for the page's tests
+        run: .venv/bin/playwright install --with-deps --only-shell chromium
       - run: make lint test test-slow
