@@ -96,7 +96,7 @@ class Model(AbstractContextManager["Model"]):
             if drafter:
                 drafter.close()  # It may have an engine of its own.
             raise
-        self._scheduler = Scheduler(shared, WorkReporter(engine.observer))
+        self._scheduler = Scheduler(shared, WorkReporter(engine))
         self.settings, self.observer = store.settings, engine.observer
         self.info = ModelInfo(
             name=store.origin.name,

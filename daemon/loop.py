@@ -17,7 +17,7 @@ from deltafin.daemon.cache.cache import Cache
 from deltafin.daemon.cache.model_cache import CacheResources
 from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.clients.handlers import DaemonDefaults, Handlers
-from deltafin.daemon.clients.reports import report_client, report_model
+from deltafin.daemon.clients.reports import report_client, report_model, report_requests
 from deltafin.daemon.config_watcher import Watcher
 from deltafin.daemon.hosting.hosting import Hosting
 from deltafin.daemon.hosting.offers import make_offer
@@ -26,6 +26,7 @@ from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.sockets import MORE
 from deltafin.daemon.protocol import Address, Refused, Reply, Request
+from deltafin.daemon.protocol.activity import Running
 from deltafin.daemon.protocol.jobs import Proceed
 from deltafin.daemon.protocol.routes import Flush, Record
 from deltafin.daemon.protocol.wire import has_message
@@ -187,6 +188,7 @@ class Daemon:
             self.stop()
             return
         clients.bury_dead()
+        self._count(now)
         if any(model_cache.reads.all for model_cache in cache.models.values()):
             clients.last_active = now
         idle = now - clients.last_active
@@ -201,6 +203,15 @@ class Daemon:
             model_cache.relieve(now)
             # In ticks, so that time for which the process was stopped does not count.
             model_cache.reads.watch(TICK_S)
+
+    def _count(self, now: float) -> None:
+        resources, drives = self._resources, self._handlers.opener.drives.all
+        self._handlers.recent.count(
+            now,
+            resources.bytes_read,
+            {drive.name: drive.throughput.delivered for drive in drives},
+            {id: stats.usage.experts for id, stats in resources.stats.items()},
+        )
 
     def _receive(self) -> None:
         for _ in range(REQUESTS_PER_TURN):
@@ -234,6 +245,8 @@ class Daemon:
             clients.open(identity, request)
         elif isinstance(request, protocol.JobRequest):
             clients.start_job(identity, request)
+        elif isinstance(request, Running):
+            clients.note_running(request)
         elif client is None:
             return protocol.Unknown()
         elif isinstance(request, protocol.Ask):
@@ -267,10 +280,10 @@ class Daemon:
 
     def _report(self) -> protocol.Report:
         self._handlers.bury_dead()
-        clients = self._handlers.all.values()
+        clients, recent, now = self._handlers.all.values(), self._handlers.recent, time.monotonic()
         return protocol.Report(
             pid=self._address.pid,
-            uptime_s=round(time.monotonic() - self._started, 1),
+            uptime_s=round(now - self._started, 1),
             memory_setting=self._cache.budget.setting,
             memory_budget=self._cache.budget.size,
             memory_used=self._resources.segments.used,
@@ -280,11 +293,14 @@ class Daemon:
             units_read=dict(self._resources.units_read),
             bytes_read=dict(self._resources.bytes_read),
             models=[
-                report_model(stats, self._cache.models.values())
+                report_model(stats, self._cache.models.values(), clients, recent, now)
                 for stats in self._resources.stats.values()
             ],
             connected=[report_client(client) for client in clients],
             jobs=self._handlers.jobs.describe(),
             drives=self._handlers.opener.drives.health(),
             listener=self.hosting.report(),
+            requests=[each for client in clients for each in report_requests(client)],
+            rates=recent.tiers.rates(),
+            drive_rates=recent.drives.rates(),
         )

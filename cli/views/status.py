@@ -8,6 +8,7 @@ from typing import NamedTuple
 from deltafin.cli.views.expert_map import SHADES, draw_map, percent
 from deltafin.client.control.store_status import TIERS, ModelState, State
 from deltafin.daemon.protocol import Report
+from deltafin.daemon.protocol.activity import describe_activity
 from deltafin.daemon.protocol.status import ListenerReport
 from deltafin.tiers.drives.health import UNREADABLE, Health
 from deltafin.tiers.names.addresses import is_hosted
@@ -131,6 +132,9 @@ def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterato
     for client in clients:
         name = _brief(client.model)
         yield _Row("Client", _listed(f"pid {client.pid}", name, _counted(client.leases, "lease")))
+    for request in report.requests:
+        yield _Row("Request", _listed(request.label, f"pid {request.pid}", _brief(request.model)))
+        yield _Row("", _listed(*describe_activity(request).split(", ")))
     for job in report.jobs:
         what = f"{job.kind} {_brief(job.model)}" if job.kind != "drives" else job.kind
         done = job.total and f"{percent(job.done, job.total)} of {format_size(job.total)}"

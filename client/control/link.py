@@ -29,9 +29,16 @@ class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
     """Not for two threads at once."""
 
     def __init__(
-        self, home: Home, address: Address, warn: Callable[[str], None] | None = None
+        self,
+        home: Home,
+        address: Address,
+        warn: Callable[[str], None] | None = None,
+        most_queued: int = 0,
     ) -> None:
-        """Without `warn`, for long waits, it takes no lock and can only ask for the status."""
+        """Without `warn`, for long waits, it takes no lock and cannot open a model.
+
+        With `most_queued`, a `send` raises `zmq.Again` while so many wait for the daemon.
+        """
         self._warn = warn
         check_release(address, protocol.VERSION)
         self.address = address
@@ -43,11 +50,12 @@ class DaemonLink(contextlib.AbstractContextManager["DaemonLink"]):
             raise DaemonError(
                 f"Cannot write to {home.clients} ({error.strerror}): {FREE_SPACE}"
             ) from error
+        self.identity = identity
         self._lock_path = home.clients / identity
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.setsockopt(zmq.ROUTING_ID, identity.encode())
         self._socket.setsockopt(zmq.LINGER, 0)
-        self._socket.setsockopt(zmq.SNDHWM, 0)  # A send must never block on a stopped daemon.
+        self._socket.setsockopt(zmq.SNDHWM, most_queued)  # 0 is no limit.
         self._socket.setsockopt(zmq.RCVTIMEO, CHECK_MS)
         self._socket.connect(f"ipc://{address.socket}")
 

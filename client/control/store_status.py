@@ -48,6 +48,8 @@ class ModelState:
     holding: "Holding"
     use: Use
     places: dict[int, str]
+    reports: Sequence[ModelReport] = ()
+    """The daemon's, of each form or share of it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +69,8 @@ class State:
         if self.address:
             # What it says of models and drives is in the lists of those.
             told = msgspec.structs.asdict(self.report) if self.report else {}
-            daemon = {name: told[name] for name in told if name not in ("models", "drives")}
+            apart = "models", "drives", "rates", "drive_rates"
+            daemon = {name: told[name] for name in told if name not in apart}
             for name in ("pid", "release", "is_service"):
                 daemon[name] = getattr(self.address, name)
             daemon["problem"] = self.problem
@@ -86,13 +89,15 @@ def status(home: str | Path | None = None) -> dict[str, Any]:
 
 
 class StatusReader:
-    """Can look again and again: it spends at most a tenth of the time on listing the drives."""
+    """Can look again and again: it spends at most `listing_share` of the time on the drives."""
 
-    def __init__(self, home: str | Path | None = None, with_models: bool = True) -> None:
+    def __init__(
+        self, home: str | Path | None = None, with_models: bool = True, listing_share: float = 0.1
+    ) -> None:
         guard = HungCallGuard("The home folder's drive", PATIENCE_S)
         self._home = guard.call(lambda: find_home(home))
         self._guard = HungCallGuard(f"The drive of the home folder {self._home.root}", PATIENCE_S)
-        self._with_models = with_models
+        self._with_models, self._listing_share = with_models, listing_share
         self._survey: Survey | None = None
         self._survey_due = 0.0
 
@@ -122,7 +127,7 @@ class StatusReader:
         if self._survey is None or time.monotonic() >= self._survey_due:
             started = time.monotonic()
             self._survey = survey(self._home, hung)
-            self._survey_due = started + 10 * (time.monotonic() - started)
+            self._survey_due = started + (time.monotonic() - started) / self._listing_share
         return self._survey
 
 
@@ -141,7 +146,7 @@ def _join(
         guesses_used=sum(report.guesses_used for report in own),
         precision=max(own, key=lambda r: sum(r.expert_uses.values())).precision if own else {},
     )
-    return ModelState(holding, use, _places(*units, cached) if units else {})
+    return ModelState(holding, use, _places(*units, cached) if units else {}, own)
 
 
 def _places(catalog: "Catalog", local: "Mask", cached: set[int]) -> dict[int, str]:

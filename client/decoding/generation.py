@@ -11,6 +11,7 @@ from typing import NamedTuple
 from deltafin.client.arrays import shared_length
 from deltafin.client.decoding.logprobs import PromptScorer, ScoredPrompts
 from deltafin.client.decoding.prompt import Prompt
+from deltafin.client.decoding.timing import Timing
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.drafts.drafter import Drafter, Drafting
 from deltafin.client.drafts.length import (
@@ -30,6 +31,7 @@ from deltafin.client.kernels.kv_cache import Cache, KVCache
 from deltafin.client.profile import Profile
 from deltafin.client.requests.builder import Request
 from deltafin.client.saved.states import SavedStates
+from deltafin.daemon.protocol.activity import Activity
 from deltafin.tiers.errors import BudgetError
 
 PLANNED_ANSWER = 256
@@ -94,6 +96,7 @@ class Generation:
         self._on_command = on_command
         self._request = request
         self._number = next(_numbers)
+        self.timing = Timing(request, self._number, self._picker, shared.engine.network)
         self._state = _State(0, [])
         self._drafting: Drafting | None = None
         self._histories: Sequence[KVCache] = ()
@@ -122,6 +125,11 @@ class Generation:
     def cancel(self) -> None:
         """It stops within a layer, and ends as interrupted."""
         self._give(Command.CANCEL)
+
+    @property
+    def activity(self) -> Activity:
+        """Any thread may read it."""
+        return self.timing.activity(self.step, self.is_reading, self.command is Command.PARK)
 
     @property
     def is_wanted(self) -> bool:

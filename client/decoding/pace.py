@@ -47,6 +47,7 @@ class SharedPace(Pace):
         for owner in map(self._owners.__getitem__, steps):
             if owner.is_reading:
                 owner.note_layer(seconds)
+                owner.timing.note_read(*owner.progress)
         self._since = time.perf_counter()
 
     def is_cancelled(self, step: SequenceStep) -> bool:

@@ -11,6 +11,7 @@ from deltafin.client.text.chat import ToolCall
 if TYPE_CHECKING:
     from deltafin.client.decoding.scheduler import Scheduler
     from deltafin.client.requests.builder import Request
+    from deltafin.daemon.protocol.activity import Activity
 
 
 class Reply:
@@ -60,6 +61,11 @@ class Reply:
     def close(self) -> None:
         """Stops early."""
         self._generation.cancel()
+
+    @property
+    def activity(self) -> "Activity":
+        """For the commands. It is not public."""
+        return self._generation.activity
 
     @property
     def prompt_ids(self) -> list[int]:

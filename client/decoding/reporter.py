@@ -1,17 +1,20 @@
-"""What the user and the system hear of the scheduler's work: progress, and not to sleep."""
+"""What the user, the daemon and the system hear of the scheduler's work."""
 
 import contextlib
 
 from deltafin.client.awake import awake
 from deltafin.client.decoding.generation import Generation
-from deltafin.client.observer import Observer
+from deltafin.client.decoding.status_feed import StatusFeed
+from deltafin.client.engine.engine import Engine
 from deltafin.tiers.sizes import format_size
 
 
 class WorkReporter:
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.is_busy = False
-        self._observer = observer
+        self._observer = engine.observer
+        feed = StatusFeed(engine.store, lambda layer: engine.runtime.routing.chosen(layer))
+        self.add, self.begin_pass, self.close = feed.add, feed.begin_pass, feed.close
         self._awake = contextlib.ExitStack()
         self._shown: tuple[Generation, str, int] | None = None
 

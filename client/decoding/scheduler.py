@@ -42,6 +42,7 @@ class Scheduler:
         if self._is_closed:
             raise DaemonError("This model is closed: load it again.")
         generation = Generation(self._shared, request, on_news, self._hear_command)
+        self._reporter.add(generation)
         self._arrivals.append(generation)
         self._news.set()
         return generation
@@ -60,9 +61,11 @@ class Scheduler:
             self._admit()
             if running := self._running():
                 self._reporter.begin()
-                self._advance(self._next_turn(self._plan(running)))
+                self._time_only(planned := self._plan(running))
+                self._advance(self._next_turn(planned))
                 self._tidy()
                 return True
+            self._time_only([])
             if self._shared.saved:
                 self._shared.saved.tidy()
         self._news.wait(wait_s)
@@ -75,7 +78,7 @@ class Scheduler:
         self._is_closed = True
         for generation in [*self._generations, *self._arrivals]:
             generation.command = Command.CANCEL
-        with contextlib.closing(self._shared), self._busy:
+        with contextlib.closing(self._reporter), contextlib.closing(self._shared), self._busy:
             self._tidy()
 
     def _hear_command(self) -> None:
@@ -90,6 +93,10 @@ class Scheduler:
     def _running(self) -> list[Generation]:
         admitted = [each for each in self._generations if each.chunk and each.is_wanted]
         return admitted[: self.most_running]
+
+    def _time_only(self, planned: list[Generation]) -> None:
+        for generation in self._generations:
+            generation.timing.set_running(generation in planned)
 
     def _others(self, generation: Generation) -> Claim:
         saved = self._shared.saved.size if self._shared.saved else 0
@@ -171,6 +178,8 @@ class Scheduler:
             if generation.step and generation.step.logits is not None:
                 with self._isolating(generation):
                     generation.take(self._others(generation))
+                if not generation.is_reading:
+                    generation.timing.note_made()
                 if not generation.answer.finish_reason:
                     self._tell(generation)
 
@@ -183,6 +192,7 @@ class Scheduler:
             fetched = engine.store.delivered["remote"] - before["remote"]
             self._reporter.show_prompt(generation, fetched)
 
+        self._reporter.begin_pass(profile)
         started = time.perf_counter()
         try:
             engine.run(list(owners), profile, SharedPace(owners, self._share, self._news, show))

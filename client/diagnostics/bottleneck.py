@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from deltafin.client.control.live_limit import NOTICEABLE
 from deltafin.tiers.sizes import format_size
 
-NOTICEABLE = 0.25
-"""Of the time. Less waiting than this is not what limits the speed."""
 NEAR = 0.6
 """Of the limit."""
 

@@ -102,6 +102,12 @@ class DaemonConnection:
             finally:
                 self._disconnect()
 
+    @property
+    def known_as(self) -> tuple[protocol.Address, str] | None:
+        """The daemon that it has joined, and its name there. Any thread may read it."""
+        link = self._link
+        return (link.address, link.identity) if link else None
+
     def map_writable(self) -> None:
         self._leases.writable = True
 

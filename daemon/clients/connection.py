@@ -9,6 +9,7 @@ from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.clients.routes import Tracing
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.protocol import Progress, Reply, Update
+from deltafin.daemon.protocol.activity import Activity, Load
 
 MOST_NOTES = 8
 MOST_REPLIES = 64
@@ -32,6 +33,13 @@ class ClientConnection:
     notes: list[str] = field(default_factory=list)
     noted: set[str] = field(default_factory=set)
     is_void: bool = False
+    requests: list[Activity] = field(default_factory=list)
+    load: Load | None = None
+
+    @property
+    def pid(self) -> int | None:
+        pid = self.identity.partition(b"-")[0]
+        return int(pid) if pid.isdigit() and len(pid) < 10 else None
 
     def tell(self, reply: Reply) -> None:
         # A client that does not read gets only the latest progress, and in the end of all kinds.

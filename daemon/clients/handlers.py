@@ -15,6 +15,7 @@ from deltafin.daemon import protocol
 from deltafin.daemon.cache.cache import Cache
 from deltafin.daemon.cache.model_cache import ModelCache
 from deltafin.daemon.clients.connection import ClientConnection
+from deltafin.daemon.clients.recent import RecentWork
 from deltafin.daemon.clients.route_recorder import Recorder
 from deltafin.daemon.clients.routes import TRACE, Tracing, checked
 from deltafin.daemon.jobs.context import JobContext
@@ -24,6 +25,7 @@ from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.models.usability import unverified
 from deltafin.daemon.protocol import Ask, JobRequest, Open, Opened, Refused, Reply, Reserve
+from deltafin.daemon.protocol.activity import Running
 from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
 from deltafin.daemon.settings import MOST_READERS
@@ -62,6 +64,7 @@ class Handlers:
         self.last_active = time.monotonic()
         self.last_asked = -math.inf
         """When a client last wanted or used a unit. Any thread may read it."""
+        self.recent = RecentWork()
         self._recorder = Recorder()
         self._home = home
         self._defaults = defaults
@@ -167,6 +170,18 @@ class Handlers:
             new_writer = partial(TraceWriter, path, trace.trace == "sync", parents=bool(named))
             client.tracing = Tracing(client.identity.decode(), new_writer)
         self._recorder.add(model, passes, client.tracing)
+
+    def note_running(self, told: Running) -> None:
+        """It may have been overtaken by its client's `close`, which came on another socket."""
+        client = self.all.get(told.client.encode())
+        if not (client and client.model_cache):
+            return
+        model = client.model_cache.model
+        ranges = model.catalog.expert_ranges
+        if any(max(ids, default=0) >= len(ranges.get(layer, ())) for layer, ids in told.routed):
+            raise DaemonError("The model lacks a layer or an expert that is said to be routed.")
+        client.requests, client.load = told.requests, told.load
+        self.recent.note_routed(model.id, told.routed, time.monotonic())
 
     def flush(self, client: ClientConnection) -> None:
         def finish() -> None:

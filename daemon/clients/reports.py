@@ -2,13 +2,22 @@
 
 from collections.abc import Iterable
 
+import msgspec
+
 from deltafin.daemon.cache.model_cache import ModelCache, ModelStats
 from deltafin.daemon.clients.connection import ClientConnection
-from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank
+from deltafin.daemon.clients.recent import RecentWork
+from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank, RequestReport
 from deltafin.tiers.catalog.units import Kind
 
 
-def report_model(stats: ModelStats, caches: Iterable[ModelCache]) -> ModelReport:
+def report_model(
+    stats: ModelStats,
+    caches: Iterable[ModelCache],
+    clients: Iterable[ClientConnection],
+    recent: RecentWork,
+    now: float,
+) -> ModelReport:
     own = [each for each in caches if each.model.id == stats.id]
     size, expert_size, experts = 0, 0, set()
     for model_cache in own:
@@ -39,14 +48,23 @@ def report_model(stats: ModelStats, caches: Iterable[ModelCache]) -> ModelReport
             ]
             for basis, scores in stats.precision.totals.items()
         },
+        recent_uses=recent.uses(stats.id),
+        routed=recent.routed(stats.id, now),
+        loads=[client.load for client in clients if client.load and client.model_cache in own],
     )
 
 
 def report_client(client: ClientConnection) -> ClientReport:
-    pid = client.identity.partition(b"-")[0]
     return ClientReport(
-        pid=int(pid) if pid.isdigit() and len(pid) < 10 else None,
+        pid=client.pid,
         model=client.name,
         leases=len(client.holder.leases),
         is_job=client.job is not None,
     )
+
+
+def report_requests(client: ClientConnection) -> list[RequestReport]:
+    return [
+        RequestReport(**msgspec.structs.asdict(activity), pid=client.pid, model=client.name)
+        for activity in client.requests
+    ]

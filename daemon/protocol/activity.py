@@ -1,8 +1,11 @@
-"""How far a running request has come."""
+"""How far a running request has come: as a value, in words, and as told to the daemon."""
 
 from typing import Literal
 
 import msgspec
+
+from deltafin.daemon.protocol.base import Count, Message
+from deltafin.tiers.sizes import format_duration
 
 Phase = Literal["queued", "prompt", "thinking", "answer", "parked"]
 
@@ -20,3 +23,48 @@ class Activity(msgspec.Struct, frozen=True):
     seconds_left: float | None
     """Until the first token, and after that at most until the last. None while it is unknown."""
     seconds_per_token: float | None
+
+
+class Load(msgspec.Struct, frozen=True):
+    """What a client's passes have lately spent their time on. The three shares add up to 1."""
+
+    waiting: float
+    computing: float
+    overhead: float
+    rates: dict[str, float]
+    """Bytes of weights used in a second of those passes, by the tier that they came from."""
+
+
+class Running(Message, frozen=True):
+    """All of a client's requests, in place of those that it told of before. It is not answered."""
+
+    client: str
+    """The routing id that has the model open. This comes on another socket, which never waits."""
+    requests: list[Activity] = []
+    load: Load | None = None
+    routed: list[tuple[Count, list[Count]]] = []
+    """Each layer that was routed since the last message, with its latest experts."""
+
+
+def describe_activity(activity: Activity) -> str:
+    """Such as `Reading the prompt: layer 12 of 93, 2,600 of 20,000 tokens, 9 min left`."""
+    read = f"{activity.read_tokens:,} of {_tokens(activity.prompt_tokens)}"
+    layer = f"layer {min(activity.layer + 1, activity.layers)} of {activity.layers}"
+    made, each = _tokens(activity.output_tokens), activity.seconds_per_token
+    left = None if activity.seconds_left is None else format_duration(max(1, activity.seconds_left))
+    if activity.phase in ("queued", "parked"):
+        done = f"{made} made" if activity.output_tokens else f"{read} of the prompt read"
+        return f"{'Waiting its turn' if activity.phase == 'queued' else 'Parked'}: {done}"
+    if activity.phase == "prompt":
+        return f"Reading the prompt: {layer}, {read}" + (f", {left} left" if left else "")
+    # Of a quick pass, the layer would only flicker.
+    parts = [made] if each and each < 1 else [layer, made]
+    if each:
+        parts.append(f"{1 / each:.1f} a second" if each < 1 else f"{each:.1f} s each")
+    if left:
+        parts.append(f"at most {left} left")
+    return f"{'Thinking' if activity.phase == 'thinking' else 'Answering'}: {', '.join(parts)}"
+
+
+def _tokens(count: int) -> str:
+    return f"{count:,} token{'s' * (count != 1)}"

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from deltafin.daemon.protocol.activity import Activity, Load
 from deltafin.daemon.protocol.base import Message
 from deltafin.daemon.protocol.jobs import JobState
 from deltafin.tiers.drives.health import Health
@@ -46,6 +47,17 @@ class ModelReport(msgspec.Struct, frozen=True):
     """Experts that were read into unused memory for their heat."""
     precision: dict[str, list[Rank]]
     """For `lookahead` and for `traces`, the best rank first."""
+    recent_uses: dict[str, int] = {}
+    """Those of `expert_uses` that fell in the last seconds."""
+    routed: list[tuple[int, list[int]]] = []
+    """Each layer that was routed in the last seconds, with its latest experts."""
+    loads: list[Load] = []
+    """Of each client that is at work."""
+
+
+class RequestReport(Activity, frozen=True):
+    pid: int | None
+    model: str
 
 
 class ClientReport(msgspec.Struct, frozen=True):
@@ -99,3 +111,8 @@ class Report(Message, frozen=True):
     jobs: list[JobState] = []
     drives: list[Health] = []
     listener: ListenerReport | None = None
+    requests: list[RequestReport] = []
+    rates: dict[str, float] = {}
+    """Bytes read a second lately, by tier."""
+    drive_rates: dict[str, float] = {}
+    """Likewise, by the drive's path. Jobs' reads count too."""

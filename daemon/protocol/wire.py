@@ -7,6 +7,7 @@ import msgpack
 import msgspec
 from msgspec.msgpack import Decoder
 
+from deltafin.daemon.protocol.activity import Running
 from deltafin.daemon.protocol.base import Message, Refused, Unknown
 from deltafin.daemon.protocol.jobs import JobReply, JobRequest, Proceed
 from deltafin.daemon.protocol.leases import LeaseReply, LeaseRequest
@@ -22,7 +23,7 @@ VERSION = 1
 LARGEST_REQUEST = 4_000_000
 
 Body = TypeVar("Body")
-Request = Open | LeaseRequest | Status | Listen | JobRequest | Proceed
+Request = Open | LeaseRequest | Running | Status | Listen | JobRequest | Proceed
 Reply = Opening | Opened | LeaseReply | Report | JobReply | Refused | Unknown
 Decode = Callable[[bytes], tuple[str, Body]]
 """Gives the epoch too. Between hosts, the sender's release stands in its place."""

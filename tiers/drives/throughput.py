@@ -20,7 +20,7 @@ class Throughput:
 
     def __init__(self, speed: float) -> None:
         self.speed = speed
-        self.queued = 0
+        self.queued = self.delivered = 0
         self._lock = threading.Lock()
         self._since = self._busy_s = 0.0
         self._bytes = 0
@@ -38,6 +38,7 @@ class Throughput:
             if is_delivered:
                 self._busy_s += now - self._since
                 self._bytes += size
+                self.delivered += size
             self._since = now
             # In spans, since reads that overlap finish in bursts.
             if self._busy_s > MEMORY_S / 8:
