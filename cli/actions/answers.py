@@ -10,10 +10,11 @@ import typer
 
 from deltafin.cli.shell.arguments import has_unread_input
 from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
-from deltafin.cli.shell.output import print_json
+from deltafin.cli.shell.output import is_output_unseen, print_json
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.decoding.reply import result_of
+from deltafin.daemon.protocol.activity import describe_activity
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
 
@@ -59,14 +60,19 @@ class Answers(AbstractContextManager["Answers"]):
         """Ctrl-C ends the reply, and keeps what it has."""
         reasoning = _Lines(sys.stderr, self.terminal, is_dim=True)
         text = _Lines(sys.stdout, self.terminal)
+        is_followed = self._as_json or is_output_unseen()
         try:
             for piece in reply:
                 note(False)
                 if not self._as_json:
+                    if piece.reasoning:
+                        self.terminal.end_progress()
                     reasoning.write(piece.reasoning)
                     if piece.text:
                         reasoning.end(gap=True)
                     text.write(piece.text)
+                if is_followed and not (reasoning.is_open or reply.finish_reason):
+                    self.terminal.follow(lambda: describe_activity(reply.activity))
         except KeyboardInterrupt:
             pass
         except DeltafinError as error:
@@ -105,6 +111,10 @@ class _Lines:
         self._is_terminal = stream.isatty()
         self._is_dim = is_dim and terminal.console.color_system is not None
         self._last = ""
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._last)
 
     def write(self, text: str) -> None:
         if not text:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,10 @@ def run_batch(
                     say(f"warning: {doubt}")
                 batch, started = Batch(answers.model, results, defaults), time.monotonic()
                 totals = batch.totals
+                show = partial(answers.terminal.follow, lambda: batch.progress.describe())
                 try:
                     with exit_on_interrupt(lambda: None, at_once=False):
-                        batch.run(due, parallel)
+                        batch.run(due, parallel, show)
                 except KeyboardInterrupt:
                     is_interrupted = True
         results.follow()

@@ -20,14 +20,14 @@ def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
     if watch and not as_json and _has_screen():
         _watch_on_screen(reader)
         return
-    for state, rates in _states(reader):
+    for state in _states(reader):
         if as_json:
             if state.problem:
                 warn(state.problem)
             print_json(state.as_dict())
         else:
             width = min(shutil.get_terminal_size((100, 0)).columns, WIDEST)
-            lines = describe(state, width, rates=rates, shades=_shades())
+            lines = describe(state, width, shades=_shades())
             form = ALARM if sys.stdout.isatty() else "{}"
             texts = (form.format(text) if alarm else text for text, alarm in lines)
             print("\n".join(texts) + "\n" * watch, flush=True)
@@ -35,19 +35,9 @@ def show_status(as_json: bool, with_models: bool, watch: bool = False) -> None:
             return
 
 
-def _states(reader: StatusReader) -> Iterator[tuple[State, dict[str, float]]]:
-    """One a second, each with the bytes read a second since the one before."""
-    before = None
+def _states(reader: StatusReader) -> Iterator[State]:
     while True:
-        state, rates = reader.look(), dict[str, float]()
-        now = state.report
-        if now and before and now.pid == before.pid and now.uptime_s > before.uptime_s:
-            for tier, size in now.bytes_read.items():
-                rates[tier] = (size - before.bytes_read.get(tier, 0)) / (
-                    now.uptime_s - before.uptime_s
-                )
-        yield state, rates
-        before = now
+        yield reader.look()
         time.sleep(WATCH_EVERY_S)
 
 
@@ -63,9 +53,9 @@ def _watch_on_screen(reader: StatusReader) -> None:
 
     console = Console()
     with console.screen() as screen:
-        for state, rates in _states(reader):
+        for state in _states(reader):
             width, height = console.size
-            lines = describe(state, min(width, WIDEST), height, rates, _shades())
+            lines = describe(state, min(width, WIDEST), height, _shades())
             texts = (Text(text, "yellow" if alarm else "") for text, alarm in lines)
             screen.update(Text("\n", no_wrap=True, overflow="crop").join(texts))
 

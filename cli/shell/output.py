@@ -6,6 +6,7 @@ import io
 import json
 import os
 import select
+import stat
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -93,6 +94,19 @@ def without_teardown(program: Callable[[], object]) -> None:
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
         raise
+
+
+def is_output_unseen() -> bool:
+    """Whether standard output surely goes elsewhere than standard error, so the two cannot mix."""
+    try:
+        output, errors = (os.fstat(stream.fileno()) for stream in (sys.stdout, sys.stderr))
+    except OSError:  # The shell has closed one.
+        return False
+    if os.path.samestat(output, errors) or sys.stdout.isatty():
+        return False
+    # A pipe may lead to the same terminal, as `| tee` does.
+    is_pipe = stat.S_ISFIFO(output.st_mode) or stat.S_ISSOCK(output.st_mode)
+    return not (is_pipe and sys.stderr.isatty())
 
 
 def say(text: str) -> None:

@@ -2,7 +2,7 @@
 
 import shlex
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from deltafin.cli.views.expert_map import SHADES, draw_map, percent
@@ -36,17 +36,16 @@ def describe(
     state: State,
     width: int,
     height: int | None = None,
-    rates: Mapping[str, float] | None = None,
     shades: str = SHADES,
 ) -> list[StatusLine]:
-    """With a `height`, the maps shrink to fit it. `rates` are the bytes now read a second."""
+    """With a `height`, the maps shrink to fit it."""
 
     def lines(entries: Iterator[_Row]) -> list[StatusLine]:
         return [
             StatusLine(text, entry.is_alarm) for entry in entries for text in _wrapped(entry, width)
         ]
 
-    head = lines(_overview(state, rates or {}))
+    head = lines(_overview(state))
     # Those in use first, since a low screen cuts off the end.
     models = sorted(state.models or [], key=lambda model: not model.use.bytes_in_memory)
     is_drive_away = any(drive.state in UNREADABLE for drive in state.drives or [])
@@ -88,9 +87,9 @@ def _brief(model: str) -> str:
     return name if len(name) <= LONGEST_NAME else f"...{name[3 - LONGEST_NAME :]}"
 
 
-def _overview(state: State, rates: Mapping[str, float]) -> Iterator[_Row]:
+def _overview(state: State) -> Iterator[_Row]:
     if state.report:
-        yield from _daemon(state, state.report, rates)
+        yield from _daemon(state, state.report)
     elif state.address:
         yield _Row("Daemon", state.problem or "", is_alarm=True)
     else:
@@ -99,14 +98,15 @@ def _overview(state: State, rates: Mapping[str, float]) -> Iterator[_Row]:
     yield _Row("Home", str(state.home.root))
     for drive in state.drives or []:
         held = sum(m.holding.bytes_on_drives.get(drive.path, 0) for m in state.models or [])
-        yield from _drive(drive, held)
+        rate = state.report.drive_rates.get(drive.path) if state.report else None
+        yield from _drive(drive, held, rate)
     for stray in state.strays:
         yield _Row("Stray", stray.problem, is_alarm=True)
     if state.models == [] and not state.strays:
         yield _Row("Models", "none yet")
 
 
-def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterator[_Row]:
+def _daemon(state: State, report: Report) -> Iterator[_Row]:
     clients = [client for client in report.connected if not client.is_job]
     apart = state.service and state.address and not state.address.is_service
     uptime, count = format_duration(report.uptime_s), _counted(len(clients), "client")
@@ -119,7 +119,7 @@ def _daemon(state: State, report: Report, rates: Mapping[str, float]) -> Iterato
     yield _Row("Memory", _listed(f"{used} of {budget} in use", how))
     reads = (
         f"{tier} {format_size(size)}"
-        + (f" ({format_size(rates[tier])}/s)" if tier in rates else "")
+        + (f" ({format_size(rate)}/s)" if (rate := report.rates.get(tier)) else "")
         for tier, size in sorted(report.bytes_read.items())
     )
     if text := _listed(*reads):
@@ -157,7 +157,7 @@ def _listener(listener: ListenerReport) -> Iterator[_Row]:
         yield _Row("Remote", _listed(who, *map(_brief, client.models), sent, doing))
 
 
-def _drive(drive: Health, held: int) -> Iterator[_Row]:
+def _drive(drive: Health, held: int, rate: float | None) -> Iterator[_Row]:
     is_read = drive.free or held
     yield _Row(
         "Drive",
@@ -165,6 +165,7 @@ def _drive(drive: Health, held: int) -> Iterator[_Row]:
             f"{'the home' if drive.is_home else drive.path}: {drive.state}",
             drive.is_shared and "another home's too, so without copies of these records",
             drive.speed and f"{format_size(drive.speed)}/s",
+            rate and f"now read at {format_size(rate)}/s",
             is_read and f"holds {format_size(held)}",
             is_read and f"{format_size(drive.free)} free",
         ),

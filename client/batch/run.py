@@ -2,12 +2,14 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from deltafin.client.batch.input import BatchLine
+from deltafin.client.batch.progress import BatchProgress
 from deltafin.client.batch.results import Begun, Results
 from deltafin.client.decoding.reply import result_of
 from deltafin.tiers.errors import DeltafinError, InputError, PoolError
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
     from deltafin.client.requests.builder import Request
 
 JOURNAL_EVERY_S = 2.0
-NOTE_EVERY_S = 10.0
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Totals:
 
     failed: int = 0
     """For a cause that may pass. These are not written, so the next run tries them again."""
+    answered: int = 0
     tokens: int = 0
 
 
@@ -40,27 +42,35 @@ class Batch:
     def __init__(self, model: "Model", results: Results, defaults: dict[str, Any]) -> None:
         """`defaults` are options for the lines that do not set them."""
         self.totals = Totals()
+        self.progress = BatchProgress()
+        """Any thread may read it."""
         self._model = model
         self._results = results
         self._defaults = defaults
         self._running: dict[Generation, tuple[BatchLine, str]] = {}
 
-    def run(self, lines: list[BatchLine], parallel: int) -> None:
+    def run(
+        self, lines: list[BatchLine], parallel: int, on_pass: Callable[[], None] = lambda: None
+    ) -> None:
         waiting = deque(lines)
         self._model.limit_parallel(parallel)
-        journal_due = note_due = time.monotonic()
+        journal_due = started = time.monotonic()
         try:
             while waiting or self._running:
                 while waiting and len(self._running) < parallel:
                     self._start(waiting.popleft())
                 self._model.step()
-                has_news, now = self._collect(), time.monotonic()
+                self._collect()
+                now, totals = time.monotonic(), self.totals
                 if now >= journal_due:
                     journal_due = now + JOURNAL_EVERY_S
                     self._write_journal()
-                if has_news and now >= note_due + NOTE_EVERY_S:
-                    note_due, done = now, len(lines) - len(waiting) - len(self._running)
-                    self._model.observer.inform(f"{done:,} of {len(lines):,} requests are done.")
+                running = [generation.activity for generation in self._running]
+                self.progress = BatchProgress(
+                    len(lines), len(waiting), running, totals.answered, totals.tokens, now - started
+                )
+                if waiting or running:
+                    on_pass()
         finally:
             if not (waiting or self._running or self.totals.failed):
                 self._results.begun.clear()
@@ -78,7 +88,7 @@ class Batch:
             request = replace(request, options=options)
         self._running[self._model.submit(replace(request, is_one_off=True))] = line, name
 
-    def _collect(self) -> bool:
+    def _collect(self) -> None:
         ended = [generation for generation in self._running if generation.is_over]
         for generation in ended:
             (line, name), answer = self._running[generation], generation.answer
@@ -96,9 +106,9 @@ class Batch:
             else:
                 self._results.add(line.key, _naming(line) | result_of(answer))
                 self._results.begun.pop(name, None)
+                self.totals.answered += 1
                 self.totals.tokens += len(answer.output_ids)
             del self._running[generation]
-        return bool(ended)
 
     def _write_journal(self) -> None:
         for generation, (_, name) in self._running.items():

@@ -6,6 +6,7 @@ from deltafin.client.awake import awake
 from deltafin.client.decoding.generation import Generation
 from deltafin.client.decoding.status_feed import StatusFeed
 from deltafin.client.engine.engine import Engine
+from deltafin.daemon.protocol.activity import describe_layer, describe_left
 from deltafin.tiers.sizes import format_size
 
 
@@ -35,6 +36,10 @@ class WorkReporter:
         label = f"Reading {total:,} token{'s' * (total > 1)}"
         if fetched := fetched + generation.answer.stats.bytes["remote"]:
             label += f", {format_size(fetched)} downloaded"
+        activity = generation.activity
+        label += f", {describe_layer(activity)}"
+        if activity.seconds_left is not None:
+            label += f", {describe_left(activity.seconds_left)}"
         self._shown = generation, label, total
         self._observer.progress(label, done, total)
 

@@ -49,21 +49,30 @@ class Running(Message, frozen=True):
 def describe_activity(activity: Activity) -> str:
     """Such as `Reading the prompt: layer 12 of 93, 2,600 of 20,000 tokens, 9 min left`."""
     read = f"{activity.read_tokens:,} of {_tokens(activity.prompt_tokens)}"
-    layer = f"layer {min(activity.layer + 1, activity.layers)} of {activity.layers}"
     made, each = _tokens(activity.output_tokens), activity.seconds_per_token
-    left = None if activity.seconds_left is None else format_duration(max(1, activity.seconds_left))
+    left = [] if activity.seconds_left is None else [describe_left(activity.seconds_left)]
     if activity.phase in ("queued", "parked"):
         done = f"{made} made" if activity.output_tokens else f"{read} of the prompt read"
         return f"{'Waiting its turn' if activity.phase == 'queued' else 'Parked'}: {done}"
     if activity.phase == "prompt":
-        return f"Reading the prompt: {layer}, {read}" + (f", {left} left" if left else "")
+        return f"Reading the prompt: {', '.join([describe_layer(activity), read, *left])}"
+    parts = [made]
     # Of a quick pass, the layer would only flicker.
-    parts = [made] if each and each < 1 else [layer, made]
+    if activity.layer and not (each and each < 1):
+        parts.insert(0, describe_layer(activity))
     if each:
         parts.append(f"{1 / each:.1f} a second" if each < 1 else f"{each:.1f} s each")
-    if left:
-        parts.append(f"at most {left} left")
+    parts += [f"at most {text}" for text in left]
     return f"{'Thinking' if activity.phase == 'thinking' else 'Answering'}: {', '.join(parts)}"
+
+
+def describe_layer(activity: Activity) -> str:
+    """The one that is being computed, counted from 1."""
+    return f"layer {min(activity.layer + 1, activity.layers)} of {activity.layers}"
+
+
+def describe_left(seconds: float) -> str:
+    return f"{format_duration(max(1, seconds))} left"
 
 
 def _tokens(count: int) -> str:
