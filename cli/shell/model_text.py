@@ -17,10 +17,17 @@ def harmless(text: str, stream: TextIO) -> str:
 
 class ReplyPrinter:
     def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
         self._reasoning = _Lines(sys.stderr, terminal, is_dim=True)
         self._text = _Lines(sys.stdout, terminal)
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._reasoning.is_open
+
     def write(self, reasoning: str, text: str) -> None:
+        if reasoning:
+            self._terminal.end_progress()
         self._reasoning.write(reasoning)
         if text:
             self._reasoning.end(gap=True)
@@ -40,6 +47,10 @@ class _Lines:
         self._is_terminal = stream.isatty()
         self._is_dim = is_dim and terminal.console.color_system is not None
         self._last = ""
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._last)
 
     def write(self, text: str) -> None:
         if not text:

@@ -88,7 +88,7 @@ def follow(chat: Chat, as_json: bool) -> None:
             if turn.state != "running":
                 break
             if as_json or not (turn.text or turn.reasoning):
-                _show_progress(chat, terminal)
+                terminal.follow(lambda: _progress(chat))
             time.sleep(LOOK_EVERY_S)
     except KeyboardInterrupt:
         terminal.inform(f"The answer goes on. {chat.command} follows it again.")
@@ -117,11 +117,9 @@ def _show_news(terminal: Terminal, printer: ReplyPrinter | None, shown: Turn, tu
         printer.write(turn.reasoning[len(shown.reasoning) :], turn.text[len(shown.text) :])
 
 
-def _show_progress(chat: Chat, terminal: Terminal) -> None:
-    if activity := activity_of(chat.settings.home, chat.conversation):
-        is_reading = activity.phase == "prompt"
-        done = min(activity.read_tokens, activity.prompt_tokens - 1) * is_reading
-        terminal.progress(describe_activity(activity), done, activity.prompt_tokens)
+def _progress(chat: Chat) -> str:
+    activity = activity_of(chat.settings.home, chat.conversation)
+    return describe_activity(activity) if activity else "Loading the model"
 
 
 def _result(chat: Chat, conversation: Conversation, turn: Turn) -> dict[str, object]:
