@@ -8,10 +8,11 @@ import typer
 
 from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
 from deltafin.cli.shell.model_text import ReplyPrinter
-from deltafin.cli.shell.output import print_json
+from deltafin.cli.shell.output import is_output_unseen, print_json
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.decoding.reply import result_of
+from deltafin.daemon.protocol.activity import describe_activity
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.sizes import format_size
@@ -56,10 +57,13 @@ class Answers(AbstractContextManager["Answers"]):
     def show(self, reply: "Reply") -> None:
         """Ctrl-C ends the reply, and keeps what it has."""
         printer = ReplyPrinter(self.terminal)
+        is_followed = self.as_json or is_output_unseen()
         try:
             for piece in reply:
                 if not self.as_json:
                     printer.write(piece.reasoning, piece.text)
+                if is_followed and not (printer.is_reasoning or reply.finish_reason):
+                    self.terminal.follow(lambda: describe_activity(reply.activity))
         except KeyboardInterrupt:
             pass
         except DeltafinError as error:
