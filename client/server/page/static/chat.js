@@ -183,7 +183,7 @@ export class ChatView {
   async #replace(position, question) {
     const { id, revision, turns } = this.#chat;
     const later = turns - position - 1;
-    const text = `The ${counted(later, "turn")} after this one will be deleted.`;
+    const text = `The ${later > 1 ? counted(later, "turn") : "turn"} after this one will be deleted.`;
     if (later > 0 && !(await confirmLoss("Ask again from here?", text, "Delete and ask"))) return false;
     const isAsked = await this.#change(() => this.#ask(id, { question, revision, position }));
     if (isAsked) this.composer.focus();

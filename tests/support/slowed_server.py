@@ -1,0 +1,26 @@
+"""`deltafin`, whose answers only trickle for as long as the file in its first argument exists."""
+
+import sys
+import time
+from pathlib import Path
+
+from deltafin.client.decoding import token_picker
+
+PAUSE_S = 0.25
+QUICK_TOKENS = 20
+
+
+def slowed(sample, brake):
+    def sample_slowly(logits, temperature, top_p, seed, place):
+        if place >= QUICK_TOKENS and brake.exists():
+            time.sleep(PAUSE_S)
+        return sample(logits, temperature, top_p, seed, place)
+
+    return sample_slowly
+
+
+if __name__ == "__main__":
+    from deltafin.cli.entry import deltafin
+
+    token_picker.sample = slowed(token_picker.sample, Path(sys.argv.pop(1)))
+    deltafin()
