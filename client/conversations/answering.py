@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from deltafin.client.decoding.reply import Reply
     from deltafin.client.model import Model
     from deltafin.client.requests.builder import Request
+    from deltafin.client.requests.spec import RequestSpec
 
 LOOK_EVERY_S = 0.1
 WRITE_EVERY_S = 1.0
@@ -85,7 +86,7 @@ class Answering(AbstractContextManager["Answering"]):
             return begun
         answer = self._answer()
         ids = tuple(answer.output_ids)
-        if len(ids) < len(begun.output_ids) and not answer.finish_reason:
+        if len(ids) < len(begun.output_ids) and answer.finish_reason != "stop":
             return begun
         seconds = begun.seconds + answer.stats.prefill_s + answer.stats.decode_s
         made = replace(begun, text=answer.text, reasoning=answer.reasoning, seed=answer.seed)
@@ -131,8 +132,13 @@ class Answering(AbstractContextManager["Answering"]):
         self._begin(terms, replace(turn, state="running", error=None))
         return self
 
-    def request(self, model: "Model", most: int | None = None, **options: Any) -> "Request":
-        """Raises if the model cannot take it. `most` caps its tokens."""
+    def request(
+        self,
+        model: "Model",
+        logprobs: int | None = None,
+        fitted: "Callable[[RequestSpec], RequestSpec]" = lambda spec: spec,
+    ) -> "Request":
+        """Raises if the model cannot take it."""
         from deltafin.client.requests.openai_fields import chat_spec
 
         turn, info, terms = self._begun, model.info, self.conversation.terms
@@ -143,13 +149,11 @@ class Answering(AbstractContextManager["Answering"]):
             turn = replace(_emptied(turn), max_new=self._further or turn.max_new)
         if damaged := sum(each.is_damaged for each in self._past):
             self._warn(f"{damaged} of the turns were damaged on the disk, and are left out.")
-        limit = min(
-            filter(None, (turn.max_new, most and len(turn.output_ids) + most)), default=None
-        )
-        options |= {"seed": turn.seed, "max_new": limit, "resume": list(turn.output_ids)}
+        own = {"seed": turn.seed, "max_new": turn.max_new, "resume": list(turn.output_ids)}
+        options: dict[str, Any] = terms.options | own | {"logprobs": logprobs}
         messages = [*messages_of(terms.system, self._past), question_of(turn)]
-        effort = terms.effort if info.thinks else None
-        request = model.prepare(chat_spec(messages, effort, **terms.options | options), self._warn)
+        spec = chat_spec(messages, terms.effort if info.thinks else None, **options)
+        request = model.prepare(fitted(spec), self._warn)
         self._begun = replace(turn, model=info.name, model_id=info.folder_id, weights=info.weights)
         self.conversation = replace(self.conversation, terms=replace(terms, model=info.name))
         return with_fields(request, label=label_of(self.conversation))

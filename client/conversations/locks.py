@@ -80,6 +80,16 @@ class AnswerLocks:
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(self._home.answers / conversation, 1)
 
+    def stop(self, conversation: str, patience_s: float) -> bool:
+        """Gives whether the answer has ended within that time."""
+        self.ask_to_stop(conversation)
+        deadline = time.monotonic() + patience_s
+        while self.is_taken(conversation):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(PAUSE_S)
+        return True
+
 
 def _take_file(path: Path) -> BinaryIO | None:
     if not (file := try_lock(path)):

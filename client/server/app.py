@@ -1,13 +1,11 @@
 """The routes."""
 
-import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -23,7 +21,7 @@ from deltafin.client.server.auth import Authorizer
 from deltafin.client.server.bodies import Body, Query, read_body
 from deltafin.client.server.dialect import Dialect, OutputOf, ResultOf
 from deltafin.client.server.errors import ApiError, api_error
-from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD
+from deltafin.client.server.intake import Intake
 from deltafin.client.server.listing import UPSTREAM_NAME, ListedModel, is_place, not_found
 from deltafin.client.server.models import LoadedModel, ServedModels
 from deltafin.client.server.openai.dialect import OPENAI
@@ -32,19 +30,16 @@ from deltafin.client.server.reports import OUTCOME, Metrics, RequestLog
 from deltafin.client.server.streaming import ReplyResponse
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.sizes import format_size
 
 DIALECTS = (OPENAI, ANTHROPIC)
 """The first also answers for the other paths, unless a header names another."""
 _SCHEMAS = "#/components/schemas/"
 
-Result = TypeVar("Result")
 
-
-def make_app(models: ServedModels, key: str | None) -> FastAPI:
+def make_app(models: ServedModels, key: str | None, intake: Intake) -> FastAPI:
     # FastAPI's own pages would load scripts from the web.
     app = FastAPI(title="Deltafin", version=version("deltafin"), docs_url=None, redoc_url=None)
-    intake, metrics, started = _Intake(), Metrics(models), time.time()
+    metrics, started = Metrics(models), time.time()
 
     def generate(dialect: Dialect, output: OutputOf, body: Body, loaded: LoadedModel) -> Response:
         served, body = loaded.served, _with_defaults(body, models.settings)
@@ -162,50 +157,6 @@ class _Holding(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._use:
             await self._response(scope, receive, send)
-
-
-class _Intake:
-    """Bodies are parsed and tokenized off the event loop, which has keep-alives to send."""
-
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(2, "deltafin-intake")
-        self._unread = 0
-
-    async def run(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self._threads.submit(work))
-
-    @contextlib.asynccontextmanager
-    async def taking(self, request: Request) -> AsyncIterator[bytes]:
-        """The body counts as unread in the block, where it may have to wait for its model."""
-        if request.headers.get("content-encoding", "identity").lower() != "identity":
-            raise ApiError("The body is compressed: send it as it is.", status=415)
-        _check_size(int(request.headers.get("content-length", 0)))
-        data = bytearray()
-        try:
-            await self._receive(request, data)
-            yield bytes(data)
-        finally:
-            self._unread -= len(data)
-
-    async def _receive(self, request: Request, data: bytearray) -> None:
-        try:
-            async with asyncio.timeout(LONGEST_UPLOAD_S):
-                async for chunk in request.stream():
-                    data += chunk
-                    self._unread += len(chunk)
-                    _check_size(len(data))
-                    if self._unread > MOST_UNREAD:
-                        message = "Too many large requests are arriving at once: try again later."
-                        raise ApiError(message, code="rate_limit_exceeded", status=429)
-        except TimeoutError:
-            message = f"The body did not arrive within {LONGEST_UPLOAD_S:g} s: send it again."
-            raise ApiError(message, code="request_timeout", status=408) from None
-
-
-def _check_size(size: int) -> None:
-    if size > MOST_BODY:
-        message = f"The body is larger than {format_size(MOST_BODY)}: shorten the conversation."
-        raise ApiError(message, code="request_too_large", status=413)
 
 
 def _dialect_of(scope: Scope) -> Dialect:

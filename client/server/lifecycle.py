@@ -14,8 +14,11 @@ from deltafin.client.control.lan import AddressAbsent, resolve, url_of
 from deltafin.client.observer import Observer
 from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
+from deltafin.client.server.intake import Intake
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.models import ServedModels
+from deltafin.client.server.page.gate import PageGate
+from deltafin.client.server.page.routes import PageRoutes
 from deltafin.client.server.page.token import owner_token
 from deltafin.client.server.silence import Silences
 from deltafin.daemon.settings import Settings
@@ -39,8 +42,11 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         self.token = owner_token(settings.home)
         self.default_name = self.models.default_name
         self._silences = Silences(limits.silent_s)
+        intake = Intake()
+        self.page = PageRoutes(self.models, intake)
+        apis = make_app(self.models, settings.api_key, intake)
         config = uvicorn.Config(
-            make_app(self.models, settings.api_key),
+            PageGate(self.page.routes(), [self.token, settings.api_key], apis),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -59,6 +65,10 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         """Until SIGINT, SIGTERM or `should_exit`. uvicorn then raises the signal again."""
         asyncio.run(self.serve([self._socket]))
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self.page.answers.take_up()
+        await super().startup(sockets)
+
     async def on_tick(self, counter: int) -> bool:
         if not counter % TICKS_BETWEEN_TIDYING:
             self.models.tidy()
@@ -66,6 +76,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self.page.answers.close()
         self.models.stop()  # Or uvicorn would wait for answers that may take an hour.
         await super().shutdown(sockets)
 

@@ -43,7 +43,7 @@ class ServedModel:
     def prepare(self, body: Body, specs: Sequence[RequestSpec]) -> PreparedRequest:
         choices = body.choices
         with _refusing(body):
-            firsts = [self.model.prepare(self._fitted(spec), self.warn) for spec in specs]
+            firsts = [self.model.prepare(self.fitted(spec), self.warn) for spec in specs]
         spec, terms = specs[0], [(first.prompt, first.options) for first in firsts]
         rest: tuple[object, ...]
         rest = spec.messages is None, choices, spec.penalties, spec.calls, spec.json_format
@@ -57,9 +57,9 @@ class ServedModel:
     def chat_prompt(self, body: Body, spec: RequestSpec) -> list[int]:
         """Only the ids, which may be more than the context holds."""
         with _refusing(body):
-            return self.model.chat_prompt(self._fitted(spec), self.warn, LONGEST_TOKENIZED)
+            return self.model.chat_prompt(self.fitted(spec), self.warn, LONGEST_TOKENIZED)
 
-    def _fitted(self, spec: RequestSpec) -> RequestSpec:
+    def fitted(self, spec: RequestSpec) -> RequestSpec:
         """Clients send an effort whatever the model, where a program of one's own is refused."""
         if not self.model.info.thinks and spec.effort not in (None, "off"):
             self.warn("This model does not think, so a request's reasoning effort has no effect.")

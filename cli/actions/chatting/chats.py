@@ -64,11 +64,8 @@ def stop_chat(name: str | None) -> None:
     if not chosen or chosen[0].state != "running":
         say("No answer is being made there." if name else "No answer is being made.")
         return
-    history.locks.ask_to_stop(chosen[0].id)
-    deadline = time.monotonic() + STOP_S
-    while (is_going := history.locks.is_taken(chosen[0].id)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    when = "stops after the step under way" if is_going else "is stopped"
+    has_ended = history.locks.stop(chosen[0].id, STOP_S)
+    when = "is stopped" if has_ended else "stops after the step under way"
     say(f"The answer {when}, and what it has is kept.")
 
 

@@ -9,7 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from deltafin.client.requests.guides import MOST_SCHEMA
-from deltafin.client.server import app, limits
+from deltafin.client.server import intake, limits
 from deltafin.client.server.lifecycle import Server
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.openai.chat_input import TextBody
@@ -136,13 +136,13 @@ def test_a_prompt_may_have_any_number_of_ids_and_its_check_ends_at_the_first_fau
 
 
 def test_a_body_that_stalls_gives_its_room_back(k3, monkeypatch):
-    monkeypatch.setattr(app, "MOST_UNREAD", 100)
-    monkeypatch.setattr(app, "LONGEST_UPLOAD_S", 0.2)
+    monkeypatch.setattr(intake, "MOST_UNREAD", 100)
+    monkeypatch.setattr(intake, "LONGEST_UPLOAD_S", 0.2)
     connection = http.client.HTTPConnection(k3.url.removeprefix("http://"), timeout=10)
     connection.request("POST", TEXT, b" " * 99, {"Content-Length": 100})
     assert connection.getresponse().status == 408
     connection.close()
-    monkeypatch.setattr(app, "LONGEST_UPLOAD_S", limits.LONGEST_UPLOAD_S)
+    monkeypatch.setattr(intake, "LONGEST_UPLOAD_S", limits.LONGEST_UPLOAD_S)
     assert k3.ask(TEXT, prompt="Hi", max_tokens=1)
     assert k3.post(TEXT, prompt="Hi" * 50).status_code == 429
 

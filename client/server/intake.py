@@ -1,0 +1,59 @@
+"""Takes in requests' bodies, within their limits."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from deltafin.client.server.errors import ApiError
+from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD
+from deltafin.tiers.sizes import format_size
+
+Result = TypeVar("Result")
+
+
+class Intake:
+    """Bodies are parsed and tokenized off the event loop, which has keep-alives to send."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(2, "deltafin-intake")
+        self._unread = 0
+
+    async def run(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._threads.submit(work))
+
+    @contextlib.asynccontextmanager
+    async def taking(self, request: Request) -> AsyncIterator[bytes]:
+        """The body counts as unread in the block, where it may have to wait for its model."""
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
+            raise ApiError("The body is compressed: send it as it is.", status=415)
+        _check_size(int(request.headers.get("content-length", 0)))
+        data = bytearray()
+        try:
+            await self._receive(request, data)
+            yield bytes(data)
+        finally:
+            self._unread -= len(data)
+
+    async def _receive(self, request: Request, data: bytearray) -> None:
+        try:
+            async with asyncio.timeout(LONGEST_UPLOAD_S):
+                async for chunk in request.stream():
+                    data += chunk
+                    self._unread += len(chunk)
+                    _check_size(len(data))
+                    if self._unread > MOST_UNREAD:
+                        message = "Too many large requests are arriving at once: try again later."
+                        raise ApiError(message, code="rate_limit_exceeded", status=429)
+        except TimeoutError:
+            message = f"The body did not arrive within {LONGEST_UPLOAD_S:g} s: send it again."
+            raise ApiError(message, code="request_timeout", status=408) from None
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BODY:
+        message = f"The body is larger than {format_size(MOST_BODY)}: shorten the conversation."
+        raise ApiError(message, code="request_too_large", status=413)

@@ -1,0 +1,213 @@
+"""The routes that the page calls. They are its own, and no public API."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import cached_property, partial
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+import xxhash
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from deltafin.client.conversations.answering import Answering
+from deltafin.client.conversations.attachments import MOST_BYTES, MOST_FILES
+from deltafin.client.conversations.history import (
+    ConflictError,
+    UnknownConversationError,
+    history_for,
+)
+from deltafin.client.conversations.progress import activity_of
+from deltafin.client.conversations.records import Conversation, Turn
+from deltafin.client.conversations.transcript import markdown_of
+from deltafin.client.server.bodies import Kind, read_body
+from deltafin.client.server.errors import ApiError
+from deltafin.client.server.intake import Intake
+from deltafin.client.server.models import ServedModels
+from deltafin.client.server.output import Json
+from deltafin.client.server.page.answers import PageAnswers
+from deltafin.client.server.page.bodies import AskBody, RenameBody
+from deltafin.client.server.page.markdown import html_of
+from deltafin.client.server.page.store import StoreView
+
+LAST_TURNS, MOST_TURNS = 30, 100
+STOP_S = 5.0
+_SHOWN = (
+    *("asked_at", "question", "text", "reasoning", "state", "error", "tokens", "seconds"),
+    *("notes", "is_damaged"),
+)
+
+Names = dict[str, str]
+"""The models' names in the list, by their sources."""
+
+
+class PageRoutes:
+    def __init__(self, models: ServedModels, intake: Intake) -> None:
+        self._models, self._intake, self._settings = models, intake, models.settings
+        self.history = history_for(models.settings, models.observer.warn)
+        self.answers = PageAnswers(models, self.history)
+
+    def routes(self) -> list[Route]:
+        table: list[tuple[str, str, Callable[[Request], Awaitable[Json]]]] = [
+            ("GET", "/info", self._info),
+            ("GET", "/store", self._store),
+            ("GET", "/chats", self._list),
+            ("POST", "/chats", self._create),
+            ("GET", "/chats/{id}", self._show),
+            ("PATCH", "/chats/{id}", self._rename),
+            ("DELETE", "/chats/{id}", self._delete),
+            ("GET", "/chats/{id}/export", self._export),
+            ("POST", "/chats/{id}/turns", self._add),
+            ("POST", "/chats/{id}/stop", self._stop),
+            ("POST", "/chats/{id}/continue", self._resume),
+        ]
+        return [Route(path, partial(_respond, work), methods=[how]) for how, path, work in table]
+
+    async def _info(self, _: Request) -> Json:
+        settings, listed = self._settings, await self._models.listed()
+        defaults = {"system": settings.system, "effort": settings.effort}
+        return {
+            "version": version("deltafin"),
+            "is_kept": self.history.is_kept,
+            "models": [
+                {"name": each.name, "is_loaded": each.is_loaded, "thinks": each.thinks}
+                for each in listed
+            ],
+            "defaults": defaults | {"options": settings.with_sampling({})},
+            "limits": {"file_bytes": MOST_BYTES, "files": MOST_FILES},
+        }
+
+    @cached_property
+    def _store_view(self) -> StoreView:
+        return StoreView(self._settings.home)
+
+    async def _store(self, _: Request) -> Json:
+        return await asyncio.to_thread(lambda: self._store_view.look())
+
+    async def _list(self, _: Request) -> Json:
+        found, names = await asyncio.to_thread(self.history.listed), await self._names()
+        return {"chats": [_summary(each, names) for each in found]}
+
+    async def _create(self, request: Request) -> Json:
+        return await self._ask(Conversation(), await self._body(request, AskBody))
+
+    async def _add(self, request: Request) -> Json:
+        body = await self._body(request, AskBody)
+        return await self._ask(await self._found(request), body)
+
+    async def _show(self, request: Request) -> Json:
+        start, end = (_position(request, name) for name in ("start", "end"))
+        if start is None:
+            part = slice(-LAST_TURNS, None) if end is None else slice(max(0, end - LAST_TURNS), end)
+        else:
+            part = slice(start, min(start + MOST_TURNS, start + MOST_TURNS if end is None else end))
+        return await self._view(request.path_params["id"], part)
+
+    async def _rename(self, request: Request) -> Json:
+        body, id_ = await self._body(request, RenameBody), (await self._found(request)).id
+        await asyncio.to_thread(self.history.rename, id_, body.name)
+        return await self._view(id_)
+
+    async def _delete(self, request: Request) -> Json:
+        id_ = (await self._found(request)).id
+        await asyncio.to_thread(self.history.delete, lambda each: each.id == id_)
+        return {"id": id_}
+
+    async def _export(self, request: Request) -> Json:
+        found, turns = await asyncio.to_thread(self.history.read, request.path_params["id"])
+        return {"name": found.name, "markdown": await asyncio.to_thread(markdown_of, found, turns)}
+
+    async def _stop(self, request: Request) -> Json:
+        id_ = (await self._found(request)).id
+        await asyncio.to_thread(self.history.locks.stop, id_, STOP_S)
+        return await self._view(id_)
+
+    async def _resume(self, request: Request) -> Json:
+        found = await self._found(request)
+        further = found.terms.options.get("max_new") if found.state == "length" else None
+        await self._source(found.terms.model)
+        await self.answers.start(found, lambda answering: answering.resume(max_new=further))
+        return await self._view(found.id)
+
+    async def _ask(self, conversation: Conversation, body: AskBody) -> Json:
+        source = await self._source(body.model)
+
+        def begin(answering: Answering) -> None:
+            past = answering.conversation
+            if body.revision not in (None, past.revision) or (body.position or 0) > past.turns:
+                raise ConflictError("The conversation has changed meanwhile: look, and send again.")
+            terms, most = body.terms(past.terms, source, self._settings), body.options.max_new
+            answering.ask(terms, body.question, body.attachments(), most, body.position)
+
+        await self.answers.start(conversation, begin)
+        return await self._view(conversation.id)
+
+    async def _source(self, model: str | None) -> str:
+        try:
+            return (await self._models.find(model)).source
+        except ApiError as error:
+            # To the page, 404 means that the conversation is gone.
+            raise ApiError(str(error), code=error.code) from None
+
+    async def _body(self, request: Request, kind: type[Kind]) -> Kind:
+        async with self._intake.taking(request) as data:
+            return await self._intake.run(partial(read_body, data, kind))
+
+    async def _found(self, request: Request) -> Conversation:
+        if found := await asyncio.to_thread(self.history.find, request.path_params["id"]):
+            return found
+        raise UnknownConversationError(request.path_params["id"])
+
+    async def _names(self) -> Names:
+        return {each.source: each.name for each in await self._models.listed()}
+
+    async def _view(self, id_: str, part: slice = slice(-LAST_TURNS, None)) -> Json:
+        return await asyncio.to_thread(self._read, id_, part, await self._names())
+
+    def _read(self, id_: str, part: slice, names: Names) -> Json:
+        found, turns = self.history.read(id_, part, with_files=False)
+        start, terms = range(found.turns)[part].start, found.terms
+        activity = None
+        if turns and turns[-1].state == "running":
+            own = self.answers.of(found)
+            turns[-1] = own.answering.turn if own else turns[-1]
+            told = own.activity if own else activity_of(self._settings.home, found)
+            activity = msgspec.to_builtins(told) if told else {"phase": "loading"}
+        items = [
+            _item(turn, names) | {"position": n, "activity": None}
+            for n, turn in enumerate(turns, start)
+        ]
+        if activity:
+            items[-1]["activity"] = activity
+        asked = {"system": terms.system, "effort": terms.effort, "options": terms.options}
+        return _summary(found, names) | asked | {"start": start, "items": items}
+
+
+async def _respond(work: Callable[[Request], Awaitable[Json]], request: Request) -> Response:
+    data = msgspec.json.encode(await work(request))
+    headers = {"ETag": f'"{xxhash.xxh3_64_hexdigest(data)}"'}
+    if request.method == "GET" and request.headers.get("if-none-match") == headers["ETag"]:
+        return Response(status_code=304, headers=headers)
+    is_new = request.method == "POST" and not request.path_params
+    return Response(data, 201 if is_new else 200, headers, "application/json")
+
+
+def _position(request: Request, name: str) -> int | None:
+    text = request.query_params.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise ApiError(f"{name} must be a turn's position, from 0 up.", name)
+    return None if text is None else int(text)
+
+
+def _summary(conversation: Conversation, names: Names) -> Json:
+    model = conversation.terms.model
+    own = {"model": names.get(model, model), "revision": conversation.revision}
+    return conversation.summary() | own
+
+
+def _item(turn: Turn, names: Names) -> dict[str, Any]:
+    files = [{"name": file.name, "bytes": file.size} for file in turn.files]
+    rest = {"files": files, "html": html_of(turn.text), "model": names.get(turn.model, turn.model)}
+    return {name: getattr(turn, name) for name in _SHOWN} | rest
