@@ -1,10 +1,12 @@
 """The SQLite file of the conversations: its tables, transactions and failures."""
 
 import contextlib
+import fcntl
 import os
 import sqlite3
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,10 +30,8 @@ _DAMAGE = (
     *(sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
     *(sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT),
 )
-_REMEDIES = {
-    sqlite3.SQLITE_FULL: "free some space",
-    sqlite3.SQLITE_BUSY: "resume or end the suspended `deltafin` that holds it",
-}
+_BUSY = "resume or end the program that is suspended while it uses them"
+_REMEDIES = {sqlite3.SQLITE_FULL: "free some space", sqlite3.SQLITE_BUSY: _BUSY}
 
 Result = TypeVar("Result")
 Work = Callable[[sqlite3.Connection], Result]
@@ -74,8 +74,9 @@ class Database:
             with self._turn:
                 try:
                     return self._attempt(work, mode, creates)
-                except sqlite3.OperationalError:
-                    # It may have been deleted just now, and one error may be the cable's.
+                except sqlite3.OperationalError as error:
+                    if _code(error) != sqlite3.SQLITE_IOERR:  # One of those may be the cable's.
+                        raise
                     return self._attempt(work, mode, creates)
         except OSError as error:
             raise StoreError(explained(error)) from error
@@ -85,7 +86,7 @@ class Database:
     def _attempt(self, work: Work[Result], mode: str, creates: bool) -> Result:
         with contextlib.ExitStack() as stack:
             connection = self._memory or stack.enter_context(
-                contextlib.closing(_connect(self._address(creates)))
+                contextlib.closing(_connect(self._address(creates, stack)))
             )
             with connection:
                 if creates and not self._version(connection):
@@ -95,16 +96,20 @@ class Database:
                     _create_tables(connection, is_lasting=creates or not self.path)
                 return work(connection)
 
-    def _address(self, creates: bool) -> str:
-        assert self.path
-        if not self.path.exists():
+    def _address(self, creates: bool, stack: contextlib.ExitStack) -> str:
+        path = self.path
+        assert path
+        if creates and not path.exists():
+            prepare_private_folder(path.parent)
+        if not (creates or path.exists()):
+            return ":memory:"
+        stack.enter_context(_alone_in(path.parent))
+        if not path.exists():
             if not creates:
                 return ":memory:"
-            prepare_private_folder(self.path.parent)
             # SQLite would make it readable by all, and its journal takes the same mode.
-            with contextlib.suppress(FileExistsError):
-                os.close(open_private(str(self.path), os.O_CREAT | os.O_EXCL))
-        return f"{self.path.as_uri()}?mode=rw"
+            os.close(open_private(str(path), os.O_CREAT | os.O_EXCL))
+        return f"{path.as_uri()}?mode=rw"
 
     def _version(self, connection: sqlite3.Connection) -> int:
         """0 if it has no tables yet."""
@@ -114,7 +119,7 @@ class Database:
         return int(found or connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0])
 
     def _failure(self, error: Exception) -> StoreError:
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        code = _code(error)
         if code in _DAMAGE:
             return DamagedError(
                 f"{self.path} is damaged ({error}): move it away, and the `.recover` command of "
@@ -122,6 +127,27 @@ class Database:
             )
         remedy = _REMEDIES.get(code, "check its drive and its permissions")
         return StoreError(f"Cannot use {self.path} ({error}): {remedy}, and try again.")
+
+
+def _code(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)) & 0xFF
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """SQLite's own locks go with a deleted file, whose users would share the next one's journal."""
+    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + PATIENCE_S
+    try:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise StoreError(f"The conversations are locked: {_BUSY}, and try again.")
+            time.sleep(0.002)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _connect(address: str) -> sqlite3.Connection:

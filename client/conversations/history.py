@@ -32,8 +32,8 @@ class ConflictError(InputError):
 class History:
     def __init__(self, home: Home | None) -> None:
         """Without a home, nothing outlasts this object."""
-        self._database = Database(home and home.conversations)
-        self._last_chat = home and home.states / last_chat.NAME
+        self._database = Database(home.conversations if home else None)
+        self._last_chat = home.states / last_chat.NAME if home else None
         self.locks, self.is_kept = AnswerLocks(home), home is not None
 
     def migrate(self) -> None:

@@ -15,6 +15,7 @@ from deltafin.client.conversations.records import Conversation, Turn
 DAMAGED = "This turn was damaged on the disk, so it is left out of later prompts."
 
 Record = TypeVar("Record")
+Key = tuple[object, ...]
 
 
 def select_conversations(db: Connection, condition: str = "1", *values: str) -> list[Conversation]:
@@ -26,7 +27,7 @@ def select_conversations(db: Connection, condition: str = "1", *values: str) -> 
     )
     found = []
     for id_, name, *row in rows.fetchall():
-        conversation, is_sound = _decoded(Conversation, *row)
+        conversation, is_sound = _decoded(Conversation, (id_,), *row)
         if not (conversation and is_sound):
             count = "SELECT count(*) FROM turns WHERE conversation = ?"
             (turns,) = db.execute(count, [id_]).fetchone()
@@ -38,10 +39,11 @@ def select_conversations(db: Connection, condition: str = "1", *values: str) -> 
 
 
 def put_conversation(db: Connection, conversation: Conversation) -> None:
+    id_ = conversation.id
     db.execute(
         "INSERT INTO conversations VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (id) "
         "DO UPDATE SET name = ?2, asked_at = ?3, record = ?4, checksum = ?5",
-        [conversation.id, conversation.given_name, conversation.asked_at, *_encoded(conversation)],
+        [id_, conversation.given_name, conversation.asked_at, *_encoded(conversation, (id_,))],
     )
 
 
@@ -56,10 +58,10 @@ def select_turns(db: Connection, id_: str, positions: range, with_files: bool) -
         texts = _parts(db, "files", id_, positions)
     found = []
     for position in positions:
-        turn, is_sound = _decoded(Turn, *turns.get(position, ()))
+        turn, is_sound = _decoded(Turn, (id_, position), *turns.get(position, ()))
         turn = turn or Turn()
         if with_files and turn.files and is_sound:
-            contents, is_sound = _decoded(list[str], *texts.get(position, ()))
+            contents, is_sound = _decoded(list[str], (id_, position), *texts.get(position, ()))
             pairs = zip(turn.files, contents or (), strict=False)
             turn = replace(turn, files=tuple(replace(file, text=text) for file, text in pairs))
         if not is_sound:
@@ -71,11 +73,11 @@ def select_turns(db: Connection, id_: str, positions: range, with_files: bool) -
 def select_questions(db: Connection, most: int) -> list[str]:
     """The latest, oldest first."""
     rows = db.execute(
-        "SELECT CAST(turns.record AS BLOB), turns.checksum FROM conversations JOIN turns "
+        "SELECT CAST(turns.record AS BLOB) FROM conversations JOIN turns "
         "ON conversation = id ORDER BY asked_at DESC, position DESC LIMIT ?",
         [most],
     )
-    turns = (_decoded(Turn, *row)[0] for row in rows)
+    turns = (_decoded(Turn, (), data)[0] for (data,) in rows)
     return [turn.question for turn in turns if turn and turn.question][::-1]
 
 
@@ -102,7 +104,7 @@ def delete_turns(db: Connection, id_: str, start: int) -> None:
 
 def select_result(db: Connection, id_: str, position: int) -> dict[str, Any] | None:
     row = _parts(db, "results", id_, range(position, position + 1)).get(position, ())
-    result, is_sound = _decoded(dict[str, Any], *row)
+    result, is_sound = _decoded(dict[str, Any], (id_, position), *row)
     return result if is_sound else None
 
 
@@ -120,19 +122,25 @@ def _parts(db: Connection, table: str, id_: str, positions: range) -> dict[int, 
 
 
 def _put_part(db: Connection, table: str, id_: str, position: int, record: object) -> None:
-    db.execute(f"REPLACE INTO {table} VALUES (?, ?, ?, ?)", [id_, position, *_encoded(record)])
+    key = id_, position
+    db.execute(f"REPLACE INTO {table} VALUES (?, ?, ?, ?)", [*key, *_encoded(record, key)])
 
 
-def _encoded(record: object) -> tuple[bytes, str]:
+def _checksum(data: bytes, key: Key) -> str:
+    """Of the key too, since a damaged index can lead to a sound row of another."""
+    return xxhash.xxh3_64_hexdigest("".join(f"{part}/" for part in key).encode() + data)
+
+
+def _encoded(record: object, key: Key) -> tuple[bytes, str]:
     data = msgspec.json.encode(record)
-    return data, xxhash.xxh3_64_hexdigest(data)
+    return data, _checksum(data, key)
 
 
 def _decoded(
-    kind: type[Record], data: bytes | None = None, checksum: object = None
+    kind: type[Record], key: Key, data: bytes | None = None, checksum: object = None
 ) -> tuple[Record | None, bool]:
     """What can be read of it, and whether that is what was written."""
     if data:
         with contextlib.suppress(ValueError, msgspec.DecodeError):
-            return msgspec.json.decode(data, type=kind), xxhash.xxh3_64_hexdigest(data) == checksum
+            return msgspec.json.decode(data, type=kind), _checksum(data, key) == checksum
     return None, False

@@ -109,7 +109,7 @@ def inflict(world, damage):
         assert world.answer(flags) == right[flags]
     if not touched:
         assert world.answer("") == right[""]
-        if "last-chat" in damage.file:
+        if "conversations" in damage.file:
             world.insist("deltafin chat --continue --max-new 1", "no conversation to continue")
         assert tokens_of(world.insist(CHAT)) == right[CHAT]
     if "/keys/" in damage.file:

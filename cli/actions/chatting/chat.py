@@ -87,7 +87,7 @@ class Chat:
     def show(self, answers: Answers, answering: Answering, is_only: bool = False) -> None:
         """Makes the answer here."""
         self.terms = replace(self.terms, model=answers.model.info.name)
-        state, failure = None, None
+        failure = None
 
         def start() -> "Reply":
             reply = answers.model.reply_to(answering.request(answers.model, logprobs=self.logprobs))
@@ -101,10 +101,10 @@ class Chat:
             try:
                 answers.show_only(start) if is_only else answers.show(start())
             except DeltafinError as error:
-                state, failure = "failed", str(error)
+                failure = str(error)
                 raise
             finally:
-                answering.end(state, failure, is_unseen=HangUp.has_come)
+                answering.end("failed" if failure else None, failure, is_unseen=HangUp.has_come)
                 self.history = answering.history
 
     def _begin(self, begin: Callable[[Answering], object], is_watched: bool = True) -> Answering:

@@ -112,7 +112,7 @@ class PageAnswers:
             state: State = "failed" if error else "stopped"
             if not (error or answering.lock.is_stop_asked):
                 state = "interrupted"
-            failure = error and str(api_error(error))
+            failure = str(api_error(error)) if error else None
             try:
                 await asyncio.to_thread(answering.end, state, failure)
             except StoreError as lost:

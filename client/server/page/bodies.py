@@ -18,14 +18,14 @@ class SentFile(BodyObject):
 
 
 class PageOptions(BodyObject):
-    temperature: float | None = Field(None, ge=0, le=1000)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=0, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
+    temperature: float | None = Field(default=None, ge=0, le=1000)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=0, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: Factor | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    max_new: int | None = Field(None, ge=1, lt=2**31)
-    think_budget: int | None = Field(None, ge=0, lt=2**31)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    max_new: int | None = Field(default=None, ge=1, lt=2**31)
+    think_budget: int | None = Field(default=None, ge=0, lt=2**31)
 
 
 class AskBody(Query):
@@ -36,7 +36,7 @@ class AskBody(Query):
     effort: Literal["low", "medium", "high", "max", "off"] | None = None
     options: PageOptions = PageOptions()
     revision: int | None = None
-    position: int | None = Field(None, ge=0)
+    position: int | None = Field(default=None, ge=0)
 
     def attachments(self) -> tuple[Attachment, ...] | None:
         if self.files is None:

@@ -11,9 +11,8 @@ from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
 from deltafin.client import DeltafinError, load
+from deltafin.client.conversations.history import History
 from deltafin.client.engine.engine import Engine
-from deltafin.client.last_chat import read_last_chat
-from deltafin.daemon.settings import load_settings
 from support.checkpoints import make_granite
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -87,7 +86,7 @@ def test_continue_keeps_its_options_but_no_token_of_a_replaced_model(home, tiny_
     assert before and not before & set(home.states.iterdir())
     other = deltafin("chat", "--continue", "--model", tiny_granite, "--max-new", 4)
     assert other["output_ids"] == old["output_ids"] != new["output_ids"]
-    assert read_last_chat(load_settings()).spine == "original"
+    assert History(home).all()[0].terms.spine == "original"
     assert new["output_ids"] == deltafin("chat", "One", "--model", folder, *options)["output_ids"]
 
 

@@ -63,3 +63,46 @@ def test_continue_recalls_the_question_and_finishes_its_answer(home, tiny_granit
     os.close(keyboard), os.close(terminal)
     assert rb"question 1, 'Why\x1b?'" in screen
     assert (ids[:2], len(ids)) == (cut["output_ids"], 4)
+
+
+@pytest.mark.slow
+def test_commands_change_the_next_question_and_are_never_sent(
+    home, tiny_granite, tiny_k3, tmp_path
+):
+    run_json("deltafin", "chat", "Earlier", "--model", tiny_granite, "--max-new", 1)
+    (tmp_path / "my notes.txt").write_text("A\n")
+    keyboard, terminal = pty.openpty()
+    arguments = command("deltafin", "chat", "--model", tiny_granite, "--max-new", 2, "--json")
+    options = {"stdin": terminal, "stderr": terminal, "stdout": subprocess.PIPE, "cwd": tmp_path}
+    with started(
+        [*arguments, "--name", "work"], env=os.environ | {"TERM": "xterm"}, **options
+    ) as chat:
+        until_prompt(keyboard)
+
+        def said_after(keys):
+            os.write(keyboard, keys.encode())
+            return until_prompt(keyboard).decode(errors="replace")
+
+        said_after("\x1b[A\r")
+        assert "Did you mean /model?" in said_after("/modle x\r")
+        assert "/retry" in said_after("/help\r")
+        assert "is not one of" in said_after("/effort much\r")
+        assert "was not found" in said_after("/model nothing\r")
+        assert "Cannot read gone" in said_after("/file gone\r")
+        for keys in ("/system Be brief.\r", "/file 'my notes.txt'\r", "a\x1b\rb\\\rc\r"):
+            said_after(keys)
+        for keys in ('"""d\r\re\\\r"""\r', "/etc/hosts?\r", "//bye\r"):
+            said_after(keys)
+        for keys in (f"/model {tiny_k3}\r", "/effort off\r", "/retry\r"):
+            said_after(keys)
+        os.write(keyboard, b"/bye\r")
+        assert chat.wait(30) == 0
+        *_, retried = map(json.loads, chat.stdout)
+    os.close(keyboard), os.close(terminal)
+
+    kept = run_json("deltafin", "chats", "export", "work")
+    questions = [each["content"] for each in kept["messages"] if each["role"] != "assistant"]
+    with_file = "my notes.txt:\n```\nA\n```\n\na\nb\nc"
+    assert questions == ["Be brief.", "Earlier", with_file, "d\n\ne\\", "/etc/hosts?", "/bye"]
+    with load(tiny_k3) as model:
+        assert retried["prompt_ids"] == model.chat(kept["messages"][:-1], effort="off").prompt_ids

@@ -1,0 +1,129 @@
+"""Named conversations, files, and the commands that list and delete."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from deltafin.cli.deltafin import app
+from deltafin.client import DeltafinError, load
+from support.serving import user
+
+
+def deltafin(*arguments, **options):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def as_json(*arguments, **options):
+    return json.loads(deltafin(*arguments, "--json", **options).stdout)
+
+
+@pytest.fixture
+def ask(home, tiny_granite, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_MODEL", str(tiny_granite))
+    return lambda *arguments, **options: as_json("chat", *arguments, "--max-new", 2, **options)
+
+
+def names():
+    return [
+        each["name"] if each["is_named"] else each["title"] for each in as_json("chats")["chats"]
+    ]
+
+
+def test_a_side_question_strands_no_conversation_and_forget_spares_the_named(ask, home):
+    first = ask("One", "--name", "work", "--system", "Be brief.")
+    ask("Aside")
+    second = ask("Two", "--name", "work")
+    assert second["prompt_ids"][: len(first["prompt_ids"])] == first["prompt_ids"]
+    assert names() == ["work", "Aside"]
+    said = [each["content"] for each in as_json("chats", "export", "work")["messages"]]
+    assert said == ["Be brief.", "One", first["text"], "Two", second["text"]]
+    aside = as_json("chats")["chats"][1]["name"]
+    assert "## You\n\nAside\n" in deltafin("chats", "show", aside).stdout
+    assert deltafin("chats").stdout.splitlines()[1].startswith("work ")
+
+    deltafin("forget")
+    assert names() == ["work"] and list(home.states.iterdir()) == [home.conversations]
+    with pytest.raises(DeltafinError, match=r"1 named conversation.*--yes"):
+        deltafin("forget", "--all")
+    deltafin("forget", "--all", "--yes")
+    assert names() == [] and list(home.states.iterdir()) == []
+
+
+def test_delete_takes_all_that_it_names_or_none_and_remove_spares_the_named(ask, tiny_granite):
+    ask("One", "--name", "a"), ask("Two"), ask("Three")
+    deltafin("chats", "rename", as_json("chats")["chats"][0]["name"], "b")
+    with pytest.raises(DeltafinError, match="No conversation is named 'c'"):
+        deltafin("chats", "delete", "a", "c")
+    deltafin("chats", "delete", "a")
+    assert names() == ["b", "Two"]
+    deltafin("remove", tiny_granite, "--yes")
+    assert names() == ["b"]
+
+
+def test_files_and_standard_input_come_before_the_question(
+    ask, tiny_granite, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("A\n")
+    reply = ask("Why?", "--file", "a.txt", "--file", "-", input="B\n")
+    content = "a.txt:\n```\nA\n```\n\nStandard input:\n```\nB\n```\n\nWhy?"
+    with load(tiny_granite) as model:
+        assert reply["prompt_ids"] == model.chat(user(content)).prompt_ids
+    assert content in deltafin("chats", "export").stdout
+    assert "Attached: a.txt" in deltafin("chats", "show").stdout
+    for flags, cause in [("--file b.txt", "Cannot read b.txt"), ("--file -", "input is empty")]:
+        with pytest.raises(DeltafinError, match=cause):
+            ask("Why?", *flags.split())
+    assert names() == ["Why?"]
+
+
+def test_a_refused_question_leaves_the_conversation_as_it_was(ask):
+    ask("One", "--name", "work")
+    before = as_json("chats", "show", "work")
+    with pytest.raises(DeltafinError, match="maximum context length"):
+        ask("x " * 2_000_000, "--name", "work")
+    assert as_json("chats", "show", "work") == before
+
+
+def test_bytes_that_are_not_text_in_an_argument_are_mended_and_kept(ask):
+    ask("a\udcff", "--system", "b\udcff", "--stop", "c\udcff")
+    said = [each["content"] for each in as_json("chats", "show")["messages"]]
+    assert said[:2] == ["b\ufffd", "a\ufffd"]
+
+
+def test_settings_give_a_new_conversation_its_terms_and_leave_an_old_ones(ask, monkeypatch):
+    ask("One", "--name", "old")
+    monkeypatch.setenv("DELTAFIN_SYSTEM", "Be brief.")
+    monkeypatch.setenv("DELTAFIN_TEMPERATURE", "0.5")
+    assert "seed" in ask("One", "--name", "new") and "seed" not in ask("Two", "--name", "old")
+    roles = [as_json("chats", "show", name)["messages"][0]["role"] for name in ("new", "old")]
+    assert roles == ["system", "user"]
+
+
+@pytest.mark.parametrize("flags", ["--name work", "--detach"])
+def test_what_needs_keeping_is_refused_while_saved_state_is_off(ask, home, monkeypatch, flags):
+    monkeypatch.setenv("DELTAFIN_SAVED_STATE", "off")
+    with pytest.raises(DeltafinError, match=f"saved_state is off, and {flags.split()[0]} needs"):
+        ask("One", *flags.split())
+    assert not home.states.exists()
+
+
+def test_a_models_name_is_answered_as_a_question_with_a_hint(ask):
+    result = deltafin("chat", "granite", "--max-new", 1, "--json")
+    assert "`deltafin chat --model granite`" in result.stderr
+    assert json.loads(result.stdout)["output_ids"]
+    assert "--model" not in deltafin("chat", "marble", "--max-new", 1).stderr
+
+
+def test_a_damaged_file_stops_no_chat_and_only_forget_all_deletes_it(ask, home):
+    ask("One", "--name", "work")
+    home.conversations.write_bytes(damaged := home.conversations.read_bytes()[:5000])
+    assert "is not kept" in deltafin("chat", "Two", "--max-new", 1).stderr
+    with pytest.raises(DeltafinError, match=r"is damaged.*forget --all"):
+        deltafin("forget")
+    assert home.conversations.read_bytes() == damaged
+    deltafin("forget", "--all", "--yes")
+    assert list(home.states.iterdir()) == []
