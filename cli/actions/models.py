@@ -14,10 +14,9 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.installed.architecture import read_architecture
 from deltafin.tiers.installed.default_model import choose_default
 from deltafin.tiers.installed.install import Install
-from deltafin.tiers.installed.names import find_model, name_of
+from deltafin.tiers.installed.names import find_model, installed_models, name_of
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.origin import Origin, short_name
-from deltafin.tiers.names.short_names import short_names
 
 
 def list_models(as_json: bool) -> None:
@@ -83,7 +82,8 @@ def _holdings(home: Home) -> list[Holding]:
     """One for each model, under its short name. A folder that has changed has older ones too."""
     best_last = sorted(census(home), key=lambda holding: not holding.problem)
     holdings = {holding.source: holding for holding in best_last}
-    named = (replace(holdings[source], name=name) for source, name in short_names(holdings).items())
+    names = {model.source: model.name for model in installed_models(home)}
+    named = (replace(each, name=names.get(each.source, each.name)) for each in holdings.values())
     return sorted(named, key=lambda holding: holding.name.lower())
 
 

@@ -7,6 +7,7 @@ from deltafin.cli.shell.output import say
 from deltafin.daemon.settings import Settings, require_true_float32
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import DeltafinError, ModelError
+from deltafin.tiers.installed.names import name_of
 from deltafin.tiers.names.origin import short_name
 
 
@@ -28,7 +29,8 @@ def check_runs(name: str, folder: Path) -> None:
 
 
 def say_ready(settings: Settings, name: str, ready: str = "ready") -> None:
-    short, place = short_name(name), settings.places.get("store" if settings.store else "model")
+    short = name_of(settings.home, name)
+    place = settings.places.get("store" if settings.store else "model")
     try:
         is_default = settings.origin().name == name or not place
     except DeltafinError:

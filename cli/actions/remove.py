@@ -51,7 +51,7 @@ def _installed(home: Home, found: Survey, model: str) -> tuple[Origin, str]:
             warn(stray.problem)
         if not found.strays:
             _forget_conversations(home, origin.name)  # A removal may have been cut short.
-        raise ModelError(f"{model} is not installed: `deltafin status` lists what is.")
+        raise ModelError(f"{model} is not installed: `deltafin list` shows what is.")
     size = format_size(sum(sum(holding.bytes_on_drives.values()) for holding in known))
     question = f"Delete the {size} that was downloaded of {model}?"
     if any(holding.bytes_in_place for holding in known):

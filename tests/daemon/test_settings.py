@@ -87,3 +87,61 @@ def test_a_traces_path_turns_it_on_as_a_flag_and_is_otherwise_warned_of(config, 
     monkeypatch.setenv("K3_TRACE", "sync")
     settings = load_settings(trace_path="other.jsonl")
     assert (settings.trace, settings.warnings) == ("sync", ())
+
+
+def test_floats_and_a_system_message_of_several_lines_are_read(config, monkeypatch):
+    config.write_text(
+        'temperature = 0.7\ntop_k = 40\nport = 0\nhost = "[::1]"\napi_key = 1.10\n'
+        'system = """\nBe brief.\n  Be kind.\n"""\n'
+    )
+    monkeypatch.setenv("DELTAFIN_MIN_P", ".05")
+    settings = load_settings()
+    assert settings.sampling == {"temperature": 0.7, "top_k": 40, "min_p": 0.05}
+    assert (settings.host, settings.port, settings.api_key) == ("::1", 0, "1.10")
+    assert (settings.system, load_settings(system="").system) == ("Be brief.\n  Be kind.", None)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "temperature = nan",
+        "temperature = -0.5",
+        'temperature = "0,7"',
+        "top_p = 90",
+        "top_k = 2.5",
+        "min_p = true",
+        "repetition_penalty = 0",
+        "port = 65536",
+        'host = "localhost:8000"',
+        'system = ["a"]',
+    ],
+)
+def test_a_bad_default_is_named_with_its_place(config, line):
+    config.write_text(line)
+    with pytest.raises(InputError, match=f"^{line.split()[0]} in .*config.toml: "):
+        load_settings()
+
+
+def test_a_requests_own_options_win_and_a_greedy_one_gets_no_narrowing(config):
+    config.write_text("temperature = 0.7\ntop_p = 0.9")
+    settings = load_settings()
+    merged = settings.with_sampling({"top_p": 0.5, "temperature": None, "seed": 1})
+    assert merged == {"temperature": 0.7, "top_p": 0.5, "seed": 1}
+    assert settings.with_sampling({"temperature": 0}) == {"temperature": 0}
+    assert settings.sampling_note({}).startswith(
+        f"Sampling with temperature 0.7, top_p 0.9, from {config};"
+    )
+    assert settings.sampling_note({"temperature": 0}) is None
+
+
+def test_a_default_penalty_is_announced_and_yields_to_either_spelling(config):
+    config.write_text("repetition_penalty = 1.1\ntop_p = 0.9")
+    settings = load_settings()
+    assert settings.with_sampling({}) == {"repetition_penalty": 1.1}
+    assert "repetition_penalty 1.1" in settings.sampling_note({"temperature": 0})
+    assert settings.with_sampling({"repeat_penalty": 1.3}) == {"repeat_penalty": 1.3}
+
+
+def test_the_port_variable_that_kubernetes_sets_is_not_a_setting(config, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_PORT", "tcp://10.0.0.7:8000")
+    assert load_settings().port == 8000

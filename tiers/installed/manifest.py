@@ -28,6 +28,8 @@ class Manifest(msgspec.Struct, frozen=True):
     """The checksums of the catalog, the config and the tokenizer's files."""
     is_verified: bool = False
     """Whether those were made from the repo or the folder itself."""
+    is_tagged: bool = False
+    """Another folder had this one's short name when it was installed."""
 
     @property
     def id(self) -> str:
@@ -47,3 +49,8 @@ def read_manifests(root: Path) -> list[Manifest]:
         if manifest.id == path.parent.name:
             found.append(manifest)
     return found
+
+
+def sources_in(root: Path) -> dict[str, bool]:
+    """As `short_names` takes them."""
+    return {manifest.name: manifest.is_tagged for manifest in read_manifests(root)}

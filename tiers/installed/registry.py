@@ -19,7 +19,8 @@ from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, attempt
 from deltafin.tiers.folders.folder import Folder
-from deltafin.tiers.installed.manifest import ID, MANIFEST, Manifest, read_manifests
+from deltafin.tiers.installed.manifest import ID, MANIFEST, Manifest, read_manifests, sources_in
+from deltafin.tiers.names.short_names import needs_tag
 from deltafin.tiers.system import files, records
 
 CONFIG = "config.json"
@@ -140,7 +141,8 @@ class Registry:
             files.private_folder(self.root)
             staging.mkdir(mode=0o700)
             checksums = description.write(staging)
-            manifest = msgspec.structs.replace(manifest, files=checksums)
+            is_tagged = manifest.is_tagged or needs_tag(manifest.name, sources_in(self.root))
+            manifest = msgspec.structs.replace(manifest, files=checksums, is_tagged=is_tagged)
             records.write_record(staging / MANIFEST, manifest)
             if target.exists():
                 for name in set(SMALL_FILES) - set(checksums):

@@ -52,9 +52,14 @@ def plain_name(name: str) -> str:
     return PurePath(name).name if name.startswith("/") else name
 
 
+def one_word(plain: str) -> str:
+    """A name that needs no quotes, and is taken for neither a flag, a path nor a repo."""
+    return re.sub(r"[^\w.-]+", "-", plain.rpartition("/")[2].lower()).strip("-.") or "model"
+
+
 def answers_to(plain: str, asked: str) -> bool:
     """A folder called `Kimi-K3` answers to that alias, which a client sends as the repo's name."""
-    return asked in (plain, ALIASES.get(plain.lower()))
+    return asked in (plain, ALIASES.get(plain.lower()), one_word(plain))
 
 
 def split_hosted(name: str) -> tuple[str, str]:

@@ -59,8 +59,8 @@ def find_origin(model: str) -> Origin:
     if is_repo(model):
         return Origin(model)
     raise ModelError(
-        f"The model {model!r} was not found: name a checkpoint folder, a hub repo "
-        f"(owner/name) or an alias ({', '.join(ALIASES)})."
+        f"The model {model!r} was not found: name one from `deltafin list`, a checkpoint folder, "
+        f"a hub repo (owner/name) or an alias ({', '.join(ALIASES)})."
     )
 
 
