@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -15,12 +16,16 @@ from deltafin.client.requests.openai_fields import chat_spec, text_spec
 from deltafin.client.requests.spec import RAW_MAX_NEW, Options, RequestSpec
 from deltafin.client.store.announce import announce_model
 from deltafin.client.store.client import StoreClient
+from deltafin.client.text.tokenizers.files import special_tokens
 from deltafin.daemon.settings import (
     Settings,
     load_settings,
     require_true_float32,
     size_command_buffers,
 )
+from deltafin.tiers.errors import ModelError
+from deltafin.tiers.names.addresses import is_hosted
+from deltafin.tiers.names.origin import Origin, short_name
 from deltafin.tiers.sizes import format_size
 
 if TYPE_CHECKING:
@@ -63,8 +68,8 @@ class ModelInfo:
     family: str
     context: int
     vocabulary: int
-    special_tokens: Mapping[str, str]
-    """Spellings, by names such as `eos_token`."""
+    folder: Path
+    """Has its config and its tokenizer."""
     thinks: bool
     free_memory: int
     """When it was loaded."""
@@ -73,6 +78,11 @@ class ModelInfo:
     """Of its weights, as the checkpoint has them."""
     cache: int
     """Its part of the daemon's cache, when it was loaded."""
+
+    @cached_property
+    def special_tokens(self) -> Mapping[str, str]:
+        """Spellings, by names such as `eos_token`. Only the server needs them."""
+        return special_tokens(self.folder)
 
 
 class Model(AbstractContextManager["Model"]):
@@ -86,7 +96,6 @@ class Model(AbstractContextManager["Model"]):
         from deltafin.client.drafts.choice import choose_drafter
         from deltafin.client.requests.builder import RequestBuilder
         from deltafin.client.saved.states import open_saved
-        from deltafin.client.text.tokenizers.files import special_tokens
 
         self._engine, self._builder = engine, RequestBuilder(engine)
         store, drafter = engine.store, choose_drafter(engine)
@@ -96,7 +105,7 @@ class Model(AbstractContextManager["Model"]):
             if drafter:
                 drafter.close()  # It may have an engine of its own.
             raise
-        self._scheduler = Scheduler(shared, WorkReporter(engine.observer))
+        self._scheduler = Scheduler(shared, WorkReporter(engine))
         self.settings, self.observer = store.settings, engine.observer
         self.info = ModelInfo(
             name=store.origin.name,
@@ -107,7 +116,7 @@ class Model(AbstractContextManager["Model"]):
             family=store.model.family,
             context=engine.network.context,
             vocabulary=engine.network.vocabulary,
-            special_tokens=special_tokens(store.folder),
+            folder=store.folder,
             thinks=engine.chat.thinks,
             free_memory=engine.memory_plan.plan.available,
             is_on_gpu=engine.is_on_gpu,
@@ -178,7 +187,7 @@ class Model(AbstractContextManager["Model"]):
         return Reply(self._scheduler, self.prepare(spec))
 
     # The serving interface, for the server and batches. It is not public. Any thread may use it,
-    # but for `step`.
+    # but for `step` and `reply_to`.
 
     @property
     def vocabulary(self) -> "Vocabulary":
@@ -193,14 +202,25 @@ class Model(AbstractContextManager["Model"]):
         """Why it makes no more tokens."""
         return self._engine.store.void
 
+    @property
+    def fills_its_gpu(self) -> bool:
+        """Whether it plans with all the memory of a GPU that has its own."""
+        return self._engine.weights.keep is not None
+
     def prepare(self, spec: RequestSpec, warn: "Warn | None" = None) -> "Request":
         return self._builder.build(spec, warn or self.observer.warn)
+
+    def chat_prompt(self, spec: RequestSpec, warn: "Warn", longest: int) -> list[int]:
+        return self._builder.chat_prompt(spec, warn, longest)
 
     def submit(
         self, request: "Request", on_news: Callable[[], None] = lambda: None
     ) -> "Generation":
         """`on_news` is called on the generating thread whenever the answer may have grown."""
         return self._scheduler.submit(request, on_news)
+
+    def reply_to(self, request: "Request") -> Reply:
+        return Reply(self._scheduler, request)
 
     def limit_parallel(self, count: int) -> None:
         """The most requests that share a pass."""
@@ -248,15 +268,20 @@ def load(
     return load_with(settings, observer or Observer())
 
 
-def load_with(settings: Settings, observer: Observer) -> Model:
+def load_with(settings: Settings, observer: Observer, installed: Origin | None = None) -> Model:
+    """`installed` takes the place of the settings' model, and its spine is never downloaded."""
     leading = None
     if pool := joined():
         from deltafin.client.pooling.leader import LeadingClient
 
         leading = LeadingClient(settings, observer, pool)
-    store = leading or StoreClient(settings, settings.origin(), observer)
+    store = leading or StoreClient(settings, installed or settings.origin(), observer)
     close: Callable[[], None] = store.close
     try:
+        if installed and store.model.absent_spine and not is_hosted(installed.name):
+            raise ModelError(
+                f"It is only partly set up: run `deltafin setup {short_name(installed.name)}`."
+            )
         announce_model(store, observer)
         if store.form and store.form.is_lossy:
             observer.inform(

@@ -1,7 +1,7 @@
 """The chat format of families that come with a Jinja template."""
 
 import contextlib
-import secrets
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.reader import with_calls
 from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
-from deltafin.client.text.control_escape import ControlEscape
+from deltafin.client.text.control_escape import ControlEscape, new_secret
 from deltafin.client.text.conversation import Conversation, Turn, read_conversation
 from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template, load_template
@@ -53,7 +53,7 @@ class TemplateChat:
         # A template cannot forbid calls, but a model that sees no tools makes none.
         tools = conversation.tools if conversation.tool_choice != "none" else []
         variables = self._escape.hide(json_text.checked_copy(request.variables))
-        template = self._template(bool(tools)).having(variables)
+        template = self._template(bool(tools)).having(variables, request.opens_reply)
         self._check(conversation, tools)
         if tools and not template.renders_tools:
             raise InputError("This model's chat template has no place for tools; leave them out.")
@@ -64,7 +64,7 @@ class TemplateChat:
             request.note("This model makes no tool calls, so past ones are shown to it as text.")
             turns = without_calls(turns)
         # The template decides how the last message begins, and is cut off where its text ends.
-        end = str(10**39 + secrets.randbelow(9 * 10**39))
+        end = new_secret()
         if conversation.continues:
             turns[-1]["content"] += end
         if wanted := conversation.json_format:
@@ -78,10 +78,9 @@ class TemplateChat:
             return self._tokenizer.encode_pieces(escape.pieces(text))
         return self._tokenizer.encode_markup(text)
 
-    def parser(self, request: ChatRequest) -> ReplyParser:
-        return with_calls(
-            self._parser(request), OfferedTools(request), self._NOTATION or Notation.NONE
-        )
+    def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
+        tools, notation = OfferedTools(request), self._NOTATION or Notation.NONE
+        return lambda: with_calls(self._parser(request, tools), tools, notation)
 
     def grammar(self, shape: ReplyShape) -> str:
         return reply_grammar(shape)
@@ -121,13 +120,9 @@ class TemplateChat:
                     return text
             raise InputError(self._escape.reveal(str(error))) from error
 
-    def _parser(self, request: ChatRequest) -> ReplyParser:
+    def _parser(self, request: ChatRequest, tools: OfferedTools) -> ReplyParser:
         """Without the calls that are written as text."""
-        stream = self._tokenizer.stream()
-        # Some decoders strip the space before a text's first word, and this one has begun.
-        for token in self._tokenizer.encode_pieces(["a"]) if request.continues else ():
-            stream.push(token)
-        return TextParser(stream)
+        return TextParser(self._tokenizer.stream(has_begun=request.continues))
 
     @cached_property
     def _escape(self) -> ControlEscape:
