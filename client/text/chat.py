@@ -5,9 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from deltafin.client.text.grammar import ReplyShape
+from deltafin.client.text.json_objects import ParameterError
+from deltafin.tiers.errors import InputError
 
 LEVELS = ("low", "medium", "high", "max")
 ToolChoice = Literal["auto", "none", "required"]
+
+
+def check_effort(effort: object) -> None:
+    if effort not in (*LEVELS, "off", None):
+        raise InputError(f"The effort cannot be {effort!r:.60}; use {', '.join(LEVELS)} or off.")
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,16 @@ class ChatRequest:
     json_format: JsonFormat | None = None
     continues: bool = False
     """The last message is the assistant's, and the reply goes on from its text."""
+    opens_reply: bool = True
+    """The prompt ends with the beginning of the assistant's next message."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the model's template."""
     unlisted: Sequence[Mapping[str, Any]] = ()
     """Tools that may be called too, though only a message declares them."""
     is_guided: bool = False
     """A grammar decides what is a call, so none is recovered from faulty markup."""
+    last_fault: ParameterError | None = None
+    """What a dialect mended in the last message. It is raised if that is the user's new one."""
     note: Callable[[str], None] = lambda _: None
     """Hears what was mended in the history, perhaps more than once."""
 
@@ -98,8 +109,8 @@ class ChatFormat(Protocol):
     def encode(self, request: ChatRequest) -> list[int]:
         """The prompt, up to where the model starts its reply."""
 
-    def parser(self, request: ChatRequest) -> ReplyParser:
-        """A fresh parser for the reply to this request."""
+    def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
+        """Reads the request's tools once. Each call of the result gives a fresh parser."""
 
     def grammar(self, shape: ReplyShape) -> str:
-        """In llguidance's Lark, the replies of this shape that `parser` can read."""
+        """In llguidance's Lark, the replies of this shape that its parsers can read."""
