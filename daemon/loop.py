@@ -17,7 +17,12 @@ from deltafin.daemon.cache.cache import Cache
 from deltafin.daemon.cache.model_cache import CacheResources
 from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.clients.handlers import DaemonDefaults, Handlers
-from deltafin.daemon.clients.reports import report_client, report_model, report_requests
+from deltafin.daemon.clients.reports import (
+    report_client,
+    report_drive_rates,
+    report_model,
+    report_requests,
+)
 from deltafin.daemon.config_watcher import Watcher
 from deltafin.daemon.hosting.hosting import Hosting
 from deltafin.daemon.hosting.offers import make_offer
@@ -302,5 +307,7 @@ class Daemon:
             listener=self.hosting.report(),
             requests=[each for client in clients for each in report_requests(client)],
             rates=recent.tiers.rates(),
-            drive_rates=recent.drives.rates(),
+            drive_rates=report_drive_rates(
+                recent, self._handlers.opener.drives.all, self._cache.models.values()
+            ),
         )

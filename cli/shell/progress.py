@@ -120,7 +120,9 @@ class Terminal(Observer, AbstractContextManager["Terminal"]):
                 refresh_per_second=4,
             )
             self._live.start(refresh=True)
-        elif live and not is_wanted:
+        elif live and is_wanted:
+            live.refresh()
+        elif live:
             self._live = None
             live.stop()
 

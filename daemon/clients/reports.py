@@ -9,6 +9,7 @@ from deltafin.daemon.clients.connection import ClientConnection
 from deltafin.daemon.clients.recent import RecentWork
 from deltafin.daemon.protocol.status import ClientReport, ModelReport, Rank, RequestReport
 from deltafin.tiers.catalog.units import Kind
+from deltafin.tiers.drives.drive import Drive
 
 
 def report_model(
@@ -52,6 +53,19 @@ def report_model(
         routed=recent.routed(stats.id, now),
         loads=[client.load for client in clients if client.load and client.model_cache in own],
     )
+
+
+def report_drive_rates(
+    recent: RecentWork, drives: Iterable[Drive], caches: Iterable[ModelCache]
+) -> dict[str, float]:
+    """What no drive has counted was read in place, and goes to the drive with those folders."""
+    rates = recent.drives.rates()
+    in_place = max(0.0, recent.tiers.rates().get("drive", 0.0) - sum(rates.values()))
+    models = (each.model.original or each.model for each in caches if each.table.holders)
+    devices = {device for model in models for device in model.source.devices}
+    if drive := next((each for each in drives if devices == {each.space.device}), None):
+        rates[drive.name] = rates.get(drive.name, 0.0) + in_place
+    return rates
 
 
 def report_client(client: ClientConnection) -> ClientReport:

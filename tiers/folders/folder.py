@@ -126,5 +126,12 @@ class InPlace:
             raise StoreError(f"{path} changed while it was in use: load the model again.")
 
 
+def device_of(folder: Path) -> int | None:
+    try:
+        return folder.stat().st_dev
+    except OSError:
+        return None
+
+
 def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns

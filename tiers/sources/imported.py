@@ -17,7 +17,7 @@ from deltafin.tiers.catalog.payload import Mask, Starts
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.folders.aligned_reads import direct_read, ranges_of, read_ranges
-from deltafin.tiers.folders.folder import Folder, stamp_of
+from deltafin.tiers.folders.folder import Folder, device_of, stamp_of
 from deltafin.tiers.folders.upstream import Upstream, listing
 from deltafin.tiers.installed.install import ImportRecord
 from deltafin.tiers.system.direct_reads import DirectRead, known_file
@@ -95,6 +95,7 @@ class ImportedFolder:
         self.files = files
         self.record: ImportRecord | None = None
         self.guard = HungCallGuard(f"The imported folder {folder}", patience_s)
+        self.device: int | None = None
         self._catalog = catalog
         self._checksums = checksums
         self._held: Mask = np.zeros(len(catalog), bool)
@@ -123,6 +124,7 @@ class ImportedFolder:
         try:
             held[list(self.guard.each(self.files.units()))] = True
             if bool(held.any()) or self.guard.call(self._is_there):
+                self.device = self.guard.call(lambda: device_of(self.folder))
                 self._held, self._absent_at = held, None
                 return
         except (OSError, DeltafinError):

@@ -71,6 +71,7 @@ class RepoSource(Source):
             or ImportedFolder.of(record, self.catalog, self.replicas.checksums, patience)
             for record in self.install.record.imports
         ]
+        self.devices = {each.device for each in self.imports}
 
     @property
     def problems(self) -> list[str]:

@@ -4,6 +4,7 @@ import enum
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.drives.volumes import READERS
 from deltafin.tiers.errors import SlotTooSmall, StoreError
-from deltafin.tiers.folders.folder import InPlace
+from deltafin.tiers.folders.folder import InPlace, device_of
 from deltafin.tiers.installed.manifest import Manifest
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import MIB
@@ -52,6 +53,8 @@ class Source(ABC):
     catalog: Catalog
     replicas: Replicas | None = None
     """What it stores on the drives."""
+    devices: AbstractSet[int | None] = frozenset()
+    """Of the folders that it reads in place."""
 
     @cached_property
     def packing(self) -> Packing:
@@ -151,6 +154,7 @@ class FolderSource(Source):
         self.catalog, checksums = catalog, Checksums(model_folder / CHECKSUMS)
         self.replicas = Replicas(drives, manifest.id, catalog, checksums)
         self._reader = InPlace(Path(manifest.name), manifest.stamps, catalog, checksums)
+        self.devices = {device_of(Path(manifest.name))}
 
     def packed(self) -> Mask:
         return self.replicas.packed() & self.replicas.mask()
