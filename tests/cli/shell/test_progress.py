@@ -69,7 +69,7 @@ def test_a_redirected_answer_and_a_batch_show_their_progress(
 ):
     flags = {"model": tiny_granite, "draft": "off"}
     with Answers(False, **flags) as answers:
-        answers.show(reply := answers.model.complete([5, 6], max_new=5), lambda _: None)
+        answers.show(reply := answers.model.complete([5, 6], max_new=5))
     output, errors = capfd.readouterr()
     assert output.rstrip("\n") == reply.text.rstrip("\n")
     assert "Reading 2 tokens, layer 3 of 3, " in errors and " left: " in errors
