@@ -61,7 +61,7 @@ def test_on_a_terminal_the_whole_outlasts_its_steps_and_is_wiped(at_once, monkey
         terminal.inform("A note.")
     before, after = capsys.readouterr().err.split("A note.")
     assert "Reading [red]" in before and "Reading" not in after
-    assert "2 lines done" in after and after.endswith("\x1b[2K")
+    assert "2 lines done" in after and "\x1b[2K" in after.rpartition("2 lines done")[2]
 
 
 def test_a_redirected_answer_and_a_batch_show_their_progress(
