@@ -229,6 +229,10 @@ def test_the_servers_service_takes_over_survives_a_crash_and_stays_stopped(
     wait_until(lambda: not (manager.folder / f"{installed.name}.keeper").exists())
     assert "server's service stays as it is" in run("deltafind", "install").stderr
     assert background_server(home) is None
+    with installed.log.open("a") as log:
+        log.write("error: No room.\n")
+    _, finding = run_check("service", home.root)
+    assert finding.detail == "Its last start failed: No room."
 
     monkeypatch.delenv("HF_ENDPOINT")
     assert "running as a service" in run("deltafin", "serve", "--detach").stderr
