@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from deltafin.client.control.launch import ask_daemon
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.mlx_lock import MlxLock
 from deltafin.client.model import load_with
@@ -18,7 +19,7 @@ from deltafin.client.observer import Observer
 from deltafin.client.pooling.joining import joined
 from deltafin.client.server import listing
 from deltafin.client.server.errors import ApiError, stopping_error
-from deltafin.client.server.health import daemon_problem
+from deltafin.client.server.health import WAIT_S, daemon_problem
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.listing import ListedModel
 from deltafin.client.server.model_thread import ModelThread
@@ -45,7 +46,7 @@ class _Entry:
     listed: ListedModel
     loaded: LoadedModel | None = None
     thread: ModelThread | None = None
-    """From the start of a load to the end of unloading."""
+    """Of its latest load."""
     loading: "asyncio.Task[None] | None" = None
     users: int = 0
     used_at: float = 0.0
@@ -73,7 +74,7 @@ class ServedModels:
         self.default_name = listing.served_name(source)
         self._default = _Entry(ListedModel(self.default_name, source), thread=thread)
         self._entries = {source: self._default}
-        self._has_one_place = thread.model.fills_its_gpu
+        self._holds_one = thread.model.fills_its_gpu
         self._begin_serving(self._default, thread)
 
     async def listed(self) -> list[ListedModel]:
@@ -201,7 +202,7 @@ class ServedModels:
 
     async def _load_with_room(self, entry: _Entry) -> None:
         # The GPU's memory goes to one model's weights, so there a second is not even tried.
-        while self._has_one_place and self.loaded:
+        while self._holds_one and self.loaded:
             await self._make_room(entry, BudgetError("The GPU holds one model at a time."))
         while not entry.loaded:
             try:
@@ -263,7 +264,13 @@ class ServedModels:
         self.observer.inform(f"Unloading {entry.listed.name}, since {why}.")
         entry.loaded.tracker.close()
         entry.loaded = None
-        task = asyncio.create_task(asyncio.to_thread(entry.thread.close))
+        task = asyncio.create_task(asyncio.to_thread(self._free, entry.thread))
         self._unloading.add(task)
         task.add_done_callback(self._unloading.discard)
         return task
+
+    def _free(self, thread: ModelThread) -> None:
+        thread.close()
+        # A daemon that is asked for its status first drops the reserves of clients that are gone.
+        with contextlib.suppress(DeltafinError):
+            ask_daemon(self.settings.home, WAIT_S)

@@ -1,7 +1,7 @@
 """The one memory budget, divided between the models in use and the clients' own state."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from deltafin.daemon.cache.budget import Budget, divide, headroom
 from deltafin.daemon.cache.model_cache import CacheResources, ModelCache
@@ -62,9 +62,11 @@ class Cache:
                 f"{format_size(max(0, free - growth + request.growth))} is free: close other "
                 "programs, or use a shorter prompt or a smaller model."
             )
-        if request.device is not None and request.state + least > request.device:
+        # As above, the others count only against one that grows.
+        state = _on_gpu(reserves.values()) if request.state > before.state else request.state
+        if request.device is not None and state + least > request.device:
             raise BudgetError(
-                f"This needs {format_size(request.state + least)}, and the GPU can use "
+                f"This needs {format_size(state + least)}, and the GPU can use "
                 f"{format_size(request.device)}: use a shorter prompt or a smaller model."
             )
         self._reserves = reserves
@@ -128,12 +130,17 @@ class Cache:
 
     def _plan(self, reading: MemoryReading) -> None:
         reserves = self._reserves.values()
-        devices = [r.device - r.state for r in reserves if r.device is not None]
+        devices = [max(0, r.device - _on_gpu(reserves)) for r in reserves if r.device is not None]
         growth = sum(reserve.growth for reserve in reserves)
         self.budget.plan(reading, self.resources.segments.used, growth, min(devices, default=None))
 
     def _least(self) -> int:
         return sum(s.table.reserved * s.model.slot_size for s in self.models.values())
+
+
+def _on_gpu(reserves: Iterable[Reserve]) -> int:
+    """Clients share the GPU's working set, with each other as with the cache."""
+    return sum(reserve.state for reserve in reserves if reserve.device is not None)
 
 
 def _too_small(setting: int, least: int, with_others: bool, is_own: bool) -> str:

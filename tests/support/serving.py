@@ -1,6 +1,7 @@
 """Runs a real server on loopback, in this process, and reads what it sends."""
 
 import contextlib
+import http.client
 import json
 import threading
 
@@ -12,7 +13,7 @@ from deltafin.client.server.lifecycle import Server
 from deltafin.client.server.limits import Limits
 from deltafin.daemon.settings import load_settings
 from support.internals import engine_of, scheduler_of
-from support.running import Notes
+from support.running import Notes, wait_until
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 MESSAGES = "/v1/messages"
@@ -59,6 +60,11 @@ class Running:
     def engine(self):
         return engine_of(self.model)
 
+    @property
+    def loop(self):
+        wait_until(lambda: self.server.started)
+        return self.server.servers[0].get_loop()
+
     def last_prompt(self):
         ids = next(reversed(self.tracker._kept)).answers[0].prompt_ids
         return self.model.vocabulary.text_of(ids)
@@ -100,6 +106,15 @@ def serving(model, home, limits=None, **flags):
             running.anthropic.close()
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def asking(server, path=TEXT, **body):
+    """Gives the reply once its headers have come, and hangs up after the block."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=30)
+    connection.request("POST", path, json.dumps(body))
+    with contextlib.closing(connection), connection.getresponse() as reply:
+        yield reply
 
 
 def events_of(text):

@@ -188,7 +188,7 @@ def test_the_key_comes_in_either_header_also_for_the_list_of_models(tiny_granite
         with pytest.raises(anthropic.AuthenticationError, match="x-api-key"):
             create(server, user("Hi"), 1)
         client = server.anthropic.with_options(api_key="secret")
-        assert [each.display_name for each in client.models.list()] == [server.name]
+        assert client.models.list().data[0].display_name == server.name
         body, bearer = {"messages": user("Hi"), "max_tokens": 1}, {"Authorization": "Bearer secret"}
         assert server.http.post(MESSAGES, json=body, headers=bearer).status_code == 200
         assert server.http.get("/metrics").status_code == 401

@@ -17,16 +17,7 @@ from deltafin.client.decoding import token_picker
 from deltafin.client.decoding.generation import Generation
 from deltafin.tiers.errors import BudgetError, StoreError
 from support.running import command, slots, started, wait_until
-from support.serving import CHAT, RESPONSES, TEXT, events_of, joined, serving, user
-
-
-@contextlib.contextmanager
-def asking(server, path=TEXT, **body):
-    """Gives the reply once its headers have come, and hangs up after the block."""
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=30)
-    connection.request("POST", path, json.dumps(body))
-    with contextlib.closing(connection), connection.getresponse() as reply:
-        yield reply
+from support.serving import CHAT, RESPONSES, TEXT, asking, events_of, joined, serving, user
 
 
 @pytest.fixture
