@@ -1,6 +1,6 @@
 """The `deltafin` command. Each of its commands has the module of its name in `commands`."""
 
-from deltafin.cli.commands import bench, drives
+from deltafin.cli.commands import bench, chats, drives
 from deltafin.cli.commands.batch import batch
 from deltafin.cli.commands.chat import chat
 from deltafin.cli.commands.complete import complete
@@ -37,6 +37,7 @@ for command in (
     doctor,
 ):
     app.command(command.__name__.removesuffix("_"))(command)
+app.add_typer(chats.app, name="chats")
 app.add_typer(drives.app, name="drives")
 app.add_typer(bench.app, name="bench")
 

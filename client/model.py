@@ -105,7 +105,7 @@ class Model(AbstractContextManager["Model"]):
             if drafter:
                 drafter.close()  # It may have an engine of its own.
             raise
-        self._scheduler = Scheduler(shared, WorkReporter(engine.observer))
+        self._scheduler = Scheduler(shared, WorkReporter(engine))
         self.settings, self.observer = store.settings, engine.observer
         self.info = ModelInfo(
             name=store.origin.name,
@@ -187,7 +187,7 @@ class Model(AbstractContextManager["Model"]):
         return Reply(self._scheduler, self.prepare(spec))
 
     # The serving interface, for the server and batches. It is not public. Any thread may use it,
-    # but for `step`.
+    # but for `step` and `reply_to`.
 
     @property
     def vocabulary(self) -> "Vocabulary":
@@ -218,6 +218,9 @@ class Model(AbstractContextManager["Model"]):
     ) -> "Generation":
         """`on_news` is called on the generating thread whenever the answer may have grown."""
         return self._scheduler.submit(request, on_news)
+
+    def reply_to(self, request: "Request") -> Reply:
+        return Reply(self._scheduler, request)
 
     def limit_parallel(self, count: int) -> None:
         """The most requests that share a pass."""

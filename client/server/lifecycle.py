@@ -10,11 +10,15 @@ from contextlib import AbstractContextManager
 
 import uvicorn
 
+from deltafin.client.control.lan import AddressAbsent, resolve, url_of
 from deltafin.client.observer import Observer
 from deltafin.client.server.app import make_app
 from deltafin.client.server.auth import is_loopback
+from deltafin.client.server.intake import Intake
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.models import ServedModels
+from deltafin.client.server.page.gate import PageGate
+from deltafin.client.server.page.routes import PageRoutes
 from deltafin.client.server.page.token import owner_token
 from deltafin.client.server.silence import Silences
 from deltafin.daemon.settings import Settings
@@ -34,13 +38,15 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         except BaseException:
             self._socket.close()
             raise
-        address, port = self._socket.getsockname()[:2]
-        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self.url = url_of(*self._socket.getsockname()[:2])
         self.token = owner_token(settings.home)
         self.default_name = self.models.default_name
         self._silences = Silences(limits.silent_s)
+        intake = Intake()
+        self.page = PageRoutes(self.models, intake)
+        apis = make_app(self.models, settings.api_key, intake)
         config = uvicorn.Config(
-            make_app(self.models, settings.api_key),
+            PageGate(self.page.routes(), [self.token, settings.api_key], apis),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -59,6 +65,10 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         """Until SIGINT, SIGTERM or `should_exit`. uvicorn then raises the signal again."""
         asyncio.run(self.serve([self._socket]))
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self.page.answers.take_up()
+        await super().startup(sockets)
+
     async def on_tick(self, counter: int) -> bool:
         if not counter % TICKS_BETWEEN_TIDYING:
             self.models.tidy()
@@ -66,6 +76,7 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self.page.answers.close()
         self.models.stop()  # Or uvicorn would wait for answers that may take an hour.
         await super().shutdown(sockets)
 
@@ -77,8 +88,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        family, address = resolve(host, port)
         if not has_key and not is_loopback(str(address[0])):
             raise InputError(
                 f"Other machines could reach {host}, so the server needs a key: set "
@@ -86,10 +96,14 @@ def _listen(host: str, port: int, has_key: bool) -> socket.socket:
             )
         listener = socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise InputError(f"Port {port} is in use: choose another with --port.") from None
+        number = getattr(error, "errno", None)
+        if number == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {port} is in use: choose another with --port, or port in config.toml."
+            ) from None
         cause = getattr(error, "strerror", None) or error
-        raise InputError(
+        is_absent = number == errno.EADDRNOTAVAIL or isinstance(error, socket.gaierror)
+        raise (AddressAbsent if is_absent else InputError)(
             f"Cannot listen on {host!r}, port {port} ({cause}): change --host or --port."
         ) from None
     # Connections inherit it. Without it, a small event would wait for the last one's receipt.
