@@ -149,6 +149,15 @@ def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
         load(tiny_k3)
 
 
+def test_two_models_share_metals_working_set(metal, tiny_k3):
+    metal()
+    with load(tiny_k3) as model:
+        client = engine_of(model).store._reserve.state
+    metal(working_set=1.5 * client / choice.USABLE)
+    with load(tiny_k3), pytest.raises(DeltafinError, match="the GPU can use"):
+        load(tiny_k3)
+
+
 CHILD = f"""
 import os, sys
 import mlx.core as mx

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +11,7 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from deltafin.client import ExpertStore, load
+from deltafin.client import ExpertStore, Model, load
 from deltafin.client.decoding.generation import Generation
 from deltafin.client.mlx_lock import waiting
 from deltafin.client.server import models
@@ -149,6 +150,30 @@ def test_a_model_that_does_not_fit_replaces_an_idle_one_but_never_a_busy_one(
         assert not server.loaded() and server.health()["status"] == "ok"
         assert next(iter(listed(server))) == server.name
         assert text(server) == first and not server.loaded("other")
+
+
+def test_a_gpu_with_its_own_memory_holds_one_model_at_a_time(
+    tiny_granite, tiny_k3, server_home, monkeypatch
+):
+    monkeypatch.setattr(Model, "fills_its_gpu", True)
+    name = install(tiny_k3, server_home)
+    with serving(tiny_granite, server_home) as server:
+        assert text(server, name) and not server.loaded()
+
+
+def test_a_server_stops_without_waiting_for_a_load(tiny_granite, tiny_k3, server_home, monkeypatch):
+    def endless(*_, **__):
+        while True:
+            with waiting():
+                time.sleep(0.01)
+
+    name = install(tiny_k3, server_home)
+    with serving(tiny_granite, server_home) as server, ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(models, "load_with", endless)
+        reply = pool.submit(server.post, TEXT, model=name, prompt="Hi")
+        wait_until(lambda: said(server, f"Loading {name}"))
+        server.server.should_exit = True
+        assert reply.result().json()["error"]["code"] == "server_stopping"
 
 
 def test_a_prompt_that_needs_the_memory_unloads_an_idle_model(both, tiny_k3, monkeypatch):
