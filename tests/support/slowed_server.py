@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deltafin.client.decoding import token_picker
 
-PAUSE_S = 0.25
+PAUSE_S = 0.5
 QUICK_TOKENS = 20
 
 

@@ -3,7 +3,8 @@
 import { lasting } from "./storage.js";
 
 const PATIENCE_MS = 20_000;
-const GONE = "The server does not answer. Try again when it is back.";
+const MOST_REMEMBERED = 8;
+const GONE = "The server did not answer. Try again when it is back.";
 
 /** Tells when the server is "gone", is "there", or has "refused" the token. */
 export const connection = new EventTarget();
@@ -18,18 +19,39 @@ export class ApiError extends Error {
   }
 }
 
+/** The last few replies by their paths. The browser's own cache would put them on the disk. */
+const remembered = new Map();
+
+async function resultOf(response, path, known) {
+  if (response.status === 304) return known.result;
+  const result = response.headers.get("Content-Type")?.includes("json") ? await response.json() : null;
+  const tag = response.headers.get("ETag");
+  if (tag && path) {
+    remembered.delete(path);
+    remembered.set(path, { tag, result });
+    if (remembered.size > MOST_REMEMBERED) remembered.delete(remembered.keys().next().value);
+  }
+  return result;
+}
+
 async function send(method, path, body, key) {
+  const isLook = method === "GET";
+  const known = isLook && remembered.get(path);
   let response, result;
   try {
     response = await fetch(`/page/api/${path}`, {
       method,
-      headers: { ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) },
+      headers: {
+        ...(key && { Authorization: `Bearer ${key}` }),
+        ...(body && { "Content-Type": "application/json" }),
+        ...(known && { "If-None-Match": known.tag }),
+      },
       body: body && JSON.stringify(body),
-      cache: "no-cache",
+      cache: "no-store",
       // A connection can die without a word while a phone sleeps.
-      signal: method === "GET" ? AbortSignal.timeout(PATIENCE_MS) : null,
+      signal: isLook ? AbortSignal.timeout(PATIENCE_MS) : null,
     });
-    result = response.headers.get("Content-Type")?.includes("json") && response.status !== 204 ? await response.json() : null;
+    result = await resultOf(response, isLook && path, known);
   } catch {
     response = null;
   }
@@ -37,7 +59,7 @@ async function send(method, path, body, key) {
   const isGone = !response || (!result && [502, 503, 504].includes(response.status));
   connection.dispatchEvent(new Event(isGone ? "gone" : "there"));
   if (isGone) throw new ApiError(0, GONE);
-  if (response.ok) return result;
+  if (response.status < 400) return result;
   const message = result?.error?.message ?? `The server failed with status ${response.status}. Its log says why.`;
   throw new ApiError(response.status, message);
 }

@@ -29,7 +29,7 @@ export class ChatView {
     this.changed = changed;
     this.poller = new Poller((isOutdated) => this.#look(isOutdated), (error) => this.#showError(error));
     this.transcript = new Transcript({
-      replace: (position, question) => this.#replace(position, question),
+      replace: (position, changes) => this.#replace(position, changes),
       resume: () => this.#change(() => this.#post("/continue")),
     });
     this.composer = new Composer({
@@ -133,6 +133,7 @@ export class ChatView {
   async #change(work) {
     if (this.#isBusy) return false;
     this.#isBusy = true;
+    byId("composer").setAttribute("aria-busy", true);
     showProblem();
     try {
       await work();
@@ -143,6 +144,7 @@ export class ChatView {
       return false;
     } finally {
       this.#isBusy = false;
+      byId("composer").removeAttribute("aria-busy");
       this.changed();
       this.poller.now();
     }
@@ -168,24 +170,24 @@ export class ChatView {
     const { text, files } = draftOf(id);
     const place = chat && { revision: chat.revision, position: chat.turns };
     return this.#change(async () => {
-      this.composer.setBusy(true);
+      this.composer.box.readOnly = true;
       try {
         await this.#ask(id, { question: text, files: files.map(({ name, data }) => ({ name, data })), ...place });
       } finally {
-        this.composer.setBusy(false);
+        this.composer.box.readOnly = false;
       }
       changeDraft(id, { text: "", files: draftOf(id).files.filter((file) => !files.includes(file)) });
       this.composer.open(this.id);
     });
   }
 
-  /** Without a `question`, it is a retry. */
-  async #replace(position, question) {
+  /** With no `changes` to the question or its files, it is a retry. */
+  async #replace(position, changes) {
     const { id, revision, turns } = this.#chat;
     const later = turns - position - 1;
     const text = `The ${later > 1 ? counted(later, "turn") : "turn"} after this one will be deleted.`;
     if (later > 0 && !(await confirmLoss("Ask again from here?", text, "Delete and ask"))) return false;
-    const isAsked = await this.#change(() => this.#ask(id, { question, revision, position }));
+    const isAsked = await this.#change(() => this.#ask(id, { ...changes, revision, position }));
     if (isAsked) this.composer.focus();
     return isAsked;
   }

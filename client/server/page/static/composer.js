@@ -69,11 +69,6 @@ export class Composer {
     (isTouch() ? byId("title") : this.box).focus();
   }
 
-  setBusy(isBusy) {
-    this.box.readOnly = isBusy;
-    byId("composer").setAttribute("aria-busy", isBusy);
-  }
-
   #choose(settings) {
     changeDraft(this.#id, { settings });
     this.show();

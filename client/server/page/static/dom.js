@@ -24,9 +24,9 @@ export const icon = (name) =>
 export const tool = (name, label, click) =>
   element("button", { type: "button", class: "tool", "aria-label": label, title: label, click }, icon(name));
 
-/** A sentence of the server's, with its `commands` set as code. */
+/** A sentence of the server's, with its `commands` and --flags set as code. */
 export const sentence = (text) =>
-  text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
+  text.split(/`([^`]+)`|(--[a-z][\w-]*)/).map((part, index) => (part && index % 3 ? element("code", { class: "command" }, part) : part));
 
 /** Gives `parent` these children with the fewest changes, so that a selection and the focus stay. */
 export function patch(parent, ...children) {

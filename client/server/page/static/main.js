@@ -14,6 +14,7 @@ import { StoreView } from "./store.js";
 
 const INFO_MS = 10_000;
 
+let version;
 const sidebar = new Sidebar();
 const store = new StoreView();
 const chat = new ChatView(() => {
@@ -32,6 +33,8 @@ async function lookAtInfo(isOutdated) {
   await tryOffered();
   const told = await get("info");
   if (isOutdated()) return;
+  // The routes are the page's own, and may change with a release.
+  if ((version ??= told.version) !== told.version) location.reload();
   keepDrafts(told.is_kept);
   chat.setInfo(told);
   patch(byId("version"), `Version ${told.version}`);

@@ -12,7 +12,7 @@ const PLACES = {
 };
 const GUTTER_PX = 24;
 const TALLEST_PX = 380;
-const TALLEST_ROW_PX = 16;
+const TALLEST_ROW_PX = 14;
 
 const colour = (name) => getComputedStyle(byId("store")).getPropertyValue(`--${name}`);
 const countOf = (letters, letter) => letters.split(letter).length - 1;
@@ -22,7 +22,6 @@ export const key = (name, ...text) => element("li", {}, element("span", { class:
 export class ExpertMap {
   #rows = [];
   #routed = {};
-  #faded = {};
   #pointer = null;
   #drawn = "";
   #tiers = element("canvas");
@@ -48,7 +47,7 @@ export class ExpertMap {
 
   show(map, routed) {
     this.#rows = Object.entries(map);
-    [this.#faded, this.#routed] = [this.#routed, routed];
+    this.#routed = routed;
     this.node.hidden = !this.#rows.length;
     const all = Object.values(map).join("");
     const counts = Object.entries(PLACES).map(([letter, place]) => [...place, countOf(all, letter)]).filter((each) => each[2]);
@@ -95,15 +94,16 @@ export class ExpertMap {
     const context = Object.assign(this.canvas, { width, height }).getContext("2d");
     context.drawImage(this.#tiers, 0, 0);
     context.fillStyle = colour("routed");
-    for (const [routed, alpha] of [[this.#faded, 0.3], [this.#routed, 1]]) {
-      context.globalAlpha = alpha;
-      this.#rows.forEach(([layer], row) => {
-        for (const expert of routed[layer] ?? []) {
-          const [x, y, wide, high] = box(row, expert, expert + 1);
-          context.fillRect(x, y, Math.max(wide, 2), high);
-        }
-      });
-    }
+    context.beginPath();
+    this.#rows.forEach(([layer], row) => {
+      for (const expert of this.#routed[layer] ?? []) {
+        const [x, y, wide, high] = box(row, expert, expert + 1);
+        // Where there is room, the tier still shows around the light.
+        const rim = isCoarse ? Math.min(wide, high) / 5 : 0;
+        context.roundRect(x + rim, y + rim, Math.max(wide, 2 * scale) - 2 * rim, high - 2 * rim, rim);
+      }
+    });
+    context.fill();
   }
 
   #drawTiers(context, box, isCoarse) {

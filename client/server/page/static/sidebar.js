@@ -77,12 +77,13 @@ export class Sidebar {
     const look = JSON.stringify([title, mark, chat.is_named, isCurrent, isStop]);
     if (row.look === look) return row;
     row.look = look;
+    const picture = chat.state === "running" ? element("span", { class: "dot" }) : icon("alert");
     const link = element(
       "a",
       { class: "row", href: chatAddress(chat.id), title, tabindex: isStop ? 0 : -1, "aria-current": isCurrent && "page" },
       element("bdi", {}, title),
       chat.is_named && icon("name"),
-      mark && element("span", { class: `dot ${mark}`, role: "img", "aria-label": mark, title: mark }),
+      mark && element("span", { class: `mark ${mark}`, role: "img", "aria-label": mark, title: mark }, picture),
     );
     patch(row, link);
     return row;

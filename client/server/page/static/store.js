@@ -3,9 +3,10 @@
 import { activityView } from "./activity.js";
 import { get } from "./api.js";
 import { arrange, byId, element, patch, sentence, setTitle, shape } from "./dom.js";
-import { capitalized, counted, duration, listed, number, percent, shortName, size } from "./format.js";
+import { capitalized, listed, number, percent, shortName, size } from "./format.js";
 import { ExpertMap, key } from "./map.js";
 import { Poller } from "./poller.js";
+import { chatAddress } from "./routes.js";
 
 const BUSY_MS = 500;
 const IDLE_MS = 1500;
@@ -13,7 +14,7 @@ const TIERS = ["memory", "drive", "remote"];
 
 const muted = (...text) => element("p", { class: "muted" }, ...text);
 const alarm = (text) => text && element("p", { class: "notice alarm" }, element("span", {}, sentence(text)));
-const rate = (bytes) => `${size(bytes ?? 0)}/s`;
+const rate = (bytes) => `${size(bytes)}/s`;
 const meter = (value, max, label) => element("progress", { value, max: max || 1, "aria-label": label });
 const card = (title, ...content) => element("section", { class: "card" }, element("h2", {}, title), ...content);
 const entries = (items, empty) => (items.length ? element("ul", { class: "entries" }, items) : muted(empty));
@@ -30,25 +31,28 @@ function headline({ daemon, limit }) {
 function tiles({ daemon, rates }) {
   if (daemon?.memory_budget == null) return null;
   const tile = (title, value, ...more) => card(title, element("p", { class: "figure" }, value), ...more);
-  const reads = (title, tier) => tile(title, rate(rates?.[tier]), muted(`${size(daemon.bytes_read[tier] ?? 0)} so far`));
+  const reads = (title, tier) => tile(title, rate(rates[tier]), muted(`${size(daemon.bytes_read[tier] ?? 0)} so far`));
   const { memory_used: used, memory_budget: budget } = daemon;
   return element(
     "div",
     { class: "tiles" },
     tile("Memory", size(used), muted(`of ${size(budget)}`)),
-    reads("From drives", "drive"),
-    reads("From the remote", "remote"),
-    tile("Daemon", `up ${duration(daemon.uptime_s)}`, muted(counted(daemon.connected.filter((each) => !each.is_job).length, "client"))),
+    reads("Drive reads", "drive"),
+    reads("Downloads", "remote"),
   );
 }
 
 function requests({ daemon }) {
+  const name = (label) => {
+    const id = label.match(/^conversation (\w+)$/)?.[1];
+    return id ? element("a", { href: chatAddress(id) }, label) : label || "A request";
+  };
   const request = (each) =>
-    entry(each.label || "A request", muted(listed(shortName(each.model), each.pid && `pid ${each.pid}`)), activityView(each));
+    entry(name(each.label), muted(listed(shortName(each.model), each.pid && `pid ${each.pid}`)), activityView(each));
   return daemon && card("Running requests", entries((daemon.requests ?? []).map(request), "None now."));
 }
 
-function drives({ drives = [], models = [] }) {
+function drives({ drives, models, rates }) {
   const drive = (each) => {
     const held = models.reduce((sum, model) => sum + (model.bytes_on_drives[each.path] ?? 0), 0);
     const facts = listed(
@@ -60,7 +64,11 @@ function drives({ drives = [], models = [] }) {
     const state = element("span", { class: each.state === "ok" ? "badge good" : "badge alarm" }, each.state);
     return entry(each.is_home ? "The home" : each.path, state, muted(facts), alarm(each.problem));
   };
-  return card("Drives", entries(drives.map(drive), "None yet."));
+  // An import's folder is on no drive of the list, so its rate is what those leave over.
+  const inPlace = models.reduce((sum, model) => sum + model.bytes_in_place, 0);
+  const rest = Math.max(0, drives.reduce((left, each) => left - each.rate, rates.drive));
+  const folders = inPlace ? [entry("Folders read in place", null, muted(listed(`reading ${rate(rest)}`, `hold ${size(inPlace)}`)))] : [];
+  return card("Drives", entries([...drives.map(drive), ...folders], "None yet."));
 }
 
 function jobs({ daemon }) {
@@ -108,7 +116,7 @@ class ModelCard {
       model.guesses_read && `${percent(model.guesses_used, model.guesses_read)} of ${number(model.guesses_read)} guesses used`,
     );
     patch(this.head, element("h2", { title: model.name }, shortName(model.name)), muted(facts), alarm(model.problem));
-    this.map.show(model.map, model.routed ?? {});
+    this.map.show(model.map, model.routed);
     const isUsed = TIERS.some((tier) => model.bytes_used[tier]);
     patch(
       this.hits,
@@ -142,15 +150,15 @@ export class StoreView {
     const state = await get("store");
     if (isOutdated()) return;
     // Those in use first.
-    const models = [...(state.models ?? [])].sort((a, b) => !a.bytes_in_memory - !b.bytes_in_memory);
+    const models = [...state.models].sort((a, b) => !a.bytes_in_memory - !b.bytes_in_memory);
     this.#cards = new Map(models.map(({ id }) => [id, this.#cards.get(id) ?? new ModelCard()]));
-    patch(byId("store-summary"), headline(state), tiles(state), requests(state));
+    patch(byId("store-summary"), element("div", { class: "pair" }, headline(state), requests(state)), tiles(state));
     arrange(byId("store-models"), [...this.#cards.values()].map((each) => each.node));
     for (const model of models) this.#cards.get(model.id).show(model);
     patch(
       byId("store-details"),
       !models.length && card("Models", muted(sentence("None yet. `deltafin setup` installs one."))),
-      (state.strays ?? []).map((stray) => alarm(stray.problem)),
+      state.strays.map((stray) => alarm(stray.problem)),
       element("div", { class: "pair" }, drives(state), jobs(state)),
     );
     return state.daemon?.requests?.length || state.daemon?.jobs?.length ? BUSY_MS : IDLE_MS;

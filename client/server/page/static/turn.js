@@ -14,13 +14,13 @@ export const ENDINGS = {
   interrupted: "This answer was interrupted.",
   failed: "This answer failed.",
 };
-const DAMAGED = "This turn was damaged on the drive. Edit or retry it, or an earlier one.";
+const DAMAGED = "This turn was damaged on the drive. Edit its question to ask it again.";
 
 export class TurnView {
   turn = {};
   #editor = null;
 
-  /** `actions` has `replace(position, question)` and `resume()`. */
+  /** `actions` has `replace(position, changes)` and `resume()`. */
   constructor(actions) {
     this.actions = actions;
     this.files = element("ul", { class: "files", "aria-label": "Files" });
@@ -32,11 +32,12 @@ export class TurnView {
     this.fold = element("details", { class: "reasoning" }, element("summary", {}, "Reasoning"), this.reasoning);
     this.answer = element("div", { class: "answer", dir: "auto" });
     this.progress = element("div");
+    this.notes = element("div", { class: "notes muted" });
     this.ending = element("p");
     this.resumeButton = element("button", { class: "button", click: () => actions.resume() }, icon("play"), "Continue");
     this.notice = element("div", {}, this.ending, this.resumeButton);
     this.copyButton = tool("copy", "Copy the answer", () => copy(this.turn.text, this.copyButton));
-    const retry = tool("retry", "Retry", () => actions.replace(this.turn.position));
+    const retry = tool("retry", "Retry", () => actions.replace(this.turn.position, {}));
     retry.classList.add("when-idle");
     this.facts = element("span", { class: "muted" });
     this.tools = element("div", { class: "after" }, this.copyButton, retry, this.facts);
@@ -45,7 +46,7 @@ export class TurnView {
       "article",
       { class: "turn" },
       [heading("You asked"), this.files, this.asked],
-      [heading("The model answered"), this.fold, this.answer, this.progress, this.notice, this.tools],
+      [heading("The model answered"), this.fold, this.answer, this.notes, this.progress, this.notice, this.tools],
     );
   }
 
@@ -59,6 +60,7 @@ export class TurnView {
     if (turn.reasoning !== before.reasoning) patch(this.reasoning, turn.reasoning?.trim());
     if (turn.html !== before.html) showAnswer(this.answer, turn.html);
     this.fold.hidden = !turn.reasoning;
+    patch(this.notes, turn.notes.map((note) => element("p", {}, sentence(note))));
     patch(this.progress, isRunning && activityView(turn.activity));
 
     const ending = turn.is_damaged ? DAMAGED : (turn.state === "failed" && turn.error) || ENDINGS[turn.state];
@@ -68,7 +70,7 @@ export class TurnView {
     patch(this.ending, this.notice.hidden ? "" : sentence(ending ?? "The model ended without an answer."));
     this.resumeButton.hidden = turn.is_damaged || isEmpty;
 
-    this.tools.hidden = isRunning;
+    this.tools.hidden = isRunning || turn.is_damaged;
     this.copyButton.hidden = !turn.text;
     const { model, tokens, seconds } = turn;
     patch(this.facts, listed(model && shortName(model), tokens && counted(tokens, "token"), seconds && duration(seconds)));
@@ -88,7 +90,8 @@ export class TurnView {
     };
     const submit = async (event) => {
       event.preventDefault();
-      if (await this.actions.replace(this.turn.position, box.value)) close();
+      const { position, is_damaged } = this.turn;
+      if (await this.actions.replace(position, { question: box.value, ...(is_damaged && { files: [] }) })) close();
     };
     this.#editor = element(
       "form",

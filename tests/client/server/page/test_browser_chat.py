@@ -1,18 +1,20 @@
 """Conversations in the page, in a real browser."""
 
 import re
+import threading
 
 import pytest
 from playwright.sync_api import expect
 
 from deltafin.client.conversations.history import History
 from deltafin.client.conversations.records import Attachment, Turn
+from deltafin.client.decoding.pace import SharedPace
 from support.browser import PHONE, store
 from support.running import wait_until
 
 pytestmark = pytest.mark.slow
 
-LONG = "The first words. " + " ".join(f"w{count}" for count in range(80)) + " The end."
+LONG = "The first words. " + " ".join(f"w{count}" for count in range(40)) + " The end."
 CODE = 'if a < b:\n    print("<b>")'
 MARKDOWN = f"""# Title
 
@@ -35,6 +37,20 @@ HAND_OVER = """(target, [type, name]) => {
 }"""
 
 
+@pytest.fixture
+def prompts(site, monkeypatch):
+    """The text of each that the model is given."""
+    seen, model, prepare = [], site.model, site.model.prepare
+
+    def noting(*arguments, **options):
+        request = prepare(*arguments, **options)
+        seen.append(model.vocabulary.text_of(request.prompt))
+        return request
+
+    monkeypatch.setattr(model, "prepare", noting)
+    return seen
+
+
 def pairs(count):
     return [(f"Question {place}", f"Answer {place}") for place in range(count)]
 
@@ -43,7 +59,7 @@ def text_file(name, data):
     return {"name": name, "mimeType": "text/plain", "buffer": data}
 
 
-def test_a_question_is_answered_listed_and_there_after_a_reload(enter, reply, site):
+def test_a_question_is_answered_listed_and_there_after_a_reload(enter, reply, site, prompts):
     tab = enter()
     assert tab.page.url == f"{site.url}/"
     expect(tab.page.get_by_text("Your conversations will be listed here.")).to_be_visible()
@@ -52,7 +68,7 @@ def test_a_question_is_answered_listed_and_there_after_a_reload(enter, reply, si
     expect(tab.page.locator("#announcer")).to_have_text("Answered: Hello there.")
     reply("Fine.")
     tab.ask("And you?")
-    assert "Hello **there**." in site.last_prompt()
+    assert "Hello **there**." in prompts[-1]
 
     tab.page.reload()
     expect(tab.answers).to_have_text(["Hello there.", "Fine."])
@@ -75,7 +91,7 @@ def test_markdown_is_rendered_and_its_code_and_source_can_be_copied(enter, site,
         assert tab.pasted() == copied
 
 
-def test_files_that_are_picked_dropped_and_pasted_reach_the_model(enter, reply, site):
+def test_files_that_are_picked_dropped_and_pasted_reach_the_model(enter, reply, prompts):
     tab, picked = enter(), [text_file("é.txt", "crème".encode()), text_file("no.txt", b"unwanted")]
     with tab.page.expect_file_chooser() as chooser:
         tab.button("Attach text files").click()
@@ -89,7 +105,7 @@ def test_files_that_are_picked_dropped_and_pasted_reach_the_model(enter, reply, 
     tab.ask("What is in these?")
     expect(tab.turns.locator("bdi")).to_have_text(names)
     expect(tab.page.locator("#attached li")).to_have_count(0)
-    prompt = site.last_prompt()
+    prompt = prompts[-1]
     assert all(text in prompt for text in ("crème", "text of dropped.md", "text of pasted.py"))
     assert "unwanted" not in prompt
 
@@ -143,16 +159,25 @@ def test_a_stopped_answer_keeps_its_text_and_can_be_continued(enter, reply):
     expect(tab.box).to_have_value("Too early")
 
 
-def test_a_prompt_shows_its_layer_while_it_is_read(enter, reply, site):
-    tab = enter()
+def test_a_prompt_shows_its_layer_while_it_is_read(enter, reply, monkeypatch):
+    tab, passed, is_seen = enter(), SharedPace.passed, threading.Event()
+
+    def pause_after_two_layers(pace, steps):
+        passed(pace, steps)
+        if steps[0].layer == 2:
+            is_seen.wait()
+
     reply("Done.")
-    with site.paused_at_layer(2):
+    monkeypatch.setattr(SharedPace, "passed", pause_after_two_layers)
+    try:
         tab.send("Hi")
         expect(tab.turns.locator(".activity")).to_contain_text("Reading the promptlayer 3 of 5")
+    finally:
+        is_seen.set()
     tab.expect_state("done")
 
 
-def test_retry_and_edit_replace_turns_and_ask_before_later_ones_go(enter, reply, site, site_home):
+def test_retry_and_edit_replace_turns_and_ask_before_later_ones_go(enter, reply, site, site_home, prompts):
     tab = enter(store(site_home, site.name, pairs(3)))
     reply("Anew.")
     tab.button("Retry").last.click()
@@ -171,23 +196,33 @@ def test_retry_and_edit_replace_turns_and_ask_before_later_ones_go(enter, reply,
     tab.button("Delete and ask").click()
     expect(tab.questions).to_have_text(["Question 0", "Another"])
     expect(tab.answers).to_have_text(["Answer 0", "Anew."])
-    assert "Question 1" not in site.last_prompt()
+    assert "Question 1" not in prompts[-1]
 
 
-def test_options_reach_the_model_and_stay_with_the_conversation(enter, reply, site, site_home):
+def test_a_damaged_turn_is_named_and_can_be_asked_again(enter, reply, site, site_home):
+    tab = enter(store(site_home, site.name, [Turn(state="failed", is_damaged=True)]))
+    expect(tab.turns).to_contain_text("This turn was damaged")
+    reply("Anew.")
+    tab.button("Edit the question").click()
+    tab.page.get_by_label("Edited question").fill("Again")
+    tab.button("Ask again").click()
+    expect(tab.answers).to_have_text(["Anew."])
+
+
+def test_options_reach_the_model_and_stay_with_the_conversation(enter, reply, site_home, prompts):
     tab = enter()
     reply(LONG)
-    tab.set_options({"System prompt": "Be brief.", "Most tokens": 15, "Top-k": 3, "Seed": 7})
+    tab.set_options({"System prompt": "Be brief.", "Max tokens": 15, "Top-k": 3, "Seed": 7})
     tab.ask("Hi", state="length")
     expect(tab.turns).to_contain_text("15 tokens")
-    assert "Be brief." in site.last_prompt()
+    assert "Be brief." in prompts[-1]
     assert History(site_home).find(tab.chat_id).terms.options.items() >= {"top_k": 3}.items()
 
     other = enter(tab.chat_id)
     other.button("Options").click()
     expect(other.page.get_by_label("System prompt")).to_have_value("Be brief.")
     expect(other.page.get_by_label("Seed")).to_have_value("7")
-    expect(other.page.get_by_label("Most tokens")).to_have_value("15")
+    expect(other.page.get_by_label("Max tokens")).to_have_value("15")
 
 
 def test_a_reload_and_a_closed_tab_lose_nothing_of_an_answer(enter, reply):

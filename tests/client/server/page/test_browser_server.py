@@ -21,7 +21,7 @@ from support.serving import serving
 
 pytestmark = pytest.mark.slow
 
-TOKENS = 300
+TOKENS = 200
 HAS_COLOUR = """(canvas, name) => {
     const hex = getComputedStyle(canvas).getPropertyValue(name).slice(1);
     const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
@@ -57,7 +57,7 @@ def test_an_answer_outlasts_a_stopped_and_a_killed_server(visit, home, tiny_gran
         with server_process(home, tiny_granite, brake, port) as (child, told):
             if not tab:
                 tab, port = visit(f"{told.urls()[0]}/#token={told.token}"), told.port
-                tab.set_options({"Most tokens": TOKENS})
+                tab.set_options({"Max tokens": TOKENS})
                 tab.send("Hi")
             banner = tab.page.get_by_text("The server does not answer.").first
             expect(banner).to_be_hidden()
@@ -171,7 +171,7 @@ def test_on_a_lan_the_api_key_opens_the_page_and_copy_works(visit, site, site_ho
         tab.button("Unlock").click()
         tab.button("Copy the code").click()
         assert tab.pasted() == "ls -l"
-        tab.set_options({"Most tokens": 2})
+        tab.set_options({"Max tokens": 2})
         tab.ask("More", state="length")
 
 
@@ -179,7 +179,7 @@ def test_with_saved_state_off_the_page_says_that_nothing_is_kept(visit, home, ti
     with serving(tiny_granite, home, saved_state="off") as server:
         tab = visit(f"{server.url}/#token={server.server.token}")
         expect(tab.page.get_by_text("Nothing is kept")).to_be_visible()
-        tab.set_options({"Most tokens": 2})
+        tab.set_options({"Max tokens": 2})
         tab.ask("A secret", state="length")
         tab.box.fill("Unsent")
         tab.page.reload()
@@ -196,7 +196,7 @@ def test_the_picker_loads_another_model(visit, home, tiny_granite, tiny_k3):
         picker = tab.page.get_by_role("combobox", name="Model")
         expect(picker.locator("option")).to_have_text([tiny_k3.name, re.compile("not loaded")])
         (other,) = picker.select_option(index=1)
-        tab.set_options({"Most tokens": 2})
+        tab.set_options({"Max tokens": 2})
         tab.ask("Hi", state="length")
         assert server.loaded(other) and History(home).find(tab.chat_id).terms.model == other
         tab.page.reload()
