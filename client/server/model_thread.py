@@ -1,10 +1,14 @@
 """One model's generating thread. It loads the model too, since MLX's streams belong to a thread."""
 
+import ctypes
 import gc
+import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
 
 from deltafin.client.mlx_lock import MlxLock, computing
 from deltafin.client.model import Model
@@ -13,6 +17,9 @@ from deltafin.client.server.errors import stopping_error
 from deltafin.tiers.errors import DeltafinError
 
 PAUSE_S = 0.5
+
+_spare: list[SimpleQueue[Callable[[], None]]] = []
+"""Threads are used again, since MLX keeps a worker for each that has ever had a stream."""
 
 
 class ModelThread:
@@ -26,12 +33,9 @@ class ModelThread:
         self.loaded: Future[None] = Future()
         """Raises as `load` does."""
         self.loaded.set_running_or_notify_cancel()  # So that no waiter can cancel it.
-        self._stopping = threading.Event()
+        self._stopping, self._ended = threading.Event(), threading.Event()
         self._compiles: bool | None = None
-        self._thread = threading.Thread(
-            target=self._live, args=(load, lock), name="deltafin-generating", daemon=True
-        )
-        self._thread.start()
+        _start(partial(self._live, load, lock))
 
     def stop(self) -> None:
         """A load is given up. A cancelled generation leaves its pass within a layer."""
@@ -40,11 +44,9 @@ class ModelThread:
     def close(self) -> None:
         """Returns when the model's memory is free."""
         self.stop()
-        self._thread.join()
+        self._ended.wait()
 
     def _live(self, load: Callable[[], Model], lock: MlxLock) -> None:
-        import mlx.core as mx  # Not at the top, since its settings must come first.
-
         lock.join(self._begin_turn)
         failure = None
         try:
@@ -56,16 +58,17 @@ class ModelThread:
                 failure = error
                 _clear_frames(error)
         self.is_alive = False
-        self.on_end()
-        self.on_end = lambda: None
-        vars(self).pop("model", None)
-        lock.join(lambda: None)
-        with computing():
-            gc.collect()  # The layers' modules refer to each other.
-            mx.clear_cache()
-            mx.clear_streams()
-        if failure:
-            self.loaded.set_exception(failure)
+        try:
+            self.on_end()
+            self.on_end = lambda: None
+            vars(self).pop("model", None)
+            lock.join(lambda: None)
+            with computing():
+                _free_memory()
+        finally:
+            self._ended.set()
+            if failure:
+                self.loaded.set_exception(failure)
 
     def _serve(self, load: Callable[[], Model]) -> None:
         with computing():
@@ -92,6 +95,29 @@ class ModelThread:
             (mx.enable_compile if self._compiles else mx.disable_compile)()
         elif self._stopping.is_set():
             raise stopping_error()
+
+
+def _start(job: Callable[[], None]) -> None:
+    def work() -> None:
+        while True:
+            jobs.get()()
+            _spare.append(jobs)
+
+    if _spare:
+        jobs = _spare.pop()
+    else:
+        jobs = SimpleQueue()
+        threading.Thread(target=work, name="deltafin-generating", daemon=True).start()
+    jobs.put(job)
+
+
+def _free_memory() -> None:
+    import mlx.core as mx  # Not at the top, since its settings must come first.
+
+    gc.collect()  # The layers' modules refer to each other.
+    mx.clear_cache()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)  # Or glibc keeps what the tokenizer took.
 
 
 def _clear_frames(error: BaseException | None) -> None:

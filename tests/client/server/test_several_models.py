@@ -58,6 +58,7 @@ def both(tiny_granite, tiny_k3, server_home):
         yield server
 
 
+@pytest.mark.linux  # On a GPU, sharing a pass changes the last bits.
 def test_a_named_model_is_loaded_once_and_answers_as_it_does_alone(both, tiny_k3, library):
     name, prompts = tiny_k3.name, [f"Prompt {n} " * 9 for n in range(3)]
     assert next(iter(listed(both))) == both.name and not listed(both)[name]["loaded"]
@@ -132,6 +133,7 @@ def test_an_idle_model_is_unloaded_and_freed_but_not_one_with_parked_work(both, 
     assert text(both, name) == first
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_replaces_an_idle_one_but_never_a_busy_one(
     home, tiny_granite, tmp_path
 ):
