@@ -37,7 +37,7 @@ def write_idle_setting(home: Home, setting: IdleSetting) -> None:
 
 
 @dataclass(frozen=True)
-class Activity:
+class MachineActivity:
     is_on_mains: bool
     load: float
     """The share of all cores that other programs took since the last reading."""
@@ -55,13 +55,13 @@ class Sensors:
         self._process = psutil.Process()
         self._is_first = True
 
-    def read(self) -> Activity:
+    def read(self) -> MachineActivity:
         """Always on the same thread, since psutil keeps a load's start for each."""
         own = self._process.cpu_percent() / (psutil.cpu_count() or 1)
         load = (psutil.cpu_percent() - own) / 100
         is_first, self._is_first = self._is_first, False
         untouched_s = _untouched_s() if sys.platform == "darwin" else None
-        return Activity(_is_on_mains(), 1.0 if is_first else load, untouched_s)
+        return MachineActivity(_is_on_mains(), 1.0 if is_first else load, untouched_s)
 
 
 def _is_on_mains() -> bool:

@@ -4,7 +4,7 @@ import shlex
 from typing import Literal, NamedTuple
 
 from deltafin.daemon.protocol import Report
-from deltafin.daemon.protocol.activity import Load
+from deltafin.daemon.protocol.activity import TimeShares
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import GIB, format_size
@@ -35,7 +35,7 @@ def live_limit(report: Report, free_memory: int) -> Limit | None:
     return Limit("compute", f"{said} A faster drive would not help; closing busy programs may.")
 
 
-def _of_waiting(load: Load, name: str, report: Report, free_memory: int) -> Limit:
+def _of_waiting(load: TimeShares, name: str, report: Report, free_memory: int) -> Limit:
     waits = f"{load.waiting:.0%} of the time goes on waiting for weights"
     drive, remote = (load.rates.get(tier, 0) for tier in ("drive", "remote"))
     if is_hosted(name):

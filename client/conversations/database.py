@@ -54,10 +54,12 @@ class Database:
         """Unless it `creates` the file, it finds no rows where there is none."""
         return self._run(work, "IMMEDIATE", creates)
 
-    def delete(self) -> None:
-        """It needs no room. Within `write`, no other process's commit is lost by it."""
-        for path in self._files():
-            path.unlink(missing_ok=True)
+    def delete(self, within: sqlite3.Connection | None = None) -> None:
+        """It needs no room. `within` a transaction, no other process's commit is lost by it."""
+        # One that found no file holds no lock, and another may have made the file since.
+        if within is None or within.execute("PRAGMA database_list").fetchone()[2]:
+            for path in reversed(self._files()):
+                path.unlink(missing_ok=True)
 
     def size(self) -> int:
         size = 0

@@ -154,7 +154,7 @@ class History:
             found = rows.select_conversations(db)
             chosen = list(filter(is_chosen, found))
             if self.is_kept and len(chosen) == len(found):
-                self._database.delete()
+                self._database.delete(db)
             else:
                 for each in chosen:
                     rows.delete_conversation(db, each.id)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from deltafin.client.arrays import shared_length
 from deltafin.client.decoding.prompt import Prompt
 from deltafin.client.decoding.scoring import ScoredPrompts, scorer_for
-from deltafin.client.decoding.timing import Timing
+from deltafin.client.decoding.timing import RequestTiming
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.drafts.drafter import Drafter, Drafting
 from deltafin.client.drafts.length import (
@@ -93,7 +93,7 @@ class Generation:
         self._on_command = on_command
         self._request = request
         self._number = next(_numbers)
-        self.timing = Timing(request, self._number, self._picker, shared.engine.network)
+        self.timing = RequestTiming(request, self._number, self._picker, shared.engine.network)
         self._state = _State(0, [])
         self._drafting: Drafting | None = None
         self._histories: Sequence[KVCache] = ()

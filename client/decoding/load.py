@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from deltafin.client.profile import Phase, Profile
-from deltafin.daemon.protocol.activity import Load
+from deltafin.daemon.protocol.activity import TimeShares
 
 MEMORY_S = 10.0
 """Of passes. What lies further back has largely faded."""
@@ -26,7 +26,7 @@ class LoadMeter:
     def begin_pass(self, profile: Profile) -> None:
         self._passes = _by_kind(*self._passes), profile
 
-    def measure(self) -> Load | None:
+    def measure(self) -> TimeShares | None:
         before, self._totals = self._totals, self._read()
         grown = {key: total - before.get(key, 0) for key, total in self._totals.items()}
         kinds = list(self._passes[0])
@@ -35,7 +35,7 @@ class LoadMeter:
         if (seconds := sum(self._recent[kind] for kind in kinds)) <= 0:
             return None
         shares = {key: value / seconds for key, value in self._recent.items()}
-        return Load(**{kind: shares.pop(kind) for kind in kinds}, rates=shares)
+        return TimeShares(**{kind: shares.pop(kind) for kind in kinds}, rates=shares)
 
     def forget(self) -> None:
         """The next request may be limited by something else."""

@@ -18,7 +18,7 @@ from deltafin.client.decoding.generation import Generation
 from deltafin.client.decoding.load import LoadMeter
 from deltafin.client.store.client import StoreClient
 from deltafin.daemon.protocol import Address
-from deltafin.daemon.protocol.activity import Activity, Load, Running
+from deltafin.daemon.protocol.activity import Activity, Running, TimeShares
 from deltafin.daemon.protocol.leases import STEP_ROWS
 from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.home import Home
@@ -77,7 +77,7 @@ class StatusFeed:
             self._generations = [weakref.ref(each) for each in found]
         return [each.activity for each in found[:MOST_TOLD]]
 
-    def _load_of(self, requests: list[Activity]) -> Load | None:
+    def _load_of(self, requests: list[Activity]) -> TimeShares | None:
         if all(each.phase in ("queued", "parked") for each in requests):
             self._load.forget()
             return None

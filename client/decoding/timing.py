@@ -64,7 +64,7 @@ class Speed:
         return max(0.0, (total - done) * each - min(since, latest_work * each))
 
 
-class Timing:
+class RequestTiming:
     """The generating thread notes. Any thread may ask for the `activity`."""
 
     def __init__(

@@ -21,7 +21,7 @@ from deltafin.client.requests.spec import (
 )
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
-from deltafin.client.text.conversation import Conversation, read_conversation
+from deltafin.client.text.conversation import CheckedChat, read_conversation
 from deltafin.client.text.json_objects import ParameterError, unsupported
 from deltafin.client.text.template_chat import TextParser
 from deltafin.client.text.turns import without_system
@@ -208,7 +208,7 @@ class RequestBuilder:
                     raise ContextError(tokens - context // 100, context, is_counted=False)
 
 
-def _later_tools(conversation: Conversation) -> Iterator[Tool]:
+def _later_tools(conversation: CheckedChat) -> Iterator[Tool]:
     """Those that system messages declare, as K3's may. A grammar must allow them too."""
     for tool in (tool for message in conversation.messages for tool in message.tools):
         if isinstance(function := tool.get("function", tool), dict) and "name" in function:
@@ -219,7 +219,7 @@ def _is_empty_text(given: object) -> bool:
     return isinstance(given, str) and not given
 
 
-def _texts(conversation: Conversation, has_reasoning: bool) -> Iterator[str]:
+def _texts(conversation: CheckedChat, has_reasoning: bool) -> Iterator[str]:
     """What its prompt is sure to hold, each at its shortest."""
     form = conversation.json_format
     values: list[object] = [*conversation.tools, (form and form.schema) or ""]

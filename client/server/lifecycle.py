@@ -6,7 +6,7 @@ import logging
 import math
 import socket
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
 import uvicorn
 
@@ -32,12 +32,14 @@ class Server(uvicorn.Server, AbstractContextManager["Server"]):
         self, settings: Settings, host: str, port: int, limits: Limits, observer: Observer
     ) -> None:
         """Takes the address first, so that a wrong one does not wait for the model to load."""
-        self._socket = _listen(host, port, has_key=settings.api_key is not None)
-        try:
+        with ExitStack() as stack:
+            self._socket = stack.enter_context(_listen(host, port, settings.api_key is not None))
             self.models = ServedModels(settings, limits, observer)
-        except BaseException:
-            self._socket.close()
-            raise
+            stack.callback(self.models.close)
+            self._prepare(settings, limits)
+            stack.pop_all()
+
+    def _prepare(self, settings: Settings, limits: Limits) -> None:
         self.url = url_of(*self._socket.getsockname()[:2])
         self.token = owner_token(settings.home)
         self.default_name = self.models.default_name

@@ -35,7 +35,7 @@ class PastCall:
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatTurn:
     """One turn. `fields` is all that was sent, since a template may read any of it."""
 
     role: str
@@ -50,10 +50,10 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Conversation:
+class CheckedChat:
     """A request that is valid for some family, though perhaps not for every one."""
 
-    messages: list[Turn]
+    messages: list[ChatTurn]
     tools: list[dict[str, Any]]
     effort: str | None
     tool_choice: ToolChoice
@@ -61,7 +61,7 @@ class Conversation:
     continues: bool
 
 
-def read_conversation(request: ChatRequest) -> Conversation:
+def read_conversation(request: ChatRequest) -> CheckedChat:
     given = mended_copy({"messages": request.messages, "tools": request.tools}, request.note)
     if isinstance(given["messages"], list):
         given["messages"] = list(map(in_todays_form, given["messages"]))
@@ -79,7 +79,7 @@ def read_conversation(request: ChatRequest) -> Conversation:
         why = "only an assistant's text can be continued; end the messages with one."
         raise ParameterError("continue_final_message", why)
     rest = request.tool_choice, request.json_format, request.continues
-    return Conversation(turns, checked.tools, request.effort, *rest)
+    return CheckedChat(turns, checked.tools, request.effort, *rest)
 
 
 def _check_new_message(messages: list[ChatMessage], request: ChatRequest) -> None:
@@ -94,7 +94,7 @@ def _check_new_message(messages: list[ChatMessage], request: ChatRequest) -> Non
         raise fault
 
 
-def _turn(message: ChatMessage, sent: dict[str, Any], place: str, note: Note) -> Turn:
+def _turn(message: ChatMessage, sent: dict[str, Any], place: str, note: Note) -> ChatTurn:
     role = "system" if message.role == "developer" else message.role
     if message.tool_calls and role != "assistant":
         raise InputError(f"The {role} message {place} has tool_calls; give them to an assistant.")
@@ -103,7 +103,7 @@ def _turn(message: ChatMessage, sent: dict[str, Any], place: str, note: Note) ->
     thoughts = [part.given() for part in message.content if part.type in THOUGHTS]
     reasonings = [message.reasoning_content, message.reasoning]
     reasonings += [part.get(part["type"]) or part.get("text") for part in thoughts]
-    return Turn(
+    return ChatTurn(
         role=role,
         parts=texts_of(message.content, note),
         name=message.name or None,
@@ -121,7 +121,7 @@ def _past_call(call: MessageCall, note: Note) -> PastCall:
     return PastCall(call.id, mended_name(name, note), mended_arguments(arguments, note))
 
 
-def _note_strays(turns: list[Turn], note: Note) -> None:
+def _note_strays(turns: list[ChatTurn], note: Note) -> None:
     waiting = 0
     for turn in turns:
         waiting = len(turn.calls) if turn.role == "assistant" else waiting - (turn.role == "tool")

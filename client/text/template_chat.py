@@ -11,7 +11,7 @@ from deltafin.client.text.calls.reader import with_calls
 from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, Delta, ReplyParser, ToolCall
 from deltafin.client.text.control_escape import ControlEscape, new_secret
-from deltafin.client.text.conversation import Conversation, Turn, read_conversation
+from deltafin.client.text.conversation import ChatTurn, CheckedChat, read_conversation
 from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template, load_template
 from deltafin.client.text.tokenizers.base import TextStream, Tokenizer
@@ -133,7 +133,7 @@ class TemplateChat:
             self._templates[with_tools] = load_template(self._folder, with_tools)
         return self._templates[with_tools]
 
-    def _check(self, conversation: Conversation, tools: list[Fields]) -> None:
+    def _check(self, conversation: CheckedChat, tools: list[Fields]) -> None:
         messages = conversation.messages
         if tools and self._NOTATION is None:
             raise InputError(
@@ -170,7 +170,7 @@ class OneSystemChat(TemplateChat):
         return template.render([first, *rest], tools)
 
 
-def _fields(message: Turn) -> Fields:
+def _fields(message: ChatTurn) -> Fields:
     """The message as templates expect it: content a string, arguments an object."""
     # Joined before they are hidden, since a spelling may span two parts.
     fields: Fields = message.fields | {"role": message.role, "content": "".join(message.parts)}

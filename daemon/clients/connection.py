@@ -9,7 +9,7 @@ from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.clients.routes import Tracing
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.protocol import Progress, Reply, Update
-from deltafin.daemon.protocol.activity import Activity, Load
+from deltafin.daemon.protocol.activity import Activity, TimeShares
 
 MOST_NOTES = 8
 MOST_REPLIES = 64
@@ -34,7 +34,7 @@ class ClientConnection:
     noted: set[str] = field(default_factory=set)
     is_void: bool = False
     requests: list[Activity] = field(default_factory=list)
-    load: Load | None = None
+    load: TimeShares | None = None
 
     @property
     def pid(self) -> int | None:

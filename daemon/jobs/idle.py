@@ -19,7 +19,13 @@ from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.origin import ALIASES, is_repo
-from deltafin.warmer.idleness import QUIET_S, Activity, IdleSetting, Sensors, read_idle_setting
+from deltafin.warmer.idleness import (
+    QUIET_S,
+    IdleSetting,
+    MachineActivity,
+    Sensors,
+    read_idle_setting,
+)
 from deltafin.warmer.warm_plan import make_plan
 
 log = logging.getLogger(__name__)
@@ -41,7 +47,7 @@ class IdleJobs:
         jobs: JobRunner,
         post: Callable[[Callable[[], None]], None],
         unasked_s: Callable[[], float],
-        read_activity: Callable[[], Activity] | None = None,
+        read_activity: Callable[[], MachineActivity] | None = None,
         void: Callable[[str, str], None] = lambda name, why: None,
     ) -> None:
         """`post` runs a function on the thread that owns `jobs`. `void` is as for any job."""

@@ -25,7 +25,7 @@ class Activity(msgspec.Struct, frozen=True):
     seconds_per_token: float | None
 
 
-class Load(msgspec.Struct, frozen=True):
+class TimeShares(msgspec.Struct, frozen=True):
     """What a client's passes have lately spent their time on. The three shares add up to 1."""
 
     waiting: float
@@ -41,7 +41,7 @@ class Running(Message, frozen=True):
     client: str
     """The routing id that has the model open. This comes on another socket, which never waits."""
     requests: list[Activity] = []
-    load: Load | None = None
+    load: TimeShares | None = None
     routed: list[tuple[Count, list[Count]]] = []
     """Each layer that was routed since the last message, with its latest experts."""
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from deltafin.daemon.protocol.activity import Activity, Load
+from deltafin.daemon.protocol.activity import Activity, TimeShares
 from deltafin.daemon.protocol.base import Message
 from deltafin.daemon.protocol.jobs import JobState
 from deltafin.tiers.drives.health import Health
@@ -51,7 +51,7 @@ class ModelReport(msgspec.Struct, frozen=True):
     """Those of `expert_uses` that fell in the last seconds."""
     routed: list[tuple[int, list[int]]] = []
     """Each layer that was routed in the last seconds, with its latest experts."""
-    loads: list[Load] = []
+    loads: list[TimeShares] = []
     """Of each client that is at work."""
 
 

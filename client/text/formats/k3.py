@@ -10,7 +10,7 @@ from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.reader import with_calls
 from deltafin.client.text.calls.syntax import Notation
 from deltafin.client.text.chat import ChatRequest, ReplyParser
-from deltafin.client.text.conversation import Conversation, PastCall, Turn, read_conversation
+from deltafin.client.text.conversation import ChatTurn, CheckedChat, PastCall, read_conversation
 from deltafin.client.text.formats.k3_grammar import k3_grammar
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
@@ -87,7 +87,7 @@ class K3Chat:
     def grammar(self, shape: ReplyShape) -> str:
         return k3_grammar(self.markup, shape)
 
-    def _prompt(self, conversation: Conversation, opens_reply: bool) -> Iterator[list[int]]:
+    def _prompt(self, conversation: CheckedChat, opens_reply: bool) -> Iterator[list[int]]:
         if conversation.effort == "medium":
             raise InputError("K3's effort cannot be 'medium'; use low, high, max or off.")
         thinking = conversation.effort != "off"
@@ -114,7 +114,7 @@ class K3Chat:
         else:
             yield self.markup.opening("think" if thinking else "response")
 
-    def _history(self, messages: list[Turn], thinking: bool) -> Iterator[list[int]]:
+    def _history(self, messages: list[ChatTurn], thinking: bool) -> Iterator[list[int]]:
         markup = self.markup
         calls: list[PastCall] = []
         results = 0
@@ -135,7 +135,7 @@ class K3Chat:
                     if body or not message.tools:
                         yield markup.message(role, body, name=message.name)
 
-    def _assistant(self, message: Turn, response: list[int], thinking: bool) -> list[int]:
+    def _assistant(self, message: ChatTurn, response: list[int], thinking: bool) -> list[int]:
         markup = self.markup
         body = self._thought(message) * thinking + markup.element("response", response)
         if message.calls:
@@ -146,7 +146,7 @@ class K3Chat:
             body += markup.element("tools", calls)
         return markup.message("assistant", body, name=message.name)
 
-    def _thought(self, message: Turn) -> list[int]:
+    def _thought(self, message: ChatTurn) -> list[int]:
         reasoning = message.reasoning if message.reasoning.strip() else ""
         return self.markup.element("think", self.markup.text(reasoning))
 
@@ -169,7 +169,7 @@ def _fenced(value: object) -> str:
     return f"```json\n{json_text.canonical(value)}\n```"
 
 
-def _in_call_order(results: list[Turn], calls: list[PastCall]) -> list[Turn]:
+def _in_call_order(results: list[ChatTurn], calls: list[PastCall]) -> list[ChatTurn]:
     """Ids are not rendered, so only its place and name tie a result to its call."""
     ids = [call.id for call in calls]
     if not all(result.tool_call_id and result.tool_call_id in ids for result in results):
@@ -180,7 +180,7 @@ def _in_call_order(results: list[Turn], calls: list[PastCall]) -> list[Turn]:
     ]
 
 
-def _tool_name(result: Turn, calls: list[PastCall], position: int) -> str:
+def _tool_name(result: ChatTurn, calls: list[PastCall], position: int) -> str:
     if name := result.tool or result.name:
         return name
     return calls[position].name if position < len(calls) else UNKNOWN_TOOL

@@ -9,7 +9,7 @@ from deltafin.client import load, status
 from deltafin.client.control.live_limit import live_limit
 from deltafin.client.server.page.store import StoreView
 from deltafin.daemon.protocol import Report
-from deltafin.daemon.protocol.activity import Load
+from deltafin.daemon.protocol.activity import TimeShares
 from deltafin.daemon.protocol.status import ModelReport
 from support.running import slots, wait_until
 
@@ -61,7 +61,9 @@ def test_it_shows_what_is_routed_read_and_used_and_then_falls_quiet(home, tiny_g
     ],
 )
 def test_the_limit_is_what_takes_the_time(name, shares, rates, setting, kind, remedy):
-    model = ModelReport("id", name, 1, 0, 0, [], {}, {}, 0, 0, 0, {}, loads=[Load(*shares, rates)])
+    model = ModelReport(
+        "id", name, 1, 0, 0, [], {}, {}, 0, 0, 0, {}, loads=[TimeShares(*shares, rates)]
+    )
     report = Report(1, 1.0, setting, 8 * GB, 8 * GB, 1, 0, 0, {}, {}, [model])
     limit = live_limit(report, free_memory=30 * GB)
     assert limit.kind == kind and remedy in limit.text

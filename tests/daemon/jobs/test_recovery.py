@@ -19,7 +19,7 @@ from deltafin.tiers.errors import DeltafinError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.default_model import default_name
 from deltafin.tiers.system import files
-from deltafin.warmer.idleness import Activity
+from deltafin.warmer.idleness import MachineActivity
 from support.checkpoints import make_granite
 from support.running import flip_bit, run, wait_until
 from support.serving import TEXT, serving
@@ -282,7 +282,7 @@ def zero_an_expert(store, folder):
 
 def look_when_idle(store, monkeypatch, is_on_mains=True, unasked_s=1e9):
     monkeypatch.setattr(idle, "VERIFY_AFTER_S", 0.0)
-    told, activity = [], partial(Activity, is_on_mains, 1.0, 0.0)
+    told, activity = [], partial(MachineActivity, is_on_mains, 1.0, 0.0)
     jobs = idle.IdleJobs(
         *(store.home, store.opener, JobRunner(), lambda action: action(), lambda: unasked_s),
         read_activity=activity,

@@ -21,7 +21,7 @@ from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.census import census
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from deltafin.warmer import idleness
-from deltafin.warmer.idleness import Activity, Sensors, parse_untouched
+from deltafin.warmer.idleness import MachineActivity, Sensors, parse_untouched
 from deltafin.warmer.ranking import rank
 from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.warm_plan import make_plan
@@ -200,7 +200,7 @@ def test_the_daemon_warms_only_when_wished_idle_and_on_mains(place, home, hub):
         jobs,
         lambda action: action(),
         lambda: now.unasked_s,
-        lambda: Activity(**now.activity),
+        lambda: MachineActivity(**now.activity),
     )
 
     def is_warming(unasked_s=math.inf, **changes):
