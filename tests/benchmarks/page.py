@@ -14,23 +14,7 @@ from support.running import command, started, wait_until
 
 CONVERSATIONS, TURNS, ROUNDS = 1000, 500, 5
 TARGET_MS = 1000
-WORDS = [
-    "the",
-    "a",
-    "model",
-    "reads",
-    "each",
-    "expert",
-    "from",
-    "its",
-    "drive",
-    "while",
-    "memory",
-    "keeps",
-    "what",
-    "was",
-    "routed",
-]
+WORDS = "the a model reads each expert from its drive while memory keeps what was routed"
 
 # Notes when each selector first matches, after the frame that shows it has been painted.
 WATCH = """(selectors) => {
@@ -49,7 +33,7 @@ WATCH = """(selectors) => {
 
 
 def prose(rng: random.Random, words: int) -> str:
-    return " ".join(rng.choices(WORDS, k=words)).capitalize() + "."
+    return " ".join(rng.choices(WORDS.split(), k=words)).capitalize() + "."
 
 
 def turn(rng: random.Random, model: str) -> Turn:

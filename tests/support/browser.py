@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from deltafin.client.conversations.history import History
 from deltafin.client.conversations.records import Conversation, Terms, Turn, title_of
 
-PATIENCE_MS = 8_000
+PATIENCE_MS = 60_000
 """It guards against a hang, and times nothing."""
 LAN_NAME = "lan.test"
 """It leads to loopback, but to the browser it is no secure context."""

@@ -149,8 +149,12 @@ export class StoreView {
   async #look(isOutdated) {
     const state = await get("store");
     if (isOutdated()) return;
-    // Those in use first.
-    const models = [...state.models].sort((a, b) => !a.bytes_in_memory - !b.bytes_in_memory);
+    // One that begins to run goes to the top, and stays there when it ends.
+    const shown = [...this.#cards.keys()];
+    const isIdle = (model) => !TIERS.some((tier) => model.recent_uses[tier]);
+    const models = [...state.models].sort(
+      (a, b) => isIdle(a) - isIdle(b) || shown.indexOf(a.id) - shown.indexOf(b.id) || b.bytes_in_memory - a.bytes_in_memory,
+    );
     this.#cards = new Map(models.map(({ id }) => [id, this.#cards.get(id) ?? new ModelCard()]));
     patch(byId("store-summary"), element("div", { class: "pair" }, headline(state), requests(state)), tiles(state));
     arrange(byId("store-models"), [...this.#cards.values()].map((each) => each.node));

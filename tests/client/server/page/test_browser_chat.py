@@ -177,7 +177,9 @@ def test_a_prompt_shows_its_layer_while_it_is_read(enter, reply, monkeypatch):
     tab.expect_state("done")
 
 
-def test_retry_and_edit_replace_turns_and_ask_before_later_ones_go(enter, reply, site, site_home, prompts):
+def test_retry_and_edit_replace_turns_and_ask_before_later_ones_go(
+    enter, reply, site, site_home, prompts
+):
     tab = enter(store(site_home, site.name, pairs(3)))
     reply("Anew.")
     tab.button("Retry").last.click()

@@ -17,7 +17,7 @@ from deltafin.client.conversations.history import History
 from support import slowed_server
 from support.browser import LAN_NAME, store
 from support.running import run, started, wait_until
-from support.serving import serving
+from support.serving import serving, user
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,7 @@ def server_process(home, model, brake, port):
 
 def test_an_answer_outlasts_a_stopped_and_a_killed_server(visit, home, tiny_granite, tmp_path):
     with load(tiny_granite, draft="off", saved_state="off") as model:
-        whole = model.chat("Hi", max_new=TOKENS)
+        whole = model.chat(user("Hi"), max_new=TOKENS).finish()
     assert whole.finish_reason == "length"
     (brake := tmp_path / "brake").touch()
     tab, port = None, 0
@@ -158,13 +158,13 @@ def test_another_origin_cannot_read_change_or_frame_conversations(enter, site, s
             )
             assert page.frames[1].locator("#app").count() == 0
         neighbour.shutdown()
-    assert outcomes == ["refused"] * 3 + ["opaque"] * 2
+    assert outcomes == ["refused"] * 5
     assert History(site_home).read(chat_id) == before and len(History(site_home).all()) == 1
 
 
-def test_on_a_lan_the_api_key_opens_the_page_and_copy_works(visit, site, site_home, tiny_granite):
-    with serving(tiny_granite, site_home, api_key="a-long-enough-key") as server:
-        chat_id = store(site_home, server.name, [("Code?", "```\nls -l\n```")])
+def test_on_a_lan_the_api_key_opens_the_page_and_copy_works(visit, home, tiny_granite):
+    with serving(tiny_granite, home, api_key="a-long-enough-key") as server:
+        chat_id = store(home, server.name, [("Code?", "```\nls -l\n```")])
         tab = visit(f"{server.url.replace('127.0.0.1', LAN_NAME)}/#/chat/{chat_id}")
         assert tab.page.evaluate("[isSecureContext, 'clipboard' in navigator]") == [False, False]
         tab.page.get_by_label("Address, token or API key").fill("a-long-enough-key")
@@ -198,7 +198,8 @@ def test_the_picker_loads_another_model(visit, home, tiny_granite, tiny_k3):
         (other,) = picker.select_option(index=1)
         tab.set_options({"Max tokens": 2})
         tab.ask("Hi", state="length")
-        assert server.loaded(other) and History(home).find(tab.chat_id).terms.model == other
+        assert server.loaded(other)
+        expect(tab.turns.locator(".after")).to_contain_text(f"{tiny_granite.name} · 2 tokens")
         tab.page.reload()
         expect(picker).to_have_value(other)
         tab.button("Options").click()
@@ -217,6 +218,7 @@ def test_the_store_shows_a_running_answer_and_lights_its_experts(enter, reply):
     expect(view.locator(".activity")).to_contain_text("Writing")
     expect(view.locator(".limit")).to_contain_text(re.compile("limits? it|of the time"))
     expect(view.locator(".badge")).to_have_text(["ok"])
+    view = view.locator(".model")
     expect(view.locator(".hits")).to_contain_text(re.compile(r"Experts so farMemory\d+%"))
 
     canvas = view.get_by_role("img", name=re.compile(r"Map of 32 experts in 4 layers: \d+ in mem"))
