@@ -19,9 +19,10 @@ export function activityView(activity) {
   const [isReading, isWriting] = [phase === "prompt", phase === "thinking" || phase === "answer"];
   // With several tokens a second the layer would only flicker.
   const hasLayer = layers > 0 && (isReading || (isWriting && !(pace && pace < 1)));
+  const read = activity?.read_tokens ? `${number(activity.read_tokens)} of ` : "";
   const details = listed(
     hasLayer && `layer ${Math.min(layer + 1, layers)} of ${layers}`,
-    isReading && `${activity.read_tokens ? `${number(activity.read_tokens)} of ` : ""}${counted(activity.prompt_tokens, "token")}`,
+    isReading && `${read}${counted(activity.prompt_tokens, "token")}`,
     isWriting && counted(activity.output_tokens, "token"),
     isWriting && pace && speed(pace),
     left != null && (isWriting ? `at most ${duration(left)} left` : `about ${duration(left)} left`),

@@ -10,12 +10,24 @@ export function showAnswer(target, html) {
   for (const link of content.querySelectorAll("a")) {
     Object.assign(link, { target: "_blank", rel: "noopener noreferrer" });
   }
-  for (const table of content.querySelectorAll("table")) wrap(table, element("div", { class: "table", tabindex: 0 }));
+  for (const table of content.querySelectorAll("table"))
+    wrap(table, element("div", { class: "table", tabindex: 0 }));
   for (const block of content.querySelectorAll("pre")) {
     const language = block.firstElementChild?.className.replace("language-", "");
-    const button = element("button", { class: "tool", "aria-label": "Copy the code", title: "Copy the code" }, icon("copy"));
+    const button = element(
+      "button",
+      { class: "tool", "aria-label": "Copy the code", title: "Copy the code" },
+      icon("copy"),
+    );
     block.tabIndex = 0;
-    wrap(block, element("div", { class: "code" }, element("div", { class: "code-head" }, element("span", {}, language), button)));
+    wrap(
+      block,
+      element(
+        "div",
+        { class: "code" },
+        element("div", { class: "code-head" }, element("span", {}, language), button),
+      ),
+    );
   }
   patch(target, [...content.childNodes]);
 }
@@ -28,5 +40,6 @@ function wrap(node, wrapper) {
 document.addEventListener("click", (event) => {
   const button = event.target.closest(".code-head button");
   // Without the last line break, which would run a command that is pasted into a shell.
-  if (button) copy(button.closest(".code").querySelector("pre").textContent.replace(/\n$/, ""), button);
+  if (button)
+    copy(button.closest(".code").querySelector("pre").textContent.replace(/\n$/, ""), button);
 });

@@ -24,7 +24,9 @@ const remembered = new Map();
 
 async function resultOf(response, path, known) {
   if (response.status === 304) return known.result;
-  const result = response.headers.get("Content-Type")?.includes("json") ? await response.json() : null;
+  const result = response.headers.get("Content-Type")?.includes("json")
+    ? await response.json()
+    : null;
   const tag = response.headers.get("ETag");
   if (tag && path) {
     remembered.delete(path);
@@ -60,7 +62,8 @@ async function send(method, path, body, key) {
   connection.dispatchEvent(new Event(isGone ? "gone" : "there"));
   if (isGone) throw new ApiError(0, GONE);
   if (response.status < 400) return result;
-  const message = result?.error?.message ?? `The server failed with status ${response.status}. Its log says why.`;
+  const message =
+    result?.error?.message ?? `The server failed with status ${response.status}. Its log says why.`;
   throw new ApiError(response.status, message);
 }
 

@@ -27,7 +27,10 @@ export class ChatView {
   /** `changed` is called when the list of conversations is out of date. */
   constructor(changed) {
     this.changed = changed;
-    this.poller = new Poller((isOutdated) => this.#look(isOutdated), (error) => this.#showError(error));
+    this.poller = new Poller(
+      (isOutdated) => this.#look(isOutdated),
+      (error) => this.#showError(error),
+    );
     this.transcript = new Transcript({
       replace: (position, changes) => this.#replace(position, changes),
       resume: () => this.#change(() => this.#post("/continue")),
@@ -106,7 +109,11 @@ export class ChatView {
     const phase = turn?.state === "running" ? phaseName(turn.activity) : null;
     if (phase && phase !== this.#phase) announce(phase);
     if (turn && !phase && this.#phase) {
-      announce(turn.error || ENDINGS[turn.state] || `Answered: ${answer.textContent.slice(0, MOST_SPOKEN)}`);
+      announce(
+        turn.error ||
+          ENDINGS[turn.state] ||
+          `Answered: ${answer.textContent.slice(0, MOST_SPOKEN)}`,
+      );
     }
     this.#phase = phase;
   }
@@ -115,7 +122,10 @@ export class ChatView {
     if (error.status === 404) {
       const [old, moved] = [this.id, draftOf(null)];
       const { text, files } = draftOf(old);
-      changeDraft(null, { text: [moved.text, text].filter(Boolean).join("\n\n"), files: [...moved.files, ...files] });
+      changeDraft(null, {
+        text: [moved.text, text].filter(Boolean).join("\n\n"),
+        files: [...moved.files, ...files],
+      });
       clearDraft(old);
       go(chatAddress(null), { isReplacing: true });
       showProblem("That conversation is no longer there. Ask here to start a new one.");
@@ -152,7 +162,10 @@ export class ChatView {
 
   /** Posts a question. Its answer is announced even if it is whole by the first look. */
   async #ask(id, body) {
-    const chat = await call("POST", id === null ? "chats" : chatPath(id, "/turns"), { ...this.composer.settings, ...body });
+    const chat = await call("POST", id === null ? "chats" : chatPath(id, "/turns"), {
+      ...this.composer.settings,
+      ...body,
+    });
     changeDraft(id, { settings: null });
     if (id === this.id && !byId("chat").hidden) {
       if (id === null) go(chatAddress(chat.id), { isReplacing: true });
@@ -166,17 +179,25 @@ export class ChatView {
   #send() {
     const [id, chat] = [this.id, this.#chat];
     if (id !== null && !chat) return showProblem("Wait until the conversation has loaded.");
-    if (chat?.state === "running") return showProblem("Wait for the answer, or stop it. Your question stays here.");
+    if (chat?.state === "running")
+      return showProblem("Wait for the answer, or stop it. Your question stays here.");
     const { text, files } = draftOf(id);
     const place = chat && { revision: chat.revision, position: chat.turns };
     return this.#change(async () => {
       this.composer.box.readOnly = true;
       try {
-        await this.#ask(id, { question: text, files: files.map(({ name, data }) => ({ name, data })), ...place });
+        await this.#ask(id, {
+          question: text,
+          files: files.map(({ name, data }) => ({ name, data })),
+          ...place,
+        });
       } finally {
         this.composer.box.readOnly = false;
       }
-      changeDraft(id, { text: "", files: draftOf(id).files.filter((file) => !files.includes(file)) });
+      changeDraft(id, {
+        text: "",
+        files: draftOf(id).files.filter((file) => !files.includes(file)),
+      });
       this.composer.open(this.id);
     });
   }
@@ -185,8 +206,10 @@ export class ChatView {
   async #replace(position, changes) {
     const { id, revision, turns } = this.#chat;
     const later = turns - position - 1;
-    const text = `The ${later > 1 ? counted(later, "turn") : "turn"} after this one will be deleted.`;
-    if (later > 0 && !(await confirmLoss("Ask again from here?", text, "Delete and ask"))) return false;
+    const lost = later > 1 ? counted(later, "turn") : "turn";
+    const text = `The ${lost} after this one will be deleted.`;
+    if (later > 0 && !(await confirmLoss("Ask again from here?", text, "Delete and ask")))
+      return false;
     const isAsked = await this.#change(() => this.#ask(id, { ...changes, revision, position }));
     if (isAsked) this.composer.focus();
     return isAsked;

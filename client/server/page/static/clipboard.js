@@ -20,7 +20,10 @@ function copyByCommand(text) {
 
 export async function copy(text, button) {
   const isCopied = navigator.clipboard
-    ? await navigator.clipboard.writeText(text).then(() => true, () => copyByCommand(text))
+    ? await navigator.clipboard.writeText(text).then(
+        () => true,
+        () => copyByCommand(text),
+      )
     : copyByCommand(text);
   announce(isCopied ? "Copied" : "The browser does not allow copying. Select the text instead.");
   const picture = button.querySelector("use");

@@ -35,7 +35,9 @@ export class Composer {
     });
     // Stop takes the place of Send, and so would get the second half of a double click.
     byId("stop").addEventListener("click", (event) => event.detail < 2 && actions.stop());
-    byId("model").addEventListener("change", ({ target }) => this.#choose({ ...this.settings, model: target.value }));
+    byId("model").addEventListener("change", ({ target }) =>
+      this.#choose({ ...this.settings, model: target.value }),
+    );
     byId("open-options").addEventListener("click", async () => {
       const thinks = this.info.models.find((model) => model.name === this.settings.model)?.thinks;
       const chosen = await askOptions(this.settings, this.info.defaults, thinks);
@@ -47,7 +49,8 @@ export class Composer {
   /** The user's choice, or else the conversation's own, or else the server's defaults. */
   get settings() {
     const defaults = { ...this.info.defaults, model: this.info.models[0]?.name };
-    const { model, system, effort, options } = draftOf(this.#id).settings ?? this.#conversation ?? defaults;
+    const { model, system, effort, options } =
+      draftOf(this.#id).settings ?? this.#conversation ?? defaults;
     return { model: model ?? defaults.model, system, effort, options };
   }
 
@@ -96,7 +99,12 @@ export class Composer {
       byId("attach").focus();
     };
     byId("attached").replaceChildren(
-      ...files.map((file) => fileChip(file, tool("close", `Remove ${file.name}`, () => remove(file)))),
+      ...files.map((file) =>
+        fileChip(
+          file,
+          tool("close", `Remove ${file.name}`, () => remove(file)),
+        ),
+      ),
     );
     this.#showButtons();
   }
@@ -115,7 +123,8 @@ export class Composer {
     this.box.addEventListener("paste", (event) => {
       const { files, types } = event.clipboardData;
       // Office programs add a picture of the text that was copied.
-      if (!files.length || (types.includes("text/plain") && files[0].type.startsWith("image/"))) return;
+      if (!files.length || (types.includes("text/plain") && files[0].type.startsWith("image/")))
+        return;
       event.preventDefault();
       attach(files);
     });

@@ -22,13 +22,19 @@ export const icon = (name) =>
   shape("svg", { class: "icon", "aria-hidden": "true" }, shape("use", { href: `#icon-${name}` }));
 
 export const tool = (name, label, click) =>
-  element("button", { type: "button", class: "tool", "aria-label": label, title: label, click }, icon(name));
+  element(
+    "button",
+    { type: "button", class: "tool", "aria-label": label, title: label, click },
+    icon(name),
+  );
 
 /** A sentence of the server's, with its `commands` and --flags set as code. */
 export const sentence = (text) =>
-  text.split(/`([^`]+)`|(--[a-z][\w-]*)/).map((part, index) => (part && index % 3 ? element("code", { class: "command" }, part) : part));
+  text
+    .split(/`([^`]+)`|(--[a-z][\w-]*)/)
+    .map((part, index) => (part && index % 3 ? element("code", { class: "command" }, part) : part));
 
-/** Gives `parent` these children with the fewest changes, so that a selection and the focus stay. */
+/** Gives `parent` these children with few changes, so that a selection and the focus stay. */
 export function patch(parent, ...children) {
   patchChildren(parent, element("div", {}, ...children));
 }
@@ -45,7 +51,8 @@ function patchChildren(parent, model) {
 }
 
 function patchElement(old, node) {
-  for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
+  for (const name of old.getAttributeNames())
+    if (!node.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of node.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }

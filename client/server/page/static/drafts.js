@@ -15,7 +15,12 @@ export function keepDrafts(isKept) {
 /** A new conversation's `id` is null. `settings` is null until the user changes one. */
 export function draftOf(id) {
   const stored = (part) => shelf.get(`draft.${part}.${id ?? ""}`);
-  if (!held.has(id)) held.set(id, { text: stored("text") ?? "", files: stored("files") ?? [], settings: stored("settings") });
+  if (!held.has(id))
+    held.set(id, {
+      text: stored("text") ?? "",
+      files: stored("files") ?? [],
+      settings: stored("settings"),
+    });
   return held.get(id);
 }
 

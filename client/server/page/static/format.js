@@ -16,7 +16,11 @@ export function size(bytes) {
 }
 
 export function duration(seconds) {
-  for (const [unit, length] of [["days", 86400], ["h", 3600], ["min", 60]]) {
+  for (const [unit, length] of [
+    ["days", 86400],
+    ["h", 3600],
+    ["min", 60],
+  ]) {
     if (seconds >= 2 * length) return `${Math.round(seconds / length)} ${unit}`;
   }
   return `${Math.max(1, Math.round(seconds))} s`;
@@ -30,7 +34,9 @@ export function percent(part, whole) {
 
 export function speed(secondsPerToken) {
   const rounded = (value) => number(Number(value.toPrecision(2)));
-  return secondsPerToken > 1 ? `${rounded(secondsPerToken)} s a token` : `${rounded(1 / secondsPerToken)} tokens/s`;
+  return secondsPerToken > 1
+    ? `${rounded(secondsPerToken)} s a token`
+    : `${rounded(1 / secondsPerToken)} tokens/s`;
 }
 
 /** The last part of a repo's name or of a folder's path. */

@@ -21,7 +21,9 @@ const chat = new ChatView(() => {
   sidebar.poller.now();
   info.now();
 });
-const info = new Poller(lookAtInfo, (error) => patch(byId("splash-text"), error.status ? sentence(error.message) : "Waiting for the server…"));
+const info = new Poller(lookAtInfo, (error) =>
+  patch(byId("splash-text"), error.status ? sentence(error.message) : "Waiting for the server…"),
+);
 
 const isOpen = () => !byId("app").hidden;
 
@@ -62,7 +64,8 @@ const focusContent = () => (byId("chat").hidden ? byId("store") : byId("question
 
 function onShortcut(event) {
   if (!isOpen() || document.querySelector("dialog[open]")) return;
-  const key = `${event.ctrlKey || event.metaKey ? "Ctrl+" : ""}${event.shiftKey ? "Shift+" : ""}${event.key?.toUpperCase()}`;
+  const held = [(event.ctrlKey || event.metaKey) && "Ctrl", event.shiftKey && "Shift"];
+  const key = [...held, event.key?.toUpperCase()].filter(Boolean).join("+");
   const action = {
     "Ctrl+Shift+O": () => go(chatAddress(null)),
     "Ctrl+K": () => sidebar.search(),
@@ -97,7 +100,8 @@ window.addEventListener("storage", (event) => {
 document.addEventListener("keydown", onShortcut);
 byId("skip").addEventListener("click", focusContent);
 byId("lock").addEventListener("click", async () => {
-  const text = "It forgets the token and any unsent questions. Your conversations stay on the server.";
+  const text =
+    "It forgets the token and any unsent questions. Your conversations stay on the server.";
   if (!(await confirmLoss("Lock this browser?", text, "Lock"))) return;
   forgetAll();
   location.reload();

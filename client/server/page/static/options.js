@@ -8,10 +8,17 @@ const form = byId("options").querySelector("form");
 const numbers = [...form.querySelectorAll("input[type=number]")];
 
 export function showModels(models, chosen) {
-  const all = models.some((model) => model.name === chosen) ? models : [...models, { name: chosen }];
+  const all = models.some((model) => model.name === chosen)
+    ? models
+    : [...models, { name: chosen }];
   const isClear = new Set(all.map((model) => shortName(model.name))).size === all.length;
   const option = ({ name, is_loaded }) =>
-    element("option", { value: name }, isClear ? shortName(name) : name, is_loaded === false && " (not loaded)");
+    element(
+      "option",
+      { value: name },
+      isClear ? shortName(name) : name,
+      is_loaded === false && " (not loaded)",
+    );
   patch(byId("model"), all.map(option));
   if (byId("model").value !== chosen) byId("model").value = chosen;
 }
@@ -34,5 +41,10 @@ export async function askOptions(settings, defaults, thinks) {
     else options[name] = valueAsNumber;
   }
   const { system, effort } = form.elements;
-  return { model: settings.model, system: system.value || null, effort: effort.value || null, options };
+  return {
+    model: settings.model,
+    system: system.value || null,
+    effort: effort.value || null,
+    options,
+  };
 }

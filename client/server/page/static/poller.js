@@ -10,7 +10,7 @@ export class Poller {
   #round = 0;
   #isOn = false;
 
-  /** `look` gives the milliseconds until the next one. Its argument tells whether it is outdated. */
+  /** `look` gives the milliseconds until the next. Its argument tells if it is outdated. */
   constructor(look, showError) {
     this.look = look;
     this.showError = showError;
@@ -42,6 +42,7 @@ export class Poller {
       if (!(error instanceof ApiError)) reportError(error);
       else if (!isOutdated()) this.showError(error);
     }
-    if (!isOutdated()) this.#timer = setTimeout(() => this.now(), document.hidden ? HIDDEN_MS : delay);
+    if (!isOutdated())
+      this.#timer = setTimeout(() => this.now(), document.hidden ? HIDDEN_MS : delay);
   }
 }

@@ -31,9 +31,13 @@ export class Sidebar {
       this.setOpen(true);
       byId("close-sidebar").focus();
     });
-    for (const id of ["close-sidebar", "scrim"]) byId(id).addEventListener("click", () => this.#dismiss());
+    for (const id of ["close-sidebar", "scrim"])
+      byId(id).addEventListener("click", () => this.#dismiss());
     narrow.addEventListener("change", () => this.setOpen(false));
-    byId("sidebar").addEventListener("click", (event) => event.target.closest("a") && this.#dismiss());
+    byId("sidebar").addEventListener(
+      "click",
+      (event) => event.target.closest("a") && this.#dismiss(),
+    );
     byId("sidebar").addEventListener("keydown", (event) => this.#onKey(event));
   }
 
@@ -56,18 +60,23 @@ export class Sidebar {
     if (!this.#chats) return;
 
     const wanted = byId("search").value.trim().toLowerCase();
-    const found = this.#chats.filter((chat) => `${titleOf(chat)}\n${chat.title}`.toLowerCase().includes(wanted));
+    const found = this.#chats.filter((chat) =>
+      `${titleOf(chat)}\n${chat.title}`.toLowerCase().includes(wanted),
+    );
     // The whole list is one stop for the Tab key, and the arrows move within it.
     const stop = found.find((chat) => chat.id === shown) ?? found[0];
     const [rows, midnight] = [new Map(), new Date().setHours(0, 0, 0, 0)];
     for (const chat of found) {
       const name = period(chat.asked_at, midnight);
-      if (!rows.has(name)) rows.set(name, this.#rows.get(name) ?? element("li", {}, element("h2", {}, name)));
+      if (!rows.has(name))
+        rows.set(name, this.#rows.get(name) ?? element("li", {}, element("h2", {}, name)));
       rows.set(chat.id, this.#row(chat, chat.id === shown, chat === stop));
     }
     this.#rows = rows;
     arrange(byId("chats"), [...rows.values()]);
-    const note = this.#chats.length ? "No title has these words." : "Your conversations will be listed here.";
+    const note = this.#chats.length
+      ? "No title has these words."
+      : "Your conversations will be listed here.";
     patch(byId("list-note"), !found.length && note);
   }
 
@@ -80,10 +89,21 @@ export class Sidebar {
     const picture = chat.state === "running" ? element("span", { class: "dot" }) : icon("alert");
     const link = element(
       "a",
-      { class: "row", href: chatAddress(chat.id), title, tabindex: isStop ? 0 : -1, "aria-current": isCurrent && "page" },
+      {
+        class: "row",
+        href: chatAddress(chat.id),
+        title,
+        tabindex: isStop ? 0 : -1,
+        "aria-current": isCurrent && "page",
+      },
       element("bdi", {}, title),
       chat.is_named && icon("name"),
-      mark && element("span", { class: `mark ${mark}`, role: "img", "aria-label": mark, title: mark }, picture),
+      mark &&
+        element(
+          "span",
+          { class: `mark ${mark}`, role: "img", "aria-label": mark, title: mark },
+          picture,
+        ),
     );
     patch(row, link);
     return row;

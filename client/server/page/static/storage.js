@@ -18,7 +18,9 @@ function shelf(name) {
       if (value == null || !attempt(store)) attempt((items) => items.removeItem(PREFIX + key));
     },
     keys: () =>
-      (attempt(Object.keys) ?? []).filter((key) => key.startsWith(PREFIX)).map((key) => key.slice(PREFIX.length)),
+      (attempt(Object.keys) ?? [])
+        .filter((key) => key.startsWith(PREFIX))
+        .map((key) => key.slice(PREFIX.length)),
   };
 }
 

@@ -16,7 +16,9 @@ export class Transcript {
     this.scroller = byId("scroller");
     this.scroller.addEventListener("scroll", () => this.#notePlace());
     // The question's box grows, or a phone's keyboard opens.
-    new ResizeObserver(() => (this.#wasAtEnd ? this.toEnd() : this.#notePlace())).observe(this.scroller);
+    new ResizeObserver(() => (this.#wasAtEnd ? this.toEnd() : this.#notePlace())).observe(
+      this.scroller,
+    );
     byId("to-end").addEventListener("click", () => {
       this.toEnd();
       this.scroller.focus();
@@ -39,7 +41,8 @@ export class Transcript {
   showLatest({ start, items, turns }, isRevised) {
     const isAtEnd = this.#isAtEnd();
     const known = this.#views[start]?.turn;
-    const isSame = known && known.asked_at === items[0]?.asked_at && known.question === items[0].question;
+    const isSame =
+      known && known.asked_at === items[0]?.asked_at && known.question === items[0].question;
     if (isRevised && !isSame && !(known && start === 0)) {
       this.clear();
       this.start = start;

@@ -29,12 +29,22 @@ export class TurnView {
     this.editButton.classList.add("when-idle");
     this.asked = element("div", { class: "asked" }, this.editButton, this.question);
     this.reasoning = element("div", { dir: "auto" });
-    this.fold = element("details", { class: "reasoning" }, element("summary", {}, "Reasoning"), this.reasoning);
+    this.fold = element(
+      "details",
+      { class: "reasoning" },
+      element("summary", {}, "Reasoning"),
+      this.reasoning,
+    );
     this.answer = element("div", { class: "answer", dir: "auto" });
     this.progress = element("div");
     this.notes = element("div", { class: "notes muted" });
     this.ending = element("p");
-    this.resumeButton = element("button", { class: "button", click: () => actions.resume() }, icon("play"), "Continue");
+    this.resumeButton = element(
+      "button",
+      { class: "button", click: () => actions.resume() },
+      icon("play"),
+      "Continue",
+    );
     this.notice = element("div", {}, this.ending, this.resumeButton);
     this.copyButton = tool("copy", "Copy the answer", () => copy(this.turn.text, this.copyButton));
     const retry = tool("retry", "Retry", () => actions.replace(this.turn.position, {}));
@@ -46,7 +56,15 @@ export class TurnView {
       "article",
       { class: "turn" },
       [heading("You asked"), this.files, this.asked],
-      [heading("The model answered"), this.fold, this.answer, this.notes, this.progress, this.notice, this.tools],
+      [
+        heading("The model answered"),
+        this.fold,
+        this.answer,
+        this.notes,
+        this.progress,
+        this.notice,
+        this.tools,
+      ],
     );
   }
 
@@ -55,25 +73,43 @@ export class TurnView {
     const isRunning = turn.state === "running";
     this.turn = turn;
     this.node.dataset.state = turn.state;
-    patch(this.files, turn.files.map((file) => fileChip(file)));
+    patch(
+      this.files,
+      turn.files.map((file) => fileChip(file)),
+    );
     if (turn.question !== before.question) patch(this.question, turn.question);
     if (turn.reasoning !== before.reasoning) patch(this.reasoning, turn.reasoning?.trim());
     if (turn.html !== before.html) showAnswer(this.answer, turn.html);
     this.fold.hidden = !turn.reasoning;
-    patch(this.notes, turn.notes.map((note) => element("p", {}, sentence(note))));
+    patch(
+      this.notes,
+      turn.notes.map((note) => element("p", {}, sentence(note))),
+    );
     patch(this.progress, isRunning && activityView(turn.activity));
 
-    const ending = turn.is_damaged ? DAMAGED : (turn.state === "failed" && turn.error) || ENDINGS[turn.state];
+    const ending = turn.is_damaged
+      ? DAMAGED
+      : (turn.state === "failed" && turn.error) || ENDINGS[turn.state];
     const isEmpty = turn.state === "done" && !turn.text;
     this.notice.hidden = !ending && !isEmpty;
     this.notice.className = turn.is_damaged || turn.state === "failed" ? "notice alarm" : "notice";
-    patch(this.ending, this.notice.hidden ? "" : sentence(ending ?? "The model ended without an answer."));
+    patch(
+      this.ending,
+      this.notice.hidden ? "" : sentence(ending ?? "The model ended without an answer."),
+    );
     this.resumeButton.hidden = turn.is_damaged || isEmpty;
 
     this.tools.hidden = isRunning || turn.is_damaged;
     this.copyButton.hidden = !turn.text;
     const { model, tokens, seconds } = turn;
-    patch(this.facts, listed(model && shortName(model), tokens && counted(tokens, "token"), seconds && duration(seconds)));
+    patch(
+      this.facts,
+      listed(
+        model && shortName(model),
+        tokens && counted(tokens, "token"),
+        seconds && duration(seconds),
+      ),
+    );
   }
 
   edit() {
@@ -91,11 +127,21 @@ export class TurnView {
     const submit = async (event) => {
       event.preventDefault();
       const { position, is_damaged } = this.turn;
-      if (await this.actions.replace(position, { question: box.value, ...(is_damaged && { files: [] }) })) close();
+      if (
+        await this.actions.replace(position, {
+          question: box.value,
+          ...(is_damaged && { files: [] }),
+        })
+      )
+        close();
     };
     this.#editor = element(
       "form",
-      { class: "editor", submit, keydown: (event) => event.key === "Escape" && !isComposing(event) && cancel() },
+      {
+        class: "editor",
+        submit,
+        keydown: (event) => event.key === "Escape" && !isComposing(event) && cancel(),
+      },
       box,
       element(
         "div",

@@ -313,6 +313,7 @@ def test_markup_from_users_files_and_models_stays_text(enter, reply, site, site_
 
     reply(f"{MARKUP}\n\n{tricks}", reasoning=MARKUP)
     tab.page.get_by_role("link", name="New chat").click()
+    expect(tab.turns).to_have_count(0)
     tab.page.locator("#picker").set_input_files(text_file(MARKUP, MARKUP.encode()))
     expect(tab.page.locator("#attached bdi")).to_have_text(MARKUP)
     tab.ask(MARKUP)

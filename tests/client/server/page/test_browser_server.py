@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import os
 import re
 import signal
 import sys
@@ -187,6 +188,21 @@ def test_with_saved_state_off_the_page_says_that_nothing_is_kept(visit, home, ti
         expect(tab.box).to_have_value("Unsent")
         assert tab.page.evaluate("Object.keys(localStorage)") == ["deltafin.token"]
     assert not home.conversations.exists()
+
+
+def test_a_conversation_from_a_terminal_goes_on_in_the_page(enter, reply, site_home, tiny_k3):
+    tab = enter()
+    flags = "--name", "shared", "--model", tiny_k3, "--system", "Be brief.", "--max-new", 2
+    variables = os.environ | {"DELTAFIN_HOME": str(site_home.root)}
+    result = run("deltafin", "chat", "From a terminal", *flags, env=variables)
+    assert result.returncode == 0, result.stderr
+    tab.page.get_by_role("link", name="shared").click()
+    tab.expect_state("length")
+    reply("Here.")
+    tab.ask("From the page")
+    conversation, turns = History(site_home).read("shared")
+    assert [turn.question for turn in turns] == ["From a terminal", "From the page"]
+    assert conversation.terms.system == "Be brief."
 
 
 def test_the_picker_loads_another_model(visit, home, tiny_granite, tiny_k3):
