@@ -73,7 +73,7 @@ def chat(
         if detach:
             detached.detach(held, begun, json)
             return
-        with Answers(json, **held.flags) as answers:
+        with held.outliving_terminal(), Answers(json, **held.flags) as answers:
             held.show(answers, begun, is_only=True)
 
 

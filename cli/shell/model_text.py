@@ -57,7 +57,7 @@ class _Lines:
             return
         self._last = text
         shown = harmless(text, self._stream)
-        with HangUp.writing(self._is_terminal):
+        with HangUp.writing(self._stream, self._is_terminal):
             self._stream.write(f"\x1b[2m{shown}\x1b[0m" if self._is_dim else shown)
             self._stream.flush()
         if self._stream is sys.stderr or (self._is_terminal and sys.stderr.isatty()):

@@ -68,6 +68,7 @@ class Answering(AbstractContextManager["Answering"]):
         except BaseException:
             self.lock.release()
             raise
+        self._is_new = not self._past
         if self.conversation.is_damaged:
             warn("The conversation's model, system message and options were damaged, and are lost.")
         # Only the holder of the lock makes an answer, so one that seems to run has lost its maker.
@@ -122,8 +123,9 @@ class Answering(AbstractContextManager["Answering"]):
         if turn.is_damaged:
             raise InputError("The last question was damaged on the disk: ask it again.")
         terms = terms or old
-        if (terms.system, terms.effort) != (old.system, old.effort):
-            turn = _emptied(turn)  # Its tokens answer another prompt.
+        if turn.output_ids and terms.system != old.system:
+            self._warn("Another system message began the unfinished answer, so it starts again.")
+            turn = _emptied(turn)
         if terms.options.get("seed") != old.options.get("seed"):
             turn = replace(turn, seed=terms.options.get("seed"))
         if max_new is not None:
@@ -142,10 +144,12 @@ class Answering(AbstractContextManager["Answering"]):
         from deltafin.client.requests.openai_fields import chat_spec
 
         turn, info, terms = self._begun, model.info, self.conversation.terms
-        if turn.output_ids and (
-            turn.model_id != info.folder_id or turn.weights not in ("", info.weights)
-        ):
-            self._warn("Other weights began the unfinished answer, so it starts again.")
+        # Without one, the model falls back on the setting of whichever process has loaded it.
+        terms = replace(terms, model=info.name, effort=terms.effort or model.settings.effort)
+        is_other = turn.model_id != info.folder_id or turn.weights not in ("", info.weights)
+        if turn.output_ids and (is_other or (info.thinks and turn.effort != terms.effort)):
+            cause = "Other weights" if is_other else "Another effort"
+            self._warn(f"{cause} began the unfinished answer, so it starts again.")
             turn = replace(_emptied(turn), max_new=self._further or turn.max_new)
         if damaged := sum(each.is_damaged for each in self._past):
             self._warn(f"{damaged} of the turns were damaged on the disk, and are left out.")
@@ -154,18 +158,22 @@ class Answering(AbstractContextManager["Answering"]):
         messages = [*messages_of(terms.system, self._past), question_of(turn)]
         spec = chat_spec(messages, terms.effort if info.thinks else None, **options)
         request = model.prepare(fitted(spec), self._warn)
-        self._begun = replace(turn, model=info.name, model_id=info.folder_id, weights=info.weights)
-        self.conversation = replace(self.conversation, terms=replace(terms, model=info.name))
+        turn = replace(turn, model=info.name, model_id=info.folder_id, weights=info.weights)
+        self._begun = replace(turn, effort=terms.effort)
+        self.conversation = replace(self.conversation, terms=terms)
         return with_fields(request, label=label_of(self.conversation))
 
     def keep(self, **marks: bool) -> None:
-        """Stores the question. `marks` are the conversation's `is_unseen` and `is_served`."""
+        """Stores the question, unless its conversation has been deleted meanwhile.
+
+        `marks` are the conversation's `is_unseen` and `is_served`.
+        """
         self.conversation = replace(self.conversation, **marks)
         try:
-            self.history.save(self.conversation, [self.turn])
+            self.history.save(self.conversation, [self.turn], may_add=self._is_new)
         except StoreError as error:
             self._do_without_disk(error, self.turn)
-        self._is_kept = True
+        self._is_kept, self._is_new = True, False
 
     def record(self, answer: Callable[[], "Answer | Reply"], stop: Callable[[], object]) -> None:
         """On a thread, since a prompt may take an hour. It calls `stop` if another asks."""

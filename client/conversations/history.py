@@ -96,12 +96,16 @@ class History:
         self.save(conversation, [])
         return conversation
 
-    def save(self, conversation: Conversation, last_turns: Sequence[Turn]) -> None:
+    def save(
+        self, conversation: Conversation, last_turns: Sequence[Turn], may_add: bool = True
+    ) -> None:
         """They replace its turns from their place on. A name that it was given meanwhile stays."""
 
         def put(db: Connection) -> None:
             if stored := rows.select_conversations(db, "id = ?", conversation.id):
                 rows.put_conversation(db, replace(conversation, given_name=stored[0].given_name))
+            elif not may_add:
+                return
             else:
                 self._check_free(db, conversation.name)
                 for each in rows.select_conversations(db, _EMPTY):
@@ -111,7 +115,7 @@ class History:
             start = conversation.turns - len(last_turns)
             rows.replace_turns(db, conversation.id, start, last_turns)
 
-        self._database.write(put, creates=True)
+        self._database.write(put, creates=may_add)
 
     def update(
         self, id_: str, turn: Turn, result: dict[str, Any] | None = None, **changes: Any

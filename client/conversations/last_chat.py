@@ -52,6 +52,7 @@ def read_last_chat(path: Path) -> tuple[Conversation, list[Turn]]:
             output_ids=tuple(rest.output_ids),
             max_new=rest.max_new,
             seed=rest.seed,
+            effort=record.effort,
             model_id=record.model_id,
             weights=record.weights,
         )

@@ -48,9 +48,10 @@ class Turn(msgspec.Struct, frozen=True):
     tokens: int = 0
     seconds: float = 0.0
     output_ids: tuple[int, ...] = ()
-    """With the next four, what an unfinished answer goes on from."""
+    """With the next five, what an unfinished answer goes on from."""
     max_new: int | None = None
     seed: int | None = None
+    effort: str | None = None
     model_id: str = ""
     """It changes when another checkpoint takes the model's name."""
     weights: str = ""

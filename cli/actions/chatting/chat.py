@@ -16,7 +16,7 @@ from deltafin.client.conversations.history import UnknownConversationError, hist
 from deltafin.client.conversations.records import Attachment, Conversation, Terms, checked_name
 from deltafin.client.text.tokenizers.utf8 import mended_text
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.errors import DeltafinError, InputError
+from deltafin.tiers.errors import DeltafinError, InputError, StoreError
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.reply import Reply
@@ -60,12 +60,13 @@ class Chat:
         return f"`deltafin chat --name {shlex.quote(self.conversation.name)}`"
 
     def refresh(self) -> None:
-        """The page and other commands may have added to it, or deleted it."""
-        if self.conversation.revision:
-            found = self.history.find(self.conversation.id)
-            if not found:
+        """The page and other commands may have started it, added to it, or deleted it."""
+        old = self.conversation
+        if old.revision or old.given_name:
+            found = self.history.find(old.id if old.revision else old.name)
+            if old.turns and not found:
                 warn("The conversation has been deleted, so a new one starts.")
-            self.conversation = found or Conversation(given_name=self.conversation.given_name)
+            self.conversation = found or Conversation(given_name=old.given_name)
 
     def ask(
         self, question: str, files: tuple[Attachment, ...], is_watched: bool = True
@@ -82,7 +83,16 @@ class Chat:
 
     def clear(self) -> None:
         """It goes on in a new one, which is stored so that `--continue` finds no history."""
-        self.conversation = self.history.add_empty(self.terms)
+        try:
+            self.conversation = self.history.add_empty(self.terms)
+        except StoreError as error:
+            self.conversation = Conversation()
+            warn(f"--continue will still find the old conversation. {error}")
+
+    def outliving_terminal(self) -> contextlib.AbstractContextManager[None]:
+        """Only an answer that is stored can be found again, and a pool ends with its launcher."""
+        outlives = self.history.is_kept and not is_pooled()
+        return HangUp.survived() if outlives else contextlib.nullcontext()
 
     def show(self, answers: Answers, answering: Answering, is_only: bool = False) -> None:
         """Makes the answer here."""
@@ -96,16 +106,18 @@ class Chat:
             self.conversation = answering.conversation
             return reply
 
-        outlives = self.history.is_kept and not is_pooled()
-        with answering, HangUp.survived() if outlives else contextlib.nullcontext():
+        with answering, self.outliving_terminal():
             try:
                 answers.show_only(start) if is_only else answers.show(start())
             except DeltafinError as error:
                 failure = str(error)
                 raise
             finally:
+                was_stopped = answering.lock.is_stop_asked
                 answering.end("failed" if failure else None, failure, is_unseen=HangUp.has_come)
                 self.history = answering.history
+                if was_stopped:
+                    answers.terminal.inform("Another command, or the page, stopped or deleted it.")
 
     def _begin(self, begin: Callable[[Answering], object], is_watched: bool = True) -> Answering:
         answering = Answering(self.history, self.conversation, warn, may_go_unkept=is_watched)

@@ -56,15 +56,16 @@ def rename_chat(name: str, new_name: str) -> None:
 
 def stop_chat(name: str | None) -> None:
     history = _history()
-    running = [each for each in history.all() if each.state == "running"]
-    if name is None and len(running) > 1:
+    chosen = history.all() if name is None else [_chosen(history, name)]
+    # By the lock, since a terminal's question is stored only when its model has loaded.
+    running = [each for each in chosen if history.locks.is_taken(each.id)]
+    if len(running) > 1:
         names = ", ".join(each.name for each in running)
         raise InputError(f"Several answers are being made: name one of {names}.")
-    chosen = running if name is None else [_chosen(history, name)]
-    if not chosen or chosen[0].state != "running":
+    if not running:
         say("No answer is being made there." if name else "No answer is being made.")
         return
-    has_ended = history.locks.stop(chosen[0].id, STOP_S)
+    has_ended = history.locks.stop(running[0].id, STOP_S)
     when = "is stopped" if has_ended else "stops after the step under way"
     say(f"The answer {when}, and what it has is kept.")
 

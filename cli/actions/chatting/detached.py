@@ -1,5 +1,6 @@
 """Answers that another process makes: starting one, being that process, and following one."""
 
+import contextlib
 import time
 
 import typer
@@ -19,7 +20,7 @@ from deltafin.client.decoding.answer import Answer
 from deltafin.client.decoding.reply import result_of
 from deltafin.client.observer import Observer
 from deltafin.daemon.protocol.activity import describe_activity
-from deltafin.tiers.errors import DeltafinError, attempt
+from deltafin.tiers.errors import DeltafinError, StoreError, attempt
 
 LOG = "detached.log"
 LOOK_EVERY_S = 0.25
@@ -99,7 +100,8 @@ def follow(chat: Chat, as_json: bool) -> None:
     if as_json and (turn.tokens or turn.state != "failed"):
         print_json(_result(chat, chat.conversation, turn))
     if chat.conversation.is_unseen:
-        chat.history.mark_seen(chat.conversation)
+        with contextlib.suppress(StoreError):  # On a full disk, it is only shown once more.
+            chat.history.mark_seen(chat.conversation)
     _raise_failure(chat, turn)
     if turn.state != "done":
         terminal.inform(f"{ENDINGS[turn.state]} {chat.command} goes on with it.")

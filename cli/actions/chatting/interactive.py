@@ -38,13 +38,13 @@ HELP = '''\
 /clear           Start a new conversation
 /bye             Leave, as Ctrl-D, /exit and /quit do
 For a line break, press Alt-Enter, end the line with \\, or put the text between """ and """.
-Up recalls earlier questions. To begin a question with a slash, type two.'''
+Up recalls earlier questions. To send a /word as a question, type //word.'''
 RECALLED = 60
 MOST_EARLIER = 200
 LEAVING = "bye", "exit", "quit"
 
-# A path such as /etc/hosts is no command.
-_COMMAND = re.compile(r"/([^\s/]*)(?:\s+(.*))?", re.DOTALL)
+# A path such as /etc/hosts is no command, and neither is a comment in pasted code.
+_COMMAND = re.compile(r"/([^\s/*]+|$)(?:\s+(.*))?", re.DOTALL)
 
 
 class InteractiveChat:
@@ -82,7 +82,8 @@ class InteractiveChat:
             if command:
                 self._try(self._obey, command[1].lower(), command[2] or "")
             elif line:
-                self._try(self._ask, line[1:] if line.startswith("//") else line)
+                is_escaped = line.startswith("//") and _COMMAND.fullmatch(line[1:])
+                self._try(self._ask, line[1:] if is_escaped else line)
         if self._chat.history.is_kept and self._chat.conversation.turns:
             self._inform(f"{self._chat.command} comes back to this conversation.")
 

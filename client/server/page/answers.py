@@ -5,16 +5,17 @@ import contextlib
 import secrets
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from deltafin.client.conversations.answering import LOOK_EVERY_S, Answering
 from deltafin.client.conversations.history import History
 from deltafin.client.conversations.records import Conversation, State
+from deltafin.client.requests.spec import RequestSpec, least
 from deltafin.client.server.errors import ApiError, api_error, stopping_error
 from deltafin.client.server.models import LoadedModel, ServedModels
 from deltafin.client.server.reports import outcome_of
-from deltafin.client.server.served_model import PreparedRequest
+from deltafin.client.server.served_model import PreparedRequest, ServedModel
 from deltafin.client.server.tracker import Subscriber, TrackedRequest
 from deltafin.daemon.protocol.activity import Activity
 from deltafin.tiers.errors import DeltafinError, StoreError
@@ -128,7 +129,7 @@ class PageAnswers:
             await self._keep(answer)  # A load can take longer than a phone stays awake.
         async with self._models.using(model.source) as loaded:
             served = loaded.served
-            build = partial(answer.answering.request, served.model, fitted=served.fitted)
+            build = partial(answer.answering.request, served.model, fitted=partial(_fitted, served))
             request = await asyncio.to_thread(build)
             await self._keep(answer)
             key = secrets.token_bytes(16)  # No other request may join it, and so hold off its stop.
@@ -151,3 +152,12 @@ class PageAnswers:
                     raise failure
                 await subscriber.news.wait()
                 subscriber.news.clear()
+
+
+def _fitted(served: ServedModel, spec: RequestSpec) -> RequestSpec:
+    """An answer that has reached the server's limit of tokens gets as many again."""
+    fitted, made = served.fitted(spec), len(spec.options.resume)
+    if not (most := fitted.options.max_new) or most > made:
+        return fitted
+    options = replace(fitted.options, max_new=least(spec.options.max_new, made + most))
+    return replace(fitted, options=options)

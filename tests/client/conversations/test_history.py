@@ -203,7 +203,7 @@ def test_the_released_last_chat_is_taken_over_whole_and_once(history, home):
     assert found.terms == Terms("a/b", "Be brief.", "low", "original", {"temperature": 0.8})
     assert messages_of(None, turns) == RELEASED["messages"]
     rest = {"output_ids": (4, 5), "max_new": 9, "seed": 7, "model_id": "id", "state": "stopped"}
-    assert turns[-1] == replace(turns[-1], **rest)
+    assert turns[-1] == replace(turns[-1], effort="low", **rest)
 
 
 @pytest.mark.parametrize("text", ["{", json.dumps(RELEASED | {"version": 2})])
@@ -213,3 +213,23 @@ def test_a_last_chat_that_cannot_be_read_stays_where_it_is(history, home, text):
     warnings = []
     assert open_history(home, warnings.append).all() == []
     assert str(path) in warnings[0] and path.read_text() == text
+
+
+@pytest.mark.parametrize("questions", [(), ("One",)], ids=["new", "continued"])
+def test_a_conversation_that_is_deleted_while_its_model_loads_stays_deleted(
+    history, home, questions
+):
+    conversation = add(history, "work", *questions) if questions else Conversation()
+    with asking(history, conversation) as answering:
+        if not questions:
+            answering.keep()
+        history.delete(bool)
+        answering.keep(), answering.end()
+    assert list(home.states.iterdir()) == []
+
+
+def test_an_empty_conversation_that_is_tidied_away_still_takes_its_question(history):
+    with asking(history, history.add_empty(Terms())) as answering:
+        add(history, "other", "One")
+        answering.keep()
+        assert history.read(answering.conversation.id)[1][0].question == "Why?"

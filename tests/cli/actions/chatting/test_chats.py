@@ -5,6 +5,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from deltafin.cli.actions.chatting import chats
+from deltafin.cli.actions.chatting.chat import Chat
 from deltafin.cli.deltafin import app
 from deltafin.client import DeltafinError, load
 from support.serving import user
@@ -127,3 +129,37 @@ def test_a_damaged_file_stops_no_chat_and_only_forget_all_deletes_it(ask, home):
     assert home.conversations.read_bytes() == damaged
     deltafin("forget", "--all", "--yes")
     assert list(home.states.iterdir()) == []
+
+
+def test_an_answer_starts_again_only_for_another_prompt_and_says_why(ask):
+    ask("One")
+    assert len(ask("--continue", "--effort", "low")["output_ids"]) == 4  # It does not think.
+    result = deltafin("chat", "--continue", "--system", "Be brief.", "--max-new", 1)
+    assert "Another system message began the unfinished answer" in result.stderr
+
+
+def test_a_question_whose_model_still_loads_is_stopped_too(ask, monkeypatch):
+    monkeypatch.setattr(chats, "STOP_S", 0)
+    ask("One", "--name", "work")
+    with Chat("work", False, None, {}, {}).ask("Two", ()) as answering:
+        deltafin("chats", "stop")
+        assert answering.lock.is_stop_asked
+
+
+def test_a_terminal_joins_the_conversation_that_took_its_name_meanwhile(ask):
+    waiting = Chat("work", False, None, {}, {})
+    ask("One", "--name", "work")
+    waiting.refresh()
+    with waiting.ask("Two", ()) as answering:
+        answering.keep()
+    assert as_json("chats", "show", "work")["turns"] == 2
+
+
+def test_clearing_needs_no_disk_and_no_other_chat_disturbs_it(ask, home, capsys):
+    ask("One", "--name", "work")
+    first, second = (Chat("work", False, None, {}, {}) for _ in range(2))
+    first.clear(), ask("Aside"), first.refresh()
+    assert capsys.readouterr().err == ""
+    home.conversations.write_bytes(b"damaged" * 100)
+    second.clear()
+    assert second.conversation.turns == 0

@@ -117,6 +117,18 @@ def test_an_answer_goes_on_after_its_terminal_is_closed(home, tiny_granite, whol
     assert run_json("deltafin", "chat", "--continue")["output_ids"] == whole.output_ids
 
 
+@pytest.mark.linux
+def test_a_question_outlives_a_hang_up_while_its_model_loads(home, tiny_granite, whole):
+    arguments = command("deltafin", "chat", "Why?", "--model", tiny_granite, *SAMPLE)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with started([*arguments, "--json"], **pipes) as chat:
+        while not (line := chat.stderr.readline()).startswith(b"Model:"):
+            assert line
+        chat.send_signal(signal.SIGHUP)
+        assert json.loads(chat.communicate(timeout=60)[0])["output_ids"] == whole.output_ids
+    assert run_json("deltafin", "chat", "--continue")["output_ids"] == whole.output_ids
+
+
 def test_a_detached_question_that_fails_says_why_and_is_kept(home):
     first = run("deltafin", "chat", "Why?", "--detach", "--name", "work", "--model", "no/such")
     later = run("deltafin", "chat", "--name", "work")

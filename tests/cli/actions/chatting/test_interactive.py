@@ -91,7 +91,7 @@ def test_commands_change_the_next_question_and_are_never_sent(
         assert "Cannot read gone" in said_after("/file gone\r")
         for keys in ("/system Be brief.\r", "/file 'my notes.txt'\r", "a\x1b\rb\\\rc\r"):
             said_after(keys)
-        for keys in ('"""d\r\re\\\r"""\r', "/etc/hosts?\r", "//bye\r"):
+        for keys in ('"""d\r\re\\\r"""\r', "/etc/hosts?\r", "// f\r", "/* g */\r", "//bye\r"):
             said_after(keys)
         for keys in (f"/model {tiny_k3}\r", "/effort off\r", "/retry\r"):
             said_after(keys)
@@ -103,6 +103,7 @@ def test_commands_change_the_next_question_and_are_never_sent(
     kept = run_json("deltafin", "chats", "export", "work")
     questions = [each["content"] for each in kept["messages"] if each["role"] != "assistant"]
     with_file = "my notes.txt:\n```\nA\n```\n\na\nb\nc"
-    assert questions == ["Be brief.", "Earlier", with_file, "d\n\ne\\", "/etc/hosts?", "/bye"]
+    with_slashes = ["/etc/hosts?", "// f", "/* g */", "/bye"]
+    assert questions == ["Be brief.", "Earlier", with_file, "d\n\ne\\", *with_slashes]
     with load(tiny_k3) as model:
         assert retried["prompt_ids"] == model.chat(kept["messages"][:-1], effort="off").prompt_ids

@@ -88,6 +88,25 @@ def test_a_stopped_answer_waits_and_one_that_the_server_left_goes_on(home, tiny_
         assert running.health()["parked"] == 0
 
 
+def test_an_answer_goes_on_past_the_servers_limit_of_tokens(home, tiny_granite, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_SERVER_MAX_TOKENS", "3")
+    with serving(tiny_granite, home) as running:
+        page = Page(running)
+        chat = page.ended(page.ask())
+        more = page.ended(page.call("POST", f"chats/{chat['id']}/continue"))
+    assert [each["items"][0]["tokens"] for each in (chat, more)] == [3, 6]
+
+
+def test_a_server_with_another_effort_does_not_build_on_an_answers_tokens(home, tiny_k3):
+    with serving(tiny_k3, home) as running:
+        chat = Page(running).ended(Page(running).ask())
+    with serving(tiny_k3, home, effort="off") as running:
+        page = Page(running)
+        (item,) = page.ended(page.call("POST", f"chats/{chat['id']}/continue"))["items"]
+        assert item["text"] == through_the_api(running, user("Why?"))
+    assert "starts again" in item["notes"][0]
+
+
 def test_with_saved_state_off_conversations_never_reach_the_disk(home, tiny_granite):
     with serving(tiny_granite, home, saved_state="off") as running:
         page = Page(running)
