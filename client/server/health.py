@@ -22,7 +22,7 @@ class HealthProbe:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._is_in_doubt = False
+        self.is_in_doubt = False
         self._failure: BaseException | None = None
         """Of the latest probe."""
         self._probe: Generation | None = None
@@ -30,12 +30,12 @@ class HealthProbe:
     def note(self, error: BaseException | None) -> None:
         """How a request has ended. Its own mistake, or its size, says nothing of the server."""
         if error is None:
-            self._is_in_doubt, self._failure = False, None
+            self.is_in_doubt, self._failure = False, None
         elif not isinstance(error, InputError | BudgetError):
-            self._is_in_doubt = True
+            self.is_in_doubt = True
 
     async def problem(self) -> ApiError | None:
-        why = await self._probed() if self._is_in_doubt else None
+        why = await self._probed() if self.is_in_doubt else None
         return None if why is None else _unavailable(why)
 
     async def _probed(self) -> BaseException | None:
@@ -48,7 +48,7 @@ class HealthProbe:
             await asyncio.sleep(POLL_S)
         if probe.is_over and probe is self._probe:
             self._probe, self._failure = None, probe.answer.error
-            self._is_in_doubt = self._failure is not None
+            self.is_in_doubt = self._failure is not None
         return self._failure
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from deltafin.client.server.errors import ApiError
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import ModelError
+from deltafin.tiers.installed.architecture import context_of
 from deltafin.tiers.installed.names import InstalledModel
 from deltafin.tiers.installed.registry import CONFIG, parse_config
 from deltafin.tiers.names.addresses import is_hosted, plain_name
@@ -26,7 +27,6 @@ class ListedModel:
     thinks: bool | None = None
     """None until it has been loaded."""
     context: int | None = None
-    """Until it has been loaded, what its config states."""
 
 
 def served_name(source: str) -> str:
@@ -96,8 +96,5 @@ def _names_of_default(source: str) -> tuple[str, ...]:
 
 def _stated_context(folder: Path) -> int | None:
     with contextlib.suppress(OSError, ModelError):
-        config = parse_config((folder / CONFIG).read_bytes(), CONFIG)
-        for table in (config.get("text_config"), config):
-            if isinstance(table, dict) and type(table.get("max_position_embeddings")) is int:
-                return int(table["max_position_embeddings"])
+        return context_of(parse_config((folder / CONFIG).read_bytes(), CONFIG))
     return None

@@ -28,6 +28,7 @@ from deltafin.client.server.tracker import FIGURES, RequestTracker
 from deltafin.daemon.settings import Settings, require_true_float32, size_command_buffers
 from deltafin.tiers.errors import BudgetError, DeltafinError, ModelError
 from deltafin.tiers.installed.names import InstalledModel, installed_models
+from deltafin.tiers.installed.registry import Registry
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.origin import Origin
 from deltafin.tiers.sizes import format_duration
@@ -78,14 +79,14 @@ class ServedModels:
         self._begin_serving(self._default, thread)
 
     async def listed(self) -> list[ListedModel]:
-        return self._listing(await self._installed())
+        return await self._listing(await self._installed())
 
     async def find(self, name: str | None) -> ListedModel:
         """By a name from the list or a `source`. Without one it is the default."""
         if listing.is_default_name(name, self._default.listed.source):
             return self._as_known(self._default.listed)  # Whatever state the home is in.
         installed = await self._installed()
-        models = self._listing(installed)
+        models = await self._listing(installed)
         if not (found := listing.named(name, models, installed)):
             raise listing.not_found(name, models)
         return found
@@ -95,6 +96,8 @@ class ServedModels:
         """Loads the model if need be. It stays loaded in the block."""
         found = await self.find(name)
         entry = self._entries.setdefault(found.source, _Entry(found))
+        if await self._has_changed(entry) and entry.is_idle:
+            self._unload(entry, "its folder has changed")
         entry.users += 1
         try:
             if not entry.loaded:
@@ -172,8 +175,8 @@ class ServedModels:
             return []  # The pool's other hosts work for one model.
         return await asyncio.to_thread(installed_models, self.settings.home)
 
-    def _listing(self, installed: Sequence[InstalledModel]) -> list[ListedModel]:
-        models = listing.listing(self._default.listed.source, installed)
+    async def _listing(self, installed: Sequence[InstalledModel]) -> list[ListedModel]:
+        models = await asyncio.to_thread(listing.listing, self._default.listed.source, installed)
         return [self._as_known(model) for model in models]
 
     def _as_known(self, model: ListedModel) -> ListedModel:
@@ -181,6 +184,16 @@ class ServedModels:
         if not entry or entry.listed.thinks is None:
             return model
         return replace(entry.listed, name=model.name, is_loaded=bool(entry.loaded))
+
+    async def _has_changed(self, entry: _Entry) -> bool:
+        """It would then fail for as long as a client retries. Only a failure makes it look."""
+        loaded = entry.loaded
+        if not (loaded and loaded.tracker.health.is_in_doubt) or entry is self._default:
+            return False
+        registry = Registry(self.settings.home.models)
+        current = await asyncio.to_thread(registry.find, entry.listed.source)
+        is_same = current and current.id == loaded.served.model.info.folder_id
+        return not is_same and entry.loaded is loaded
 
     async def _load(self, entry: _Entry) -> None:
         name = entry.listed.name

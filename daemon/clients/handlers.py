@@ -103,7 +103,10 @@ class Handlers:
         prunes = isinstance(request, protocol.Setup) and request.prune and not request.dry_run
         # The dry run that comes before a pruning may not have left yet.
         if any(isinstance(request, protocol.Remove) or (prunes and not u.job) for u in users):
-            raise StoreError(f"{name} is in use: end the commands that use it first.")
+            raise StoreError(
+                f"{name} is in use: end the commands or the server that use it first. "
+                "`deltafin status` shows them."
+            )
         client = self._join(identity, name)
         self.idle.note_use(request.open)
         client.job = JobContext(

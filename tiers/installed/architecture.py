@@ -43,7 +43,7 @@ def read_architecture(model_folder: Path) -> Architecture:
         expert_layers=len(layout.expert_layers),
         experts_per_layer=layout.experts,
         experts_per_token=layout.top_k,
-        context=_context(config),
+        context=context_of(config),
         spine_formats=_formats(spine),
         expert_formats=_formats(expert),
         spine_bytes=catalog.total_bytes - catalog.bytes_of(Kind.EXPERT),
@@ -54,10 +54,10 @@ def _formats(parameters: Counter[str]) -> list[str]:
     return [name for name, _ in parameters.most_common()]
 
 
-def _context(config: Config) -> int | None:
+def context_of(config: Config) -> int | None:
     """As the families have it, which need MLX. YaRN may reach beyond the stated length."""
     text = _table(config, "text_config") or config
-    is_linear = config["model_type"] == "kimi_linear"
+    is_linear = config.get("model_type") == "kimi_linear"
     stated = text.get("model_max_length" if is_linear else "max_position_embeddings")
     if not isinstance(stated, int):
         return None

@@ -20,6 +20,7 @@ from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import Origin
 from support.checkpoints import make_family, make_granite
 from support.family_plans import CONFIGS
+from support.installing import install_copy
 from support.pools import TESTS, TRACER, host_with
 from support.prompts import CHUNK, random_ids
 from support.quantizing import quantize
@@ -215,7 +216,11 @@ def test_a_conversation_a_batch_and_a_server_sample_as_one_host_does(hosts, tiny
     request = urllib.request.Request(
         f"{url}/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(request) as reply:
         assert json.load(reply)["choices"][0]["message"]["content"] == expected.text
+    install_copy(pool.homes[0], tiny_granite, tmp_path / "other")
+    with direct.open(f"{url}/models") as reply:
+        assert [card["id"] for card in json.load(reply)["data"]] == [tiny_granite.name]
     pool.kill(2)
     assert "error: Host 2 of 2 (127.0.0.1) is lost" in server.communicate(timeout=60)[1]

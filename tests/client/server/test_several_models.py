@@ -1,6 +1,7 @@
 """One server for every installed model: names, loading, memory and unloading."""
 
 import asyncio
+import os
 import shutil
 import threading
 import time
@@ -12,6 +13,7 @@ import httpx
 import pytest
 
 from deltafin.client import ExpertStore, Model, load
+from deltafin.client.control.launch import stop_daemon
 from deltafin.client.decoding.generation import Generation
 from deltafin.client.mlx_lock import waiting
 from deltafin.client.server import models
@@ -20,8 +22,9 @@ from deltafin.client.server.openai.chat_input import TextBody
 from deltafin.client.server.tracker import Subscriber
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.installed.names import InstalledModel
-from support.checkpoints import make_granite
+from deltafin.tiers.installed.names import InstalledModel, installed_models
+from support.checkpoints import make_family, make_granite
+from support.installing import install_folder
 from support.internals import engine_of
 from support.running import slots, wait_until
 from support.serving import CHAT, MESSAGES, TEXT, asking, serving, user
@@ -207,6 +210,26 @@ def test_a_model_that_is_broken_or_partly_set_up_is_refused_and_downloads_no_wei
             assert reply.status_code == 503 and words in reply.json()["error"]["message"]
         assert len(hub.requests) == asked
         assert text(server) and server.health()["status"] == "ok"
+
+
+@pytest.mark.slow
+def test_a_model_whose_folder_has_changed_is_loaded_anew_after_it_fails(
+    home, tiny_granite, tmp_path
+):
+    name = install(folder := shutil.copytree(tiny_granite, tmp_path / "other"), home)
+    with serving(tiny_granite, home, saved_state="off") as server:
+        right = text(server, prompt="Twice")
+        assert text(server, name)
+        for file in folder.glob("*.safetensors"):
+            os.utime(file, (1, 1))
+        stop_daemon(home)  # Its cache could still answer.
+        assert "changed" in server.post(TEXT, model=name, prompt="Hi", stream=True).text
+        assert text(server, name, prompt="Twice") == right
+
+
+def test_a_model_is_listed_with_its_own_context_before_it_is_loaded(home, tmp_path):
+    install_folder(home, make_family(tmp_path / "linear", "kimi_linear", model_max_length=777))
+    assert listing("test/default", installed_models(home))[1].context == 777
 
 
 def test_what_is_meant_for_the_default_model_is_not_asked_of_others(home):
