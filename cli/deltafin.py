@@ -21,7 +21,16 @@ from deltafin.cli.shell.arguments import new_app
 from deltafin.cli.shell.output import explaining, without_teardown
 from deltafin.client.mlx_lm_import import import_only_its_models
 
-app = new_app("Runs mixture-of-experts models far larger than memory.")
+_OLLAMAS = {
+    "run": "deltafin chat --model",
+    "pull": "deltafin setup",
+    "ls": "deltafin list",
+    "ps": "deltafin status",
+    "rm": "deltafin remove",
+    "stop": "deltafin serve --stop",
+}
+
+app = new_app("Runs mixture-of-experts models far larger than memory.", _OLLAMAS)
 _GENERATING = chat, complete, batch, perplexity, forget, serve
 for command in (
     *_GENERATING,

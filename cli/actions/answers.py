@@ -1,5 +1,6 @@
 """Loads a model for a command, and prints its replies as they come."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from deltafin.cli.shell.interrupts import INTERRUPTED, exit_on_interrupt
 from deltafin.cli.shell.model_text import ReplyPrinter
 from deltafin.cli.shell.output import is_output_unseen, print_json
 from deltafin.cli.shell.progress import Terminal
-from deltafin.client.decoding.answer import Answer
+from deltafin.client.decoding.answer import Answer, Piece
 from deltafin.client.decoding.reply import result_of
 from deltafin.daemon.protocol.activity import describe_activity
 from deltafin.daemon.settings import load_settings
@@ -58,10 +59,21 @@ class Answers(AbstractContextManager["Answers"]):
         """Ctrl-C ends the reply, and keeps what it has."""
         printer = ReplyPrinter(self.terminal)
         is_followed = self.as_json or is_output_unseen()
-        try:
-            for piece in reply:
+        held, is_reading = deque[Piece](), True
+
+        def print_held() -> None:
+            while held:
+                piece = held.popleft()
                 if not self.as_json:
                     printer.write(piece.reasoning, piece.text)
+
+        try:
+            for piece in reply:
+                # A resumed answer's pieces come first, and its prompt's progress would cut them.
+                held.append(piece)
+                if is_reading := is_reading and reply.activity.phase in ("queued", "prompt"):
+                    continue
+                print_held()
                 if is_followed and not (printer.is_reasoning or reply.finish_reason):
                     self.terminal.follow(lambda: describe_activity(reply.activity))
         except KeyboardInterrupt:
@@ -74,6 +86,7 @@ class Answers(AbstractContextManager["Answers"]):
         finally:
             reply.close()
             self.terminal.end_progress()
+            print_held()
             printer.end()
         result = result_of(reply)
         if not self.as_json:

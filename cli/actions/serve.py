@@ -107,7 +107,8 @@ def detach(own: LimitFlags, flags: Mapping[str, Any]) -> None:
         warn("This is not the service's server, since that takes no flags or variables.")
     assert record.serving
     announce(home, record.serving)
-    say("`deltafin serve --stop` stops it.")
+    again = "" if is_new else " Changed settings count from its next start."
+    say(f"`deltafin serve --stop` stops it.{again}")
 
 
 def stop() -> None:

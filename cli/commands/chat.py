@@ -56,10 +56,9 @@ def chat(
     files = read_files(paths)
     has_keyboard = sys.stdin and (sys.stdin.isatty() or is_pooled()) and "-" not in paths
     if prompt is None and has_keyboard and not detach:
-        from deltafin.cli.actions.chatting.interactive import InteractiveChat
+        from deltafin.cli.actions.chatting.interactive import converse
 
-        with Answers(json, **held.flags) as answers:
-            InteractiveChat(answers, held, files).hold(go_on)
+        converse(held, files, go_on, json)
         return
     may_be_absent = bool(files or go_on or last.turns)
     text = read_prompt(prompt, "attach it with `--file -`", may_be_absent=may_be_absent)

@@ -4,9 +4,11 @@ import fcntl
 import os
 import sys
 import termios
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from deltafin.cli.shell.completion import choices_in, installed_names, model_names
 from deltafin.cli.shell.output import warn
@@ -47,8 +49,17 @@ Memory = Annotated[
 ]
 
 
-def new_app(summary: str) -> typer.Typer:
+def new_app(summary: str, other_names: Mapping[str, str] | None = None) -> typer.Typer:
+    """`other_names` has the command to suggest for each word that another program uses."""
+
+    class Commands(TyperGroup):
+        def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+            if other_names and args[0] in other_names and not ctx.resilient_parsing:
+                ctx.fail(f"No such command {args[0]!r}. Did you mean `{other_names[args[0]]}`?")
+            return super().resolve_command(ctx, args)
+
     app = typer.Typer(
+        cls=Commands,
         help=summary,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

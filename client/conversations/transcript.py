@@ -6,6 +6,7 @@ from typing import Any
 
 from deltafin.client.conversations.attachments import content_of
 from deltafin.client.conversations.records import Conversation, State, Turn
+from deltafin.tiers.names.origin import short_name
 
 ENDINGS: dict[State, str] = {
     "running": "The answer is still being made.",
@@ -39,7 +40,7 @@ def markdown_of(conversation: Conversation, turns: Sequence[Turn], is_whole: boo
     for turn in turns:
         names = [f"Attached: {file.name}" for file in turn.files]
         parts += "## You", *([content_of(turn)] if is_whole else [*names, turn.question])
-        parts.append(f"## {turn.model.rpartition('/')[2] or 'Answer'}")
+        parts.append(f"## {short_name(turn.model).rpartition('/')[2] or 'Answer'}")
         if is_whole and turn.reasoning.strip():
             parts.append(textwrap.indent(turn.reasoning.strip(), "> ", lambda _: True))
         parts.append(turn.text)

@@ -26,6 +26,7 @@ LOG = "detached.log"
 LOOK_EVERY_S = 0.25
 START_S = 5.0
 """How long `--detach` waits for a refusal. A later one is shown to whoever follows."""
+WARNING = "warning: "
 _LAST = slice(-1, None)
 
 
@@ -75,8 +76,8 @@ def answer_unwatched(chat: Chat, lock: int) -> None:
             answering.end("failed", str(error))
 
 
-def follow(chat: Chat, as_json: bool) -> None:
-    """Prints the last answer from its start, for as long as it grows."""
+def follow(chat: Chat, as_json: bool, with_notes: bool = True) -> None:
+    """Prints the last answer from its start, for as long as it grows. Warnings always show."""
     terminal, shown = Terminal(), Turn()
     printer = ReplyPrinter(terminal)
     try:
@@ -84,6 +85,9 @@ def follow(chat: Chat, as_json: bool) -> None:
             chat.conversation, (turn,) = chat.history.read(chat.conversation.id, _LAST, False)
             if shown.asked_at not in (0, turn.asked_at):
                 raise DeltafinError(f"Another question has been asked: {chat.command} follows it.")
+            for note in turn.notes[len(shown.notes) :]:
+                if with_notes or note.startswith(WARNING):
+                    terminal.inform(note)
             _show_news(terminal, None if as_json else printer, shown, turn)
             shown = turn
             if turn.state != "running":
@@ -108,8 +112,6 @@ def follow(chat: Chat, as_json: bool) -> None:
 
 
 def _show_news(terminal: Terminal, printer: ReplyPrinter | None, shown: Turn, turn: Turn) -> None:
-    for note in turn.notes[len(shown.notes) :]:
-        terminal.inform(note)
     if printer and (turn.text, turn.reasoning) != (shown.text, shown.reasoning):
         terminal.end_progress()
         if not (turn.text.startswith(shown.text) and turn.reasoning.startswith(shown.reasoning)):
@@ -150,4 +152,4 @@ class _Notes(Observer):
             self.lines.append(text)
 
     def warn(self, text: str) -> None:
-        self.inform(f"warning: {text}")
+        self.inform(WARNING + text)

@@ -42,9 +42,27 @@ Up recalls earlier questions. To send a /word as a question, type //word.'''
 RECALLED = 60
 MOST_EARLIER = 200
 LEAVING = "bye", "exit", "quit"
+OLLAMAS = {"load": "model", "set": "system or /effort", "show": "model or /system"}
 
 # A path such as /etc/hosts is no command, and neither is a comment in pasted code.
 _COMMAND = re.compile(r"/([^\s/*]+|$)(?:\s+(.*))?", re.DOTALL)
+
+
+def converse(chat: Chat, files: tuple[Attachment, ...], go_on: bool, as_json: bool) -> None:
+    """An answer that is there to be read does not wait for the model to load."""
+    conversation = chat.conversation
+    if conversation.turns:
+        _, (last,) = chat.history.read(conversation.id, slice(-1, None), with_files=False)
+        words = " ".join(last.question.split())
+        shown = words[:RECALLED] + "..." * (len(words) > RECALLED)
+        say(f"Going on from question {conversation.turns:,}, {shown!r}.")
+    if conversation.is_to_be_followed:
+        try:
+            follow(chat, as_json, with_notes=False)
+        except DeltafinError as error:
+            say(f"error: {error}")
+    with Answers(as_json, **chat.flags) as answers:
+        InteractiveChat(answers, chat, files).hold(go_on, conversation.is_to_be_followed)
 
 
 class InteractiveChat:
@@ -66,11 +84,12 @@ class InteractiveChat:
             "clear": self._clear,
         }
 
-    def hold(self, go_on: bool) -> None:
+    def hold(self, go_on: bool, was_shown: bool) -> None:
         """With `go_on`, it first finishes even an answer that was stopped on purpose."""
         read = plain_lines if is_pooled() else editor(self._earlier_questions())
         self._inform(POOLED_HINT if is_pooled() else HINT)
-        self._try(lambda: self._take_up(go_on))
+        if not was_shown:
+            self._try(lambda: self._take_up(go_on))
         while not HangUp.has_come:
             try:
                 line = read()
@@ -104,26 +123,18 @@ class InteractiveChat:
         return []
 
     def _take_up(self, go_on: bool) -> None:
-        chat, conversation = self._chat, self._chat.conversation
-        if not conversation.turns:
-            return
-        _, (last,) = chat.history.read(conversation.id, slice(-1, None), with_files=False)
-        words = " ".join(last.question.split())
-        shown = words[:RECALLED] + "..." * (len(words) > RECALLED)
-        self._inform(f"Going on from question {conversation.turns:,}, {shown!r}.")
-        if conversation.is_to_be_followed:
-            follow(chat, self._answers.as_json)
-        elif conversation.state == "interrupted" or (go_on and conversation.state != "done"):
+        state = self._chat.conversation.state
+        if state == "interrupted" or (go_on and state != "done"):
             self._continue()
-        elif conversation.state != "done":
-            self._inform(f"{ENDINGS[conversation.state]} /continue goes on with it.")
+        elif state != "done":
+            self._inform(f"{ENDINGS[state]} /continue goes on with it.")
 
     def _obey(self, name: str, argument: str) -> None:
         if name in self._commands:
             self._commands[name](argument)
         elif name not in self._bare_commands:
             known = [*self._commands, *self._bare_commands, *LEAVING]
-            close = difflib.get_close_matches(name, known, n=1)
+            close = [OLLAMAS[name]] if name in OLLAMAS else difflib.get_close_matches(name, known)
             hint = f"Did you mean /{close[0]}?" if close else "/help lists them."
             raise InputError(f"{f'/{name}'!r:.60} is no command, and was not sent. {hint}")
         elif argument:
@@ -154,7 +165,7 @@ class InteractiveChat:
         chat = self._chat
         chat.refresh()
         if chat.conversation.state == "running":
-            follow(chat, self._answers.as_json)
+            follow(chat, self._answers.as_json, with_notes=False)
         else:
             chat.show(self._answers, chat.resume())
 
@@ -180,11 +191,12 @@ class InteractiveChat:
 
     def _effort(self, level: str) -> None:
         chat = self._chat
+        if not self._answers.model.info.thinks:
+            raise InputError("This model does not think: /model goes on with another.")
         if level:
             chat.terms = replace(chat.terms, effort=parsers.one_of(*parsers.EFFORTS)(level))
-        note = "" if self._answers.model.info.thinks else " This model does not think."
         own = "the model's own"
-        self._inform(f"The effort is {chat.terms.effort or own}.{note}")
+        self._inform(f"The effort is {chat.terms.effort or own}.")
 
     def _system(self, text: str) -> None:
         chat = self._chat

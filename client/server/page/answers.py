@@ -20,6 +20,8 @@ from deltafin.client.server.tracker import Subscriber, TrackedRequest
 from deltafin.daemon.protocol.activity import Activity
 from deltafin.tiers.errors import DeltafinError, StoreError
 
+ADVICE = "continue the answer, or raise its limit in the options"
+
 
 @dataclass(eq=False)
 class PageAnswer:
@@ -130,7 +132,7 @@ class PageAnswers:
         async with self._models.using(model.source) as loaded:
             served = loaded.served
             build = partial(answer.answering.request, served.model, fitted=partial(_fitted, served))
-            request = await asyncio.to_thread(build)
+            request = replace(await asyncio.to_thread(build), advice=ADVICE)
             await self._keep(answer)
             key = secrets.token_bytes(16)  # No other request may join it, and so hold off its stop.
             await self._wait_for(answer, loaded, PreparedRequest(key, [request], 1, False))

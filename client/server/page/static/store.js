@@ -55,15 +55,16 @@ function tiles({ daemon, rates }) {
   );
 }
 
-function requests({ daemon }) {
+function requests({ daemon, models }) {
+  const modelName = (source) => models.find((each) => each.source === source)?.name ?? source;
   const name = (label) => {
-    const id = label.match(/^conversation (\w+)$/)?.[1];
+    const id = label.match(/^conversation (\w+)/)?.[1];
     return id ? element("a", { href: chatAddress(id) }, label) : label || "A request";
   };
   const request = (each) =>
     entry(
       name(each.label),
-      muted(listed(shortName(each.model), each.pid && `pid ${each.pid}`)),
+      muted(listed(shortName(modelName(each.model)), each.pid && `pid ${each.pid}`)),
       activityView(each),
     );
   return (

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from deltafin.cli.actions.chatting import chats
 from deltafin.cli.actions.chatting.chat import Chat
 from deltafin.cli.deltafin import app
+from deltafin.cli.shell.progress import Terminal
 from deltafin.client import DeltafinError, load
 from support.serving import user
 
@@ -163,3 +164,17 @@ def test_clearing_needs_no_disk_and_no_other_chat_disturbs_it(ask, home, capsys)
     home.conversations.write_bytes(b"damaged" * 100)
     second.clear()
     assert second.conversation.turns == 0
+
+
+def test_a_resumed_answer_is_printed_whole_after_its_prompts_progress(ask, monkeypatch):
+    begun = ask("One", "--temperature", 2, "--seed", 5)
+    monkeypatch.setattr(Terminal, "progress", lambda *_: print(end="<progress>"))
+    shown = deltafin("chat", "--continue", "--max-new", 9).stdout
+    text = as_json("chats", "show")["messages"][-1]["content"]
+    assert begun["text"] and text.startswith(begun["text"][0])
+    assert shown.startswith("<progress>") and text in shown
+
+
+def test_ollamas_commands_lead_to_ours():
+    result = CliRunner().invoke(app, ["rm", "granite"])
+    assert result.exit_code == 2 and "`deltafin remove`" in result.stderr

@@ -91,6 +91,7 @@ def test_a_detached_answer_goes_on_where_it_ended(home, tiny_granite, whole, gat
     wait_until(lambda: stored_tokens(home) == 4, 60)
     if how == "killed":
         (request,) = wait_until(lambda: status()["daemon"]["requests"])
+        assert request["label"].endswith(" (work)")
         psutil.Process(request["pid"]).kill()
         stop_daemon(home)
     else:

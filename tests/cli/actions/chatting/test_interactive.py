@@ -86,14 +86,14 @@ def test_commands_change_the_next_question_and_are_never_sent(
         said_after("\x1b[A\r")
         assert "Did you mean /model?" in said_after("/modle x\r")
         assert "/retry" in said_after("/help\r")
-        assert "is not one of" in said_after("/effort much\r")
+        assert "does not think" in said_after("/effort high\r")
         assert "was not found" in said_after("/model nothing\r")
         assert "Cannot read gone" in said_after("/file gone\r")
         for keys in ("/system Be brief.\r", "/file 'my notes.txt'\r", "a\x1b\rb\\\rc\r"):
             said_after(keys)
         for keys in ('"""d\r\re\\\r"""\r', "/etc/hosts?\r", "// f\r", "/* g */\r", "//bye\r"):
             said_after(keys)
-        for keys in (f"/model {tiny_k3}\r", "/effort off\r", "/retry\r"):
+        for keys in (f"/model {tiny_k3}\r", "/effort off\r", "/effort much\r", "/retry\r"):
             said_after(keys)
         os.write(keyboard, b"/bye\r")
         assert chat.wait(30) == 0
