@@ -17,6 +17,7 @@ from support.running import catalog_of, command, run, run_json, started, wait_un
 from support.stock import stock_greedy
 
 
+@pytest.mark.slow
 def test_chat_fetches_only_what_it_uses_and_then_needs_no_network(home, hub, tiny_granite):
     hub.publish(ALIASES["granite"], tiny_granite)
     question = "chat", "--system", "Be brief.", "--max-new", 5
@@ -47,6 +48,7 @@ def test_chat_fetches_only_what_it_uses_and_then_needs_no_network(home, hub, tin
     assert "0 clients" in run("deltafin", "status").stdout
 
 
+@pytest.mark.slow
 def test_reasoning_stays_apart_from_the_answer_and_the_profile_is_a_table(home, tiny_k3):
     arguments = "chat", "Hi", "--model", tiny_k3, "--effort", "low", "--think-budget", 4
     arguments += "--max-new", 30, "--profile"
@@ -72,6 +74,7 @@ def _sentence(*arguments):
     return sentence
 
 
+@pytest.mark.slow
 def test_expected_failures_are_one_sentence(home, hub, tiny_granite, tmp_path):
     assert "'./nowhere' was not found" in _sentence("Hi", "--model", "./nowhere")
     assert "nobody/nothing was not found" in _sentence("Hi", "--model", "nobody/nothing")
@@ -90,6 +93,7 @@ def test_expected_failures_are_one_sentence(home, hub, tiny_granite, tmp_path):
     assert run_json("deltafin", "status")["models"] == []
 
 
+@pytest.mark.slow
 def test_a_budget_too_small_names_one_that_works_at_once(home, tiny_granite):
     sentence = _sentence("Hi", "--model", tiny_granite, "--memory", "1KB")
     assert "1 KB is too small for one step" in sentence
@@ -138,6 +142,7 @@ def test_ctrl_c_does_not_wait_for_a_download(home, hub, tiny_granite):
     assert _is_clean(home)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_the_answer_quietly(home, tiny_k3):
     arguments = command("deltafin", "complete", "Hi", "--model", tiny_k3, "--max-new", 10**5)
     with started(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:

@@ -68,6 +68,7 @@ def sharded(tmp_path_factory):
     return make_granite(tmp_path_factory.mktemp("sharded"), shards=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -183,6 +184,7 @@ def test_a_config_that_cannot_run_is_found_from_the_headers(changes, cause, shar
         ModelFiles(folder).check(catalog_of(folder))
 
 
+@pytest.mark.slow
 def test_such_a_config_is_refused_before_the_download(sharded, hub, home, tmp_path):
     edit((folder := shutil.copytree(sharded, tmp_path / "folder")) / "config.json", vocab_size=7)
     hub.publish(REPO, folder)
@@ -196,6 +198,7 @@ def test_such_a_config_is_refused_before_the_download(sharded, hub, home, tmp_pa
     assert unit_files(home.root) == {}
 
 
+@pytest.mark.slow
 def test_gguf_is_named_as_a_file_a_blob_a_folder_and_a_repo(sharded, hub, home, tmp_path):
     (folder := tmp_path / "folder").mkdir()
     for path in (folder / "tiny-Q4_K_M.gguf", tmp_path / "sha256-1f"):
@@ -211,6 +214,7 @@ def test_gguf_is_named_as_a_file_a_blob_a_folder_and_a_repo(sharded, hub, home, 
         shutil.copy(sharded / "config.json", folder)
 
 
+@pytest.mark.slow
 def test_a_mirror_that_names_no_commit_works_through_its_api_or_gives_the_way_out(
     sharded, hub, home
 ):
@@ -234,6 +238,7 @@ def test_a_mirror_that_ignores_range_gives_a_way_out_that_works(sharded, hub, ho
     assert len(run_json("deltafin", "complete", "Hi", "--max-new", 2)["output_ids"]) == 2
 
 
+@pytest.mark.slow
 def test_import_claims_no_default_that_the_settings_override(sharded, hub, home):
     hub.publish(REPO, sharded)
     home.prepare()

@@ -45,6 +45,7 @@ def fill(disk, with_inodes=False):
             (disk / str(number)).touch()
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_on_a_full_disk_a_model_answers_and_can_be_removed(small_disk, hub, tiny_granite):
     hub.publish(REPO, tiny_granite)
@@ -105,6 +106,7 @@ assert callable(generate)
 """
 
 
+@pytest.mark.slow
 def test_a_low_limit_on_open_files_stops_neither_the_commands_nor_the_library(home, tiny_granite):
     def limited(*arguments):
         line = [sys.executable, "-c", LOW_LIMIT, *arguments]
@@ -154,6 +156,7 @@ def is_answered(http, field="unheard_of"):
     return bool(http.post("/v1/completions", json=body).raise_for_status().json()["choices"])
 
 
+@pytest.mark.slow
 def test_the_server_answers_when_its_logs_reader_has_gone(home, tiny_granite):
     with server_with_log(tiny_granite) as (server, http):
         server.stderr.close()
@@ -162,6 +165,7 @@ def test_the_server_answers_when_its_logs_reader_has_gone(home, tiny_granite):
         assert server.wait(60) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_the_server_answers_when_its_logs_reader_has_stopped_reading(home, tiny_granite):
     with server_with_log(tiny_granite) as (server, http):
@@ -180,6 +184,7 @@ def test_a_command_works_when_its_logs_disk_is_full(home, tiny_granite):
     assert (result.returncode, len(json.loads(result.stdout)["output_ids"])) == (0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [1, pytest.param(60, marks=pytest.mark.stress)])
 def test_the_server_ends_cleanly_on_sigterm(runs, home, tiny_granite):
     for _ in range(runs):

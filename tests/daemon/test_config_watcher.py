@@ -3,6 +3,8 @@
 import threading
 from types import SimpleNamespace
 
+import pytest
+
 from deltafin.client import ExpertStore
 from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon import config_watcher
@@ -11,6 +13,7 @@ from deltafin.warmer.heat import Heat
 from support.running import slots, wait_until
 
 
+@pytest.mark.slow
 def test_the_cache_follows_config_toml_and_outlives_a_bad_one(home, tiny_k3):
     home.prepare()
     large, small = slots(tiny_k3, 30), slots(tiny_k3, 8)
@@ -28,6 +31,7 @@ def test_the_cache_follows_config_toml_and_outlives_a_bad_one(home, tiny_k3):
         assert len(list(store.stream(store.layers[0], range(8)))) == 8
 
 
+@pytest.mark.slow
 def test_a_size_from_the_command_line_holds_and_traces_are_taken_in(home, tiny_k3):
     start_daemon(home, slots(tiny_k3, 8), on_demand=False)
     with ExpertStore.connect(tiny_k3) as store:

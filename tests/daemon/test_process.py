@@ -42,6 +42,7 @@ def _daemon_after(patch):
     return started([sys.executable, "-c", program, "start", "--quiet"], stdout=subprocess.PIPE)
 
 
+@pytest.mark.slow
 def test_start_status_and_stop(home):
     assert run_json("deltafind", "status")["daemon"] is None
     assert not home.root.exists()
@@ -96,6 +97,7 @@ def test_a_reserve_beyond_the_machine_is_refused_by_a_daemon_with_automatic_memo
         assert ask_daemon(home).pid == pid
 
 
+@pytest.mark.slow
 def test_many_starts_at_once_leave_one_daemon(home):
     starts = [subprocess.Popen(command("deltafind", "start", "--detach")) for _ in range(4)]
     assert [start.wait(60) for start in starts] == [0] * 4
@@ -146,6 +148,7 @@ def test_segments_go_at_a_stop_or_else_at_the_next_start(home, tiny_k3, number):
     assert not _exists(mapping)
 
 
+@pytest.mark.slow
 def test_a_daemon_on_demand_leaves_when_it_has_no_clients(home, tiny_k3):
     # It stays while it listens, so the client comes in time however slow it is.
     flags = "--quiet", "--exit-after", 0.1, "--listen", "tcp://127.0.0.1:0"
@@ -229,6 +232,7 @@ def test_opening_a_model_does_not_bring_a_removed_home_back(home, hub, tiny_k3, 
     assert not home.root.exists()
 
 
+@pytest.mark.slow
 def test_a_stopped_daemon_is_reported_and_can_be_ended(home):
     address, _ = start_daemon(home, None, on_demand=False)
     psutil.Process(address.pid).suspend()

@@ -60,6 +60,7 @@ def _send_nonsense(folder, rng):
             answer = link._socket.recv()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", [8, pytest.param(400, marks=pytest.mark.stress)])
 @pytest.mark.timeout(1200)
 def test_there_is_no_hang_no_wrong_byte_and_no_growth(home, tmp_path, turns):

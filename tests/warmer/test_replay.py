@@ -47,6 +47,7 @@ def path(tmp_path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.shared
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_baselines_are_the_published_ones_and_the_policy_is_no_worse(shared, name):
@@ -122,6 +123,7 @@ def test_the_command_picks_one_model_and_knows_an_installed_ones_sizes(path, ins
     assert (row["slots"], row["bytes"], row["deltafin"]) == (9, 9 * each, ours)
 
 
+@pytest.mark.slow
 def test_an_expert_of_a_packed_install_counts_at_its_packed_size(path, home, hub, tiny_granite):
     hub.publish(REPO, tiny_granite)
     run_json("deltafin", "setup", REPO)

@@ -99,6 +99,7 @@ def test_remove_deletes_only_that_models_states(home, tiny_granite, tiny_k3):
     assert set(home.states.iterdir()) == kept
 
 
+@pytest.mark.slow
 def test_a_killed_batch_ends_with_one_result_for_each_line(home, tiny_granite, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     requests = [json.dumps({"id": n, "prompt": [n + 9], "max_new": 1 + 4 * n}) for n in range(8)]

@@ -11,6 +11,7 @@ from support.running import run, run_json
 TEXT = "One line, é.\nAnd another, 世界.\n" * 3
 
 
+@pytest.mark.slow
 def test_every_token_but_the_first_is_scored_once_however_the_file_was_saved(
     home, tiny_granite, tmp_path
 ):

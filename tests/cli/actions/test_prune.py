@@ -15,6 +15,7 @@ def run(**options):
     set_up(REPO, SetupOptions(False, False, [], None, None, None, False, **options), False)
 
 
+@pytest.mark.slow
 def test_nothing_is_deleted_or_changed_until_the_user_agrees(home, hub, tiny_granite, monkeypatch):
     hub.publish(REPO, tiny_granite)
     with pytest.raises(InputError, match="add --share"):

@@ -38,6 +38,7 @@ def _words():
     return " ".join(" ".join(_lines(400)).split())
 
 
+@pytest.mark.slow
 def test_each_expert_is_shown_where_it_is_with_the_daemon_running_or_stopped(
     home, hub, tiny_granite
 ):
@@ -81,6 +82,7 @@ def test_hits_and_guesses_are_shown_and_every_screen_is_kept_to(home, tiny_k3):
         assert max(map(len, lines)) <= width and len(lines) <= (height or len(lines))
 
 
+@pytest.mark.slow
 def test_a_job_is_shown_with_its_progress(home, hub, tiny_k3):
     hub.publish("test/k3", tiny_k3)
     settings = load_settings()
@@ -101,6 +103,7 @@ def test_a_job_is_shown_with_its_progress(home, hub, tiny_k3):
         thread.join()
 
 
+@pytest.mark.slow
 def test_an_absent_and_a_hanging_drive_are_named_by_status_and_doctor(home, tmp_path):
     absent, hanging = tmp_path / "absent", tmp_path / "hanging"
     for drive in (absent, hanging):
@@ -143,6 +146,7 @@ def test_the_daemons_quick_commands_do_without_numpy(home, verb):
     assert result.returncode == 0 and "msgspec" in result.stderr and "numpy" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_daemon_or_a_home_that_hangs_is_named(home):
     address, _ = start_daemon(home, None, on_demand=False)
     psutil.Process(address.pid).suspend()
@@ -159,6 +163,7 @@ def test_a_daemon_or_a_home_that_hangs_is_named(home):
         home.address.unlink()
 
 
+@pytest.mark.slow
 def test_watch_follows_the_daemon_and_gives_the_terminal_back(home):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 60, 0, 0))
@@ -183,6 +188,7 @@ def test_watch_follows_the_daemon_and_gives_the_terminal_back(home):
     os.close(terminal)
 
 
+@pytest.mark.slow
 def test_watch_in_a_pipe_prints_an_object_a_line_and_ends_with_its_reader(home):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with started(command("deltafin", "status", "--watch", "--json"), **pipes) as watch:

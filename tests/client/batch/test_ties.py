@@ -15,6 +15,7 @@ def keys_in(path):
     return [json.loads(line)["key"] for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_resumed_batch_keeps_its_spine_and_refuses_other_weights(home, tiny_granite, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
@@ -80,6 +81,7 @@ def test_results_that_were_cut_from_the_file_count_as_left(tmp_path):
         assert list(results.errors) == keys_in(path) == ["two"]
 
 
+@pytest.mark.slow
 def test_an_unfinished_chat_is_not_finished_by_other_weights(home, tiny_granite):
     first = run_json("deltafin", "chat", "Hi", "--model", tiny_granite, "--max-new", 3)
     Install(next(home.models.glob("*/"))).note_mend()

@@ -161,6 +161,7 @@ def test_an_answer_goes_on_through_an_install(home, manager, tiny_k3):
         assert find_daemon(home) == address and ask_daemon(home).units_read["drive"]
 
 
+@pytest.mark.slow
 def test_two_homes_have_a_service_each(home, manager):
     other = Home(home.root.with_name('é "100%" $HOME \\ x'))
     (_, mine), (theirs, _) = install_service(home), install_service(other)
@@ -170,6 +171,7 @@ def test_two_homes_have_a_service_each(home, manager):
     assert installed_service(home)
 
 
+@pytest.mark.slow
 def test_what_no_restart_can_mend_is_logged_and_not_tried_again(home, manager):
     installed, _ = install_service(home)
     stop_daemon(home)
@@ -185,6 +187,7 @@ def test_what_no_restart_can_mend_is_logged_and_not_tried_again(home, manager):
     assert not home.root.exists()
 
 
+@pytest.mark.slow
 @mainly_launchd
 def test_the_doctor_names_what_is_wrong_with_the_service(home, manager, tmp_path):
     def found():

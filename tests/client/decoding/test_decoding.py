@@ -45,6 +45,7 @@ def test_bad_requests_are_refused_before_any_work(home, tmp_path):
         assert len(model.complete([1] * 15, max_new=None).finish().output_ids) == 5
 
 
+@pytest.mark.slow
 def test_replies_that_are_read_in_turn_do_not_disturb_each_other(home, tiny_k3):
     with load(tiny_k3, memory=slots(tiny_k3, 8)) as model:
         alone = [model.complete(text, max_new=6).finish().output_ids for text in ("a", "bcd")]
@@ -59,6 +60,7 @@ def test_replies_that_are_read_in_turn_do_not_disturb_each_other(home, tiny_k3):
         wait_until(lambda: ask_daemon(home).leases == sum(e.keep for e in list(held.values())) < 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [0, 3])
 def test_a_thinking_budget_closes_the_thinking_so_that_an_answer_follows(home, tiny_k3, budget):
     notes = Notes()
@@ -98,6 +100,7 @@ def test_a_pass_reads_no_unit_twice_and_not_the_whole_embedding(home, tiny_k3, c
     assert len(taken) <= read <= len(taken) + count // 3
 
 
+@pytest.mark.slow
 def test_a_model_that_is_all_kept_still_hears_warnings_and_outlives_its_daemon(home, tiny_granite):
     notes = Notes()
     with load(tiny_granite, observer=notes, draft="off", saved_state=False) as model:

@@ -71,6 +71,7 @@ def test_a_short_request_is_done_within_a_quarter_of_the_prompts_time(timed, mon
     assert sum(bars) == 2
 
 
+@pytest.mark.slow
 def test_a_long_answer_leaves_the_prompt_half_of_the_time(timed, monkeypatch):
     model, clock = timed
     _, answer, first_s, _ = behind_a_long_prompt(model, clock, monkeypatch, 125)

@@ -35,6 +35,7 @@ def test_a_text_scores_as_it_did_when_it_was_generated(home, folder):
             model.score("", context="Hi")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waiting", ["in chunks", "auto", "off", "300KB"])
 def test_a_long_text_has_the_same_scores_and_only_a_block_of_logits_at_a_time(
     home, folder, monkeypatch, waiting

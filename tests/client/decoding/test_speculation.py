@@ -78,6 +78,7 @@ def test_drafts_go_past_no_stop_and_no_thinking_budget(plain, monkeypatch):
         assert got.stats.accepted
 
 
+@pytest.mark.slow
 def test_sampling_with_drafts_keeps_the_models_distribution(plain):
     model, temperature, count = plain("tiny_granite"), 0.5, 600
     engine = engine_of(model)

@@ -113,6 +113,7 @@ def test_a_mostly_remote_model_is_decoded_only_on_request(home, hub, tiny_k3, mo
     assert len(contents(home.drive)) > len(stored)
 
 
+@pytest.mark.slow
 def test_each_drive_of_a_model_with_an_alias_is_measured(home, hub, tiny_granite, tmp_path):
     hub.publish(ALIASES["granite"], tiny_granite)
     (drive := tmp_path / "second").mkdir()
@@ -123,6 +124,7 @@ def test_each_drive_of_a_model_with_an_alias_is_measured(home, hub, tiny_granite
     assert result.drives_together >= max(result.drive_speeds.values())
 
 
+@pytest.mark.slow
 def test_a_model_on_another_host_has_no_drive_here(home, tiny_granite, tmp_path):
     with Host(tmp_path / "host") as host:
         host.install(tiny_granite)

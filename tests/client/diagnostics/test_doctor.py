@@ -95,6 +95,7 @@ def test_a_check_that_hangs_is_ended_and_so_is_its_daemon(home, tmp_path, monkey
     assert not psutil.pid_exists(address.pid) or psutil.Process(address.pid).status() == "zombie"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "config"), [("model", tiny_model.GRANITE), ("k3", tiny_model.K3)]
 )

@@ -125,6 +125,7 @@ def test_a_trial_that_hangs_or_crashes_leaves_no_daemon(home, tiny_granite, prog
     assert ask_daemon(home) is None
 
 
+@pytest.mark.slow
 def test_it_refuses_a_daemon_in_use_a_model_that_is_not_local_and_stray_flags(home, tiny_granite):
     with ExpertStore.connect(tiny_granite):
         pid = ask_daemon(home).pid

@@ -38,6 +38,7 @@ def plain(common_home, tiny_granite):
     return answer(tiny_granite, draft="off", home=common_home)[0].output_ids
 
 
+@pytest.mark.slow
 def test_a_repo_is_announced_resumed_checked_and_then_used_offline(
     hub, home, tiny_granite, dense, plain, monkeypatch
 ):
@@ -78,6 +79,7 @@ def test_a_repo_is_announced_resumed_checked_and_then_used_offline(
     assert "check the network" in notes.warned[0]
 
 
+@pytest.mark.slow
 def test_a_whole_copy_in_the_hubs_cache_is_read_in_place(hub, home, tiny_granite, dense, hub_cache):
     revision, cached = hub.publish(REPO, dense), hub_cache / "models--someone--small"
     snapshot = shutil.copytree(dense, cached / "snapshots" / revision)
@@ -89,6 +91,7 @@ def test_a_whole_copy_in_the_hubs_cache_is_read_in_place(hub, home, tiny_granite
     assert answer(tiny_granite, draft=REPO)[1].said("Drafts").startswith("downloading")
 
 
+@pytest.mark.slow
 def test_a_mixture_on_the_hub_goes_through_the_store(hub, home, tiny_granite, plain):
     hub.publish(REPO, tiny_granite)
     reply, notes = answer(tiny_granite, draft=REPO)
@@ -99,6 +102,7 @@ def test_a_mixture_on_the_hub_goes_through_the_store(hub, home, tiny_granite, pl
     assert (reply.stats.passes, notes.warned) == (2, [])
 
 
+@pytest.mark.slow
 def test_what_can_never_draft_is_refused_before_any_download(
     hub, home, tiny_granite, tmp_path, monkeypatch
 ):
@@ -127,6 +131,7 @@ def test_what_can_never_draft_is_refused_before_any_download(
     assert not any(request.path.startswith("/signed") for request in hub.requests)
 
 
+@pytest.mark.slow
 def test_a_load_that_is_interrupted_anywhere_leaves_no_client_behind(
     home, tiny_granite, tiny_k3, monkeypatch
 ):
@@ -209,6 +214,7 @@ def test_a_draft_models_weights_are_planned_for(common_home, tiny_granite, dense
     assert (state, type(drafter), len(notes.warned)) == (without, NgramDrafter, 1)
 
 
+@pytest.mark.slow
 def test_auto_takes_an_imported_dspark_and_keeps_the_ngrams(hub, home, tiny_k3, tmp_path):
     hub.publish(ALIASES["kimi-k3"], tiny_k3, REVISIONS[ALIASES["kimi-k3"]])
     root = write_upstream(tiny_k3, tmp_path / "upstream")

@@ -85,6 +85,7 @@ def test_a_hub_that_keeps_failing_costs_one_sentence_and_no_bytes(hub, half_done
     assert half_done.stat().st_size == 30_000
 
 
+@pytest.mark.slow
 def test_a_network_that_is_lost_half_way_is_named(hub, half_done):
     class Cutting(Notes):
         def inform(self, text):

@@ -33,6 +33,7 @@ def prompt_bytes(model, prompt):
     return model.complete(prompt, max_new=1).finish().stats.bytes["drive"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["auto", "90KB", "0"])
 @pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
 def test_it_has_the_bits_of_one_pass_wherever_its_rows_wait(
@@ -79,6 +80,7 @@ def test_each_unit_is_read_once_whatever_the_cache(home, tmp_path, count):
         )
 
 
+@pytest.mark.slow
 def test_a_prompt_of_13000_tokens_reads_the_model_once(home, tiny_k3):
     prompt = random_ids(13_000)
     with small(tiny_k3) as model:
@@ -118,6 +120,7 @@ def test_a_drafter_sees_the_residuals_of_every_chunk(home, tiny_k3, monkeypatch)
     np.testing.assert_array_equal(*seen)
 
 
+@pytest.mark.slow
 def test_a_parked_prompt_keeps_its_layers_and_holds_up_nobody(home, tiny_k3, monkeypatch):
     with small(tiny_k3, 12) as model:
         expected, short = answer(in_short_chunks(model))[0], answer(model, [5, 6])

@@ -43,6 +43,7 @@ def machine(home, tmp_path, monkeypatch):
         yield set_free
 
 
+@pytest.mark.slow
 def test_pressure_mid_answer_takes_memory_back_and_changes_no_token(home, machine, tiny_k3):
     machine(4 * 10**9)
     notes = Notes()
@@ -58,6 +59,7 @@ def test_pressure_mid_answer_takes_memory_back_and_changes_no_token(home, machin
     assert "Memory is short" in notes.warned[0]
 
 
+@pytest.mark.slow
 def test_an_idle_daemon_gives_memory_back_and_takes_it_again(home, machine, tiny_k3):
     machine(4 * 10**9, rest_after_s=1.5)
     with load(tiny_k3) as model:
@@ -79,6 +81,7 @@ def test_a_prompt_that_cannot_fit_is_refused_before_any_read(home, machine, tmp_
         assert len(model.complete(PROMPT, max_new=2).finish().output_ids) == 2
 
 
+@pytest.mark.slow
 def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
     home, machine, tiny_k3, monkeypatch
 ):

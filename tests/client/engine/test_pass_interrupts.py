@@ -47,6 +47,7 @@ def striking(line, count):
     return watching(on_line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("room", "stride"),
     [(None, 5), *(pytest.param(*each, marks=pytest.mark.stress) for each in ((None, 1), (2, 7)))],

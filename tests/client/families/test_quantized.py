@@ -60,6 +60,7 @@ def test_the_default_conversion_runs_with_its_tied_head(home, tied):
     agrees_with_stock(tied)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_every_format_runs_beside_the_others_in_one_model(home, tmp_path, dtype):
     options = WIDE | {"tie_word_embeddings": False, "attention_bias": True}
@@ -74,6 +75,7 @@ def test_a_model_that_is_mxfp4_throughout_runs(home, tmp_path):
     agrees_with_stock(quantize(original, tmp_path / "fp4", 4, 32, "mxfp4", own=lambda *_: True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["kimi_k3", *CONFIGS])
 def test_every_family_runs_once_mlx_lm_has_renamed_and_quantized_it(home, tmp_path, family):
     root = tmp_path / "original"
@@ -112,6 +114,7 @@ def test_a_unit_holds_the_scales_and_offsets_of_just_its_rows(tied):
     assert resident_bytes(catalog) >= catalog.bytes_of(Kind.RESIDENT) + 4 * routers
 
 
+@pytest.mark.slow
 def test_streamed_or_installed_it_gives_the_same_bits_and_refuses_an_int8_spine(home, hub, tied):
     with load(tied) as model:
         expected = trace(model, PROMPT, 3).logits
@@ -145,6 +148,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 def test_another_mode_or_a_missing_part_gets_a_sentence(home, tied, tmp_path):
     for number, (spoil, sentence) in enumerate(FAULTS):
         folder = shutil.copytree(tied, tmp_path / str(number))

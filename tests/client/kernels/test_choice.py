@@ -26,6 +26,7 @@ def test_missing_kernels_are_announced_and_mlx_takes_over(home, tiny_granite, mo
     _falls_back(tiny_granite, "native kernels are missing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["matmul", "mix", "mix_residuals", "attend", "delta_rule"])
 def test_a_kernel_with_reduced_precision_is_not_used(home, tiny_granite, monkeypatch, kernel):
     real = getattr(_native, kernel)

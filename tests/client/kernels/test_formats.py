@@ -83,6 +83,7 @@ def test_experts_whose_scales_are_missing_get_a_sentence(home, tmp_path):
         load(folder)
 
 
+@pytest.mark.slow
 def test_a_model_names_the_formats_of_its_spine_and_its_experts(home, tiny_k3):
     assert run("deltafin", "setup", tiny_k3, "--spine", "int8").returncode == 0
     for spine, expected in (("original", set()), ("int8", {"int8"})):

@@ -73,6 +73,7 @@ def cut_matrix(random, kinds, columns):
     return pieces, np.concatenate([exact for _, exact in made])
 
 
+@pytest.mark.slow
 def test_it_matches_float64_on_odd_shapes(launches):
     backend, random = gpu(), np.random.default_rng(0)  # One, whose kernels must not be mixed up.
     shapes = [(1, 1, 1), (1, 19, 7168), (2, 3, 4), (5, 17, 45), (MOST_ROWS, 33, 132)]

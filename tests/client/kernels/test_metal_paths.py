@@ -41,6 +41,7 @@ def metal(home, monkeypatch):
     mx.disable_compile()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fixture", "mode"), [("tiny_k3", Adoption.READ_ONLY), ("tiny_granite", Adoption.WRITABLE)]
 )
@@ -58,6 +59,7 @@ def test_nothing_reads_an_adopted_slot_after_its_release(metal, request, fixture
     assert 1 < len(wrapped) == len(set(wrapped)) <= slots(folder, 5) // SLOT_MULTIPLE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [5, 40])
 def test_a_long_prompt_wraps_only_slots_and_reads_none_after_its_release(metal, tiny_k3, room):
     prompt, notes = random_ids(30), Notes()
@@ -70,6 +72,7 @@ def test_a_long_prompt_wraps_only_slots_and_reads_none_after_its_release(metal, 
     assert len(wrapped) <= slots(tiny_k3, room) // SLOT_MULTIPLE
 
 
+@pytest.mark.slow
 def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, monkeypatch):
     metal()
     with load(tiny_k3, memory=slots(tiny_k3, 5)) as model:
@@ -79,6 +82,7 @@ def test_the_stand_in_catches_a_graph_that_outlives_its_lease(metal, tiny_k3, mo
             trace(model, PROMPT, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [2, 40, None])
 def test_what_arrives_together_changes_no_bit(metal, tiny_k3, room):
     """A launch takes whichever units have come, and the second answer finds them bound."""
@@ -106,6 +110,7 @@ def _struck_pass(engine, monkeypatch, at, errors):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("errors", "starts_again"),
     [
@@ -137,6 +142,7 @@ def test_without_adoption_weights_are_copied_and_the_user_is_told(metal, tiny_gr
     assert "weights are copied" in notes.warned[0]
 
 
+@pytest.mark.slow
 def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
     metal()
     with load(tiny_k3) as model:

@@ -178,6 +178,7 @@ def limits(home, monkeypatch):
     return limits
 
 
+@pytest.mark.slow
 def test_a_model_announces_it_and_undoes_it_when_the_daemon_or_the_model_goes(
     home, limits, tiny_granite, monkeypatch
 ):

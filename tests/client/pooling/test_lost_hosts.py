@@ -92,6 +92,7 @@ def test_strangers_are_not_let_in_and_do_not_prolong_the_wait_for_a_host(monkeyp
     met.wires[2].close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_closed", [True, False])
 def test_the_leader_hears_through_a_neighbour_which_host_is_gone(monkeypatch, is_closed):
     monkeypatch.setattr(watchdog, "TICK_S", 0.02)

@@ -97,6 +97,7 @@ def test_a_long_prompt_has_one_hosts_bits_and_reads_each_expert_once(hosts, tmp_
     assert sum(used["drive"] for used in result["bytes"]) < 1.25 * catalog.total_bytes
 
 
+@pytest.mark.slow
 def test_no_answer_to_a_failed_pass_is_taken_for_the_next_ones(hosts, tiny_granite):
     pool, prompts = hosts(2), [([5, 6, 7], 2), ([8, 9, 10], 2), ([11], 3)]
     run = {"load": {"model": str(tiny_granite), "backend": "native"}, "prompts": prompts}

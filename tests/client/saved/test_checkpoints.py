@@ -73,6 +73,7 @@ def has_resumed(model, layer):
     return any(f"going on after layer {layer} of" in text for text in model.observer.informed)
 
 
+@pytest.mark.slow
 def test_a_killed_prompt_goes_on_with_other_chunks_and_memory_and_leaves_nothing(
     plain, opened, home, tiny_k3, monkeypatch
 ):
@@ -92,6 +93,7 @@ def test_a_killed_prompt_goes_on_with_other_chunks_and_memory_and_leaves_nothing
     assert again.stats.cached_tokens == len(PROMPT) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "mlx"])
 @pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
 def test_a_cancelled_prompt_computes_no_layer_twice(request, plain, opened, fixture, backend):
@@ -162,6 +164,7 @@ def test_a_beginning_that_another_request_saved_meanwhile_does_not_cost_the_chec
         assert has_resumed(model, 3)
 
 
+@pytest.mark.slow
 def test_damage_to_any_of_its_files_is_noticed_and_the_prompt_starts_again(plain, opened, home):
     with opened() as model:
         for number in range(5):

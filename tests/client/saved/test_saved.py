@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
-from deltafin.client.saved import files as saved_files
 from deltafin.client.saved.files import StateFiles
 from deltafin.client.saved.prefix_index import SavedPiece, piece_of
 from deltafin.client.saved.states import SavedStates, open_saved
+from deltafin.tiers.drives import volumes
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.install import Install
 from support.drafting import Eager, knowing
@@ -284,6 +284,6 @@ def test_a_file_may_be_written_while_the_pieces_are_listed(tmp_path, monkeypatch
 
 
 def test_the_folder_is_kept_out_of_backups_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_files, "keep_out_of_backups", (excluded := []).append)
+    monkeypatch.setattr(volumes, "keep_out_of_backups", (excluded := []).append)
     opened(tmp_path / "states").save([1, 2], state_of([1, 2]))
     assert excluded == [tmp_path / "states"]

@@ -65,6 +65,7 @@ def test_each_way_to_say_no_limit_and_each_name_of_the_penalty_is_read():
     assert spec_of(repeat_penalty=1.2, repeat_last_n=0).penalties == Penalties()
 
 
+@pytest.mark.slow
 def test_the_servers_budget_caps_every_request_and_its_advice_names_its_own_options(
     tiny_k3, server_home, script
 ):

@@ -6,6 +6,8 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from deltafin.client.decoding import token_picker
 from deltafin.client.server import health
 from deltafin.client.server.limits import Limits
@@ -15,6 +17,7 @@ from support.running import wait_until
 from support.serving import TEXT, serving
 
 
+@pytest.mark.slow
 def test_health_fails_while_no_token_can_be_made_and_recovers_without_a_request(
     tiny_granite, server_home, monkeypatch
 ):
@@ -30,6 +33,7 @@ def test_health_fails_while_no_token_can_be_made_and_recovers_without_a_request(
         wait_until(lambda: server.health().get("status") == "ok")
 
 
+@pytest.mark.slow
 def test_health_fails_while_requests_wait_for_a_daemon_that_hangs(tiny_granite, home, monkeypatch):
     monkeypatch.setattr(health, "WAIT_S", 0.3)
     with serving(tiny_granite, home) as server, ThreadPoolExecutor() as pool:
@@ -53,6 +57,7 @@ def rest_of(link):
     return b""
 
 
+@pytest.mark.slow
 def test_a_connection_that_sends_no_whole_request_is_closed(tiny_granite, server_home):
     whole = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
     with serving(tiny_granite, server_home, Limits(silent_s=0.5)) as server:
@@ -65,6 +70,7 @@ def test_a_connection_that_sends_no_whole_request_is_closed(tiny_granite, server
         assert b"HTTP" not in rest_of(kept)
 
 
+@pytest.mark.slow
 def test_a_request_that_waits_for_its_answer_is_not_silent(tiny_granite, server_home):
     limits = Limits(silent_s=0.1, keep_alive_s=60)
     with serving(tiny_granite, server_home, limits) as server, ThreadPoolExecutor() as pool:

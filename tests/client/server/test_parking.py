@@ -222,6 +222,7 @@ def test_health_fails_and_nobody_waits_when_the_generating_thread_dies(tiny_gran
         assert "ZeroDivisionError" in "".join(server.notes.warned)
 
 
+@pytest.mark.slow
 def test_a_client_that_keeps_hanging_up_gets_its_answer_for_the_same_reads(tiny_k3, home, library):
     prompt, has_advanced = list(range(40, 240)), threading.Event()
     right = library.complete(prompt, max_new=1).finish()

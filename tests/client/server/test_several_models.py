@@ -116,6 +116,7 @@ def test_a_load_outlasts_its_client_and_holds_up_no_other_model(both, tiny_k3, m
     assert text(both, tiny_k3.name) and said(both, f"Loading {tiny_k3.name}") == 1
 
 
+@pytest.mark.slow
 def test_an_idle_model_is_unloaded_and_freed_but_not_one_with_parked_work(both, tiny_k3):
     name, body = tiny_k3.name, {"prompt": "Parked", "max_tokens": 5}
     first = text(both, name)
@@ -157,6 +158,7 @@ def test_a_model_that_does_not_fit_replaces_an_idle_one_but_never_a_busy_one(
         assert text(server) == first and not server.loaded("other")
 
 
+@pytest.mark.slow
 def test_a_gpu_with_its_own_memory_holds_one_model_at_a_time(
     tiny_granite, tiny_k3, server_home, monkeypatch
 ):
@@ -166,6 +168,7 @@ def test_a_gpu_with_its_own_memory_holds_one_model_at_a_time(
         assert text(server, name) and not server.loaded()
 
 
+@pytest.mark.slow
 def test_a_server_stops_without_waiting_for_a_load(tiny_granite, tiny_k3, server_home, monkeypatch):
     def endless(*_, **__):
         while True:
@@ -194,6 +197,7 @@ def test_a_prompt_that_needs_the_memory_unloads_an_idle_model(both, tiny_k3, mon
     assert text(both) and said(both, f"Unloading {tiny_k3.name}, since {both.name} needs") == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_is_broken_or_partly_set_up_is_refused_and_downloads_no_weight(
     home, hub, tiny_granite, tmp_path
 ):

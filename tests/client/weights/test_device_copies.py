@@ -84,6 +84,7 @@ def held(model):
     return sum(array.nbytes for copy in copies for array in copy.slot.wrapped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
 def test_what_is_kept_stays_within_the_setting_and_changes_no_bit(card, request, fixture):
     folder, traces = request.getfixturevalue(fixture), []
@@ -99,6 +100,7 @@ def test_what_is_kept_stays_within_the_setting_and_changes_no_bit(card, request,
     np.testing.assert_allclose(traces[0].logits, logits, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_closing_a_model_frees_the_copies_of_its_draft_model(card, tiny_k3, tiny_granite, copies):
     with card(tiny_k3, draft=tiny_granite) as model:
         assert eager(model).complete(PROMPT, max_new=6).finish().stats.drafted
@@ -106,6 +108,7 @@ def test_closing_a_model_frees_the_copies_of_its_draft_model(card, tiny_k3, tiny
     assert not any(each() is not None for each in copies)
 
 
+@pytest.mark.slow
 def test_copies_are_freed_even_if_closing_the_store_fails(card, tiny_k3, copies, monkeypatch):
     close = StoreClient.close
 
@@ -119,6 +122,7 @@ def test_copies_are_freed_even_if_closing_the_store_fails(card, tiny_k3, copies,
     assert copies and not any(each() is not None for each in copies)
 
 
+@pytest.mark.slow
 def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
     notes = Notes()
     with card(tiny_k3, memory=slots(tiny_k3, 12), observer=notes) as model:
@@ -131,6 +135,7 @@ def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
     assert not notes.warned
 
 
+@pytest.mark.slow
 def test_few_copies_are_alive_at_once_even_if_the_host_holds_every_expert(card, tmp_path):
     folder = make_granite(tmp_path / "many", num_local_experts=64, num_experts_per_tok=48)
     with card(folder, "off") as model:
@@ -160,6 +165,7 @@ def test_a_small_spine_is_still_read_ahead(card, tiny_granite):
             assert not any(lease.users for lease in leases.held.values())
 
 
+@pytest.mark.slow
 def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card, home, tiny_k3):
     with card(tiny_k3, memory=slots(tiny_k3, 12)) as model:
         engine, access = engine_of(model), engine_of(model).weights.access
@@ -185,6 +191,7 @@ def test_a_pass_that_fails_or_loses_its_daemon_anywhere_keeps_nothing_wrong(card
         np.testing.assert_array_equal(trace(model, PROMPT, 1).logits, expected)
 
 
+@pytest.mark.slow
 def test_a_prompt_takes_its_room_from_what_is_kept_and_gives_it_back(card, tiny_k3):
     with card(tiny_k3) as model:
         state = engine_of(model).store._reserve.state
@@ -258,6 +265,7 @@ def test_it_never_holds_more_than_its_budget(steps):
             assert sum(sizes[unit] for unit in keep.copies) <= sum(keep.rooms) <= budget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", ["off", "300KB"])
 def test_a_long_prompt_copies_each_unit_once(card, copies, tiny_k3, kept):
     prompt, notes = random_ids(30), Notes()

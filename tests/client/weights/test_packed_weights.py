@@ -77,6 +77,7 @@ def test_every_family_packs_its_spine_and_keeps_its_bits(hub, logits, tmp_path, 
     np.testing.assert_array_equal(logits(REPO, "on")[0], logits(folder, "off")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 14, 200])
 def test_units_that_do_not_pack_are_found_out_in_a_cache_of_any_size(hub, logits, mixed, count):
     hub.publish(REPO, mixed)
@@ -106,6 +107,7 @@ def test_the_same_memory_holds_a_model_packed_that_it_cannot_hold_plain(home, hu
     assert report.memory_used <= 0.97 * catalog.bytes_of(Kind.EXPERT)
 
 
+@pytest.mark.slow
 def test_a_running_client_reads_packed_once_its_model_is_converted(home, hub, mixed):
     hub.publish(REPO, mixed)
     run_json("deltafin", "setup", REPO, env=os.environ | {"DELTAFIN_PACK": "off"})
@@ -137,6 +139,7 @@ def test_a_plain_spine_takes_only_its_reserve_beyond_what_a_stopped_client_holds
             assert ask_daemon(home).memory_used <= memory + slots(folder, 2)
 
 
+@pytest.mark.slow
 def test_a_host_sets_nothing_aside_for_a_spine_that_its_peer_never_reads(home, mixed, tmp_path):
     with Host(tmp_path / "other", memory=slots(mixed, 24)) as host:
         name = f"{host.address}/{host.install(mixed)}"
@@ -147,6 +150,7 @@ def test_a_host_sets_nothing_aside_for_a_spine_that_its_peer_never_reads(home, m
             assert len(ask_daemon(host.home).models[0].experts_in_memory) == 21
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["on", "off"])
 def test_another_host_gives_the_same_bits_however_it_stores_them(
     home, hub, logits, mixed, tmp_path, monkeypatch, stored

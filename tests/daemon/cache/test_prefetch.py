@@ -59,6 +59,7 @@ def _teach(store, walks):
     store._store.report(Routes(store.layers, ids, np.ones(ids.shape)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", ["drive", "remote"])
 def test_what_followed_before_is_read_before_it_is_asked_for(home, hub, tiny_k3, tier):
     hub.publish("test/k3", tiny_k3)
@@ -79,6 +80,7 @@ def test_what_followed_before_is_read_before_it_is_asked_for(home, hub, tiny_k3,
     assert ask_daemon(home).units_read == report.expert_uses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefetch", ["on", "off"])
 def test_memory_refills_from_heat_after_a_restart(home, tiny_k3, monkeypatch, prefetch):
     with ExpertStore.connect(tiny_k3) as store:
@@ -92,6 +94,7 @@ def test_memory_refills_from_heat_after_a_restart(home, tiny_k3, monkeypatch, pr
         assert _model(home).expert_uses == {"memory" if prefetch == "on" else "drive": 1}
 
 
+@pytest.mark.slow
 def test_a_refill_leaves_the_spine_its_room(home, tiny_k3):
     with ExpertStore.connect(tiny_k3) as store:
         _teach(store, [[n] * len(store.layers) for n in range(8)])
@@ -102,6 +105,7 @@ def test_a_refill_leaves_the_spine_its_room(home, tiny_k3):
         assert _model(home).refilled < 8 * len(store.layers)
 
 
+@pytest.mark.slow
 def test_a_refill_from_a_failing_drive_does_not_turn_into_a_download(home, hub, tiny_k3):
     hub.publish("test/k3", tiny_k3)
     with ExpertStore.connect("test/k3") as store:
@@ -125,6 +129,7 @@ def test_a_trace_that_the_daemon_does_not_confirm_is_warned_of(home, tiny_k3, mo
     assert any("has not confirmed the trace" in warning for warning in notes.warned)
 
 
+@pytest.mark.slow
 def test_a_trace_is_written_only_when_asked_for_and_has_every_route(home, tiny_k3, tmp_path):
     with load(tiny_k3, **PLAIN) as model:
         model.complete(PROMPT, max_new=2).finish()

@@ -44,6 +44,7 @@ def test_a_prompt_keeps_what_many_of_its_last_rows_used():
     assert list(retention.coldest_first())[-2:] == [1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [4096, 40])
 def test_the_experts_that_a_prompt_used_most_are_in_memory_after_it(
     home, tmp_path, monkeypatch, rows

@@ -58,6 +58,7 @@ def test_a_drive_takes_its_share_and_gives_all_back_without_the_network(store, h
     assert set(store.read()) == {"drive"}
 
 
+@pytest.mark.slow
 def test_setup_puts_the_spine_on_the_faster_drive_when_there_is_room_for_one_copy(
     store, volume, monkeypatch
 ):
@@ -248,6 +249,7 @@ def _deny(volume):
     volume.chmod(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "state"), [(_vanish, "absent"), (_hang, "hung"), (_deny, "denied")]
 )
@@ -280,6 +282,7 @@ def test_an_answer_outlives_a_drive_which_then_returns_under_another_path(
     volume.chmod(0o700)
 
 
+@pytest.mark.slow
 def test_the_drives_commands(home, volume):
     assert "is not a folder" in run("deltafin", "drives", "add", volume / "typo").stderr
     assert run("deltafin", "drives", "add", volume.name, cwd=volume.parent).returncode == 0

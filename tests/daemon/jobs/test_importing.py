@@ -164,6 +164,7 @@ def test_an_absent_import_is_named_and_not_fetched_again_by_setup(k3, tiny_k3, v
     assert k3.plan.bytes_to_fetch == 0
 
 
+@pytest.mark.slow
 def test_the_import_command_makes_upstreams_folder_the_default_model(k3, tiny_k3, volume):
     root = write_upstream(tiny_k3, volume / "deltafin", mixed)
     assert "set DELTAFIN_ROOT" in run("deltafin", "import").stderr

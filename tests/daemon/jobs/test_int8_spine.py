@@ -57,6 +57,7 @@ def logits(model, **options):
         return trace(loaded, PROMPT, 3).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
 def test_both_back_ends_compute_what_stock_mlx_lm_does_with_the_rounded_weights(
     home, request, tmp_path, fixture
@@ -155,6 +156,7 @@ def test_damage_is_named_by_verify_and_healed_by_use_or_repair_to_the_same_bytes
         logits(REPO)
 
 
+@pytest.mark.slow
 def test_units_made_from_bytes_spoiled_on_the_way_are_replaced_with_them(home, hub, tiny_k3):
     hub.publish(REPO, tiny_k3)
     build(tiny_k3)
@@ -230,6 +232,7 @@ def test_without_room_nothing_is_built_and_the_shortfall_is_exact(home, tiny_gra
     assert len(stored(home)) == unit_count(tiny_granite)
 
 
+@pytest.mark.slow
 def test_a_folders_int8_spine_moves_between_drives_and_goes_when_the_folder_changes(
     home, tiny_granite, tmp_path
 ):

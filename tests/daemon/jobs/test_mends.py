@@ -64,6 +64,7 @@ def test_an_int8_unit_counts_as_mended_only_if_it_gets_other_bytes(either, monke
     assert counts[0] == counts[1] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_damaged_too", [False, True])
 def test_a_unit_that_was_spoiled_on_the_way_leaves_memory_as_it_is_mended(
     store, hub, is_damaged_too

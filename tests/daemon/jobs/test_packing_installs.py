@@ -183,6 +183,7 @@ def test_without_room_for_a_packed_spine_nothing_is_built(store, home, mixed, mo
     assert not unit_files(home.root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", ["off", "on"])
 def test_start_up_says_once_what_packing_would_gain(home, hub, tiny_granite, monkeypatch, pack):
     hub.publish(REPO, tiny_granite)

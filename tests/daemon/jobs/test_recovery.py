@@ -118,6 +118,7 @@ def test_a_drive_that_was_given_up_does_not_turn_a_deleted_spine_on_again(store,
     assert not list(home.root.rglob("int8.json"))
 
 
+@pytest.mark.slow
 def test_a_drive_that_brings_another_commit_does_not_change_the_installed_one(
     store, hub, home, volume
 ):
@@ -137,6 +138,7 @@ def test_a_drive_that_brings_another_commit_does_not_change_the_installed_one(
     assert (survey(home).strays, set(store.read())) == ([], {"drive"})
 
 
+@pytest.mark.slow
 def test_a_copied_home_does_not_get_a_deleted_spine_back(store, hub, home, volume, tmp_path):
     store.run(Setup, drives=[str(volume)], spine="int8")
     moved = Store(Home(shutil.copytree(home.root, tmp_path / "moved")), hub, store.checkpoint)
@@ -195,6 +197,7 @@ def test_a_new_install_is_another_edition(store):
     assert len(editions) == 2
 
 
+@pytest.mark.slow
 def test_a_running_server_stops_when_its_config_turns_out_wrong(store, hub, home):
     store.run(Setup)
     as_released(home)

@@ -74,6 +74,7 @@ def other(store, hub):
     return other
 
 
+@pytest.mark.slow
 def test_replicas_give_way_to_another_model_and_only_as_far_as_it_needs(
     store, other, mirrored, disks, volume, hub
 ):
@@ -90,6 +91,7 @@ def test_replicas_give_way_to_another_model_and_only_as_far_as_it_needs(
     assert set(store.read()) == set(other.read()) == {"drive"}
 
 
+@pytest.mark.slow
 def test_replicas_give_way_to_what_a_removed_drive_held(
     store, other, mirrored, disks, volume, tmp_path, hub
 ):
@@ -111,6 +113,7 @@ def test_replicas_give_way_to_the_int8_spine(store, mirrored, disks, volume):
     assert set(store.read(model=store.opener.known(store.request.model))) == {"drive"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["warm", "int8", "pack", "beside a damaged model"])
 def test_no_command_lacks_the_room_that_replicas_hold(
     store, other, mirrored, disks, volume, hub, command
@@ -140,6 +143,7 @@ def test_no_command_lacks_the_room_that_replicas_hold(
     assert set(store.read()) == set(other.read()) == {"drive"}
 
 
+@pytest.mark.slow
 def test_two_models_come_to_rest_on_a_new_drive_and_both_get_their_share(
     store, other, disks, volume
 ):

@@ -54,6 +54,7 @@ def stored(home):
     return {path.name: path for path in home.drive.glob("*/*/*.unit")}
 
 
+@pytest.mark.slow
 def test_stream_becomes_full_fetching_each_byte_once_and_then_needs_no_network(
     home, hub, catalog, tiny_k3
 ):
@@ -160,6 +161,7 @@ def test_setup_resumes_after_sigkill_at_any_moment(home, hub, catalog, kills):
     assert len(stored(home)) == len(catalog)
 
 
+@pytest.mark.slow
 def test_a_chat_goes_on_during_a_slow_setup_and_ctrl_c_ends_the_job(home, catalog, tiny_k3):
     arguments = command("deltafin", "setup", REPO, "--rate-limit", "10KB/s")
     with started(arguments, stderr=subprocess.PIPE, text=True) as client:
@@ -175,6 +177,7 @@ def test_a_chat_goes_on_during_a_slow_setup_and_ctrl_c_ends_the_job(home, catalo
     wait_until(lambda: "Cancelled the setup" in home.log.read_text())
 
 
+@pytest.mark.slow
 def test_bytes_that_were_spoiled_on_the_way_are_found_by_the_hash(home, hub, catalog, tiny_k3):
     unit = catalog.expert_ranges[1][0]
     (file, offset, _), *_ = catalog.extents_of(unit)

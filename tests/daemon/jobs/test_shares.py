@@ -138,6 +138,7 @@ def test_a_share_with_an_int8_spine_has_every_original_that_it_is_rounded_from(s
     assert census(home)[0].experts_local == census(home)[0].experts_total
 
 
+@pytest.mark.slow
 def test_the_commands_name_the_share(home, hub, tiny_k3):
     hub.publish(REPO, tiny_k3)
     result = run("deltafin", "setup", REPO, "--share", "1/2")
@@ -153,6 +154,7 @@ def test_pruning_a_streaming_share_fetches_no_experts(store):
     assert (store.plan.mode, store.plan.bytes_to_fetch) == ("stream", 0)
 
 
+@pytest.mark.slow
 def test_pruning_spares_a_model_in_use(home, hub, tiny_k3):
     hub.publish(REPO, tiny_k3)
     assert run("deltafin", "setup", REPO).returncode == 0

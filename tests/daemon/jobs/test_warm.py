@@ -76,6 +76,7 @@ def test_a_rate_limit_holds_a_fetch_back_for_its_bytes(place, monkeypatch):
     assert "not a size" in run("deltafin", "warm", "--fetch", "--rate-limit", "fast").stderr
 
 
+@pytest.mark.slow
 def test_a_plan_changes_nothing_and_a_fetch_follows_it_within_the_budget(place, home, hub):
     arguments = "deltafin", "warm", "--trace", place.trace
     before, plan = files_of(home), run_json(*arguments)
@@ -165,6 +166,7 @@ def test_at_its_cap_an_install_trades_cold_experts_for_hot_ones(place, home):
     assert not make_plan(home, REPO).units
 
 
+@pytest.mark.slow
 def test_convert_by_itself_replaces_legacy_experts_and_fetches_nothing(hub, tiny_k3, tmp_path):
     hub.publish(ALIASES["kimi-k3"], tiny_k3, REVISIONS[ALIASES["kimi-k3"]])
     root = write_upstream(tiny_k3, tmp_path / "old", lambda _, expert: ("npz", None)[expert % 2])

@@ -124,6 +124,7 @@ def test_all_but_reading_is_refused_and_changes_nothing(home, host, tiny_k3, tmp
         assert not any(bytes(path) in data for data in told)
 
 
+@pytest.mark.slow
 def test_neither_an_absent_unit_nor_a_damaged_one_is_downloaded(home, hub, tiny_k3, tmp_path):
     hub.publish("test/k3", tiny_k3)
     with Host(tmp_path / "host") as host:
@@ -160,6 +161,7 @@ def test_a_removed_folder_can_no_longer_be_read(home, host, tiny_granite, tmp_pa
         fetch(PeerConnection(host.address, keys))
 
 
+@pytest.mark.slow
 def test_a_host_that_does_not_read_blocks_nobody_keeps_its_bytes_and_is_cut(
     home, tiny_k3, tmp_path
 ):

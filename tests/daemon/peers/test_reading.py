@@ -97,6 +97,7 @@ def test_experts_are_the_checkpoints_and_nothing_travels_in_the_clear(home, host
         run_job(settings, Verify(open_request(settings, settings.origin())), Notes())
 
 
+@pytest.mark.slow
 def test_the_int8_spine_is_lent_and_a_changed_model_is_not_mixed_in(home, tiny_granite, tmp_path):
     folder = shutil.copytree(tiny_granite, tmp_path / "small")
     with Host(tmp_path / "host") as host:

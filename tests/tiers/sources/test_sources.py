@@ -93,6 +93,7 @@ def test_what_is_fetched_once_needs_no_network_again(bench, hub):
     assert stat.S_IMODE(bench.path(0).stat().st_mode) == 0o600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_passing_fault_of_the_hub_is_retried(bench, hub, fault):
     hub.fail_next(fault)

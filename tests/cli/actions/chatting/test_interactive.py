@@ -52,6 +52,7 @@ def test_a_conversation_keeps_its_history_until_it_is_cleared(home, tiny_granite
     assert again["prompt_ids"] == first["prompt_ids"]
 
 
+@pytest.mark.slow
 def test_continue_recalls_the_question_and_finishes_its_answer(home, tiny_granite):
     cut = run_json("deltafin", "chat", "Why\x1b?", "--model", tiny_granite, "--max-new", 2)
     keyboard, terminal = pty.openpty()

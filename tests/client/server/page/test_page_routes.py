@@ -70,6 +70,7 @@ def test_turns_are_added_edited_and_retried_with_the_apis_tokens(home, tiny_gran
         page.call("GET", f"chats/{first['id']}", 404)
 
 
+@pytest.mark.slow
 def test_a_stopped_answer_waits_and_one_that_the_server_left_goes_on(home, tiny_granite):
     with serving(tiny_granite, home) as running:
         page, whole = Page(running), through_the_api(running, user("Why?"))
@@ -88,6 +89,7 @@ def test_a_stopped_answer_waits_and_one_that_the_server_left_goes_on(home, tiny_
         assert running.health()["parked"] == 0
 
 
+@pytest.mark.slow
 def test_an_answer_goes_on_past_the_servers_limit_of_tokens(home, tiny_granite, monkeypatch):
     monkeypatch.setenv("DELTAFIN_SERVER_MAX_TOKENS", "3")
     with serving(tiny_granite, home) as running:
@@ -97,6 +99,7 @@ def test_an_answer_goes_on_past_the_servers_limit_of_tokens(home, tiny_granite, 
     assert [each["items"][0]["tokens"] for each in (chat, more)] == [3, 6]
 
 
+@pytest.mark.slow
 def test_a_server_with_another_effort_does_not_build_on_an_answers_tokens(home, tiny_k3):
     with serving(tiny_k3, home) as running:
         chat = Page(running).ended(Page(running).ask())
@@ -107,6 +110,7 @@ def test_a_server_with_another_effort_does_not_build_on_an_answers_tokens(home, 
     assert "starts again" in item["notes"][0]
 
 
+@pytest.mark.slow
 def test_with_saved_state_off_conversations_never_reach_the_disk(home, tiny_granite):
     with serving(tiny_granite, home, saved_state="off") as running:
         page = Page(running)
