@@ -68,6 +68,22 @@ def with_an_answer(world):
     return answer
 
 
+def with_conversations(world):
+    """A named one, an unnamed one, and the first release's, which has yet to be taken over."""
+    installed(world)
+    world.ok("deltafin chat Kept --name work --max-new 2")
+    world.ok("deltafin chat Aside --max-new 2")
+    messages = exported(world)
+    said = [{"role": "user", "content": "Released"}, {"role": "assistant", "content": "Yes"}]
+    record = {"version": 1, "model": REPO, "messages": said}
+    (world.home.states / "last-chat.json").write_text(json.dumps(record))
+    return messages
+
+
+def exported(world):
+    return json.loads(world.ok("deltafin chats export work --json").output)["messages"]
+
+
 def with_little_memory(world):
     """Its prompts are longer than a chunk of this back end, and wait in files."""
     installed(world)
@@ -143,6 +159,12 @@ def continues(world):
     assert "error" not in world.ok("deltafin chat --continue --max-new 1").errors
 
 
+def has_conversations(titles, world):
+    found = json.loads(world.ok("deltafin chats --json").output)["chats"]
+    assert sorted(each["title"] for each in found) == titles
+    assert exported(world)[:2] == world.made_by(with_conversations)
+
+
 def reads_the_prompt(start, world):
     assert tokens_of(world.ok(LONG)) == world.made_by(start)
     world.home.config.unlink()
@@ -179,6 +201,12 @@ CASES = {
     "drives rebalance": Case(out_of_balance, "deltafin drives rebalance", is_spread),
     "batch": Case(with_requests, "deltafin batch w/in.jsonl w/out.jsonl", has_results),
     "saving state": Case(with_an_answer, CHAT, continues),
+    "adding a turn": Case(
+        with_conversations,
+        "deltafin chat More --name work --max-new 2",
+        partial(has_conversations, ["Aside", "Kept", "Released"]),
+    ),
+    "forget": Case(with_conversations, "deltafin forget", partial(has_conversations, ["Kept"])),
     "long prompt": Case(with_little_memory, LONG, partial(reads_the_prompt, with_little_memory)),
     "resumed prompt": Case(with_a_checkpoint, LONG, partial(reads_the_prompt, with_a_checkpoint)),
 }

@@ -45,7 +45,7 @@ _VARYING = (
     (r"/[^/]+\.prompt\b", "/*.prompt"),
     (r"/[0-9a-f]{16}\.rows", "/*.rows"),
     (r"/#\d+", "/#*"),
-    (r"/clients/.+", "/clients/*"),
+    (r"/(clients|answers)/.+", r"/\1/*"),
     (r"/L\d+\b(?!-)", "/L[0-9]*"),
     (r"/[^/]+\.(unit|bad|state)\b", r"/*.\1"),
 )
