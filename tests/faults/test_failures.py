@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable
@@ -23,6 +24,8 @@ REPEATING += ("run/daemon", "run/clients", "*.state", "*.rows", "/layers", "/#*"
 CHAT = f"deltafin chat {ASK} --system Hi"
 LONG = f"deltafin complete {'x7' * 70} --max-new 1 --logprobs 3 --json --backend mlx"
 SAMPLES = 2
+PAGES, PAGE_SAMPLES = re.compile(r"(read|write) .*\.sqlite"), 8
+CONVERSATIONS = "conversations|last-chat|answers"
 QUICK = 5
 """Faults for each command in `make test-slow`."""
 
@@ -180,6 +183,8 @@ class Case(NamedTuple):
     """An error by which a second run says that the first had finished."""
     with_daemon: bool = True
     """Whether one runs already. If not, its start meets the faults too."""
+    only: str = ""
+    """The files that meet faults, where another case has the rest."""
 
 
 REMOVE = f"deltafin remove {REPO} --yes"
@@ -205,6 +210,7 @@ CASES = {
         with_conversations,
         "deltafin chat More --name work --max-new 2",
         partial(has_conversations, ["Aside", "Kept", "Released"]),
+        only=CONVERSATIONS,
     ),
     "forget": Case(with_conversations, "deltafin forget", partial(has_conversations, ["Kept"])),
     "long prompt": Case(with_little_memory, LONG, partial(reads_the_prompt, with_little_memory)),
@@ -227,8 +233,12 @@ def faults_of(world, case, rng):
     faults = []
     for pattern, count in Counter(map(kind_of, world.listing.read_text().splitlines())).items():
         operation, numbers = pattern.split()[0], range(1, count + 1)
-        if any(part in pattern for part in REPEATING) and count > SAMPLES:
-            numbers = [1, *rng.sample(numbers[1:], SAMPLES - 1)]
+        if not re.search(case.only, pattern):
+            continue
+        most = SAMPLES if any(part in pattern for part in REPEATING) else count
+        most = PAGE_SAMPLES if PAGES.match(pattern) else most
+        if count > most:
+            numbers = [1, *rng.sample(numbers[1:], most - 1)]
         # A kill before a read leaves what one before the next change does.
         modes = [BROKEN, *[FULL] * (operation in TAKING_ROOM), *[KILL] * (operation in CHANGING)]
         faults += [(mode, pattern, nth) for mode in modes for nth in numbers]

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faults.zygote import Forked
+from msgspec.structs import replace
 
 from deltafin.client.control.launch import stop_daemon
+from deltafin.client.conversations.history import History
 from deltafin.daemon.jobs.spot_check import SAMPLE
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.home import Home
@@ -222,7 +224,10 @@ class World:
             if path.suffix in (".json", ".jsonl"):
                 data = _MEASURED.sub(b"", data)
                 data = _ID.sub(lambda found: b"%d" % ids.setdefault(found[0], len(ids)), data)
-            parts.append((kind_of(str(path)) if ".partial" in str(path) else path, data))
+            elif path == self.home.conversations and not list(path.parent.glob("*-journal")):
+                data = _conversations(self.home)
+            is_random = ".partial" in str(path) or path.parent == self.home.answers
+            parts.append((kind_of(str(path)) if is_random else path, data))
         return hash(tuple(parts))
 
     def _follow(self, error: str) -> None:
@@ -233,6 +238,17 @@ class World:
             self.ok(commands[0])
         else:
             assert _AGAIN.search(error), "The error has no remedy."
+
+
+def _conversations(home: Home) -> str:
+    """Without their ids and times."""
+    history = History(home)
+    return repr(
+        [
+            (each.given_name, each.terms, [replace(turn, asked_at=0, seconds=0) for turn in turns])
+            for each, turns in (history.read(found.id) for found in history.all())
+        ]
+    )
 
 
 def tokens_of(result: Result) -> dict:
