@@ -76,8 +76,9 @@ class Database:
             with self._turn:
                 try:
                     return self._attempt(work, mode, creates)
-                except sqlite3.OperationalError as error:
-                    if _code(error) != sqlite3.SQLITE_IOERR:  # One of those may be the cable's.
+                except sqlite3.Error as error:
+                    # One error may be the cable's, and SQLite takes a failed read for damage.
+                    if _code(error) not in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT):
                         raise
                     return self._attempt(work, mode, creates)
         except OSError as error:
