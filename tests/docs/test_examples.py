@@ -26,6 +26,7 @@ CANNOT_RUN = {
     r"make ": "It installs packages, and runs these tests or the benchmarks.",
     r"\.venv/bin/pytest ": "It is a part of this suite.",
     r"mlx\.launch .*--hosts ": "It logs in to other machines.",
+    r"open-webui ": "It is another project's program, and no dependency.",
     r'import OpenAI from "openai"': "Node's SDK is no dependency. Python's makes the same call.",
 }
 SHOWN_ONLY = ("text", "mermaid")

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from deltafin.cli.deltafin import app
 from deltafin.client.control.launch import stop_daemon
+from deltafin.client.control.server_launch import stop_server
 from deltafin.tiers.home import Home
 from support import manual
 from support.manual import Step
@@ -35,6 +36,7 @@ class Reader:
                 os.killpg(child.pid, signal.SIGKILL)
                 child.wait()
         for lock in self.folder.glob("**/run"):
+            stop_server(Home(lock.parent))
             stop_daemon(Home(lock.parent))
 
     def local(self, text: str) -> str:
