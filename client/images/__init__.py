@@ -1,0 +1,1 @@
+"""Image files, and the patches that a vision tower takes."""
