@@ -1,0 +1,1 @@
+"""Runs any mixture of experts that mlx-lm has, on weights in the store."""
