@@ -231,6 +231,7 @@ def test_steady_decoding_reuses_its_buffers(limits, tmp_path, monkeypatch, fault
     all before it did. That one then stays. A fault shows on token after token.
     """
     gc.collect()  # Or an earlier test's arrays could fall into MLX's cache halfway.
+    mx.clear_cache()  # The last case's states would fit, and hide a cache full of useless buffers.
     monkeypatch.setattr(gpu_queue, "start_work", mx.eval)
     monkeypatch.setattr(choice, "MLX_CACHE", 8 * MIB)
     monkeypatch.setattr(choice, "GpuProduct", GpuProduct)
