@@ -26,11 +26,16 @@ def parse_size(text: str) -> int:
 
 def format_size(size: float) -> str:
     """Three significant digits, in decimal units."""
-    for unit in ("B", "KB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"
+    return format_scaled(size, " B", " KB", " MB", " GB", " TB")
+
+
+def format_scaled(number: float, *units: str) -> str:
+    """Three significant digits, where each unit is a thousand of the one before."""
+    for unit in units[:-1]:
+        if number < 999.5:
+            return f"{number:.3g}{unit}"
+        number /= 1000
+    return f"{number:.3g}{units[-1]}"
 
 
 def format_need(size: int) -> str:

@@ -15,7 +15,7 @@ from deltafin.cli.shell.output import Log, say, warn
 from deltafin.cli.shell.pooling import pooled
 from deltafin.client.control import server_launch
 from deltafin.client.control.background import flags_as_environment, take_log
-from deltafin.client.control.lan import AddressAbsent, is_local_only, reachable
+from deltafin.client.control.lan import AddressAbsent, is_loopback, reachable
 from deltafin.client.control.server_records import (
     Mode,
     Serving,
@@ -133,7 +133,7 @@ def announce(home: Home, serving: Serving, tell: Callable[[str], None] = say) ->
         tell(f"              or {page}")
     if is_exposed:
         tell(f"Other users can read this output, so look for the page's token in {home.keys}.")
-    if addresses != [serving.host] and is_local_only(addresses[0]):
+    if addresses != [serving.host] and is_loopback(addresses[0]):
         remedy = "use --host 0.0.0.0" if ":" in serving.host else "connect it"
         tell(f"This machine has no LAN address for {serving.host}: for other devices, {remedy}.")
 

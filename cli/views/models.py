@@ -2,7 +2,7 @@
 
 from deltafin.tiers.census import Holding
 from deltafin.tiers.installed.architecture import Architecture
-from deltafin.tiers.sizes import format_size
+from deltafin.tiers.sizes import format_scaled, format_size
 
 
 def table(holdings: list[Holding], default: str | None) -> list[str]:
@@ -59,11 +59,7 @@ def _local(holding: Holding) -> str:
 
 def _count(number: float) -> str:
     """Such as 1.33B."""
-    for unit in ("", "K", "M", "B"):
-        if number < 999.5:
-            return f"{number:.3g}{unit}"
-        number /= 1000
-    return f"{number:.3g}T"
+    return format_scaled(number, "", "K", "M", "B", "T")
 
 
 def _all(formats: list[str]) -> str:

@@ -31,8 +31,11 @@ def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     return family, address
 
 
-def is_local_only(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return f".{name}".lower().removesuffix(".").endswith(".localhost")
 
 
 def url_of(address: str, port: int) -> str:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from deltafin.client.control.background import DELTAFIN
-from deltafin.client.control.lan import is_local_only, resolve
+from deltafin.client.control.lan import is_loopback, resolve
 from deltafin.client.control.launch import DELTAFIND, start_service, stop_daemon
 from deltafin.client.control.server_launch import Relay, start_server_service, stop_server
 from deltafin.client.control.server_records import ServerRecord, background_server
@@ -52,7 +52,7 @@ def check_server_settings(home: Home) -> None:
         raise InputError(
             f"host in {home.config}: {settings.host!r} is not an address or a known name."
         ) from None
-    if settings.api_key is None and not is_local_only(address):
+    if settings.api_key is None and not is_loopback(address):
         raise InputError(
             f"Other machines could reach {settings.host}, so the server needs a key, and a "
             f"service sees no variables: set api_key in {home.config}."

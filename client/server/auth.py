@@ -1,26 +1,19 @@
 """Who may come in. Without a key, only this machine's programs, and no page from the web."""
 
 import hmac
-import ipaddress
 import re
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deltafin.client.control.lan import is_loopback
 from deltafin.client.server.dialect import Dialect
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.reports import OUTCOME
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", re.ASCII)
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)")
-
-
-def is_loopback(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return f".{name}".lower().removesuffix(".").endswith(".localhost")
 
 
 def refusal(headers: Headers, path: str, key: str | None, dialect: Dialect) -> ApiError | None:

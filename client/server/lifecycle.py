@@ -10,10 +10,9 @@ from contextlib import AbstractContextManager, ExitStack
 
 import uvicorn
 
-from deltafin.client.control.lan import AddressAbsent, resolve, url_of
+from deltafin.client.control.lan import AddressAbsent, is_loopback, resolve, url_of
 from deltafin.client.observer import Observer
 from deltafin.client.server.app import make_app
-from deltafin.client.server.auth import is_loopback
 from deltafin.client.server.intake import Intake
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.models import ServedModels
