@@ -32,6 +32,8 @@ class PastCall:
     id: str | int | None
     name: str
     arguments: dict[str, Any] | str
+    sent: Any
+    """The arguments before they were mended."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _turn(message: ChatMessage, sent: dict[str, Any], place: str, note: Note) ->
 
 def _past_call(call: MessageCall, note: Note) -> PastCall:
     name, arguments = call.function.name, call.function.arguments
-    return PastCall(call.id, mended_name(name, note), mended_arguments(arguments, note))
+    return PastCall(call.id, mended_name(name, note), mended_arguments(arguments, note), arguments)
 
 
 def _note_strays(turns: list[ChatTurn], note: Note) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from deltafin.client.text import json_text
 from deltafin.client.text.calls.offered import OfferedTools
@@ -58,6 +59,13 @@ _ARGUMENT_TYPES: dict[type, str] = {
     dict: "object",
     list: "array",
 }
+
+
+class Argument(NamedTuple):
+    key: str
+    value: object
+    text: str
+    """The value as the prompt has it."""
 
 
 class K3Chat:
@@ -151,15 +159,23 @@ class K3Chat:
         return self.markup.element("think", self.markup.text(reasoning))
 
     def _arguments(self, call: PastCall) -> list[int]:
-        markup = self.markup
-        if isinstance(call.arguments, str):
-            return markup.element("json", markup.text(call.arguments), type="object")
+        markup, arguments = self.markup, self._spelled(call)
+        if isinstance(arguments, str):
+            return markup.element("json", markup.text(arguments), type="object")
         ids: list[int] = []
-        for key, value in call.arguments.items():
+        for key, value, text in arguments:
             kind = next(name for each, name in _ARGUMENT_TYPES.items() if isinstance(value, each))
-            text = value if kind == "string" else json_text.spaced(value)
             ids += markup.element("argument", markup.text(text), key=key, type=kind)
         return ids
+
+    def _spelled(self, call: PastCall) -> list[Argument] | str:
+        """Text, if they are no object."""
+        if isinstance(call.arguments, str):
+            return call.arguments
+        return [
+            Argument(key, value, value if isinstance(value, str) else json_text.spaced(value))
+            for key, value in call.arguments.items()
+        ]
 
     def _notice(self, kind: str, text: str) -> list[int]:
         return self.markup.message("system", self.markup.text(text), type=kind)
