@@ -64,6 +64,15 @@ TINY = {
     "routed_expert_hidden_size": 32,
 }
 
+REAL_INDEXER = {"index_topk": 2048, "index_num_heads": 32, "index_head_dim": 128}
+TINY_INDEXER = {"index_topk": 11, "index_num_heads": 7, "index_head_dim": 20}
+_INDEXER = {
+    "index_rope_dim": 0,
+    "index_k_norm_type": "layernorm",
+    "index_topk_freq": 1,
+    "index_skip_topk_offset": 1,
+}
+
 _ARCHITECTURE = {
     "model_type": "kimi_linear",
     "dtype": "bfloat16",
@@ -105,13 +114,18 @@ _QUANTIZATION = {
 
 
 def plan_config(dimensions: dict, *, mxfp4: bool = True, **overrides) -> dict:
-    """The whole `text_config`. An override of `linear_attn_config` may give only some keys."""
+    """The whole `text_config`. An override of `linear_attn_config` may give only some keys.
+
+    A `dsa_config` makes it K3.1's, by default with an indexer in every MLA layer.
+    """
     text = _ARCHITECTURE | dimensions | overrides
     kda = _KDA | dimensions["linear_attn_config"] | overrides.get("linear_attn_config", {})
     layers = range(1, text["num_hidden_layers"] + 1)  # These lists count from 1.
     full = kda.get("full_attn_layers", [n for n in layers if n % 4 == 0 or n == layers[-1]])
     kda.setdefault("kda_layers", [n for n in layers if n not in full])
     kda.setdefault("full_attn_layers", [n for n in layers if n not in kda["kda_layers"]])
+    if "dsa_config" in text:
+        text["dsa_config"] = _INDEXER | {"dsa_layers": kda["full_attn_layers"]} | text["dsa_config"]
     first_control = text["vocab_size"] - K3_CONTROL_IDS
     derived = {
         "num_key_value_heads": text["num_attention_heads"],
@@ -147,9 +161,10 @@ def draw_tensor(rng: np.random.Generator, tensor: Tensor, text: dict) -> np.ndar
 def write_small_files(folder: Path, text: dict, shards: list[Shard]) -> None:
     """Writes everything but the shards: the configs, the index and the tokenizer."""
     repeated = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "tie_word_embeddings")
+    version = "31" if "dsa_config" in text else "3"
     config = {
-        "architectures": ["KimiK3ForConditionalGeneration"],
-        "model_type": "kimi_k3",
+        "architectures": [f"KimiK{version}ForConditionalGeneration"],
+        "model_type": f"kimi_k{version}",
         **{key: text[key] for key in repeated},
         "text_config": text,
         "vision_config": {"text_hidden_size": text["hidden_size"]},
@@ -185,6 +200,8 @@ def _layer(text: dict, layer: int) -> Iterator[Tensor]:
     yield from _attn_res(f"{prefix}.mlp_res", text)
     attention = _kda if layer + 1 in text["linear_attn_config"]["kda_layers"] else _mla
     yield from attention(f"{prefix}.self_attn", text)
+    if layer + 1 in text.get("dsa_config", {}).get("dsa_layers", ()):
+        yield from _indexer(f"{prefix}.self_attn.indexer", text)
     routed = layer >= text["first_k_dense_replace"] and layer % text["moe_layer_freq"] == 0
     if routed and text["num_experts"]:
         yield from _moe(f"{prefix}.block_sparse_moe", text)
@@ -238,6 +255,15 @@ def _mla(prefix: str, text: dict) -> Iterator[Tensor]:
     if text["mla_use_output_gate"]:
         yield _linear(f"{prefix}.g_proj", heads * value, width)
     yield _linear(f"{prefix}.o_proj", width, heads * value, 2.0)
+
+
+def _indexer(prefix: str, text: dict) -> Iterator[Tensor]:
+    heads, width = (text["dsa_config"][f"index_{key}"] for key in ("num_heads", "head_dim"))
+    yield _linear(f"{prefix}.wq_b", heads * width, text["q_lora_rank"])
+    yield _linear(f"{prefix}.wk", width, text["hidden_size"])
+    yield _linear(f"{prefix}.weights_proj", heads, text["hidden_size"])
+    yield _norm(f"{prefix}.k_norm", width)
+    yield centred(f"{prefix}.k_norm.bias", "BF16", (width,), 0.2)
 
 
 def _ffn(prefix: str, width: int, inner: int) -> Iterator[Tensor]:

@@ -10,9 +10,13 @@ from deltafin.tiers.errors import GGUF, ModelError, gguf_error
 ALIASES = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "kimi-k3": "moonshotai/Kimi-K3",
+    "kimi-k3.1": "moonshotai/Kimi-K3.1-Pro",
 }
-REVISIONS = {"moonshotai/Kimi-K3": "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721"}
-"""Later revisions of K3 changed the chat format."""
+REVISIONS = {
+    "moonshotai/Kimi-K3": "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721",
+    "moonshotai/Kimi-K3.1-Pro": "d9e99b0792a5e93b78ea9bea62a68167e36ddd9e",
+}
+"""Their chat formats are written into Deltafin, and later revisions of K3 changed theirs."""
 
 _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 

@@ -19,12 +19,14 @@ _LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     "gpt_oss": gpt_oss.layout,
     "granitemoe": granite.layout,
     "kimi_k3": kimi_k3.layout,
+    "kimi_k31": kimi_k3.layout,
     "kimi_linear": kimi_linear.layout,
     "mixtral": mixtral.layout,
     "olmoe": olmoe.layout,
     "qwen3_moe": qwen3.layout,
 }
-_PUBLISHED_IN = {"gpt_oss": "mxfp4", "kimi_k3": "compressed-tensors mxfp4-pack-quantized"}
+_MOONSHOT = "compressed-tensors mxfp4-pack-quantized"
+_PUBLISHED_IN = {"gpt_oss": "mxfp4", "kimi_k3": _MOONSHOT, "kimi_k31": _MOONSHOT}
 
 
 def layout_for(config: Config, name: str) -> Layout:

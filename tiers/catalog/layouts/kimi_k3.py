@@ -1,4 +1,4 @@
-"""The tensor names of Kimi K3: Kimi Linear's, beside a vision tower."""
+"""The tensor names of Kimi K3 and K3.1: Kimi Linear's, beside a vision tower."""
 
 from deltafin.tiers.catalog.layouts import kimi_linear
 from deltafin.tiers.catalog.layouts.layout import Config, Layout

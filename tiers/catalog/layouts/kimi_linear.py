@@ -10,9 +10,11 @@ _MIXTURE = (
     "routed_expert_up_proj",
 )
 _MATRICES = (
-    # A layer has either the first line, which is KDA, or the second, which is MLA.
+    # A layer has either the first line, which is KDA, or the next three, which are MLA.
     *(f"self_attn.{name}_proj" for name in ("qkv", "q", "k", "v", "f_a", "f_b", "b")),
-    *("self_attn.q_a_proj", "self_attn.q_b_proj", "self_attn.kv_a_proj_with_mqa"),
+    *("self_attn.q_a_proj", "self_attn.q_b_proj"),
+    *(f"self_attn.indexer.{name}" for name in ("wq_b", "wk", "weights_proj")),  # Only in K3.1.
+    "self_attn.kv_a_proj_with_mqa",
     *(f"self_attn.{name}_proj" for name in ("g", "g_a", "g_b", "o")),
     *(f"mlp.{name}" for name in GLU),
     *(f"{block}.{name}" for name in _MIXTURE for block in _BLOCKS),
