@@ -1,0 +1,120 @@
+"""Gives mlx-lm's caches their contents from the engine's state, which a pass never changes.
+
+Windows keep every position, as in the tuned families, so that a state can be cut anywhere.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import cache as stock
+from mlx_lm.models.base import create_causal_mask
+
+from deltafin.client.arrays import Array
+from deltafin.client.generic.refusals import UnsupportedError
+from deltafin.client.kernels.kv_cache import PLAIN, Cache, KVCache, KVSteps, RecurrentState
+
+_KEYED = (stock.KVCache, stock.RotatingKVCache, stock.ChunkedKVCache)
+
+
+class Histories(KVCache):
+    """A layer's KV caches, which the engine cuts, saves and restores as one."""
+
+    def __init__(self, parts: list[KVCache], offset: int = 0) -> None:
+        super().__init__()
+        self.parts, self.offset = parts, offset
+
+    def cut(self, positions: int) -> Self:
+        return type(self)(self.parts, positions)
+
+    def export(self, start: int, end: int) -> list[Array]:
+        return [array for part in self.parts for array in part.export(start, end)]
+
+    def restore(self, arrays: Sequence[Array], room: int) -> None:
+        for part, keys, values in zip(self.parts, arrays[::2], arrays[1::2], strict=True):
+            part.cut(self.offset).restore([keys, values], room)
+        self.offset += arrays[0].shape[1]
+
+
+class _Keyed(stock.KVCache):
+    start_position = 0
+
+    def __init__(self, history: KVCache, offset: int, window: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.offset, self.window, self._history = offset, window, history
+
+    def update_and_fetch(self, keys: Any, values: Any) -> tuple[Any, Any]:
+        first = max(0, self.offset - self.window + 1) if self.window else 0
+        new = (each[0].swapaxes(0, 1) for each in (keys, values))
+        whole = self._history.cut(self.offset).extend(*new)
+        self.offset += keys.shape[2]
+        fetched: Any = [each[None, :, first:] for each in whole]
+        self.keys, self.values = self.written = fetched
+        return fetched[0], fetched[1]
+
+    def make_mask(
+        self, rows: int, window_size: int | None = None, return_array: bool = False
+    ) -> Any:
+        if not self.window:
+            return stock.create_attention_mask(rows, self.offset, return_array, window_size)
+        window = window_size or self.window
+        if rows == 1 and window >= self.window:
+            return None
+        return create_causal_mask(rows, min(self.window - 1, self.offset), window_size=window)
+
+    def maybe_trim_front(self) -> None:
+        """A chunked cache's. The model's own mask hides the earlier chunks."""
+
+
+class CacheKind:
+    """What one of the caches that mlx-lm made for a layer is, or None for a layer without."""
+
+    def __init__(self, made: Any) -> None:
+        self._is_list = type(made) is stock.CacheList
+        leaves = made.caches if self._is_list else [made]
+        self.size = len(made.cache) if type(made) is stock.ArraysCache else 0
+        """How many arrays its recurrent state has."""
+        self.windows: tuple[int, ...] = ()
+        """For each of its KV caches, the positions that it gives out. 0 is all."""
+        if all(type(leaf) in _KEYED and not getattr(leaf, "keep", 0) for leaf in leaves):
+            self.windows = tuple(getattr(leaf, "max_size", 0) for leaf in leaves)
+        elif made is not None and not self.size:
+            raise UnsupportedError(f"its {type(made).__name__} cannot be saved or rolled back")
+
+    def empty(self, steps: KVSteps = PLAIN) -> Cache:
+        parts = [KVCache(mx.zeros, steps) for _ in self.windows]
+        return Histories(parts) if parts else RecurrentState()
+
+    def opened(self, state: Any, offset: int) -> Any:
+        """A cache for mlx-lm, which goes on from `state` at that position."""
+        if self.size:
+            cache = stock.ArraysCache(self.size)  # type: ignore[no-untyped-call]
+            # New handles, since MLX assigns to a slice by changing the handle.
+            arrays = [mx.asarray(array)[...] for array in state.arrays[1:]]
+            cache.cache[: len(arrays)] = arrays
+            return cache
+        if not self.windows:
+            return None
+        pairs = zip(state.parts, self.windows, strict=True)
+        leaves = [_Keyed(part, offset, window) for part, window in pairs]
+        return stock.CacheList(*leaves) if self._is_list else leaves[0]  # type: ignore[no-untyped-call]
+
+
+def position_of(state: Cache) -> int:
+    if isinstance(state, KVCache):
+        return state.offset
+    return int(state.arrays[0][0]) if state.arrays else 0
+
+
+def closed(opened: Any, position: int) -> RecurrentState:
+    """The position goes with it, since some recurrent layers rotate their keys."""
+    arrays = [mx.contiguous(array) for array in written(opened)]  # A view keeps a chunk alive.
+    return RecurrentState((np.array([position], np.float32), *arrays))
+
+
+def written(opened: Any) -> list[mx.array]:
+    if isinstance(opened, stock.ArraysCache):
+        return list(opened.cache)
+    leaves = [] if opened is None else getattr(opened, "caches", [opened])
+    return [array for leaf in leaves for array in getattr(leaf, "written", [None])]

@@ -1,0 +1,107 @@
+"""Runs mlx-lm's code as a coroutine, which halts at each call of a module that we answer for.
+
+So several sequences can each run the unchanged layer, and still share its products.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from greenlet import getcurrent, greenlet
+
+OWN = object()
+"""The answer that lets the module's own code run."""
+
+
+class Role(enum.Enum):
+    LAYER = enum.auto()
+    LINEAR = enum.auto()
+    EMBEDDING = enum.auto()
+    BLOCK = enum.auto()
+    """The module that calls a layer's routed experts."""
+    EXPERTS = enum.auto()
+    NORM = enum.auto()
+
+
+@dataclass(eq=False)
+class Port:
+    """A module whose calls halt the run."""
+
+    role: Role
+    path: str
+    module: Any
+    rank: int = -1
+    """Its place in the order of a pass. -1 if no pass calls it."""
+    is_read: bool = False
+    """Whether other code uses its weight without calling it."""
+    shape: tuple[int, ...] = ()
+    """Of a linear layer's matrix, or an embedding's."""
+    stored: Any = None
+
+    def own(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).__mro__[1].__call__(self.module, *args, **kwargs)
+
+    def release(self) -> None:
+        object.__setattr__(self.module, "__class__", type(self.module).__mro__[1])
+
+
+class Call(NamedTuple):
+    port: Port
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_linear: bool = False
+    """An embedding that serves as the head."""
+
+
+class Run:
+    """One that is dropped before its end has no further effect."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.call: Call | None = None
+        """What it waits for. None at its end."""
+        self.result: Any = None
+        self._greenlet = greenlet(function)
+        self._take(self._greenlet.switch(*args, **kwargs))
+
+    def answer(self, value: Any) -> None:
+        self._take(self._greenlet.switch(value))
+
+    def finish(self, answer: Callable[[Call], Any]) -> Any:
+        while self.call:
+            self.answer(answer(self.call))
+        return self.result
+
+    def _take(self, value: Any) -> None:
+        self.call, self.result = (None, value) if self._greenlet.dead else (value, None)
+
+
+def intercept(role: Role, path: str, module: Any) -> Port:
+    """The module keeps its attributes and its parents' `isinstance`, since only its class changes."""
+    port = Port(role, path, module)
+    object.__setattr__(module, "__class__", _halting(type(module)))  # type: ignore[arg-type]
+    object.__setattr__(module, "_port", port)
+    return port
+
+
+def _halt(call: Call) -> Any:
+    parent: Any = getcurrent().parent
+    return parent.switch(call)
+
+
+@functools.cache
+def _halting(base: Any) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = _halt(Call(self._port, args, kwargs))
+        return base.__call__(self, *args, **kwargs) if answer is OWN else answer
+
+    def as_linear(self: Any, x: Any) -> Any:
+        return _halt(Call(self._port, (x,), {}, is_linear=True))
+
+    def weight(self: Any) -> Any:
+        self._port.is_read = True
+        return self.__getattr__("weight")
+
+    members = {"__call__": call, "as_linear": as_linear, "weight": property(weight)}
+    return type(base.__name__, (base,), members)

@@ -1,0 +1,67 @@
+"""Finds and builds mlx-lm's model for a config.json. No code of a checkpoint is ever imported."""
+
+import ast
+import copy
+import functools
+import importlib
+import importlib.resources
+from typing import Any
+
+from deltafin.client.generic.refusals import UnsupportedError
+
+_ROTARY = ("rope_theta", "partial_rotary_factor")
+
+
+def module_name(config: dict[str, Any]) -> str:
+    """Of the file in mlx_lm.models."""
+    kind, named = str(config.get("model_type")), config.get("architectures") or []
+    tables = _remappings()
+    by_architecture = tables["MODEL_ARCHITECTURE_REMAPPING"]
+    for architecture in named if isinstance(named, list) else [named]:
+        if found := by_architecture.get((kind, str(architecture))):
+            return found
+    return tables["MODEL_REMAPPING"].get(kind, kind)
+
+
+def stock_model(config: dict[str, Any]) -> Any:
+    """Its weights are lazy, and never evaluated."""
+    if config.get("model_file"):
+        raise UnsupportedError("it needs code of its own (model_file), which is never run")
+    name = module_name(config)
+    files = (file.name for file in importlib.resources.files("mlx_lm.models").iterdir())
+    module = importlib.import_module(f"mlx_lm.models.{name}") if f"{name}.py" in files else None
+    if module is None or not hasattr(module, "Model"):
+        raise UnsupportedError("the installed mlx-lm does not have that type")
+    model = module.Model(module.ModelArgs.from_dict(_as_mlx_lm_reads(copy.deepcopy(config))))
+    model.eval()
+    return model
+
+
+@functools.cache
+def _remappings() -> dict[str, dict[Any, str]]:
+    """Read from the source, since importing that module imports transformers, for seconds."""
+    source = importlib.resources.files("mlx_lm.models").joinpath("../utils.py").read_text("utf-8")
+    return {
+        name: ast.literal_eval(node.value)
+        for node in ast.parse(source).body
+        if isinstance(node, ast.Assign)
+        and (name := getattr(node.targets[0], "id", "")).endswith("_REMAPPING")
+    }
+
+
+def _as_mlx_lm_reads(value: Any) -> Any:
+    """Undoes what transformers 5 does to a config, where mlx-lm would take defaults in silence."""
+    if isinstance(value, list):
+        return [_as_mlx_lm_reads(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if set(value) == {"__float__"}:
+        return float(value["__float__"])
+    table = {key: _as_mlx_lm_reads(each) for key, each in value.items()}
+    rope = table.get("rope_parameters")
+    if isinstance(rope, dict) and "rope_theta" in rope:
+        table = {key: rope[key] for key in _ROTARY if key in rope} | table
+        kind = rope.get("type") or rope.get("rope_type", "default")
+        scaling = None if kind == "default" else rope | {"type": kind}
+        table["rope_scaling"] = table.get("rope_scaling") or scaling
+    return table
