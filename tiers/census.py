@@ -21,7 +21,7 @@ from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark
 from deltafin.tiers.installed.install import INSTALL, Install
-from deltafin.tiers.installed.manifest import MANIFEST, VERSION, Manifest
+from deltafin.tiers.installed.manifest import MANIFEST, VERSION, Manifest, tower_id
 from deltafin.tiers.names.host_share import WHOLE
 from deltafin.tiers.names.origin import Hub, short_name
 from deltafin.tiers.recovery.inspection import Inspection, inspect, model_ids
@@ -45,7 +45,7 @@ class Holding:
     bytes_missing: int = 0
     bytes_in_place: int = 0
     bytes_on_drives: dict[str, int] = field(default_factory=dict)
-    """By the drive's path, replicas included."""
+    """By the drive's path, replicas and a vision tower included."""
     mode: str = "in place"
     """Or `full`, or `stream`. An import that lacks nothing is read in place, as a folder is."""
     cap: int | None = None
@@ -148,6 +148,7 @@ def _count(
         holding = _with_units(holding, Replicas(drives, manifest.id, catalog, checksums))
     for form in (forms := begun_forms(folder)):
         holding = _with_form(holding, form, catalog, drives, folder)
+    holding = _with_tower(holding, home, drives)
     units[manifest.id] = catalog, local
     wanted = installed_for(share, catalog, bool(forms))
     experts = wanted & catalog.is_of(Kind.EXPERT)
@@ -165,7 +166,7 @@ def _with_install(holding: Holding, source: RepoSource) -> Holding:
     replicas, sizes, record = source.replicas, source.catalog.sizes, source.install.record
     problem = next(filter(None, (each.problem for each in source.imports)), None)
     if record.wrong:
-        problem = f"{record.wrong[0]} differs from the hub's: run `deltafin verify --repair`."
+        problem = _differs(record.wrong[0])
     up = [drive for drive in replicas.drives.all if drive.is_up]
     stored = replicas.sizes
     return replace(
@@ -195,6 +196,24 @@ def _with_form(
     catalog, checksums = form.derive(original), Checksums(form.checksums(folder))
     holding = _with_units(holding, Replicas(drives, form.id(holding.id), catalog, checksums))
     return replace(holding, forms=holding.forms | {form: state})
+
+
+def _with_tower(holding: Holding, home: Home, drives: DriveSet) -> Holding:
+    id = tower_id(holding.id)
+    try:
+        if not (found := inspect(home, drives, id)):
+            return holding
+        folder = next((place.folder for place in found.copied.values()), home.models / id)
+        catalog, wrong = Catalog.load(folder / CATALOG), Install(folder).record.wrong
+    except StoreError as error:
+        return replace(holding, problem=holding.problem or str(error))
+    if wrong:
+        holding = replace(holding, problem=_differs(wrong[0]))
+    return _with_units(holding, Replicas(drives, id, catalog, Checksums(folder / CHECKSUMS)))
+
+
+def _differs(shard: str) -> str:
+    return f"{shard} differs from the hub's: run `deltafin verify --repair`."
 
 
 def _with_units(holding: Holding, replicas: Replicas) -> Holding:

@@ -19,8 +19,8 @@ class Follows:
     """A count is one byte. A row that would overflow is halved, so that old uses fade."""
 
     def __init__(self, layers: int, experts: int) -> None:
-        sources = max(1, min(experts, MOST_BYTES // (layers * experts)))
-        self.counts = np.zeros((layers - 1, sources, experts), np.uint8)
+        sources = max(1, min(experts, MOST_BYTES // max(1, layers * experts)))
+        self.counts = np.zeros((max(0, layers - 1), sources, experts), np.uint8)
         """[layer, an expert of that layer, an expert of the next]"""
 
     def add(self, layers: Ids | int, before: Ids, after: Ids) -> None:

@@ -46,7 +46,8 @@ class Heat:
         ranges = catalog.expert_ranges
         self._rows = {layer: row for row, layer in enumerate(ranges)}
         self._folder = model_folder
-        self.values: Scores = np.zeros((len(ranges), len(ranges[min(ranges)])), np.float32)
+        experts = max(map(len, ranges.values()), default=0)
+        self.values: Scores = np.zeros((len(ranges), experts), np.float32)
         """[layers with experts, experts]. Flattened, it is in the order of their units."""
         self.origin = secrets.token_hex(4)
         """Marks the trace records that were counted as they were written."""

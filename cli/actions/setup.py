@@ -13,9 +13,10 @@ from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.jobs import open_request, run_job
 from deltafin.daemon.protocol import Setup, SetupPlan
+from deltafin.daemon.protocol.jobs import FetchTower
 from deltafin.daemon.settings import Settings, load_settings
 from deltafin.tiers.errors import InputError
-from deltafin.tiers.installed.names import find_model
+from deltafin.tiers.installed.names import find_model, installed_models
 from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import format_download, format_need, format_size, parse_rate, parse_size
@@ -35,6 +36,7 @@ class SetupOptions:
     prune: bool = False
     yes: bool = False
     pack: bool = False
+    images: bool = False
 
 
 def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
@@ -63,6 +65,18 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         options.prune,
         options.pack,
     )
+    tower = FetchTower(request.open, request.rate_limit, dry_run, is_patient=True)
+    plain = Setup(request.open, None, None, request.rate_limit, dry_run, memory=request.memory)
+    is_installed = any(each.source == origin.name for each in installed_models(settings.home))
+    # To ask for the tower of a streaming install is not to ask for all experts.
+    is_plain = replace(request, spine=options.spine) == plain
+    if options.images and is_installed and is_plain and not origin.is_folder:
+        _fetch_tower(settings, tower, as_json)
+        if as_json:
+            print_json({"images": not dry_run})
+        return
+    if options.images:  # First, since a model without a tower must not cost a download.
+        _fetch_tower(settings, replace(tower, dry_run=True), as_json or not dry_run)
     if options.prune:
         _agree_to_prune(settings, request, short_name(origin.name), options.yes or dry_run)
     with Terminal() as terminal:
@@ -75,6 +89,8 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check_runs)
     for line in done.lines:
         print(line) if dry_run and options.pack and not as_json else say(line)
+    if options.images and not dry_run:
+        _fetch_tower(settings, tower, as_json)
     share = plans[0].host_share
     if not dry_run:
         ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
@@ -93,6 +109,14 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         )
         told = {key: getattr(plans[0], key) for key in keys}
         print_json(told | {"share": None if share.is_whole else str(share)})
+
+
+def _fetch_tower(settings: Settings, request: FetchTower, is_aside: bool) -> None:
+    """A dry run's lines are the command's output, unless it `is_aside`."""
+    with Terminal() as terminal:
+        done = run_job(settings, request, terminal)
+    for line in [*done.lines, *done.problems] or ["The vision tower is already here."]:
+        print(line) if request.dry_run and not is_aside else say(line)
 
 
 def _agree_to_prune(settings: Settings, request: Setup, name: str, yes: bool) -> None:

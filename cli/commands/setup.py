@@ -28,6 +28,7 @@ def setup(
     share: Annotated[str | None, option("I/N", "Install only what host I of N needs.")] = None,
     prune: Annotated[bool, switch("--prune", "Delete what is stored outside that share.")] = False,
     pack: Annotated[bool, switch("--pack", "Pack what is installed, with no download.")] = False,
+    images: Annotated[bool, switch("--images", "Fetch the vision tower ahead of time.")] = False,
     yes: Yes = False,
     dry_run: Annotated[bool, switch("--dry-run", "Only say what it takes.")] = False,
     json: Json = False,
@@ -36,6 +37,18 @@ def setup(
     from deltafin.cli.actions.setup import SetupOptions, set_up
 
     options = SetupOptions(
-        full, stream, drive or [], cap, layers, rate_limit, dry_run, spine, share, prune, yes, pack
+        full,
+        stream,
+        drive or [],
+        cap,
+        layers,
+        rate_limit,
+        dry_run,
+        spine,
+        share,
+        prune,
+        yes,
+        pack,
+        images,
     )
     set_up(model, options, json)

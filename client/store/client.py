@@ -26,9 +26,14 @@ from deltafin.tiers.names.origin import Origin
 
 class StoreClient(DaemonConnection, Access):
     def __init__(
-        self, settings: Settings, origin: Origin, observer: Observer, host_share: HostShare = WHOLE
+        self,
+        settings: Settings,
+        origin: Origin,
+        observer: Observer,
+        host_share: HostShare = WHOLE,
+        is_tower: bool = False,
     ) -> None:
-        super().__init__(settings, origin, observer, host_share)
+        super().__init__(settings, origin, observer, host_share, is_tower)
         self.delivered: Counter[str] = Counter()
         """Payload bytes used so far, by the tier that they came from."""
         self.meter = Meter()

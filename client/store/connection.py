@@ -42,8 +42,14 @@ Result = TypeVar("Result")
 
 class DaemonConnection:
     def __init__(
-        self, settings: Settings, origin: Origin, observer: Observer, host_share: HostShare = WHOLE
+        self,
+        settings: Settings,
+        origin: Origin,
+        observer: Observer,
+        host_share: HostShare = WHOLE,
+        is_tower: bool = False,
     ) -> None:
+        """With `is_tower`, the units are those of the model's vision tower."""
         for warning in settings.warnings:
             observer.warn(warning)
         self.settings = settings
@@ -58,7 +64,7 @@ class DaemonConnection:
         self.packs = settings.pack and can_pack()
         request = open_request(settings, origin)
         self._request = replace(
-            request, spine=settings.spine, host_share=host_share, pack=self.packs
+            request, spine=settings.spine, host_share=host_share, pack=self.packs, is_tower=is_tower
         )
         self._memory = settings.memory
         self._reserve: Reserve | None = None
@@ -198,6 +204,11 @@ class DaemonConnection:
             reply = link.receive()
         show_opening(self._observer, None)
         assert isinstance(reply, Opened)
+        if self._request.is_tower and not reply.tower_edition:
+            raise DaemonError(
+                "The running daemon is older than this program, and knows no images: run "
+                "`deltafind stop`, and try again."
+            )
         return reply
 
     def _reconnect(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from deltafin.daemon.cache.budget import Need
@@ -67,7 +67,9 @@ class ModelCache:
         self._resources = resources
         self._timings = {tier: Timing() for tier in (Tier.DRIVE, Tier.REMOTE)}
         manifest = model.manifest
-        stats = resources.stats.setdefault(model.id, ModelStats(model.id, manifest.name))
+        stats = ModelStats(model.id, manifest.name)
+        if not manifest.tower_of:
+            stats = resources.stats.setdefault(model.id, stats)
         self._usage = stats.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
         self._first_expert = len(model.catalog) - len(model.catalog.of_kind(Kind.EXPERT))
@@ -96,7 +98,9 @@ class ModelCache:
         self.reads.close()
 
     def need(self) -> Need:
-        return self.layout.need(self.table.reserved)
+        need = self.layout.need(self.table.reserved)
+        # A client copies a tower once, so caching it would only evict its model's spine.
+        return replace(need, most=need.least) if self.model.manifest.tower_of else need
 
     def prepare(self, for_spine: bool) -> None:
         """A client is about to use it, or its files have changed. `set_quota` is due next."""

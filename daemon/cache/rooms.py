@@ -25,7 +25,7 @@ class Rooms:
         self.packed_sizes: list[int] = self._packing.sizes.tolist()
         self.wide = model.slot_size
         experts = self._packing.rooms_if(packs)[model.catalog.of_kind(Kind.EXPERT)]
-        self.narrow = int(experts.max())
+        self.narrow = int(experts.max()) if len(experts) else self.wide
         """Of a slot that takes any expert that packs."""
         self.look()
 

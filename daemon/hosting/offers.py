@@ -1,5 +1,7 @@
 """Which installed model another host means, and what it is told of it. Runs on worker threads."""
 
+import contextlib
+
 import xxhash
 
 from deltafin.daemon.models.describing import NO_HUB
@@ -8,7 +10,7 @@ from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.peers.source import FILES
 from deltafin.daemon.protocol import Open
 from deltafin.daemon.protocol.remote import Look, Offer
-from deltafin.tiers.errors import ModelError
+from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed.default_model import default_name
@@ -59,11 +61,26 @@ def make_offer(home: Home, opener: Opener, look: Look) -> tuple[OpenModel, Offer
         raise Declined(
             f"{short_name(name)} differs from the hub's: run `deltafin verify --repair` there."
         )
-    files = {
-        file: xxhash.xxh3_64_intdigest((folder / file).read_bytes())
-        for file in FILES
-        if (folder / file).exists()
-    }
-    absent = int((~model.source.local()).sum())
     edition = f"{manifest.id}.{record.edition}"
-    return model, Offer(name, edition, model.spine, files, absent)
+    if look.is_tower:
+        tower = _tower(opener, manifest)
+        return tower, Offer(name, tower.edition, tower.spine, _files(tower), tower_of=edition)
+    absent = int((~model.source.local()).sum())
+    return model, Offer(name, edition, model.spine, _files(model), absent)
+
+
+def _tower(opener: Opener, model: Manifest) -> OpenModel:
+    """Only a whole one, since other hosts cause no downloads."""
+    with contextlib.suppress(ModelError, StoreError):
+        tower = opener.open(Open(model.name, NO_HUB, is_tower=True), lambda *_: None, "known")
+        if tower.source.local().all() and not (tower.repo and tower.repo.install.record.wrong):
+            return tower
+    raise Declined(
+        f"Images need the vision tower of {short_name(plain_name(model.name))}, which is not "
+        "ready: run `deltafin setup --images` for this model there."
+    )
+
+
+def _files(model: OpenModel) -> dict[str, int]:
+    paths = (model.folder / file for file in FILES)
+    return {p.name: xxhash.xxh3_64_intdigest(p.read_bytes()) for p in paths if p.exists()}

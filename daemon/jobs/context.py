@@ -51,6 +51,7 @@ class JobContext:
     """How long ago a client last wanted or used a unit."""
     progress: tuple[str, int, int] = "", 0, 0
     has_downloaded: bool = False
+    is_patient: bool = True
     void: Callable[[str, str], None] = lambda name, why: None
     """Stops a model's clients, which have computed with something that was wrong."""
     may_proceed: threading.Event = field(default_factory=threading.Event)
@@ -86,7 +87,7 @@ class JobContext:
             try:
                 return fetch()
             except Unreachable:
-                if not self.has_downloaded or self.is_background:
+                if not (self.has_downloaded and self.is_patient) or self.is_background:
                     raise
                 self.tell(Progress("Waiting for the network", *self.progress[1:]))
                 self.pause(OUTAGE_PAUSE_S)

@@ -151,14 +151,16 @@ def _summary(model: OpenModel, source: RepoSource, found: imported.ImportedFolde
 
 
 def forget_import(job: JobContext, request: ForgetImport) -> Done:
+    names = []
     for model in job.opener.installed():
         if source := model.repo:
             records = source.install.record.imports
             if len(kept := tuple(r for r in records if r.path != request.path)) < len(records):
                 source.install.change(imports=kept)
                 source.scan_imports()
-                name = short_name(model.manifest.name)
-                return Done([f"{request.path} is no longer read for {name}, and stays as it is."])
+                names.append(short_name(model.manifest.name))
+    if names:
+        return Done([f"{request.path} is no longer read for {names[0]}, and stays as it is."])
     raise InputError(
         f"{request.path} is not an imported folder: `deltafin verify` names absent ones."
     )

@@ -11,6 +11,7 @@ from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.drives import change_drives
 from deltafin.daemon.jobs.importing import forget_import, import_folder
 from deltafin.daemon.jobs.setup import set_up
+from deltafin.daemon.jobs.tower import fetch_tower
 from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.jobs.warm import warm
 from deltafin.daemon.protocol import Done, JobRequest, Progress, Refused, Reply, jobs
@@ -18,6 +19,8 @@ from deltafin.daemon.protocol.jobs import EVERY_MODEL, JobState
 from deltafin.tiers.errors import DeltafinError, SlotHeld, StoreError, explained
 
 log = logging.getLogger(__name__)
+
+TOWER = "download of the tower"
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,25 @@ class JobRunner:
 
     def start(self, job: JobContext, request: JobRequest) -> None:
         name = request.open.model
-        is_drives = isinstance(request, jobs.ChangeDrives)
-        kind = "drives" if is_drives else type(request).__name__.lower()
+        kinds: dict[type, str] = {jobs.ChangeDrives: "drives", jobs.FetchTower: TOWER}
+        kind = kinds.get(type(request), type(request).__name__.lower())
         what = "change of the store" if name == EVERY_MODEL else f"{kind} of {name}"
         if _is_dry(request):
             threading.Thread(target=_run, args=(job, request, what, []), daemon=True).start()
             return
         self._runs = [run for run in self._runs if run.thread.is_alive()]
         rivals = [run for run in self._runs if run.name == name or EVERY_MODEL in (run.name, name)]
-        for run in rivals:
+        # An answer waits for a tower, so only another download of it goes first.
+        rivals = [
+            run
+            for run in rivals
+            if (run.kind == TOWER) == (kind == TOWER) or isinstance(request, jobs.Remove)
+        ]
+        for run in rivals if kind != TOWER else ():
             if run.is_at_work and (job.is_background or not run.job.is_background):
                 on = "the drives" if run.name == EVERY_MODEL else run.name
                 raise StoreError(f"Another command is at work on {on}: wait for it, or stop it.")
-        for run in rivals:
+        for run in rivals if kind != TOWER else ():
             run.job.cancelled.set()
         before = [run.thread for run in rivals]
         thread = threading.Thread(target=_run, args=(job, request, what, before), daemon=True)
@@ -100,7 +109,7 @@ def _run(job: JobContext, request: JobRequest, what: str, before: list[threading
 
 
 def _is_dry(request: JobRequest) -> bool:
-    return isinstance(request, jobs.Setup) and request.dry_run
+    return isinstance(request, jobs.Setup | jobs.FetchTower) and request.dry_run
 
 
 def _flush_drives(job: JobContext) -> None:
@@ -119,6 +128,8 @@ def _dispatch(job: JobContext, request: JobRequest) -> Done:
             return verify(job, request)
         case jobs.Warm():
             return warm(job, request)
+        case jobs.FetchTower():
+            return fetch_tower(job, request)
         case jobs.Import():
             return import_folder(job, request)
         case jobs.ForgetImport():

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 
 import numpy as np
+from msgspec.structs import replace
 
-from deltafin.daemon.jobs import forms, hashes, packing
+from deltafin.daemon.jobs import forms, hashes, packing, tower
 from deltafin.daemon.jobs.context import MOST_NAMED, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Verify
 from deltafin.tiers.catalog.owners import installed_for
 from deltafin.tiers.catalog.units import Kind
-from deltafin.tiers.errors import DeltafinError
+from deltafin.tiers.errors import DeltafinError, ModelError
 from deltafin.tiers.installed import packing_mark
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.forms import begun_forms
@@ -22,10 +23,26 @@ def verify(job: JobContext, request: Verify) -> Done:
     if request.is_unasked:
         return _verify_unverified(job.yielding(), model)
     done = _verify_original(job, model, request)
-    if done.problems:
-        return done  # Another form could only be compared with damaged weights.
-    derived = forms.verify(job, model, request.repair)
-    return Done([*done.lines, *derived.lines], derived.problems)
+    # Another form could only be compared with damaged weights.
+    derived = Done() if done.problems else forms.verify(job, model, request.repair)
+    parts = done, derived, _verify_tower(job, model, request)
+    lines = [line for part in parts for line in part.lines]
+    return Done(lines, [problem for part in parts for problem in part.problems])
+
+
+def _verify_tower(job: JobContext, model: OpenModel, request: Verify) -> Done:
+    if not job.opener.has_begun_tower(model.manifest):
+        return Done()
+    try:
+        found = job.opener.open(replace(request.open, is_tower=True), job.on_header, "known")
+    except ModelError as error:
+        # A folder's owner may have deleted it.
+        return Done(problems=[str(error)]) if model.repo else Done([str(error)])
+    if found.repo:
+        tower.follow_imports(job, found, found.repo)
+    done = _verify_original(job, found, request)
+    lines = done.lines if found.repo else done.lines[:1]  # The rest is said of any folder.
+    return Done(*([f"Vision tower: {line}" for line in each] for each in (lines, done.problems)))
 
 
 def _verify_unverified(job: JobContext, model: OpenModel) -> Done:

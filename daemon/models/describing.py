@@ -1,5 +1,6 @@
 """Reads a model's config, tokenizer and headers from their source, at first and again."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.catalog.safetensors import Checkpoint
+from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.folders.folder import Folder
 from deltafin.tiers.installed import registry
@@ -22,6 +24,7 @@ from deltafin.tiers.installed.registry import (
     Description,
     OnHeader,
 )
+from deltafin.tiers.installed.tower import PREPROCESSOR, describe_tower, setup_command
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, short_name
 from deltafin.tiers.recovery.inspection import Inspection
 from deltafin.tiers.recovery.keeper import Keeper
@@ -42,37 +45,57 @@ def describe_new(
     strays: Collection[str],
     on_header: OnHeader,
     local: Local | None,
+    tower_of: str = "",
 ) -> tuple[Manifest, Description]:
     """`strays` are ids whose record is lost. If one is this repo's, it gets that commit again."""
-    name = request.model
+    name, describe = request.model, describe_tower if tower_of else registry.describe
     if Origin(name).is_folder:
         folder = Folder(Path(name))
-        description = registry.describe(folder, on_header)
+        description = describe(folder, on_header)
         manifest = Manifest(VERSION, name, description.family, stamps=folder.stamps)
-        return replace(manifest, is_verified=True), description
+        return replace(manifest, is_verified=True, tower_of=tower_of), description
     is_verified = True
     try:
         revision = _revision(name, revision, strays, request.hub)
-        description = registry.describe(connect(name, revision, request.hub), on_header)
+        description = describe(connect(name, revision, request.hub), on_header)
     except (StoreError, ModelError) as error:
         if not (local and revision):
             raise
         try:
-            description, is_verified = registry.describe(local(), on_header), False
+            description, is_verified = describe(local(), on_header), False
         except ModelError as lack:
             raise type(error)(f"{error} The folder cannot stand in for it: {lack}") from lack
         # It would be stored without one for good.
-        if TOKENIZERS.isdisjoint(description.files):
+        if not tower_of and TOKENIZERS.isdisjoint(description.files):
             raise
     manifest = Manifest(VERSION, name, description.family, revision, is_verified=is_verified)
-    return manifest, description
+    return replace(manifest, tower_of=tower_of), description
+
+
+def imported_tower(model_folder: Path) -> Local | None:
+    """An import that may stand in for the hub when the model's tower is described."""
+    imports = Install(model_folder).record.imports
+    for folder in (Folder(Path(each.path)) for each in imports if each.kind == "shards"):
+        with contextlib.suppress(ModelError, StoreError):
+            if glance(folder.path).call(functools.partial(folder.stamp, PREPROCESSOR)):
+                return functools.partial(Folder, folder.path)
+    return None
+
+
+def tower_absent(name: str, why: StoreError) -> StoreError:
+    return StoreError(
+        f"Images need the vision tower, which is not on this machine yet. {why} "
+        f"{setup_command(name)} fetches it ahead of time."
+    )
 
 
 def describe_again(
     known: Manifest, request: Open, on_header: OnHeader, local: Local | None = None
 ) -> tuple[Manifest, Description]:
     """Under the same id, so that its units still count."""
-    manifest, description = describe_new(request, known.revision, (), on_header, local)
+    manifest, description = describe_new(
+        request, known.revision, (), on_header, local, known.tower_of
+    )
     return replace(manifest, stamps=known.stamps), description
 
 
@@ -85,7 +108,7 @@ def replace_files(
 ) -> list[str]:
     """Gives the small files that were not as their source has them. `install` is the open one."""
     folder, files = keeper.registry.folder(manifest), description.files
-    had = {name: contents_of(folder / name) for name in (CONFIG, *SMALL_FILES)}
+    had = {name: contents_of(folder / name) for name in (CONFIG, *SMALL_FILES, *files)}
     # A mirror may lack a file, and a user may have added a template. Neither is dropped.
     kept = {n: data for n, data in had.items() if data is not None and n not in files}
     lacking = [

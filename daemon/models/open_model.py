@@ -60,6 +60,11 @@ class OpenModel:
         """The units that its clients use."""
         return owned_by(self.host_share, self.catalog)
 
+    @property
+    def edition(self) -> str:
+        """Of a vision tower."""
+        return f"{self.id}.{self.repo.install.record.edition}" if self.repo else self.id
+
     def own(self, kind: Kind) -> Indices:
         units = self.catalog.of_kind(kind)
         return np.asarray(units[self.owned[units]])
@@ -98,4 +103,5 @@ class OpenModel:
             self.spine,
             name if is_hosted(name) else None,
             self.packing_gain(),
+            self.edition if self.manifest.tower_of else "",
         )

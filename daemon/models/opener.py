@@ -19,8 +19,10 @@ from deltafin.daemon.models.describing import (
     connect,
     describe_again,
     describe_new,
+    imported_tower,
     mind_strays,
     replace_files,
+    tower_absent,
 )
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
@@ -35,13 +37,15 @@ from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark, registry
 from deltafin.tiers.installed.install import INSTALL, REMEDY, Install
-from deltafin.tiers.installed.manifest import Manifest
+from deltafin.tiers.installed.manifest import Manifest, read_manifests, tower_id
 from deltafin.tiers.installed.registry import CONFIG, Description, OnHeader, find_in
+from deltafin.tiers.installed.tower import check_has_tower
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name
-from deltafin.tiers.recovery.inspection import Inspection
+from deltafin.tiers.recovery.inspection import Inspection, unit_folders
 from deltafin.tiers.recovery.keeper import Keeper
+from deltafin.tiers.remote.retries import Unreachable
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.derived import DerivedSource
 from deltafin.tiers.sources.forms import Form, begun_forms, choose_form, form_named
@@ -87,6 +91,8 @@ class Opener:
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
         self.drives.look()
         with self._lock(name):
+            if request.is_tower:
+                return self._tower(request, on_header, purpose)
             known = self._find(name, may_reclaim=purpose != "known")
             if known is None and purpose == "known":
                 raise ModelError(
@@ -106,6 +112,12 @@ class Opener:
     def known(self, name: str) -> OpenModel:
         return self.open(Open(name, Hub.endpoint), lambda *_: None, "known")
 
+    def has_begun_tower(self, model: Manifest) -> bool:
+        """Whether the home or a drive has anything of its vision tower."""
+        drives = (drive for drive in self.drives.all if drive.is_ours)
+        folders = (unit_folders(drive, tower_id(model.id)) for drive in drives)
+        return bool(self._registry.towers(model.id)) or any(folders)
+
     def derived(self, model: OpenModel, form: Form) -> DerivedSource:
         """The source of the model's units in that form, built or not."""
         with self._lock(model.manifest.name):
@@ -122,9 +134,13 @@ class Opener:
                 return
             if model.manifest.revision:
                 self.drives.prepare()
-            for old in self.keeper.manifests():
-                if old.stamps and old.name == model.manifest.name and old.id != model.id:
-                    self.keeper.remove(old.id)  # The folder before it changed.
+            if tower_of := model.manifest.tower_of:
+                earlier = self._registry.towers(tower_of)
+            else:
+                alike = (each for each in self.keeper.manifests() if each.stamps)
+                earlier = [each.id for each in alike if each.name == model.manifest.name]
+            for id in set(earlier) - {model.id}:
+                self.keeper.remove(id)  # The folder before it changed.
             with self.keeper.lock:
                 self._registry.add(*unstored)
             if model.repo:
@@ -154,7 +170,7 @@ class Opener:
             return self._replace_files(found, *described) if found else []
 
     def installed(self, skips_damaged: bool = False) -> list[OpenModel]:
-        """Every model that has units on the drives."""
+        """Every model and vision tower that has units on the drives."""
         self.drives.look()
         manifests = self.keeper.manifests()
         names = {manifest.name for manifest in manifests if manifest.revision}
@@ -173,6 +189,10 @@ class Opener:
                 for form in begun_forms(folder):
                     model = self._model(manifest, self._registry.catalog(manifest))
                     derived.append(self._in_form(model, form, self.derived(model, form)))
+                found = self.keeper.check(tower_id(manifest.id))
+                if found and not found.lost:
+                    catalog = self._registry.catalog(found.manifest)
+                    derived.append(self._model(found.manifest, catalog))
         return [*derived, *repos]
 
     def top_k(self, model: OpenModel) -> int:
@@ -185,7 +205,7 @@ class Opener:
         with self._lock(name):
             self.drives.look()
             ids = self.keeper.remove_named(name)
-            models = [model for model in list(self._in_use.values()) if model.manifest.id in ids]
+            models = [model for model in list(self._in_use.values()) if model.id[:16] in ids]
             sources = {model.source for model in models}
             # A build has a source and no model, and a failed one may not be collected yet.
             sources |= {each for each in list(self._derived.values()) if each.original in sources}
@@ -226,10 +246,31 @@ class Opener:
             self.install(model)
         return model
 
+    def _tower(self, request: Open, on_header: OnHeader, purpose: Purpose) -> OpenModel:
+        """It is installed as a model is, with a record, a catalog and units of its own."""
+        name, is_look = request.model, purpose == "look"
+        plain = Open(name, request.endpoint, request.token, request.path)
+        model = self.open(plain, on_header, "look" if is_look else "known")
+        with self.described(model) as folder:
+            check_has_tower(folder, name)
+        revision, local = model.manifest.revision, imported_tower(model.folder)
+        known = find_in(read_manifests(self._registry.root, f"{tower_id(model.id)}-*"), name)
+        if found := self.keeper.check(known.id if known else tower_id(model.id)):
+            return self._reopened(found, plain, on_header, local)
+        try:
+            manifest, description = describe_new(plain, revision, (), on_header, local, model.id)
+        except Unreachable as error:
+            raise tower_absent(name, error) from error
+        tower = self._model(manifest, description.catalog)
+        self._unstored[tower] = manifest, description
+        if not is_look:
+            self.install(tower)
+        return tower
+
     def _reopened(
         self, found: Inspection, request: Open, on_header: OnHeader, local: Local | None
     ) -> OpenModel:
-        manifest, name = found.manifest, short_name(found.manifest.name)
+        manifest, name = found.manifest, found.manifest.title
         if INSTALL in found.lost:
             path = self._registry.folder(manifest) / INSTALL
             raise StoreError(f"{path} is damaged, and no drive has a copy: {REMEDY}")
@@ -257,7 +298,9 @@ class Opener:
         return replace_files(self.keeper, found, manifest, description, install)
 
     def _hosted(self, request: Open) -> OpenModel:
-        borrowed = Borrowed.ask_for(request.model, request.spine, Keys(self._home))
+        borrowed = Borrowed.ask_for(
+            request.model, request.spine, Keys(self._home), request.is_tower
+        )
         with self._lock(borrowed.address):
             manifest, folder, catalog = borrowed.describe(self._home.models)
 

@@ -42,7 +42,7 @@ def check_usable(model: OpenModel) -> None:
 def unverified(model: OpenModel) -> str | None:
     """What of it has not been compared with the hub, for its user."""
     repo, manifest = (model.original or model).repo, model.manifest
-    if not repo:
+    if not repo or manifest.tower_of:  # The job that fetches a tower says so.
         return None
     # Not the open model's manifest, which does not follow a verification.
     stored = (each for each in Registry(model.folder.parent).manifests() if each.id == manifest.id)

@@ -24,6 +24,7 @@ from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, StoreError, attempt
 from deltafin.tiers.installed.manifest import VERSION, Manifest
 from deltafin.tiers.installed.registry import CONFIG, SMALL_FILES, parse_config
+from deltafin.tiers.installed.tower import PREPROCESSOR
 from deltafin.tiers.names.addresses import answers_to, split_hosted
 from deltafin.tiers.names.origin import Hub
 from deltafin.tiers.sizes import GIB
@@ -31,7 +32,7 @@ from deltafin.tiers.sources.forms import FORMS
 from deltafin.tiers.sources.source import Loaded, Source, Tier
 from deltafin.tiers.system import files, records
 
-FILES = (CATALOG, CONFIG, *SMALL_FILES)
+FILES = (CATALOG, CONFIG, *SMALL_FILES, PREPROCESSOR)
 """All that is sent of a model's folder, and all that is accepted."""
 RECORD = "hosted.json"
 """In place of a manifest, so that the model does not count as installed here."""
@@ -52,10 +53,10 @@ class Borrowed:
         self._renewals = 0
 
     @classmethod
-    def ask_for(cls, name: str, spine: str, keys: Keys) -> Self:
+    def ask_for(cls, name: str, spine: str, keys: Keys, is_tower: bool = False) -> Self:
         address, model = split_hosted(name)
         connections = PeerConnections(address, keys)
-        look = msgspec.convert({"model": model, "spine": spine}, Look)
+        look = msgspec.convert({"model": model, "spine": spine, "is_tower": is_tower}, Look)
         return cls(connections, connections.use(partial(_look, look), FIRST_PATIENCE_S)[0])
 
     def original(self) -> "Borrowed":
@@ -65,7 +66,9 @@ class Borrowed:
     def describe(self, models: Path) -> tuple[Manifest, Path, Catalog]:
         """Brings the copy of the model's files up to date. They are kept for the next time."""
         name, edition = f"{self.address}/{self.offer.name}", self.offer.edition
-        folder = models / Manifest(VERSION, name, "", edition).id
+        whole = Manifest(VERSION, name, "", self.offer.tower_of)
+        tower_of = whole.id if self.offer.tower_of else ""
+        folder = models / Manifest(VERSION, name, "", edition, tower_of=tower_of).id
         with attempt(f"write to {models}", "free some space or set DELTAFIN_HOME."):
             files.private_folder(models)
             record = _record_in(files.private_folder(folder))
@@ -76,10 +79,11 @@ class Borrowed:
                         stored.write(data)
             config = parse_config((folder / CONFIG).read_bytes(), f"{CONFIG} of {name}")
             layout_for(config, name)
-            manifest = Manifest(VERSION, name, config["model_type"], edition)
+            manifest = Manifest(VERSION, name, config["model_type"], edition, tower_of=tower_of)
             if record != manifest:
                 records.write_record(folder / RECORD, manifest)
-                _forget(models, lambda other: other.name == name and other != manifest)
+                kept = manifest.id, tower_of
+                _forget(models, lambda other: other.name == name and other.id not in kept)
         return manifest, folder, Catalog.load(folder / CATALOG)
 
     def parcel(self, connection: PeerConnection, request: FetchFile | FetchUnit) -> Parcel:
@@ -95,7 +99,10 @@ class Borrowed:
 
     def _renew(self, connection: PeerConnection) -> None:
         offer = self.offer
-        if _look(Look(offer.name, offer.spine), connection).loan != offer.loan:
+        if (
+            _look(Look(offer.name, offer.spine, bool(offer.tower_of)), connection).loan
+            != offer.loan
+        ):
             raise ModelError(f"{offer.name} has changed on {self.address}: load it again.")
         self._renewals += 1
 
@@ -179,6 +186,7 @@ def _look(look: Look, connection: PeerConnection) -> Offer:
         and {CATALOG, CONFIG} <= set(offer.files) <= set(FILES)
         and offer.spine in ("original", *(form.name for form in FORMS))
         and look.spine in ("auto", offer.spine)
+        and look.is_tower == bool(offer.tower_of) == (PREPROCESSOR in offer.files)
         and (not look.model or answers_to(offer.name, look.model))
         and offer.name.isprintable()
     ):

@@ -46,6 +46,14 @@ class Verify(Message, frozen=True):
     """The daemon's own: it compares only what is unverified, and holds still for any chat."""
 
 
+class FetchTower(Message, frozen=True):
+    open: Open
+    rate_limit: Count | None = None
+    dry_run: bool = False
+    is_patient: bool = False
+    """It waits for a network that is lost, as a setup does. An answer would rather fail."""
+
+
 class Remove(Message, frozen=True):
     open: Open
 
@@ -159,5 +167,5 @@ class JobState(msgspec.Struct, frozen=True):
     total: int = 0
 
 
-JobRequest = Setup | Verify | Remove | Import | ForgetImport | ChangeDrives | Warm
+JobRequest = Setup | Verify | Remove | Import | ForgetImport | ChangeDrives | Warm | FetchTower
 JobReply = Described | SetupPlan | Progress | Done

@@ -18,6 +18,8 @@ class Open(Message, frozen=True):
     """The units that the client will use. Only they are planned for, guessed, or told absent."""
     pack: bool | None = None
     """Whether units are lent and stored packed. None lends them plain, and changes no storing."""
+    is_tower: bool = False
+    """Opens the model's vision tower, which has a catalog of its own, in place of the model."""
 
     @property
     def hub(self) -> Hub:
@@ -50,3 +52,5 @@ class Opened(Message, frozen=True):
     """Of a model on another host, in full: that host has chosen, if the request named none."""
     packing_gain: int = 0
     """The bytes by which `setup --pack` would shrink what is read."""
+    tower_edition: str = ""
+    """Of a vision tower. It changes whenever a byte of it may have."""

@@ -20,6 +20,7 @@ class Look(Message, frozen=True, forbid_unknown_fields=True):
     model: Name = ""
     """A repo, or the last part of a folder's path. Empty for the host's default."""
     spine: Spine = "original"
+    is_tower: bool = False
 
 
 class FetchFile(Message, frozen=True, forbid_unknown_fields=True):
@@ -41,6 +42,8 @@ class Offer(Message, frozen=True):
     """The catalog, config and tokenizer, each with its checksum."""
     absent: Count = 0
     """How many units the host's drives lack."""
+    tower_of: Name = ""
+    """For a vision tower, its model's edition."""
 
     @property
     def loan(self) -> str:

@@ -141,8 +141,9 @@ class Catalog:
         return np.isin(self.units["kind"][:-1], kinds)
 
     def mean_size(self, kind: Kind, sizes: Indices) -> int:
-        """Of that kind's units, if the units have those sizes."""
-        return int(sizes[self.is_of(kind)].mean())
+        """Of that kind's units, if the units have those sizes. 1 where there are none."""
+        own = sizes[self.is_of(kind)]
+        return int(own.mean()) if len(own) else 1
 
     def bytes_of(self, *kinds: Kind) -> int:
         return int(self.sizes[self.of_kind(*kinds)].sum())

@@ -80,7 +80,9 @@ def _placed(
     spare: int,
 ) -> list[Mask]:
     first = len(sites[0].sizes) - len(heat)
-    plan, expert_sizes = _Assignment(sites), [int(site.sizes[first:].mean()) for site in sites]
+    # A vision tower has no experts, and counts what is `spare` in bytes.
+    expert_sizes = [int(site.sizes[first:].mean()) if len(heat) else 1 for site in sites]
+    plan = _Assignment(sites)
     left = spine
     for number in fastest:
         left = plan.fill(number, _held_first(left, sites[number].held), plan.rooms[number])

@@ -6,6 +6,7 @@ import msgspec
 import xxhash
 
 from deltafin.tiers.errors import StoreError
+from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.system.files import NewerFormatError
 from deltafin.tiers.system.records import read_record
 
@@ -30,16 +31,32 @@ class Manifest(msgspec.Struct, frozen=True):
     """Whether those were made from the repo or the folder itself."""
     is_tagged: bool = False
     """Another folder had this one's short name when it was installed."""
+    tower_of: str = ""
+    """In a vision tower's manifest, its model's id."""
+
+    @property
+    def title(self) -> str:
+        """For messages."""
+        return "the vision tower of " * bool(self.tower_of) + short_name(self.name)
 
     @property
     def id(self) -> str:
         identity = msgspec.json.encode([self.name, self.revision, self.stamps], order="sorted")
-        return xxhash.xxh3_64_hexdigest(identity)
+        id = xxhash.xxh3_64_hexdigest(identity)
+        if not self.tower_of:
+            return id
+        # A folder's tower has stamps of its own, and can change while its model does not.
+        return tower_id(id) if id == self.tower_of else f"{tower_id(self.tower_of)}-{id}"
 
 
-def read_manifests(root: Path) -> list[Manifest]:
+def tower_id(model: str) -> str:
+    """Of a repo's tower. Any other tower's id begins with it."""
+    return f"{model}-tower"
+
+
+def read_manifests(root: Path, ids: str = ID) -> list[Manifest]:
     found = []
-    for path in sorted(root.glob(f"{ID}/{MANIFEST}")):
+    for path in sorted(root.glob(f"{ids}/{MANIFEST}")):
         try:
             manifest = read_record(path, Manifest, VERSION)
         except NewerFormatError:

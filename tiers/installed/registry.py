@@ -19,7 +19,14 @@ from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, attempt
 from deltafin.tiers.folders.folder import Folder
-from deltafin.tiers.installed.manifest import ID, MANIFEST, Manifest, read_manifests, sources_in
+from deltafin.tiers.installed.manifest import (
+    ID,
+    MANIFEST,
+    Manifest,
+    read_manifests,
+    sources_in,
+    tower_id,
+)
 from deltafin.tiers.names.short_names import needs_tag
 from deltafin.tiers.system import files, records
 
@@ -128,6 +135,11 @@ class Registry:
         """A repo at the revision that it was installed with, or a folder that is unchanged."""
         return find_in(self.manifests(), name)
 
+    def towers(self, model: str) -> list[str]:
+        """The ids of those that the model has a folder for."""
+        found = self.root.glob(f"{tower_id(model)}*")
+        return sorted(path.name for path in found if not path.name.endswith(files.PARTIAL))
+
     def catalog(self, manifest: Manifest) -> Catalog:
         return Catalog.load(self.folder(manifest) / CATALOG)
 
@@ -156,6 +168,8 @@ class Registry:
 
     def remove(self, id: str) -> None:
         """Renamed first, so that no kill leaves half of it. Raises OSError."""
+        for tower in self.towers(id):
+            self.remove(tower)
         folder = self.root / id
         with contextlib.suppress(OSError):  # A full disk may refuse even that.
             folder = folder.rename(files.partial_path(folder))
@@ -169,5 +183,5 @@ class Registry:
             for entry in list(os.scandir(self.root)):
                 if entry.name.endswith(files.PARTIAL):
                     shutil.rmtree(entry.path, ignore_errors=True)
-            for folder in self.root.glob(ID):
+            for folder in self.root.glob(f"{ID}*"):
                 files.sweep(folder)

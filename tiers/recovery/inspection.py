@@ -71,7 +71,7 @@ def inspect(home: Home, drives: DriveSet, id: str) -> Inspection | None:
         return None
     found = Inspection(best[0])
     if best[1] != own:
-        others = (each for each in Registry(home.models).manifests() if each.id != id)
+        others = (each for each in Registry(home.models).manifests() if each.id != id[:16])
         if found.manifest.revision and any(each.name == found.manifest.name for each in others):
             return None
         found.copied[MANIFEST] = best[1]

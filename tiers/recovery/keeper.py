@@ -10,9 +10,8 @@ from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import SlotHeld, StoreError, attempt
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import default_model, packing_mark
-from deltafin.tiers.installed.manifest import MANIFEST, Manifest
+from deltafin.tiers.installed.manifest import MANIFEST, Manifest, tower_id
 from deltafin.tiers.installed.registry import Registry
-from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.recovery import inspection
 from deltafin.tiers.recovery.inspection import Inspection, Place, inspect
 from deltafin.tiers.recovery.strays import Stray, find_strays
@@ -80,15 +79,17 @@ class Keeper:
             self._drives.keep_list()
             with contextlib.suppress(StoreError, OSError):
                 for manifest in self.manifests():
-                    with contextlib.suppress(StoreError, OSError):
-                        self.check(manifest.id, is_thorough=True)
+                    for id in (manifest.id, tower_id(manifest.id)):
+                        with contextlib.suppress(StoreError, OSError):
+                            self.check(id, is_thorough=True)
                 self._copy_default()
 
     def overwrite_copies(self, drive: Drive) -> None:
         """A drive that was given up and comes back has missed changes, and is not believed."""
         with self.lock:
             for manifest in self.registry.manifests() if drive.is_ours else ():
-                self._delete_copy(drive, manifest.id, *inspection.RECORDS)
+                for id in (manifest.id, *self.registry.towers(manifest.id)):
+                    self._delete_copy(drive, id, *inspection.RECORDS)
 
     def unmark(self, id: str, form: Form) -> None:
         """Turns a form off. The copies go first, or one would turn it on again."""
@@ -109,7 +110,7 @@ class Keeper:
         self._drives.remove_model(id)
         with self.lock:
             self._drives.remove_model(id)  # A copy may have been made meanwhile.
-            self._copied = {each for each in self._copied if each[0] != id}
+            self._copied = {each for each in self._copied if not each[0].startswith(id)}
             with attempt("delete", "mend that, and run the command again.", str(self._home.models)):
                 self.registry.remove(id)
 
@@ -222,7 +223,7 @@ def _put(path: Path, data: bytes | None) -> None:
 
 
 def _restored(found: Inspection) -> str:
-    names, name = list(found.copied), short_name(found.manifest.name)
+    names, name = list(found.copied), found.manifest.title
     drive = found.copied[names[0]].drive
     assert drive
     what = f"{names[0]} of {name} was" if len(names) == 1 else f"{len(names)} files of {name} were"
