@@ -12,6 +12,7 @@ _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Shade = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _Settings = TypeVar("_Settings")
 
+REMEDY = "use Moonshot's own checkpoint for images, or send only text."
 _TOWER, _PIXELS = "vision_config", "preprocessor_config.json"
 _TOWER_MATHEMATICS = {
     "activation_func": "gelu_pytorch_tanh",
@@ -107,8 +108,7 @@ def _parsed(place: str, given: object, kind: type[_Settings]) -> _Settings:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         raise ModelError(
-            f"This model's {place} is not one that Deltafin can use ({error}): "
-            "use Moonshot's own checkpoint for images, or send only text."
+            f"This model's {place} is not one that Deltafin can use ({error}): {REMEDY}"
         ) from None
 
 
@@ -120,6 +120,5 @@ def _require(place: str, given: dict[str, Any], **supported: object) -> None:
 
 def _unsupported(place: str, setting: str) -> ModelError:
     return ModelError(
-        f"This model's {place} has {setting}, which Deltafin does not compute: "
-        "use Moonshot's own checkpoint for images, or send only text."
+        f"This model's {place} has {setting}, which Deltafin does not compute: {REMEDY}"
     )
