@@ -90,6 +90,24 @@ def plan_tower(tower: dict) -> list[Tensor]:
     return tensors
 
 
+def random_tower(tower: dict, seed: int = 0) -> dict[str, np.ndarray]:
+    """Its tensors as the store gives them, with BF16 as uint16."""
+    rng = np.random.default_rng(seed)
+    return {
+        each.name: np.frombuffer(encode(draw(rng, each), "BF16"), np.uint16).reshape(each.shape)
+        for each in plan_tower(tower)
+    }
+
+
+def finished(steps, on_step=lambda done: None):
+    """What an encoding returns."""
+    while True:
+        try:
+            on_step(next(steps))
+        except StopIteration as end:
+            return end.value
+
+
 def add_tower(folder: Path, *, seed: int = 0, pixels: dict | None = None, **tower) -> Path:
     """Gives a random K3 or K3.1 a real tower in place of its two stand-in shards.
 
