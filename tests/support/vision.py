@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -176,6 +177,10 @@ def saved(image: Image.Image, format: str = "PNG", **options) -> bytes:
 def image_file(size: tuple[int, int] = (61, 45), seed: int = 0, format: str = "PNG") -> bytes:
     """At the default size it takes 6 rows."""
     return saved(picture(size, seed), format)
+
+
+def png_chunk(kind: bytes, data: bytes) -> bytes:
+    return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
 
 
 def url_of(data: bytes, media_type: str = "image/png") -> str:
