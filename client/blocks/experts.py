@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.products import ExpertLayer
+from deltafin.client.blocks.products import ExpertLayer, OwnActivation
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.kernels.backend import Activation, Expert
 from deltafin.client.kernels.formats import fits
@@ -15,12 +15,12 @@ from deltafin.tiers.errors import ModelError
 
 
 def add_experts(
-    runtime: Runtime, layer: int, stock: Any, split: Split, activation: Activation
+    runtime: Runtime, layer: int, stock: Any, split: Split, activation: Activation | OwnActivation
 ) -> None:
-    """`stock` is the `SwitchGLU` that they replace."""
+    """`stock` is the `SwitchGLU` or `SwitchMLP` that they replace."""
     catalog = runtime.weights.store.catalog
     check_experts(catalog, layer, stock, split)
-    units, (_, inner, outer) = catalog.expert_ranges[layer], stock.gate_proj.weight.shape
+    units, (_, inner, outer) = catalog.expert_ranges[layer], _first(stock).weight.shape
     experts = runtime.weights.places.experts(units, split, outer, inner)
     runtime.local.expert_layers[layer] = ExpertLayer(units.start, experts, activation)
 
@@ -40,14 +40,19 @@ def check_experts(catalog: Catalog, layer: int, stock: Any, split: Split) -> Non
         )
 
 
+def _first(stock: Any) -> Any:
+    return stock.gate_proj if "gate_proj" in stock else stock.fc1
+
+
 def _is_usable(expert: Expert, stock: Any, tensors: Mapping[str, Array]) -> bool:
-    _, inner, outer = stock.gate_proj.weight.shape
-    expected = [(expert.down, outer, inner), (expert.gate, inner * (1 if expert.up else 2), outer)]
+    _, inner, outer = _first(stock).weight.shape
+    is_interleaved = "gate_proj" in stock and not expert.up
+    expected = [(expert.down, outer, inner), (expert.gate, inner * (1 + is_interleaved), outer)]
     expected += [(expert.up, inner, outer)] if expert.up else []
     weights = [weight for weight, _, _ in expected]
     return (
         all(fits(*each) for each in expected)
-        and all((weight.bias is not None) == ("bias" in stock.down_proj) for weight in weights)
+        and all((weight.bias is not None) == ("bias" in _first(stock)) for weight in weights)
         # A tensor that is left over would be ignored in silence.
         and sum(weight.nbytes for weight in weights) == sum(a.nbytes for a in tensors.values())
     )

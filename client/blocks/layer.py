@@ -37,6 +37,16 @@ class Mixture(Protocol):
         """The block's output, from the weighted sum of its routed experts'."""
 
 
+class Halves(Protocol):
+    """A layer as a long prompt takes it. See `Layer`."""
+
+    def begin(
+        self, stream: Stream, spans: list[SequenceRows]
+    ) -> tuple[Stream, RoutedRows | None]: ...
+
+    def end(self, x: Any, y: Any, shared: Any) -> Any: ...
+
+
 class Layer:
     """A pre-norm layer. `gain` multiplies what each block adds to the residual stream."""
 

@@ -1,6 +1,7 @@
 """The products with weights that are in the store, and how one host alone makes them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.kernels.backend import Activation, Backend, ExpertWork, row_slices
+from deltafin.client.kernels.conversions import like
 from deltafin.client.weights.matrices import Matrix
 from deltafin.client.weights.places import Variants
 from deltafin.client.weights.spine import Stack
@@ -39,10 +41,19 @@ class Products(Protocol):
         """Stops reading ahead."""
 
 
+class OwnActivation(NamedTuple):
+    """One that no back end has, so that an expert's products are made one by one."""
+
+    function: Callable[..., mx.array]
+    """Of the up projection and the gate, or of the one projection of an expert without a gate."""
+    inner: int
+    """The width of those."""
+
+
 class ExpertLayer(NamedTuple):
     first_unit: int
     experts: list[Variants]
-    activation: Activation
+    activation: Activation | OwnActivation
 
 
 class LocalProducts:
@@ -59,7 +70,7 @@ class LocalProducts:
     def experts(self, layer: int, x: Any, ids: Array, weights: Array) -> Any:
         """Each expert is computed as it arrives."""
         first, experts, activation = self.expert_layers[layer]
-        return self._backend.experts(x, self._batches(first, experts, ids), weights, activation)
+        return self._experts(x, self._batches(first, experts, ids), weights, activation)
 
     def expert_outputs(self, layer: int, x: Array, ids: Array, most: int) -> Iterator[Outputs]:
         (first, experts, activation), backend = self.expert_layers[layer], self._backend
@@ -79,8 +90,34 @@ class LocalProducts:
                     work = *prepared, list(range(len(where))), lease.slot, lease.starts
                     own_x = inputs[place((where // ids.shape[1]).astype(np.uint32))]
                     ones = np.ones((len(where), 1), np.float32)
-                    queued.append((where, backend.experts(own_x, [[work]], ones, activation)))
+                    queued.append((where, self._experts(own_x, [[work]], ones, activation)))
         yield from self._on_host(queued)
+
+    def _experts(
+        self,
+        x: Any,
+        batches: Iterable[list[ExpertWork]],
+        weights: Array,
+        activation: Activation | OwnActivation,
+    ) -> Any:
+        backend, (count, top_k) = self._backend, weights.shape
+        if isinstance(activation, Activation):
+            return backend.experts(x, batches, weights, activation)
+        rows, outputs, positions = mx.asarray(x).reshape(count, -1), [], []
+        for gate, up, down, where, *unit in chain.from_iterable(batches):
+            own = rows[mx.array(np.array(where, np.uint32) // top_k)]
+            matrices = [gate] if up is None else [up, gate]
+            inner = (self._times(own, it, unit, activation.inner) for it in matrices)
+            outputs.append(self._times(activation.function(*inner), down, unit, x.shape[-1]))
+            positions += where
+        y: Any = mx.concatenate(outputs)[mx.array(np.argsort(positions).astype(np.uint32))]
+        y = y.reshape(count, top_k, -1)
+        mixed = backend.mix(np.asarray(y) if backend.host else y, weights)
+        return like(x, mixed)
+
+    def _times(self, x: mx.array, weight: Any, unit: list[Any], width: int) -> mx.array:
+        slot, starts = unit
+        return self._backend.linear(x, [self._backend.table([(weight, 0, slot, starts)])], width)
 
     def _on_host(self, queued: list[tuple[Array, Any]]) -> Iterator[Outputs]:
         """Empties the list."""

@@ -11,6 +11,7 @@ import mlx.core as mx
 from deltafin.client.blocks.experts import check_experts
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.families import FAMILIES
+from deltafin.client.families.family import Family
 from deltafin.client.kernels.conversions import to_mlx
 from deltafin.client.kernels.formats import stand_in
 from deltafin.client.text.tokenizers.base import load_tokenizer
@@ -22,9 +23,10 @@ from deltafin.tiers.installed.registry import CONFIG, parse_config
 
 
 class ModelFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_generic: bool = False) -> None:
+        """With `is_generic`, also a model that has a tuned family gets the generic one."""
         self.config = config = _read_config(folder / CONFIG)
-        self.family = FAMILIES[config["model_type"]]
+        self.family = (not is_generic and FAMILIES.get(config["model_type"])) or _generic(folder, config)
         stop_ids = _stop_ids(folder, config)
         self.tokenizer = load_tokenizer(folder)
         self.chat = self.family.chat(folder, self.tokenizer)
@@ -57,6 +59,12 @@ def refusing_config() -> Iterator[None]:
             f"The model's config.json is incomplete or unsupported ({error}): "
             "use the original checkpoint."
         ) from error
+
+
+def _generic(folder: Path, config: dict[str, Any]) -> Family:
+    from deltafin.client.generic.family import generic_family  # A tuned family starts sooner.
+
+    return generic_family(folder, config)
 
 
 def _end_token(folder: Path) -> str | None:

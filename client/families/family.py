@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.layer import Layer, Stream
+from deltafin.client.blocks.layer import Halves, Stream
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.footprint import Footprint
@@ -32,8 +32,8 @@ class Network:
     enter: Callable[[mx.array], Stream]
     """From ids [1, rows]."""
     layer: Callable[[int, Stream, list[SequenceRows]], Stream]
-    halves: Sequence[Layer]
-    """The same layers, for those who need them in two halves."""
+    halves: Sequence[Halves]
+    """The same layers, for those who need them in two halves. Empty if they have none."""
     place: Callable[[Array], Any]
     """Makes a part of the stream from values on the host."""
     leave: Callable[[Stream], mx.array]
@@ -43,6 +43,8 @@ class Network:
     layers: int
     vocabulary: int
     context: int
+    limits: Sequence[str] = ()
+    """What is off for this model and why, for its user."""
 
 
 @dataclass(frozen=True)
@@ -56,3 +58,4 @@ class Family:
     build: Callable[[Any, dict[str, mx.array], Runtime], Network]
     """From that model and its resident tensors."""
     chat: Callable[[Path, Tokenizer], ChatFormat]
+    name: str = "tuned"
