@@ -17,6 +17,9 @@ from deltafin.client.text.tokenizers import files
 from deltafin.client.text.tokenizers.files import CONFIG, malformed
 from deltafin.tiers.errors import InputError, ModelError
 
+_PROCESSORS = "chat_template.json"
+"""Where transformers used to save the template of a model that also takes images."""
+
 
 class Template:
     """One compiled template, with the special tokens that it may name."""
@@ -32,7 +35,7 @@ class Template:
             self._compiled = environment.from_string(source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise malformed(path, f"its chat template does not compile: {error}") from error
-        self._path = path
+        self._path, self.source, self.names = path, source, names
         self._variables: dict[str, Any] = {"documents": None} | special_tokens
         self._reserved = {*special_tokens, *environment.globals}
         self.opens_reply = True
@@ -51,12 +54,7 @@ class Template:
     ) -> str:
         """The conversation, followed by the generation prompt if it `opens_reply`."""
         try:
-            return self._compiled.render(
-                self._variables | options,
-                messages=messages,
-                tools=tools or None,
-                add_generation_prompt=self.opens_reply,
-            )
+            return self._write(messages, tools, self._variables | options)
         except SecurityError as error:
             raise malformed(self._path, f"its chat template is unsafe: {error}") from error
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -66,6 +64,20 @@ class Template:
                 "change the messages or tools to suit it."
             ) from error
 
+    def _write(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> str:
+        return self._compiled.render(
+            variables,
+            messages=messages,
+            tools=tools or None,
+            add_generation_prompt=self.opens_reply,
+        )
+
+
+class NoTemplateError(ModelError):
+    """The folder has none."""
+
 
 def load_template(folder: Path, with_tools: bool) -> Template:
     """The folder's template, preferring one made for tools if the request has any."""
@@ -73,11 +85,14 @@ def load_template(folder: Path, with_tools: bool) -> Template:
     special_tokens = files.special_tokens(folder)
     if files.is_present(path := folder / "chat_template.jinja"):
         return Template(path, files.read_text(path), special_tokens)
-    inline = _inline_templates(folder / CONFIG, config.get("chat_template"))
+    path = folder / CONFIG
+    if not config.get("chat_template") and files.is_present(folder / _PROCESSORS):
+        config = files.read_object(path := folder / _PROCESSORS)
+    inline = _inline_templates(path, config.get("chat_template"))
     for name in ("tool_use", "default") if with_tools else ("default",):
         if name in inline:
-            return Template(folder / CONFIG, inline[name], special_tokens)
-    raise ModelError(
+            return Template(path, inline[name], special_tokens)
+    raise NoTemplateError(
         f"{folder} has no chat template; send a raw prompt, or add a chat_template.jinja to it."
     )
 

@@ -16,7 +16,13 @@ from deltafin.client.text.grammar import ReplyShape, reply_grammar
 from deltafin.client.text.template import Template, load_template
 from deltafin.client.text.tokenizers.base import TextStream, Tokenizer
 from deltafin.client.text.tokenizers.files import malformed
-from deltafin.client.text.turns import Fields, rearrangements, with_one_system, without_calls
+from deltafin.client.text.turns import (
+    Fields,
+    has_calls,
+    rearrangements,
+    with_one_system,
+    without_calls,
+)
 from deltafin.tiers.errors import InputError
 
 
@@ -49,20 +55,22 @@ class TemplateChat:
         return effort
 
     def encode(self, request: ChatRequest) -> list[int]:
+        text = self._hidden_prompt(request)
+        if self._escape.is_in(text):
+            return self._guarded.encode_pieces(self._escape.pieces(text))
+        return self._tokenizer.encode_markup(text)
+
+    def _hidden_prompt(self, request: ChatRequest) -> str:
+        """As text, in which only the template's own control tokens are spelled."""
         conversation = read_conversation(request)
         # A template cannot forbid calls, but a model that sees no tools makes none.
         tools = conversation.tools if conversation.tool_choice != "none" else []
         variables = self._escape.hide(json_text.checked_copy(request.variables))
         template = self._template(bool(tools)).having(variables, request.opens_reply)
         self._check(conversation, tools)
-        if tools and not template.renders_tools:
+        if tools and not self._has_place_for_tools(template):
             raise InputError("This model's chat template has no place for tools; leave them out.")
-        turns = [_fields(message) for message in conversation.messages]
-        if self._NOTATION is None and any(
-            t.calls or t.role == "tool" for t in conversation.messages
-        ):
-            request.note("This model makes no tool calls, so past ones are shown to it as text.")
-            turns = without_calls(turns)
+        turns = self._turns([_fields(message) for message in conversation.messages], request)
         # The template decides how the last message begins, and is cut off where its text ends.
         end = new_secret()
         if conversation.continues:
@@ -72,11 +80,7 @@ class TemplateChat:
             hint = f" It must match this schema: {json_text.spaced(wanted.schema)}"
             hint = "Answer in JSON only." + hint * bool(wanted.schema)
             turns.append({"role": "system", "content": hint})
-        escape, text = self._escape, self._rendered(template, turns, tools, request)
-        text = text.partition(end)[0]
-        if escape.is_in(text):
-            return self._tokenizer.encode_pieces(escape.pieces(text))
-        return self._tokenizer.encode_markup(text)
+        return self._rendered(template, turns, tools, request).partition(end)[0]
 
     def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
         tools, notation = OfferedTools(request), self._NOTATION or Notation.NONE
@@ -94,6 +98,20 @@ class TemplateChat:
     def _terminals(self, *markers: str) -> list[str]:
         """The markers as a grammar names them."""
         return [f"<[{self.id_of(marker)}]>" for marker in markers]
+
+    @property
+    def _makes_calls(self) -> bool:
+        return self._NOTATION is not None
+
+    def _has_place_for_tools(self, template: Template) -> bool:
+        return template.renders_tools
+
+    def _turns(self, turns: list[Fields], request: ChatRequest) -> list[Fields]:
+        """The history as this model can be shown it, before any spelling is hidden."""
+        if self._makes_calls or not has_calls(turns):
+            return turns
+        request.note("This model makes no tool calls, so past ones are shown to it as text.")
+        return without_calls(turns)
 
     def _render(
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
@@ -125,17 +143,25 @@ class TemplateChat:
         return TextParser(self._tokenizer.stream(has_begun=request.continues))
 
     @cached_property
+    def _guarded(self) -> Tokenizer:
+        """Its control tokens are those that no message may spell."""
+        return self._tokenizer
+
+    @cached_property
     def _escape(self) -> ControlEscape:
-        return ControlEscape(self._tokenizer.controls)
+        return ControlEscape(self._guarded.controls)
 
     def _template(self, with_tools: bool) -> Template:
         if with_tools not in self._templates:
-            self._templates[with_tools] = load_template(self._folder, with_tools)
+            self._templates[with_tools] = self._load(with_tools)
         return self._templates[with_tools]
+
+    def _load(self, with_tools: bool) -> Template:
+        return load_template(self._folder, with_tools)
 
     def _check(self, conversation: CheckedChat, tools: list[Fields]) -> None:
         messages = conversation.messages
-        if tools and self._NOTATION is None:
+        if tools and not self._makes_calls:
             raise InputError(
                 "Tool calls are not supported for this model's family; leave out the tools."
             )

@@ -1,7 +1,7 @@
 """Rearranges a conversation for templates that would drop, mismatch or refuse some messages."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from deltafin.client.text import json_text
@@ -54,6 +54,21 @@ def in_call_order(messages: list[Fields]) -> list[Fields]:
             turns.sort(key=lambda turn: ids.index(turn.get("tool_call_id")))
         ordered += turns
     return ordered
+
+
+def with_ids(messages: list[Fields], id_of: Callable[[str, int], str]) -> list[Fields]:
+    """Each call gets the id for its name and its number, and so does its result."""
+    messages = without_strays(messages)
+    results, numbers = answered(messages), itertools.count()
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        call["id"] = id_of(call["function"]["name"], next(numbers))
+    for place, call in results.items():
+        messages[place]["tool_call_id"] = call["id"]
+    return messages
+
+
+def has_calls(messages: list[Fields]) -> bool:
+    return any(each.get("tool_calls") or each["role"] == "tool" for each in messages)
 
 
 def without_calls(messages: list[Fields]) -> list[Fields]:

@@ -5,6 +5,7 @@ counts only if it is not quoted, the model stopped by itself right after it, and
 of an offered tool.
 """
 
+from deltafin.client.text.calls.blocks import Block
 from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.prose import Prose
 from deltafin.client.text.calls.syntax import (
@@ -23,10 +24,13 @@ SHORT_TEXT = 512
 class CallReader:
     """Holds text back only while it could still be a call."""
 
-    def __init__(self, tools: OfferedTools, notation: Notation, keeps_blank: bool) -> None:
+    def __init__(
+        self, tools: OfferedTools, notation: Notation, keeps_blank: bool, block: Block | None = None
+    ) -> None:
         """Without `keeps_blank`, blank space before a call belongs to the call."""
         self.calls: list[ToolCall] = []
         self._tools, self._notation, self._keeps_blank = tools, notation, keeps_blank
+        self._block, self._opening = block, block.opening if block else OPENING
         self._prose = Prose()
         self._held = self._blank = self._out = ""
         self._read_length = 0
@@ -43,9 +47,12 @@ class CallReader:
         return text + blank
 
     def _scan(self, is_last: bool, has_stopped: bool) -> str:
-        while (found := OPENING.search(self._held, partial=not is_last)) and found[0]:
+        while (found := self._opening.search(self._held, partial=not is_last)) and found[0]:
             self._release(found.start())
-            if not (found[0].startswith("<") or self._may_start_bare):
+            is_marked = found[0].startswith("<") or (
+                self._block and self._block.start.startswith(found[0])
+            )
+            if not (is_marked or self._may_start_bare):
                 self._release(1)
             elif found.partial or not self._take_calls(is_last, has_stopped):
                 break
@@ -62,7 +69,7 @@ class CallReader:
         """Settles the calls that follow each other at the start, unless more may come."""
         run, end, is_cut = list[WrittenCalls](), 0, False
         try:
-            while written := read_calls(self._held, end, self._tools, is_last):
+            while written := self._read(end, is_last):
                 run.append(written)
                 end = written.end
         except CutShortError:
@@ -92,6 +99,10 @@ class CallReader:
             self._release(1)
         return True
 
+    def _read(self, start: int, is_last: bool) -> WrittenCalls | None:
+        given = self._held, start, self._tools, is_last
+        return (self._block and self._block.read(*given)) or read_calls(*given)
+
     def _release(self, length: int) -> None:
         text, self._held = self._held[:length], self._held[length:]
         self._prose.add(text)
@@ -104,11 +115,15 @@ class CallReader:
 class CallingParser:
     """A family's parser, with the calls that its text and reasoning hold."""
 
-    def __init__(self, inner: ReplyParser, tools: OfferedTools, notation: Notation) -> None:
+    def __init__(
+        self, inner: ReplyParser, tools: OfferedTools, notation: Notation, block: Block | None
+    ) -> None:
         self.tool_calls: list[ToolCall] = []
         self._inner, self._tools = inner, tools
-        self._text = CallReader(tools, notation, notation in (Notation.NONE, Notation.MARKED))
-        self._reasoning = CallReader(tools, Notation.NONE, keeps_blank=False)
+        self._text = CallReader(
+            tools, notation, notation in (Notation.NONE, Notation.MARKED), block
+        )
+        self._reasoning = CallReader(tools, Notation.NONE, keeps_blank=False, block=block)
 
     @property
     def thinking(self) -> bool:
@@ -136,5 +151,7 @@ class CallingParser:
         return Delta(self._text.feed(delta.text), reasoning)
 
 
-def with_calls(parser: ReplyParser, tools: OfferedTools, notation: Notation) -> ReplyParser:
-    return CallingParser(parser, tools, notation) if tools else parser
+def with_calls(
+    parser: ReplyParser, tools: OfferedTools, notation: Notation, block: Block | None = None
+) -> ReplyParser:
+    return CallingParser(parser, tools, notation, block) if tools else parser

@@ -64,6 +64,8 @@ class Notation(enum.Flag):
     """JSON or elements between two tags."""
     SECTION = enum.auto()
     """An id and JSON between control tokens."""
+    BLOCK = enum.auto()
+    """Any other, which a `Block` describes."""
 
 
 class WrittenCalls(NamedTuple):
@@ -78,7 +80,7 @@ class CutShortError(Exception):
 
 def read_calls(text: str, start: int, tools: OfferedTools, is_last: bool) -> WrittenCalls | None:
     """Those under one marker. None if there are none at `start`, whatever may follow."""
-    rest = text[_after_blank(text, start) :]
+    rest = text[after_blank(text, start) :]
     if any(closing.startswith(rest) for closing in (TAGS[1], CALL[2], SECTION[1])):
         if is_last:
             return None
@@ -93,7 +95,7 @@ def read_calls(text: str, start: int, tools: OfferedTools, is_last: bool) -> Wri
             call, end, is_exact = _elements(text, at, head["function"], tools, is_last)
             calls = [call]
         elif head["id"]:
-            is_empty = text.startswith(CALL[2], _after_blank(text, at))
+            is_empty = text.startswith(CALL[2], after_blank(text, at))
             value, end, is_exact = ({}, at, True) if is_empty else _json(text, at, is_last)
             calls = [named_call(re.sub(r"^functions\.|:\d+$", "", head["id"]), value)]
         else:
@@ -113,6 +115,11 @@ def read_calls(text: str, start: int, tools: OfferedTools, is_last: bool) -> Wri
     if is_exact and head["begin"] and head["arguments"] and tail["end"]:
         notations |= Notation.SECTION
     return WrittenCalls(calls, tail.end(), notations)
+
+
+def section_id(name: str, number: int) -> str:
+    """As Kimi's models write it."""
+    return f"functions.{name}:{number}"
 
 
 def named_call(name: object, arguments: object) -> ToolCall:
@@ -152,7 +159,7 @@ def _entry(entry: Any, is_marked: bool) -> tuple[ToolCall, bool]:
 
 def _json(text: str, start: int, is_last: bool) -> tuple[Any, int, bool]:
     """The value, its end, and whether it is JSON as it stands."""
-    start = _after_blank(text, start)
+    start = after_blank(text, start)
     try:
         _, end = json.JSONDecoder(strict=False).raw_decode(text, start)
     except RecursionError:
@@ -222,6 +229,6 @@ def _follows(text: str, start: int, key: str) -> bool:
     return f"<parameter={key}>" in text[start:].partition("</function>")[0]
 
 
-def _after_blank(text: str, start: int) -> int:
+def after_blank(text: str, start: int) -> int:
     blank = _BLANK.match(text, start)
     return blank.end() if blank else start

@@ -1,12 +1,10 @@
 """Kimi Linear's chat format: its template, and tool calls in a section of control tokens."""
 
-import itertools
-
-from deltafin.client.text.calls.syntax import CALL, SECTION, Notation
+from deltafin.client.text.calls.syntax import CALL, SECTION, Notation, section_id
 from deltafin.client.text.grammar import ReplyShape, literal, reply_grammar
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat
-from deltafin.client.text.turns import Fields, answered, without_strays
+from deltafin.client.text.turns import Fields, with_ids
 
 
 class KimiLinearChat(TemplateChat):
@@ -27,10 +25,4 @@ class KimiLinearChat(TemplateChat):
         self, template: Template, messages: list[Fields], tools: list[Fields], effort: str | None
     ) -> str:
         # The template writes a call's id and not its name, which the model expects in the id.
-        messages = without_strays(messages)
-        results, numbers = answered(messages), itertools.count()
-        for call in (call for message in messages for call in message.get("tool_calls", ())):
-            call["id"] = f"functions.{call['function']['name']}:{next(numbers)}"
-        for place, call in results.items():
-            messages[place]["tool_call_id"] = call["id"]
-        return template.render(messages, tools)
+        return template.render(with_ids(messages, section_id), tools)

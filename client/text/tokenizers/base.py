@@ -1,6 +1,6 @@
 """What every tokenizer offers, and the choice of one by the files in a model's folder."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -36,6 +36,9 @@ class Tokenizer(Protocol):
 
     def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
         """The ids of ordinary texts with control ids between them."""
+
+    def guarding(self, markers: Collection[str]) -> "Tokenizer":
+        """One for which these of the added tokens are control tokens too."""
 
     def id_of(self, spelling: str) -> int | None:
         """Of the one token that is spelled so."""

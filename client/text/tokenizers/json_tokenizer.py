@@ -1,9 +1,10 @@
 """The tokenizer that a `tokenizer.json` describes, of whichever kind."""
 
+import copy
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,15 @@ class JsonTokenizer:
         real = {inner.token_to_id(alias): token for token, alias in aliases.items()}
         return [real.get(token, token) for token in self._as_text(_encode(inner, text))]
 
+    def guarding(self, markers: Collection[str]) -> "JsonTokenizer":
+        other, more = copy.copy(self), {marker: self.added[marker] for marker in markers}
+        other.controls = self.controls | more
+        other._control_ids = set(other.controls.values())
+        other._never_text = self._never_text | (other._control_ids - self._control_ids)
+        for cached in ("_plain", "_aliased"):
+            vars(other).pop(cached, None)
+        return other
+
     def id_of(self, spelling: str) -> int | None:
         token: int | None = self._marked.token_to_id(spelling.encode(errors="replace").decode())
         return token
@@ -85,15 +95,19 @@ class JsonTokenizer:
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
         """Only for a text that spells a control token, since building it takes long."""
+        return self._without_controls()
+
+    def _without_controls(self) -> tokenizers.Tokenizer:
         # A copy, since switching encode_special_tokens back and forth is not safe across threads.
         inner = _build(self.source)
+        unmarked = [name for name, token in self.controls.items() if not self._added[token].special]
+        inner.add_special_tokens(unmarked)
         inner.encode_special_tokens = True
         return inner
 
     @cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, str]]:
-        inner = _build(self.source)
-        inner.encode_special_tokens = True
+        inner = self._without_controls()
         secret = secrets.token_hex(16)
         aliases = {token: f"<{secret}:{token}>" for token in self.controls.values()}
         real = {alias: self._added[token] for token, alias in aliases.items()}

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import tiktoken
@@ -65,6 +65,9 @@ class K3Tokenizer:
     def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
         encoded = (self.encode(piece) if isinstance(piece, str) else [piece] for piece in pieces)
         return [token for ids in encoded for token in ids]
+
+    def guarding(self, markers: Collection[str]) -> "K3Tokenizer":
+        return self  # All its added tokens are control tokens.
 
     def id_of(self, spelling: str) -> int | None:
         return self.controls.get(spelling)
