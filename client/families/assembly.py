@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
@@ -12,15 +13,22 @@ from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.kernels.conversions import on_host
 from deltafin.client.kernels.formats import fits, floats_of, weight_in
-from deltafin.tiers.catalog.quantized import companions_of
+from deltafin.tiers.catalog.quantized import FP8_CODES, INT4_CODES, MLX_CODES, companions_of
 from deltafin.tiers.errors import ModelError
 
 Sources = Callable[[str], list[str]]
 """The checkpoint's matrices that make up the module at a path, one below the other."""
+_CODES = {mx.uint32: MLX_CODES, mx.uint8: FP8_CODES, mx.int32: INT4_CODES}
+_PER_ITEM = {mx.uint8: 1, mx.int32: 8}
+"""The weights in an item of FP8's codes, and of INT4's."""
 
 
 def assemble(model: Any, resident: dict[str, mx.array], runtime: Runtime, sources: Sources) -> None:
     """Empties `resident`. Afterwards only the experts are left for the family to replace."""
+    # mlx-lm knows only its own formats: it would leave others' scales behind, or round to BF16.
+    for name, array in list(resident.items()):
+        if array.dtype in _PER_ITEM and name.endswith(".weight") and array.ndim > 1:
+            unpack(resident, name, array.shape[-1] * _PER_ITEM[array.dtype])
     try:
         weights = model.sanitize(dict(resident))
     except (KeyError, ValueError) as error:
@@ -74,17 +82,21 @@ def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array
 
 def unpack(weights: dict[str, mx.array], name: str, columns: int) -> None:
     """Makes a small quantized matrix, or a stack of them, float32. Any other tensor stays."""
-    if (codes := weights[name]).dtype != mx.uint32 or codes.ndim < 2:
+    if (codes := weights[name]).dtype not in _CODES or codes.ndim < 2:
         return
-    companions = {each: weights.pop(each) for each in companions_of(name) if each in weights}
-    flat = {
-        each: on_host(array).reshape(-1, *array.shape[-1:])
-        for each, array in (companions | {name: codes}).items()
-    }
-    weight = weight_in(flat, name.removesuffix(".weight"))
-    if not fits(weight, len(weight.data), columns):
-        raise _mismatch(f"{name} or its scales have the wrong shape")
-    weights[name] = mx.array(floats_of(weight, columns).reshape(*codes.shape[:-1], columns))
+    names = [each for each in companions_of(name, _CODES[codes.dtype]) if each in weights]
+    arrays = {each: on_host(weights.pop(each)) for each in (name, *names)}
+    stack, floats = codes.shape[:-2], np.empty((*codes.shape[:-1], columns), np.float32)
+    misshapen = _mismatch(f"{name} or its scales have the wrong shape")
+    if not names or any(array.shape[: len(stack)] != stack for array in arrays.values()):
+        raise misshapen
+    for index in np.ndindex(stack):  # One at a time, since a block of rows ends with its matrix.
+        own = {each: np.asarray(array[index]) for each, array in arrays.items()}
+        weight = weight_in(own, name.removesuffix(".weight"))
+        if not fits(weight, len(weight.data), columns):
+            raise misshapen
+        floats[index] = floats_of(weight, columns)
+    weights[name] = mx.array(floats)
 
 
 def _mismatch(why: str) -> ModelError:

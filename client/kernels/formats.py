@@ -16,13 +16,22 @@ from deltafin.client.arrays import DTYPES, Array
 from deltafin.client.kernels.conversions import to_float32
 from deltafin.tiers.catalog.int8 import SCALES
 from deltafin.tiers.catalog.packed_rows import PackedRows, blank_rows, pack_rows, unpack_rows
-from deltafin.tiers.catalog.quantized import BITS, GROUP_SIZES, affine_groupings
+from deltafin.tiers.catalog.quantized import (
+    BITS,
+    GROUP_SIZES,
+    LEAST_BLOCK_COLUMNS,
+    affine_groupings,
+    block_shift,
+)
 from deltafin.tiers.catalog.units import Tensor
 
 _FLOATS = {DTYPES["BF16"]: "bf16", DTYPES["F16"]: "f16", DTYPES["F32"]: "f32"}
-_U8, _I8, _U32 = DTYPES["U8"], DTYPES["I8"], DTYPES["U32"]
+_U8, _I8, _U32, _I32 = DTYPES["U8"], DTYPES["I8"], DTYPES["U32"], DTYPES["I32"]
+_LEAST_SHIFT = LEAST_BLOCK_COLUMNS.bit_length() - 1
 UNKNOWN = "unknown"
 """The format of a matrix that no row of the table finds. It never `fits`."""
+INT4_OFFSET = -8
+"""What INT4's code 0 stands for."""
 PACKED = "packed"
 """BF16 in a packed unit. No checkpoint has it, so it has no naming and no layout to check."""
 
@@ -47,6 +56,12 @@ class Weight(NamedTuple):
         assert self.scales is not None
         return columns // self.scales.shape[1], 32 * self.data.shape[1] // columns
 
+    def block_shifts(self, columns: int) -> tuple[int, int]:
+        """A scale serves 2 to these powers of rows and of columns, if the matrix `fits`."""
+        assert self.scales is not None
+        down, across = map(block_shift, (len(self.data), columns), self.scales.shape)
+        return down or 0, max(across or 0, _LEAST_SHIFT)
+
 
 class Naming(NamedTuple):
     """How a checkpoint stores a linear layer: what follows the layer's name in each tensor's."""
@@ -59,6 +74,8 @@ class Naming(NamedTuple):
     bias: str = ".bias"
     as_bytes: bool = False
     """Whether the kernels take each row of the data as uint8."""
+    bytes_per_scale: int = 0
+    """Where only that tells two formats apart."""
 
 
 class Format(NamedTuple):
@@ -72,7 +89,7 @@ class Format(NamedTuple):
     parameters: Callable[[Mapping[str, Any]], Iterable[tuple[Any, ...]]] = lambda config: [()]
     """For a config.json, the varieties that have kernels of their own."""
     by_row: int = 3
-    """How many of its arrays have an entry for each row. The others serve all rows."""
+    """How many of its arrays have an entry for each row, or block of rows. The others serve all."""
 
 
 def _stored(values: Array, dtype: np.dtype[Any]) -> Array:
@@ -106,6 +123,36 @@ def _affine_sample(random: Generator, m: int, k: int, group: int, bits: int, dty
     return random.integers(0, 1 << 32, (m, k * bits // 32), _U32), *levels
 
 
+def _fp8_layouts(m: int, k: int) -> list[list[tuple[Any, ...]]]:
+    down = {-(-m >> shift) for shift in range(m.bit_length() + 1)}
+    across = {-(-k >> _LEAST_SHIFT + shift) for shift in range(k.bit_length())}
+    return [[(_U8, m, k), scales] for scales in product((*_FLOATS, _U8), down, across)]
+
+
+def _fp8_floats(columns: int, data: Array, scales: Array) -> Array:
+    _, shift = Weight("fp8", data, scales).block_shifts(columns)
+    is_exponent = scales.dtype == _U8
+    wide = np.ldexp(np.float32(1), scales - np.int32(127)) if is_exponent else to_float32(scales)
+    with mx.stream(mx.cpu):
+        values = np.array(mx.from_fp8(mx.array(data), mx.float32))
+    values *= wide.repeat(1 << shift, 1)[:, :columns]
+    return values
+
+
+def _fp8_sample(random: Generator, m: int, k: int, down: int, across: int, dtype: str) -> Any:
+    powers = random.uniform(-9, -6, (-(-m // down), -(-k // across)))
+    scales = _stored(powers + 127 if dtype == "U8" else 2**powers, DTYPES[dtype])
+    codes = random.integers(0, 256, (m, k), _U8)
+    return np.where(codes & 127 == 127, codes - 127, codes), scales  # Those two are NaN.
+
+
+def _int4_floats(columns: int, data: Array, scales: Array) -> Array:
+    pairs = data.view(_U8)
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*scales.shape, -1)
+    values: Array = (codes + np.float32(INT4_OFFSET)) * to_float32(scales)[..., None]
+    return values.reshape(-1, columns)
+
+
 def _packed_sample(random: Generator, m: int, k: int) -> PackedRows:
     """With enough tiny weights that most rows have a miss, and some groups two."""
     values = random.normal(0, 0.5, (m, k)) * np.where(random.random((m, k)) < 0.02, 1e-9, 1)
@@ -132,6 +179,43 @@ FORMATS = {name: _float_format(dtype) for dtype, name in _FLOATS.items()} | {
         sample=_affine_sample,
         parameters=lambda config: [
             (*grouping, dtype) for grouping in affine_groupings(config) for dtype in ("BF16", "F16")
+        ],
+    ),
+    # E4M3, with a scale for each block, row or tensor. As uint8, a scale is a power of two.
+    "fp8": Format(
+        [
+            Naming(_U8, (".weight_scale_inv",)),  # DeepSeek's, which also multiplies
+            Naming(_U8, (".weight_scale",)),  # compressed-tensors
+            Naming(_U8, ("_scale_inv",), "", "_bias"),  # Experts that transformers fused
+            Naming(_U32, (".scales",), as_bytes=True, bytes_per_scale=32),  # MLX's mxfp8
+        ],
+        layouts=_fp8_layouts,
+        floats=_fp8_floats,
+        sample=_fp8_sample,
+        parameters=lambda config: [(1, 32, "U8"), (16, 128, "F32"), (1, 1 << 20, "BF16")],
+    ),
+    # compressed-tensors': as affine, where each offset is a multiple of its scale.
+    "int4": Format(
+        [Naming(_I32, (".weight_scale",), data) for data in (".weight_packed", ".weight")],
+        layouts=lambda m, k: [
+            [(_I32, m, k / 8), (dtype, m, k / group)]
+            for group, dtype in product(GROUP_SIZES, _FLOATS)
+        ],
+        floats=_int4_floats,
+        sample=lambda random, m, k, group, dtype: [
+            random.integers(-1 << 31, 1 << 31, (m, k // 8), _I32),
+            _stored(random.uniform(0.02, 0.1, (m, k // group)), DTYPES[dtype]),
+        ],
+        parameters=lambda config: [(32, "BF16"), (128, "F16")],
+    ),
+    # MLX's: floats of 4 bits, with one of 8 for each 16.
+    "nvfp4": Format(
+        [Naming(_U32, (".scales",), as_bytes=True, bytes_per_scale=8)],
+        layouts=lambda m, k: [] if k % 32 else [[(_U8, m, k / 2), (_U8, m, k / 16)]],
+        floats=lambda k, *arrays: _dequantized(*arrays, mode="nvfp4", dtype=mx.float32),
+        sample=lambda random, m, k: [
+            random.integers(0, 256, (m, k // 2), _U8),
+            random.integers(0, 40, (m, k // 16), _U8),
         ],
     ),
     # Floats of 4 bits, with a power of two for each 32.
@@ -183,12 +267,16 @@ def weight_in(tensors: Mapping[str, Array], name: str) -> Weight:
     for end, namings in _BY_DATA.items():
         if (data := get(name + end)) is None:
             continue
-        for format, _, companions, _, bias, as_bytes in namings.get(data.dtype, ()):
+        for format, _, companions, _, bias, as_bytes, per_scale in namings.get(data.dtype, ()):
             try:
                 scales = tensors[name + companions[0]] if companions else None
                 offsets = tensors[name + companions[1]] if len(companions) > 1 else None
             except KeyError:
                 continue
+            if per_scale and scales is not None and data.nbytes != per_scale * scales.size:
+                continue
+            if format == "fp8" and scales is not None and scales.ndim < 2:
+                scales = scales.reshape(-1, 1)
             data = data.reshape(len(data), -1).view(_U8) if as_bytes else data
             return Weight(format, data, scales, offsets, get(name + bias))
     return Weight(UNKNOWN, tensors[f"{name}.weight"])
@@ -225,8 +313,30 @@ def fits(weight: Weight, rows: int, columns: int) -> bool:
 def floats_of(weight: Weight, columns: int, rows: list[int] | slice = slice(None)) -> Array:
     """Some rows of a matrix that `fits`, as float32."""
     format, arrays = FORMATS[weight.format], _arrays(weight)
-    chosen = [array[rows] for array in arrays[: format.by_row]]
+    chosen = [_by_row(array, len(weight.data))[rows] for array in arrays[: format.by_row]]
     return format.floats(columns, *chosen, *arrays[format.by_row :])
+
+
+def rows_of(weight: Weight, start: int, stop: int) -> Weight:
+    """Views of some rows of a checkpoint's matrix. Raises ValueError if that would cut a block."""
+    total = len(weight.data)
+
+    def part(array: Array | None) -> Array | None:
+        if array is None:
+            return None
+        shift = block_shift(total, len(array)) or 0
+        first, last = start >> shift, stop - 1 >> shift
+        if first < last and start % (1 << shift):
+            raise ValueError(f"row {start} lies inside a block of {1 << shift}")
+        return array[first : last + 1]
+
+    arrays: Any = map(part, weight[1:])
+    return Weight(weight.format, *arrays)
+
+
+def _by_row(array: Array, rows: int) -> Array:
+    shift = block_shift(rows, len(array))
+    return array[np.arange(rows) >> shift] if shift else array
 
 
 def _arrays(weight: Weight) -> list[Array]:

@@ -24,17 +24,20 @@ from deltafin.client.kernels.gpu_text import (
     LANES,
     METAL,
     OUTS,
+    SCALE_TYPES,
     Variant,
 )
 
 MOST_ROWS = 16
 """Beyond, reading the matrix again for each tile of rows costs more than converting it once."""
 GROUPS, TILE = 4, 4
+WIDENED = PACKED, "fp8"
+"""The formats that have no product in MLX. For more rows, our kernel makes floats of them."""
 
 Task = tuple[int, ...]
 """One matrix and some rows: the buffer and offset of its data, the same of its scales, its own
-rows, how far its side list is from its scales and that list's length, the first row of
-activations and their count, and where the first output goes."""
+rows, how far its side list is from its scales and that list's length (or its `block_fields`), the
+first row of activations and their count, and where the first output goes."""
 Launch = Callable[[mx.array, tuple[int, ...]], mx.array]
 """From activations to an output of the given shape."""
 
@@ -44,6 +47,14 @@ def tiles(task: Task, width: int) -> list[Task]:
     *matrix, first, rows, out = task
     cuts = range(0, rows, TILE)
     return [(*matrix, first + n, min(TILE, rows - n), out + n * width) for n in cuts]
+
+
+def block_fields(weight: Weight, columns: int) -> tuple[int, int]:
+    """The size of its blocks with the type of their scales, and the blocks in a row."""
+    if weight.format not in ("fp8", "int4") or weight.scales is None:
+        return 0, 0
+    (down, across), kind = weight.block_shifts(columns), SCALE_TYPES.index(weight.scales.dtype.name)
+    return down | across << 8 | kind << 16, weight.scales.shape[1]
 
 
 def _compile(variant: Variant) -> Callable[..., Any]:
@@ -68,9 +79,9 @@ class GpuProduct:
     @classmethod
     def faults(cls) -> dict[str, str | None]:
         """Of every variant that any model can need, by name."""
-        needs = itertools.product(DECODERS, (1, 4), (1, TILE))
-        variants = [*itertools.starmap(_variant, needs), *(_variant(PACKED, n, 0) for n in (1, 4))]
-        return {each.name: cls(lambda _: None)._fault(each) for each in dict.fromkeys(variants)}
+        needs = [*itertools.product(DECODERS, (1, TILE)), *((format, 0) for format in WIDENED)]
+        variants = (Variant(*need, step) for need in needs for step in DECODERS[need[0]].steps)
+        return {each.name: cls(lambda _: None)._fault(each) for each in variants}
 
     def takes(self, format: str, columns: int, rows: int) -> bool:
         """Whether `launch` may be asked for tasks of up to so many rows."""
@@ -79,7 +90,7 @@ class GpuProduct:
 
     def widens(self, format: str, columns: int) -> bool:
         """Whether `launch` may be asked for one task of no rows, which gives its matrix."""
-        return self._is_checked(_variant(format, columns, 0))
+        return format in WIDENED and self._is_checked(_variant(format, columns, 0))
 
     def _is_checked(self, variant: Variant) -> bool:
         if self._is_sound and variant not in self._kernels and (fault := self._fault(variant)):
@@ -115,37 +126,40 @@ class GpuProduct:
         return run
 
     def _fault(self, variant: Variant) -> str | None:
+        try:
+            self._kernels[variant] = _compile(variant)
+            varieties = FORMATS[variant.format].parameters({})
+            error_share = np.max([self._error_share(variant, each) for each in varieties])
+        except (RuntimeError, TypeError, ValueError) as error:
+            return f"it failed with {error}"
+        return None if error_share <= TOLERANCE else f"it is off by {error_share:.1e}"
+
+    def _error_share(self, variant: Variant, parameters: tuple[Any, ...]) -> float:
         """Every tile overhangs here, and each array starts at an odd place of its own buffer."""
         format, rows = variant.format, max(0, 2 * variant.rows - 1)
         random, outs = np.random.default_rng(0), (37, 6)
-        columns = 9 * 32 if format == "mxfp4" else 67 * variant.step
+        columns = 67 * variant.step if 1 in DECODERS[format].steps else 3 * 128
         x = random.standard_normal((rows or 1, columns), np.float32)
-        weights = [Weight(format, *FORMATS[format].sample(random, n, columns)) for n in outs]
+        sample = FORMATS[format].sample
+        weights = [Weight(format, *sample(random, n, columns, *parameters)) for n in outs]
         filled, matrices = [], []
         # From the last buffers, so that every one of them has to be bound.
         for weight, number in zip(weights, (BUFFERS - 4, 2), strict=True):
             data, scales, side = (b"" if each is None else each.tobytes() for each in weight[1:4])
             filled += [bytes(8) + data, bytes(8) + scales + side]
-            matrices.append(
-                (number, 8, number + 1, 8, len(weight.data), len(scales), len(side) // 4)
-            )
+            own = (len(scales), len(side) // 4) if side else block_fields(weight, columns)
+            matrices.append((number, 8, number + 1, 8, len(weight.data), *own))
         buffers = [mx.array(np.frombuffer(each, np.uint8)) for each in filled] * (BUFFERS // 4)
         matrix, width = np.concatenate([floats_of(each, columns) for each in weights]), sum(outs)
         tasks = tiles((*matrices[0], 0, rows, 0), width)
         tasks += tiles((*matrices[1], 0, rows, outs[0]), width)
         expected = x.astype(np.float64) @ matrix.T if rows else matrix[: outs[0]]
-        try:
-            self._kernels[variant] = _compile(variant)
-            launch = self.launch(
-                format, columns, width, buffers, tasks or [(*matrices[0], 0, 0, 0)]
-            )
-            got = np.array(launch(mx.array(x), expected.shape))
-        except (RuntimeError, TypeError, ValueError) as error:
-            return f"it failed with {error}"
-        error_share = np.abs(got - expected).max() / np.abs(expected).max()
-        return None if error_share <= TOLERANCE else f"it is off by {error_share:.1e}"
+        launch = self.launch(format, columns, width, buffers, tasks or [(*matrices[0], 0, 0, 0)])
+        got = np.array(launch(mx.array(x), expected.shape))
+        return float(np.abs(got - expected).max() / np.abs(expected).max())
 
 
 def _variant(format: str, columns: int, rows: int) -> Variant:
-    step = 8 if format == "mxfp4" else 1 if columns % 4 else 4
+    *others, last = DECODERS[format].steps
+    step = next((step for step in others if columns % step == 0), last)
     return Variant(format, rows if rows <= 1 else TILE, step)

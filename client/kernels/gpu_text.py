@@ -62,6 +62,8 @@ class FormatText(NamedTuple):
     """Whether activations are loaded before `step`. That slows a format that does not branch."""
     scale: str = ""
     """Follows a finished sum."""
+    steps: tuple[int, ...] = (4, 1)
+    """What STEP can be. It is the first that divides the columns."""
 
 
 # An H200 decodes no faster than it reads, so each instruction of a step counts. Words are fetched
@@ -118,6 +120,29 @@ _PACKED = FormatText(
             weights[o][s] = FLOAT(place & 2 ? pair & 0xffff0000u : pair << 16);
         }""",
 )
+SCALE_TYPES = "uint16", "float16", "float32", "uint8"
+# For scales of any of those types, each for a block. `block_fields` makes the task's fields.
+_BLOCKS = """
+        const int down = task[5] & 255, across = task[5] >> 8 & 255, type = task[5] >> 16;
+        const DEVICE unsigned short* halves = (const DEVICE unsigned short*)scales;
+        #define SCALE_AT(n) (type == 0 ? FLOAT((unsigned)halves[n] << 16) \\
+            : type == 1 ? HALF(halves[n]) \\
+            : type == 2 ? FLOAT(((const DEVICE unsigned*)scales)[n]) \\
+            : FLOAT(scales[n] ? (unsigned)scales[n] << 23 : 0x400000u))
+        #define SCALE(o) SCALE_AT((ROW(o) >> down) * task[6] + (column >> across))
+"""
+# The low bytes of a word's halves are codes. Each becomes a float16 of 2^-8 of its value, or NaN.
+_E4M3 = """
+        #define E4M3(word) (((word) & 0x7f007fu) << 7 | ((word) & 0x800080u) << 8 \\
+            | ((((word) & 0x7f007fu) + 0x10001u) & 0x800080u) << 7)
+"""
+# A code's bits, moved into a float16, stand for 2^-14 of its value.
+_E2M1 = """
+        const unsigned codes = ((const DEVICE unsigned*)data)[at / 8];
+        EACH(s, STEP) {
+            const unsigned code = codes >> 4 * s;
+            weights[o][s] = HALF((code & 7) << 9 | (code & 8) << 12) * scale;
+        }"""
 _HALVES = "((const DEVICE unsigned short*)data)[at + s]"
 DECODERS = {
     "bf16": FormatText(f"EACH(s, STEP) weights[o][s] = FLOAT((unsigned){_HALVES} << 16);"),
@@ -126,14 +151,37 @@ DECODERS = {
         "EACH(s, STEP) weights[o][s] = (float)((int)(data[at + s] ^ 128) - 128);",
         scale=" * HALF(((const DEVICE unsigned short*)scales)[first + o])",
     ),
-    # A code's bits, moved into a float16, stand for 2^-14 of its value.
-    "mxfp4": FormatText("""
-        const unsigned codes = ((const DEVICE unsigned*)data)[at / 8], power = scales[at / 32];
-        const float scale = FLOAT(power ? power << 23 : 0x400000u) * 16384.0f;
+    "mxfp4": FormatText(
+        """
+        const unsigned power = scales[at / 32];
+        const float scale = FLOAT(power ? power << 23 : 0x400000u) * 16384.0f;"""
+        + _E2M1,
+        steps=(8,),
+    ),
+    "nvfp4": FormatText(
+        "const float scale = HALF(E4M3((unsigned)scales[at / 16])) * 4194304.0f;" + _E2M1,
+        start=_E4M3,
+        steps=(8,),
+    ),
+    "fp8": FormatText(
+        """
+        const float scale = SCALE(o) * 256.0f;
         EACH(s, STEP) {
-            const unsigned code = codes >> 4 * s;
-            weights[o][s] = HALF((code & 7) << 9 | (code & 8) << 12) * scale;
-        }"""),
+            const unsigned codes =
+                STEP == 1 ? (unsigned)data[at] : ((const DEVICE unsigned*)data)[at / 4 + s / 4];
+            weights[o][s] = HALF(E4M3(codes >> 8 * (s & 1)) >> 8 * (s & 2)) * scale;
+        }""",
+        start=_BLOCKS + _E4M3,
+        steps=(8, 1),
+    ),
+    "int4": FormatText(
+        """
+        const unsigned codes = ((const DEVICE unsigned*)data)[at / 8];
+        const float scale = SCALE(o);
+        EACH(s, STEP) weights[o][s] = (float)((int)(codes >> 4 * s & 15) - 8) * scale;""",
+        start=_BLOCKS,
+        steps=(8,),
+    ),
     PACKED: _PACKED,
 }
 

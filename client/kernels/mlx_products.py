@@ -11,8 +11,15 @@ import numpy as np
 
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import ExpertWork, Piece, PlacedWeight
-from deltafin.client.kernels.formats import FLOAT_FORMATS, PACKED, Weight
-from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct, Launch, Task, tiles
+from deltafin.client.kernels.formats import FLOAT_FORMATS, INT4_OFFSET, PACKED, Weight
+from deltafin.client.kernels.gpu_product import (
+    MOST_ROWS,
+    GpuProduct,
+    Launch,
+    Task,
+    block_fields,
+    tiles,
+)
 from deltafin.client.kernels.gpu_text import BUFFERS
 from deltafin.tiers.catalog.packed_rows import PackedRows, unpack_rows
 
@@ -23,7 +30,8 @@ DEVICE_ALIGNMENT = 128
 """Of an array that MLX's CUDA kernels are given, some of which assume wide loads."""
 METAL_ALIGNMENT = 16
 """Its kernels for 6 to 16 rows load this much at once. A shard's tensors may start at any 8."""
-_READ_AS_STORED = ("f32", "affine", "mxfp4")
+_READ_AS_STORED = ("f32", "affine", "mxfp4", "nvfp4", "fp8", "int4")
+_IN_WORDS = ("mxfp4", "nvfp4", "int4")
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
 _FLOAT_FORMATS = {mx.bfloat16: "bf16", mx.float16: "f16", mx.float32: "f32"}
@@ -51,6 +59,7 @@ class Prepared:
     """The place of its data, if it has none."""
     side: tuple[int, int, int] | None
     """If it is packed, the place and the length of its side list."""
+    blocks: tuple[int, int]
     is_plain: bool
     """Whether our kernel can read it."""
 
@@ -63,7 +72,8 @@ def prepare(weight: PlacedWeight) -> Prepared:
     side = None
     if form.format == PACKED and offsets and form.offsets is not None:
         side = *offsets, len(form.offsets)
-    return Prepared(*weight, len(form.data), data, scales or data, side, is_plain)
+    blocks = block_fields(form, weight.columns)
+    return Prepared(*weight, len(form.data), data, scales or data, side, blocks, is_plain)
 
 
 class _Located(NamedTuple):
@@ -77,11 +87,10 @@ class _Located(NamedTuple):
         """Its first seven fields, if the unit's buffers are a launch's from the `first` on."""
         (one, at), (other, to), (_, numbers, starts) = weight.data, weight.scales, self
         data, scales = starts[one] + at, starts[other] + to
-        distance = misses = 0
+        own = weight.blocks
         if side := weight.side:  # In the same buffer, since a packed unit is one extent.
-            distance, misses = starts[side[0]] + side[1] - scales, side[2]
-        buffer = first + numbers[other]
-        return first + numbers[one], data, buffer, scales, weight.rows, distance, misses
+            own = starts[side[0]] + side[1] - scales, side[2]
+        return first + numbers[one], data, first + numbers[other], scales, weight.rows, *own
 
 
 class MlxProducts:
@@ -141,7 +150,7 @@ class MlxProducts:
     def product(self, weight: Prepared, slot: MappedSlot, starts: list[int]) -> Step:
         """By MLX's own kernels, on views that the step keeps."""
         form = weight.form
-        if form.format == PACKED and self._own and self._own.widens(PACKED, weight.columns):
+        if self._own and not _is_mxfp8(weight) and self._own.widens(form.format, weight.columns):
             return self._widened(weight, slot, starts)
         views = [
             None if like is None else self._view(weight, index, slot, starts)
@@ -178,11 +187,11 @@ class MlxProducts:
         return step
 
     def _widened(self, weight: Prepared, slot: MappedSlot, starts: list[int]) -> Step:
-        """Our kernel makes the floats that MLX would make of the same matrix in BF16."""
+        """Our kernel makes the floats that MLX would make of the same matrix in BF16, or in FP8."""
         assert self._own
         unit, shape = self._located(slot, starts), (weight.rows, weight.columns)
         task = *unit.task(weight, 0), 0, 0, 0
-        launch = self._own.launch(PACKED, weight.columns, 0, unit.buffers, [task])
+        launch = self._own.launch(weight.form.format, weight.columns, 0, unit.buffers, [task])
         bias = None if weight.form.bias is None else self._view(weight, 3, slot, starts)
         is_odd = self._starts_oddly(weight, 3, slot, starts)
 
@@ -258,7 +267,7 @@ class MlxProducts:
             inside = mx.array(slot.bytes[start : start + like.nbytes])
         else:
             inside = whole if whole.size == like.nbytes else whole[start : start + like.nbytes]
-        if index == 0 and weight.form.format == "mxfp4":
+        if index == 0 and weight.form.format in _IN_WORDS:
             return inside.view(mx.uint32).reshape(len(like), -1)
         return inside.view(_DTYPES[like.dtype.name]).reshape(like.shape)
 
@@ -292,8 +301,30 @@ class MlxProducts:
         codes, scales, offsets = arrays
         return _affine(x, codes, scales, offsets, *weight.form.grouping(weight.columns))
 
-    def _times_mxfp4(self, x: mx.array, _: Prepared, *arrays: mx.array) -> mx.array:
-        return mx.quantized_matmul(x, arrays[0], arrays[1], group_size=32, bits=4, mode="mxfp4")
+    def _times_fp4(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
+        return mx.quantized_matmul(x, arrays[0], arrays[1], mode=weight.form.format)
+
+    def _times_fp8(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
+        codes, scales = arrays[:2]
+        if _is_mxfp8(weight):
+            return mx.quantized_matmul(x, codes.view(mx.uint32), scales, mode="mxfp8")
+        # MLX has no product for other blocks, so the unit is converted, as one of floats is.
+        if scales.dtype == mx.uint8:
+            scales = mx.maximum(scales.astype(mx.uint32) << 23, 0x400000).view(mx.float32)
+        (rows, columns), (down, across) = codes.shape, weight.form.block_shifts(weight.columns)
+        by_row = mx.repeat(scales.astype(mx.float32), 1 << down, 0)[:rows]
+        if by_row.shape[1] > 1 and columns % (1 << across):
+            by_row = mx.repeat(by_row, 1 << across, 1)[:, :columns]
+        self.temporaries += 4 * (codes.size + by_row.size)
+        values = mx.from_fp8(codes, mx.float32).reshape(*by_row.shape, -1) * by_row[..., None]
+        return x @ values.reshape(rows, columns).T
+
+    def _times_int4(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
+        codes, scales = arrays[0], arrays[1].astype(mx.float32)
+        self.temporaries += 2 * scales.nbytes
+        return _affine(
+            x, codes, scales, INT4_OFFSET * scales, *weight.form.grouping(weight.columns)
+        )
 
     def _times_int8(self, x: mx.array, _: Prepared, *arrays: mx.array) -> mx.array:
         codes, scale = arrays[0], arrays[1].astype(mx.float32)
@@ -312,9 +343,20 @@ class MlxProducts:
         **dict.fromkeys(FLOAT_FORMATS, _times_floats),
         PACKED: _times_packed,
         "affine": _times_affine,
-        "mxfp4": _times_mxfp4,
+        "mxfp4": _times_fp4,
+        "nvfp4": _times_fp4,
+        "fp8": _times_fp8,
+        "int4": _times_int4,
         "int8": _times_int8,
     }
+
+
+def _is_mxfp8(weight: Prepared) -> bool:
+    """Whether it is the one kind of FP8 that MLX multiplies."""
+    format, _, scales, _, _ = weight.form
+    if format != "fp8" or scales is None or scales.dtype != np.uint8:
+        return False
+    return scales.shape == (weight.rows, weight.columns / 32)
 
 
 def _buffer_count(slot: MappedSlot) -> int:

@@ -26,7 +26,7 @@ def test_every_variant_compiles_and_agrees_with_float64():
         gpu_product._variant(format, columns, rows).name
         for format in gpu_text.DECODERS
         for columns in range(32, 40)
-        for rows in range(format != "packed", gpu_product.MOST_ROWS + 1)
+        for rows in range(format not in gpu_product.WIDENED, gpu_product.MOST_ROWS + 1)
     }
     assert set(faults) == needed
 

@@ -35,6 +35,7 @@ static float as_float(uint bits) {{ return *(float*)&bits; }}
 static float as_half(ushort bits) {{
     int power = bits >> 10 & 31;
     float size = ldexpf(bits % 1024 + (power ? 1024 : 0), (power ? power : 1) - 25);
+    if (power == 31) size = bits % 1024 ? NAN : INFINITY;
     return bits >> 15 ? -size : size;
 }}
 static void thread(const float* x, const int* tasks, const unsigned char** buffers, float* y) {{
@@ -113,6 +114,21 @@ def _lazily_unpacked(data, scales, outs, columns, side, misses):
     return (bits[:-1] << 16).view(mx.float32).reshape(outs, columns)
 
 
+def _lazily_scaled(format, data, scales, outs, columns, blocks, stride):
+    down, across, kind = blocks.to_bytes(3, "little")
+    dtype = (mx.bfloat16, mx.float16, mx.float32, mx.uint8)[kind]
+    levels = scales[: ((outs - 1 >> down) + 1) * stride * dtype.size].view(dtype).astype(mx.float32)
+    levels = (2 ** (levels - 127) if dtype == mx.uint8 else levels).reshape(-1, stride)
+    if format == "fp8":
+        values = mx.from_fp8(data[: outs * columns], mx.float32)
+    else:
+        pairs = data[: outs * columns // 2]
+        values = mx.stack([pairs & 15, pairs >> 4], -1).astype(mx.float32) - 8
+    return (
+        values.reshape(outs, -1) * levels[mx.arange(outs) >> down][:, mx.arange(columns) >> across]
+    )
+
+
 def lazy_metal_kernel(name, input_names, output_names, source):
     """The same product in MLX's operations, which like a GPU read only when they are evaluated."""
     format = name.split("_")[2]
@@ -124,6 +140,12 @@ def lazy_metal_kernel(name, input_names, output_names, source):
             codes = data[: outs * columns // 2].view(mx.uint32).reshape(outs, -1)
             powers = scales[: outs * columns // 32].reshape(outs, -1)
             return mx.dequantize(codes, powers, mode="mxfp4", dtype=mx.float32)
+        if format == "nvfp4":
+            codes = data[: outs * columns // 2].view(mx.uint32).reshape(outs, -1)
+            levels = scales[: outs * columns // 16].reshape(outs, -1)
+            return mx.dequantize(codes, levels, mode="nvfp4", dtype=mx.float32)
+        if format in ("fp8", "int4"):
+            return _lazily_scaled(format, data, scales, outs, columns, side, misses)
         dtype = {"bf16": mx.bfloat16, "f16": mx.float16, "int8": mx.int8}[format]
         w = data[: outs * columns * dtype.size].view(dtype).reshape(outs, -1).astype(mx.float32)
         return w * scales[: 2 * outs].view(mx.float16)[:, None] if format == "int8" else w

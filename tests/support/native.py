@@ -14,8 +14,13 @@ from deltafin.tiers.catalog.packed_rows import blank_rows, pack_rows
 PLAIN_FORMATS = ["bf16", "f16", "f32"]
 # Bits, group size and the type of the scales.
 AFFINE_FORMATS = ["2/128/bf16", "3/64/f16", "4/64/bf16", "5/32/f32", "6/64/bf16", "8/32/f16"]
-FORMATS = [*PLAIN_FORMATS, "packed", "mxfp4", "int8", *AFFINE_FORMATS]
+# The rows and columns of a block, and the type of its scale.
+FP8_FORMATS = ["fp8/16/128/f32", "fp8/1/32/u8", "fp8/1/65536/bf16"]
+FORMATS = [*PLAIN_FORMATS, "packed", "mxfp4", "int8", *AFFINE_FORMATS, *FP8_FORMATS]
+FORMATS += ["nvfp4", "int4/32/bf16"]
 CODES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_SIZES = [n / 512 if n < 8 else (1 + n % 8 / 8) * 2.0 ** (n // 8 - 7) for n in range(127)]
+E4M3 = np.outer([1, -1], [*_SIZES, np.nan]).ravel()
 
 
 def normal(rng, *shape):
@@ -52,6 +57,27 @@ def _make_affine(rng, kind, m, k):
     return Weight("affine", pack_codes(codes, bits), scales, offsets), codes * steps + starts
 
 
+def _make_fp8(rng, kind, m, k):
+    _, down, across, plain = kind.split("/")
+    codes = rng.choice(np.flatnonzero(~np.isnan(E4M3)), (m, k)).astype(np.uint8)
+    shape = -(-m // int(down)), -(-k // int(across))
+    if plain == "u8":
+        scales = rng.integers(113, 119, shape, np.uint8)
+        exact = 2.0 ** (scales - 127.0)
+    else:
+        scales, exact = as_stored(rng.uniform(1e-4, 1e-3, shape).astype("f"), plain)
+    exact = exact[np.arange(m) // int(down)][:, np.arange(k) // int(across)]
+    return Weight("fp8", codes, scales), E4M3[codes] * exact
+
+
+def _make_int4(rng, kind, m, k):
+    _, group, plain = kind.split("/")
+    codes = rng.integers(0, 16, (m, k))
+    scales, exact = as_stored(normal(rng, m, k // int(group)) / np.float32(99), plain)
+    weight = Weight("int4", pack_codes(codes, 4).view(np.int32), scales)
+    return weight, (codes - 8) * exact.repeat(int(group), 1)
+
+
 def packed(bits):
     """The same matrix as a weight, with a side list that has room for anything."""
     rows = blank_rows(*bits.shape, bits.size + 2)
@@ -71,7 +97,12 @@ def make_weight(rng, kind, m, k):
         bits, exact = wide_bf16(rng, m, k)
         return packed(bits), exact
     if "/" in kind:
-        return _make_affine(rng, kind, m, k)
+        make = {"fp8": _make_fp8, "int4": _make_int4}.get(kind.split("/")[0], _make_affine)
+        return make(rng, kind, m, k)
+    if kind == "nvfp4":
+        codes, scales = rng.integers(0, 16, (m, k)), rng.integers(1, 24, (m, k // 16), np.uint8)
+        data = pack_codes(codes, 4).view(np.uint8)
+        return Weight(kind, data, scales), CODES[codes] * E4M3[scales].repeat(16, 1)
     if kind == "mxfp4":
         data = rng.integers(0, 256, (m, k // 2), np.uint8)
         scales = rng.integers(119, 124, (m, k // 32), np.uint8)
@@ -88,7 +119,9 @@ def make_weight(rng, kind, m, k):
 
 
 def fit(kind, k):
-    group = int(kind.split("/")[1]) if "/" in kind else 32 if kind == "mxfp4" else 1
+    if kind.startswith("fp8"):
+        return k
+    group = int(kind.split("/")[1]) if "/" in kind else 32 if kind.endswith("fp4") else 1
     return -(-k // group) * group
 
 

@@ -10,7 +10,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deltafin.tiers.catalog.layouts.layout import Layout
-from deltafin.tiers.catalog.quantized import CODE_DTYPE, companions_of
+from deltafin.tiers.catalog.quantized import (
+    CODE_DTYPES,
+    COMPANIONS,
+    FP8_CODES,
+    block_shift,
+    companions_of,
+    is_unused,
+    spine_name,
+)
 from deltafin.tiers.catalog.safetensors import ITEM_SIZES, Stored
 from deltafin.tiers.catalog.units import EXTENT, PIECE, UNIT, Catalog, Kind, Table, Tensor
 from deltafin.tiers.errors import ModelError
@@ -75,11 +83,15 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
     spine: set[str] = set()
     shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
     for tensor in tensors:
+        if is_unused(tensor.name):
+            continue
         match = layout.layer.fullmatch(tensor.name)
         layer, rest = (int(match[1]), match[2]) if match else (-1, "")
         if not layout.is_wanted(tensor.name) or layer >= layout.layers or not tensor.length:
             continue
-        if tensor.dtype not in ITEM_SIZES:
+        # A client could not tell scales in FP8, as NVIDIA's formats have, from exponents.
+        is_fp8_scale = tensor.dtype == FP8_CODES and tensor.name.endswith(COMPANIONS)
+        if tensor.dtype not in ITEM_SIZES or is_fp8_scale:
             raise _unsupported(name, tensor)
         if expert := layout.expert.fullmatch(rest):
             if expert.groupdict().get("id") is None:
@@ -91,13 +103,14 @@ def _sort(layout: Layout, tensors: Iterable[Stored], name: str) -> _Sorted:
                 tensor.shape = shapes.setdefault(tensor.shape, tensor.shape)
                 found.experts[layer, int(expert["id"])].append(tensor)
             continue
+        tensor.name, rest = spine_name(tensor.name, tensor.dtype), spine_name(rest, tensor.dtype)
         if tensor.name in spine:
             raise _mismatch(name, f"it has {tensor.name} twice")
         spine.add(tensor.name)
         is_end = tensor.name in (layout.embedding, layout.head)
         if not is_end and rest not in uses:
             found.resident[layer].append(tensor)
-        elif tensor.dtype not in (*FLOATS, CODE_DTYPE) or len(tensor.shape) != 2:
+        elif tensor.dtype not in (*FLOATS, *CODE_DTYPES) or len(tensor.shape) != 2:
             raise _unsupported(name, tensor)
         elif is_end:
             found.ends[tensor.name] = tensor
@@ -111,14 +124,20 @@ def _claim_companions(found: _Sorted, name: str) -> None:
     small = {each.name: (each, group) for group in found.resident.values() for each in group}
     in_layers = (matrix for by_use in found.matrices.values() for matrix in by_use.values())
     for matrix in (*found.ends.values(), *in_layers):
-        if matrix.dtype != CODE_DTYPE:
+        if matrix.dtype not in CODE_DTYPES:
             continue
-        own = [small[each] for each in companions_of(matrix.name) if each in small]
-        if not own or any(each.shape[:-1] != matrix.shape[:1] for each, _ in own):
+        own = [small[each] for each in companions_of(matrix.name, matrix.dtype) if each in small]
+        if not own or not all(_serves(each, matrix) for each, _ in own):
             raise _mismatch(name, f"the scales of {matrix.name} are missing or misshapen")
         found.companions[matrix.name] = [each for each, _ in own]
         for each, resident in own:
             resident.remove(each)
+
+
+def _serves(companion: Stored, matrix: Stored) -> bool:
+    if matrix.dtype == FP8_CODES:
+        return block_shift(matrix.shape[0], _row_count(companion)) is not None
+    return companion.shape[:-1] == matrix.shape[:1]
 
 
 def _unstack(tensor: Stored, part: str, layout: Layout, name: str) -> Iterator[Stored]:
@@ -156,23 +175,29 @@ def fill_units(
     """Fills units of at most `size` bytes with the tensors' rows, in order.
 
     The same rows of a tensor's companions go with it, and their extents count as one with its own.
+    Where a row of those serves a block of rows, the tensor is cut only between blocks.
     """
     unit: list[Rows] = []
     room, extents, end = size, 0, (-1, -1)
     for tensor in tensors:
         total = _row_count(tensor)
         parts = [tensor, *(companions or {}).get(tensor.name, ())]
-        width = sum(part.length for part in parts) // total
+        width = -(-sum(part.length for part in parts) // total)
+        shifts = [block_shift(total, _row_count(part)) or 0 for part in parts]
+        block = 1 << shifts[-1] if _row_count(parts[-1]) > 1 else 1
         row = 0
         while row < total:
             joins = end == _place(tensor) and (size - room) % 8 == 0
             # A sliver costs a multiplication of its own, and saves almost nothing.
-            sliver = (total - row) * width > room and room < max(width, size // 16)
+            sliver = (total - row) * width > room and room < max(block * width, size // 16)
             if unit and (sliver or (extents == MOST_EXTENTS and not joins)):
                 yield unit
                 unit, room, extents, joins = [], size, 0, False
-            rows = min(total - row, max(1, room // width))
-            unit += [(part, row, rows) for part in parts]
+            rows = total - row
+            if rows * width > room:
+                rows = min(rows, max(1, room // (block * width)) * block)
+            for part, shift in zip(parts, shifts, strict=True):
+                unit.append((part, row >> shift, (row + rows - 1 >> shift) - (row >> shift) + 1))
             row += rows
             room -= rows * width
             extents += not joins

@@ -10,7 +10,7 @@ import numpy as np
 
 from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Rows, Tables, fill_units
 from deltafin.tiers.catalog.derived import Array, OriginalRows, Outputs, spliced
-from deltafin.tiers.catalog.quantized import CODE_DTYPE
+from deltafin.tiers.catalog.quantized import CODE_DTYPES
 from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.catalog.units import Catalog, Kind, Tensor
 from deltafin.tiers.errors import ModelError
@@ -29,10 +29,10 @@ def derive(original: Catalog) -> Catalog:
     for unit in original.of_kind(Kind.MATRIX).tolist():
         for piece in original.pieces_of(unit):
             by_layer[original.layers[unit]][piece.tensor] = None
-    if any(tensor.dtype == CODE_DTYPE for tensors in by_layer.values() for tensor in tensors):
+    if any(tensor.dtype in CODE_DTYPES for tensors in by_layer.values() for tensor in tensors):
         raise ModelError(
-            "This checkpoint's spine is already quantized by MLX, so it cannot have an int8 "
-            "spine: use --spine original."
+            "This checkpoint's spine is already quantized, so it cannot have an int8 spine: "
+            "use --spine original."
         )
     size = max(int(original.sizes[original.of_kind(Kind.EXPERT)].max()), SMALLEST_UNIT)
     files, tables = list(original.files), Tables()

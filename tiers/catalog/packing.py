@@ -20,6 +20,7 @@ from deltafin.tiers.catalog.packed_rows import (
     unpack_rows,
 )
 from deltafin.tiers.catalog.payload import EXTENT_ALIGNMENT, Mask, Starts
+from deltafin.tiers.catalog.quantized import COMPANIONS
 from deltafin.tiers.catalog.safetensors import ITEM_SIZES
 from deltafin.tiers.catalog.units import Catalog, Extent, Indices, Kind, Tensor, TensorRows
 
@@ -149,7 +150,7 @@ class Packing:
 
 def _row_of(tensor: Tensor) -> tuple[int, int, int]:
     name, dtype, shape = tensor
-    is_matrix = dtype == "BF16" and len(shape) == 2 and not name.endswith((".scales", ".biases"))
+    is_matrix = dtype == "BF16" and len(shape) == 2 and not name.endswith(COMPANIONS)
     if is_matrix and FEWEST_COLUMNS <= shape[1] <= MOST_COLUMNS:
         return row_bytes(shape[1]), INDEX_BYTES, shape[1]
     return ITEM_SIZES[dtype] * int(np.prod(shape[1:])), 0, 0

@@ -17,6 +17,7 @@ LARGEST_HEADER = 100_000_000  # The format's own limit.
 LARGEST_SMALL_FILE = 256_000_000
 
 ITEM_SIZES = {"U8": 1, "I8": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "U32": 4, "I64": 8}
+ITEM_SIZES |= {"F8_E4M3": 1, "F8_E8M0": 1}
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 

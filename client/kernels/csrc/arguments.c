@@ -132,18 +132,54 @@ static bool check_plain(const Py_buffer *const *arrays, const char *name, Weight
     return check_shape(arrays[DATA], name, SHAPE(&w->outputs, &w->inputs));
 }
 
-static bool check_mxfp4(const Py_buffer *const *arrays, const char *name, Weight *w) {
+// MXFP4 or NVFP4.
+static bool check_fp4(const Py_buffer *const *arrays, const char *name, Weight *w) {
     if (!holds(arrays[SCALES], "B", 1)) return FAIL(TypeError, "%s must have uint8 scales", name);
     if (w->inputs % GROUP) return FAIL(ValueError, "%s must have a multiple of 32 inputs", name);
-    ptrdiff_t bytes = w->inputs / 2, groups = w->inputs / GROUP;
+    ptrdiff_t bytes = w->inputs / 2, groups = w->inputs / GROUP * (w->format == NVFP4 ? 2 : 1);
     return check_shape(arrays[DATA], name, SHAPE(&w->outputs, &bytes)) &&
            check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs, &groups));
+}
+
+static bool find_group_size(ptrdiff_t groups, Weight *w) {
+    while (w->sharing <= 2 && (GROUP << w->sharing) * groups != w->inputs) w->sharing++;
+    return w->sharing <= 2;
 }
 
 static bool check_int8(const Py_buffer *const *arrays, const char *name, Weight *w) {
     if (!holds(arrays[SCALES], "e", 2)) return FAIL(TypeError, "%s must have float16 scales", name);
     return check_plain(arrays, name, w) &&
            check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs));
+}
+
+// Finds the least power of two whose blocks, the last perhaps short, cut `size` into `count`.
+static bool find_sharing(ptrdiff_t size, ptrdiff_t count, int *sharing) {
+    while (size > count && size > 1) size = (size + 1) / 2, ++*sharing;
+    return size == count;
+}
+
+static bool check_fp8(const Py_buffer *const *arrays, const char *name, Weight *w) {
+    ptrdiff_t down = UNKNOWN, across = UNKNOWN;
+    w->has_exponents = holds(arrays[SCALES], "B", 1);
+    if (!w->has_exponents && !find_float_type(arrays[SCALES], "scales", &w->scale_format))
+        return false;
+    if (!check_plain(arrays, name, w) ||
+        !check_shape(arrays[SCALES], "scales", SHAPE(&down, &across)))
+        return false;
+    return (find_sharing(w->outputs, down, &w->row_sharing) &&
+            find_sharing((w->inputs + GROUP - 1) / GROUP, across, &w->sharing)) ||
+           FAIL(ValueError, "%s must have a scale for each block, whose sides are powers of two, "
+                "with at least 32 inputs", name);
+}
+
+static bool check_int4(const Py_buffer *const *arrays, const char *name, Weight *w) {
+    ptrdiff_t words = w->inputs / 8, groups = UNKNOWN;
+    if (!find_float_type(arrays[SCALES], "scales", &w->scale_format) ||
+        !check_shape(arrays[DATA], name, SHAPE(&w->outputs, &words)) ||
+        !check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs, &groups)))
+        return false;
+    return find_group_size(groups, w) ||
+           FAIL(ValueError, "%s must have groups of 32, 64 or 128 inputs", name);
 }
 
 static bool check_packed(const Py_buffer *const *arrays, const char *name, Weight *w) {
@@ -169,9 +205,9 @@ static bool check_affine(const Py_buffer *const *arrays, const char *name, Weigh
         !check_shape(arrays[SCALES], "scales", SHAPE(&w->outputs, &groups)) ||
         !check_shape(arrays[OFFSETS], "offsets", SHAPE(&w->outputs, &groups)))
         return false;
-    while (w->sharing <= 2 && (GROUP << w->sharing) * groups != w->inputs) w->sharing++;
-#define X(each, bytes)                                                                \
-    if (is_affine(each) && w->sharing <= 2 && 4 * words == w->inputs / GROUP * bytes) \
+    const bool is_grouped = find_group_size(groups, w);
+#define X(each, bytes)                                                           \
+    if (is_affine(each) && is_grouped && 4 * words == w->inputs / GROUP * bytes) \
         return w->format = each, true;
     EACH_FORMAT(X)
 #undef X
@@ -189,8 +225,10 @@ static const struct NamedFormat {
     Check *check;
 } named_formats[] = {
     {"bf16", BF16, 1, "H", 2, check_plain},   {"f16", F16, 1, "e", 2, check_plain},
-    {"f32", F32, 1, "f", 4, check_plain},     {"mxfp4", MXFP4, 2, "B", 1, check_mxfp4},
+    {"f32", F32, 1, "f", 4, check_plain},     {"mxfp4", MXFP4, 2, "B", 1, check_fp4},
     {"int8", INT8, 2, "b", 1, check_int8},    {"affine", AFFINE4, 3, "IL", 4, check_affine},
+    {"fp8", FP8, 2, "B", 1, check_fp8},       {"nvfp4", NVFP4, 2, "B", 1, check_fp4},
+    {"int4", AFFINE4, 2, "il", 4, check_int4},
     {"packed", PACKED, 3, "B", 1, check_packed},
     {NULL},
 };

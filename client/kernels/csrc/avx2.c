@@ -38,6 +38,14 @@ INLINE vec decode_int8(const uint8_t *data, int part) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
 }
 
+INLINE vec decode_fp8(const uint8_t *data, int part) {
+    typedef uint16_t words __attribute__((vector_size(32)));
+    words codes = (words)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)data + part / 2));
+    __m256i halves = (__m256i)FP8_AS_F16(codes);
+    return _mm256_cvtph_ps(part % 2 ? _mm256_extracti128_si256(halves, 1)
+                                    : _mm256_castsi256_si128(halves));
+}
+
 INLINE __m256i load_twice(const uint8_t *bytes) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)bytes));
 }

@@ -43,6 +43,14 @@ INLINE vec decode_int8(const uint8_t *data, int part) {
     return __builtin_convertvector((ivec)_mm512_cvtepi8_epi32(bytes), vec);
 }
 
+INLINE vec decode_fp8(const uint8_t *data, int part) {
+    typedef uint16_t words __attribute__((vector_size(64)));
+    words codes = (words)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)data));
+    __m512i halves = (__m512i)FP8_AS_F16(codes);
+    return _mm512_cvtph_ps(part ? _mm512_extracti64x4_epi64(halves, 1)
+                                : _mm512_castsi512_si256(halves));
+}
+
 // The permutation reads only the low four bits of each index, so nothing needs masking.
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
     uvec codes = (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)data));

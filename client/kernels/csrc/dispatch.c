@@ -8,6 +8,7 @@
 
 _Alignas(64) float mxfp4_values[256][16];
 _Alignas(64) uint8_t mxfp4_bytes[256][2][16];
+_Alignas(64) float fp8_values[256];
 _Alignas(64) uint8_t packed_highs[128][16];
 
 static const Variant *usable[4];
@@ -50,9 +51,20 @@ static void fill_mxfp4_tables(void) {
     }
 }
 
+// E4M3 has no infinity, and one NaN for each sign.
+static void fill_fp8_table(void) {
+    for (int code = 0; code < 128; code++) {
+        int exponent = code >> 3, fraction = code & 7;
+        float value = exponent ? ldexpf(8 + fraction, exponent - 10) : ldexpf(fraction, -9);
+        fp8_values[code] = code == 127 ? NAN : value;
+        fp8_values[128 + code] = -fp8_values[code];
+    }
+}
+
 void kernels_init(void) {
     if (usable_count) return;
     fill_mxfp4_tables();
+    fill_fp8_table();
     for (int i = 0; i < 128 * 16; i++) packed_highs[i / 16][i % 16] = i / 16 + i % 8 + (i & 8) * 16;
     find_vector_variants();
     usable[usable_count++] = &portable_variant;

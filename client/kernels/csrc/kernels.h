@@ -11,8 +11,8 @@
 // A new format needs a line here, its decoding in formats.h and its name in arguments.c.
 // The second column is the size in bytes of a group of weights.
 #define EACH_COMMON_FORMAT(X) \
-    X(BF16, 64) X(F16, 64) X(F32, 128) X(PACKED, 48) X(MXFP4, 16) X(INT8, 32) X(AFFINE4, 16) \
-    X(AFFINE8, 32)
+    X(BF16, 64) X(F16, 64) X(F32, 128) X(PACKED, 48) X(MXFP4, 16) X(INT8, 32) X(FP8, 32) \
+    X(NVFP4, 16) X(AFFINE4, 16) X(AFFINE8, 32)
 // These get fewer specialised kernels, since every user compiles them all.
 #define EACH_RARE_FORMAT(X) X(AFFINE2, 8) X(AFFINE3, 12) X(AFFINE5, 20) X(AFFINE6, 24)
 #define EACH_FORMAT(X) EACH_COMMON_FORMAT(X) EACH_RARE_FORMAT(X)
@@ -37,14 +37,17 @@ static inline ptrdiff_t group_bytes(Format format) {
 
 typedef struct {
     Format format;
-    const uint8_t *data, *scales;  // MXFP4 has a byte for each group, INT8 an F16 for each row
+    // MXFP4 has a byte of `scales` for each group, NVFP4 has two, and INT8 an F16 for each row.
+    const uint8_t *data, *scales;
     ptrdiff_t outputs, inputs;
-    const uint8_t *offsets;  // affine: a scale and an offset serve 2^sharing groups
-    int sharing;
-    Format scale_format;  // affine: of both
+    const uint8_t *offsets;  // affine; NULL for INT4, which is AFFINE4 with offsets of -8 scales
+    int sharing;          // affine and FP8: a scale and an offset serve 2^sharing groups
+    Format scale_format;  // of both
     const uint8_t *bias;  // NULL, or a float for each row, added to its product
     Format bias_format;
     ptrdiff_t misses;  // PACKED: the length of the side list in `offsets`, which `scales` indexes
+    int row_sharing;     // FP8: a scale serves 2^row_sharing rows
+    bool has_exponents;  // FP8: each scale is a byte, as MXFP4's, and not in `scale_format`
 } Weight;
 
 static inline ptrdiff_t row_bytes(const Weight *weight) {

@@ -33,6 +33,12 @@ INLINE vec decode_int8(const uint8_t *data, int part) {
     return (vec)vcvtq_f32_s32(part % 2 ? vmovl_high_s16(eight) : vmovl_s16(vget_low_s16(eight)));
 }
 
+INLINE vec decode_fp8(const uint8_t *data, int part) {
+    uint16x8_t codes = (uint16x8_t)vmovl_s8(vreinterpret_s8_u8(vld1_u8(data + part / 2 * 8)));
+    float16x8_t halves = vreinterpretq_f16_u16(FP8_AS_F16(codes));
+    return (vec)(part % 2 ? vcvt_high_f32_f16(halves) : vcvt_f32_f16(vget_low_f16(halves)));
+}
+
 // Looks up the two bytes of each BF16 value: the low nibbles' first, then the high nibbles'.
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
     uint8x16_t bytes = vld1q_u8(data);

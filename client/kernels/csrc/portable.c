@@ -34,6 +34,13 @@ INLINE vec decode_int8(const uint8_t *data, int part) {
     return __builtin_convertvector((ivec){four[0], four[1], four[2], four[3]}, vec);
 }
 
+INLINE vec decode_fp8(const uint8_t *data, int part) {
+    const uint8_t *four = data + part * LANES;
+    const float *values = fp8_values;
+    return (vec){values[four[0]], values[four[1]], values[four[2]], values[four[3]]} *
+           (1.0f / FP8_SHORTFALL);
+}
+
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part) {
     const float *values = mxfp4_values[scale];
     uint8_t a = data[2 * part], b = data[2 * part + 1];

@@ -31,6 +31,7 @@ INLINE Strip strip_at(Format format, const Weight *weight, ptrdiff_t row, ptrdif
         size_t offset = (size_t)(least(row + c, weight->outputs - 1) * stride + start);
         strip.data[c] = weight->data + offset * (size_t)bytes / GROUP;
         if (format == MXFP4) strip.scales[c] = weight->scales + offset / GROUP;
+        if (format == NVFP4) strip.scales[c] = weight->scales + offset / GROUP * 2;
     }
     return strip;
 }
@@ -44,10 +45,40 @@ static void fill_levels(const Weight *weight, ptrdiff_t row, ptrdiff_t start, in
     for (int c = 0; c < width; c++) {
         ptrdiff_t at = least(row + c, weight->outputs - 1) * stride + (start / GROUP >> sharing);
         prefetch(weight->scales, (at + 8 * stride) * size);
-        prefetch(weight->offsets, (at + 8 * stride) * size);
         widen(format, weight->scales + at * size, count, levels[c].scales);
-        widen(format, weight->offsets + at * size, count, levels[c].offsets);
+        if (weight->offsets) {
+            prefetch(weight->offsets, (at + 8 * stride) * size);
+            widen(format, weight->offsets + at * size, count, levels[c].offsets);
+        } else {
+            for (ptrdiff_t i = 0; i < count; i += LANES)
+                store(levels[c].offsets + i, load(levels[c].scales + i) * -8.0f);
+        }
     }
+}
+
+// Those of one row of FP8's blocks, over one chunk. They make up for `decode_fp8`'s shortfall.
+static void fill_block_scales(const Weight *weight, ptrdiff_t block_row, ptrdiff_t start,
+                              float *scales) {
+    const int sharing = weight->sharing;
+    const ptrdiff_t stride = ((weight->inputs - 1) / GROUP >> sharing) + 1;
+    const ptrdiff_t first = start / GROUP >> sharing, at = block_row * stride + first;
+    const ptrdiff_t count = least(((CHUNK / GROUP - 1) >> sharing) + 1, stride - first);
+    const ptrdiff_t size = weight->has_exponents ? 1 : group_bytes(weight->scale_format) / GROUP;
+    const uint8_t *from = weight->scales + at * size;
+    prefetch(from, 8 * stride * size);
+    if (weight->has_exponents) {
+        for (ptrdiff_t i = 0; i < count; i++) {
+            uint32_t exponent = from[i] + __builtin_ctz(FP8_SHORTFALL);
+            uint32_t bits = (exponent < 255 ? exponent : 255) << 23;
+            memcpy(scales + i, &bits, sizeof bits);
+        }
+        return;
+    }
+    // Whole vectors convert faster, and only the last rows have too few scales after them.
+    ptrdiff_t left = (((weight->outputs - 1) >> weight->row_sharing) + 1) * stride - at;
+    widen(weight->scale_format, from, least(round_up(count, LANES), left), scales);
+    for (ptrdiff_t i = 0; i < count; i += LANES)
+        store(scales + i, load(scales + i) * (float)FP8_SHORTFALL);
 }
 
 // A strip whose first `width` rows can be decoded, for as long as `levels` lives.
@@ -57,6 +88,16 @@ INLINE Strip ready_strip(Format format, const Weight *weight, ptrdiff_t row, ptr
     if (is_affine(format)) {
         fill_levels(weight, row, start, width, levels);
         UNROLL for (int c = 0; c < 4; c++) strip.scales[c] = levels + c;
+        strip.sharing = weight->sharing;
+    }
+    if (format == FP8) {
+        ptrdiff_t filled = -1;
+        UNROLL for (int c = 0; c < width; c++) {
+            ptrdiff_t block_row = least(row + c, weight->outputs - 1) >> weight->row_sharing;
+            if (block_row != filled) fill_block_scales(weight, block_row, start, levels[c].scales);
+            strip.scales[c] = block_row != filled ? levels[c].scales : strip.scales[most(c - 1, 0)];
+            filled = block_row;
+        }
         strip.sharing = weight->sharing;
     }
     if (format == PACKED) {
@@ -82,13 +123,15 @@ INLINE Strip tail_of(Format format, Strip strip, PaddedGroups padded) {
     UNROLL for (int c = 0; c < 4; c++) {
         memcpy(padded[c], strip.data[c] + strip.groups * group_bytes(format), strip.tail_bytes);
         tail.data[c] = padded[c];
+        if (format == FP8)
+            tail.scales[c] = displaced(strip.scales[c], (strip.groups >> strip.sharing) * 4);
     }
     return tail;
 }
 
 // The other formats have only whole groups.
 INLINE bool has_tail(Format format, Strip strip) {
-    return !has_group_scales(format) && format != PACKED && strip.tail_bytes > 0;
+    return !has_whole_groups(format) && format != PACKED && strip.tail_bytes > 0;
 }
 
 INLINE void add_quad(float *to, quad sums) { *(unaligned_quad *)to += sums; }
@@ -101,7 +144,8 @@ INLINE void direct_tile(Format format, int rows, int width, Strip strip, ptrdiff
         UNROLL for (int i = 0; i < step; i += LINE) prefetch(ahead, group * step + i);
         // A compressed row's parts share work, so it is decoded whole. Other formats go part by
         // part, which loads each activation once for all the rows.
-        const int together = has_group_scales(format) || format == PACKED ? 1 : width;
+        const bool is_compressed = has_whole_groups(format) || format == PACKED || format == FP8;
+        const int together = is_compressed ? 1 : width;
         UNROLL for (int first = 0; first < width; first += together) {
             if (first > 0 && rows * PARTS > REGISTERS / 4) x = afresh(x);
             UNROLL for (int part = 0; part < PARTS; part++) {
@@ -181,9 +225,10 @@ INLINE void direct_product(Format format, int rows, const Weight *weight, ptrdif
             for (int c = 0; c < 4; c += width) {
                 Levels levels[4];
                 Strip strip = ready_strip(format, weight, first + column + c, start, width, levels);
-                if (format == MXFP4) {
-                    UNROLL for (int i = 0; i < width * CHUNK / GROUP; i += LINE)
-                        prefetch(weight->scales, next / GROUP + i);
+                if (format == MXFP4 || format == NVFP4) {
+                    const int served = format == MXFP4 ? GROUP : GROUP / 2;
+                    UNROLL for (int i = 0; i < width * CHUNK / served; i += LINE)
+                        prefetch(weight->scales, next / served + i);
                 }
                 const uint8_t *ahead = displaced(weight->data, next * group_bytes(format) / GROUP);
                 // Packed rows are shorter, so the next four would be asked for too late.

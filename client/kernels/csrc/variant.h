@@ -41,6 +41,8 @@ const Variant *current_variant(void);
 // of their BF16 form, which is exact.
 extern float mxfp4_values[256][16];
 extern uint8_t mxfp4_bytes[256][2][16];
+// What each of FP8's codes stands for.
+extern float fp8_values[256];
 // The high bytes that packed BF16's 16 codes stand for, under each base.
 extern uint8_t packed_highs[128][16];
 

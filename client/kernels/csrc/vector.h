@@ -26,11 +26,18 @@ INLINE vec decode_f16(const uint8_t *data);
 INLINE uvec load_repeated(const uint8_t *data);
 // One of a group's PARTS vectors, in order and not yet scaled.
 INLINE vec decode_int8(const uint8_t *data, int part);
+// The same, where each value is FP8_SHORTFALL times too small.
+INLINE vec decode_fp8(const uint8_t *data, int part);
 // One of a group's PARTS vectors, in any order that is cheap; mxfp4_input says which.
 INLINE vec decode_mxfp4(const uint8_t *data, uint8_t scale, int part);
 INLINE int mxfp4_input(int part, int lane);
 // A packed group's BF16 values from 2 * LANES * `pair` on, in order. Its misses come out wrong.
 INLINE uvec decode_packed(const uint8_t *data, const uint8_t *highs, int pair);
+
+// Makes F16 of FP8's codes, given as signed 16-bit lanes. The shift leaves a copy of the sign in
+// the top bit of the exponent. That is cleared, unless the sum carries into it, as only NaN's does.
+#define FP8_AS_F16(codes) ((codes) << 7 ^ ((((codes) << 7) + 0x80) & 0x4000))
+enum { FP8_SHORTFALL = 256 };
 
 // Expands CASE(n) for each height that a tile can have.
 #if REGISTERS == 32

@@ -241,7 +241,7 @@ def test_a_config_as_transformers_5_saves_it_runs_the_same(opened, folder, expec
         np.testing.assert_allclose(trace(model, PROMPT, 1).logits, expected[1][:1], atol=ATOL)
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "fp8", "mxfp4", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["awq", "gptq", "modelopt", "mxfp4", "compressed-tensors"])
 def test_another_tools_quantization_is_refused_by_name_before_any_download(method):
     config = CONFIGS["qwen3_moe"] | {"quantization_config": {"quant_method": method}}
     with pytest.raises(DeltafinError, match=f"quantized with {method}.*, which is not supported"):
@@ -250,8 +250,8 @@ def test_another_tools_quantization_is_refused_by_name_before_any_download(metho
 
 def test_so_is_a_k3_that_was_compressed_in_another_format(tiny_k3):
     config = json.loads((tiny_k3 / "config.json").read_text())
-    config["text_config"]["quantization_config"]["format"] = "pack-quantized"
-    with pytest.raises(DeltafinError, match="with compressed-tensors pack-quantized, which"):
+    config["text_config"]["quantization_config"]["format"] = "nvfp4-pack-quantized"
+    with pytest.raises(DeltafinError, match="with compressed-tensors nvfp4-pack-quantized, which"):
         layout_for(config, "model")
 
 

@@ -70,9 +70,18 @@ def test_every_format_runs_beside_the_others_in_one_model(home, tmp_path, dtype)
     agrees_with_stock(folder)
 
 
-def test_a_model_that_is_mxfp4_throughout_runs(home, tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (4, 32, "mxfp4"),
+        pytest.param((8, 32, "mxfp8"), marks=pytest.mark.slow),
+        pytest.param((4, 16, "nvfp4"), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_model_that_is_in_one_mode_of_floats_throughout_runs(home, tmp_path, settings):
     original = make_granite(tmp_path / "original")
-    agrees_with_stock(quantize(original, tmp_path / "fp4", 4, 32, "mxfp4", own=lambda *_: True))
+    agrees_with_stock(quantize(original, tmp_path / "quantized", *settings, own=lambda *_: True))
 
 
 @pytest.mark.slow
@@ -133,8 +142,9 @@ def test_streamed_or_installed_it_gives_the_same_bits_and_refuses_an_int8_spine(
 
 LAYER = "model.layers.1"
 FAULTS = [
-    (with_config(quantization={"bits": 8, "group_size": 32, "mode": "mxfp8"}), "in the mode mxfp8"),
-    (with_config(quantization={"bits": 4, "lm_head": {"mode": "nvfp4"}}), "in the mode nvfp4"),
+    (with_config(quantization={"bits": 8, "group_size": 32, "mode": "mxfp6"}), "in the mode mxfp6"),
+    (with_config(quantization={"bits": 4, "lm_head": {"mode": "nvfp8"}}), "in the mode nvfp8"),
+    (with_config(quantization={"mode": "nvfp4", "up": {"global_scale": True}}), "global scales"),
     (with_config(quantization={"bits": 7, "group_size": 64}), "7 bits in groups of 64"),
     (with_config(quantization={"bits": 4, "group_size": 16}), "4 bits in groups of 16"),
     (with_config(quantization="yes"), "no usable quantization"),

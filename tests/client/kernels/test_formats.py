@@ -21,7 +21,7 @@ from deltafin.client.kernels.native_backend import NativeBackend
 from deltafin.client.weights.matrices import formats_of
 from support.checkpoints import make_family
 from support.internals import engine_of
-from support.native import linear
+from support.native import FP8_FORMATS, assert_close, fit, linear, make_weight, normal
 from support.running import run
 from support.tensors import without_tensor
 
@@ -43,6 +43,11 @@ def product(backend, x, weight):
 def test_a_matrix_is_found_in_its_format_under_each_of_its_namings(variety):
     weight, bias = sample(*variety), np.ones(ROWS, np.float32)
     for naming in FORMATS[weight.format].namings:
+        if (
+            naming.bytes_per_scale
+            and weight.data.size != naming.bytes_per_scale * weight.scales.size
+        ):
+            continue  # MLX has only one of FP8's varieties.
         ends = naming.data, *naming.companions
         arrays = weight.data.view(naming.dtype), *weight[2:]
         tensors = {f"up{end}": array for end, array in zip(ends, arrays, strict=False)}
@@ -62,12 +67,24 @@ def test_both_back_ends_multiply_by_the_floats_that_the_table_gives(variety):
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("kind", [*FP8_FORMATS, "fp8/4/64/u8", "nvfp4", "int4/64/f32"])
+def test_mlx_and_the_table_agree_with_floats_that_neither_made(kind):
+    random = np.random.default_rng(0)
+    for columns in (fit(kind, 200), 256):
+        (weight, exact), x = make_weight(random, kind, 37, columns), normal(random, 3, columns)
+        assert_close(product(MlxBackend(mx.Device(mx.cpu), ""), x, weight), x @ exact.T)
+        rows = [36, 0, 17, 17]
+        np.testing.assert_array_equal(floats_of(weight, columns, rows), exact[rows].astype("f"))
+
+
 def test_arrays_under_another_formats_name_are_refused():
     for variety, name in itertools.product(EVERY, FORMATS):
         if name != variety[0]:
             weight = sample(*variety)._replace(format=name)
             assert not fits(weight, ROWS, COLUMNS)
-            with pytest.raises(TypeError):
+            # These differ only in their shapes.
+            is_alike = {name, variety[0]} <= {"fp8", "mxfp4", "nvfp4"}
+            with pytest.raises((TypeError, ValueError) if is_alike else TypeError):
                 product(NativeBackend(1), np.ones((1, COLUMNS), "f"), weight)
 
 

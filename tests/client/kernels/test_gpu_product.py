@@ -15,6 +15,7 @@ from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.mlx_products import MlxProducts, prepare
 from support.gpus import metal_kernel_in_c
 from support.native import (
+    E4M3,
     assert_close,
     assert_same_bits,
     fit,
@@ -27,7 +28,7 @@ from support.native import (
     wide_bf16,
 )
 
-FORMATS = ["bf16", "packed", "f16", "int8", "mxfp4"]
+FORMATS = ["bf16", "packed", "f16", "int8", "mxfp4", "fp8/2/32/f32", "nvfp4", "int4/32/bf16"]
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +122,16 @@ def test_packed_weights_give_the_bits_of_bf16_for_any_number_of_rows(monkeypatch
         assert_same_bits(ours, plain)
 
 
+@pytest.mark.parametrize("columns", [1, 8])
+@pytest.mark.parametrize("rows", [1, MOST_ROWS + 1])
+def test_every_fp8_code_decodes_exactly_for_any_number_of_rows(launches, rows, columns):
+    codes, x = np.zeros((256, columns), np.uint8), np.ones((rows, columns), "f")
+    codes[range(256), np.arange(256) % columns] = range(256)
+    for found in np.array(linear(gpu(), mx.array(x), Weight("fp8", codes, np.float32([[3]])))):
+        np.testing.assert_array_equal(found, 3 * E4M3)
+    assert len(launches) == 1
+
+
 def test_a_faulty_packed_kernel_is_announced_and_the_host_unpacks(monkeypatch):
     right = gpu_text.DECODERS["packed"]
     wrong = right._replace(step=right.step.replace("& 24", "& 16"))
@@ -143,7 +154,7 @@ def test_many_rows_and_other_formats_are_left_to_mlx(launches):
     assert launches == [2, 1, 1]
 
 
-@pytest.mark.parametrize("kind", ["mxfp4", "bf16", "packed"])
+@pytest.mark.parametrize("kind", ["mxfp4", "bf16", "packed", "fp8/16/32/f16"])
 @pytest.mark.parametrize(("rows", "count", "expected"), [(1, 16, [32, 16]), (3, 30, None)])
 def test_a_layers_experts_take_two_launches_in_any_order(launches, kind, rows, count, expected):
     backend, random, works = gpu(), np.random.default_rng(0), []

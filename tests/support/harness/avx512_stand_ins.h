@@ -49,13 +49,25 @@ static __m512i _mm512_mask_unpackhi_epi8(__m512i rest, uint64_t mask, __m512i a,
 }
 static __m512i _mm512_cvtepu8_epi32(__m128i a) { LANEWISE(__m512i, a[i]); }
 static __m512i _mm512_cvtepi8_epi32(__m128i a) { LANEWISE(__m512i, (int8_t)a[i]); }
-// Only for normal numbers.
-static __m512 _mm512_cvtph_ps(__m256i a) {
-    LANEWISE(__m512, ldexpf(a[i] >> 15 ? -1 : 1, (a[i] >> 10 & 31) - 25) * (1024 + a[i] % 1024));
+static __m512i _mm512_cvtepi8_epi16(__m256i a) {
+    BYTEWISE(i % 2 ? -(BYTE(a, i / 2) >> 7) : BYTE(a, i / 2));
 }
+static __m256i _mm512_extracti64x4_epi64(__m512i a, int half) {
+    __m256i result;
+    memcpy(&result, &BYTE(a, 32 * half), sizeof result);
+    return result;
+}
+static float from_half(uint16_t bits) {
+    int power = bits >> 10 & 31;
+    float size = ldexpf(bits % 1024 + (power ? 1024 : 0), (power ? power : 1) - 25);
+    if (power == 31) size = bits % 1024 ? NAN : INFINITY;
+    return bits >> 15 ? -size : size;
+}
+static __m512 _mm512_cvtph_ps(__m256i a) { LANEWISE(__m512, from_half(a[i])); }
 static __m256 _mm512_extractf32x8_ps(__m512 a, int half) { LANEWISE(__m256, a[8 * half + i]); }
 static __m128 _mm256_extractf128_ps(__m256 a, int half) { LANEWISE(__m128, a[4 * half + i]); }
 
+#define _mm512_castsi512_si256(a) _mm512_extracti64x4_epi64(a, 0)
 #define _mm512_castps512_ps256(a) _mm512_extractf32x8_ps(a, 0)
 #define _mm256_castps256_ps128(a) _mm256_extractf128_ps(a, 0)
 #define _mm_loadu_si128(address) (*(address))

@@ -18,13 +18,18 @@ typedef struct {
 
 static Matrix make_matrix(Format format, ptrdiff_t m, ptrdiff_t k);
 
-// Each call takes the next type of scale, and the largest groups that divide `k`.
+// Each call takes the next type of scale, and the largest groups that divide `k`. Every other one
+// of 4 bits is INT4.
 static Matrix make_affine_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
     static int calls;
     const int bits = group_bytes(format) * 8 / GROUP, sharing = k % 128 ? k % 64 == 0 : 2;
     const ptrdiff_t group = GROUP << sharing;
     const Format plain = calls++ % 3;
     Matrix scales = make_matrix(plain, m, k / group), offsets = make_matrix(plain, m, k / group);
+    if (format == AFFINE4 && calls % 2) {
+        offsets.weight.data = NULL;
+        EACH(i, m * k / group) offsets.values[i] = -8 * scales.values[i];
+    }
     uint8_t *data = memset(allocate(m * k * bits / 8), 0, m * k * bits / 8);
     float *values = floats(m * k);
     EACH(i, m * k) {
@@ -34,6 +39,37 @@ static Matrix make_affine_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
     }
     const uint8_t *steps = scales.weight.data, *starts = offsets.weight.data;
     return (Matrix){{format, data, steps, m, k, starts, sharing, plain}, values};
+}
+
+static float e4m3(int code) {
+    int exponent = code >> 3 & 15;
+    float size = exponent ? ldexpf(1 + code % 8 / 8.0f, exponent - 7) : code % 8 / 512.0f;
+    return code % 128 == 127 ? NAN : code >> 7 ? -size : size;
+}
+
+// Each call takes the next type of scale and the next size of block.
+static Matrix make_fp8_matrix(ptrdiff_t m, ptrdiff_t k) {
+    static int calls;
+    const int type = calls % 4, down = calls % 3 * 2, across = (int[]){0, 2, 1, 5, 9}[calls % 5];
+    const ptrdiff_t stride = ((k - 1) / GROUP >> across) + 1, count = ((m - 1 >> down) + 1) * stride;
+    calls++;
+    uint8_t *data = allocate(m * k), *scales = allocate(count * (type == 3 ? 1 : type == F32 ? 4 : 2));
+    float *levels = floats(count), *values = floats(m * k);
+    EACH(i, count) {
+        int exponent = -10 - (int)(random_bits() % 4), fraction = type == 3 ? 0 : random_bits() % 128;
+        levels[i] = ldexpf(1 + fraction / 128.0f, exponent);
+        if (type == BF16) ((uint16_t *)scales)[i] = (exponent + 127) << 7 | fraction;
+        if (type == F16) ((uint16_t *)scales)[i] = (exponent + 15) << 10 | fraction << 3;
+        if (type == F32) ((float *)scales)[i] = levels[i];
+        if (type == 3) scales[i] = exponent + 127;
+    }
+    EACH(i, m * k) {
+        data[i] = random_bits() % 127 | (random_bits() & 128);
+        values[i] = e4m3(data[i]) * levels[(i / k >> down) * stride + (i % k / GROUP >> across)];
+    }
+    return (Matrix){{FP8, data, scales, m, k, .sharing = across, .scale_format = type % 3,
+                     .row_sharing = down, .has_exponents = type == 3},
+                    values};
 }
 
 static Matrix make_int8_matrix(ptrdiff_t m, ptrdiff_t k) {
@@ -84,19 +120,22 @@ static Matrix make_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
         return (Matrix){packed_weight(rows_of(plain.weight)), plain.values};
     }
     if (format == INT8) return make_int8_matrix(m, k);
+    if (format == FP8) return make_fp8_matrix(m, k);
     if (is_affine(format)) return make_affine_matrix(format, m, k);
     static const float magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     uint8_t *data = allocate(m * k * group_bytes(format) / GROUP);
-    uint8_t *scales = format == MXFP4 ? allocate(m * k / GROUP) : NULL;
+    uint8_t *scales = format > F32 ? allocate(m * k / (format == NVFP4 ? 16 : GROUP)) : NULL;
     float *values = floats(m * k);
     EACH(i, m * k) {
         int negative = random_bits() & 1, exponent = -3 - (int)(random_bits() % 4);
         int fraction = random_bits() % 128, code = random_bits() % 8;
         float magnitude = ldexpf(1 + fraction / 128.0f, exponent);
-        if (format == MXFP4) {
-            if (i % GROUP == 0) scales[i / GROUP] = 125 + exponent;
+        if (format == MXFP4 || format == NVFP4) {
+            if (format == MXFP4 && i % GROUP == 0) scales[i / GROUP] = 125 + exponent;
+            if (format == NVFP4 && i % 16 == 0) scales[i / 16] = fraction % 16;
             data[i / 2] = i % 2 ? data[i / 2] | (negative << 3 | code) << 4 : negative << 3 | code;
-            magnitude = ldexpf(magnitudes[code], scales[i / GROUP] - 127);
+            magnitude = format == NVFP4 ? magnitudes[code] * e4m3(scales[i / 16])
+                                        : ldexpf(magnitudes[code], scales[i / GROUP] - 127);
         }
         values[i] = negative ? -magnitude : magnitude;
         if (format == BF16)
@@ -109,7 +148,7 @@ static Matrix make_matrix(Format format, ptrdiff_t m, ptrdiff_t k) {
 }
 
 static ptrdiff_t fit(Format format, ptrdiff_t k) {
-    return format == MXFP4 || is_affine(format) ? (k + 31) / 32 * 32 : k;
+    return format == MXFP4 || format == NVFP4 || is_affine(format) ? (k + 31) / 32 * 32 : k;
 }
 
 static Matrix with_bias(Matrix matrix, Format format) {
@@ -147,6 +186,28 @@ static void check_matmul(Format format, ptrdiff_t n, ptrdiff_t heads, ptrdiff_t 
         }
         run_heads((Strided){x.data + row * x.outer, 0, k}, &matrix.weight, alone, 1, heads);
         require_same(alone.data, out.data + row * out.outer, heads * m);
+    }
+}
+
+// Every byte as an FP8 code and as NVFP4's scale, in every place of a group.
+static void check_every_e4m3(ptrdiff_t n) {
+    begin("e4m3");
+    const float one = 1;
+    uint8_t *codes = allocate(256 * GROUP), *scales = allocate(256 * 2);
+    uint8_t *ones = memset(allocate(256 * GROUP / 2), 0x22, 256 * GROUP / 2);
+    const Weight weights[] = {
+        {FP8, codes, (const uint8_t *)&one, 256, GROUP, .scale_format = F32, .row_sharing = 8},
+        {NVFP4, ones, scales, 256, GROUP}};
+    Strided x = {floats(n * GROUP), GROUP}, out = {floats(n * 256), 256};
+    EACH(place, GROUP) EACH(w, 2) {
+        EACH(i, n * GROUP) x.data[i] = i % GROUP == place;
+        EACH(i, 256 * GROUP) codes[i] = i % GROUP == place ? i / GROUP : 0;
+        EACH(i, 256 * 2) scales[i] = i % 2 == place / 16 ? i / 2 : 0;
+        run_heads(x, &weights[w], out, n, 1);
+        EACH(i, n * 256) {
+            float expected = e4m3(i % 256);
+            require_close(isnan(expected) ? !!isnan(out.data[i]) : out.data[i] == expected, true);
+        }
     }
 }
 
@@ -252,6 +313,8 @@ void check_products(void) {
         check_experts(format, activations[f % 3], false);
         check_experts(format, activations[(f + 1) % 3], true);
     }
+    check_every_e4m3(1);
+    check_every_e4m3(5);
     EACH(n, 6) check_packed(n + 1, 11, 2100 + 7 * n);
     EACH(i, 3) check_glu(5003, activations[i]);
     check_mix(3, 5, 37);

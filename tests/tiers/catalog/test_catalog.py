@@ -119,7 +119,7 @@ FAULTS = {
     "overlap": (_header(lambda h: h.update(twin=h[NORM])), "overlaps"),
     "wrong shape": (_header(lambda h: h[NORM].update(shape=[3])), "belies its shape"),
     "negative offset": (_header(lambda h: h[NORM].update(data_offsets=[-4, 4])), "is malformed"),
-    "unknown type": (_header(lambda h: h[NORM].update(dtype="F8_E4M3")), "not supported"),
+    "unknown type": (_header(lambda h: h[NORM].update(dtype="F8_E5M2")), "not supported"),
     "no embedding": (_header(lambda h: h.pop("model.embed_tokens.weight")), "lacks model.embed"),
     "shard above": (_index("../model.safetensors"), "outside the checkpoint"),
     "absolute shard": (_index("/model.safetensors"), "outside the checkpoint"),
@@ -128,7 +128,7 @@ FAULTS = {
     "no count": (_config(num_local_experts="many"), "no usable num_local_experts"),
     "unsupported": (_config(model_type="jamba"), r"an unsupported model \(jamba\)"),
     "dense": (_rewrite("config.json", lambda _: b'{"model_type": "llama"}'), "a dense model"),
-    "quantized": (_config(quantization={"mode": "nvfp4"}), "quantized by MLX in the mode nvfp4"),
+    "quantized": (_config(quantization={"mode": "mxfp6"}), "quantized by MLX in the mode mxfp6"),
 }
 
 

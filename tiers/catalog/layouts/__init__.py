@@ -12,6 +12,7 @@ from deltafin.tiers.catalog.layouts import (
     qwen3,
 )
 from deltafin.tiers.catalog.layouts.layout import Config, Layout
+from deltafin.tiers.catalog.methods import check_method
 from deltafin.tiers.catalog.quantized import check_quantization
 from deltafin.tiers.errors import ModelError
 
@@ -39,19 +40,5 @@ def layout_for(config: Config, name: str) -> Layout:
             f"Deltafin runs mixture-of-experts models of the types {supported}."
         )
     check_quantization(config, name)
-    _check_method(merged, _PUBLISHED_IN.get(family), name)
+    check_method(merged, name, _PUBLISHED_IN.get(family))
     return _LAYOUTS[family](config)
-
-
-def _check_method(config: Config, published: str | None, name: str) -> None:
-    """Other tools' formats, whose tensor names would only look like a damaged checkpoint's."""
-    table = config.get("quantization_config")
-    if not isinstance(table, dict) or config.get("quantization"):
-        return
-    if (method := table.get("quant_method")) == "compressed-tensors":
-        method = f"{method} {table.get('format')}"
-    if method not in (None, published):
-        raise ModelError(
-            f"{name} is quantized with {method!s:.60}, which is not supported: use the original "
-            "checkpoint, or one that `mlx_lm.convert -q` wrote."
-        )

@@ -7,9 +7,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from deltafin.client.kernels import _native as native
+from deltafin.client.kernels.formats import rows_of
 from deltafin.tiers.catalog.quantized import BITS, GROUP_SIZES
 from support.native import (
     CODES,
+    E4M3,
     FORMATS,
     PLAIN_FORMATS,
     as_stored,
@@ -59,6 +61,29 @@ def test_every_mxfp4_code_decodes_exactly_under_every_finite_scale(variant):
     assert_array_equal(decoded.T, CODES[codes] * 2.0 ** (scales - 127.0))
 
 
+@pytest.mark.parametrize("rows", [1, 33])
+def test_every_fp8_code_decodes_exactly_in_every_place_and_nan_stays_nan(variant, rows):
+    for place in range(33):
+        codes, x = np.zeros((256, 33), np.uint8), np.zeros((rows, 33), "f")
+        codes[:, place], x[:, place] = range(256), 1
+        for found in matmul(x, ("fp8", codes, np.float32([[3]]))):
+            assert_array_equal(found, 3 * E4M3)
+
+
+def test_an_fp8_scale_may_be_any_exponent_whose_weights_are_far_from_overflow(variant):
+    scales = np.arange(247, dtype=np.uint8)[:, None]
+    found = matmul(np.ones((1, 1), "f"), ("fp8", np.full((247, 1), 0x3C, np.uint8), scales))
+    assert_array_equal(found.T, 1.5 * 2.0 ** (scales - 127.0))
+
+
+def test_every_nvfp4_code_decodes_exactly_under_every_scale(variant):
+    scales = np.stack([np.arange(256), np.arange(256) ^ 0x80], 1).astype(np.uint8)
+    codes = (np.arange(32) * 7 + np.arange(32) // 16 + np.arange(256)[:, None]) % 16
+    weight = "nvfp4", pack_codes(codes, 4).view(np.uint8), scales
+    decoded = matmul(np.eye(32, dtype="f"), weight)
+    assert_array_equal(decoded.T, CODES[codes] * E4M3[scales].repeat(16, 1))
+
+
 def test_every_int8_code_decodes_exactly_and_so_does_every_finite_scale(variant):
     codes = np.arange(-128, 128, dtype=np.int8)[None]
     assert_array_equal(matmul(np.eye(256, dtype="f"), ("int8", codes, np.float16([1]))).T, codes)
@@ -102,11 +127,13 @@ def test_matmul_bits_ignore_rows_threads_cuts_and_alignment(variant, rng, kind):
         assert_same_bits(matmul(x, weight), whole)
     for n in (1, 3, 9):
         out = blank(n, 103)
-        for cut in (slice(0, 1), slice(1, 38), slice(38, 103)):
-            # A side list serves all rows.
-            part = with_arrays(
-                weight, lambda a, cut=cut: shifted(a[cut] if len(a) == 103 else a, 8)
-            )
+        ends = (0, 1, 16, 48, 103) if kind.startswith("fp8/16") else (0, 1, 38, 103)
+        for cut in itertools.starmap(slice, itertools.pairwise(ends)):
+            if kind == "packed":  # A side list serves all rows.
+                part = weight._replace(data=weight.data[cut], scales=weight.scales[cut])
+            else:
+                part = rows_of(weight, cut.start, cut.stop)
+            part = with_arrays(part, lambda a: shifted(a, 8))
             native.matmul(shifted(x[:n], 4), part, out[:, cut])
         assert_same_bits(out, whole[:n])
 
