@@ -31,6 +31,7 @@ from deltafin.tiers.sizes import format_size
 if TYPE_CHECKING:
     from deltafin.client.decoding.generation import Generation
     from deltafin.client.engine.engine import Engine
+    from deltafin.client.images.files import Image
     from deltafin.client.requests.builder import Request, Warn
     from deltafin.client.requests.guides import Vocabulary
     from deltafin.client.text.tokenizers.base import Tokenizer
@@ -71,6 +72,8 @@ class ModelInfo:
     folder: Path
     """Has its config and its tokenizer."""
     thinks: bool
+    sees: bool
+    """Whether it takes images."""
     free_memory: int
     """When it was loaded."""
     is_on_gpu: bool
@@ -118,6 +121,7 @@ class Model(AbstractContextManager["Model"]):
             vocabulary=engine.network.vocabulary,
             folder=store.folder,
             thinks=engine.chat.thinks,
+            sees=self._builder.sees,
             free_memory=engine.memory_plan.plan.available,
             is_on_gpu=engine.is_on_gpu,
             size=store.catalog.total_bytes,
@@ -212,6 +216,10 @@ class Model(AbstractContextManager["Model"]):
 
     def chat_prompt(self, spec: RequestSpec, warn: "Warn", longest: int) -> list[int]:
         return self._builder.chat_prompt(spec, warn, longest)
+
+    def image_rows(self, image: "Image") -> int:
+        """What it would add to a prompt, beside a few markers."""
+        return self._engine.vision.rows(image)
 
     def submit(
         self, request: "Request", on_news: Callable[[], None] = lambda: None

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import hashlib
 import json
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from deltafin.client.requests.openai_fields import PenaltyFields, chat_spec, tex
 from deltafin.client.requests.spec import RAW_MAX_NEW, RequestSpec
 from deltafin.client.requests.thinking import EFFORTS
 from deltafin.client.text import json_text
+from deltafin.client.text.image_parts import count_in_messages
 from deltafin.tiers.errors import InputError
 from deltafin.tiers.system.files import decode_text
 
@@ -63,12 +65,19 @@ def read_lines(data: bytes, name: str) -> tuple[list[BatchLine], list[str]]:
         except InputError as error:
             line.problem = str(error)
         # A request that stands twice is answered twice.
-        digest = xxhash.xxh3_64_hexdigest(identity)
+        digest = _digest(line, identity)
         seen[digest] += 1
         line.key = f"{digest}-{seen[digest]}"
         lines.append(line)
         strays = {stray: number for stray in line.fields if stray not in _KNOWN} | strays
     return lines, [_stray(stray, number) for stray, number in strays.items()]
+
+
+def _digest(line: BatchLine, identity: bytes) -> str:
+    """Results store it, so that of text must stay. An image's must be cryptographic."""
+    if count_in_messages(line.fields.get("messages")):
+        return hashlib.sha256(identity).hexdigest()
+    return xxhash.xxh3_64_hexdigest(identity)
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def _digest(model_id: str, request: "Request") -> str:
     """A begun answer holds only for these. Journals store the digest, so its text must stay."""
     names = "max_new think_budget temperature top_p seed stop logprobs routes resume"
     options = ", ".join(f"{name}={getattr(request.options, name)!r}" for name in names.split())
-    text = f"({model_id!r}, {request.prompt}, Options({options}))" + " guided" * len(request.guides)
+    text = f"({model_id!r}, {request.keys}, Options({options}))" + " guided" * len(request.guides)
     if request.options.top_k > 0 or request.options.min_p:
         text += f" {request.options.top_k} {request.options.min_p}"
     return xxhash.xxh3_64_hexdigest(text.encode())

@@ -3,12 +3,14 @@
 import enum
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from deltafin.client.arrays import shared_length
+from deltafin.client.decoding.images import ImageEncoding, PromptImages
 from deltafin.client.decoding.prompt import Prompt
 from deltafin.client.decoding.scoring import ScoredPrompts, scorer_for
 from deltafin.client.decoding.timing import RequestTiming
@@ -49,6 +51,7 @@ class SharedParts:
     saved: SavedStates | None
     lengths: DraftLength = field(default_factory=DraftLength)
     scored: ScoredPrompts = field(default_factory=ScoredPrompts)
+    encodings: MutableMapping[bytes, ImageEncoding] = field(default_factory=WeakValueDictionary)
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -89,6 +92,8 @@ class Generation:
         self.step: SequenceStep | None = None
         self.is_reading = True
         """Until the first new token."""
+        self.images = PromptImages(shared.engine, request.images, shared.encodings)
+        self.image_bytes = request.image_bytes
         self._shared = shared
         self._on_command = on_command
         self._request = request
@@ -166,7 +171,7 @@ class Generation:
     def admit(self, others: Claim) -> None:
         """Makes room for the prompt, or raises before any work is done."""
         saved, caches = self._saved_to_read(), self._shared.engine.network.make_cache()
-        ids = self._scorer.reusable(self._picker.ids)
+        ids = self._scorer.reusable(self._keys)
         self._make_room(saved.known(ids, caches) if saved else 0, others)
 
     def waits_for(self, other: "Generation") -> bool:
@@ -175,8 +180,8 @@ class Generation:
             return False
         if not (coming := [mark for mark in other._marks if mark > other._state.length]):
             return False
-        ids = self._scorer.reusable_after(other._request, self._picker.ids)
-        shared = shared_length(ids, other._picker.ids[: coming[-1]])
+        ids = self._scorer.reusable_after(other._request, self._keys)
+        shared = shared_length(ids, other._keys[: coming[-1]])
         if self._shared.engine.memory_plan.footprint.state:
             shared = max((mark for mark in coming if mark <= shared), default=0)
         step, done = other.step, other._state.length
@@ -194,6 +199,7 @@ class Generation:
                 with shared.engine.on_device():
                     self.step = self._prompt.step(length, caches, taps)
                 self.step.reader = self._scorer.reader(length)
+                self.images.plan(self.step, length)
             else:
                 shared.engine.memory_plan.extend(len(ids), others + self._extra)
                 most = min(self._most_drafts, self._picker.room - 1)
@@ -201,10 +207,16 @@ class Generation:
                 drafted = self._draft.ids
                 self.step = SequenceStep(ids[length:] + drafted, caches, 1 + len(drafted), (), taps)
 
+    def encode_some(self) -> None:
+        """A short step of the tower's work on the image that its step waits for."""
+        if current := self.images.current:
+            with self._timed():
+                current[1].advance()
+
     def note_layer(self, seconds: float) -> None:
         """Its prompt has been through one more. A checkpoint may follow."""
         self.answer.read_tokens = int(self.progress[0]) + self.answer.stats.cached_tokens
-        if self.step and self._prompt.is_due(self.step, seconds):
+        if self.step and self._prompt.is_due(self.step, seconds) and self._request.may_be_saved():
             self._save_read()
             self._prompt.save(self.step, self._state.length)
 
@@ -262,6 +274,7 @@ class Generation:
         finally:
             self._state, self.step = _State(0, []), None
             self._prompt.close()
+            self.images.close()
             self._drafting, self._histories = None, ()
             if not answer.finish_reason:
                 answer.error, answer.finish_reason = error, None if error else "interrupt"
@@ -278,6 +291,12 @@ class Generation:
         return self.answer.profiles["prefill" if self.is_reading else "decode"]
 
     @property
+    def _keys(self) -> list[int]:
+        """What stands for its ids wherever work is reused."""
+        ids, request = self._picker.ids, self._request
+        return request.keys + ids[len(request.prompt) :] if request.images else ids
+
+    @property
     def _positions(self) -> int:
         return len(self._picker.ids) + min(self._picker.room, PLANNED_ANSWER)
 
@@ -290,13 +309,14 @@ class Generation:
             size += drafter.footprint.working(self._positions, self.chunk * self.is_reading)
             row = footprint.per_row + footprint.per_draft + self._positions * footprint.per_score
             size += self._most_drafts * row * (not self.is_reading)
-        return Claim(size)
+        return Claim(size) + self.images.claim
 
     def _saved_to_read(self) -> SavedStates | None:
         """Only a token that is computed has routes."""
         return None if self._request.options.routes else self._shared.saved
 
     def _make_room(self, cached: int, others: Claim) -> None:
+        self.images.go_on_from(cached)
         self._prompt.make_room(cached, self._positions, others + self._extra)
 
     def _start(self, others: Claim) -> None:
@@ -306,8 +326,10 @@ class Generation:
             self._drafting = shared.drafter.start() if shared.drafter else None
             self._histories = self._drafting.histories if self._drafting else ()
             self._scorer.recall()
-            ids, both = self._scorer.reusable(self._picker.ids), [*caches, *self._histories]
-            most = self._prompt.look_for_checkpoint(lambda: saved.known(ids, both) if saved else 0)
+            ids, both = self._scorer.reusable(self._keys), [*caches, *self._histories]
+            most = self._prompt.look_for_checkpoint(
+                self._keys, lambda: saved.known(ids, both) if saved else 0
+            )
             if saved:
                 length = self._saved_length = saved.restore(ids[:most], both)
                 if not self._prompt.found:
@@ -323,6 +345,7 @@ class Generation:
                 self._save_read()
             self._shared.saved.flush()
         self._prompt.end_step()
+        self.images.go_on_from(self._state.length)
         if isinstance(step, LongStep) and not step.scored:
             self._make_room(self._state.length, others)
 
@@ -336,8 +359,9 @@ class Generation:
 
     def _save(self, length: int, caches: list[Cache]) -> None:
         histories = self._histories
-        if self._shared.saved and all(history.offset >= length for history in histories):
-            self._shared.saved.save(self._picker.ids[:length], [*caches, *histories])
+        is_whole = all(history.offset >= length for history in histories)
+        if self._shared.saved and is_whole and self._request.may_be_saved():
+            self._shared.saved.save(self._keys[:length], [*caches, *histories])
 
     def _next_draft(self, most: int, estimate: PassEstimate) -> Draft:
         engine, draft = self._shared.engine, Draft()

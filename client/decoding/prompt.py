@@ -44,11 +44,11 @@ class Prompt:
     def is_long(self, start: int) -> bool:
         return bool(self.plan.rows) or len(self._ids) - max(start, self._start) > self.plan.chunk
 
-    def look_for_checkpoint(self, known: Callable[[], int]) -> int:
+    def look_for_checkpoint(self, keys: Sequence[int], known: Callable[[], int]) -> int:
         """Gives the most ids to restore, where so many are `known` to the saved state."""
         engine = self._engine
         if self._saved:
-            name = prompts.prompt_name(self._saved.key, self._ids, self._marks, self._taps)
+            name = prompts.prompt_name(self._saved.key, keys, self._marks, self._taps)
             self._checkpoint = prompts.PromptCheckpoint(
                 engine.store.settings.home, name, engine.observer.warn
             )

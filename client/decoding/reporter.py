@@ -18,6 +18,7 @@ class WorkReporter:
         self.add, self.begin_pass, self.close = feed.add, feed.begin_pass, feed.close
         self._awake = contextlib.ExitStack()
         self._shown: tuple[Generation, str, int] | None = None
+        self._image: tuple[Generation, str] | None = None
 
     def begin(self) -> None:
         if not self.is_busy:
@@ -43,8 +44,25 @@ class WorkReporter:
         self._shown = generation, label, total
         self._observer.progress(label, done, total)
 
+    def show_image(self, generation: Generation) -> None:
+        """After a step of the tower. Like prompts, one request's images are shown at a time."""
+        if self._image and self._image[0] is not generation:
+            return
+        if not (current := generation.images.current):
+            self._end_image()
+            return
+        placed, encoding = current
+        label = f"Encoding {generation.images.name(placed)}"
+        if self._image and self._image[1] != label:
+            self._end_image()
+        if 0 < encoding.done < 1:  # Before that, the tower shows how it loads.
+            self._image = generation, label
+            self._observer.progress(label, encoding.done, 1)
+
     def end_prompt(self) -> None:
-        """Ends the progress of a prompt that is read, or no longer wanted."""
+        """Ends the progress of an image or a prompt that is read, or no longer wanted."""
+        if self._image and not (self._image[0].is_wanted and self._image[0].images.current):
+            self._end_image()
         if self._shown:
             generation, label, total = self._shown
             step = generation.step
@@ -54,3 +72,8 @@ class WorkReporter:
             if is_read or not generation.is_wanted:
                 self._shown = None
                 self._observer.progress(label, total, total)
+
+    def _end_image(self) -> None:
+        if self._image:
+            (_, label), self._image = self._image, None
+            self._observer.progress(label, 1, 1)

@@ -1,6 +1,7 @@
 """Shared passes: all the running requests put their rows into one sweep over the weights.
 
-A long prompt has a pass of its own, and takes turns with the others between layers.
+A long prompt has a pass of its own, and takes turns with the others between layers. So does an
+image, between the tower's steps.
 Any thread may submit. Only the one that loaded the model computes.
 """
 
@@ -18,7 +19,7 @@ from deltafin.client.drafts.length import PassEstimate
 from deltafin.client.engine.long_step import LongStep
 from deltafin.client.engine.rows import RowFileError
 from deltafin.client.footprint import Claim
-from deltafin.client.mlx_lock import computing
+from deltafin.client.mlx_lock import computing, give_way
 from deltafin.client.profile import Profile
 from deltafin.client.requests.builder import Request
 from deltafin.tiers.errors import BudgetError, DaemonError, DeltafinError
@@ -63,7 +64,11 @@ class Scheduler:
             if running := self._running():
                 self._reporter.begin()
                 self._time_only(planned := self._plan(running))
-                self._advance(self._next_turn(planned))
+                turn = self._next_turn(planned)
+                if turn and turn[0].images.current:
+                    self._encode(turn[0])
+                else:
+                    self._advance(turn)
                 self._tidy()
                 return True
             self._time_only([])
@@ -147,9 +152,9 @@ class Scheduler:
         return planned
 
     def _next_turn(self, planned: list[Generation]) -> list[Generation]:
-        """The long prompt that has had least time, or else all that can share a pass."""
+        """The long prompt or image that has had least time, or else all that can share a pass."""
         self._share.begin(planned)
-        sharing = [each for each in planned if not isinstance(each.step, LongStep)]
+        sharing = [it for it in planned if not (isinstance(it.step, LongStep) or it.images.current)]
         if len(sharing) == len(planned):
             self._has_shared = False
             return sharing
@@ -159,6 +164,18 @@ class Scheduler:
         )
         self._has_shared = first in sharing
         return sharing if self._has_shared else [first]
+
+    def _encode(self, generation: Generation) -> None:
+        """Until its step has all its images, or it is another's turn."""
+        with self._isolating(generation):
+            while generation.images.current and generation.command is Command.RUN:
+                started = time.perf_counter()
+                generation.encode_some()
+                self._share.charge({generation: 1}, time.perf_counter() - started)
+                self._reporter.show_image(generation)
+                give_way()
+                if self._news.is_set() or not self._share.is_due(generation):
+                    return
 
     def _advance(self, generations: list[Generation]) -> None:
         try:
@@ -187,6 +204,8 @@ class Scheduler:
     def _pass(self, generations: list[Generation]) -> None:
         engine, owners = self._engine, {each.step: each for each in generations if each.step}
         is_whole = not any(each.is_reading or step.layer for step, each in owners.items())
+        for step, each in owners.items():
+            each.images.give(step)
         profile, before = Profile(), engine.store.delivered.copy()
 
         def show(generation: Generation) -> None:

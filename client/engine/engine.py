@@ -17,6 +17,7 @@ from deltafin.client.engine.head import checked
 from deltafin.client.engine.long_step import LongStep, StepCancelled, sweep_long
 from deltafin.client.engine.memory_plan import MemoryPlan
 from deltafin.client.engine.sweep import Pace, SequenceStep, sweep
+from deltafin.client.engine.vision import Vision
 from deltafin.client.kernels.choice import Buffers, choose_backend
 from deltafin.client.kernels.conversions import to_mlx
 from deltafin.client.kernels.formats import PACKED, varieties
@@ -38,6 +39,7 @@ class Engine:
         self._passing = threading.Lock()
         files = ModelFiles(store.folder)
         family, config = files.family, files.config
+        self.has_tower = "vision_config" in config
         self._config_text = repr(config)
         self.tokenizer, self.chat, self.stop_ids = files.tokenizer, files.chat, files.stop_ids
 
@@ -67,6 +69,7 @@ class Engine:
             self._buffers = Buffers(choice, store.settings, observer)
             self._fetch_spine()
             self.network = family.build(stock, self._resident(), self.runtime)
+        self.vision = Vision(store, backend, config, observer)
         mx.clear_cache()
         self.memory_plan.settle()
 

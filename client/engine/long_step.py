@@ -16,7 +16,7 @@ from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.engine.head import apply_head
 from deltafin.client.engine.prompt_plan import PromptPlan
 from deltafin.client.engine.rows import Allocate, NewFile, Rows, ScatteredRows, allocate
-from deltafin.client.engine.sweep import Pace, SequenceStep, Waiting
+from deltafin.client.engine.sweep import Pace, SequenceStep, Waiting, lay_images
 from deltafin.client.families.family import Network
 from deltafin.client.kernels.backend import row_slices
 from deltafin.client.kernels.kv_cache import Cache
@@ -91,7 +91,9 @@ def _enter(network: Network, step: LongStep) -> Rows:
         (x,) = network.enter(mx.array(ids[None, order[chunk]]))
         found.put(order[chunk], np.asarray(x)[0])
     for chunk in step.chunks:
-        rows.append(found.take(chunk))
+        taken = found.take(chunk)
+        lay_images(step, taken, chunk.start)
+        rows.append(taken)
     return rows
 
 

@@ -110,6 +110,11 @@ class MemoryPlan:
         self._announced = self.plan.cache
         self._observer.inform(f"Memory: {self.describe()}.")
 
+    def keep(self, size: int) -> None:
+        """So much of the requests' memory has become weights, which the client keeps."""
+        self._resident += size
+        self._working = max(self._least, self._working - size)
+
     def settle(self, positions: int = 0, beside: Claim = ALONE) -> None:
         """After loading or a prompt: what is allocated now shows in the machine's free memory,
         and a chunk's room goes back to the cache."""

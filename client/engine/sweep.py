@@ -62,6 +62,8 @@ class SequenceStep:
     taps: Sequence[int] = ()
     """The layers after which the residual stream is kept."""
     reader: PromptReader | None = None
+    images: Sequence[tuple[int, Array]] = ()
+    """[rows, hidden] that replace the embeddings of its ids, each from that row on."""
     logits: Array | None = None
     """[scored, vocabulary], once the step is through."""
     residuals: dict[int, mx.array] = field(default_factory=dict)
@@ -131,7 +133,7 @@ def sweep(network: Network, runtime: Runtime, steps: Sequence[SequenceStep], pac
             step._faults = runtime.weights.faults
     if fresh := [step for step in steps if step._group.layer == UNENTERED and stays(step)]:
         ids = mx.array([[token for step in fresh for token in step.ids]])
-        _group(fresh, 0, network.enter(ids))
+        _group(fresh, 0, _with_images(network, network.enter(ids), fresh))
     for layer in range(network.layers + 1):
         here = [step for step in steps if step._group.layer == layer and stays(step)]
         if here and layer < network.layers:
@@ -140,6 +142,23 @@ def sweep(network: Network, runtime: Runtime, steps: Sequence[SequenceStep], pac
         elif here:
             runtime.weights.meter.switch(Phase.HEAD)
             _score(network, here)
+
+
+def lay_images(step: SequenceStep, x: Array, first: int = 0) -> None:
+    """Writes the step's images into `x`, which has its embeddings from the row `first` on."""
+    for at, rows in step.images:
+        start, end = max(at, first), min(at + len(rows), first + len(x))
+        if start < end:
+            x[start - first : end - first] = rows[start - at : end - at]
+
+
+def _with_images(network: Network, stream: Stream, steps: list[SequenceStep]) -> Stream:
+    if not any(step.images for step in steps):
+        return stream
+    x = np.array(stream[0])
+    for step, rows in zip(steps, _slices(len(step.ids) for step in steps), strict=True):
+        lay_images(step, x[0, rows])
+    return [network.place(x)]
 
 
 def _compute(network: Network, runtime: Runtime, layer: int, steps: list[SequenceStep]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from deltafin.client.arrays import shared_length
 from deltafin.client.engine.engine import Engine
 from deltafin.client.requests.guides import Guide, PenaltyGuide, Vocabulary
+from deltafin.client.requests.images import keys_of, with_images_read
 from deltafin.client.requests.spec import (
     Calls,
     ContextError,
@@ -20,8 +21,9 @@ from deltafin.client.requests.spec import (
     least,
 )
 from deltafin.client.text import json_text
-from deltafin.client.text.chat import ChatFormat, ChatRequest, ReplyParser
+from deltafin.client.text.chat import ChatFormat, ChatRequest, ImageChat, ReplyParser
 from deltafin.client.text.conversation import CheckedChat, read_conversation
+from deltafin.client.text.image_parts import PlacedImage
 from deltafin.client.text.json_objects import ParameterError, unsupported
 from deltafin.client.text.template_chat import TextParser
 from deltafin.client.text.turns import without_system
@@ -54,12 +56,26 @@ class Request:
     """For when thinking uses up its tokens."""
     label: str = ""
     """What `status` calls it. It has nothing of the prompt."""
+    images: Sequence[PlacedImage] = ()
+    may_be_saved: Callable[[], bool] = lambda: True
+    """Asked before its state or a checkpoint is saved, since it may have been forgotten."""
+
+    @cached_property
+    def keys(self) -> list[int]:
+        """What stands for the prompt wherever work is reused. Without images, its ids."""
+        return keys_of(self.prompt, self.images)
+
+    @cached_property
+    def image_bytes(self) -> int:
+        """Of the files that it holds."""
+        return sum(len(each.image.file.data) for each in self.images)
 
 
 class _CheckedChat(NamedTuple):
     request: ChatRequest
     calls: Calls
     thinks: bool
+    image_rows: int
 
 
 class RequestBuilder:
@@ -70,6 +86,10 @@ class RequestBuilder:
     def vocabulary(self) -> Vocabulary:
         """Made on first use, since only grammars and the server need it."""
         return Vocabulary(self._engine.tokenizer, self._engine.stop_ids)
+
+    @property
+    def sees(self) -> bool:
+        return isinstance(self._engine.chat, ImageChat) and self._engine.has_tower
 
     def build(self, spec: RequestSpec, warn: Warn) -> Request:
         penalties, size = spec.penalties, self._engine.network.vocabulary
@@ -125,9 +145,9 @@ class RequestBuilder:
 
     def _chat(self, spec: RequestSpec, warn: Warn) -> Request:
         form, notes = self._engine.chat, dict[str, None]()
-        chat, calls, thinks = self._checked(spec, notes.setdefault)
+        chat, calls, thinks, rows = self._checked(spec, notes.setdefault)
         prompt, guides = form.encode(chat), []
-        options = self._fitted(prompt, spec.options)
+        options = self._fitted(prompt, spec.options, rows)
         if thinks:
             options = replace(options, think_budget=least(options.think_budget, spec.most_thinking))
         elif options.think_budget is not None:
@@ -142,12 +162,15 @@ class RequestBuilder:
         branches, most_calls = _branches(form, chat, prompt), None if calls.is_parallel else 1
         unlisted = [tool.function for tool in calls.tools]
         chat = replace(chat, unlisted=unlisted, is_guided=is_guided)
-        return Request(prompt, form.parser_maker(chat), options, branches, guides, most_calls)
+        images = form.images_in(chat, prompt) if rows and isinstance(form, ImageChat) else ()
+        parser = form.parser_maker(chat)
+        return Request(prompt, parser, options, branches, guides, most_calls, images=images)
 
     def _checked(self, spec: RequestSpec, note: Warn, longest: int = TEXT_BLOCK) -> _CheckedChat:
         form, calls, effort = self._engine.chat, spec.calls, self._effort(spec, note)
         thinks = form.thinks and effort != "off"
         declared = [{"type": "function", "function": tool.function} for tool in calls.tools]
+        spec = with_images_read(spec, self._engine.vision if self.sees else None, note)
         tools, messages = spec.raw_tools or declared, spec.messages or ()
         if spec.keeps_order and form.has_one_system:
             messages = [*messages[:1], *without_system(messages[1:])]
@@ -169,8 +192,10 @@ class RequestBuilder:
             choice = "none" if calls.only == [] else calls.choice
             # The conversation's are a copy, which the caller cannot change under a reply.
             chat = replace(chat, tools=conversation.tools, tool_choice=choice)
-        self._refuse_if_far_too_long(_texts(conversation, thinks and form.keeps_reasoning), longest)
-        return _CheckedChat(chat, calls, thinks)
+        rows = sum(image.rows for message in conversation.messages for image in message.images)
+        texts = _texts(conversation, thinks and form.keeps_reasoning)
+        self._refuse_if_far_too_long(texts, longest, rows)
+        return _CheckedChat(chat, calls, thinks, rows)
 
     def _effort(self, spec: RequestSpec, warn: Warn) -> str | None:
         """The level at which the model will think."""
@@ -182,7 +207,7 @@ class RequestBuilder:
             warn(f"This model has no effort {effort}, so it thinks at {level or 'its only level'}.")
         return level
 
-    def _fitted(self, prompt: list[int], options: Options) -> Options:
+    def _fitted(self, prompt: list[int], options: Options, image_rows: int = 0) -> Options:
         network, resume = self._engine.network, _ids(options.resume, "resume must list token ids.")
         if not prompt:
             raise InputError("The prompt is empty: give some text.")
@@ -191,21 +216,30 @@ class RequestBuilder:
                 raise InputError(f"{name} has an id outside the model's {network.vocabulary:,}.")
         room = network.context - len(prompt)
         if room < (options.max_new != 0):
-            raise ContextError(len(prompt), network.context)
+            raise ContextError(len(prompt), network.context, rows=image_rows)
         max_new = room if options.max_new is None else min(options.max_new, room)
         return replace(options, max_new=max_new, resume=resume)
 
-    def _refuse_if_far_too_long(self, texts: Iterable[str], longest: int = TEXT_BLOCK) -> None:
-        """Tokenizing takes 100 times a text's size in memory, so a huge one goes in blocks."""
-        texts, context, tokens = list(texts), self._engine.network.context, 0
-        if sum(map(len, texts)) <= max(context, longest):
+    def _refuse_if_far_too_long(
+        self, texts: Iterable[str], longest: int = TEXT_BLOCK, rows: int = 0
+    ) -> None:
+        """Tokenizing takes 100 times a text's size in memory, so a huge one goes in blocks.
+
+        `rows` are those of the images beside the texts.
+        """
+        texts, context, tokens = list(texts), self._engine.network.context, rows
+        if rows + sum(map(len, texts)) <= max(context, longest):
             return
+        if rows > context:
+            raise ContextError(rows, context, is_counted=False, rows=rows)
         for text in texts:
             for start in range(0, len(text), TEXT_BLOCK):
                 tokens += len(self._engine.tokenizer.encode(text[start : start + TEXT_BLOCK]))
                 # The margin is for the tokens that the cuts add.
                 if tokens > context + context // 100:
-                    raise ContextError(tokens - context // 100, context, is_counted=False)
+                    raise ContextError(
+                        tokens - context // 100, context, is_counted=False, rows=rows
+                    )
 
 
 def _later_tools(conversation: CheckedChat) -> Iterator[Tool]:

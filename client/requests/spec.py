@@ -18,10 +18,12 @@ RAW_MAX_NEW = 256
 class ContextError(InputError):
     """The prompt leaves no room for an answer. Agents look for these words, and then shorten it."""
 
-    def __init__(self, tokens: int, context: int, is_counted: bool = True) -> None:
+    def __init__(self, tokens: int, context: int, is_counted: bool = True, rows: int = 0) -> None:
+        """`rows` are those of its images."""
+        other = f", or send smaller images, which now take {rows}" if rows else ""
         super().__init__(
             f"This model's maximum context length is {context} tokens. However, the prompt has "
-            f"{'' if is_counted else 'at least '}{tokens} tokens: shorten it."
+            f"{'' if is_counted else 'at least '}{tokens} tokens: shorten it{other}."
         )
         self.tokens, self.context = tokens, context
 
@@ -151,6 +153,8 @@ class RequestSpec:
     """What a dialect mended in the last message. It is raised if that is the user's new one."""
     keeps_order: bool = False
     """A later system message stays in its place, if need be as the user's."""
+    joins_texts: bool = False
+    """The sentence for an image that is left out becomes a paragraph of the text around it."""
     context: str | Sequence[int] | None = None
     """If it is given, the tokens of `prompt` come after it, and are scored."""
 

@@ -1,5 +1,7 @@
 """Reads a request's body, and holds what the bodies of all routes have in common."""
 
+import codecs
+import contextlib
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -10,18 +12,22 @@ from pydantic import Field, PrivateAttr
 
 from deltafin.client.requests.spec import Options, RequestSpec
 from deltafin.client.server.errors import ApiError
-from deltafin.client.server.limits import LONGEST_STOP, MOST_DEPTH, MOST_VALUES
+from deltafin.client.server.limits import LONGEST_STOP, MOST_BESIDE_IMAGES, MOST_DEPTH, MOST_VALUES
 from deltafin.client.text import json_text
 from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 from deltafin.client.text.mending import DAMAGED_TEXT
+from deltafin.tiers.sizes import MIB, format_size
 
 Effort = Literal["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 
 # Escaped backslashes and whole pairs match too, so that no part of them is taken for a lone half.
 _SURROGATE = re.compile(
-    r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
+    rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
 )
+_REPLACEMENT = "\ufffd".encode()
+# With the backslashes of writers that escape slashes and plus signs, or break lines.
+_BASE64 = re.compile(rb'(?:;base64,|"data": ?")[\w+/=%\\-]{1000,}+')
 
 
 class Query(BodyObject):
@@ -96,13 +102,10 @@ class Body(Query):
 Kind = TypeVar("Kind", bound=Query)
 
 
-def read_body(data: bytes, kind: type[Kind]) -> Kind:
-    # A tool's output that a client cut in mid-character stays in its history for good.
-    # It is mended before the JSON is parsed, since the parser refuses a lone surrogate.
-    text = data.decode("utf-8-sig", "replace")
-    text = _SURROGATE.sub(lambda found: "\ufffd" if found[1] else found[0], text)
+def read_body(data: bytes | bytearray, kind: type[Kind]) -> Kind:
+    _check_beside_images(data)
     try:
-        value = json_text.parse(text)
+        value, is_damaged = _parsed(data)
     except ValueError as error:
         raise ApiError(f"The body is not JSON in UTF-8 ({error}): send one object.") from None
     if not isinstance(value, dict):
@@ -114,9 +117,35 @@ def read_body(data: bytes, kind: type[Kind]) -> Kind:
         if field and name in kind.refused:
             raise unsupported(name, kind.refused[name])
     body = kind.read(value)
-    if text.count("\ufffd") > data.count("\ufffd".encode()):
+    if is_damaged:
         body.notes.append(DAMAGED_TEXT)
     return body
+
+
+def _check_beside_images(data: bytes | bytearray) -> None:
+    room = MOST_BESIDE_IMAGES
+    if len(data) <= room:
+        return
+    for found in _BASE64.finditer(data):
+        if found.start() > room:
+            break
+        room += found.end() - found.start()
+    if len(data) > room:
+        size = format_size(MOST_BESIDE_IMAGES)
+        message = f"Beside its images, the body has more than {size}: shorten the conversation."
+        raise ApiError(message, code="request_too_large", status=413)
+
+
+def _parsed(data: bytes | bytearray) -> tuple[object, bool]:
+    """Its value, and whether its text had to be mended."""
+    with contextlib.suppress(ValueError):
+        return json_text.parse(data), False
+    # A tool's output that a client cut in mid-character stays in its history for good, and the
+    # parser refuses it. In blocks, since one emoji makes a string four bytes a character.
+    blocks = (data[start : start + MIB] for start in range(0, len(data), MIB))
+    whole = b"".join(text.encode() for text in codecs.iterdecode(blocks, "utf-8-sig", "replace"))
+    whole = _SURROGATE.sub(lambda found: _REPLACEMENT if found[1] else found[0], whole)
+    return json_text.parse(whole), whole.count(_REPLACEMENT) > data.count(_REPLACEMENT)
 
 
 def _count_values(place: str, value: object, most: int) -> int:

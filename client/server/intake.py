@@ -12,6 +12,8 @@ from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import LONGEST_UPLOAD_S, MOST_BODY, MOST_UNREAD
 from deltafin.tiers.sizes import format_size
 
+_REMEDY = "send smaller images, or shorten the conversation."
+
 Result = TypeVar("Result")
 
 
@@ -26,7 +28,7 @@ class Intake:
         return await asyncio.wrap_future(self._threads.submit(work))
 
     @contextlib.asynccontextmanager
-    async def taking(self, request: Request) -> AsyncIterator[bytes]:
+    async def taking(self, request: Request) -> AsyncIterator[bytearray]:
         """The body counts as unread in the block, where it may have to wait for its model."""
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError("The body is compressed: send it as it is.", status=415)
@@ -34,7 +36,7 @@ class Intake:
         data = bytearray()
         try:
             await self._receive(request, data)
-            yield bytes(data)
+            yield data
         finally:
             self._unread -= len(data)
 
@@ -55,5 +57,5 @@ class Intake:
 
 def _check_size(size: int) -> None:
     if size > MOST_BODY:
-        message = f"The body is larger than {format_size(MOST_BODY)}: shorten the conversation."
+        message = f"The body is larger than {format_size(MOST_BODY)}: {_REMEDY}"
         raise ApiError(message, code="request_too_large", status=413)

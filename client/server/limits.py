@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from deltafin.tiers.sizes import MIB
 
-MOST_BODY = 32_000_000
-MOST_UNREAD = 8 * MOST_BODY
+MOST_BODY = 256_000_000
+"""A client sends every photo of a conversation again in each turn."""
+MOST_BESIDE_IMAGES = 32_000_000
+"""Of that. Parsed, such JSON can take many times its size, which base64 does not."""
+MOST_UNREAD = 2 * MOST_BODY
 """Of all the bodies that wait to be parsed."""
 LONGEST_UPLOAD_S = 300.0
 """Or a few clients that went silent in mid-body would use up `MOST_UNREAD` for good."""

@@ -44,7 +44,7 @@ class ServedModel:
         choices = body.choices
         with _refusing(body):
             firsts = [self.model.prepare(self.fitted(spec), self.warn) for spec in specs]
-        spec, terms = specs[0], [(first.prompt, first.options) for first in firsts]
+        spec, terms = specs[0], [(first.keys, first.options) for first in firsts]
         rest: tuple[object, ...]
         rest = spec.messages is None, choices, spec.penalties, spec.calls, spec.json_format
         rest += spec.context, spec.continues

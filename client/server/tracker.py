@@ -65,7 +65,7 @@ class TrackedRequest:
 
     @property
     def claim(self) -> int:
-        return sum(generation.claim.size for generation in self.live)
+        return sum(each.claim.size + each.image_bytes for each in self.live)
 
     @property
     def size(self) -> int:

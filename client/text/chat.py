@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from deltafin.client.text.grammar import ReplyShape
+from deltafin.client.text.image_parts import PlacedImage
 from deltafin.client.text.json_objects import ParameterError
 from deltafin.tiers.errors import InputError
 
@@ -114,3 +115,11 @@ class ChatFormat(Protocol):
 
     def grammar(self, shape: ReplyShape) -> str:
         """In llguidance's Lark, the replies of this shape that its parsers can read."""
+
+
+@runtime_checkable
+class ImageChat(Protocol):
+    """A chat format that has a way to write images."""
+
+    def images_in(self, request: ChatRequest, prompt: list[int]) -> list[PlacedImage]:
+        """Where they stand in what `encode` gave, in order."""

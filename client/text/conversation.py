@@ -7,6 +7,7 @@ from pydantic import Field
 
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatRequest, JsonFormat, ToolChoice, check_effort
+from deltafin.client.text.image_parts import ShownImage
 from deltafin.client.text.json_objects import BodyObject, ParameterError
 from deltafin.client.text.mending import (
     THOUGHTS,
@@ -16,7 +17,7 @@ from deltafin.client.text.mending import (
     mended_copy,
     mended_name,
 )
-from deltafin.client.text.messages import ChatMessage, MessageCall, first_fault, texts_of
+from deltafin.client.text.messages import ChatMessage, MessageCall, content_of, first_fault
 from deltafin.tiers.errors import InputError
 
 
@@ -41,7 +42,7 @@ class ChatTurn:
     """One turn. `fields` is all that was sent, since a template may read any of it."""
 
     role: str
-    parts: list[str]
+    content: list[str | ShownImage]
     name: str | None
     reasoning: str
     calls: list[PastCall]
@@ -49,6 +50,15 @@ class ChatTurn:
     tool_call_id: str | int | None
     tools: list[dict[str, Any]]
     fields: dict[str, Any]
+
+    @property
+    def parts(self) -> list[str]:
+        """Its texts. Only an `ImageChat` is ever given more."""
+        return [part for part in self.content if isinstance(part, str)]
+
+    @property
+    def images(self) -> list[ShownImage]:
+        return [part for part in self.content if isinstance(part, ShownImage)]
 
 
 @dataclass(frozen=True)
@@ -107,7 +117,7 @@ def _turn(message: ChatMessage, sent: dict[str, Any], place: str, note: Note) ->
     reasonings += [part.get(part["type"]) or part.get("text") for part in thoughts]
     return ChatTurn(
         role=role,
-        parts=texts_of(message.content, note),
+        content=content_of(message.content, note),
         name=message.name or None,
         reasoning=next((text for text in reasonings if text and isinstance(text, str)), ""),
         calls=[_past_call(call, note) for call in message.tool_calls],

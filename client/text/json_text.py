@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from deltafin.client.text.image_parts import ShownImage
 from deltafin.client.text.tokenizers.utf8 import check_text
 from deltafin.tiers.errors import InputError
 
@@ -15,7 +16,7 @@ _DEEPEST = 100
 _WIDEST_INTEGER = 14_000
 
 
-def parse(text: str) -> Any:
+def parse(text: str | bytes | bytearray) -> Any:
     """The value of strict JSON, without NaN or lone surrogates. Anything else is a ValueError."""
     try:
         return msgspec.json.decode(text)
@@ -32,14 +33,17 @@ def canonical(value: object) -> str:
 
 
 def checked_copy(value: object, depth: int = 0, check: Callable[[object], str] = check_text) -> Any:
-    """A copy of a request's data in JSON's own types, or an InputError if there is none."""
+    """A copy of a request's data in JSON's own types, or an InputError if there is none.
+
+    An image that has been read stays as it is.
+    """
     if depth > _DEEPEST:
         raise InputError(f"The request nests more than {_DEEPEST} levels deep; flatten it.")
     if isinstance(value, str):
         return check(value)
     if isinstance(value, int) and value.bit_length() > _WIDEST_INTEGER:
         raise InputError("The request holds a number too long to write; send it as a string.")
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, int | float | ShownImage):
         return value
     if isinstance(value, Mapping):
         return {check(key): checked_copy(item, depth + 1, check) for key, item in value.items()}

@@ -1,9 +1,10 @@
-"""The JSON shape of OpenAI-style messages, and the texts of their content."""
+"""The JSON shape of OpenAI-style messages, and what their content holds."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from deltafin.client.text.image_parts import IMAGES, ShownImage
 from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 from deltafin.client.text.mending import (
     TEXTS,
@@ -21,6 +22,8 @@ class ContentPart(BodyObject):
     type: str = Field("text", examples=["text"])
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = Field(None, examples=[{"url": "data:image/png;base64,..."}])
+    image: Any = None
 
 
 Content = Annotated[
@@ -58,12 +61,14 @@ SentMessage = Annotated[ChatMessage, BeforeValidator(in_todays_form)]
 
 
 def not_text(place: str, kind: str) -> ParameterError:
-    return unsupported(place, f"only text is read, not {kind!r:.40}; remove the part.")
+    return unsupported(place, f"a part of the type {kind!r:.40} cannot be read; send it as text.")
 
 
 def first_fault(content: list[ContentPart], place: str) -> ParameterError | None:
-    """Of the first part that cannot be read."""
+    """Of the first part that cannot be read. Images have their own checks."""
     for index, part in enumerate(content):
+        if part.type in IMAGES:
+            continue
         if part.type not in TEXTS:
             return not_text(f"{place}[{index}]", part.type)
         if _text(part) is None:
@@ -71,13 +76,17 @@ def first_fault(content: list[ContentPart], place: str) -> ParameterError | None
     return None
 
 
-def texts_of(content: list[ContentPart], note: Note) -> list[str]:
-    """Without its reasoning, and with a sentence for each part that is not text."""
+def content_of(content: list[ContentPart], note: Note) -> list[str | ShownImage]:
+    """Without its reasoning, and with a sentence for each part that cannot be read."""
     return [
-        _text(part) or "" if part.type in TEXTS else left_out(part.type, note)
+        part.image if isinstance(part.image, ShownImage) else text_of(part, note)
         for part in content
         if part.type not in THOUGHTS
     ]
+
+
+def text_of(part: ContentPart, note: Note) -> str:
+    return _text(part) or "" if part.type in TEXTS else left_out(part.type, note)
 
 
 def _text(part: ContentPart) -> str | None:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
@@ -15,6 +15,12 @@ from deltafin.client.server import limits
 from deltafin.client.server.bodies import Body, Effort, Stop
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import JsonFormat
+from deltafin.client.text.image_parts import (
+    count_images,
+    is_image_part,
+    sent_part,
+    source_of,
+)
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
 from deltafin.client.text.mending import as_parts, left_out
 from deltafin.client.text.messages import not_text
@@ -51,6 +57,13 @@ Blocks = Annotated[
 class InputMessage(BodyObject):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field([])
+
+
+class _PlacedBlock(NamedTuple):
+    block: ContentBlock
+    place: str
+    is_last: bool
+    """Whether it is in the last message."""
 
 
 class MessagesTool(BodyObject):
@@ -136,6 +149,7 @@ class MessagesBody(Body):
             and not last["tool_calls"],
             last_fault=self._last_fault(),
             keeps_order=True,
+            joins_texts=True,
         )
         return [spec.thinking(thinking)]
 
@@ -153,18 +167,23 @@ class MessagesBody(Body):
     def _last_fault(self) -> ParameterError | None:
         last = self.messages[-1]
         for index, block in enumerate(last.content):
-            if block.type in ("image", "document") and _document(block) is None:
+            if block.type == "document" and _document(block) is None:
                 return not_text(f"messages[{len(self.messages) - 1}].content[{index}]", block.type)
         return None
 
     def _chat(self) -> list[dict[str, Any]]:
         system = joined([_BILLING.sub("", self._text(block)) for block in self.system])
         messages: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system)
-        for role, run in itertools.groupby(self.messages, lambda message: message.role):
-            blocks = [block for message in run for block in message.content]
-            messages += (
-                [self._assistant(blocks)] if role == "assistant" else self._told(role, blocks)
-            )
+        for role, run in itertools.groupby(enumerate(self.messages), lambda pair: pair[1].role):
+            blocks = [
+                _PlacedBlock(block, f"messages[{n}].content[{index}]", n == len(self.messages) - 1)
+                for n, message in run
+                for index, block in enumerate(message.content)
+            ]
+            if role == "assistant":
+                messages.append(self._assistant([each.block for each in blocks]))
+            else:
+                messages += self._told(role, blocks)
         last = messages[-1] if messages else {"role": "user"}
         if last["role"] == "assistant" and not (last["content"] or last["tool_calls"]):
             messages.pop()
@@ -187,30 +206,49 @@ class MessagesBody(Body):
             ],
         }
 
-    def _told(self, role: str, blocks: list[ContentBlock]) -> Iterator[dict[str, Any]]:
+    def _told(self, role: str, blocks: list[_PlacedBlock]) -> Iterator[dict[str, Any]]:
         """Results come first, since they must follow their calls."""
-        results = [block for block in blocks if block.type == "tool_result"]
-        for block in results:
-            content = "Error: " * block.is_error + self._inner_text(block.content)
+        results = [each for each in blocks if each.block.type == "tool_result"]
+        for block, place, _ in results:
+            inner = enumerate(self._inner(block.content))
+            own = [_PlacedBlock(each, f"{place}.content[{n}]", False) for n, each in inner]
+            content = self._content(own, "Error: " * block.is_error)
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
-        text = joined([self._text(block) for block in blocks if block.type != "tool_result"])
-        if text or (role == "user" and not results):
-            yield {"role": role, "content": text}
+        content = self._content([each for each in blocks if each.block.type != "tool_result"])
+        if content or (role == "user" and not results):
+            yield {"role": role, "content": content}
 
-    def _inner_text(self, content: Any) -> str:
+    def _content(self, blocks: list[_PlacedBlock], lead: str = "") -> str | list[dict[str, Any]]:
+        """Texts are paragraphs, but no space is added beside an image."""
+        parts: list[Any] = [""]
+        for is_image, run in itertools.groupby(blocks, lambda each: each.block.type == "image"):
+            if is_image:
+                parts += [sent_part(block.given(), place, is_last) for block, place, is_last in run]
+                parts.append("")
+            else:
+                parts[-1] = joined([self._text(each.block) for each in run])
+        parts[0] = lead + parts[0]
+        if len(parts) == 1:
+            return str(parts[0])
+        return [{"type": "text", "text": it} if isinstance(it, str) else it for it in parts if it]
+
+    def _inner(self, content: Any) -> list[ContentBlock]:
+        """The blocks of a result, which may also be any JSON value."""
         parts = as_parts(content)
         if isinstance(parts, list) and all(isinstance(p, dict) and "type" in p for p in parts):
             try:
-                return joined([self._text(ContentBlock.read(part)) for part in parts])
+                return list(map(ContentBlock.read, parts))
             except ParameterError:
                 self.notes.append("A tool's result has malformed blocks, and is shown as JSON.")
-        return json_text.spaced(content)
+        if isinstance(parts, list) and count_images(parts):  # Its base64 must never become text.
+            return [_as_block(part) for part in parts]
+        return [_as_block(content)]
 
     def _text(self, block: ContentBlock) -> str:
         if block.type == "text":
             return block.text
         if block.type == "search_result":
-            return joined([str(block.source or ""), self._inner_text(block.content)])
+            return joined([str(block.source or ""), *map(self._text, self._inner(block.content))])
         if block.type in _TOOL_CHANGES:
             return self._tool_change(block)
         text = _document(block)
@@ -223,6 +261,12 @@ class MessagesBody(Body):
             return f"The tool {name} can no longer be called."
         declared = tool.get("definition") or self._functions.get(name, name)
         return f"This tool can now be called: {json_text.spaced(declared)}"
+
+
+def _as_block(value: Any) -> ContentBlock:
+    if is_image_part(value):
+        return ContentBlock.read({"type": "image", "source": {"url": source_of(value)}})
+    return ContentBlock.read({"type": "text", "text": json_text.spaced(value)})
 
 
 def _document(block: ContentBlock) -> str | None:

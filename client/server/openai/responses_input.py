@@ -11,9 +11,10 @@ from deltafin.client.server.bodies import Body, Effort
 from deltafin.client.server.limits import MOST_MESSAGES, MOST_TOOLS
 from deltafin.client.server.openai.thinking_body import ThinkingBody
 from deltafin.client.text.chat import JsonFormat, ToolChoice
+from deltafin.client.text.image_parts import IMAGES, sent_part
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
-from deltafin.client.text.mending import Note
-from deltafin.client.text.messages import Content, ToolResult, first_fault, texts_of
+from deltafin.client.text.mending import THOUGHTS, Note
+from deltafin.client.text.messages import Content, ToolResult, first_fault, text_of
 
 _STATELESS = "this server stores nothing; send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
@@ -200,22 +201,28 @@ class ResponsesBody(ThinkingBody):
 
 
 def _message(item: Item, place: str, is_last: bool, note: Note) -> dict[str, Any] | None:
-    def parts(content: Content) -> list[dict[str, str]]:
-        return [{"type": "text", "text": text} for text in texts_of(content, note)]
+    def parts(name: str) -> list[dict[str, Any]]:
+        return [
+            sent_part(part.given(), f"{place}.{name}[{index}]", is_last)
+            if part.type in IMAGES
+            else {"type": "text", "text": text_of(part, note)}
+            for index, part in enumerate(getattr(item, name))
+            if part.type not in THOUGHTS
+        ]
 
     if item.type == "message" and (item.role or is_last):
         if not item.role:
             raise ParameterError(f"{place}.role", "it is missing; say whose message this is.")
-        return {"role": item.role, "content": parts(item.content)}
+        return {"role": item.role, "content": parts("content")}
     if item.type == "reasoning":
-        text = "".join(part["text"] for part in parts(item.content))
+        text = "".join(text_of(part, note) for part in item.content if part.type not in THOUGHTS)
         return {"role": "assistant", "reasoning_content": text}
     if item.type in ("function_call", "custom_tool_call"):
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         function = {"name": Declared(item.name, item.namespace).flat, "arguments": arguments}
         return {"role": "assistant", "tool_calls": [{"id": item.call_id, "function": function}]}
     if item.type.endswith("_call_output"):
-        return {"role": "tool", "tool_call_id": item.call_id, "content": parts(item.output)}
+        return {"role": "tool", "tool_call_id": item.call_id, "content": parts("output")}
     if is_last:
         why = (
             _STATELESS if item.type == "item_reference" else f"{item.type!r:.40} is not read here."

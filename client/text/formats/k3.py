@@ -16,6 +16,7 @@ from deltafin.client.text.formats.k3_grammar import k3_grammar
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
 from deltafin.client.text.grammar import ReplyShape
+from deltafin.client.text.image_parts import PlacedImage
 from deltafin.client.text.mending import UNKNOWN_TOOL
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.tiers.errors import InputError
@@ -88,6 +89,10 @@ class K3Chat:
         pieces = self._prompt(read_conversation(request), request.opens_reply)
         return [token for ids in pieces for token in ids]
 
+    def images_in(self, request: ChatRequest, prompt: list[int]) -> list[PlacedImage]:
+        turns = _in_prompt_order(read_conversation(request).messages)
+        return list(self.markup.placed((each for turn in turns for each in turn.images), prompt))
+
     def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
         tools, thinking = OfferedTools(request), request.effort != "off" and not request.continues
         return lambda: with_calls(K3Parser(self.markup, thinking, tools), tools, Notation.NONE)
@@ -126,22 +131,21 @@ class K3Chat:
         markup = self.markup
         calls: list[PastCall] = []
         results = 0
-        for role, run in groupby(messages, key=lambda message: message.role):
-            for message in _in_call_order(list(run), calls) if role == "tool" else run:
-                body = markup.text(*message.parts)
-                if role == "assistant":
-                    calls, results = message.calls, 0
-                    yield self._assistant(message, body, thinking)
-                elif role == "tool":
-                    tool = _tool_name(message, calls, results)
-                    results += 1
-                    yield markup.message(role, body, tool=tool, index=str(results))
-                else:
-                    if message.tools:
-                        yield self._notice("tool-declare", _MORE_TOOLS + _fenced(message.tools))
-                    # A declaration has no room for content, so any follows as its own message.
-                    if body or not message.tools:
-                        yield markup.message(role, body, name=message.name)
+        for message in _in_prompt_order(messages):
+            role, body = message.role, markup.content(message.content)
+            if role == "assistant":
+                calls, results = message.calls, 0
+                yield self._assistant(message, body, thinking)
+            elif role == "tool":
+                tool = _tool_name(message, calls, results)
+                results += 1
+                yield markup.message(role, body, tool=tool, index=str(results))
+            else:
+                if message.tools:
+                    yield self._notice("tool-declare", _MORE_TOOLS + _fenced(message.tools))
+                # A declaration has no room for content, so any follows as its own message.
+                if body or not message.tools:
+                    yield markup.message(role, body, name=message.name)
 
     def _assistant(self, message: ChatTurn, response: list[int], thinking: bool) -> list[int]:
         markup = self.markup
@@ -183,6 +187,14 @@ class K3Chat:
 
 def _fenced(value: object) -> str:
     return f"```json\n{json_text.canonical(value)}\n```"
+
+
+def _in_prompt_order(messages: list[ChatTurn]) -> Iterator[ChatTurn]:
+    calls: list[PastCall] = []
+    for role, run in groupby(messages, key=lambda message: message.role):
+        turns = list(run)
+        yield from _in_call_order(turns, calls) if role == "tool" else turns
+        calls = turns[-1].calls if role == "assistant" else calls
 
 
 def _in_call_order(results: list[ChatTurn], calls: list[PastCall]) -> list[ChatTurn]:

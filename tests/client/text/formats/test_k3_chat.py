@@ -75,7 +75,7 @@ def nested(depth):
         ({"messages": [{"role": "robot"}]}, "role: Input should be 'system'"),
         ({"messages": [{"role": ["user"]}]}, "role: Input should be"),
         ({"messages": [USER | {"content": 1}]}, "content: Input should be"),
-        ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [USER | {"content": [{"type": "file"}]}]}, "cannot be read"),
         ({"messages": [USER | {"content": [{"type": "text"}]}]}, "text: it is missing"),
         ({"messages": [USER | {"content": "\udc00"}]}, "surrogate"),
         ({"messages": [USER | {"name": 1}]}, "name: Input should be"),
