@@ -25,6 +25,8 @@ class ReplyShape(NamedTuple):
     must_call: bool = False
     is_parallel: bool = True
     thinks: bool = False
+    follows_result: bool = False
+    """The last message is a tool's result, after which some templates open no reasoning."""
 
 
 CallForm = Callable[[str, str], str]
