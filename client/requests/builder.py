@@ -156,7 +156,8 @@ class RequestBuilder:
             if spec.continues:
                 why = "a JSON format, a strict tool or a required call needs a whole reply"
                 raise unsupported("messages", f"{why}; leave out the assistant's beginning.")
-            guides.append(self.vocabulary.guide(form, spec.json_format, calls, thinks))
+            follows = chat.messages[-1]["role"] in ("tool", "function")
+            guides.append(self.vocabulary.guide(form, spec.json_format, calls, thinks, follows))
         for note in notes:
             warn(note)
         branches, most_calls = _branches(form, chat, prompt), None if calls.is_parallel else 1

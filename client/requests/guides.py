@@ -60,7 +60,12 @@ class Vocabulary:
         return "".join(map(stream.push, ids)) + stream.flush()
 
     def guide(
-        self, chat: ChatFormat, form: JsonFormat | None, calls: Calls, thinks: bool
+        self,
+        chat: ChatFormat,
+        form: JsonFormat | None,
+        calls: Calls,
+        thinks: bool,
+        follows_result: bool = False,
     ) -> Callable[[], Guide]:
         schema = None
         if form:
@@ -68,7 +73,9 @@ class Vocabulary:
             if fault := self._fault(schema):
                 raise unsupported(form.place, fault)
         forms = [CallShape(it.name, self._arguments(it), it.is_strict) for it in calls.allowed]
-        shape = ReplyShape(schema, forms, calls.choice == "required", calls.is_parallel, thinks)
+        shape = ReplyShape(
+            schema, forms, calls.choice == "required", calls.is_parallel, thinks, follows_result
+        )
         matcher = LLMatcher(self._tokens, chat.grammar(shape), log_level=0)
         if matcher.is_error():
             raise unsupported(form.place if form else "tools", _unenforceable(matcher.get_error()))
