@@ -20,6 +20,10 @@ _K3_CONTROLS = {
     3: "<|open|>",
     4: "<|close|>",
     5: "<|sep|>",
+    18: "<|media_begin|>",
+    19: "<|media_content|>",
+    20: "<|media_end|>",
+    21: "<|media_pad|>",
     254: "[UNK]",
     255: "[PAD]",
 }
