@@ -65,18 +65,22 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         options.prune,
         options.pack,
     )
-    tower = FetchTower(request.open, request.rate_limit, dry_run, is_patient=True)
+    tower = FetchTower(request.open, request.rate_limit, dry_run, is_setup=True)
     plain = Setup(request.open, None, None, request.rate_limit, dry_run, memory=request.memory)
-    is_installed = any(each.source == origin.name for each in installed_models(settings.home))
     # To ask for the tower of a streaming install is not to ask for all experts.
-    is_plain = replace(request, spine=options.spine) == plain
-    if options.images and is_installed and is_plain and not origin.is_folder:
-        _fetch_tower(settings, tower, as_json)
+    if (
+        options.images
+        and replace(request, spine=options.spine) == plain
+        and not origin.is_folder
+        and any(each.source == origin.name for each in installed_models(settings.home))
+    ):
+        plans = _fetch_tower(settings, tower, is_output=dry_run and not as_json)
         if as_json:
-            print_json({"images": not dry_run})
+            _print_plan(plans)
         return
-    if options.images:  # First, since a model without a tower must not cost a download.
-        _fetch_tower(settings, replace(tower, dry_run=True), as_json or not dry_run)
+    beside = []
+    if options.images:  # First, so that a model without a tower costs no download.
+        beside = _fetch_tower(settings, replace(tower, dry_run=True), dry_run and not as_json)
     if options.prune:
         _agree_to_prune(settings, request, short_name(origin.name), options.yes or dry_run)
     with Terminal() as terminal:
@@ -89,34 +93,43 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check_runs)
     for line in done.lines:
         print(line) if dry_run and options.pack and not as_json else say(line)
-    if options.images and not dry_run:
-        _fetch_tower(settings, tower, as_json)
     share = plans[0].host_share
     if not dry_run:
+        if options.images and not origin.is_folder:
+            _fetch_tower(settings, tower, is_output=False)
         ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
         say_ready(settings, origin.name, ready)
     if as_json:
-        keys = (
-            "mode",
-            "bytes_to_fetch",
-            "bytes_to_store",
-            "bytes_to_free",
-            "bytes_left_remote",
-            "cap",
-            "seconds_per_token",
-            "bytes_to_build",
-            "bytes_outside_share",
-        )
-        told = {key: getattr(plans[0], key) for key in keys}
-        print_json(told | {"share": None if share.is_whole else str(share)})
+        _print_plan([plans[0], *beside])
 
 
-def _fetch_tower(settings: Settings, request: FetchTower, is_aside: bool) -> None:
-    """A dry run's lines are the command's output, unless it `is_aside`."""
+def _print_plan(plans: list[SetupPlan]) -> None:
+    """The first, with the downloads of all."""
+    sums = "bytes_to_fetch", "bytes_to_store"
+    keys = (
+        "mode",
+        *sums,
+        "bytes_to_free",
+        "bytes_left_remote",
+        "cap",
+        "seconds_per_token",
+        "bytes_to_build",
+        "bytes_outside_share",
+    )
+    told = {key: getattr(plans[0], key) for key in keys}
+    told |= {key: sum(getattr(plan, key) for plan in plans) for key in sums}
+    share = plans[0].host_share
+    print_json(told | {"share": None if share.is_whole else str(share)})
+
+
+def _fetch_tower(settings: Settings, request: FetchTower, is_output: bool) -> list[SetupPlan]:
+    """A folder's has no plan."""
+    plans: list[SetupPlan] = []
     with Terminal() as terminal:
-        done = run_job(settings, request, terminal)
+        done = run_job(settings, request, terminal, plans.append)
     for line in [*done.lines, *done.problems] or ["The vision tower is already here."]:
-        print(line) if request.dry_run and not is_aside else say(line)
+        print(line) if is_output else say(line)
+    return plans
 
 
 def _agree_to_prune(settings: Settings, request: Setup, name: str, yes: bool) -> None:

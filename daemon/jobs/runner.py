@@ -20,7 +20,7 @@ from deltafin.tiers.errors import DeltafinError, SlotHeld, StoreError, explained
 
 log = logging.getLogger(__name__)
 
-TOWER = "download of the tower"
+TOWER = "tower download"
 
 
 @dataclass(frozen=True)

@@ -52,13 +52,13 @@ def set_up(job: JobContext, request: Setup) -> Done:
     lines = packing.pack(job, model, request.dry_run)
     if request != Setup(request.open, dry_run=request.dry_run, memory=request.memory, pack=True):
         return Done([*lines, *_install(job, model, request).lines])
-    job.tell(_unchanged(job, model.repo))
+    job.tell(unchanged_plan(job, model.repo))
     if not request.dry_run:
         set_default(job.home, model.manifest.name)
     return Done(lines)
 
 
-def _unchanged(job: JobContext, source: RepoSource) -> SetupPlan:
+def unchanged_plan(job: JobContext, source: RepoSource) -> SetupPlan:
     """The plan of a setup that fetches nothing, and leaves the install's mode as it is."""
     record, catalog, free = source.install.record, source.catalog, job.opener.drives.own.space.free
     absent = int(catalog.sizes @ (owned_by(record.host_share, catalog) & ~source.local()))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from deltafin.daemon.jobs import hashes, spot_check
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.download import download
+from deltafin.daemon.jobs.setup import unchanged_plan
 from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.describing import tower_absent
 from deltafin.daemon.models.open_model import OpenModel
@@ -17,6 +18,7 @@ from deltafin.daemon.models.usability import differs_from_hub
 from deltafin.daemon.protocol.jobs import Done, FetchTower
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.errors import StoreError
+from deltafin.tiers.installed.default_model import set_default
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.remote.retries import Unreachable
@@ -34,10 +36,14 @@ def fetch_tower(job: JobContext, request: FetchTower) -> Done:
     if not request.dry_run:
         follow_imports(job, tower, source)
     absent = ~source.local()
-    size = format_size(int(tower.catalog.sizes @ absent))
+    size = int(tower.catalog.sizes @ absent)
+    if request.is_setup and (repo := job.opener.open(request.open, job.on_header, purpose).repo):
+        job.tell(replace(unchanged_plan(job, repo), bytes_to_fetch=size, bytes_to_store=size))
     if request.dry_run:
-        return Done([f"To fetch for the vision tower: {size}."])
-    job.is_patient = request.is_patient
+        return Done([f"To fetch for the vision tower: {format_size(size)}."])
+    if request.is_setup:
+        set_default(job.home, tower.manifest.name)
+    job.is_patient = request.is_setup
     if len(source.replicas.checksums.unrecorded(range(len(absent)))) == len(absent):
         # No unit was ever read, so no client can have computed with a wrong one.
         checker = hashes.ShardChecker(dataclasses.replace(job, void=lambda *_: None), tower, source)
@@ -50,7 +56,7 @@ def fetch_tower(job: JobContext, request: FetchTower) -> Done:
             download(job, source, np.flatnonzero(absent).tolist(), LABEL, request.rate_limit)
         except Unreachable as error:
             raise tower_absent(tower.manifest.name, error) from error
-        lines.append(f"Fetched {size} of the vision tower.")
+        lines.append(f"Fetched {format_size(size)} of the vision tower.")
     try:
         lines += _compare(checker, absent | source.unverified(), request.rate_limit)
     except Unreachable as error:

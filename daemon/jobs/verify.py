@@ -42,7 +42,8 @@ def _verify_tower(job: JobContext, model: OpenModel, request: Verify) -> Done:
         tower.follow_imports(job, found, found.repo)
     done = _verify_original(job, found, request)
     lines = done.lines if found.repo else done.lines[:1]  # The rest is said of any folder.
-    return Done(*([f"Vision tower: {line}" for line in each] for each in (lines, done.problems)))
+    named = "Vision tower: {}".format
+    return Done(list(map(named, lines)), list(map(named, done.problems)))
 
 
 def _verify_unverified(job: JobContext, model: OpenModel) -> Done:

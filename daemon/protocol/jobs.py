@@ -50,8 +50,8 @@ class FetchTower(Message, frozen=True):
     open: Open
     rate_limit: Count | None = None
     dry_run: bool = False
-    is_patient: bool = False
-    """It waits for a network that is lost, as a setup does. An answer would rather fail."""
+    is_setup: bool = False
+    """It sends a plan, and waits for a network that is lost. An answer would rather fail."""
 
 
 class Remove(Message, frozen=True):

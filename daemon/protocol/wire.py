@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 LARGEST_REQUEST = 4_000_000
+MALFORMED = "A message is malformed"
 
 Body = TypeVar("Body")
 Request = Open | LeaseRequest | Running | Status | Listen | JobRequest | Proceed
@@ -50,7 +51,7 @@ def _decoding(decoder: "Decoder[Body]") -> Decode[Body]:
             if version == VERSION:
                 return epoch, decoder.decode(body)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise errors.DaemonError(f"A message is malformed ({error}).") from error
+            raise errors.DaemonError(f"{MALFORMED} ({error}).") from error
         raise errors.DaemonError(
             f"The daemon and the client speak different protocols ({version} and {VERSION}): "
             "run `deltafind stop`, then use one release for both."

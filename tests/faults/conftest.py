@@ -8,13 +8,23 @@ import pytest
 from faults.world import World
 
 from support.hub import LocalHub
+from support.vision import make_seeing_k3
 
 
 @pytest.fixture(scope="session")
 def world():
+    yield from _world()
+
+
+@pytest.fixture(scope="session")
+def seeing_world():
+    yield from _world(make_seeing_k3)
+
+
+def _world(*checkpoint):
     folder = Path(tempfile.mkdtemp(prefix="faults-"))  # Short, for the sockets in it.
     try:
-        with LocalHub() as hub, World(folder, hub).running() as world:
+        with LocalHub() as hub, World(folder, hub, *checkpoint).running() as world:
             yield world
     finally:
         shutil.rmtree(folder)

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from support.store import unit_files
 REPO, OTHER = "test/tiny", "test/other"
 MODES = OFF, LIST, FULL, BROKEN, KILL = range(5)
 HANG_S = 90
+TINY = partial(make_granite, shards=2, num_hidden_layers=2)
 ASK = "Once --max-new 4 --logprobs 3 --json"
 
 # What a user does about these is to wait for the cause to pass, and to run the command again.
@@ -74,10 +76,10 @@ def kind_of(path: str) -> str:
 
 
 class World:
-    def __init__(self, folder: Path, hub: LocalHub):
+    def __init__(self, folder: Path, hub: LocalHub, make_checkpoint=TINY):
         self.folder, self.root, self.hub = folder, folder / "w", hub
         self.home, self.drive = Home(self.root / "home"), self.root / "drive"
-        self.checkpoint = make_granite(folder / "tiny", shards=2, num_hidden_layers=2)
+        self.checkpoint = make_checkpoint(folder / "tiny")
         self.catalog = catalog_of(self.checkpoint)
         for number, repo in enumerate((REPO, OTHER)):
             hub.publish(repo, self.checkpoint, str(number) * 40)
@@ -171,7 +173,7 @@ class World:
             if result.code == 0 or re.search(done, result.errors):
                 return result
             if result.code > 0:  # A killed command says nothing, and is run again.
-                self._follow(result.errors.rpartition("error: ")[2])
+                self.follow(result.errors.rpartition("error: ")[2])
             result = None
         raise AssertionError("The remedy does not help.")
 
@@ -230,7 +232,7 @@ class World:
             parts.append((kind_of(str(path)) if is_random else path, data))
         return hash(tuple(parts))
 
-    def _follow(self, error: str) -> None:
+    def follow(self, error: str) -> None:
         commands = re.findall(r"`(deltafin verify[^`]*|deltafind stop)`", error)
         if moved := _MOVE.search(error):
             Path(moved[1] or moved[3]).rename(self.folder / "moved")

@@ -11,7 +11,11 @@ from deltafin.tiers.folders.upstream import is_upstream
 from deltafin.tiers.installed.registry import parse_config
 from deltafin.tiers.names.origin import ALIASES, REVISIONS, find_origin, is_commit, is_repo
 
-_LIKELIEST = {"granitemoe": ALIASES["granite"], "kimi_k3": ALIASES["kimi-k3"]}
+_LIKELIEST = {
+    "granitemoe": ALIASES["granite"],
+    "kimi_k3": ALIASES["kimi-k3"],
+    "kimi_k31": ALIASES["kimi-k3.1"],
+}
 
 
 @dataclass(frozen=True)
