@@ -6,6 +6,36 @@ ROUTE = 24
 """For each chosen expert: its id and weight, and the copies that go to the daemon."""
 
 
+SPARSE_BLOCK = 96 << 20
+"""What a block of sparse attention's rows may take, unless a single row needs more."""
+
+
+@dataclass(frozen=True)
+class SparseRow:
+    """What sparse attention holds for each row of a block, in bytes."""
+
+    per_position: int = 0
+    chosen: int = 0
+
+    @classmethod
+    def of(cls, index_heads: int, top_k: int, heads: int, latent: int) -> "SparseRow":
+        """As MLX has it, which is the most: each index head's scores before and after the clamp,
+        and a sort's buffers; then copies of the chosen latents, and three of their scores."""
+        chosen = top_k * (latent + 3 * heads) + 3 * heads * latent
+        return cls(4 * (2 * index_heads + 8), 4 * chosen)
+
+    def size(self, positions: int) -> int:
+        return self.chosen + positions * self.per_position
+
+    def block_rows(self, positions: int) -> int:
+        return max(1, SPARSE_BLOCK // self.size(positions))
+
+    def block(self, positions: int, rows: int) -> int:
+        """The most that any block takes, up to that many positions."""
+        size = self.size(positions)
+        return min(rows * size, max(size, SPARSE_BLOCK))
+
+
 @dataclass(frozen=True)
 class Footprint:
     """A family's upper estimate of its activations and caches, in bytes."""
@@ -25,14 +55,19 @@ class Footprint:
     """And what it must keep in memory: its routes, and its experts' input on host and GPU."""
     spare: int = 256
     """The positions that a short KV cache may have unused."""
+    sparse: SparseRow = SparseRow()
 
     def working(self, positions: int, rows: int) -> int:
         # A pass keeps the state before it, beside the one that it makes.
         caches = 2 * self.state + (positions + max(self.spare, positions // 8)) * self.per_position
-        return caches + rows * (self.per_row + positions * self.per_score)
+        block = self.sparse.block(positions, rows)
+        return caches + block + rows * (self.per_row + positions * self.per_score)
 
     def rows_within(self, room: int, positions: int) -> int:
-        return (room - self.working(positions, 0)) // (self.per_row + positions * self.per_score)
+        room -= self.working(positions, 0)
+        row, sparse = self.per_row + positions * self.per_score, self.sparse.size(positions)
+        # The rows fit either as one block, or beside a full one.
+        return max(room // (row + sparse), (room - max(sparse, SPARSE_BLOCK)) // row)
 
 
 @dataclass(frozen=True)

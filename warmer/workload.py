@@ -24,6 +24,7 @@ MOST_USES = 1_500_000
 MOST_EXPERTS = 4_000_000
 
 _K3_LAYERS = tuple(range(1, 93))
+_K3_MODELS = ALIASES["kimi-k3"], ALIASES["kimi-k3.1"], None
 _K3_EXPERT_BYTES = 17_547_264
 
 
@@ -152,7 +153,7 @@ def expert_bytes(home: Home, trace: Workload) -> int | None:
                 ranges = catalog.expert_ranges
                 if tuple(ranges) == trace.layers and trace.experts <= len(ranges[trace.layers[0]]):
                     sizes.add(_expert_size(catalog, Install(models.folder(manifest))))
-    if not sizes and trace.layers == _K3_LAYERS and trace.model in (ALIASES["kimi-k3"], None):
+    if not sizes and trace.layers == _K3_LAYERS and trace.model in _K3_MODELS:
         return _K3_EXPERT_BYTES
     return sizes.pop() if len(sizes) == 1 else None
 

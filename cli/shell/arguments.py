@@ -40,7 +40,8 @@ ModelName = Annotated[
     typer.Option(
         "--model",
         metavar="M",
-        help="A name from `deltafin list`, an alias (granite, kimi-k3), hub repo or folder.",
+        help="A name from `deltafin list`, an alias (granite, kimi-k3, kimi-k3.1), hub repo or "
+        "folder.",
         autocompletion=model_names,
     ),
 ]

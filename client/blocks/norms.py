@@ -1,4 +1,4 @@
-"""The RMS norm for layers that stay in NumPy."""
+"""The norms for layers that stay in NumPy."""
 
 from typing import Any
 
@@ -32,3 +32,11 @@ class HostNorm:
 def norm_for(stock: Any, backend: Backend) -> Any:
     """mlx-lm's norm, or one like it in NumPy if the back end works there."""
     return HostNorm(stock, backend.host) if backend.host else stock
+
+
+def layer_norm_for(stock: Any, backend: Backend) -> Any:
+    """As `norm_for`, for a LayerNorm: the RMS norm of what differs from the mean, and a bias."""
+    if not backend.host:
+        return stock
+    norm, bias = HostNorm(stock, backend.host), on_host(stock.bias)
+    return lambda x: norm(x - x.mean(axis=-1, keepdims=True)) + bias

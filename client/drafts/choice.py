@@ -74,8 +74,8 @@ def _named(draft: str, engine: Engine) -> Loader:
             origin = Origin(str(_imported_dspark(engine) or download.DSPARK))
         else:
             origin = find_model(settings.home, draft)
-        if origin.name == ALIASES["kimi-k3"]:
-            raise ModelError("kimi-k3 is far too large to draft: name a small model.")
+        if (alias := short_name(origin.name)) in ("kimi-k3", "kimi-k3.1"):
+            raise ModelError(f"{alias} is far too large to draft: name a small model.")
         # One that the store has needs no network.
         if origin.name in ALIASES.values() or (
             not origin.is_folder and Registry(settings.home.models).find(origin.name)

@@ -19,7 +19,7 @@ from deltafin.client.blocks.sequence_rows import SequenceRows
 from deltafin.client.families.assembly import assemble, unpack
 from deltafin.client.families.family import Network, RoutedLayer
 from deltafin.client.families.splitting import named
-from deltafin.client.footprint import ROUTE, Footprint
+from deltafin.client.footprint import ROUTE, Footprint, SparseRow
 from deltafin.client.kernels.backend import Activation, Backend, ResidualMix, best, logistic
 from deltafin.client.kernels.conversions import concatenated
 from deltafin.tiers.catalog.layouts.layout import count
@@ -143,14 +143,21 @@ def footprint(model: Any, backend: Backend) -> Footprint:
     residuals = args.num_hidden_layers // (args.attn_res_block_size or args.num_hidden_layers) + 3
     routed = args.routed_expert_hidden_size or hidden
     experts = 3 * args.num_experts_per_token * (routed + args.moe_intermediate_size)
+    indexers = [layer.self_attn.indexer for layer in model.layers if "indexer" in layer.self_attn]
+    keys, indexed, sparse = sum(each.width for each in indexers), 0, SparseRow()
+    for each in indexers[:1]:
+        indexed = 2 * (each.heads + 1) * (each.width + 1)
+        sparse = SparseRow.of(each.heads, each.top_k, args.num_attention_heads, latent)
+    widest = max(20 * width + indexed, 6 * args.intermediate_size, experts)
     return Footprint(
         state=4 * recurrent * width * (kda["head_dim"] + 3 * kda["short_conv_kernel_size"]),
-        per_position=4 * (args.num_hidden_layers - recurrent) * latent,
-        per_row=4 * (3 * residuals * hidden + max(20 * width, 6 * args.intermediate_size, experts)),
+        per_position=4 * ((args.num_hidden_layers - recurrent) * latent + keys),
+        per_row=4 * (3 * residuals * hidden + widest),
         residual=4 * hidden,
         waiting=4 * ((residuals + 2) * hidden + args.num_experts_per_token * routed),
         routed=8 * routed + ROUTE * args.num_hidden_layers * args.num_experts_per_token,
         per_draft=4 * recurrent * (4 * width + kda["num_heads"]) + 8 * args.vocab_size,
+        sparse=sparse,
     )
 
 

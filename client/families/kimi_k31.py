@@ -6,6 +6,7 @@ from typing import Any
 from deltafin.client.blocks.indexer import Indexer
 from deltafin.client.families import kimi_k3
 from deltafin.client.families.configs import require
+from deltafin.client.text.formats.k31 import K31Chat
 
 _SIZES = ("index_num_heads", "index_head_dim", "index_topk")
 _LARGEST = 1 << 31
@@ -40,4 +41,4 @@ def _indexed(numbers: object, model: Any) -> list[Any]:
     return [layer for number, layer in layers.items() if number in numbers]
 
 
-FAMILY = replace(kimi_k3.FAMILY, stock=_stock)
+FAMILY = replace(kimi_k3.FAMILY, stock=_stock, chat=K31Chat)

@@ -86,6 +86,26 @@ def attend(
     a score without a value. With a `window`, a query sees that many positions, counting its own.
     """
 
+def pick_positions(
+    q: _Floats, weights: _Floats, keys: _Floats, scores: _Floats, chosen: NDArray[np.int64], /
+) -> None:
+    """The indexer, for q [n, H, d] and weights [n, H] of the last n of keys [T, d], all strided.
+
+    A score in scores [n, T] is the weighted sum over the heads of max(0, q . key). chosen [n, k]
+    gets the positions of a row's k highest, ascending. A tie goes to the earlier position.
+    """
+
+def attend_chosen(
+    q: _Floats,
+    keys: _Floats,
+    values: _Floats,
+    chosen: NDArray[np.int64],
+    scale: float,
+    out: _Floats,
+    /,
+) -> None:
+    """As `attend` with G = 1, but each row sees just its positions in chosen [n, k]."""
+
 def normalize(x: _Floats, weight: _Floats, epsilon: float, out: _Floats, /) -> None:
     """The RMS norm of x [n, H, d] by weight [d]. x and out are strided, and may be the same."""
 

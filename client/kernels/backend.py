@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.arrays import Array, MappedSlot
+from deltafin.client.footprint import SparseRow
 from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.kv_cache import KVCache, KVSteps, RecurrentState
 
@@ -73,12 +74,49 @@ class MlaWeights:
     scale: float
 
 
+class Index(NamedTuple):
+    """What an indexer makes of some rows, to pick the positions to which each attends.
+
+    A position's score is the weighted sum over the heads of max(0, query . its key). A row keeps
+    the `top_k` highest up to its own, and a tie goes to the earlier position.
+    """
+
+    queries: Any
+    """[1, rows, heads * width]"""
+    weights: Any
+    """[1, rows, heads]"""
+    keys: Any
+    """[1, rows, width]"""
+    top_k: int
+
+
+def latent_blocks(
+    past: int, rows: int, step: int, index: Index | None, heads: int, latent: int
+) -> Iterator[tuple[slice, Index | None]]:
+    """Blocks of at most `step` rows that see every position, then those that need the index."""
+    dense = min(rows, max(0, index.top_k - past)) if index else rows
+    yield from ((part, None) for part in row_slices(dense, step))
+    if index:
+        row = SparseRow.of(index.weights.shape[-1], index.top_k, heads, latent)
+        for part in row_slices(rows - dense, row.block_rows(past + rows)):
+            yield slice(dense + part.start, dense + part.stop), index
+
+
 Recurrence = Callable[[Any, Any, Any, RecurrentState], Any]
 """KDA from its projections qkv, a and b, each [1, rows, ...], to its output before the norm."""
 
-Attention = Callable[[Any, Any, KVCache], Any]
-"""MLA in its absorbed form, which never expands the cache: from the queries
-[1, rows, heads * (key + shared)] and the latent [1, rows, latent + shared]."""
+
+class Attention(Protocol):
+    """MLA in its absorbed form, which never expands the cache: from the queries
+    [1, rows, heads * (key + shared)] and the latent [1, rows, latent + shared].
+
+    An index's keys become the cache's last array, so whatever keeps or cuts the one does both.
+    """
+
+    def __call__(
+        self, queries: Any, latent: Any, cache: KVCache, index: Index | None = None
+    ) -> Any: ...
+
 
 ResidualMix = Callable[[Any, Any], Any]
 """AttnRes: from the earlier residuals [blocks, rows, width] and the latest [1, rows, width]."""

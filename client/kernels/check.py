@@ -13,6 +13,7 @@ from deltafin.client.kernels.backend import (
     GATE,
     Activation,
     Backend,
+    Index,
     KdaWeights,
     MlaWeights,
     PlacedWeight,
@@ -121,6 +122,7 @@ def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
         attention = backend.latent_attention(MlaWeights(embed, unembed, 0.2))
         mix_residuals = backend.residual_mix(mx.array(inputs.floats(WIDTH) / 4), 1e-5)
         state, history = RecurrentState(), backend.make_history()
+        indexed = backend.make_history()
         # The second step reads the first's state.
         for rows in (ROWS, 1):
             x, qkv, b, latent = (
@@ -138,6 +140,9 @@ def results(backend: Backend, formats: Sequence[Variety]) -> dict[str, Array]:
             step["residuals"] = mix_residuals(mx.array(inputs.floats(3, rows, WIDTH)), x)
             step["recurrence"] = recurrence(qkv, x, b, state)
             step["attention"] = attention(x, latent, history)
+            # Whole numbers, whose scores are exact and often tied.
+            q, w, k = (mx.array(inputs.floats(1, rows, n).round()) for n in (HEADS * 8, HEADS, 8))
+            step["sparse attention"] = attention(x, latent, indexed, Index(q, w, k, top_k=4))
             found |= {f"{name} of {rows} rows": np.array(out) for name, out in step.items()}
         # Metal picks a quantized kernel by width and by rows, and these reach those that K3 does.
         for kind, rows in itertools.product(wide, (1, 4, 7, 12, 40)):

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
-from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
+from deltafin.client.kernels.backend import Index, KdaWeights, MlaWeights, latent_blocks, row_slices
 from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
 
@@ -81,6 +81,31 @@ def _causal_mask(first: int, stop: int, positions: int) -> mx.array:
     return mx.array(mask)
 
 
+def _causal(scores: mx.array, part: slice, past: int) -> mx.array:
+    """Hides the future and the padding from scores [..., rows, positions]."""
+    if (seen := scores.shape[-1]) <= past + part.start + 1:
+        return scores
+    return mx.where(_causal_mask(past + part.start, past + part.stop, seen), scores, -mx.inf)
+
+
+def pick_positions(index: Index, part: slice, keys: mx.array, past: int) -> mx.array:
+    """[rows, top_k], for that part of the rows that follow `past` positions."""
+    rows, heads = part.stop - part.start, index.weights.shape[-1]
+    fired = mx.maximum(index.queries[0, part].reshape(rows * heads, -1) @ keys.T, 0)
+    scores = (index.weights[0, part, None] @ fired.reshape(rows, heads, -1)).reshape(rows, -1)
+    # The sort is stable, which gives a tie to the earlier position. A partition is not.
+    return mx.argsort(-_causal(scores, part, past), axis=-1)[:, : index.top_k]
+
+
+def _attend_chosen(
+    absorbed: mx.array, own_shared: mx.array, latents: mx.array, shared: mx.array
+) -> mx.array:
+    """Queries [heads, rows, ...] on each row's own positions [rows, top_k, ...]."""
+    scores = absorbed.swapaxes(0, 1) @ latents.swapaxes(1, 2)
+    scores += own_shared.swapaxes(0, 1) @ shared.swapaxes(1, 2)
+    return (mx.softmax(scores, axis=-1, precise=True) @ latents).swapaxes(0, 1)
+
+
 class MlxAttention:
     def __init__(
         self, latent: MlaWeights, resident: Callable[[mx.array], Callable[[mx.array], mx.array]]
@@ -88,24 +113,32 @@ class MlxAttention:
         self._latent = latent
         self._embed, self._unembed = resident(latent.embed), resident(latent.unembed)
 
-    def __call__(self, queries: mx.array, latent: mx.array, cache: KVCache) -> mx.array:
+    def __call__(
+        self, queries: mx.array, latent: mx.array, cache: KVCache, index: Index | None = None
+    ) -> mx.array:
         heads, width, key_width = self._latent.embed.shape
         rows, past = queries.shape[1], cache.offset
-        fetched = cache.extend(
-            *mx.split(latent.reshape(rows, 1, -1), [width], axis=-1), is_padded=True
-        )
-        latents, shared = (array[0] for array in fetched)
+        new = mx.split(latent.reshape(rows, 1, -1), [width], axis=-1)
+        new += [index.keys.reshape(rows, 1, -1)] if index else []
+        latents, shared, *index_keys = (array[0] for array in cache.extend(*new, is_padded=True))
         by_head = queries.reshape(rows, heads, -1).swapaxes(0, 1) * self._latent.scale
-        outputs = []
-        for part in row_slices(rows, SCORES_PER_STEP // (heads * max(past + rows, width))):
+        step, outputs = SCORES_PER_STEP // (heads * max(past + rows, width)), []
+        for part, sparse in latent_blocks(past, rows, step, index, heads, latent.shape[-1]):
             own, seen = by_head[:, part], len(latents) - (rows - part.stop)
             own, own_shared = mx.split(own, [key_width], axis=-1)
-            scores = self._embed(own) @ latents[:seen].T + own_shared @ shared[:seen].T
-            if seen > past + part.start + 1:
-                mask = _causal_mask(past + part.start, past + part.stop, seen)
-                scores = mx.where(mask, scores, -mx.inf)
-            weights = mx.softmax(scores, axis=-1, precise=True)
-            outputs.append(self._unembed(weights @ latents[:seen]))
+            if sparse:
+                chosen = pick_positions(sparse, part, index_keys[0][:seen], past)
+                mixed = _attend_chosen(
+                    self._embed(own), own_shared, latents[chosen], shared[chosen]
+                )
+            else:
+                scores = self._embed(own) @ latents[:seen].T + own_shared @ shared[:seen].T
+                weights = mx.softmax(_causal(scores, part, past), axis=-1, precise=True)
+                mixed = weights @ latents[:seen]
+                if index_keys:
+                    # Nothing reads them yet, and their graph would keep every pass's rows alive.
+                    mixed = mx.depends(mixed, index_keys)
+            outputs.append(self._unembed(mixed))
             if part.stop < rows:
                 mx.eval(outputs[-1])  # Frees its temporaries before the next step's are made.
         return concatenated(outputs, 1).swapaxes(0, 1).reshape(1, rows, -1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.kernels import _native
-from deltafin.client.kernels.backend import KdaWeights, MlaWeights, row_slices
+from deltafin.client.kernels.backend import Index, KdaWeights, MlaWeights, latent_blocks, row_slices
 from deltafin.client.kernels.conversions import like, on_host
 from deltafin.client.kernels.formats import float_weight
 from deltafin.client.kernels.kv_cache import KVCache, RecurrentState
@@ -42,25 +42,43 @@ def attend(
     return out
 
 
+def pick_positions(index: Index, part: slice, keys: Array, past: int) -> Array:
+    """[rows, top_k], for that part of the rows that follow `past` positions."""
+    weights, keys = on_host(index.weights[0, part]), keys[: past + part.stop]
+    queries = on_host(index.queries[0, part]).reshape(*weights.shape, -1)
+    scores = np.empty((len(weights), len(keys)), np.float32)
+    chosen = np.empty((len(weights), index.top_k), np.int64)
+    _native.pick_positions(queries, weights, keys, scores, chosen)
+    return chosen
+
+
 class NativeAttention:
     def __init__(self, latent: MlaWeights) -> None:
         self._embed = float_weight(on_host(latent.embed))
         self._unembed = float_weight(on_host(latent.unembed))
         self._scale = latent.scale
 
-    def __call__(self, queries: Any, latent: Any, cache: KVCache) -> Any:
+    def __call__(
+        self, queries: Any, latent: Any, cache: KVCache, index: Index | None = None
+    ) -> Any:
         heads, width, key_width = self._embed.data.shape
         rows = queries.shape[1]
         by_head = on_host(queries).reshape(rows, heads, -1)
         past = cache.offset
-        (keys,) = cache.extend(on_host(latent).reshape(rows, 1, -1))
+        new = [latent, index.keys] if index else [latent]
+        keys, *index_keys = cache.extend(*(on_host(each).reshape(rows, 1, -1) for each in new))
         out = np.empty((rows, heads, self._unembed.data.shape[1]), np.float32)
-        for part in row_slices(rows, LATENT_ROWS):
+        for part, sparse in latent_blocks(past, rows, LATENT_ROWS, index, heads, keys.shape[2]):
             own, seen = by_head[part], keys[:, : past + part.stop]
             absorbed = np.empty((len(own), heads, keys.shape[2]), np.float32)
             _native.matmul_heads(own[..., :key_width], self._embed, absorbed[..., :width])
             absorbed[..., width:] = own[..., key_width:]
-            mixed = attend(absorbed, seen, seen[..., :width], self._scale)
+            if sparse:
+                chosen = pick_positions(sparse, part, index_keys[0][0], past)
+                mixed = np.empty((len(own), heads, width), np.float32)
+                _native.attend_chosen(absorbed, seen, seen[..., :width], chosen, self._scale, mixed)
+            else:
+                mixed = attend(absorbed, seen, seen[..., :width], self._scale)
             _native.matmul_heads(mixed, self._unembed, out[part])
         return like(queries, out.reshape(rows, -1))
 

@@ -53,7 +53,11 @@ def make_sparse(folder: Path | str) -> Path:
 
 def make_filled(folder: Path | str, layers: int = 4, experts: int | None = None) -> Path:
     """Writes `layers` layers in full: a dense one first, MLA last, and KDA and MLA between."""
-    text = filled_config(layers, experts)
+    return write_filled(folder, filled_config(layers, experts))
+
+
+def write_filled(folder: Path | str, text: dict) -> Path:
+    """The same for any `text_config`."""
     shards = k3_plan.plan_shards(text)
     with _claimed(Path(folder), sum(shard.size for shard in shards)) as folder:
         _write(folder, text, shards, _PooledWeights(text).pieces)

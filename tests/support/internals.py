@@ -35,3 +35,8 @@ def pace(stays):
     made = Pace()
     made.stays = stays
     return made
+
+
+def attention_of(model, layer):
+    """A Kimi layer's attention block, which takes its normed input and the spans."""
+    return engine_of(model).network.halves[layer]._attend._attention

@@ -11,6 +11,12 @@
 
 typedef float Scores[KEY_BLOCK];
 
+// Where the keys and values of a block lie.
+typedef struct {
+    const float *keys[KEY_BLOCK], *values[KEY_BLOCK];
+    ptrdiff_t length;
+} Block;
+
 // Scores `rows` queries, padded to whole vectors, against four keys.
 INLINE void score_tile(int rows, const float *q, ptrdiff_t stride, const float *const keys[4],
                        ptrdiff_t width, Scores *scores, ptrdiff_t column) {
@@ -38,17 +44,15 @@ INLINE void score_tile(int rows, const float *q, ptrdiff_t stride, const float *
     }
 }
 
-static __attribute__((noinline)) void score_keys(const Attention *a, ptrdiff_t group,
-                                                 ptrdiff_t start, ptrdiff_t length, const float *q,
-                                                 ptrdiff_t count, Scores *scores) {
-    ptrdiff_t width = a->key_width, stride = round_up(width, MAX_LANES);
+static __attribute__((noinline)) void score_keys(const Attention *a, const Block *block,
+                                                 const float *q, ptrdiff_t count, Scores *scores) {
+    ptrdiff_t width = a->key_width, stride = round_up(width, MAX_LANES), length = block->length;
     for (ptrdiff_t column = 0; column < length; column += 4) {
         const float *keys[4];
-        UNROLL for (int c = 0; c < 4; c++)
-            keys[c] = vector_at(a->keys, group, start + least(column + c, length - 1));
+        UNROLL for (int c = 0; c < 4; c++) keys[c] = block->keys[least(column + c, length - 1)];
         // A long history comes from memory, and the values are then read in strides.
         UNROLL for (int c = 0; c < 4; c++) {
-            const float *value = vector_at(a->values, group, start + least(column + c, length - 1));
+            const float *value = block->values[least(column + c, length - 1)];
             for (ptrdiff_t i = 0; i < a->value_width; i += MAX_LANES) prefetch(value + i, 0);
         }
         for (ptrdiff_t row = 0; row < count; row += TILE_ROWS) {
@@ -93,8 +97,8 @@ INLINE void weigh(Softmax *softmax, float *scores, ptrdiff_t visible, float *sum
 
 // Values from one channel on, and the sums of those channels for each query.
 typedef struct {
-    const float *values;
-    ptrdiff_t value_stride;
+    const float *const *values;
+    ptrdiff_t channel;
     float *sums;
     ptrdiff_t sum_stride;
 } Channels;
@@ -111,7 +115,7 @@ INLINE void value_tile(int rows, int vectors, ptrdiff_t lanes, Channels at, ptrd
         vec weight[TILE_ROWS];
         UNROLL for (int r = 0; r < rows; r++) weight[r] = splat(weights[row + r][key]);
         UNROLL for (int c = 0; c < vectors; c++) {
-            vec value = load_some(at.values + key * at.value_stride + c * LANES, lanes);
+            vec value = load_some(at.values[key] + at.channel + c * LANES, lanes);
             UNROLL for (int r = 0; r < rows; r++)
                 sums[r][c] = mul_add(value, weight[r], sums[r][c]);
         }
@@ -137,14 +141,12 @@ INLINE void add_channels(int vectors, ptrdiff_t lanes, Channels at, Scores *weig
     }
 }
 
-static __attribute__((noinline)) void add_values(const Attention *a, ptrdiff_t group,
-                                                 ptrdiff_t start, Scores *weights,
-                                                 const ptrdiff_t *visible, ptrdiff_t count,
-                                                 float *sums) {
+static __attribute__((noinline)) void add_values(const Attention *a, const Block *block,
+                                                 Scores *weights, const ptrdiff_t *visible,
+                                                 ptrdiff_t count, float *sums) {
     ptrdiff_t width = a->value_width;
     for (ptrdiff_t i = 0; i < width;) {
-        Channels at = {vector_at(a->values, group, start) + i, a->values.inner, sums + i,
-                       round_up(width, MAX_LANES)};
+        Channels at = {block->values, i, sums + i, round_up(width, MAX_LANES)};
         if (width - i >= 4 * LANES) {
             add_channels(4, LANES, at, weights, visible, count);
             i += 4 * LANES;
@@ -155,8 +157,8 @@ static __attribute__((noinline)) void add_values(const Attention *a, ptrdiff_t g
     }
 }
 
-static void attend(const Attention *a, ptrdiff_t group, ptrdiff_t first, ptrdiff_t count,
-                   float *scratch) {
+static void attend(const Attention *a, const int64_t *chosen, ptrdiff_t group, ptrdiff_t first,
+                   ptrdiff_t count, float *scratch) {
     ptrdiff_t heads = a->heads / a->groups, dk = a->key_width, dv = a->value_width;
     ptrdiff_t q_stride = round_up(dk, MAX_LANES), sum_stride = round_up(dv, MAX_LANES);
     float *q = scratch, *sums = scratch + count * q_stride;
@@ -178,14 +180,21 @@ static void attend(const Attention *a, ptrdiff_t group, ptrdiff_t first, ptrdiff
     ptrdiff_t window = a->window ? a->window : end;
     ptrdiff_t earliest = most(0, ends[0] - window) / KEY_BLOCK * KEY_BLOCK;
     for (ptrdiff_t start = earliest; start < end; start += KEY_BLOCK) {
-        score_keys(a, group, start, least(KEY_BLOCK, end - start), q, count, scores);
+        Block block;
+        block.length = least(KEY_BLOCK, end - start);
+        for (ptrdiff_t i = 0; i < block.length; i++) {
+            ptrdiff_t position = chosen ? chosen[start + i] : start + i;
+            block.keys[i] = vector_at(a->keys, group, position);
+            block.values[i] = vector_at(a->values, group, position);
+        }
+        score_keys(a, &block, q, count, scores);
         for (ptrdiff_t j = 0; j < count; j++) {
             visible[j] = most(0, least(KEY_BLOCK, ends[j] - start));
             ptrdiff_t hidden = least(visible[j], ends[j] - window - start);
             for (ptrdiff_t i = 0; i < hidden; i++) scores[j][i] = -INFINITY;
             weigh(&softmax[j], scores[j], visible[j], sums + j * sum_stride, dv);
         }
-        add_values(a, group, start, scores, visible, count, sums);
+        add_values(a, &block, scores, visible, count, sums);
     }
     for (ptrdiff_t j = 0; j < count; j++) {
         float *out = vector_at(a->out, (first + j) / heads, group * heads + (first + j) % heads);

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "delta_rule.h"
 #include "elementwise.h"
+#include "indexer.h"
 #include "product.h"
 
 const Variant VARIANT = {
@@ -13,6 +14,7 @@ const Variant VARIANT = {
     .glu = glu,
     .mix = mix,
     .attend = attend,
+    .score_positions = score_positions,
     .convolve = convolve,
     .delta_rule = delta_rule,
 };

@@ -1,4 +1,5 @@
 // The Python module. _native.pyi documents its functions.
+#include "sparse.h"
 #include "stored.h"
 #include "threads.h"
 
@@ -189,6 +190,44 @@ static bool attend(Loans *loans, PyObject *args) {
     COMPUTE(run_attend(&a));
 }
 
+static bool pick_positions(Loans *loans, PyObject *args) {
+    PyObject *q, *weights, *keys, *scores_in, *chosen;
+    ptrdiff_t n = UNKNOWN, h = UNKNOWN, d = UNKNOWN, t = UNKNOWN, k = UNKNOWN;
+    Indexing x;
+    Strided scores;
+    if (!PyArg_UnpackTuple(args, "pick_positions", 5, 5, &q, &weights, &keys, &scores_in,
+                           &chosen) ||
+        !borrow_floats(loans, q, "q", STRIDED, SHAPE(&n, &h, &d), &x.q) ||
+        !borrow_floats(loans, weights, "weights", STRIDED, SHAPE(&n, &h), &x.weights) ||
+        !borrow_floats(loans, keys, "keys", STRIDED, SHAPE(&t, &d), &x.keys) ||
+        !borrow_floats(loans, scores_in, "scores", WRITABLE, SHAPE(&n, &t), &scores) ||
+        !borrow_ids(loans, chosen, SHAPE(&n, &k), &x.chosen))
+        return false;
+    if (k < 1 || k > t - n + 1) return FAIL(ValueError, "each row must see all that it picks");
+    x.rows = n, x.heads = h, x.width = d, x.length = t, x.top_k = k, x.scores = scores.data;
+    COMPUTE(run_pick_positions(&x));
+}
+
+static bool attend_chosen(Loans *loans, PyObject *args) {
+    PyObject *q, *keys, *values, *chosen_in, *out;
+    ptrdiff_t n = UNKNOWN, h = UNKNOWN, g = 1, t = UNKNOWN, dk = UNKNOWN, dv = UNKNOWN, k = UNKNOWN;
+    Attention a = {.sinks = NULL};
+    int64_t *chosen;
+    if (!PyArg_ParseTuple(args, "OOOOfO:attend_chosen", &q, &keys, &values, &chosen_in, &a.scale,
+                          &out) ||
+        !borrow_floats(loans, q, "q", STRIDED, SHAPE(&n, &h, &dk), &a.q) ||
+        !borrow_floats(loans, keys, "keys", STRIDED, SHAPE(&g, &t, &dk), &a.keys) ||
+        !borrow_floats(loans, values, "values", STRIDED, SHAPE(&g, &t, &dv), &a.values) ||
+        !borrow_ids(loans, chosen_in, SHAPE(&n, &k), &chosen) ||
+        !borrow_floats(loans, out, "out", STRIDED | WRITABLE, SHAPE(&n, &h, &dv), &a.out))
+        return false;
+    if (k < 1) return FAIL(ValueError, "each row must have a chosen position");
+    for (ptrdiff_t i = 0; i < n * k; i++)
+        if (chosen[i] < 0 || chosen[i] >= t) return FAIL(ValueError, "a position is out of range");
+    a.rows = n, a.heads = h, a.groups = g, a.length = t, a.key_width = dk, a.value_width = dv;
+    COMPUTE(run_attend_chosen(&a, chosen, k));
+}
+
 static bool normalize(Loans *loans, PyObject *args) {
     PyObject *x, *weight_in, *out;
     Norm n = {.rows = UNKNOWN, .heads = UNKNOWN, .width = UNKNOWN};
@@ -297,7 +336,7 @@ static bool delta_rule(Loans *loans, PyObject *args) {
 
 #define EACH_KERNEL(X)                                                                  \
     X(matmul) X(matmul_heads) X(glu) X(experts) X(mix) X(attend) X(normalize) X(rotate) \
-    X(mix_residuals) X(choose) X(convolve) X(delta_rule)
+    X(mix_residuals) X(choose) X(convolve) X(delta_rule) X(pick_positions) X(attend_chosen)
 
 // However a kernel's function ends, what it borrowed is returned.
 #define X(name)                                                  \

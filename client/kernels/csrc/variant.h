@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "sparse.h"
 
 enum {
     MAX_LANES = 16,   // also a cache line of floats
@@ -26,9 +27,11 @@ typedef struct {
                     ptrdiff_t rows, BlockRow *block);
     void (*glu)(const float *gate, const float *up, float *out, ptrdiff_t count, Activation);
     void (*mix)(const Mixture *, ptrdiff_t row);
-    // A group's queries are numbered by row, then by head.
-    void (*attend)(const Attention *, ptrdiff_t group, ptrdiff_t first, ptrdiff_t count,
-                   float *scratch);
+    // A group's queries are numbered by row, then by head. With `chosen`, key i is at chosen[i].
+    void (*attend)(const Attention *, const int64_t *chosen, ptrdiff_t group, ptrdiff_t first,
+                   ptrdiff_t count, float *scratch);
+    void (*score_positions)(const Indexing *, ptrdiff_t row, ptrdiff_t first, ptrdiff_t end,
+                            float *scratch);
     void (*convolve)(const Convolution *, ptrdiff_t first, ptrdiff_t count);
     void (*delta_rule)(const DeltaRule *, ptrdiff_t head, float *scratch);
 } Variant;

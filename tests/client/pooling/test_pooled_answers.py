@@ -21,6 +21,7 @@ from deltafin.tiers.names.origin import Origin
 from support.checkpoints import make_family, make_granite
 from support.family_plans import CONFIGS
 from support.installing import install_copy
+from support.k31 import overlay_k31
 from support.pools import TESTS, TRACER, host_with
 from support.prompts import CHUNK, random_ids
 from support.quantizing import quantize
@@ -80,6 +81,16 @@ def test_installed_shares_give_the_tiny_k3s_reference_ids_and_read_evenly(
     for home, share, used in zip(pool.homes, shares, result["bytes"], strict=True):
         assert "remote" not in used
         assert len(unit_files(home.root)) == owned_by(share, catalog).sum()
+
+
+@pytest.mark.slow
+@pytest.mark.shared
+def test_the_tiny_k31_gives_its_reference_ids(hosts, shared, tmp_path):
+    folder, cases = overlay_k31(tmp_path / "k31", shared), cases_of(shared / "k31/tiny-golden.json")
+    prompts = [(case["prompt_ids"], 12) for case in cases.values()]
+    run = {"load": {"model": str(folder), "backend": "native"}, "prompts": prompts}
+    (result,) = traced(hosts(2), [run], ["none"] * 2)
+    assert result["ids"] == [case["greedy_ids"][:12] for case in cases.values()]
 
 
 @pytest.mark.slow

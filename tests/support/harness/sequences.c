@@ -1,5 +1,6 @@
 // Checks attention with its norm and rotation, and KDA's convolution and delta rule.
 #include "harness.h"
+#include "sparse.h"
 
 static void check_normalize(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d) {
     begin("normalize");
@@ -56,6 +57,38 @@ static void check_attend(ptrdiff_t n, ptrdiff_t h, ptrdiff_t g, ptrdiff_t t, ptr
         one.rows = 1, one.length = visible;
         run_attend(&one);
         require_same(alone, vector_at(a.out, row, 0), h * dv);
+    }
+}
+
+static void check_sparse(ptrdiff_t n, ptrdiff_t h, ptrdiff_t d, ptrdiff_t t, ptrdiff_t k) {
+    begin("sparse attention");
+    Indexing x = {{floats(n * h * d), h * d, d}, {floats(n * h), h}, {floats(t * d), d},
+                  floats(n * t), allocate(8 * n * k), n, h, d, t, k};
+    Strided keys = {x.keys.data, 0, d}, copies = {floats(k * d), 0, d};
+    Attention a = {x.q, keys, keys, {floats(n * h * d), h * d, d}, n, h, 1, t, d, d, 0.5f, NULL, 0};
+    Attention one = {x.q, copies, copies, {floats(h * d), 0, d}, 1, h, 1, k, d, d, 0.5f, NULL, 0};
+    run_pick_positions(&x);
+    run_attend_chosen(&a, x.chosen, k);
+    EACH(row, n) {
+        const float *scores = x.scores + row * t;
+        ptrdiff_t seen = t - n + row + 1, kept = 0;
+        EACH(j, seen) {
+            const float *key = vector_at(x.keys, j, 0);
+            double score = 0;
+            ptrdiff_t better = 0;
+            EACH(head, h) {
+                double fired = fmax(0, dot(vector_at(x.q, row, head), key, d));
+                score += x.weights.data[row * h + head] * fired;
+            }
+            require_close(scores[j], score);
+            EACH(i, seen) better += scores[i] > scores[j] || (scores[i] == scores[j] && i < j);
+            if (better >= k) continue;
+            require_close(x.chosen[row * k + kept] - j, 0);
+            memcpy(copies.data + kept++ * d, key, d * sizeof(float));
+        }
+        one.q.data = vector_at(x.q, row, 0);
+        run_attend(&one);
+        require_same(one.out.data, vector_at(a.out, row, 0), h * d);
     }
 }
 
@@ -140,6 +173,9 @@ void check_sequences(void) {
     check_attend(30, 4, 2, 141, 19, 21, true, 7);
     check_attend(9, 2, 2, 390, 8, 5, false, 131);
     check_attend(5, 3, 1, 5, 3, 17, true, 1);
+    check_sparse(1, 1, 1, 1, 1);
+    check_sparse(3, 2, 5, 61, 30);
+    check_sparse(2, 35, 19, 301, 131);
     check_convolve(2, 37, 4);
     check_convolve(5, 1061, 4);
     check_convolve(3, 5, 1);
