@@ -10,7 +10,8 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx import nn
+from mlx.nn.layers.activations import gelu
+from mlx.nn.layers.normalization import RMSNorm
 
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.norms import norm_for
@@ -87,7 +88,7 @@ class _Parts:
 
     def norm(self, name: str, epsilon: float = EPSILON) -> Any:
         weight = to_float32(self.take(name))
-        stock = nn.RMSNorm(len(weight), epsilon)
+        stock = RMSNorm(len(weight), epsilon)
         stock.weight = mx.array(weight)
         return norm_for(stock, self._backend)
 
@@ -171,7 +172,7 @@ class VisionTower:
         result = np.empty((count // joined, settings.text_width), np.float32)
         for chunk in chunks:
             blocks = self._final_norm(xs.pop(0)).reshape(-1, joined * settings.width)
-            raised = self._own(nn.gelu(_in_mlx(self._up(blocks))))
+            raised = self._own(gelu(_in_mlx(self._up(blocks))))
             place = slice(chunk.start // joined, chunk.stop // joined)
             result[place] = on_host(self._post_norm(self._down(raised)))
             yield (settings.layers + chunk.stop / count) / (settings.layers + 1)

@@ -92,7 +92,8 @@ def image_in_url(url: str, name: str) -> Image:
             f"{name} is not a data URL, and Deltafin neither fetches addresses nor opens paths: "
             "send the file itself, as data:image/png;base64,..."
         )
-    if len(url) > 3 * MOST_BYTES + start.end():  # Before any copy. No encoding is wider.
+    # Before any copy. A byte takes three characters as an escape, and under 1.4 in lines of base64.
+    if len(url) - start.end() > (3 if "%" in url else 1.4) * MOST_BYTES:
         check_bytes(len(url) * 3 // 4, name)
     data = url[start.end() :].encode(errors="replace")
     if b"%" in data:

@@ -171,10 +171,11 @@ def test_the_tower_is_loaded_only_to_encode_and_its_memory_can_be_let_go(seeing,
     assert np.array_equal(finished(vision.encode(image)), first)
 
 
-def test_a_model_without_a_tower_says_so(plain):
-    engine = engine_of(plain("tiny_granite"))
+@pytest.mark.parametrize("checkpoint", ["tiny_granite", "tiny_k3"])
+def test_a_model_without_a_tower_says_so(plain, checkpoint):
+    engine = engine_of(plain(checkpoint))
     vision = Vision(engine.store, engine.backend, {}, Notes())
-    with pytest.raises(ModelError, match=r"tower.*: .*text"):
+    with pytest.raises(ModelError, match=r"(no vision tower|which images need): .*only text"):
         vision.rows(read_image(image_file(), "It"))
 
 

@@ -2,6 +2,8 @@
 
 import json
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -175,6 +177,41 @@ def test_a_transparent_grey_of_two_bits_shows_the_chessboard():
 def test_a_palette_with_degrees_of_transparency_is_as_its_colours():
     few = picture(mode="RGBA").quantize(16)
     assert np.array_equal(seen(saved(few)), seen(saved(few.convert("RGBA"))))
+
+
+MEASURING = """
+import re, sys
+from deltafin.client.images.files import read_image
+from deltafin.client.images.patches import Processor
+
+def held(key):
+    return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+processor, data = Processor(*{configs}), sys.stdin.buffer.read()
+before = held("VmRSS")
+image = read_image(data, "It")
+processor.patches(image)
+print((held("VmHWM") - before) / processor.memory(image))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("format", "mode", "patches", "options"),
+    [
+        ("JPEG", "CMYK", 4096, {"progressive": True}),
+        ("PNG", "RGBA", 55_000, {"compress_level": 1}),
+        ("PNG", "I;16", 4096, {"compress_level": 1, "transparency": 0}),
+        ("WEBP", "RGBA", 4096, {"lossless": True, "method": 0, "quality": 0}),
+        ("GIF", "L", 4096, {"transparency": 0, "disposal": 2, "optimize": False}),
+    ],
+)
+def test_the_costliest_files_are_decoded_within_the_stated_memory(format, mode, patches, options):
+    large = picture(mode=mode).resize((4000, 3000), PIL.Image.Resampling.NEAREST)
+    data = saved(large, format, exif=exif_of(6), **options)
+    program = MEASURING.format(configs=(CONFIG, preprocessor_config(in_patch_limit=patches)))
+    assert 0.3 < float(subprocess.check_output([sys.executable, "-c", program], input=data)) <= 1
 
 
 def test_each_channel_has_its_own_mean_and_deviation():
