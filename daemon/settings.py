@@ -30,6 +30,8 @@ class Settings:
     memory: int | None = None
     """The daemon's cache; None lets it follow the free memory."""
     backend: str = "auto"
+    family: str = "auto"
+    """`generic` takes the generic family also where there is a tuned one."""
     effort: str | None = None
     profile: bool = False
     endpoint: str = Hub.endpoint
@@ -132,6 +134,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "model": str,
     "memory": parsers.size,
     "backend": parsers.one_of(*parsers.BACKENDS),
+    "family": parsers.one_of("auto", "generic"),
     "effort": parsers.one_of(*parsers.EFFORTS),
     "profile": parsers.switch,
     "endpoint": parsers.endpoint,

@@ -1,5 +1,7 @@
 """`deltafin import`."""
 
+from functools import partial
+
 from deltafin.cli.actions.drives import absolute
 from deltafin.cli.actions.new_model import check_runs, say_ready
 from deltafin.cli.shell.arguments import announced_settings
@@ -28,7 +30,7 @@ def import_folder(path: str | None, model: str | None, convert: bool, forget: bo
     target = open_request(settings, Origin(found.repo or folder))
     request = Import(target, folder, found.kind, found.revision, found.is_guess, convert, True)
     with Terminal() as terminal:
-        done = run_job(settings, request, terminal, check=check_runs)
+        done = run_job(settings, request, terminal, check=partial(check_runs, settings=settings))
     for line in done.lines:
         say(line)
     say_ready(settings, done.model or folder)

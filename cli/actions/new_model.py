@@ -11,16 +11,18 @@ from deltafin.tiers.installed.names import name_of
 from deltafin.tiers.names.origin import short_name
 
 
-def check_runs(name: str, folder: Path) -> None:
-    """`folder` has its description."""
+def check_runs(name: str, folder: Path, settings: Settings) -> str | None:
+    """`folder` has its description. Gives the family that will run it."""
     require_true_float32()
     try:
         with exit_on_interrupt(lambda: None, at_once=True):
             from deltafin.client.engine.description import ModelFiles
     except ImportError:
-        return  # A host without MLX can still hold models for others.
+        return None  # A host without MLX can still hold models for others.
     try:
-        ModelFiles(folder).check(Catalog.load(folder / CATALOG))
+        files = ModelFiles(folder, settings.family == "generic")
+        files.check(Catalog.load(folder / CATALOG))
+        return files.family.note or f"tuned, for {files.config['model_type']}"
     except ModelError as error:
         if isinstance(error.__cause__, OSError):
             raise

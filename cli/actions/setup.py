@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -48,6 +49,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             "--full nor --layers."
         )
     settings, plans = announced_settings(), []
+    families: list[str | None] = []
     origin = find_model(settings.home, model)
     spine = load_settings(spine=options.spine).spine
     request = Setup(
@@ -90,7 +92,12 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             for line in _describe(plan, short_name(origin.name), request):
                 print(line) if dry_run and not as_json else terminal.inform(line)
 
-        done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check_runs)
+        def check(name: str, folder: Path) -> None:
+            families.append(family := check_runs(name, folder, settings))
+            if family and dry_run and not as_json:
+                print(f"{short_name(origin.name)} will run. Family: {family}.")
+
+        done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check)
     for line in done.lines:
         print(line) if dry_run and options.pack and not as_json else say(line)
     share = plans[0].host_share
@@ -119,7 +126,8 @@ def _print_plan(plans: list[SetupPlan]) -> None:
     told = {key: getattr(plans[0], key) for key in keys}
     told |= {key: sum(getattr(plan, key) for plan in plans) for key in sums}
     share = plans[0].host_share
-    print_json(told | {"share": None if share.is_whole else str(share)})
+    path = next((each.partition(",")[0] for each in families if each), None)
+        print_json(told | {"share": None if share.is_whole else str(share), "path": path})
 
 
 def _fetch_tower(settings: Settings, request: FetchTower, is_output: bool) -> list[SetupPlan]:

@@ -29,7 +29,7 @@ def check_experts(catalog: Catalog, layer: int, stock: Any, split: Split) -> Non
     # The catalog has seen to it that all of a layer's experts are like the first.
     tensors = stand_ins(catalog, catalog.expert_ranges[layer][0])
     try:
-        is_usable = _is_usable(split(tensors), stock, tensors)
+        is_usable = _is_usable(split(tensors), stock) and _uses_all(split, tensors)
     except (KeyError, ValueError, TypeError):
         is_usable = False
     if not is_usable:
@@ -44,15 +44,23 @@ def _first(stock: Any) -> Any:
     return stock.gate_proj if "gate_proj" in stock else stock.fc1
 
 
-def _is_usable(expert: Expert, stock: Any, tensors: Mapping[str, Array]) -> bool:
+def _is_usable(expert: Expert, stock: Any) -> bool:
     _, inner, outer = _first(stock).weight.shape
     is_interleaved = "gate_proj" in stock and not expert.up
     expected = [(expert.down, outer, inner), (expert.gate, inner * (1 + is_interleaved), outer)]
     expected += [(expert.up, inner, outer)] if expert.up else []
-    weights = [weight for weight, _, _ in expected]
-    return (
-        all(fits(*each) for each in expected)
-        and all((weight.bias is not None) == ("bias" in _first(stock)) for weight in weights)
-        # A tensor that is left over would be ignored in silence.
-        and sum(weight.nbytes for weight in weights) == sum(a.nbytes for a in tensors.values())
-    )
+    has_bias = "bias" in _first(stock)
+    return all(fits(*each) and (each[0].bias is not None) == has_bias for each in expected)
+
+
+def _uses_all(split: Split, tensors: Mapping[str, Array]) -> bool:
+    """A tensor that makes no difference would be ignored in silence."""
+
+    def size_without(absent: str | None) -> int:
+        try:
+            expert = split({name: array for name, array in tensors.items() if name != absent})
+        except (KeyError, ValueError, TypeError):
+            return 0
+        return sum(weight.nbytes for weight in expert if weight)
+
+    return size_without(None) not in map(size_without, tensors)

@@ -41,7 +41,7 @@ def run_job(
     request: JobRequest,
     observer: Observer,
     on_plan: Callable[[SetupPlan], None] = lambda plan: None,
-    check: Callable[[str, Path], None] = lambda name, folder: None,
+    check: Callable[[str, Path], object] = lambda name, folder: None,
 ) -> Done:
     """The job ends with this call, however that ends. Asking again resumes it.
 

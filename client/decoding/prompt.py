@@ -47,7 +47,7 @@ class Prompt:
     def look_for_checkpoint(self, keys: Sequence[int], known: Callable[[], int]) -> int:
         """Gives the most ids to restore, where so many are `known` to the saved state."""
         engine = self._engine
-        if self._saved:
+        if self._saved and engine.network.halves:  # Only a long step goes on from one.
             name = prompts.prompt_name(self._saved.key, keys, self._marks, self._taps)
             self._checkpoint = prompts.PromptCheckpoint(
                 engine.store.settings.home, name, engine.observer.warn

@@ -37,10 +37,13 @@ class Engine:
         self.store = store
         self.observer = observer
         self._passing = threading.Lock()
-        files = ModelFiles(store.folder)
+        files = ModelFiles(store.folder, store.settings.family == "generic")
         family, config = files.family, files.config
         self.has_tower = "vision_config" in config
-        self._config_text = repr(config)
+        # The generic family keeps its state in another form than a tuned one.
+        self._config_text = repr(config) + family.note
+        if family.note:
+            observer.inform(f"Family: {family.note}.")
         self.tokenizer, self.chat, self.stop_ids = files.tokenizer, files.chat, files.stop_ids
 
         matrices = matrices_of(store.catalog, store.owned)
@@ -69,6 +72,10 @@ class Engine:
             self._buffers = Buffers(choice, store.settings, observer)
             self._fetch_spine()
             self.network = family.build(stock, self._resident(), self.runtime)
+        for limit in self.network.limits:
+            observer.inform(limit)
+        if not self.network.halves:
+            self.memory_plan.footprint = replace(footprint, routed=0)
         self.vision = Vision(store, backend, config, observer)
         mx.clear_cache()
         self.memory_plan.settle()

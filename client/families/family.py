@@ -58,4 +58,5 @@ class Family:
     build: Callable[[Any, dict[str, mx.array], Runtime], Network]
     """From that model and its resident tensors."""
     chat: Callable[[Path, Tokenizer], ChatFormat]
-    name: str = "tuned"
+    note: str = ""
+    """What its user is told of it. Nothing for a tuned one."""

@@ -18,22 +18,22 @@ from deltafin.client.generic.measuring import footprint
 from deltafin.client.generic.refusals import refusing
 from deltafin.client.generic.stock import module_name
 from deltafin.client.text.formats.generic import GenericChat
-from deltafin.tiers.catalog.layouts import read_survey
-from deltafin.tiers.catalog.layouts.surveyed import Survey
+from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, Survey, parse_survey
 from deltafin.tiers.installed.architecture import context_of
+from deltafin.tiers.system.records import contents_of
 
 
 def generic_family(folder: Path, config: dict[str, Any]) -> Family:
     """A model that has a tuned family keeps that one's catalog and chat format."""
     tuned = FAMILIES.get(config["model_type"])
-    survey = None if tuned else read_survey(folder)
+    survey = None if tuned else parse_survey(contents_of(folder / LAYOUT), str(folder))
     return Family(
         _frame,
         footprint,
         functools.partial(_fit, survey),
         functools.partial(_build, survey),
         tuned.chat if tuned else GenericChat,
-        f"generic, on mlx-lm's {module_name(config)}",
+        f"generic, on mlx-lm's model {module_name(config)}",
     )
 
 

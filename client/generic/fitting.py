@@ -54,7 +54,9 @@ def fit(
     # Some models' `sanitize` tells by the experts' names whether the norms have been shifted.
     found = follow(frame.model, shapes, {f"{port.path}.weight" for port in frame.linears})
     within = tuple(f"{layer.experts.path}." for layer in frame.layers if layer.experts)
-    expected = {name: s for name, s in frame.shapes.items() if survey or not name.startswith(within)}
+    expected = {
+        name: s for name, s in frame.shapes.items() if survey or not name.startswith(within)
+    }
     check_parameters(found.shapes, expected)
     sources = stored_sources(frame, found, shapes)
     sources = {path: names for path, names in sources.items() if large.keys() >= set(names)}

@@ -16,9 +16,9 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from deltafin.client.generic.caches import CacheKind, written
 from deltafin.client.generic.graphs import blank, graph_of
+from deltafin.client.generic.refusals import UnsupportedError
 from deltafin.client.generic.routing import probe, stand_in
 from deltafin.client.generic.runs import OWN, Call, Port, Role, Run, intercept
-from deltafin.client.generic.refusals import UnsupportedError
 from deltafin.client.generic.stock import stock_model
 
 FAR = 1 << 17
@@ -166,7 +166,7 @@ class Frame:
                 run.answer(stand_in(call))
                 continue
             if len(outside) != 1 or outside[0].port.role is not Role.EMBEDDING:
-                raise UnsupportedError("its layers take more of the tokens than one embedding")
+                raise UnsupportedError("its layers' input is not one plain embedding of the tokens")
             layer, (first, *others) = self._by_port[call.port], (*call.args, *call.kwargs.values())
             own = [each for each in others if id(each) in kinds]
             is_plain = all(isinstance(each, _PLAIN) or id(each) in kinds for each in others)

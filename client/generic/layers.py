@@ -14,7 +14,7 @@ from deltafin.client.generic.caches import closed, position_of, written
 from deltafin.client.generic.frame import FEW_ROWS, Frame, FrameLayer
 from deltafin.client.generic.graphs import blank
 from deltafin.client.generic.routing import as_one, best_first, probe, stand_in
-from deltafin.client.generic.runs import OWN, Call, Role, Run
+from deltafin.client.generic.runs import OWN, Call, Role
 from deltafin.client.kernels.conversions import concatenated
 from deltafin.client.kernels.kv_cache import RecurrentState
 from deltafin.client.profile import Phase

@@ -31,7 +31,9 @@ def refusing(config: dict[str, Any]) -> Iterator[None]:
     except UnsupportedError as error:
         is_near = isinstance(error, NeedsConversionError)
         remedy = f"use one that {CONVERT} wrote" if is_near else "choose another model"
-        raise ModelError(f"This {kind} checkpoint is unsupported, since {error}: {remedy}.") from error
+        raise ModelError(
+            f"This {kind} checkpoint is unsupported, since {error}: {remedy}."
+        ) from error
     except MismatchError as error:
         raise ModelError(
             f"The checkpoint does not match its config.json ({error}): use the publisher's own, "

@@ -7,6 +7,9 @@ import importlib
 import importlib.resources
 from typing import Any
 
+from mlx.utils import tree_map
+
+from deltafin.client.generic.graphs import blank
 from deltafin.client.generic.refusals import UnsupportedError
 
 _ROTARY = ("rope_theta", "partial_rotary_factor")
@@ -24,7 +27,7 @@ def module_name(config: dict[str, Any]) -> str:
 
 
 def stock_model(config: dict[str, Any]) -> Any:
-    """Its weights are lazy, and never evaluated."""
+    """Its weights are zeros that take no memory."""
     if config.get("model_file"):
         raise UnsupportedError("it needs code of its own (model_file), which is never run")
     name = module_name(config)
@@ -33,6 +36,8 @@ def stock_model(config: dict[str, Any]) -> Any:
     if module is None or not hasattr(module, "Model"):
         raise UnsupportedError("the installed mlx-lm does not have that type")
     model = module.Model(module.ModelArgs.from_dict(_as_mlx_lm_reads(copy.deepcopy(config))))
+    # Each random one's graph would reach back through all that were drawn before it.
+    model.update(tree_map(lambda array: blank(array.shape), model.parameters()))
     model.eval()
     return model
 

@@ -114,7 +114,9 @@ def _in_order(frame: Frame, sources: dict[str, list[str]], layer_prefix: str) ->
     for layer in frame.layers:
         start, place = f"{layer_prefix}{layer.number}.", len(order)
         names = [name for port in layer.linears for name in sources.get(port.path, ())]
-        for rest in reversed([name.removeprefix(start) for name in names if name.startswith(start)]):
+        for rest in reversed(
+            [name.removeprefix(start) for name in names if name.startswith(start)]
+        ):
             if rest in order:
                 place = order.index(rest)
             else:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deltafin.daemon.protocol import Open
+from deltafin.tiers.catalog.layouts.surveyed import LAYOUT
 from deltafin.tiers.catalog.safetensors import Checkpoint
 from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import ModelError, StoreError
@@ -96,6 +97,14 @@ def describe_again(
     manifest, description = describe_new(
         request, known.revision, (), on_header, local, known.tower_of
     )
+    layout = description.files.get(LAYOUT, b"")
+    if known.revision and known.files.get(LAYOUT) not in (None, registry.checksum_of(layout)):
+        # The units on the drives would be taken for others.
+        name = short_name(known.name)
+        raise ModelError(
+            f"{name} was cut into units by another version of Deltafin or mlx-lm: go back to that "
+            f"one, or run `deltafin remove {name}` and set it up again."
+        )
     return replace(manifest, stamps=known.stamps), description
 
 

@@ -29,7 +29,7 @@ from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.source import Borrowed, HostedSource
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
-from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.layouts import layout_in
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.replicas import Replicas
@@ -196,9 +196,9 @@ class Opener:
         return [*derived, *repos]
 
     def top_k(self, model: OpenModel) -> int:
-        unstored = self._unstored.get(model)
-        data = unstored[1].files[CONFIG] if unstored else (model.folder / CONFIG).read_bytes()
-        return layout_for(registry.parse_config(data, CONFIG), model.manifest.name).top_k
+        with self.described(model) as folder:
+            config = registry.parse_config((folder / CONFIG).read_bytes(), CONFIG)
+            return layout_in(folder, config, model.manifest.name).top_k
 
     def remove(self, name: str) -> list[OpenModel]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""

@@ -17,7 +17,8 @@ from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import Unknown
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Offer, Parcel
 from deltafin.tiers.catalog import payload
-from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.layouts import check_config
+from deltafin.tiers.catalog.layouts.surveyed import LAYOUT
 from deltafin.tiers.catalog.packed_rows import can_pack
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import CATALOG, Catalog
@@ -32,7 +33,7 @@ from deltafin.tiers.sources.forms import FORMS
 from deltafin.tiers.sources.source import Loaded, Source, Tier
 from deltafin.tiers.system import files, records
 
-FILES = (CATALOG, CONFIG, *SMALL_FILES, PREPROCESSOR)
+FILES = (CATALOG, CONFIG, LAYOUT, *SMALL_FILES, PREPROCESSOR)
 """All that is sent of a model's folder, and all that is accepted."""
 RECORD = "hosted.json"
 """In place of a manifest, so that the model does not count as installed here."""
@@ -78,7 +79,7 @@ class Borrowed:
                     with files.atomic_file(folder / file) as stored:
                         stored.write(data)
             config = parse_config((folder / CONFIG).read_bytes(), f"{CONFIG} of {name}")
-            layout_for(config, name)
+            check_config(config, name)
             manifest = Manifest(VERSION, name, config["model_type"], edition, tower_of=tower_of)
             if record != manifest:
                 records.write_record(folder / RECORD, manifest)

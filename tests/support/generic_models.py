@@ -9,14 +9,15 @@ import mlx.core as mx
 import mlx_lm.models
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.models.mla import MultiLinear
-from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 from mlx_lm.utils import _get_classes
 
 from support.chat_files import write_chat_files
+from support.publishers import published
 from support.shards import write_json
 
 VOCABULARY, EXPERTS, LAYERS = 512, 8, 4
+PROMPT = [(37 * place) % 251 + 1 for place in range(21)]
+_CHATS = ("gpt_oss", "kimi_linear", "qwen3_moe", "mixtral")
 _WINDOWED = ["sliding_attention", "full_attention"] * 2
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 512, "mscale": 1.0}
@@ -262,6 +263,14 @@ CHANGES = {
         "num_layers": 2,
         "rotary_dim": 8,
     },
+    "prism_hadamard_qwen35": _wrapped("qwen3_5_text", _DELTA | {"hidden_size": 128})
+    | {
+        "modules": [
+            {"path": "model.embed_tokens", "embedding": True, "dtype": "float16", "block": 0}
+        ],
+        "tensor_namespace": "mlx-vlm-qwen3_5",
+        "quantization": {"bits": 2, "group_size": 128, "mode": "affine"},
+    },
     "qwen2_moe": {},
     "qwen3_5": _wrapped("qwen3_5_text", _DELTA),
     "qwen3_5_moe": _wrapped("qwen3_5_moe_text", _DELTA),
@@ -314,44 +323,31 @@ def draw(random, name, shape):
     return random.normal(float(is_gain), 0.2, shape)
 
 
-def make_generic(folder, name, *, rename=None, seed=0, **changes) -> Path:
-    """In BF16, under mlx-lm's own names, which `rename` may turn into the publisher's."""
+def make_published(folder, name, *, is_converted=False, **changes) -> Path:
+    """In BF16, in the publisher's names or in those of `mlx_lm.convert`.
+
+    Beside it, FOLDER-f32 has the same in float32, since `sanitize` rounds what it computes in BF16.
+    """
     folder, config = Path(folder), config_of(name, **changes)
-    folder.mkdir(parents=True, exist_ok=True)
-    model, random = stock_of(config), np.random.default_rng(seed)
+    model, random = stock_of(config), np.random.default_rng(0)
     tensors = {
-        key: mx.array(draw(random, key, array.shape), mx.float32).astype(mx.bfloat16)
+        key: mx.array(draw(random, key, array.shape), mx.float32)
         for key, array in tree_flatten(model.parameters())
     }
-    mx.save_safetensors(str(folder / "model.safetensors"), (rename or _same)(model, tensors))
-    write_chat_files(folder, name if name in ("gpt_oss", "kimi_linear") else "olmoe", VOCABULARY)
-    write_json(folder / "config.json", config)
+    tensors = tensors if is_converted else published(name, model, tensors)
+    tensors = {key: array.astype(mx.bfloat16) for key, array in tensors.items()}
+    wide = {key: array.astype(mx.float32) for key, array in tensors.items()}
+    for place, own in ((folder, tensors), (twin_of(folder), wide)):
+        place.mkdir(parents=True, exist_ok=True)
+        mx.save_safetensors(str(place / "model.safetensors"), own)
+        write_chat_files(place, name if name in _CHATS else "olmoe", VOCABULARY)
+        write_json(place / "config.json", config)
     return folder
 
 
-def _same(model, tensors):
-    return tensors
+def twin_of(folder):
+    return folder.with_name(f"{folder.name}-f32")
 
 
-_GLU = ("gate_proj", "up_proj", "down_proj")
-_NUMBERED = dict(zip(_GLU, ("w1", "w3", "w2"), strict=True))
-
-
-def unstacked(model, tensors):
-    """As most publishers have them: a tensor for each expert, and MLA's `kv_b_proj` whole."""
-    tensors = dict(tensors)
-    for path, module in model.named_modules():
-        if isinstance(module, SwitchGLU | SwitchMLP):
-            block = path.rpartition(".")[0]
-            names = _NUMBERED if block.endswith("block_sparse_moe") else {}
-            names = names | {"fc1": "up_proj", "fc2": "down_proj"}
-            for key in [key for key in tensors if key.startswith(f"{path}.")]:
-                matrix, part = key.removeprefix(f"{path}.").split(".")
-                for number, array in enumerate(tensors.pop(key)):
-                    tensors[f"{block}.experts.{number}.{names.get(matrix, matrix)}.{part}"] = array
-        elif isinstance(module, MultiLinear) and path.endswith(".embed_q"):
-            attention = path.removesuffix(".embed_q")
-            keys = tensors.pop(f"{path}.weight").swapaxes(1, 2)
-            both = mx.concatenate([keys, tensors.pop(f"{attention}.unembed_out.weight")], axis=1)
-            tensors[f"{attention}.kv_b_proj.weight"] = both.flatten(0, 1)
-    return tensors
+def close_to(logits, expected):
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4 * np.ptp(expected))

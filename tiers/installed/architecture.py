@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.layouts import layout_in
 from deltafin.tiers.catalog.layouts.layout import Config
 from deltafin.tiers.catalog.parameters import expert_parameters, spine_parameters
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
@@ -34,7 +34,8 @@ def read_architecture(model_folder: Path) -> Architecture:
     path = model_folder / CONFIG
     with attempt(f"read {path}", "run `deltafin verify`."):
         config = parse_config(path.read_bytes(), str(path))
-    layout, catalog = layout_for(config, str(path)), Catalog.load(model_folder / CATALOG)
+    layout = layout_in(model_folder, config, str(path))
+    catalog = Catalog.load(model_folder / CATALOG)
     spine, expert = spine_parameters(catalog, config), expert_parameters(catalog, config)
     return Architecture(
         parameters=spine.total() + layout.experts * expert.total(),

@@ -1,6 +1,7 @@
 """The models that a home knows: for each a manifest, a catalog and the small files."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -15,7 +16,8 @@ import xxhash
 
 from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.catalog.cutting import cut
-from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.layouts import check_config, is_tuned, layout_for
+from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, ask_surveyor
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, attempt
 from deltafin.tiers.folders.folder import Folder
@@ -77,8 +79,9 @@ def describe(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> Descrip
             f"{checkpoint.name} has no config.json: name the folder that holds the checkpoint."
         )
     config = parse_config(data, f"config.json in {checkpoint.name}")
-    layout = layout_for(config, checkpoint.name)
-    shards = safetensors.list_shards(checkpoint, layout.is_wanted)
+    check_config(config, checkpoint.name)
+    layout = layout_for(config, checkpoint.name) if is_tuned(config) else None
+    shards = safetensors.list_shards(checkpoint, layout.is_wanted if layout else lambda _: True)
     readers = ThreadPoolExecutor(1 if isinstance(checkpoint, Folder) else 8)
 
     def read(number: int) -> list[safetensors.Stored]:
@@ -91,9 +94,14 @@ def describe(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> Descrip
         return {name: content for name, content in found if content is not None}
 
     try:
-        tensors = (tensor for shard in readers.map(read, range(len(shards))) for tensor in shard)
+        headers, small = readers.map(read, range(len(shards))), dict[str, bytes]()
+        tensors: Iterable[safetensors.Stored] = itertools.chain.from_iterable(headers)
+        if layout is None:
+            tensors = list(tensors)
+            small[LAYOUT] = ask_surveyor(data, tensors, checkpoint.name)
+            layout = layout_for(config, checkpoint.name, small[LAYOUT])
         catalog = cut(layout, shards, tensors, checkpoint.name)
-        small = fetch(_ALWAYS)
+        small |= fetch(_ALWAYS)
         if TOKENIZERS.isdisjoint(small):
             small |= fetch(_VOCABULARIES)
         # transformers reads these only where the tokenizer's config does not list its tokens.

@@ -6,7 +6,7 @@ from typing import Self
 
 import xxhash
 
-from deltafin.tiers.catalog.layouts import layout_for
+from deltafin.tiers.catalog.layouts import layout_in
 from deltafin.tiers.errors import attempt
 from deltafin.tiers.installed.registry import parse_config
 from deltafin.tiers.names.origin import ALIASES, is_repo, short_name
@@ -27,7 +27,7 @@ class RouterShape:
         path = model_folder / "config.json"
         with attempt(f"read {path}", f"run `deltafin setup {short_name(name)}`."):
             data = path.read_bytes()
-        layout = layout_for(parse_config(data, str(path)), name)
+        layout = layout_in(model_folder, parse_config(data, str(path)), name)
         digest = xxhash.xxh32_hexdigest(data)
         return cls(name, digest, layout.expert_layers, layout.experts, layout.top_k)
 

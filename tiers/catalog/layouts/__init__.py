@@ -1,6 +1,7 @@
-"""Each family's tensor names, found by the `model_type` in config.json."""
+"""Each tuned family's tensor names, found by the `model_type` in config.json."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from deltafin.tiers.catalog.layouts import (
     gpt_oss,
@@ -12,9 +13,11 @@ from deltafin.tiers.catalog.layouts import (
     qwen3,
 )
 from deltafin.tiers.catalog.layouts.layout import Config, Layout
+from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, parse_survey
 from deltafin.tiers.catalog.methods import check_method
 from deltafin.tiers.catalog.quantized import check_quantization
 from deltafin.tiers.errors import ModelError
+from deltafin.tiers.system.records import contents_of
 
 _LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     "gpt_oss": gpt_oss.layout,
@@ -30,17 +33,30 @@ _MOONSHOT = "compressed-tensors mxfp4-pack-quantized"
 _PUBLISHED_IN = {"gpt_oss": "mxfp4", "kimi_k3": _MOONSHOT, "kimi_k31": _MOONSHOT}
 
 
-def layout_for(config: Config, name: str) -> Layout:
-    family = str(config.get("model_type"))
-    supported = ", ".join(_LAYOUTS)
-    text = config.get("text_config")
+def is_tuned(config: Config) -> bool:
+    return str(config.get("model_type")) in _LAYOUTS
+
+
+def check_config(config: Config, name: str) -> None:
+    """Refuses what config.json alone shows to be unsupported."""
+    family, text = str(config.get("model_type")), config.get("text_config")
     merged = {**(text if isinstance(text, dict) else {}), **config}
-    if family not in _LAYOUTS:
-        kind = "an unsupported" if any("expert" in key for key in merged) else "a dense"
+    tables = (merged, *(each for each in merged.values() if isinstance(each, dict)))
+    if not is_tuned(config) and not any("expert" in key for table in tables for key in table):
         raise ModelError(
-            f"{name} is {kind} model ({family}): "
-            f"Deltafin runs mixture-of-experts models of the types {supported}."
+            f"{name} is a dense model ({family}): Deltafin runs mixture-of-experts models."
         )
     check_quantization(config, name)
     check_method(merged, name, _PUBLISHED_IN.get(family))
-    return _LAYOUTS[family](config)
+
+
+def layout_for(config: Config, name: str, surveyed: bytes | None = None) -> Layout:
+    """`surveyed` is the stored layout, which only a model without a tuned family needs."""
+    check_config(config, name)
+    if is_tuned(config):
+        return _LAYOUTS[config["model_type"]](config)
+    return parse_survey(surveyed, name).layout()
+
+
+def layout_in(model_folder: Path, config: Config, name: str) -> Layout:
+    return layout_for(config, name, contents_of(model_folder / LAYOUT))

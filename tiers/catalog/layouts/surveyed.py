@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from deltafin.tiers.catalog.layouts.layout import Config, Layout
+from deltafin.tiers.catalog.layouts.layout import Layout
 from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.system.files import NewerFormatError
@@ -76,13 +76,16 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def parse_survey(data: bytes, name: str) -> Survey:
+def parse_survey(data: bytes | None, name: str) -> Survey:
+    data = data or b""
     try:
         if msgspec.json.decode(data, type=_Versioned).version > VERSION:
             raise NewerFormatError(f"A newer Deltafin wrote {LAYOUT} of {name}: upgrade this one.")
         return msgspec.json.decode(data, type=Survey)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ModelError(f"{LAYOUT} of {name} is damaged: run `deltafin verify`.") from error
+        raise ModelError(
+            f"{LAYOUT} of {name} is missing or damaged: run `deltafin verify`."
+        ) from error
 
 
 def ask_surveyor(config: bytes, tensors: Iterable[Stored], name: str) -> bytes:
@@ -93,7 +96,9 @@ def ask_surveyor(config: bytes, tensors: Iterable[Stored], name: str) -> bytes:
     try:
         done = subprocess.run(command, input=asked, capture_output=True, timeout=PATIENCE_S)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ModelError(f"The layout of {name} was not worked out ({error}): try again.") from error
+        raise ModelError(
+            f"The layout of {name} was not worked out ({error}): try again."
+        ) from error
     if not done.returncode:
         return done.stdout
     if done.stdout:
@@ -102,8 +107,3 @@ def ask_surveyor(config: bytes, tensors: Iterable[Stored], name: str) -> bytes:
     raise ModelError(
         f"The layout of {name} needs MLX, which failed ({why}): run `deltafin doctor`."
     )
-
-
-def may_have_experts(config: Config) -> bool:
-    tables = (config, *(each for each in config.values() if isinstance(each, dict)))
-    return any("expert" in key for table in tables for key in table)
