@@ -78,7 +78,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
     ):
         plans = _fetch_tower(settings, tower, is_output=dry_run and not as_json)
         if as_json:
-            _print_plan(plans)
+            _print_plan(plans, None)
         return
     beside = []
     if options.images:  # First, so that a model without a tower costs no download.
@@ -107,10 +107,10 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
         say_ready(settings, origin.name, ready)
     if as_json:
-        _print_plan([plans[0], *beside])
+        _print_plan([plans[0], *beside], next(iter(families), None))
 
 
-def _print_plan(plans: list[SetupPlan]) -> None:
+def _print_plan(plans: list[SetupPlan], family: str | None) -> None:
     """The first, with the downloads of all."""
     sums = "bytes_to_fetch", "bytes_to_store"
     keys = (
@@ -126,8 +126,8 @@ def _print_plan(plans: list[SetupPlan]) -> None:
     told = {key: getattr(plans[0], key) for key in keys}
     told |= {key: sum(getattr(plan, key) for plan in plans) for key in sums}
     share = plans[0].host_share
-    path = next((each.partition(",")[0] for each in families if each), None)
-        print_json(told | {"share": None if share.is_whole else str(share), "path": path})
+    path = family and family.partition(",")[0]
+    print_json(told | {"share": None if share.is_whole else str(share), "path": path})
 
 
 def _fetch_tower(settings: Settings, request: FetchTower, is_output: bool) -> list[SetupPlan]:

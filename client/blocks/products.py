@@ -103,7 +103,7 @@ class LocalProducts:
         backend, (count, top_k) = self._backend, weights.shape
         if isinstance(activation, Activation):
             return backend.experts(x, batches, weights, activation)
-        rows, outputs, positions = mx.asarray(x).reshape(count, -1), [], []
+        rows, outputs, positions = mx.array(x).reshape(count, -1), [], []
         for gate, up, down, where, *unit in chain.from_iterable(batches):
             own = rows[mx.array(np.array(where, np.uint32) // top_k)]
             matrices = [gate] if up is None else [up, gate]

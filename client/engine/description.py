@@ -26,9 +26,8 @@ class ModelFiles:
     def __init__(self, folder: Path, is_generic: bool = False) -> None:
         """With `is_generic`, also a model that has a tuned family gets the generic one."""
         self.config = config = _read_config(folder / CONFIG)
-        self.family = (not is_generic and FAMILIES.get(config["model_type"])) or _generic(
-            folder, config
-        )
+        tuned = None if is_generic else FAMILIES.get(config["model_type"])
+        self.family = tuned or _generic(folder, config)
         stop_ids = _stop_ids(folder, config)
         self.tokenizer = load_tokenizer(folder)
         self.chat = self.family.chat(folder, self.tokenizer)

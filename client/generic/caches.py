@@ -91,7 +91,7 @@ class CacheKind:
         if self.size:
             cache = stock.ArraysCache(self.size)  # type: ignore[no-untyped-call]
             # New handles, since MLX assigns to a slice by changing the handle.
-            arrays = [mx.asarray(array)[...] for array in state.arrays[1:]]
+            arrays = [mx.array(array) for array in state.arrays[1:]]
             cache.cache[: len(arrays)] = arrays
             return cache
         if not self.windows:

@@ -44,6 +44,6 @@ def graph_of(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.ar
     return graph
 
 
-def blank(shape: Sequence[int]) -> mx.array:
+def blank(shape: Sequence[int], dtype: mx.Dtype = mx.float32) -> mx.array:
     """Zeros that take the memory of one number."""
-    return mx.broadcast_to(mx.array(0.0), shape)
+    return mx.broadcast_to(mx.array(0, dtype), shape)

@@ -78,7 +78,7 @@ class Run:
 
 
 def intercept(role: Role, path: str, module: Any) -> Port:
-    """The module keeps its attributes and its parents' `isinstance`, since only its class changes."""
+    """Only the module's class changes, to a subclass, so other code finds it as it was."""
     port = Port(role, path, module)
     object.__setattr__(module, "__class__", _halting(type(module)))  # type: ignore[arg-type]
     object.__setattr__(module, "_port", port)

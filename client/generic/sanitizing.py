@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx_lm.models.switch_layers import SwitchLinear
 
 from deltafin.client.generic.graphs import Operation, blank, graph_of
 from deltafin.client.generic.refusals import FAULTS, MismatchError
@@ -39,7 +40,15 @@ def sanitize(model: Any, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         raise MismatchError(f"it lacks {error.args[0]}") from error
     except FAULTS as error:
         raise MismatchError(f"{error!s:.200}") from error
-    return {name: array for name, array in found.items() if not name.endswith("inv_freq")}
+    found = {name: array for name, array in found.items() if not name.endswith("inv_freq")}
+    for path, module in model.named_modules():
+        if isinstance(module, SwitchLinear) and f"{path}.weight" not in found:
+            # Where mlx-lm knows only fused experts, FP8 and transformers have them one by one.
+            block, _, matrix = path.rsplit(".", 2)
+            names = [f"{block}.experts.{n}.{matrix}.weight" for n in range(module.num_experts)]
+            if all(name in found for name in names):
+                found[f"{path}.weight"] = mx.stack([found.pop(name) for name in names])
+    return found
 
 
 def follow(

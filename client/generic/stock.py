@@ -1,18 +1,28 @@
 """Finds and builds mlx-lm's model for a config.json. No code of a checkpoint is ever imported."""
 
 import ast
+import contextlib
 import copy
 import functools
 import importlib
 import importlib.resources
+from dataclasses import MISSING, fields
 from typing import Any
 
 from mlx.utils import tree_map
 
 from deltafin.client.generic.graphs import blank
-from deltafin.client.generic.refusals import UnsupportedError
+from deltafin.client.generic.refusals import FAULTS, UnsupportedError
 
 _ROTARY = ("rope_theta", "partial_rotary_factor")
+# What transformers 5 renames, and what it leaves out where its own model has no choice.
+_EARLIER_KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
+_UNSAID = {
+    "moe_layer_freq": 1,
+    "scoring_func": "sigmoid",
+    "shared_intermediate_size": 0,
+    "topk_method": "noaux_tc",
+}
 
 
 def module_name(config: dict[str, Any]) -> str:
@@ -35,9 +45,16 @@ def stock_model(config: dict[str, Any]) -> Any:
     module = importlib.import_module(f"mlx_lm.models.{name}") if f"{name}.py" in files else None
     if module is None or not hasattr(module, "Model"):
         raise UnsupportedError("the installed mlx-lm does not have that type")
-    model = module.Model(module.ModelArgs.from_dict(_as_mlx_lm_reads(copy.deepcopy(config))))
+    config = _with_needed(_as_mlx_lm_reads(config), module.ModelArgs)
+    try:
+        model = module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))
+    except ValueError:
+        if not isinstance(kinds := config.get("layer_types"), list):
+            raise
+        config["layer_types"] = [_EARLIER_KINDS.get(kind, kind) for kind in kinds]
+        model = module.Model(module.ModelArgs.from_dict(config))
     # Each random one's graph would reach back through all that were drawn before it.
-    model.update(tree_map(lambda array: blank(array.shape), model.parameters()))
+    model.update(tree_map(lambda array: blank(array.shape, array.dtype), model.parameters()))
     model.eval()
     return model
 
@@ -69,4 +86,16 @@ def _as_mlx_lm_reads(value: Any) -> Any:
         kind = rope.get("type") or rope.get("rope_type", "default")
         scaling = None if kind == "default" else rope | {"type": kind}
         table["rope_scaling"] = table.get("rope_scaling") or scaling
+    kinds = table.get("layer_types")
+    if isinstance(kinds, list) and set(map(str, kinds)) == set(_EARLIER_KINDS):
+        table.setdefault("full_attention_interval", kinds.index("full_attention") + 1)
     return table
+
+
+def _with_needed(config: dict[str, Any], args: Any) -> dict[str, Any]:
+    """With the keys that mlx-lm cannot do without."""
+    unsaid: dict[str, Any] = dict(_UNSAID)
+    with contextlib.suppress(*FAULTS):
+        unsaid["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
+    needed = {each.name for each in fields(args) if each.default is MISSING}
+    return {key: value for key, value in unsaid.items() if key in needed} | config

@@ -1,6 +1,5 @@
 """Works out a checkpoint's layout from mlx-lm's model and the headers."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -84,7 +83,7 @@ def _experts(
         parameters[path] = [own[0] for own in runs]
     is_stacked = all(len(shapes[runs[0].tensor]) == 3 for runs in parameters.values())
     names = [run.tensor for runs in parameters.values() for run in runs]
-    head = os.path.commonprefix(names).rpartition(".")[0] + "."
+    head = max(set(_starts(min(names))) & set(_starts(max(names))), key=len)
     tensors, matrices = {}, []
     for (path, runs), (_, module) in zip(parameters.items(), layer.projections(), strict=True):
         tensor, first, rows = runs[0]
@@ -126,9 +125,9 @@ def _in_order(frame: Frame, sources: dict[str, list[str]], layer_prefix: str) ->
 
 def _prefixes(dropped: Iterable[str], used: Iterable[str]) -> tuple[str, ...]:
     """The shortest that cover all of the first names, with their scales, and none of the others."""
+    taken = {start for name in used for start in _starts(name)}
+    return tuple(sorted({next((s for s in _starts(n) if s not in taken), n) for n in dropped}))
 
-    def starts(name: str) -> list[str]:
-        return [name[: dot.end()] for dot in re.finditer(r"\.", name)]
 
-    taken = {start for name in used for start in starts(name)}
-    return tuple(sorted({next((s for s in starts(n) if s not in taken), n) for n in dropped}))
+def _starts(name: str) -> list[str]:
+    return [name[: dot.end()] for dot in re.finditer(r"\.", name)]

@@ -46,7 +46,10 @@ _STYLES = {
     "gemma4_text": (_GEMMA, {}),
     "granitemoe": (_GRANITE, {}),
     "granitemoehybrid": (_GRANITE, {}),
-    "kimi_linear": (_each(_NUMBERED), {r"(layers\.[1-9])\.mlp": r"\1.block_sparse_moe"}),
+    "kimi_linear": (
+        _each(_NUMBERED),
+        {r"mlp\.e_score": "mlp.gate.e_score", r"(layers\.[1-9])\.mlp": r"\1.block_sparse_moe"},
+    ),
     "laguna": (_each(), {r"gate\.proj": "gate", r"gate\.e_score": "experts.e_score"}),
     "lfm2_moe": (_each(_NUMBERED), _NUMBERED),
     "llama4": (_fused(is_transposed=True), {}),
@@ -72,7 +75,7 @@ _STYLES = {
     ),
 }
 _AS_MLX_LM = ("dbrx", "deepseek_v41", "gpt_oss", "muse_spark", "prism_hadamard_qwen35", "qwen3_5")
-"""Refused whatever their names, or published only in a format that a tuned family reads, or dense."""
+"""Refused whatever their names, published in a format that only a tuned family reads, or dense."""
 
 
 def published(name, model, tensors):

@@ -25,7 +25,7 @@ from support.stock import stock_greedy
 
 QUICK = ("qwen3_next",)
 STEPS = 5
-MEMORY = "400KB"
+MEMORY = "300KB"
 DOCS = Path(__file__).resolve().parents[3] / "docs/families.md"
 
 

@@ -126,7 +126,7 @@ FAULTS = {
     "more layers": (_config(num_hidden_layers=40), "is missing"),
     "more experts": (_config(num_local_experts=99), "does not hold 99 experts"),
     "no count": (_config(num_local_experts="many"), "no usable num_local_experts"),
-    "unsupported": (_config(model_type="jamba"), r"an unsupported model \(jamba\)"),
+    "unsupported": (_config(model_type="novel"), "novel checkpoint is unsupported, since the inst"),
     "dense": (_rewrite("config.json", lambda _: b'{"model_type": "llama"}'), "a dense model"),
     "quantized": (_config(quantization={"mode": "mxfp6"}), "quantized by MLX in the mode mxfp6"),
 }
