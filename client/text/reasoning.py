@@ -130,9 +130,9 @@ TO_SELF, TO_USER = f" to=self{HEADED[1]}", f" to=user{HEADED[1]}"
 class HeadedParser:
     """The messages that the model addresses to itself are its reasoning."""
 
-    def __init__(self, tokenizer: Tokenizer, is_in_header: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, is_in_header: bool, may_call: bool) -> None:
         self.tool_calls: list[ToolCall] = []
-        self.thinking = is_in_header
+        self.thinking, self._may_call = is_in_header, may_call
         self._tokenizer, self._stream = tokenizer, tokenizer.stream(has_begun=True)
         self._body, self._end = (tokenizer.added[marker] for marker in HEADED[1:])
         self._header = "" if is_in_header else None
@@ -155,7 +155,7 @@ class HeadedParser:
         """Nothing within a header, whose message may be the answer."""
         if not self.thinking or self._header is not None:
             return []
-        return self._tokenizer.encode_markup(HEADED[2] + HEADED[0])
+        return self._tokenizer.encode_markup(HEADED[2] + HEADED[0] + TO_USER * (not self._may_call))
 
     def _sorted(self, text: str) -> Delta:
         return Delta(reasoning=text) if self.thinking else Delta(text)

@@ -15,7 +15,7 @@ from deltafin.client.text.reasoning import HEADED, ThinkMarkers
 from deltafin.client.text.template import Template
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.client.text.turns import Fields
-from deltafin.tiers.errors import InputError
+from deltafin.tiers.errors import InputError, ModelError
 
 _THINK_MARKERS = (
     ("<think>", "</think>"),
@@ -40,12 +40,13 @@ _REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 _QUESTION, _ANSWER, _THOUGHT, _RULE, _NAME = "Qq1", "Aa2", "Tt3", "Ss4", "ff5"
 _USER = {"role": "user", "content": _QUESTION}
 _REPLY = {"role": "assistant", "content": _ANSWER}
-_GIVEN = {"kk6": "Vv7"}
+_VALUE = "Vv7"
+_GIVEN = {"kk6": _VALUE}
 _SCHEMA = {"type": "object", "properties": {"kk6": {"type": "string", "description": "Dd"}}}
 _FUNCTION = {"name": _NAME, "description": "Dd", "parameters": _SCHEMA | {"required": ["kk6"]}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _ID = "call00000"
-_RESULT = {"role": "tool", "tool_call_id": _ID, "name": _NAME, "content": "Rr8"}
+_RESULT = {"role": "tool", "name": _NAME, "content": "Rr8"}
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class TemplateTraits:
     @cached_property
     def markers(self) -> ThinkMarkers | None:
         """Those that the template names, or else the vocabulary, padded as the template pads."""
-        named = [pair for pair in _THINK_MARKERS if pair[1] in self._source]
+        named = [pair for pair in _THINK_MARKERS if any(each in self._source for each in pair)]
         known = [pair for pair in _THINK_MARKERS if pair[1] in self._tokenizer.added]
         if not (named or known):
             return None
@@ -106,7 +107,7 @@ class TemplateTraits:
 
     @cached_property
     def thinks(self) -> bool:
-        if not (markers := self.markers):
+        if self.is_headed or not (markers := self.markers):
             return self.is_headed
         if self.switch[0] or self.levels or markers.is_open_in(self._prompt):
             return True
@@ -117,7 +118,7 @@ class TemplateTraits:
     def prompt_end(self, follows_result: bool) -> str:
         """A prompt with thinking on, for how it ends."""
         if follows_result and self.past_calls:
-            return self._with_call(self.past_calls.takes_text, **self.switch[0])
+            return self._with_call(self.past_calls.takes_text, self.past_calls.style)
         return self._prompt
 
     @cached_property
@@ -146,10 +147,11 @@ class TemplateTraits:
     @cached_property
     def past_calls(self) -> PastCalls | None:
         """With the first style that reads back what the template writes."""
-        for takes_text in (False, True):
-            turn = self._with_call(takes_text).partition(_QUESTION)[2]
-            for style in call_styles().values():
-                if (after := _after_call(turn, style)) is not None and _RESULT["content"] in after:
+        turns = self._with_call(False), self._with_call(True)
+        for takes_text, style in itertools.product((False, True), call_styles().values()):
+            if style.start in turns[takes_text]:
+                turn = self._with_call(takes_text, style).partition(_QUESTION)[2]
+                if (after := _after_call(turn, style)) and _RESULT["content"] in after:
                     return PastCalls(style.as_in(turn), takes_text, after)
         return None
 
@@ -157,10 +159,7 @@ class TemplateTraits:
         """`declared` is the checkpoint's `tool_parser_type`."""
         if self.past_calls:
             return self.past_calls.style
-        if (
-            self._with_tools.renders_calls
-            and _NAME in self._with_call(False).partition(_QUESTION)[2]
-        ):
+        if _VALUE in self._with_call(False):
             return None  # It writes calls that no style reads.
         styles = call_styles()
         if isinstance(declared, str) and declared in styles:
@@ -196,11 +195,14 @@ class TemplateTraits:
     def _prompt(self) -> str:
         return self._rendered([_USER], **self.switch[0])
 
-    def _with_call(self, takes_text: bool, **variables: Any) -> str:
+    def _with_call(self, takes_text: bool, style: CallStyle | None = None) -> str:
+        id_ = style.id_of(_NAME, 0) if style and style.id_of else _ID
         function = {"name": _NAME, "arguments": json_text.spaced(_GIVEN) if takes_text else _GIVEN}
-        call = {"id": _ID, "type": "function", "function": function}
+        call = {"id": id_, "type": "function", "function": function}
         calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return self._rendered([_USER, calling, _RESULT], _TOOLS, **variables)
+        return self._rendered(
+            [_USER, calling, _RESULT | {"tool_call_id": id_}], _TOOLS, **self.switch[0]
+        )
 
     def _rendered(
         self, turns: list[Fields], tools: list[Fields] | None = None, **given: Any
@@ -208,7 +210,7 @@ class TemplateTraits:
         """Empty if it is refused."""
         try:
             return (self._with_tools if tools else self._plain).render(turns, tools or [], **given)
-        except InputError:
+        except (InputError, ModelError):
             return ""
 
     def _is_quoted(self, word: object) -> bool:
@@ -221,7 +223,7 @@ def _after_call(turn: str, style: CallStyle) -> str | None:
     if not start:
         return None
     # Without an end marker, a call ends with its brackets.
-    closed = re.search(re.escape(style.end) or r"Vv7\W*?\}[^<\[]*", rest)
+    closed = re.search(re.escape(style.end) or _VALUE + r"\W*?\}[^<\[]*", rest)
     if not closed:
         return None
     tools = OfferedTools(ChatRequest([], _TOOLS, is_guided=True))

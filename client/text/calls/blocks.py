@@ -5,6 +5,7 @@ Those parsers make a call of nearly any text, skip what they cannot read, and tr
 
 import contextlib
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ MOST_ENDS = 16
 _NAME = re.compile(r"[\w.:/-]+")
 # More markup, or a name and then markup. Words that only mention a marker go on otherwise.
 _HEAD = regex.compile(rf"""\s*+(?:["']|(?:{_NAME.pattern})?+\s*+[<{{\[(])""")
+_JSON = re.compile(r"(?:\[\s*)?\{")
 _CDATA = re.compile(r"\s*<!\[CDATA\[(.*)\]\]>\s*", re.DOTALL)
 _STAND_IN = f"v{new_secret()}_"
 
@@ -53,7 +55,7 @@ class Elements:
 class Block:
     start: str
     end: str
-    """Empty if the calls reach to the next start, or to the end of the reply."""
+    """Empty if the calls end with their JSON."""
     parse: Callable[[str], Any]
     """From the text between them, the name and arguments of one call, or a list of those."""
     elements: Elements | None = None
@@ -81,7 +83,7 @@ class Block:
             if calls := self._calls(text, at, end, values, tools):
                 return WrittenCalls(calls, end + len(self.end), Notation.BLOCK)
         if is_last and (calls := self._calls(text, at, len(text), values, tools)):
-            return WrittenCalls(calls, len(text), Notation.NONE if self.end else Notation.BLOCK)
+            return WrittenCalls(calls, len(text), Notation.NONE)
         # With another start before its end, it may be cut short within a value that quotes a call.
         if is_last and first and self.start not in text[at:first]:
             return None
@@ -97,9 +99,13 @@ class Block:
 
     def _ends(self, text: str, at: int, values: list[re.Match[str]] | None) -> Iterator[int]:
         """Where the block may end. It adds the values that it passes over."""
-        marker = self.end or self.start
+        if not self.end:
+            with contextlib.suppress(ValueError, RecursionError):
+                if json_start := _JSON.search(text, at):
+                    yield json.JSONDecoder().raw_decode(text, json_start.start())[1]
+            return
         while True:
-            end = text.find(marker, at)
+            end = text.find(self.end, at)
             if self.elements and values is not None:
                 opening = re.compile(self.elements.opening)
                 tag = opening.search(text, at, len(text) if end < 0 else end)
@@ -112,7 +118,7 @@ class Block:
             yield end
             if self.elements and values is not None:
                 return
-            at = end + len(marker)
+            at = end + len(self.end)
 
     def _calls(
         self, text: str, at: int, end: int, values: list[re.Match[str]], tools: OfferedTools

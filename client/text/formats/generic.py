@@ -10,7 +10,7 @@ from deltafin.client.text.calls.styles import CallStyle
 from deltafin.client.text.chat import LEVELS, ChatRequest, ReplyParser
 from deltafin.client.text.formats.generic_grammar import GenericGrammar
 from deltafin.client.text.grammar import ReplyShape
-from deltafin.client.text.reasoning import HEADED, HeadedParser, ReasoningParser
+from deltafin.client.text.reasoning import HEADED, TO_USER, HeadedParser, ReasoningParser
 from deltafin.client.text.template import Template
 from deltafin.client.text.template_chat import TemplateChat, TextParser
 from deltafin.client.text.template_module import load_any_template
@@ -65,7 +65,7 @@ class GenericChat(TemplateChat):
 
         def sorter() -> ReplyParser:
             if traits.is_headed:
-                return HeadedParser(tokenizer, is_in_header=prompt.endswith(HEADED[0]))
+                return HeadedParser(tokenizer, prompt.endswith(HEADED[0]), may_call=bool(tools))
             answer = TextParser(tokenizer.stream(has_begun=request.continues))
             if not markers or request.continues or markers.is_closed_in(prompt):
                 return answer
@@ -94,7 +94,7 @@ class GenericChat(TemplateChat):
     def _has_template(self) -> bool:
         """Without one that works, a raw prompt still runs, and a chat says what is wrong."""
         try:
-            return bool(self._traits.stops is not None)
+            return bool(self._traits)
         except ModelError as error:
             if isinstance(error.__cause__, OSError):
                 raise
@@ -163,12 +163,16 @@ class GenericChat(TemplateChat):
         if effort in traits.levels:
             variables = variables | {EFFORT: traits.levels[effort]}
         text = template.render(messages, tools, **variables)
-        return self._unthinking(text) if effort == "off" and template.opens_reply else text
+        # Where messages have headers, a call needs one of its own.
+        is_closed = effort == "off" and template.opens_reply and not (traits.is_headed and tools)
+        return self._unthinking(text) if is_closed else text
 
     def _unthinking(self, prompt: str) -> str:
         """With empty reasoning, if the template has no way to turn it off."""
         traits, markers = self._traits, self._traits.markers
-        if traits.is_headed or not (markers and traits.thinks):
+        if traits.is_headed:
+            return prompt + TO_USER * prompt.endswith(HEADED[0])
+        if not (markers and traits.thinks):
             return prompt
         if markers.is_open_in(prompt):
             return prompt + markers.ending

@@ -60,7 +60,8 @@ class GenericGrammar:
                 "strict and a tool_choice that requires a call."
             )
         thinking = f"({self._spelled(TO_SELF)} TEXT {self._spelled(HEADED[2] + HEADED[0])})?"
-        return reply_grammar(shape, thinking * shape.thinks, self._spelled(TO_USER))
+        # With thinking off, the prompt has the answer's header already.
+        return reply_grammar(shape, thinking * shape.thinks, self._spelled(TO_USER) * shape.thinks)
 
     def _spelled(self, markup: str) -> str:
         return self._joined(self._escape.pieces(markup))
