@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from deltafin.client.text import json_text
 from deltafin.client.text.calls.offered import OfferedTools
@@ -15,6 +16,7 @@ from deltafin.client.text.formats.k3_grammar import k3_grammar
 from deltafin.client.text.formats.k3_markup import Markup
 from deltafin.client.text.formats.k3_parser import K3Parser
 from deltafin.client.text.grammar import ReplyShape
+from deltafin.client.text.image_parts import PlacedImage
 from deltafin.client.text.mending import UNKNOWN_TOOL
 from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.tiers.errors import InputError
@@ -60,6 +62,13 @@ _ARGUMENT_TYPES: dict[type, str] = {
 }
 
 
+class Argument(NamedTuple):
+    key: str
+    value: object
+    text: str
+    """The value as the prompt has it."""
+
+
 class K3Chat:
     """Thinks at effort `max` unless the request says otherwise."""
 
@@ -79,6 +88,10 @@ class K3Chat:
             request.note("K3 has no chat template, so chat_template_kwargs only set its thinking.")
         pieces = self._prompt(read_conversation(request), request.opens_reply)
         return [token for ids in pieces for token in ids]
+
+    def images_in(self, request: ChatRequest, prompt: list[int]) -> list[PlacedImage]:
+        turns = _in_prompt_order(read_conversation(request).messages)
+        return list(self.markup.placed((each for turn in turns for each in turn.images), prompt))
 
     def parser_maker(self, request: ChatRequest) -> Callable[[], ReplyParser]:
         tools, thinking = OfferedTools(request), request.effort != "off" and not request.continues
@@ -118,22 +131,21 @@ class K3Chat:
         markup = self.markup
         calls: list[PastCall] = []
         results = 0
-        for role, run in groupby(messages, key=lambda message: message.role):
-            for message in _in_call_order(list(run), calls) if role == "tool" else run:
-                body = markup.text(*message.parts)
-                if role == "assistant":
-                    calls, results = message.calls, 0
-                    yield self._assistant(message, body, thinking)
-                elif role == "tool":
-                    tool = _tool_name(message, calls, results)
-                    results += 1
-                    yield markup.message(role, body, tool=tool, index=str(results))
-                else:
-                    if message.tools:
-                        yield self._notice("tool-declare", _MORE_TOOLS + _fenced(message.tools))
-                    # A declaration has no room for content, so any follows as its own message.
-                    if body or not message.tools:
-                        yield markup.message(role, body, name=message.name)
+        for message in _in_prompt_order(messages):
+            role, body = message.role, markup.content(message.content)
+            if role == "assistant":
+                calls, results = message.calls, 0
+                yield self._assistant(message, body, thinking)
+            elif role == "tool":
+                tool = _tool_name(message, calls, results)
+                results += 1
+                yield markup.message(role, body, tool=tool, index=str(results))
+            else:
+                if message.tools:
+                    yield self._notice("tool-declare", _MORE_TOOLS + _fenced(message.tools))
+                # A declaration has no room for content, so any follows as its own message.
+                if body or not message.tools:
+                    yield markup.message(role, body, name=message.name)
 
     def _assistant(self, message: ChatTurn, response: list[int], thinking: bool) -> list[int]:
         markup = self.markup
@@ -151,15 +163,23 @@ class K3Chat:
         return self.markup.element("think", self.markup.text(reasoning))
 
     def _arguments(self, call: PastCall) -> list[int]:
-        markup = self.markup
-        if isinstance(call.arguments, str):
-            return markup.element("json", markup.text(call.arguments), type="object")
+        markup, arguments = self.markup, self._spelled(call)
+        if isinstance(arguments, str):
+            return markup.element("json", markup.text(arguments), type="object")
         ids: list[int] = []
-        for key, value in call.arguments.items():
+        for key, value, text in arguments:
             kind = next(name for each, name in _ARGUMENT_TYPES.items() if isinstance(value, each))
-            text = value if kind == "string" else json_text.spaced(value)
             ids += markup.element("argument", markup.text(text), key=key, type=kind)
         return ids
+
+    def _spelled(self, call: PastCall) -> list[Argument] | str:
+        """Text, if they are no object."""
+        if isinstance(call.arguments, str):
+            return call.arguments
+        return [
+            Argument(key, value, value if isinstance(value, str) else json_text.spaced(value))
+            for key, value in call.arguments.items()
+        ]
 
     def _notice(self, kind: str, text: str) -> list[int]:
         return self.markup.message("system", self.markup.text(text), type=kind)
@@ -167,6 +187,14 @@ class K3Chat:
 
 def _fenced(value: object) -> str:
     return f"```json\n{json_text.canonical(value)}\n```"
+
+
+def _in_prompt_order(messages: list[ChatTurn]) -> Iterator[ChatTurn]:
+    calls: list[PastCall] = []
+    for role, run in groupby(messages, key=lambda message: message.role):
+        turns = list(run)
+        yield from _in_call_order(turns, calls) if role == "tool" else turns
+        calls = turns[-1].calls if role == "assistant" else calls
 
 
 def _in_call_order(results: list[ChatTurn], calls: list[PastCall]) -> list[ChatTurn]:
