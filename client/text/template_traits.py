@@ -205,7 +205,7 @@ class TemplateTraits:
         )
 
     def _rendered(
-        self, turns: list[Fields], tools: list[Fields] | None = None, **given: Any
+        self, turns: list[Fields], tools: list[Fields] | None = None, /, **given: Any
     ) -> str:
         """Empty if it is refused."""
         try:

@@ -52,7 +52,7 @@ class Elements:
 
 
 @dataclass(frozen=True)
-class Block:
+class CallBlock:
     start: str
     end: str
     """Empty if the calls end with their JSON."""
@@ -82,11 +82,12 @@ class Block:
             first = first or end
             if calls := self._calls(text, at, end, values, tools):
                 return WrittenCalls(calls, end + len(self.end), Notation.BLOCK)
+        # With another start before its end, it may be cut short within a value that quotes a call.
+        is_settled = is_last or (self.elements and not is_json)
+        if is_settled and first and self.start not in text[at:first]:
+            return None
         if is_last and (calls := self._calls(text, at, len(text), values, tools)):
             return WrittenCalls(calls, len(text), Notation.NONE)
-        # With another start before its end, it may be cut short within a value that quotes a call.
-        if is_last and first and self.start not in text[at:first]:
-            return None
         raise CutShortError
 
     @cached_property

@@ -5,7 +5,7 @@ counts only if it is not quoted, the model stopped by itself right after it, and
 of an offered tool.
 """
 
-from deltafin.client.text.calls.blocks import Block
+from deltafin.client.text.calls.blocks import CallBlock
 from deltafin.client.text.calls.offered import OfferedTools
 from deltafin.client.text.calls.prose import Prose
 from deltafin.client.text.calls.syntax import (
@@ -25,7 +25,11 @@ class CallReader:
     """Holds text back only while it could still be a call."""
 
     def __init__(
-        self, tools: OfferedTools, notation: Notation, keeps_blank: bool, block: Block | None = None
+        self,
+        tools: OfferedTools,
+        notation: Notation,
+        keeps_blank: bool,
+        block: CallBlock | None = None,
     ) -> None:
         """Without `keeps_blank`, blank space before a call belongs to the call."""
         self.calls: list[ToolCall] = []
@@ -116,7 +120,7 @@ class CallingParser:
     """A family's parser, with the calls that its text and reasoning hold."""
 
     def __init__(
-        self, inner: ReplyParser, tools: OfferedTools, notation: Notation, block: Block | None
+        self, inner: ReplyParser, tools: OfferedTools, notation: Notation, block: CallBlock | None
     ) -> None:
         self.tool_calls: list[ToolCall] = []
         self._inner, self._tools = inner, tools
@@ -152,6 +156,6 @@ class CallingParser:
 
 
 def with_calls(
-    parser: ReplyParser, tools: OfferedTools, notation: Notation, block: Block | None = None
+    parser: ReplyParser, tools: OfferedTools, notation: Notation, block: CallBlock | None = None
 ) -> ReplyParser:
     return CallingParser(parser, tools, notation, block) if tools else parser

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from deltafin.client.text.calls.blocks import Block, Elements
+from deltafin.client.text.calls.blocks import CallBlock, Elements
 from deltafin.client.text.calls.syntax import CALL, SECTION, TAGS, Notation, forgiven, section_id
 
 NAME, ARGUMENTS = "\0name", "\0arguments"
@@ -26,7 +26,7 @@ class CallStyle:
     start: str
     end: str
     notation: Notation = Notation.BLOCK
-    block: Block | None = None
+    block: CallBlock | None = None
     form: str = f"\n{_JSON}\n"
     """One call between the markers, as a grammar has it written."""
     separator: str | None = None
@@ -83,7 +83,7 @@ def call_styles() -> dict[str, CallStyle]:
         markers = module.tool_call_start, module.tool_call_end
         parse = module.parse_tool_call
         parse = partial(_only_python, parse) if name == "pythonic" else parse
-        block = Block(*markers, parse, _ELEMENTS.get(name))
+        block = CallBlock(*markers, parse, _ELEMENTS.get(name))
         styles[name] = CallStyle(name, *markers, block=block)
     # Mistral's templates refuse an id that has not nine letters or digits.
     styles["mistral"] = replace(
@@ -118,7 +118,7 @@ def _deepseek() -> list[CallStyle]:
     styles = []
     for name, form in forms.items():
         example = form.replace(NAME, "NAME").replace(ARGUMENTS, "ARGUMENTS").join(markers)
-        block = Block(*markers, _parser_of(form, forgiven))
+        block = CallBlock(*markers, _parser_of(form, forgiven))
         separator = "\n" if "\n" in form else ""
         styles.append(
             CallStyle(name, *markers, Notation.BLOCK, block, form, separator, None, example)
@@ -131,7 +131,7 @@ def _deepseek() -> list[CallStyle]:
         tag = _DSML + gap
         markers = f"<{tag}{word}>", f"</{tag}{word}>"
         parse = _parser_of(f'<{tag}invoke name="{NAME}">{ARGUMENTS}</{tag}invoke>', _parameters)
-        block = Block(*markers, parse, _named(f"{tag}parameter"))
+        block = CallBlock(*markers, parse, _named(f"{tag}parameter"))
         styles.append(CallStyle(f"deepseek_{name}", *markers, block=block))
     return styles
 

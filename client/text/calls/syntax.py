@@ -65,7 +65,7 @@ class Notation(enum.Flag):
     SECTION = enum.auto()
     """An id and JSON between control tokens."""
     BLOCK = enum.auto()
-    """Any other, which a `Block` describes."""
+    """Any other, which a `CallBlock` describes."""
 
 
 class WrittenCalls(NamedTuple):

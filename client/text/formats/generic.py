@@ -35,11 +35,11 @@ class GenericChat(TemplateChat):
     def thinks(self) -> bool:
         return self._has_template and self._traits.thinks
 
-    @property
+    @cached_property
     def keeps_reasoning(self) -> bool:
         return self._has_template and self._traits.keeps_reasoning
 
-    @property
+    @cached_property
     def has_one_system(self) -> bool:
         return self._has_template and self._traits.has_one_system
 

@@ -3,18 +3,24 @@
 Well-formed ones are mutated at random. No mutation may get a 500, a refusal or an invented call.
 """
 
+# ruff: noqa: RUF001
+
 import copy
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
 from deltafin.client.decoding.token_picker import TokenPicker
+from deltafin.client.families import FAMILIES
 from deltafin.client.server.openai.chat_input import ChatBody
 from deltafin.client.text.chat import ToolCall
+from deltafin.client.text.formats.generic import GenericChat
 from support.chat_files import QWEN3_HYBRID
 from support.checkpoints import make_family
+from support.generic_chats import SHAPES, write_generic_chat
 from support.serving import CHAT, MESSAGES, RESPONSES, serving, user
 
 PROPERTIES = {"path": {"type": "string"}, "depth": {"$ref": "#/$defs/Depth"}}
@@ -59,6 +65,29 @@ REPLIES = {
         ),
         (1, 2, 4, 5, 6, 9, 12, 13),
     ),
+    # The generic chat, with a template in each of these styles.
+    "glm47": (
+        (
+            *(*THOUGHT, "<tool_call>ls\n<arg_key>path</arg_key>\n<arg_value>docs</arg_value>\n"),
+            *("<arg_key>depth</arg_key>\n<arg_value>2</arg_value>\n", "</tool_call>"),
+        ),
+        (2, 7),
+    ),
+    "minimax_m2": (
+        (
+            *(*THOUGHT[1:], '<minimax:tool_call>\n<invoke name="ls">\n'),
+            *('<parameter name="path">docs</parameter>\n<parameter name="depth">2</parameter>\n',),
+            *("</invoke>\n", "</minimax:tool_call>"),
+        ),
+        (1, 7),
+    ),
+    "deepseek_v31": (
+        (
+            *(*THOUGHT[1:], "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ls<｜tool▁sep｜>"),
+            *(ARGUMENTS, "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"),
+        ),
+        (1, 7),
+    ),
 }
 # With the habits of the real ones: arguments must be an object, and turns must alternate.
 TEMPLATES = {
@@ -72,11 +101,12 @@ TEMPLATES = {
         "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
     ),
 }
-CALLING = pytest.mark.parametrize("family", REPLIES, indirect=True)
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SHAPES)) for name in REPLIES]
+CALLING = pytest.mark.parametrize("family", NAMES, indirect=True)
 ROUNDS = pytest.mark.parametrize("rounds", [25, pytest.param(600, marks=pytest.mark.stress)])
 
 
-@pytest.fixture(scope="module", params=[*REPLIES, "mixtral"])
+@pytest.fixture(scope="module", params=[*NAMES, "mixtral"])
 def family(request):
     return request.param
 
@@ -86,11 +116,17 @@ def server(family, request, tmp_path_factory, server_home):
     if family in ("k3", "granite"):
         yield request.getfixturevalue(family)
         return
-    folder = make_family(tmp_path_factory.mktemp(family), family.replace("coder", "qwen3_moe"))
+    model_type = "qwen3_moe" if family in ("coder", *SHAPES) else family
+    config = {"vocab_size": 768} if family in SHAPES else {}
+    folder = make_family(tmp_path_factory.mktemp(family), model_type, **config)
     if family in TEMPLATES:
         (folder / "chat_template.jinja").write_text(TEMPLATES[family])
-    with serving(folder, server_home) as running:
-        yield running
+    with pytest.MonkeyPatch.context() as patch:
+        if family in SHAPES:
+            write_generic_chat(folder, SHAPES[family])
+            patch.setitem(FAMILIES, model_type, replace(FAMILIES[model_type], chat=GenericChat))
+        with serving(folder, server_home) as running:
+            yield running
 
 
 @pytest.fixture
