@@ -24,6 +24,7 @@ from support.running import Notes
 
 MATRIX = 12288, 7168
 """A whole projection of K3, since a launch takes as long as the product with one unit."""
+EXPERT = 2048, 7168
 PLANS = {
     "drive": ("2GB", "off"),
     "link": ("24GB", "off"),
@@ -118,6 +119,33 @@ def packed_products():
         print(f"  {rows:2} rows: {ours:.1f} packed, {plain:.1f} plain, {plain / ours:.2f}x")
 
 
+def format_products():
+    """Each quantized format at an expert of DeepSeek's size, checked against float64 and timed."""
+    import mlx.core as mx
+
+    from deltafin.client.kernels.gpu_product import GpuProduct
+    from deltafin.client.kernels.mlx_products import MlxProducts, prepare
+    from support.native import assert_close, in_slot, make_weight, normal
+
+    own, random, count = MlxProducts(None, GpuProduct(sys.exit)), np.random.default_rng(0), 8
+    (outs, columns), row_counts = EXPERT, (1, 4, 16, 17, 256)
+    print(f"Microseconds for each of {count} matrices {list(EXPERT)}, by rows {row_counts}")
+    for kind in ("bf16", "mxfp4", "nvfp4", "int4/32/bf16", "fp8/128/128/f32", "fp8/1/32/u8"):
+        weight, exact = make_weight(random, kind, outs, columns)
+        stored, slot, starts = in_slot([weight], [columns])
+        extents = list(zip(starts, weight[1:], strict=False))
+        pieces, times = [], []
+        for number in range(count):  # As a device keeps a unit: a buffer for each extent.
+            copies = [mx.array(slot.bytes[at : at + array.nbytes]) + 0 for at, array in extents]
+            pieces.append((prepare(stored), number * outs, MappedSlot(slot.bytes, copies), starts))
+        table = own.table(pieces)
+        for rows in row_counts:
+            x, steps = normal(random, rows, columns), [step for _, step in own.steps(table, rows)]
+            assert_close(np.array(steps[-1](inputs := mx.array(x)))[:, -outs:], x @ exact.T, 1e-5)
+            times.append(_median_seconds(lambda: mx.eval([step(inputs) for step in steps])))  # noqa: B023
+        print(f"  {kind:16}", *(f"{seconds / count * 1e6:7.0f}" for seconds in times))
+
+
 @contextlib.contextmanager
 def _syncs():
     """Counts the waits after which the GPU has nothing queued."""
@@ -178,7 +206,8 @@ def answer(folder, name, tokens, limits):
 
 
 def main():
-    cases = ["products", "packed", *PLANS, "native"]
+    kernels = {"products": products, "packed": packed_products, "formats": format_products}
+    cases = [*kernels, *PLANS, "native"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(cases)}")
     parser.add_argument("--filled", type=Path, help="a checkpoint that k3_shaped made")
@@ -192,11 +221,9 @@ def main():
     if mx.default_device() != mx.gpu:
         sys.exit("MLX has no GPU here.")
     cases = options.cases or cases
-    if "products" in cases:
-        products()
-    if "packed" in cases:
-        packed_products()
-    if not (plans := [name for name in cases if name not in ("products", "packed")]):
+    for name in filter(kernels.__contains__, cases):
+        kernels[name]()
+    if not (plans := [name for name in cases if name not in kernels]):
         return
     with contextlib.ExitStack() as stack:
         folder = options.filled or stack.enter_context(k3_shaped.temporary("filled"))

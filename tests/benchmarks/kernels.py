@@ -1,4 +1,4 @@
-"""Times the native kernels at Granite's and K3's shapes.
+"""Times the native kernels at the shapes of Granite, K3 and others.
 
 Only cases whose name holds one of the words are run. Weights rotate through more memory than the
 CPU caches, as they do in a model.
@@ -16,6 +16,14 @@ from deltafin.client.kernels import _native as native
 from support.native import expert_work
 
 ROTATION_BYTES = 512 << 20
+# The format, the type of its data and the weights in an item, its block, and a scale.
+SCALED = {
+    "mxfp4": ("mxfp4", np.uint8, 2, (1, 32), np.uint8(121)),
+    "nvfp4": ("nvfp4", np.uint8, 2, (1, 16), np.uint8(9)),
+    "fp8": ("fp8", np.uint8, 1, (128, 128), np.float32(0.01)),
+    "mxfp8": ("fp8", np.uint8, 1, (1, 32), np.uint8(121)),
+    "int4": ("int4", np.int32, 8, (1, 32), np.uint16(0x3B00)),
+}
 rng = np.random.default_rng(0)
 
 
@@ -25,17 +33,18 @@ def normal(*shape):
 
 @cache
 def memory():
-    """Bytes that are ordinary numbers whether read as BF16, F16, F32 or MXFP4 codes."""
+    """Bytes that are ordinary numbers whether read as BF16, F16, F32, or codes of 4 or 8 bits."""
     return np.tile(rng.integers(0x38, 0x3E, 1 << 20, np.uint8), ROTATION_BYTES >> 20)
 
 
 def weights(kind, m, k):
     """Yields weights without end, each from the memory after the last."""
-    if kind == "mxfp4":
-        count = ROTATION_BYTES // (m * k // 2)
-        data = memory()[: count * m * k // 2].reshape(count, m, k // 2)
-        scales = rng.integers(119, 124, (count, m, k // 32), np.uint8)
-        return itertools.cycle(zip(itertools.repeat(kind), data, scales))
+    if kind in SCALED:
+        format, dtype, per_item, (down, across), scale = SCALED[kind]
+        items, columns = memory().view(dtype), k // per_item
+        data = items[: items.size // (m * columns) * m * columns].reshape(-1, m, columns)
+        scales = np.full((len(data), m // down, k // across), scale)
+        return itertools.cycle(zip(itertools.repeat(format), data, scales))
     if kind.startswith("affine"):
         data = memory().view(np.uint32)
         words = k * int(kind[-1]) // 32
@@ -74,7 +83,7 @@ def experts(kind, hidden, k, count, n):
 
     def expert(index):
         gate, up, down = itertools.islice(source, 3)
-        down = (down[0], *(array.reshape(k, -1) for array in down[1:]))
+        down = (down[0], *(array.reshape(len(array) * k // hidden, -1) for array in down[1:]))
         return expert_work(gate, up, down, np.arange(n) * count + index, k)
 
     expert_bytes = 3 * size(next(source))
@@ -130,12 +139,18 @@ CASES = [
     ("matmul affine8 3072x3584", matmul, ("affine8", 3072, 3584), (1, 4, 64)),
     ("matmul affine3 3072x3584", matmul, ("affine3", 3072, 3584), (1, 2)),
     ("matmul affine6 3072x3584", matmul, ("affine6", 3072, 3584), (1, 2)),
+    *(
+        (f"matmul {kind} 3072x3584", matmul, (kind, 3072, 3584), (1, 4, 64))
+        for kind in ("fp8", "mxfp8", "nvfp4", "int4")
+    ),
     ("matmul_heads 512x128", matmul_heads, (512, 128), (1, 64)),
     ("matmul_heads 128x512", matmul_heads, (128, 512), (1, 64)),
     ("8 experts of granite", experts, ("bf16", 512, 1024, 8), (1, 64)),
     ("experts granite affine4", experts, ("affine4", 512, 1024, 8), (1, 64)),
     ("1 expert of k3", experts, ("mxfp4", 3072, 3584, 1), (1, 16)),
     ("16 experts of k3", experts, ("mxfp4", 3072, 3584, 16), (1,)),
+    ("8 experts of deepseek", experts, ("fp8", 2048, 7168, 8), (1,)),
+    ("8 experts of kimi k2.5", experts, ("int4", 2048, 7168, 8), (1,)),
     ("attend granite, T=512", attend, (16, 8, 64, 64, 512), (1, 512)),
     ("attend granite, T=4000", attend, (16, 8, 64, 64, 4000), (1, 64)),
     ("attend mla, T=1000", attend, (96, 1, 576, 512, 1000), (1, 64)),

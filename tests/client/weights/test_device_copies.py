@@ -29,6 +29,7 @@ from deltafin.daemon.protocol import find_daemon
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import GIB
 from support.checkpoints import make_granite
+from support.converting import Fp8, Int4, convert
 from support.draft_models import eager
 from support.gpus import lazy_product, lazy_upload, read_late
 from support.internals import engine_of, forward
@@ -275,3 +276,20 @@ def test_a_long_prompt_copies_each_unit_once(card, copies, tiny_k3, kept):
     assert reply.output_ids == stock_greedy(tiny_k3, prompt, 1)[0]
     catalog = catalog_of(tiny_k3)
     assert len(copies) <= sum(len(catalog.extents_of(unit)) for unit in range(len(catalog)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", [Fp8((16, 32)), Int4()], ids=["FP8", "INT4"])
+def test_a_published_format_has_the_same_bits_whether_it_is_kept_or_not(card, tmp_path, format):
+    original, prompt, found = make_granite(tmp_path / "original"), random_ids(20), []
+    folder = convert(original, tmp_path / "converted", format, ".*", tmp_path / "expanded")
+    for gpu_memory in ("auto", "off"):
+        with card(
+            folder, gpu_memory, memory=slots(folder, 5), observer=(notes := Notes())
+        ) as model:
+            found.append(trace(model, prompt, 3).logits)
+        assert notes.said("Back end").startswith("mlx") and not notes.warned
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(
+        found[0], stock_greedy(tmp_path / "expanded", prompt, 3)[1], atol=1e-4
+    )
