@@ -36,11 +36,11 @@ class GenericChat(TemplateChat):
         return self._has_template and self._traits.thinks
 
     @cached_property
-    def keeps_reasoning(self) -> bool:
+    def keeps_reasoning(self) -> bool:  # type: ignore[override]
         return self._has_template and self._traits.keeps_reasoning
 
     @cached_property
-    def has_one_system(self) -> bool:
+    def has_one_system(self) -> bool:  # type: ignore[override]
         return self._has_template and self._traits.has_one_system
 
     @property
