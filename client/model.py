@@ -164,7 +164,10 @@ class Model(AbstractContextManager["Model"]):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **decoding: Unpack[Decoding],
     ) -> Reply:
-        """Answers OpenAI-style messages, until the model stops or `max_new` tokens are made."""
+        """Answers OpenAI-style messages, until the model stops or `max_new` tokens are made.
+
+        A part `{"type": "image", "image": ...}` takes bytes, a `Path` or one of Pillow's images.
+        """
         chat = {"tools": tools, "tool_choice": tool_choice, "response_format": response_format}
         limits = {"max_new": max_new, "think_budget": think_budget}
         fields = chat | limits | {"parallel_tool_calls": parallel_tool_calls, **decoding}
@@ -210,6 +213,11 @@ class Model(AbstractContextManager["Model"]):
     def fills_its_gpu(self) -> bool:
         """Whether it plans with all the memory of a GPU that has its own."""
         return self._engine.weights.keep is not None
+
+    @property
+    def tower_edition(self) -> str:
+        """As `ModelInfo.weights`, for the vision tower and its settings. Only images need it."""
+        return self._engine.vision.edition
 
     def prepare(self, spec: RequestSpec, warn: "Warn | None" = None) -> "Request":
         return self._builder.build(spec, warn or self.observer.warn)

@@ -35,6 +35,7 @@ class _Result(msgspec.Struct):
     error: str | None = None
     spine: str | None = None
     weights: str | None = None
+    tower: str | None = None
 
 
 class Results(contextlib.AbstractContextManager["Results"]):
@@ -47,6 +48,7 @@ class Results(contextlib.AbstractContextManager["Results"]):
         self.spine: str | None = None
         """Of the answers so far. The first release did not say."""
         self._weights: set[str | None] = set()
+        self._towers: set[str | None] = set()
         self._marks: dict[str, str] = {}
         self._begun_by: str | None = None
         self._path = path
@@ -72,6 +74,14 @@ class Results(contextlib.AbstractContextManager["Results"]):
         if None in self._weights:
             return f"{self._path} does not say which weights made its earlier answers."
         return None
+
+    def check_tower(self, tower: str) -> None:
+        """As `tie_to` does for the weights, before an answer to images is begun."""
+        if not self._towers <= {None, tower}:
+            raise InputError(
+                f"{self._path} holds answers of another vision tower than {self._model} has now, "
+                "since it was changed or repaired: name another file."
+            )
 
     def add(self, key: str, result: dict[str, Any]) -> None:
         marks = {} if "error" in result else self._marks
@@ -188,6 +198,7 @@ class Results(contextlib.AbstractContextManager["Results"]):
         if result.error is None:
             self.spine = result.spine or self.spine
             self._weights.add(result.weights)
+            self._towers.add(result.tower)
 
     def _read_journal(self) -> None:
         try:

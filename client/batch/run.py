@@ -12,7 +12,7 @@ from deltafin.client.batch.input import BatchLine
 from deltafin.client.batch.progress import BatchProgress
 from deltafin.client.batch.results import Begun, Results
 from deltafin.client.decoding.reply import result_of
-from deltafin.tiers.errors import DeltafinError, InputError, PoolError
+from deltafin.tiers.errors import DeltafinError, InputError, PoolError, StoreError
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.generation import Generation
@@ -82,6 +82,11 @@ class Batch:
         except InputError as error:
             self._model.observer.warn(refuse(line, self._results, str(error)))
             return
+        except StoreError as error:  # An image's first use asks the store about the tower.
+            self._leave(line, error)
+            return
+        if request.images:
+            self._results.check_tower(self._model.tower_edition)
         name = f"{line.key}-{_digest(self._model.info.id, request)}"
         if (begun := self._results.begun.get(name)) and request.options.logprobs is None:
             options = replace(request.options, resume=begun.output_ids, seed=begun.seed)
@@ -100,15 +105,20 @@ class Batch:
                 is_lasting = isinstance(error, PoolError) or self._model.void
                 if is_lasting or not isinstance(error, DeltafinError):
                     raise error
-                self.totals.failed += 1
-                self._write_journal()
-                self._model.observer.warn(f"Line {line.number} is not done: {error}")
+                self._leave(line, error)
             else:
-                self._results.add(line.key, _naming(line) | result_of(answer))
+                tower = {"tower": self._model.tower_edition} if generation.image_bytes else {}
+                self._results.add(line.key, tower | _naming(line) | result_of(answer))
                 self._results.begun.pop(name, None)
                 self.totals.answered += 1
                 self.totals.tokens += len(answer.output_ids)
             del self._running[generation]
+
+    def _leave(self, line: BatchLine, error: DeltafinError) -> None:
+        """For the next run."""
+        self.totals.failed += 1
+        self._write_journal()
+        self._model.observer.warn(f"Line {line.number} is not done: {error}")
 
     def _write_journal(self) -> None:
         for generation, (_, name) in self._running.items():

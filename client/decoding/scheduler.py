@@ -238,12 +238,13 @@ class Scheduler:
     def _end(self, generation: Generation, error: Exception | None = None) -> None:
         if generation.is_over:
             return
-        self._is_full, was_long = False, generation.claim.is_long
+        self._is_full = False
+        was_large = generation.claim.is_long or generation.images.claim.size
         try:
             generation.end(error)
         except Exception as failure:
             self._engine.observer.warn(f"A reply's state was not saved ({failure}).")
-        if was_long and not self._is_closed:
+        if was_large and not self._is_closed:
             with contextlib.suppress(DeltafinError):  # The next request would meet it too.
                 self._engine.memory_plan.settle(1, self._others(generation))
         self._tell(generation)

@@ -18,6 +18,7 @@ from deltafin.client.text.image_parts import (
     SentImage,
     ShownImage,
     count_in_messages,
+    holds_image,
     is_image_part,
     source_of,
 )
@@ -26,7 +27,8 @@ from deltafin.client.text.mending import Note, left_out
 from deltafin.client.text.turns import joined
 from deltafin.tiers.errors import InputError, ModelError
 
-_SEEN_ROLES = "user", "tool", "function"
+_RESULT_ROLES = "tool", "function"
+_SEEN_ROLES = "user", *_RESULT_ROLES
 _BLIND = "this model reads only text; remove the image, or use one that sees, such as kimi-k3."
 _UNREAD = "[An image was left out here, since it could not be read.]"
 _NO_ID = 1 << 31
@@ -72,6 +74,8 @@ class _ImageReader:
 
     def message(self, message: Mapping[str, Any], place: str, is_last: bool) -> dict[str, Any]:
         content, parts = message["content"], []
+        if message.get("role") in _RESULT_ROLES and not holds_image(content):
+            return dict(message)
         for index, part in enumerate(content if isinstance(content, list | tuple) else [content]):
             if is_image_part(part):
                 if not isinstance(sent := part.get("image"), SentImage):

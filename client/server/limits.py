@@ -36,6 +36,8 @@ class Limits:
     """After this a parked request gives its memory back."""
     idle_s: float = 600.0
     """Without running or parked work, after which any model but the default is unloaded."""
+    image_bytes: int = 1_000_000_000
+    """Of the files in all running and queued requests."""
     kept_requests: int = 256
     kept_memory: int = 64 * MIB
     """For the ids and texts of finished and parked requests."""

@@ -64,8 +64,13 @@ class TrackedRequest:
         return [each for each in going if each.command is not Command.CANCEL]
 
     @property
+    def image_bytes(self) -> int:
+        """Its choices share the files."""
+        return max((generation.image_bytes for generation in self.live), default=0)
+
+    @property
     def claim(self) -> int:
-        return sum(each.claim.size + each.image_bytes for each in self.live)
+        return sum(generation.claim.size for generation in self.live) + self.image_bytes
 
     @property
     def size(self) -> int:
@@ -147,7 +152,7 @@ class RequestTracker:
         tracked = self._find(prepared)
         subscriber.is_repeat = bool(tracked and tracked.is_done)
         if not tracked or not (tracked.subscribers or tracked.is_done):
-            self._check_room(len(prepared.requests))
+            self._check_room(prepared.requests)
         if not tracked:
             loop, answers = asyncio.get_running_loop(), [Answer() for _ in prepared.requests]
             tracked = TrackedRequest(prepared.key, prepared.is_repeatable, loop, answers)
@@ -212,10 +217,14 @@ class RequestTracker:
         known = [*self._attended, *self._kept] if prepared.is_repeatable else self._kept
         return next((tracked for tracked in known if tracked.key == prepared.key), None)
 
-    def _check_room(self, wanted: int) -> None:
+    def _check_room(self, wanted: Sequence[Request]) -> None:
         active = sum(len(tracked.live) for tracked in self._attended)
-        if active and active + wanted > self.limits.parallel + self.limits.queue:
+        if active and active + len(wanted) > self.limits.parallel + self.limits.queue:
             message = f"The queue is full, with {active} answers under way: try again later."
+            raise ApiError(message, code="rate_limit_exceeded", status=429)
+        held = sum(tracked.image_bytes for tracked in self._attended)
+        if held and (new := wanted[0].image_bytes) and held + new > self.limits.image_bytes:
+            message = f"Requests with {format_size(held)} of images are under way: try again later."
             raise ApiError(message, code="rate_limit_exceeded", status=429)
 
     def _run(self, tracked: TrackedRequest, prepared: PreparedRequest) -> None:

@@ -8,6 +8,7 @@ from deltafin.client.images.files import Image
 
 IMAGES = "image_url", "image", "input_image"
 """The types of the parts that hold one."""
+_JSON = type(None), int, float, list, dict
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ def source_of(part: Mapping[str, Any]) -> object:
     given = (part.get(name) for name in ("image_url", "image", "url"))
     found = next((each for each in given if each is not None), None)
     return found.get("url") if isinstance(found, Mapping) else found
+
+
+def holds_image(content: object) -> bool:
+    """Whether a file comes with it. A tool's own data may well have entries of the type `image`."""
+    parts: Any = content if isinstance(content, list | tuple) else [content]
+    return any(
+        source.startswith("data:") if isinstance(source, str) else not isinstance(source, _JSON)
+        for source in map(source_of, filter(is_image_part, parts))
+    )
 
 
 def sent_part(part: Mapping[str, Any], place: str, is_last: bool) -> dict[str, Any]:

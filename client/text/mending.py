@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from deltafin.client.text import json_text
-from deltafin.client.text.image_parts import IMAGES, count_images
+from deltafin.client.text.image_parts import IMAGES, holds_image
 from deltafin.client.text.tokenizers.utf8 import mended_text
 from deltafin.tiers.errors import InputError
 
@@ -46,7 +46,7 @@ def as_result(given: object) -> object:
     parts: Any = given if isinstance(given, list) else as_parts([given])
     if parts and all(map(_is_part, parts)):
         return parts
-    if count_images(parts):  # Its base64 must never become text.
+    if holds_image(parts):  # Its base64 must never become text.
         return as_parts([p if _is_part(p) else json_text.spaced(p) for p in parts])
     return as_parts(json_text.spaced(given)) if given not in ([], None) else []
 

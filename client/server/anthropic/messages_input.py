@@ -16,7 +16,7 @@ from deltafin.client.server.bodies import Body, Effort, Stop
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import JsonFormat
 from deltafin.client.text.image_parts import (
-    count_images,
+    holds_image,
     is_image_part,
     sent_part,
     source_of,
@@ -240,7 +240,7 @@ class MessagesBody(Body):
                 return list(map(ContentBlock.read, parts))
             except ParameterError:
                 self.notes.append("A tool's result has malformed blocks, and is shown as JSON.")
-        if isinstance(parts, list) and count_images(parts):  # Its base64 must never become text.
+        if isinstance(parts, list) and holds_image(parts):  # Its base64 must never become text.
             return [_as_block(part) for part in parts]
         return [_as_block(content)]
 

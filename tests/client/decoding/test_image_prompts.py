@@ -11,6 +11,9 @@ import PIL.Image
 import pytest
 
 from deltafin.client import load
+from deltafin.client.batch.input import read_lines
+from deltafin.client.batch.results import Results
+from deltafin.client.batch.run import Batch
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.engine.vision import Vision
 from deltafin.client.images.files import MOST_IMAGES
@@ -20,11 +23,13 @@ from deltafin.client.requests.spec import ContextError
 from deltafin.client.saved import prompts
 from deltafin.client.text.image_parts import PlacedImage, ShownImage
 from deltafin.tiers.errors import BudgetError, InputError, StoreError
+from support.draft_models import make_dspark
 from support.drafting import Eager, Scripted, knowing
 from support.internals import engine_of, shared_of
 from support.k31 import make_k31
+from support.pools import Hosts
 from support.prompts import after_layers, drain, in_short_chunks, submit
-from support.running import Notes, run, slots
+from support.running import Notes, catalog_of, command, slots
 from support.vision import (
     HEIC,
     add_tower,
@@ -112,12 +117,18 @@ def golden(shared, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["native", "mlx"])
-def test_the_reference_cases_give_their_ids_and_logits_also_from_saved_state(
-    golden, home, encoded, backend
-):
+@pytest.mark.shared
+def test_the_reference_cases_give_their_ids_and_logits_on_mlx(golden, home):
     folder, check = golden
-    options = {"backend": backend, "saved_state": "1GB"}
+    with opened(folder, backend="mlx", saved_state="1GB") as model:
+        check(model)
+
+
+@pytest.mark.slow
+@pytest.mark.shared
+def test_the_reference_cases_give_their_ids_and_logits_also_from_saved_state(golden, home, encoded):
+    folder, check = golden
+    options = {"backend": "native", "saved_state": "1GB"}
 
     def check_saved(model):
         encoded.clear()
@@ -133,6 +144,7 @@ def test_the_reference_cases_give_their_ids_and_logits_also_from_saved_state(
 
 
 @pytest.mark.slow
+@pytest.mark.shared
 def test_the_reference_cases_hold_in_a_whole_prompt_pass_with_wrong_drafts(
     golden, home, monkeypatch
 ):
@@ -143,7 +155,7 @@ def test_the_reference_cases_hold_in_a_whole_prompt_pass_with_wrong_drafts(
         sequence = case["prompt_ids"] + case["greedy_ids"]
         shared_of(model).drafter = knowing(sequence, lambda place: True, taps=(1,))
 
-    with opened(folder, memory=slots(folder, 12)) as model:
+    with opened(folder, memory=slots(folder, len(catalog_of(folder)) // 2)) as model:
         shared_of(model).lengths = Eager()
         replies = check(in_short_chunks(model, 31), draft_wrongly)
         assert any("layer by layer" in text for text in model.observer.informed)
@@ -233,6 +245,12 @@ def test_results_show_their_images_in_place_in_the_order_of_the_calls(model):
     assert '{"rows": 1}<|media_begin|>image 200x150' in text and "iVBOR" not in text
 
 
+def test_a_tools_own_entries_of_the_type_image_stay_text(model):
+    found = [{"type": "image", "url": "cat.png"}, {"type": "video", "url": "cat.mp4"}]
+    request = prepared(model, {"role": "tool", "content": found})
+    assert json.dumps(found) in model.vocabulary.text_of(request.prompt)
+
+
 def test_too_many_images_or_rows_are_refused_before_any_work(model, encoded):
     with pytest.raises(InputError, match=f"may have {MOST_IMAGES}"):
         prepared(model, user(*[HEIC] * (MOST_IMAGES + 1)))
@@ -297,6 +315,7 @@ def test_a_newcomer_is_answered_while_an_image_is_encoded(model, monkeypatch):
     assert ask(model, user(ONE)).output_ids and others[0].answer.output_ids
 
 
+@pytest.mark.slow
 def test_the_towers_download_holds_up_nobody_and_is_tried_again(seeing, home, monkeypatch):
     fails = threading.Event()
 
@@ -318,20 +337,21 @@ def test_the_towers_download_holds_up_nobody_and_is_tried_again(seeing, home, mo
         assert ask(model, user(ONE)).output_ids and plan._resident == before + vision.size
 
 
-@pytest.mark.parametrize(
-    "make",
-    [make_seeing_k3, pytest.param(lambda at: add_tower(make_k31(at)), marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("is_k31", [False, True], ids=["K3 with DSpark", "K3.1"])
 def test_saved_state_spares_an_earlier_image_and_never_serves_another(
-    make, home, tmp_path, encoded
+    seeing, is_k31, home, tmp_path, encoded
 ):
-    folder, dots = make(tmp_path / "model"), [image_file((9, 9), seed) for seed in (1, 2)]
+    folder = add_tower(make_k31(tmp_path / "k31")) if is_k31 else seeing
+    draft = "ngram" if is_k31 else make_dspark(tmp_path / "dspark", folder)
+    dots = [image_file((9, 9), seed) for seed in (1, 2)]
     later = user(LARGE), {"role": "assistant", "content": "So."}, user("And?", ONE)
     chats = [[user(each, "What?")] for each in (ONE, TWO, *dots)] + [later[:1], later]
     with opened(folder) as model:
         expected = [result(ask(model, *each)) for each in chats]
     assert expected[0] != expected[1] and expected[2] != expected[3]
-    with opened(folder, saved_state="1GB") as model:
+    with opened(folder, saved_state="1GB", draft=draft) as model:
+        shared_of(model).lengths = Eager()
         encoded.clear()
         replies = [ask(model, *each) for each in chats]
         assert list(map(result, replies)) == expected
@@ -340,9 +360,10 @@ def test_saved_state_spares_an_earlier_image_and_never_serves_another(
         assert replies[-1].stats.cached_tokens >= len(replies[-2].prompt_ids) - 1
         opening = prepared(model, *chats[0]).images[0].opening
         raw = model.complete(replies[0].prompt_ids, max_new=1).finish()
-        assert raw.stats.cached_tokens <= opening
+        assert raw.stats.cached_tokens <= opening and not model.observer.warned
 
 
+@pytest.mark.slow
 def test_a_request_waits_for_anothers_prefix_only_if_the_image_is_the_same(seeing, home):
     with opened(seeing, saved_state="1GB") as model:
         text = "A question that is long enough to wait for. " * 4
@@ -416,18 +437,53 @@ def test_keys_differ_from_an_images_first_marker_on_and_are_the_ids_of_text():
         assert [n for n in range(12) if keys(b"a")[n] != other[n]] == list(range(2, 9))
 
 
-@pytest.mark.slow
-def test_a_batch_answers_a_line_again_when_only_its_pixels_have_changed(
-    model, seeing, home, tmp_path
+def line(*parts):
+    return json.dumps({"messages": [user(*parts)], "effort": "off", "max_new": 3, "logprobs": 3})
+
+
+def run_batch(model, out, *lines):
+    with Results(out, "model") as results:
+        read, _ = read_lines("\n".join(lines).encode(), "in.jsonl")
+        Batch(model, results, {}).run([it for it in read if it.key not in results.errors], 8)
+    return [json.loads(each) for each in out.read_text().splitlines()]
+
+
+def first_logprobs(results):
+    return [each["logprobs"][0]["logprob"] for each in results]
+
+
+def test_a_batch_knows_a_line_by_its_pixels_and_its_answers_by_their_tower(model, tmp_path):
+    out, named = tmp_path / "out.jsonl", line({"type": "image", "image": __file__})
+    run_batch(model, out, named, line(ONE))
+    refused, *results = run_batch(model, out, line(TWO), line(ONE), named)
+    assert "not a data URL" in refused["error"] and len(results[0]["key"]) > 64
+    assert first_logprobs(results) == [
+        ask(model, user(it)).logprobs[0].logprob for it in (ONE, TWO)
+    ]
+    out.write_text(out.read_text().replace(model.tower_edition, "earlier"))
+    assert "tower" not in run_batch(model, out, line("Text goes on."))[-1]
+    with pytest.raises(InputError, match="another vision tower"):
+        run_batch(model, out, line(LARGE))
+
+
+def test_a_batch_leaves_an_image_for_its_next_run_while_the_store_fails(
+    model, tmp_path, monkeypatch
 ):
+    def rows(vision, image):
+        raise StoreError("The hub is away.")
+
+    out, lines = tmp_path / "out.jsonl", (line(ONE), line("Text"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Vision, "rows", rows)
+        assert [each["line"] for each in run_batch(model, out, *lines)] == [2]
+    assert [each["line"] for each in run_batch(model, out, *lines)] == [2, 1]
+
+
+@pytest.mark.slow
+def test_a_pool_sees_an_image_as_one_host_does(model, seeing, home, tmp_path):
     given, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    for files in ([ONE], [TWO, ONE]):
-        lines = [{"messages": [user(each)], "effort": "off", "max_new": 3} for each in files]
-        lines.append({"messages": [user({"type": "image", "image": str(given)})]})
-        given.write_text("\n".join(json.dumps(line | {"logprobs": 3}) for line in lines))
-        run("deltafin", "batch", given, out, "--model", seeing)
-    results = [json.loads(line) for line in out.read_text().splitlines()]
-    (refused,) = [each for each in results if "error" in each]
-    assert "not a data URL" in refused["error"]
-    found = [each["logprobs"][0]["logprob"] for each in results if each is not refused]
-    assert found == [ask(model, user(each)).logprobs[0].logprob for each in (ONE, TWO)]
+    given.write_text(line(LARGE))
+    with Hosts(tmp_path / "pool", 2) as pool:
+        pool.run(*command("deltafin", "batch", given, out, "--model", seeing))
+    found = first_logprobs([json.loads(out.read_text())])
+    assert found == [ask(model, user(LARGE)).logprobs[0].logprob]

@@ -3,6 +3,7 @@
 import base64
 import json
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
@@ -65,6 +66,7 @@ def seeing(tmp_path_factory, server_home):
 
 
 @pytest.mark.slow
+@pytest.mark.shared
 def test_the_reference_cases_give_their_ids_in_every_dialect(shared, tmp_path, server_home):
     def through(path, messages):
         """The reply's reasoning, and the prompt's length by its usage."""
@@ -111,6 +113,15 @@ def test_a_repeated_or_parked_request_is_known_by_its_pixels(seeing):
     with seeing.held():
         assert [seeing.ask(CHAT, **fields(url))["choices"] for url in (ONE, TWO)] == [first, other]
     assert "Prompt: the image, of 61 by 45 pixels, takes 6 rows." in seeing.notes.informed
+
+
+def test_images_beyond_what_the_queue_may_hold_must_wait_and_text_need_not(seeing, monkeypatch):
+    monkeypatch.setattr(seeing.tracker, "limits", replace(seeing.tracker.limits, image_bytes=1))
+    first, second = (body(CHAT, user([image(CHAT, url), "Queued"])) for url in (ONE, TWO))
+    with seeing.held(), asking(seeing, CHAT, stream=True, **first) as reply:
+        assert (reply.status, seeing.post(CHAT, **second).status_code) == (200, 429)
+        with asking(seeing, CHAT, stream=True, **body(CHAT, user("Queued"))) as text:
+            assert text.status == 200
 
 
 @pytest.mark.parametrize("is_inside", [True, False], ids=["in the result", "after it"])
