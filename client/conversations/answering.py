@@ -1,10 +1,10 @@
 """One answer in the making: it holds the conversation's lock, and is stored as it grows."""
 
+import contextlib
 import shlex
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from dataclasses import replace as with_fields
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,7 +22,7 @@ from deltafin.client.conversations.records import (
     title_of,
 )
 from deltafin.client.conversations.transcript import messages_of, question_of
-from deltafin.tiers.errors import InputError, StoreError
+from deltafin.tiers.errors import DeltafinError, InputError, StoreError
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.answer import Answer
@@ -39,7 +39,7 @@ WRITE_RATE = 200_000
 _STATES: dict[str | None, State] = {"stop": "done", "length": "length", "interrupt": "stopped"}
 
 
-class Answering(AbstractContextManager["Answering"]):
+class Answering(contextlib.AbstractContextManager["Answering"]):
     """In order: `ask` or `resume`, then `request` and `keep` in either order, `record`, `end`."""
 
     def __init__(
@@ -62,18 +62,12 @@ class Answering(AbstractContextManager["Answering"]):
         self._is_over = threading.Event()
         self._is_kept = self._has_warned = False
         self.lock = lock or self._take_lock()
-        try:
-            if conversation.revision:
+        if conversation.revision:
+            with self._releasing_on_failure():
                 self.conversation, self._past = history.read(conversation.id)
-        except BaseException:
-            self.lock.release()
-            raise
         self._is_new = not self._past
         if self.conversation.is_damaged:
             warn("The conversation's model, system message and options were damaged, and are lost.")
-        # Only the holder of the lock makes an answer, so one that seems to run has lost its maker.
-        if self._past and self._past[-1].state == "running":
-            self._past[-1] = replace(self._past[-1], state="interrupted")
 
     def __exit__(self, *_: object) -> None:
         self._stop_recording()
@@ -92,6 +86,12 @@ class Answering(AbstractContextManager["Answering"]):
         seconds = begun.seconds + answer.stats.prefill_s + answer.stats.decode_s
         made = replace(begun, text=answer.text, reasoning=answer.reasoning, seed=answer.seed)
         return replace(made, output_ids=ids, tokens=len(ids), seconds=seconds)
+
+    def begun(self, begin: Callable[["Answering"], object]) -> Self:
+        """`begin` asks or resumes. If it raises, the lock is released."""
+        with self._releasing_on_failure():
+            begin(self)
+        return self
 
     def ask(
         self,
@@ -161,7 +161,7 @@ class Answering(AbstractContextManager["Answering"]):
         turn = replace(turn, model=info.name, model_id=info.folder_id, weights=info.weights)
         self._begun = replace(turn, effort=terms.effort)
         self.conversation = replace(self.conversation, terms=terms)
-        return with_fields(request, label=label_of(self.conversation))
+        return with_fields(request, label=label_of(self.conversation), may_be_saved=self._exists)
 
     def keep(self, **marks: bool) -> None:
         """Stores the question, unless its conversation has been deleted meanwhile.
@@ -183,6 +183,25 @@ class Answering(AbstractContextManager["Answering"]):
         )
         self._recorder.start()
 
+    def start(self, model: "Model", logprobs: int | None = None) -> "Reply":
+        """`request`, `keep` and `record`, for a process that reads the reply itself."""
+        reply = model.reply_to(self.request(model, logprobs))
+        self.keep()
+        self.record(lambda: reply, reply.close)
+        return reply
+
+    @contextlib.contextmanager
+    def ending(self, cut_as: State, is_unseen: Callable[[], bool]) -> Iterator[None]:
+        """Calls `end` after the block. An answer that is neither whole nor failed is `cut_as`."""
+        failure = None
+        try:
+            yield
+        except DeltafinError as error:
+            failure = str(error)
+            raise
+        finally:
+            self.end("failed" if failure else cut_as, failure, is_unseen=is_unseen())
+
     def end(self, state: State | None = None, error: str | None = None, **marks: bool) -> None:
         """An answer that is whole ends so, whatever `state` says."""
         from deltafin.client.decoding.reply import result_of
@@ -202,6 +221,20 @@ class Answering(AbstractContextManager["Answering"]):
         except StoreError as failure:
             self._do_without_disk(failure, turn)
         self._is_kept = False
+
+    @contextlib.contextmanager
+    def _releasing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.lock.release()
+            raise
+
+    def _exists(self) -> bool:
+        """It is asked only after `keep`. What `forget` has deleted must leave no state behind."""
+        with contextlib.suppress(StoreError):
+            return self.history.find(self.conversation.id) is not None
+        return True
 
     def _take_lock(self) -> AnswerLock:
         conversation = self.conversation

@@ -201,15 +201,18 @@ class History:
             raise ConflictError(f"Another conversation is named {name!r}: choose another name.")
 
 
-def open_history(home: Home, warn: Callable[[str], None]) -> History:
+def open_history(home: Home, warn: Callable[[str], None] | None) -> History:
+    """Without `warn`, a migration that fails raises."""
     history = History(home)
     try:
         history.migrate()
     except StoreError as error:
+        if not warn:
+            raise
         warn(f"The conversation of an earlier release is not taken over. {error}")
     return history
 
 
-def history_for(settings: Settings, warn: Callable[[str], None]) -> History:
+def history_for(settings: Settings, warn: Callable[[str], None] | None) -> History:
     """Where new questions go."""
     return History(None) if settings.saved_state == 0 else open_history(settings.home, warn)

@@ -16,7 +16,7 @@ from deltafin.client.conversations.history import UnknownConversationError, hist
 from deltafin.client.conversations.records import Attachment, Conversation, Terms, checked_name
 from deltafin.client.text.tokenizers.utf8 import mended_text
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.errors import DeltafinError, InputError, StoreError
+from deltafin.tiers.errors import InputError, StoreError
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.reply import Reply
@@ -33,7 +33,8 @@ class Chat:
     ) -> None:
         """What is given replaces what the conversation had. Settings count only for a new one."""
         settings = load_settings(**flags)
-        self.history = history_for(settings, warn)
+        # The first release's conversation may be the latest, so to miss it is no mere warning.
+        self.history = history_for(settings, None if go_on and name is None else warn)
         self.conversation = self._chosen(name, go_on)
         self.max_new: int | None = options.pop("max_new", None)
         self.logprobs: int | None = options.pop("logprobs", None)
@@ -97,34 +98,23 @@ class Chat:
     def show(self, answers: Answers, answering: Answering, is_only: bool = False) -> None:
         """Makes the answer here."""
         self.terms = replace(self.terms, model=answers.model.info.name)
-        failure = None
 
         def start() -> "Reply":
-            reply = answers.model.reply_to(answering.request(answers.model, logprobs=self.logprobs))
-            answering.keep()
-            answering.record(lambda: reply, reply.close)
+            reply = answering.start(answers.model, self.logprobs)
             self.conversation = answering.conversation
             return reply
 
         with answering, self.outliving_terminal():
             try:
-                answers.show_only(start) if is_only else answers.show(start())
-            except DeltafinError as error:
-                failure = str(error)
-                raise
+                with answering.ending("stopped", is_unseen=lambda: HangUp.has_come):
+                    answers.show_only(start) if is_only else answers.show(start())
             finally:
-                was_stopped = answering.lock.is_stop_asked
-                answering.end("failed" if failure else None, failure, is_unseen=HangUp.has_come)
                 self.history = answering.history
-                if was_stopped:
+                if answering.lock.is_stop_asked:
                     answers.terminal.inform("Another command, or the page, stopped or deleted it.")
 
     def _begin(self, begin: Callable[[Answering], object], is_watched: bool = True) -> Answering:
-        answering = Answering(self.history, self.conversation, warn, may_go_unkept=is_watched)
-        with contextlib.ExitStack() as stack:
-            begin(stack.enter_context(answering))
-            stack.pop_all()
-        return answering
+        return Answering(self.history, self.conversation, warn, is_watched).begun(begin)
 
     def _chosen(self, name: str | None, go_on: bool) -> Conversation:
         if name is not None:
@@ -138,7 +128,6 @@ class Chat:
             return Conversation()
         if not self.history.is_kept:
             raise InputError("There is nothing to continue while saved_state is off: turn it on.")
-        self.history.migrate()  # Its failure is no mere warning here, since it may be the latest.
         for latest in self.history.all():
             return latest
         raise InputError("There is no conversation to continue: leave out --continue.")

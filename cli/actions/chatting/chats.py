@@ -89,7 +89,8 @@ def forget(with_named: bool, yes: bool, as_json: bool) -> None:
         gone = history.delete_all() if with_named else history.delete(lambda c: not c.given_name)
     except DamagedError as error:
         raise StoreError(f"{error} Or delete it with `deltafin forget --all`.") from error
-    size += max(0, before - history.size())
+    # The first time made room on a full disk. Their answers could save more until they were gone.
+    size += max(0, before - history.size()) + forget_state(home)
     count, left = sum(bool(each.turns) for each in gone), len(history.listed())
     if as_json:
         print_json({"bytes": size})

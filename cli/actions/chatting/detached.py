@@ -63,17 +63,12 @@ def answer_unwatched(chat: Chat, lock: int) -> None:
     with Answering(history, conversation, notes.warn, lock=inherited) as answering:
         answering.resume().notes = notes.lines
         answering.keep(is_unseen=True)
-        try:
+        with contextlib.suppress(DeltafinError), answering.ending("interrupted", lambda: True):
             from deltafin.client.model import load_with
 
             with load_with(chat.settings, notes) as model:
-                reply = model.reply_to(answering.request(model, logprobs=chat.logprobs))
-                answering.keep()
-                answering.record(lambda: reply, reply.close)
-                reply.finish()
-                answering.end()
-        except DeltafinError as error:
-            answering.end("failed", str(error))
+                answering.start(model, chat.logprobs).finish()
+                answering.end()  # Whoever follows need not wait for the model to close.
 
 
 def follow(chat: Chat, as_json: bool, with_notes: bool = True) -> None:

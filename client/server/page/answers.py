@@ -1,7 +1,6 @@
 """The answers that the server makes for the page. They go on whether or not a tab is open."""
 
 import asyncio
-import contextlib
 import secrets
 import traceback
 from collections.abc import Callable
@@ -92,12 +91,9 @@ class PageAnswers:
             notes.append(text)
             self._observer.warn(text)
 
-        with contextlib.ExitStack() as stack:
-            answering = stack.enter_context(Answering(self._history, conversation, warn))
-            answering.notes = notes
-            begin(answering)
-            stack.pop_all()
-        return answering
+        answering = Answering(self._history, conversation, warn)
+        answering.notes = notes
+        return answering.begun(begin)
 
     async def _attend(self, answer: PageAnswer) -> None:
         answering, work = answer.answering, asyncio.create_task(self._make(answer))

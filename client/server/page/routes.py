@@ -25,6 +25,7 @@ from deltafin.client.conversations.transcript import markdown_of
 from deltafin.client.server.bodies import Kind, read_body
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.intake import Intake
+from deltafin.client.server.listing import ListedModel
 from deltafin.client.server.models import ServedModels
 from deltafin.client.server.output import Json
 from deltafin.client.server.page.answers import PageAnswers
@@ -48,6 +49,7 @@ class PageRoutes:
         self._models, self._intake, self._settings = models, intake, models.settings
         self.history = history_for(models.settings, models.observer.warn)
         self.answers = PageAnswers(models, self.history)
+        self._known_names: Names = {}
 
     def routes(self) -> list[Route]:
         table: list[tuple[str, str, Callable[[Request], Awaitable[Json]]]] = [
@@ -66,7 +68,7 @@ class PageRoutes:
         return [Route(path, partial(_respond, work), methods=[how]) for how, path, work in table]
 
     async def _info(self, _: Request) -> Json:
-        settings, listed = self._settings, await self._models.listed()
+        settings, listed = self._settings, await self._listed()
         defaults = {"system": settings.system, "effort": settings.effort}
         return {
             "version": version("deltafin"),
@@ -160,8 +162,16 @@ class PageRoutes:
             return found
         raise UnknownConversationError(request.path_params["id"])
 
+    async def _listed(self) -> list[ListedModel]:
+        listed = await self._models.listed()
+        self._known_names = {each.source: each.name for each in listed}
+        return listed
+
     async def _names(self) -> Names:
-        return {each.source: each.name for each in await self._models.listed()}
+        """As the page's picker last got them, since listing reads every model's files."""
+        if not self._known_names:
+            await self._listed()
+        return self._known_names
 
     async def _view(self, id_: str, part: slice = slice(-LAST_TURNS, None)) -> Json:
         return await asyncio.to_thread(self._read, id_, part, await self._names())

@@ -117,6 +117,13 @@ def test_one_answer_is_made_at_a_time_and_is_interrupted_with_its_maker(history,
         assert [turn.state for turn in history.read("work")[1]] == ["interrupted", "running"]
 
 
+def test_a_question_that_is_refused_leaves_the_lock_free(history):
+    answering = Answering(history, work := add(history, "work", "One"), pytest.fail)
+    with pytest.raises(InputError, match="is empty"):
+        answering.begun(lambda it: it.ask(Terms(), " ", (), None))
+    assert not history.locks.is_taken(work.id)
+
+
 def test_a_name_given_during_an_answer_stays(history):
     with asking(history, Conversation()) as answering:
         answering.keep()

@@ -10,6 +10,7 @@ from deltafin.cli.actions.chatting.chat import Chat
 from deltafin.cli.deltafin import app
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client import DeltafinError, load
+from support.internals import shared_of
 from support.serving import user
 
 
@@ -145,6 +146,27 @@ def test_a_question_whose_model_still_loads_is_stopped_too(ask, monkeypatch):
     with Chat("work", False, None, {}, {}).ask("Two", ()) as answering:
         deltafin("chats", "stop")
         assert answering.lock.is_stop_asked
+
+
+@pytest.mark.parametrize("name", [None, "work"])
+def test_an_answer_that_is_forgotten_while_it_runs_saves_no_state(ask, home, tiny_granite, name):
+    chat = Chat(name, False, None, {}, {"max_new": 50})
+    with load(tiny_granite, draft="off") as model, chat.ask("A secret", ()) as answering:
+        reply = answering.start(model)
+        next(reply)
+        shared_of(model).saved.flush()
+        deltafin("forget")
+        reply.close(), reply.finish()
+        answering.end()
+    assert bool(list(home.states.iterdir())) == bool(list(home.states.glob("*.state"))) == bool(name)
+
+
+def test_a_last_chat_that_cannot_be_read_fails_continue_with_one_sentence(ask, home, capsys):
+    ask("One")
+    (home.states / "last-chat.json").write_text("{")
+    with pytest.raises(DeltafinError, match=r"last-chat\.json"):
+        Chat(None, True, None, {}, {})
+    assert capsys.readouterr().err == ""
 
 
 def test_a_terminal_joins_the_conversation_that_took_its_name_meanwhile(ask):

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from deltafin.client.conversations.history import History
+from deltafin.client.server import models
 from deltafin.client.server.page.markdown import html_of
 from support.running import wait_until
 from support.serving import CHAT, serving, user
@@ -68,6 +69,15 @@ def test_turns_are_added_edited_and_retried_with_the_apis_tokens(home, tiny_gran
         assert "How?" in page.call("GET", f"chats/{first['id']}/export")["markdown"]
         page.call("DELETE", f"chats/{first['id']}")
         page.call("GET", f"chats/{first['id']}", 404)
+
+
+def test_polling_reads_no_models_files(home, tiny_granite, monkeypatch):
+    with serving(tiny_granite, home) as running:
+        page = Page(running)
+        chat = page.ended(page.ask())
+        monkeypatch.setattr(models, "installed_models", lambda _: 1 / 0)
+        assert page.ended(chat)["model"] == tiny_granite.name
+        assert page.call("GET", "chats")["chats"][0]["model"] == tiny_granite.name
 
 
 @pytest.mark.slow
