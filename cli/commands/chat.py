@@ -31,7 +31,8 @@ def chat(
         bool, switch("--continue", "Go on with the last conversation, or its answer.")
     ] = False,
     file: Annotated[
-        list[str] | None, option("PATH", "Attach a text file; - is standard input. Repeatable.")
+        list[str] | None,
+        option("PATH", "Attach text or an image; - is standard input. Repeatable."),
     ] = None,
     detach: Annotated[bool, switch("--detach", "Leave the question running, and return.")] = False,
     system: Annotated[str | None, option("TEXT", "The system message.")] = None,
@@ -69,6 +70,7 @@ def chat(
         detached.follow(held, json)
         return
     with held.ask(text, files, not detach) if text or files else held.resume(not detach) as begun:
+        begun.check_images(held.settings.home, held.source)
         if detach:
             detached.detach(held, begun, json)
             return
@@ -87,8 +89,10 @@ def read_files(paths: list[str]) -> "tuple[Attachment, ...]":
     for path in paths:
         if path != "-":
             files = attached_path(files, path)
-        elif not (files := attached_stream(files, "Standard input", sys.stdin.buffer))[-1].text:
-            raise InputError("Standard input is empty: pipe some text, or leave out `--file -`.")
+            continue
+        files = attached_stream(files, "Standard input", sys.stdin.buffer)
+        if not (files[-1].text or files[-1].image):
+            raise InputError("Standard input is empty: pipe something, or leave out `--file -`.")
     return files
 
 
@@ -122,10 +126,15 @@ def read_prompt(
     if text is None and is_pooled():
         raise InputError("`mlx.launch` never ends standard input: give the prompt as an argument.")
     if text is None and sys.stdin and not sys.stdin.isatty():
+        from deltafin.client.images.files import is_image
         from deltafin.tiers.system.files import decode_text
 
+        if is_image(data := sys.stdin.buffer.read()):
+            raise InputError(
+                'Standard input is an image: ask about it with `deltafin chat --file - "QUESTION"`.'
+            )
         # The last line break belongs to `echo` or the editor, not to the prompt.
-        text = decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+        text = decode_text(data, "Standard input").removesuffix("\n")
     if not text and may_be_absent:
         return ""
     if not text or (text.isspace() and not may_be_blank):

@@ -4,13 +4,15 @@ import contextlib
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace as with_fields
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
+from deltafin.client.conversations.attachments import images_in, with_rows
 from deltafin.client.conversations.history import ConflictError, History
+from deltafin.client.conversations.image_costs import rows_before_loading
 from deltafin.client.conversations.locks import AnswerLock
 from deltafin.client.conversations.progress import label_of
 from deltafin.client.conversations.records import (
@@ -21,13 +23,15 @@ from deltafin.client.conversations.records import (
     Turn,
     title_of,
 )
-from deltafin.client.conversations.transcript import messages_of, question_of
+from deltafin.client.conversations.transcript import is_in_prompts, messages_of, question_of
 from deltafin.tiers.errors import DeltafinError, InputError, StoreError
+from deltafin.tiers.home import Home
+from deltafin.tiers.names.origin import short_name
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.answer import Answer
     from deltafin.client.decoding.reply import Reply
-    from deltafin.client.model import Model
+    from deltafin.client.model import Model, ModelInfo
     from deltafin.client.requests.builder import Request
     from deltafin.client.requests.spec import RequestSpec
 
@@ -72,6 +76,7 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
     def __exit__(self, *_: object) -> None:
         self._stop_recording()
         self.lock.release()
+        self._past = []  # A server may hold its request for long, and this with it.
 
     @property
     def turn(self) -> Turn:
@@ -100,14 +105,19 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         files: tuple[Attachment, ...] | None,
         max_new: int | None,
         position: int | None = None,
+        dropped: Container[int] = (),
     ) -> Self:
-        """At a `position`, it replaces that turn and all later ones. None keeps what it had."""
+        """At a `position`, it replaces that turn and all later ones.
+
+        None keeps what that had, but for the files whose numbers are `dropped`.
+        """
         position = len(self._past) if position is None else position
         old = self._past[position] if position < len(self._past) else Turn()
         if old.is_damaged and None in (question, files):
             raise InputError("That question was damaged on the disk: ask it again.")
         question = old.question if question is None else question
-        files = old.files if files is None else files
+        if files is None:
+            files = tuple(file for number, file in enumerate(old.files) if number not in dropped)
         if not (question.strip() or files):
             raise InputError("The question is empty: type one.")
         del self._past[position:]
@@ -134,6 +144,12 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         self._begin(terms, replace(turn, state="running", error=None))
         return self
 
+    def check_images(self, home: Home, source: Callable[[], str]) -> None:
+        """Before the model of that `source` is loaded. It raises if that cannot see them."""
+        images = images_in(self._begun.files)
+        if images and (rows := rows_before_loading(home, source(), images)):
+            self._note_rows(rows)
+
     def request(
         self,
         model: "Model",
@@ -143,6 +159,7 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         """Raises if the model cannot take it."""
         from deltafin.client.requests.openai_fields import chat_spec
 
+        self._note_rows([model.image_rows(image) for image in images_in(self._begun.files)])
         turn, info, terms = self._begun, model.info, self.conversation.terms
         # Without one, the model falls back on the setting of whichever process has loaded it.
         terms = replace(terms, model=info.name, effort=terms.effort or model.settings.effort)
@@ -155,7 +172,8 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
             self._warn(f"{damaged} of the turns were damaged on the disk, and are left out.")
         own = {"seed": turn.seed, "max_new": turn.max_new, "resume": list(turn.output_ids)}
         options: dict[str, Any] = terms.options | own | {"logprobs": logprobs}
-        messages = [*messages_of(terms.system, self._past), question_of(turn)]
+        messages = messages_of(terms.system, self._past_for(info), _as_it_is)
+        messages.append(question_of(turn, _as_it_is))
         spec = chat_spec(messages, terms.effort if info.thinks else None, **options)
         request = model.prepare(fitted(spec), self._warn)
         turn = replace(turn, model=info.name, model_id=info.folder_id, weights=info.weights)
@@ -230,6 +248,20 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
             self.lock.release()
             raise
 
+    def _note_rows(self, rows: list[int]) -> None:
+        self._begun = replace(self._begun, files=with_rows(self._begun.files, rows))
+
+    def _past_for(self, info: "ModelInfo") -> list[Turn]:
+        """Without the images that this model cannot be shown. They stay in the conversation."""
+        past = list(filter(is_in_prompts, self._past))
+        files = [file for turn in (*past, self._begun) for file in turn.files if file.image]
+        if not info.sees and files:
+            self._warn(f"{short_name(info.name)} cannot see, so the earlier images are left out.")
+            return [replace(t, files=tuple(replace(f, data=b"") for f in t.files)) for t in past]
+        for name in dict.fromkeys(file.name for file in files if not file.data):
+            self._warn(f"{name} was damaged on the disk, and is left out: attach it again.")
+        return past
+
     def _exists(self) -> bool:
         """It is asked only after `keep`. What `forget` has deleted must leave no state behind."""
         with contextlib.suppress(StoreError):
@@ -298,6 +330,11 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         self._warn(f"This conversation is not kept from here on. {error}")
         self.history = History(None)
         self.history.save(replace(self.conversation, state=turn.state), [*self._past, turn])
+
+
+def _as_it_is(image: object) -> object:
+    """It was checked when it was attached, so no later turn decodes it for that."""
+    return image
 
 
 def _emptied(turn: Turn) -> Turn:

@@ -15,7 +15,8 @@ from deltafin.tiers.errors import StoreError, explained
 from deltafin.tiers.system.files import check_version, is_flipped, open_private
 from deltafin.tiers.system.records import DamagedError
 
-VERSION = 1
+VERSION, WITH_IMAGES = 1, 2
+"""The first image raises it, since a release that does not know them would not delete them."""
 PATIENCE_S = 10.0
 """For another process's transaction."""
 
@@ -26,6 +27,11 @@ _TABLES = {
     "conversations": f"id TEXT PRIMARY KEY, name TEXT UNIQUE, asked_at REAL, {_RECORD}",
     **dict.fromkeys(PARTS, _PART),
 }
+# The record comes last, so that the other columns are read without following its pages.
+_IMAGES = (
+    "conversation TEXT, digest TEXT, position INTEGER, media_type TEXT, checksum TEXT NOT NULL, "
+    "record BLOB NOT NULL, PRIMARY KEY (conversation, digest)"
+)
 _DAMAGE = (
     *(sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
     *(sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT),
@@ -117,8 +123,9 @@ class Database:
     def _version(self, connection: sqlite3.Connection) -> int:
         """0 if it has no tables yet."""
         (found,) = connection.execute("PRAGMA user_version").fetchone()
-        if self.path and not is_flipped(found % 2**32, VERSION):
-            check_version(self.path, found, VERSION)
+        is_damaged = any(is_flipped(found % 2**32, each) for each in (VERSION, WITH_IMAGES))
+        if self.path and not is_damaged:
+            check_version(self.path, found, WITH_IMAGES)
         return int(found or connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0])
 
     def _failure(self, error: Exception) -> StoreError:
@@ -130,6 +137,17 @@ class Database:
             )
         remedy = _REMEDIES.get(code, "check its drive and its permissions")
         return StoreError(f"Cannot use {self.path} ({error}): {remedy}, and try again.")
+
+
+def has_images(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'images'").fetchone())
+
+
+def prepare_for_images(connection: sqlite3.Connection) -> None:
+    """Within the transaction that stores one, so that a kill leaves the old version whole."""
+    if not has_images(connection):
+        connection.execute(f"CREATE TABLE images ({_IMAGES})")
+        connection.execute(f"PRAGMA user_version = {WITH_IMAGES}")
 
 
 def _code(error: Exception) -> int:

@@ -1,6 +1,7 @@
 """A home's conversations. Any number of processes and threads share them."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
 from sqlite3 import Connection
@@ -11,10 +12,17 @@ from msgspec.structs import replace
 from deltafin.client.conversations import last_chat, rows
 from deltafin.client.conversations.database import Database
 from deltafin.client.conversations.locks import AnswerLocks
-from deltafin.client.conversations.records import Conversation, Terms, Turn, checked_name
+from deltafin.client.conversations.records import (
+    Attachment,
+    Conversation,
+    Terms,
+    Turn,
+    checked_name,
+)
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError, StoreError, explained
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.records import DamagedError
 
 _EMPTY = "name IS NULL AND id NOT IN (SELECT conversation FROM turns WHERE position = 0)"
 """What `/clear` leaves, for `--continue` to find."""
@@ -81,7 +89,14 @@ class History:
                     turns[place] = replace(turn, state="interrupted")
             return found, turns
 
-        return self._database.read(select)
+        found, turns = self._database.read(select)
+        return found, self._with_images(found.id, turns) if with_files else turns
+
+    def image(self, id_: str, digest: str) -> tuple[str, bytes] | None:
+        """Its media type and its file. None if it is absent or damaged."""
+        with contextlib.suppress(DamagedError):
+            return self._database.read(lambda db: rows.select_image(db, id_, digest))
+        return None
 
     def result(self, conversation: Conversation) -> dict[str, Any] | None:
         """Of its last answer, as `--json` prints it."""
@@ -178,6 +193,16 @@ class History:
 
     def size(self) -> int:
         return self._database.size()
+
+    def _with_images(self, id_: str, turns: Sequence[Turn]) -> list[Turn]:
+        """Each in a transaction of its own, so that a broken page costs only its image."""
+        image = functools.cache(self.image)
+
+        def filled(file: Attachment) -> Attachment:
+            found = file.image and image(id_, file.image.digest)
+            return replace(file, data=found[1]) if found else file
+
+        return [replace(turn, files=tuple(map(filled, turn.files))) for turn in turns]
 
     def _select(self, db: Connection, *condition: str) -> list[Conversation]:
         """Within the transaction, since an answer that ends commits before it lets go its lock."""

@@ -15,11 +15,23 @@ State = Literal["running", "done", "length", "stopped", "interrupted", "failed"]
 """Of an answer. `stopped` is the user's doing, and `interrupted` means that its process ended."""
 
 
-class Attachment(msgspec.Struct, frozen=True):
+class AttachedImage(msgspec.Struct, frozen=True):
+    digest: str
+    media_type: str
+    width: int
+    height: int
+    rows: int | None = None
+    """That it takes of the prompt, once its model has said."""
+
+
+class Attachment(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     size: int
     text: str = ""
     """Stored apart from its turn, and read only where it is needed."""
+    image: AttachedImage | None = None
+    data: bytes = b""
+    """An image's file, likewise. It stays empty if that is damaged."""
 
 
 class Terms(msgspec.Struct, frozen=True):

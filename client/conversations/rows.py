@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from deltafin.client.conversations.database import PARTS
+from deltafin.client.conversations.database import PARTS, has_images, prepare_for_images
 from deltafin.client.conversations.records import Conversation, Turn
 
 DAMAGED = "This turn was damaged on the disk, so it is left out of later prompts."
@@ -49,7 +49,7 @@ def put_conversation(db: Connection, conversation: Conversation) -> None:
 
 def delete_conversation(db: Connection, id_: str) -> None:
     db.execute("DELETE FROM conversations WHERE id = ?", [id_])
-    delete_turns(db, id_, 0)
+    replace_turns(db, id_, 0, [])
 
 
 def select_turns(db: Connection, id_: str, positions: range, with_files: bool) -> list[Turn]:
@@ -82,24 +82,33 @@ def select_questions(db: Connection, most: int) -> list[str]:
 
 
 def put_turn(db: Connection, id_: str, position: int, turn: Turn) -> None:
-    """Without its files' texts, since a growing answer is written again and again."""
-    listed = tuple(replace(file, text="") for file in turn.files)
+    """Without its files' contents, since a growing answer is written again and again."""
+    listed = tuple(replace(file, text="", data=b"") for file in turn.files)
     _put_part(db, "turns", id_, position, replace(turn, files=listed))
 
 
 def replace_turns(db: Connection, id_: str, start: int, turns: Sequence[Turn]) -> None:
     """All from `start` on."""
-    delete_turns(db, id_, start)
+    for table in PARTS:
+        first = 0 if table == "results" else start  # Each has a whole prompt, so only one is kept.
+        db.execute(f"DELETE FROM {table} WHERE conversation = ? AND position >= ?", [id_, first])
+    _replace_images(db, id_, start, turns)
     for position, turn in enumerate(turns, start):
         put_turn(db, id_, position, turn)
         if turn.files:
             _put_part(db, "files", id_, position, [file.text for file in turn.files])
 
 
-def delete_turns(db: Connection, id_: str, start: int) -> None:
-    for table in PARTS:
-        first = 0 if table == "results" else start  # Each has a whole prompt, so only one is kept.
-        db.execute(f"DELETE FROM {table} WHERE conversation = ? AND position >= ?", [id_, first])
+def select_image(db: Connection, id_: str, digest: str) -> tuple[str, bytes] | None:
+    """Its media type and its file. None if it is absent or damaged."""
+    query = (
+        "SELECT CAST(media_type AS TEXT), CAST(record AS BLOB), checksum FROM images "
+        "WHERE conversation = ? AND digest = ?"
+    )
+    for kind, data, checksum in db.execute(query, [id_, digest]) if has_images(db) else ():
+        if data and _checksum(data, (id_, digest, kind)) == checksum:
+            return kind, data
+    return None
 
 
 def select_result(db: Connection, id_: str, position: int) -> dict[str, Any] | None:
@@ -110,6 +119,35 @@ def select_result(db: Connection, id_: str, position: int) -> dict[str, Any] | N
 
 def put_result(db: Connection, id_: str, position: int, result: dict[str, Any]) -> None:
     _put_part(db, "results", id_, position, result)
+
+
+def _replace_images(db: Connection, id_: str, start: int, turns: Sequence[Turn]) -> None:
+    """A conversation has each once, at the `position` of the first turn that shows it."""
+    firsts: dict[str, int] = {}
+    files: dict[str, tuple[str, bytes]] = {}
+    for position, turn in enumerate(turns, start):
+        for file in turn.files:
+            if file.image:
+                firsts.setdefault(file.image.digest, position)
+            if file.image and file.data:
+                files[file.image.digest] = file.image.media_type, file.data
+    if files:
+        prepare_for_images(db)
+    elif not has_images(db):
+        return
+    place = "WHERE conversation = ? AND digest = ?"
+    query = "SELECT CAST(digest AS TEXT), CAST(position AS INT) FROM images WHERE conversation = ?"
+    for digest, position in db.execute(query, [id_]).fetchall():
+        if position in range(start):
+            firsts[digest] = position
+        elif digest not in firsts:
+            db.execute(f"DELETE FROM images {place}", [id_, digest])
+        elif position != firsts[digest]:
+            db.execute(f"UPDATE images SET position = ? {place}", [firsts[digest], id_, digest])
+    for digest, (kind, data) in files.items():
+        if not select_image(db, id_, digest):  # A damaged one is replaced.
+            row = [id_, digest, firsts[digest], kind, _checksum(data, (id_, digest, kind)), data]
+            db.execute("REPLACE INTO images VALUES (?, ?, ?, ?, ?, ?)", row)
 
 
 def _parts(db: Connection, table: str, id_: str, positions: range) -> dict[int, list[Any]]:
@@ -128,7 +166,9 @@ def _put_part(db: Connection, table: str, id_: str, position: int, record: objec
 
 def _checksum(data: bytes, key: Key) -> str:
     """Of the key too, since a damaged index can lead to a sound row of another."""
-    return xxhash.xxh3_64_hexdigest("".join(f"{part}/" for part in key).encode() + data)
+    checksum = xxhash.xxh3_64("".join(f"{part}/" for part in key).encode())
+    checksum.update(data)
+    return checksum.hexdigest()
 
 
 def _encoded(record: object, key: Key) -> tuple[bytes, str]:

@@ -60,6 +60,10 @@ class Chat:
         """That comes back to it."""
         return f"`deltafin chat --name {shlex.quote(self.conversation.name)}`"
 
+    def source(self) -> str:
+        """Of the model that it starts with."""
+        return self.settings.origin().name
+
     def refresh(self) -> None:
         """The page and other commands may have started it, added to it, or deleted it."""
         old = self.conversation

@@ -13,6 +13,7 @@ from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client.control.background import flags_as_environment, start_in_background
 from deltafin.client.conversations.answering import Answering
+from deltafin.client.conversations.attachments import described
 from deltafin.client.conversations.progress import activity_of
 from deltafin.client.conversations.records import Conversation, Turn
 from deltafin.client.conversations.transcript import ENDINGS
@@ -34,7 +35,7 @@ def detach(chat: Chat, answering: Answering, as_json: bool) -> None:
     """The question is stored before the process starts, which inherits the lock."""
     settings, name = chat.settings, answering.conversation.id
     with answering:
-        terms = replace(answering.conversation.terms, model=settings.origin().name)
+        terms = replace(answering.conversation.terms, model=chat.source())
         answering.conversation = replace(answering.conversation, terms=terms)
         answering.keep(is_unseen=True)
         assert answering.lock.file
@@ -52,6 +53,9 @@ def detach(chat: Chat, answering: Answering, as_json: bool) -> None:
             break
         time.sleep(LOOK_EVERY_S)
     _raise_failure(chat, turn)
+    for file in turn.files:
+        if file.image:
+            say(f"Image: {described(file)}.")
     print_json(chat.conversation.summary()) if as_json else print(chat.conversation.name)
     say(f"The answer is being made. {chat.command} follows it, or prints it when it is done.")
 

@@ -17,14 +17,14 @@ from deltafin.cli.actions.chatting.keyboard import editor, plain_lines
 from deltafin.cli.shell.hangup import HangUp
 from deltafin.cli.shell.output import say
 from deltafin.cli.shell.pooling import is_pooled
-from deltafin.client.conversations.attachments import attached_path
-from deltafin.client.conversations.records import Attachment
+from deltafin.client.conversations.attachments import attached_path, described, images_in, with_rows
+from deltafin.client.conversations.image_costs import rows_before_loading
+from deltafin.client.conversations.records import Attachment, title_of
 from deltafin.client.conversations.transcript import ENDINGS
 from deltafin.client.text.tokenizers.utf8 import mended_text
 from deltafin.daemon import setting_parsers as parsers
 from deltafin.tiers.errors import DeltafinError, InputError, PoolError, StoreError
 from deltafin.tiers.installed.names import installed_models, name_of
-from deltafin.tiers.sizes import format_size
 
 HINT = "Ctrl-C stops an answer, /help lists the commands, and Ctrl-D or /bye leaves."
 POOLED_HINT = "/help lists the commands, and /bye leaves. Ctrl-C ends `mlx.launch`."
@@ -32,7 +32,7 @@ HELP = '''\
 /model [NAME]    Show the models, or go on with another
 /effort [LEVEL]  Show or set how much it thinks: low, medium, high, max or off
 /system [TEXT]   Show or set the system message. "/system off" removes it
-/file [PATH]     Attach a text file to the next question. "/file off" drops them
+/file [PATH]     Attach a text or an image to the next question. "/file off" drops them
 /retry           Answer the last question anew
 /continue        Go on with an unfinished answer
 /clear           Start a new conversation
@@ -51,9 +51,11 @@ _COMMAND = re.compile(r"/([^\s/*]+|$)(?:\s+(.*))?", re.DOTALL)
 def converse(chat: Chat, files: tuple[Attachment, ...], go_on: bool, as_json: bool) -> None:
     """An answer that is there to be read does not wait for the model to load."""
     conversation = chat.conversation
+    if images := images_in(files):
+        rows_before_loading(chat.settings.home, chat.source(), images)  # For its refusal.
     if conversation.turns:
         _, (last,) = chat.history.read(conversation.id, slice(-1, None), with_files=False)
-        words = " ".join(last.question.split())
+        words = " ".join(last.question.split()) or title_of(last)
         shown = words[:RECALLED] + "..." * (len(words) > RECALLED)
         say(f"Going on from question {conversation.turns:,}, {shown!r}.")
     if conversation.is_to_be_followed:
@@ -90,6 +92,8 @@ class InteractiveChat:
         self._inform(POOLED_HINT if is_pooled() else HINT)
         if not was_shown:
             self._try(lambda: self._take_up(go_on))
+        if self._files:
+            self._try(self._file, "")
         while not HangUp.has_come:
             try:
                 line = read()
@@ -206,14 +210,13 @@ class InteractiveChat:
         self._inform("No system message is set." if system is None else f"System: {system!r}")
 
     def _file(self, path: str) -> None:
-        if path == "off":
-            self._files = ()
-        elif path:
-            files = self._files
+        files = () if path == "off" else self._files
+        if path not in ("", "off"):
             for each in _paths(path):
                 files = attached_path(files, each)
-            self._files = files
-        listed = ", ".join(f"{file.name} ({format_size(file.size)})" for file in self._files)
+        rows = map(self._answers.model.image_rows, images_in(files))
+        listed = ", ".join(map(described, with_rows(files, rows)))
+        self._files = files
         self._inform(f"The next question takes {listed or 'no file'}.")
 
 

@@ -124,6 +124,8 @@ class PageAnswers:
     async def _make(self, answer: PageAnswer) -> None:
         model = await self._models.find(answer.answering.conversation.terms.model)
         if not model.is_loaded:
+            home = self._models.settings.home
+            await asyncio.to_thread(answer.answering.check_images, home, lambda: model.source)
             await self._keep(answer)  # A load can take longer than a phone stays awake.
         async with self._models.using(model.source) as loaded:
             served = loaded.served

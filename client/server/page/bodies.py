@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Base64Bytes, Field
 
-from deltafin.client.conversations.attachments import attached
+from deltafin.client.conversations.attachments import MOST_FILES, attached
 from deltafin.client.conversations.records import Attachment, Terms
 from deltafin.client.requests.openai_fields import Factor
 from deltafin.client.server.bodies import Query
@@ -32,6 +32,8 @@ class AskBody(Query):
     question: str | None = None
     files: list[SentFile] | None = None
     """With the one above: if absent, that of the turn which is replaced."""
+    dropped: list[int] = Field(default_factory=list, max_length=MOST_FILES)
+    """The numbers of that turn's files which an edit leaves out."""
     system: str | None = None
     effort: Literal["low", "medium", "high", "max", "off"] | None = None
     options: PageOptions = PageOptions()
@@ -53,6 +55,19 @@ class AskBody(Query):
         options |= settings.with_sampling(self.options.model_dump(include=own, exclude_none=True))
         effort = self.effort or settings.effort
         return Terms(model, self.system or None, effort, past.spine, options)
+
+
+class CheckBody(Query):
+    file: SentFile
+
+
+class ImageSize(BodyObject):
+    width: int = Field(ge=1, lt=2**31)
+    height: int = Field(ge=1, lt=2**31)
+
+
+class RowsBody(Query):
+    images: list[ImageSize] = Field(max_length=MOST_FILES)
 
 
 class RenameBody(Query):

@@ -20,9 +20,10 @@ from deltafin.tiers.errors import DeltafinError
 
 STATIC = Path(__file__).parent / "static"
 PREFIX, API, FILES = "/page/", "/page/api", "/page/static"
+# An <img> cannot send the token, so a script fetches an attached image and shows it as a blob.
 HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Opener-Policy": "same-origin",

@@ -13,15 +13,22 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from deltafin.client.conversations.answering import Answering
-from deltafin.client.conversations.attachments import MOST_BYTES, MOST_FILES
+from deltafin.client.conversations.attachments import (
+    MOST_BYTES,
+    MOST_FILES,
+    MOST_IMAGE_BYTES,
+    attached,
+)
 from deltafin.client.conversations.history import (
     ConflictError,
     UnknownConversationError,
     history_for,
 )
+from deltafin.client.conversations.image_costs import rows_before_loading
 from deltafin.client.conversations.progress import activity_of
-from deltafin.client.conversations.records import Conversation, Turn
+from deltafin.client.conversations.records import Attachment, Conversation, Turn
 from deltafin.client.conversations.transcript import markdown_of
+from deltafin.client.images import files as image_files
 from deltafin.client.server.bodies import Kind, read_body
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.intake import Intake
@@ -29,7 +36,7 @@ from deltafin.client.server.listing import ListedModel
 from deltafin.client.server.models import ServedModels
 from deltafin.client.server.output import Json
 from deltafin.client.server.page.answers import PageAnswers
-from deltafin.client.server.page.bodies import AskBody, RenameBody
+from deltafin.client.server.page.bodies import AskBody, CheckBody, RenameBody, RowsBody
 from deltafin.client.server.page.markdown import html_of
 from deltafin.client.server.page.store import StoreView
 
@@ -39,6 +46,12 @@ _SHOWN = (
     *("asked_at", "question", "text", "reasoning", "state", "error", "tokens", "seconds"),
     *("notes", "is_damaged"),
 )
+_LIMITS = {
+    "files": MOST_FILES,
+    "file_bytes": MOST_BYTES,
+    "image_bytes": MOST_IMAGE_BYTES,
+    "one_image_bytes": image_files.MOST_BYTES,
+}
 
 Names = dict[str, str]
 """The models' names in the list, by their sources."""
@@ -64,8 +77,11 @@ class PageRoutes:
             ("POST", "/chats/{id}/turns", self._add),
             ("POST", "/chats/{id}/stop", self._stop),
             ("POST", "/chats/{id}/continue", self._resume),
+            ("POST", "/files/check", self._check),
+            ("POST", "/files/rows", self._rows),
         ]
-        return [Route(path, partial(_respond, work), methods=[how]) for how, path, work in table]
+        routes = [Route(path, partial(_respond, work), methods=[how]) for how, path, work in table]
+        return [*routes, Route("/chats/{id}/images/{digest}", self._image)]
 
     async def _info(self, _: Request) -> Json:
         settings, listed = self._settings, await self._listed()
@@ -78,7 +94,7 @@ class PageRoutes:
                 for each in listed
             ],
             "defaults": defaults | {"options": settings.with_sampling({})},
-            "limits": {"file_bytes": MOST_BYTES, "files": MOST_FILES},
+            "limits": _LIMITS,
         }
 
     @cached_property
@@ -133,6 +149,32 @@ class PageRoutes:
         await self.answers.start(found, lambda answering: answering.resume(max_new=further))
         return await self._view(found.id)
 
+    async def _check(self, request: Request) -> Json:
+        """Of a file that is attached but not sent. Nothing is kept."""
+        sent = (await self._body(request, CheckBody)).file
+        (file,) = await self._intake.run(partial(attached, (), sent.name, sent.data))
+        return _file(file)
+
+    async def _rows(self, request: Request) -> Json:
+        """It loads no model, and so may give null."""
+        body = await self._body(request, RowsBody)
+        source = await self._source(body.model)
+        images = [image_files.Image(b"", "", it.width, it.height, b"") for it in body.images]
+        for model in (loaded.served.model for loaded in self._models.loaded):
+            if model.info.name == source:
+                return {"rows": await asyncio.to_thread(list, map(model.image_rows, images))}
+        home = self._settings.home
+        return {"rows": await asyncio.to_thread(rows_before_loading, home, source, images)}
+
+    async def _image(self, request: Request) -> Response:
+        """Its media type is the one that its content showed when it was attached."""
+        id_, digest = (await self._found(request)).id, request.path_params["digest"]
+        if not (found := await asyncio.to_thread(self.history.image, id_, digest)):
+            message = "This image was damaged on the drive: attach it again."
+            raise ApiError(message, code="image_lost", status=410)
+        media_type, data = found
+        return Response(data, media_type=media_type)
+
     async def _ask(self, conversation: Conversation, body: AskBody) -> Json:
         source = await self._source(body.model)
 
@@ -141,7 +183,8 @@ class PageRoutes:
             if body.revision not in (None, past.revision) or (body.position or 0) > past.turns:
                 raise ConflictError("The conversation has changed meanwhile: look, and send again.")
             terms, most = body.terms(past.terms, source, self._settings), body.options.max_new
-            answering.ask(terms, body.question, body.attachments(), most, body.position)
+            files = body.attachments()
+            answering.ask(terms, body.question, files, most, body.position, body.dropped)
 
         await self.answers.start(conversation, begin)
         return await self._view(conversation.id)
@@ -200,7 +243,7 @@ async def _respond(work: Callable[[Request], Awaitable[Json]], request: Request)
     headers = {"ETag": f'"{xxhash.xxh3_64_hexdigest(data)}"'}
     if request.method == "GET" and request.headers.get("if-none-match") == headers["ETag"]:
         return Response(status_code=304, headers=headers)
-    is_new = request.method == "POST" and not request.path_params
+    is_new = request.method == "POST" and request.url.path.endswith("/chats")
     return Response(data, 201 if is_new else 200, headers, "application/json")
 
 
@@ -217,7 +260,12 @@ def _summary(conversation: Conversation, names: Names) -> Json:
     return conversation.summary() | own
 
 
+def _file(file: Attachment) -> dict[str, Any]:
+    image = {"image": file.image} if file.image else {}
+    return {"name": file.name, "bytes": file.size, **image}
+
+
 def _item(turn: Turn, names: Names) -> dict[str, Any]:
-    files = [{"name": file.name, "bytes": file.size} for file in turn.files]
+    files = list(map(_file, turn.files))
     rest = {"files": files, "html": html_of(turn.text), "model": names.get(turn.model, turn.model)}
     return {name: getattr(turn, name) for name in _SHOWN} | rest

@@ -184,7 +184,7 @@ def test_a_damaged_turn_is_left_out_of_prompts_and_spares_the_others(history, ho
 def test_a_later_releases_file_is_left_alone_and_a_watched_chat_goes_on_without_it(history, home):
     add(history, "work", "One")
     with sqlite3.connect(home.conversations) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 4")
     connection.close()
     before, warnings = home.conversations.read_bytes(), []
     with asking(history, Conversation()) as answering, pytest.raises(NewerFormatError):

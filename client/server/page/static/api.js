@@ -3,6 +3,7 @@
 import { lasting } from "./storage.js";
 
 const PATIENCE_MS = 20_000;
+const IMAGE_PATIENCE_MS = 300_000;
 const MOST_REMEMBERED = 8;
 const GONE = "The server did not answer. Try again when it is back.";
 
@@ -24,9 +25,9 @@ const remembered = new Map();
 
 async function resultOf(response, path, known) {
   if (response.status === 304) return known.result;
-  const result = response.headers.get("Content-Type")?.includes("json")
-    ? await response.json()
-    : null;
+  const type = response.headers.get("Content-Type");
+  if (type?.startsWith("image/")) return response.blob();
+  const result = type?.includes("json") ? await response.json() : null;
   const tag = response.headers.get("ETag");
   if (tag && path) {
     remembered.delete(path);
@@ -36,7 +37,7 @@ async function resultOf(response, path, known) {
   return result;
 }
 
-async function send(method, path, body, key) {
+async function send(method, path, body, key, patience = PATIENCE_MS) {
   const isLook = method === "GET";
   const known = isLook && remembered.get(path);
   let response, result;
@@ -51,7 +52,7 @@ async function send(method, path, body, key) {
       body: body && JSON.stringify(body),
       cache: "no-store",
       // A connection can die without a word while a phone sleeps.
-      signal: isLook ? AbortSignal.timeout(PATIENCE_MS) : null,
+      signal: isLook ? AbortSignal.timeout(patience) : null,
     });
     result = await resultOf(response, isLook && path, known);
   } catch {
@@ -67,10 +68,10 @@ async function send(method, path, body, key) {
   throw new ApiError(response.status, message);
 }
 
-export async function call(method, path, body) {
+export async function call(method, path, body, patience) {
   const used = token;
   try {
-    return await send(method, path, body, used);
+    return await send(method, path, body, used, patience);
   } catch (error) {
     if (error.status === 401 && used === token) connection.dispatchEvent(new Event("refused"));
     throw error;
@@ -78,6 +79,8 @@ export async function call(method, path, body) {
 }
 
 export const get = (path) => call("GET", path);
+
+export const getImage = (path) => call("GET", path, null, IMAGE_PATIENCE_MS);
 
 export const chatPath = (id, rest = "") => `chats/${encodeURIComponent(id)}${rest}`;
 

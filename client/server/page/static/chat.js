@@ -1,11 +1,12 @@
 // The open conversation: keeps it in step with the server, and sends what the user does to it.
 
 import { phaseName } from "./activity.js";
-import { ApiError, call, chatPath, get } from "./api.js";
+import { ApiError, call, chatPath, get, getImage } from "./api.js";
 import { Composer, showProblem } from "./composer.js";
 import { confirmLoss } from "./dialogs.js";
 import { announce, byId, patch, sentence, setTitle } from "./dom.js";
 import { changeDraft, clearDraft, draftOf } from "./drafts.js";
+import { asSent } from "./files.js";
 import { counted } from "./format.js";
 import { download, remove, rename, titleOf } from "./manage.js";
 import { Poller } from "./poller.js";
@@ -34,6 +35,7 @@ export class ChatView {
     this.transcript = new Transcript({
       replace: (position, changes) => this.#replace(position, changes),
       resume: () => this.#change(() => this.#post("/continue")),
+      image: (digest) => getImage(chatPath(this.id, `/images/${digest}`)),
     });
     this.composer = new Composer({
       send: () => this.#send(),
@@ -188,7 +190,7 @@ export class ChatView {
       try {
         await this.#ask(id, {
           question: text,
-          files: files.map(({ name, data }) => ({ name, data })),
+          files: await Promise.all(files.map(asSent)),
           ...place,
         });
       } finally {
@@ -199,6 +201,7 @@ export class ChatView {
         files: draftOf(id).files.filter((file) => !files.includes(file)),
       });
       this.composer.open(this.id);
+      this.composer.show();
     });
   }
 

@@ -1,8 +1,8 @@
 // The box in which a question is written, with its files and settings.
 
-import { announce, byId, patch, sentence, tool } from "./dom.js";
+import { AttachedFiles } from "./attaching.js";
+import { byId, patch, sentence } from "./dom.js";
 import { changeDraft, draftOf } from "./drafts.js";
-import { checkRoom, fileChip, readFile } from "./files.js";
 import { askOptions, showModels } from "./options.js";
 import { fit, isComposing, isTouch, sendOnEnter } from "./textbox.js";
 
@@ -11,7 +11,7 @@ export const showProblem = (text = "") => patch(byId("problem"), sentence(text))
 export class Composer {
   #id = null;
   #conversation = null;
-  #attaching = Promise.resolve();
+  #files;
   info = null;
 
   /** `actions` has `send()`, `stop()` and `editLast()`. */
@@ -30,7 +30,7 @@ export class Composer {
     window.addEventListener("resize", () => fit(box));
     byId("composer").addEventListener("submit", async (event) => {
       event.preventDefault();
-      await this.#attaching;
+      await this.#files.settled;
       if (!this.#isEmpty()) actions.send();
     });
     // Stop takes the place of Send, and so would get the second half of a double click.
@@ -43,7 +43,11 @@ export class Composer {
       const chosen = await askOptions(this.settings, this.info.defaults, thinks);
       if (chosen) this.#choose(chosen);
     });
-    this.#listenForFiles();
+    this.#files = new AttachedFiles({
+      limits: () => this.info.limits,
+      changed: () => this.#showButtons(),
+      showProblem,
+    });
   }
 
   /** The user's choice, or else the conversation's own, or else the server's defaults. */
@@ -57,14 +61,17 @@ export class Composer {
   open(id) {
     this.#id = id;
     this.box.value = draftOf(id).text;
-    this.#showFiles();
+    this.#files.open(id);
     fit(this.box);
   }
 
   /** `conversation` is null until there is one. */
   show(conversation = this.#conversation) {
     this.#conversation = conversation;
-    showModels(this.info.models, this.settings.model);
+    const name = this.settings.model;
+    showModels(this.info.models, name);
+    const model = this.info.models.find((each) => each.name === name) ?? { name };
+    this.#files.setModel(this.#id === null || conversation ? model : null);
     this.#showButtons();
   }
 
@@ -88,68 +95,5 @@ export class Composer {
     if (document.activeElement === other) this.focus();
     [shown.hidden, other.hidden] = [false, true];
     byId("send").setAttribute("aria-disabled", this.#isEmpty());
-  }
-
-  #showFiles() {
-    const { files } = draftOf(this.#id);
-    const remove = (file) => {
-      changeDraft(this.#id, { files: files.filter((each) => each !== file) });
-      showProblem();
-      this.#showFiles();
-      byId("attach").focus();
-    };
-    byId("attached").replaceChildren(
-      ...files.map((file) =>
-        fileChip(
-          file,
-          tool("close", `Remove ${file.name}`, () => remove(file)),
-        ),
-      ),
-    );
-    this.#showButtons();
-  }
-
-  #listenForFiles() {
-    const [picker, view] = [byId("picker"), byId("chat")];
-    const attach = (list) => {
-      const [id, files] = [this.#id, [...list]];
-      this.#attaching = this.#attaching.then(() => this.#attach(id, files));
-    };
-    byId("attach").addEventListener("click", () => picker.click());
-    picker.addEventListener("change", () => {
-      attach(picker.files);
-      picker.value = "";
-    });
-    this.box.addEventListener("paste", (event) => {
-      const { files, types } = event.clipboardData;
-      // Office programs add a picture of the text that was copied.
-      if (!files.length || (types.includes("text/plain") && files[0].type.startsWith("image/")))
-        return;
-      event.preventDefault();
-      attach(files);
-    });
-    for (const type of ["dragover", "dragleave", "drop"]) {
-      window.addEventListener(type, (event) => {
-        if (!event.dataTransfer.types.includes("Files")) return;
-        event.preventDefault();
-        view.classList.toggle("is-dropping", type === "dragover");
-        if (type === "drop" && view.offsetParent) attach(event.dataTransfer.files);
-      });
-    }
-  }
-
-  async #attach(id, files) {
-    showProblem();
-    for (const file of files) {
-      try {
-        checkRoom(file, draftOf(id).files, this.info.limits);
-        const read = await readFile(file);
-        changeDraft(id, { files: [...draftOf(id).files, read] });
-        announce(`Attached ${file.name}`);
-      } catch (error) {
-        showProblem(error.message);
-      }
-    }
-    this.#showFiles();
   }
 }

@@ -1,6 +1,7 @@
 // What is typed, attached and chosen but not yet sent, for each conversation.
 
-import { lasting, thisTab } from "./storage.js";
+import { dropContentsExcept } from "./contents.js";
+import { forgetAll, lasting, thisTab } from "./storage.js";
 
 const KEY = /^draft\.\w+\.(.+)$/;
 
@@ -11,6 +12,8 @@ let shelf = lasting;
 export function keepDrafts(isKept) {
   shelf = isKept ? lasting : thisTab;
 }
+
+export const areDraftsKept = () => shelf === lasting;
 
 /** A new conversation's `id` is null. `settings` is null until the user changes one. */
 export function draftOf(id) {
@@ -30,6 +33,7 @@ export function changeDraft(id, parts) {
   for (const [part, value] of Object.entries(parts)) {
     shelf.set(`draft.${part}.${id ?? ""}`, value?.length === 0 ? null : value);
   }
+  if (parts.files) dropUnusedContents();
 }
 
 export const clearDraft = (id) => changeDraft(id, { text: "", files: [], settings: null });
@@ -40,4 +44,20 @@ export function dropDraftsExcept(ids) {
     const id = key.match(KEY)?.[1];
     if (id && !ids.has(id)) shelf.set(key, null);
   }
+  dropUnusedContents();
 }
+
+/** With the token. */
+export function forgetDrafts() {
+  held.clear();
+  forgetAll();
+  return dropUnusedContents();
+}
+
+/** Other tabs' drafts count too. */
+const dropUnusedContents = () =>
+  dropContentsExcept(() => {
+    const stored = lasting.keys().filter((key) => key.startsWith("draft.files."));
+    const lists = [...stored.map(lasting.get), ...[...held.values()].map((draft) => draft.files)];
+    return new Set(lists.flat().map((file) => file?.key));
+  });

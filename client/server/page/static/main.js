@@ -4,12 +4,11 @@ import { connection, get } from "./api.js";
 import { ChatView } from "./chat.js";
 import { confirmLoss } from "./dialogs.js";
 import { byId, patch, sentence } from "./dom.js";
-import { keepDrafts } from "./drafts.js";
+import { forgetDrafts, keepDrafts } from "./drafts.js";
 import { onUnlock, takeFromAddress, tryOffered } from "./gate.js";
 import { Poller } from "./poller.js";
 import { STORE_ADDRESS, chatAddress, go, shownChat } from "./routes.js";
 import { Sidebar } from "./sidebar.js";
-import { forgetAll } from "./storage.js";
 import { StoreView } from "./store.js";
 
 const INFO_MS = 10_000;
@@ -103,7 +102,7 @@ byId("lock").addEventListener("click", async () => {
   const text =
     "It forgets the token and any unsent questions. Your conversations stay on the server.";
   if (!(await confirmLoss("Lock this browser?", text, "Lock"))) return;
-  forgetAll();
+  await forgetDrafts();
   location.reload();
 });
 onUnlock(() => info.start());

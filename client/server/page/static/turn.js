@@ -2,9 +2,9 @@
 
 import { activityView } from "./activity.js";
 import { showAnswer } from "./answer.js";
+import { Chip } from "./chips.js";
 import { copy } from "./clipboard.js";
-import { element, icon, patch, sentence, tool } from "./dom.js";
-import { fileChip } from "./files.js";
+import { arrange, element, icon, patch, sentence, tool } from "./dom.js";
 import { counted, duration, listed, shortName } from "./format.js";
 import { fit, isComposing, sendOnEnter } from "./textbox.js";
 
@@ -19,8 +19,9 @@ const DAMAGED = "This turn was damaged on the drive. Edit its question to ask it
 export class TurnView {
   turn = {};
   #editor = null;
+  #chips = [];
 
-  /** `actions` has `replace(position, changes)` and `resume()`. */
+  /** `actions` has `replace(position, changes)`, `resume()` and `image(digest)`. */
   constructor(actions) {
     this.actions = actions;
     this.files = element("ul", { class: "files", "aria-label": "Files" });
@@ -73,10 +74,7 @@ export class TurnView {
     const isRunning = turn.state === "running";
     this.turn = turn;
     this.node.dataset.state = turn.state;
-    patch(
-      this.files,
-      turn.files.map((file) => fileChip(file)),
-    );
+    this.#showFiles(turn.files);
     if (turn.question !== before.question) patch(this.question, turn.question);
     if (turn.reasoning !== before.reasoning) patch(this.reasoning, turn.reasoning?.trim());
     if (turn.html !== before.html) showAnswer(this.answer, turn.html);
@@ -112,6 +110,32 @@ export class TurnView {
     );
   }
 
+  /** A chip stays for as long as its file does, so that no image is fetched twice. */
+  #showFiles(files) {
+    const identity = ({ name, bytes, image }) => JSON.stringify([name, bytes, image?.digest]);
+    const old = [...this.#chips];
+    this.#chips = files.map((file) => {
+      const index = old.findIndex((chip) => identity(chip.file) === identity(file));
+      const [chip] = index < 0 ? [this.#chipOf(file)] : old.splice(index, 1);
+      chip.showRows(file.image?.rows);
+      return chip;
+    });
+    arrange(
+      this.files,
+      this.#chips.map((chip) => chip.node),
+    );
+  }
+
+  /** Its button shows while the question is edited. */
+  #chipOf(file) {
+    const remove = tool("close", `Remove ${file.name}`, () => {
+      chip.node.hidden = true;
+      this.#editor.querySelector("textarea").focus();
+    });
+    const chip = new Chip(file, () => this.actions.image(file.image.digest), remove);
+    return chip;
+  }
+
   edit() {
     if (this.#editor) return this.#editor.querySelector("textarea").focus();
     const box = element("textarea", { rows: 1, dir: "auto", "aria-label": "Edited question" });
@@ -119,6 +143,8 @@ export class TurnView {
       this.#editor.remove();
       this.#editor = null;
       this.asked.hidden = false;
+      this.files.classList.remove("is-edited");
+      for (const chip of this.#chips) chip.node.hidden = false;
     };
     const cancel = () => {
       close();
@@ -130,6 +156,7 @@ export class TurnView {
       if (
         await this.actions.replace(position, {
           question: box.value,
+          dropped: this.#chips.flatMap((chip, index) => (chip.node.hidden ? [index] : [])),
           ...(is_damaged && { files: [] }),
         })
       )
@@ -151,6 +178,7 @@ export class TurnView {
       ),
     );
     this.asked.hidden = true;
+    this.files.classList.add("is-edited");
     this.asked.after(this.#editor);
     box.value = this.turn.question;
     sendOnEnter(box);

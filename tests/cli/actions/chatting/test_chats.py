@@ -158,7 +158,8 @@ def test_an_answer_that_is_forgotten_while_it_runs_saves_no_state(ask, home, tin
         deltafin("forget")
         reply.close(), reply.finish()
         answering.end()
-    assert bool(list(home.states.iterdir())) == bool(list(home.states.glob("*.state"))) == bool(name)
+    left = {path.suffix for path in home.states.iterdir()}
+    assert left == ({".sqlite", ".state"} if name else set())
 
 
 def test_a_last_chat_that_cannot_be_read_fails_continue_with_one_sentence(ask, home, capsys):

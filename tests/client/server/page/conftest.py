@@ -50,7 +50,8 @@ def visit(browser):
         context.on("weberror", lambda error: faults.append(error.error))
         context.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         context.on("console", lambda it: "Security Policy" in it.text and faults.append(it.text))
-        context.on("request", lambda it: it.url.startswith(f"{origin}/") or faults.append(it.url))
+        own = f"{origin}/", f"blob:{origin}/"
+        context.on("request", lambda it: it.url.startswith(own) or faults.append(it.url))
         contexts.append(context)
         return context
 

@@ -6,11 +6,13 @@ from html.parser import HTMLParser
 import httpx
 import pytest
 
+from deltafin.client import load
 from deltafin.client.conversations.history import History
 from deltafin.client.server import models
 from deltafin.client.server.page.markdown import html_of
 from support.running import wait_until
 from support.serving import CHAT, serving, user
+from support.vision import image_file, make_seeing_k3
 
 SAMPLE = {"temperature": 2, "seed": 5, "max_new": 12}
 
@@ -69,6 +71,33 @@ def test_turns_are_added_edited_and_retried_with_the_apis_tokens(home, tiny_gran
         assert "How?" in page.call("GET", f"chats/{first['id']}/export")["markdown"]
         page.call("DELETE", f"chats/{first['id']}")
         page.call("GET", f"chats/{first['id']}", 404)
+
+
+@pytest.mark.slow
+def test_an_image_is_served_as_what_it_is_and_costs_rows_before_its_model_loads(
+    home, tiny_granite, tmp_path
+):
+    load(seeing := make_seeing_k3(tmp_path / "seeing")).close()
+    data = image_file(format="GIF") + b"<script>alert(1)</script>"
+    file = {"name": "a.html", "data": base64.b64encode(data).decode()}
+    with serving(tiny_granite, home) as running:
+        page, sizes = Page(running), [{"width": 1000, "height": 700}]
+        assert page.call("POST", "files/rows", model=seeing.name, images=sizes) == {"rows": [900]}
+        refusal = page.call("POST", "chats", 503, files=[file])["error"]["message"]
+        assert "has no vision tower" in refusal and History(home).all() == []
+        chat = page.ended(page.ask(files=[file], model=seeing.name))
+        (item,) = chat["items"]
+        image = item["files"][0]["image"]
+        assert (item["tokens"] > 0, image["rows"]) == (True, 6)
+        path = f"chats/{chat['id']}/images/{image['digest']}"
+        reply = running.http.get(f"/page/api/{path}", headers=page.key)
+        names = "content-type", "x-content-type-options", "cache-control"
+        assert [reply.headers[name] for name in names] == ["image/gif", "nosniff", "no-store"]
+        assert reply.content == data
+        page.call("POST", f"chats/{chat['id']}/turns", 503, position=0)  # A retry with Granite.
+        assert page.ended(chat) == chat
+        page.call("DELETE", f"chats/{chat['id']}")
+        page.call("GET", path, 404)
 
 
 def test_polling_reads_no_models_files(home, tiny_granite, monkeypatch):
@@ -134,7 +163,7 @@ def test_only_the_token_or_the_key_from_the_pages_own_origin_opens_a_route(home,
     with serving(tiny_granite, home, api_key=key) as running:
         http, own = running.http, Page(running).key
         for route in running.server.page.routes():
-            path, method = f"/page/api{route.path.format(id='a')}", min(route.methods)
+            path, method = f"/page/api{route.path.format(id='a', digest='b')}", min(route.methods)
             for headers, status in [
                 ({}, 401),
                 ({"Authorization": "Bearer"}, 401),
