@@ -1,16 +1,18 @@
 """One answer in the making: it holds the conversation's lock, and is stored as it grows."""
 
+import contextlib
 import shlex
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace as with_fields
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
+from deltafin.client.conversations.attachments import images_in, with_rows
 from deltafin.client.conversations.history import ConflictError, History
+from deltafin.client.conversations.image_costs import rows_before_loading
 from deltafin.client.conversations.locks import AnswerLock
 from deltafin.client.conversations.progress import label_of
 from deltafin.client.conversations.records import (
@@ -21,13 +23,15 @@ from deltafin.client.conversations.records import (
     Turn,
     title_of,
 )
-from deltafin.client.conversations.transcript import messages_of, question_of
-from deltafin.tiers.errors import InputError, StoreError
+from deltafin.client.conversations.transcript import is_in_prompts, messages_of, question_of
+from deltafin.tiers.errors import DeltafinError, InputError, StoreError
+from deltafin.tiers.home import Home
+from deltafin.tiers.names.origin import short_name
 
 if TYPE_CHECKING:
     from deltafin.client.decoding.answer import Answer
     from deltafin.client.decoding.reply import Reply
-    from deltafin.client.model import Model
+    from deltafin.client.model import Model, ModelInfo
     from deltafin.client.requests.builder import Request
     from deltafin.client.requests.spec import RequestSpec
 
@@ -39,7 +43,7 @@ WRITE_RATE = 200_000
 _STATES: dict[str | None, State] = {"stop": "done", "length": "length", "interrupt": "stopped"}
 
 
-class Answering(AbstractContextManager["Answering"]):
+class Answering(contextlib.AbstractContextManager["Answering"]):
     """In order: `ask` or `resume`, then `request` and `keep` in either order, `record`, `end`."""
 
     def __init__(
@@ -62,22 +66,17 @@ class Answering(AbstractContextManager["Answering"]):
         self._is_over = threading.Event()
         self._is_kept = self._has_warned = False
         self.lock = lock or self._take_lock()
-        try:
-            if conversation.revision:
+        if conversation.revision:
+            with self._releasing_on_failure():
                 self.conversation, self._past = history.read(conversation.id)
-        except BaseException:
-            self.lock.release()
-            raise
         self._is_new = not self._past
         if self.conversation.is_damaged:
             warn("The conversation's model, system message and options were damaged, and are lost.")
-        # Only the holder of the lock makes an answer, so one that seems to run has lost its maker.
-        if self._past and self._past[-1].state == "running":
-            self._past[-1] = replace(self._past[-1], state="interrupted")
 
     def __exit__(self, *_: object) -> None:
         self._stop_recording()
         self.lock.release()
+        self._past = []  # A server may hold its request for long, and this with it.
 
     @property
     def turn(self) -> Turn:
@@ -93,6 +92,12 @@ class Answering(AbstractContextManager["Answering"]):
         made = replace(begun, text=answer.text, reasoning=answer.reasoning, seed=answer.seed)
         return replace(made, output_ids=ids, tokens=len(ids), seconds=seconds)
 
+    def begun(self, begin: Callable[["Answering"], object]) -> Self:
+        """`begin` asks or resumes. If it raises, the lock is released."""
+        with self._releasing_on_failure():
+            begin(self)
+        return self
+
     def ask(
         self,
         terms: Terms,
@@ -100,14 +105,19 @@ class Answering(AbstractContextManager["Answering"]):
         files: tuple[Attachment, ...] | None,
         max_new: int | None,
         position: int | None = None,
+        dropped: Container[int] = (),
     ) -> Self:
-        """At a `position`, it replaces that turn and all later ones. None keeps what it had."""
+        """At a `position`, it replaces that turn and all later ones.
+
+        None keeps what that had, but for the files whose numbers are `dropped`.
+        """
         position = len(self._past) if position is None else position
         old = self._past[position] if position < len(self._past) else Turn()
         if old.is_damaged and None in (question, files):
             raise InputError("That question was damaged on the disk: ask it again.")
         question = old.question if question is None else question
-        files = old.files if files is None else files
+        if files is None:
+            files = tuple(file for number, file in enumerate(old.files) if number not in dropped)
         if not (question.strip() or files):
             raise InputError("The question is empty: type one.")
         del self._past[position:]
@@ -134,6 +144,12 @@ class Answering(AbstractContextManager["Answering"]):
         self._begin(terms, replace(turn, state="running", error=None))
         return self
 
+    def check_images(self, home: Home, source: Callable[[], str]) -> None:
+        """Before the model of that `source` is loaded. It raises if that cannot see them."""
+        images = images_in(self._begun.files)
+        if images and (rows := rows_before_loading(home, source(), images)):
+            self._note_rows(rows)
+
     def request(
         self,
         model: "Model",
@@ -143,6 +159,7 @@ class Answering(AbstractContextManager["Answering"]):
         """Raises if the model cannot take it."""
         from deltafin.client.requests.openai_fields import chat_spec
 
+        self._note_rows([model.image_rows(image) for image in images_in(self._begun.files)])
         turn, info, terms = self._begun, model.info, self.conversation.terms
         # Without one, the model falls back on the setting of whichever process has loaded it.
         terms = replace(terms, model=info.name, effort=terms.effort or model.settings.effort)
@@ -155,13 +172,14 @@ class Answering(AbstractContextManager["Answering"]):
             self._warn(f"{damaged} of the turns were damaged on the disk, and are left out.")
         own = {"seed": turn.seed, "max_new": turn.max_new, "resume": list(turn.output_ids)}
         options: dict[str, Any] = terms.options | own | {"logprobs": logprobs}
-        messages = [*messages_of(terms.system, self._past), question_of(turn)]
+        messages = messages_of(terms.system, self._past_for(info), _as_it_is)
+        messages.append(question_of(turn, _as_it_is))
         spec = chat_spec(messages, terms.effort if info.thinks else None, **options)
         request = model.prepare(fitted(spec), self._warn)
         turn = replace(turn, model=info.name, model_id=info.folder_id, weights=info.weights)
         self._begun = replace(turn, effort=terms.effort)
         self.conversation = replace(self.conversation, terms=terms)
-        return with_fields(request, label=label_of(self.conversation))
+        return with_fields(request, label=label_of(self.conversation), may_be_saved=self._exists)
 
     def keep(self, **marks: bool) -> None:
         """Stores the question, unless its conversation has been deleted meanwhile.
@@ -183,6 +201,25 @@ class Answering(AbstractContextManager["Answering"]):
         )
         self._recorder.start()
 
+    def start(self, model: "Model", logprobs: int | None = None) -> "Reply":
+        """`request`, `keep` and `record`, for a process that reads the reply itself."""
+        reply = model.reply_to(self.request(model, logprobs))
+        self.keep()
+        self.record(lambda: reply, reply.close)
+        return reply
+
+    @contextlib.contextmanager
+    def ending(self, cut_as: State, is_unseen: Callable[[], bool]) -> Iterator[None]:
+        """Calls `end` after the block. An answer that is neither whole nor failed is `cut_as`."""
+        failure = None
+        try:
+            yield
+        except DeltafinError as error:
+            failure = str(error)
+            raise
+        finally:
+            self.end("failed" if failure else cut_as, failure, is_unseen=is_unseen())
+
     def end(self, state: State | None = None, error: str | None = None, **marks: bool) -> None:
         """An answer that is whole ends so, whatever `state` says."""
         from deltafin.client.decoding.reply import result_of
@@ -202,6 +239,34 @@ class Answering(AbstractContextManager["Answering"]):
         except StoreError as failure:
             self._do_without_disk(failure, turn)
         self._is_kept = False
+
+    @contextlib.contextmanager
+    def _releasing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.lock.release()
+            raise
+
+    def _note_rows(self, rows: list[int]) -> None:
+        self._begun = replace(self._begun, files=with_rows(self._begun.files, rows))
+
+    def _past_for(self, info: "ModelInfo") -> list[Turn]:
+        """Without the images that this model cannot be shown. They stay in the conversation."""
+        past = list(filter(is_in_prompts, self._past))
+        files = [file for turn in (*past, self._begun) for file in turn.files if file.image]
+        if not info.sees and files:
+            self._warn(f"{short_name(info.name)} cannot see, so the earlier images are left out.")
+            return [replace(t, files=tuple(replace(f, data=b"") for f in t.files)) for t in past]
+        for name in dict.fromkeys(file.name for file in files if not file.data):
+            self._warn(f"{name} was damaged on the disk, and is left out: attach it again.")
+        return past
+
+    def _exists(self) -> bool:
+        """It is asked only after `keep`. What `forget` has deleted must leave no state behind."""
+        with contextlib.suppress(StoreError):
+            return self.history.find(self.conversation.id) is not None
+        return True
 
     def _take_lock(self) -> AnswerLock:
         conversation = self.conversation
@@ -265,6 +330,11 @@ class Answering(AbstractContextManager["Answering"]):
         self._warn(f"This conversation is not kept from here on. {error}")
         self.history = History(None)
         self.history.save(replace(self.conversation, state=turn.state), [*self._past, turn])
+
+
+def _as_it_is(image: object) -> object:
+    """It was checked when it was attached, so no later turn decodes it for that."""
+    return image
 
 
 def _emptied(turn: Turn) -> Turn:

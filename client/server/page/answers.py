@@ -1,7 +1,6 @@
 """The answers that the server makes for the page. They go on whether or not a tab is open."""
 
 import asyncio
-import contextlib
 import secrets
 import traceback
 from collections.abc import Callable
@@ -92,12 +91,9 @@ class PageAnswers:
             notes.append(text)
             self._observer.warn(text)
 
-        with contextlib.ExitStack() as stack:
-            answering = stack.enter_context(Answering(self._history, conversation, warn))
-            answering.notes = notes
-            begin(answering)
-            stack.pop_all()
-        return answering
+        answering = Answering(self._history, conversation, warn)
+        answering.notes = notes
+        return answering.begun(begin)
 
     async def _attend(self, answer: PageAnswer) -> None:
         answering, work = answer.answering, asyncio.create_task(self._make(answer))
@@ -128,6 +124,8 @@ class PageAnswers:
     async def _make(self, answer: PageAnswer) -> None:
         model = await self._models.find(answer.answering.conversation.terms.model)
         if not model.is_loaded:
+            home = self._models.settings.home
+            await asyncio.to_thread(answer.answering.check_images, home, lambda: model.source)
             await self._keep(answer)  # A load can take longer than a phone stays awake.
         async with self._models.using(model.source) as loaded:
             served = loaded.served

@@ -117,6 +117,13 @@ def test_one_answer_is_made_at_a_time_and_is_interrupted_with_its_maker(history,
         assert [turn.state for turn in history.read("work")[1]] == ["interrupted", "running"]
 
 
+def test_a_question_that_is_refused_leaves_the_lock_free(history):
+    answering = Answering(history, work := add(history, "work", "One"), pytest.fail)
+    with pytest.raises(InputError, match="is empty"):
+        answering.begun(lambda it: it.ask(Terms(), " ", (), None))
+    assert not history.locks.is_taken(work.id)
+
+
 def test_a_name_given_during_an_answer_stays(history):
     with asking(history, Conversation()) as answering:
         answering.keep()
@@ -177,7 +184,7 @@ def test_a_damaged_turn_is_left_out_of_prompts_and_spares_the_others(history, ho
 def test_a_later_releases_file_is_left_alone_and_a_watched_chat_goes_on_without_it(history, home):
     add(history, "work", "One")
     with sqlite3.connect(home.conversations) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 4")
     connection.close()
     before, warnings = home.conversations.read_bytes(), []
     with asking(history, Conversation()) as answering, pytest.raises(NewerFormatError):
