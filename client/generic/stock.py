@@ -33,7 +33,9 @@ def module_name(config: dict[str, Any]) -> str:
     for architecture in named if isinstance(named, list) else [named]:
         if found := by_architecture.get((kind, str(architecture))):
             return found
-    return tables["MODEL_REMAPPING"].get(kind, kind)
+    name = tables["MODEL_REMAPPING"].get(kind, kind)
+    # transformers gives the language model that it saves without its vision tower such a type.
+    return name if _exists(name) else name.removesuffix("_text")
 
 
 def stock_model(config: dict[str, Any]) -> Any:
@@ -41,8 +43,7 @@ def stock_model(config: dict[str, Any]) -> Any:
     if config.get("model_file"):
         raise UnsupportedError("it needs code of its own (model_file), which is never run")
     name = module_name(config)
-    files = (file.name for file in importlib.resources.files("mlx_lm.models").iterdir())
-    module = importlib.import_module(f"mlx_lm.models.{name}") if f"{name}.py" in files else None
+    module = importlib.import_module(f"mlx_lm.models.{name}") if _exists(name) else None
     if module is None or not hasattr(module, "Model"):
         raise UnsupportedError("the installed mlx-lm does not have that type")
     config = _with_needed(_as_mlx_lm_reads(config), module.ModelArgs)
@@ -57,6 +58,11 @@ def stock_model(config: dict[str, Any]) -> Any:
     model.update(tree_map(lambda array: blank(array.shape, array.dtype), model.parameters()))
     model.eval()
     return model
+
+
+def _exists(name: str) -> bool:
+    files = importlib.resources.files("mlx_lm.models").iterdir()
+    return any(file.name == f"{name}.py" for file in files)
 
 
 @functools.cache

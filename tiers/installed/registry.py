@@ -44,7 +44,8 @@ TOKENIZERS = frozenset(("tokenizer.json", "tiktoken.model"))
 # What older tokenizers are saved as. A folder's id depends on which files were looked for.
 _VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 _SPECIAL_TOKENS = ("special_tokens_map.json", "added_tokens.json")
-LATER_FILES = (*_VOCABULARIES, *_SPECIAL_TOKENS)
+_PROCESSORS_TEMPLATE = ("chat_template.json",)
+LATER_FILES = (*_VOCABULARIES, *_SPECIAL_TOKENS, *_PROCESSORS_TEMPLATE)
 SMALL_FILES = (*_ALWAYS, *LATER_FILES)
 
 OnHeader = Callable[[int, int], None]
@@ -107,6 +108,9 @@ def describe(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> Descrip
         # transformers reads these only where the tokenizer's config does not list its tokens.
         if b"added_tokens_decoder" not in small.get("tokenizer_config.json", b""):
             small |= fetch(_SPECIAL_TOKENS)
+        # Not for a tuned family, whose folders would get other ids than they have.
+        if LAYOUT in small and "chat_template.jinja" not in small:
+            small |= fetch(_PROCESSORS_TEMPLATE)
     finally:
         readers.shutdown(wait=False, cancel_futures=True)
     return Description(config["model_type"], {CONFIG: data, **small}, catalog)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Tables, fill_units
+from deltafin.tiers.catalog.layouts import is_tuned
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.installed.registry import CONFIG, Description, OnHeader, parse_config
@@ -20,10 +21,12 @@ LARGEST_UNIT = 16 * MIB
 
 def check_has_tower(folder: Path, name: str) -> None:
     """By the config in the model's folder, so that it costs no request."""
-    if "vision_config" not in parse_config((folder / CONFIG).read_bytes(), CONFIG):
+    config = parse_config((folder / CONFIG).read_bytes(), CONFIG)
+    if not ((is_seeing := "vision_config" in config) and is_tuned(config)):
+        lack = "a vision tower that Deltafin does not run" if is_seeing else "no vision tower"
         raise ModelError(
-            f"{short_name(name)} has no vision tower: send it only text, or use a model that "
-            "can see, such as kimi-k3."
+            f"{short_name(name)} has {lack}: send it only text, or use a model that can see, "
+            "such as kimi-k3."
         )
 
 

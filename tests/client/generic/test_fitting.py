@@ -57,6 +57,11 @@ def test_fused_experts_are_split_as_sanitize_splits_them_and_a_vision_tower_is_s
     assert found == _surveyed(config, dict(reversed(tensors.items())))
 
 
+def test_a_language_model_that_transformers_saved_alone_has_the_layout_of_the_whole():
+    config, tensors = _headers("qwen3_5_moe")
+    assert _surveyed(config["text_config"], tensors) == _surveyed(config, tensors)
+
+
 def test_rows_are_followed_through_any_moves_as_their_values_go():
     def sanitize(weights):
         first, second = mx.split(weights["a"].reshape(2, 6, 3), [2], axis=1)
