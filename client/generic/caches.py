@@ -37,11 +37,11 @@ class Histories(KVCache):
         self.offset += arrays[0].shape[1]
 
 
-class _Keyed(stock.KVCache):
+class _Keyed(stock.KVCache):  # type: ignore[misc]
     start_position = 0
 
     def __init__(self, history: KVCache, offset: int, window: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.offset, self.window, self._history = offset, window, history
 
     def update_and_fetch(self, keys: Any, values: Any) -> tuple[Any, Any]:
@@ -89,7 +89,7 @@ class CacheKind:
     def opened(self, state: Any, offset: int) -> Any:
         """A cache for mlx-lm, which goes on from `state` at that position."""
         if self.size:
-            cache = stock.ArraysCache(self.size)  # type: ignore[no-untyped-call]
+            cache = stock.ArraysCache(self.size)
             # New handles, since MLX assigns to a slice by changing the handle.
             arrays = [mx.array(array) for array in state.arrays[1:]]
             cache.cache[: len(arrays)] = arrays
@@ -98,7 +98,7 @@ class CacheKind:
             return None
         pairs = zip(state.parts, self.windows, strict=True)
         leaves = [_Keyed(part, offset, window) for part, window in pairs]
-        return stock.CacheList(*leaves) if self._is_list else leaves[0]  # type: ignore[no-untyped-call]
+        return stock.CacheList(*leaves) if self._is_list else leaves[0]
 
 
 def position_of(state: Cache) -> int:

@@ -71,7 +71,8 @@ class Frame:
     def __init__(self, config: dict[str, Any]) -> None:
         self.model = model = stock_model(config)
         self.config = config
-        self.shapes = {name: each.shape for name, each in tree_flatten(model.parameters())}
+        parameters: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
+        self.shapes = {name: each.shape for name, each in parameters.items()}
         if not any(isinstance(each, SwitchGLU | SwitchMLP) for each in model.modules()):
             raise UnsupportedError("mlx-lm's model for it has no SwitchGLU or SwitchMLP of experts")
         made = make_prompt_cache(model)

@@ -89,7 +89,7 @@ class GenericLayer:
                 self._switch(Phase.EXPERTS)
                 for part, call in group:
                     part.block = call.args
-                answers = [OWN] * len(group)
+                answers: list[Any] = [OWN] * len(group)
             elif port.role is Role.EXPERTS:
                 answers = self._mix(group, stream, experts)
             elif len(group) == 1:

@@ -7,7 +7,14 @@ from typing import Any
 
 from deltafin.client.generic.frame import Frame, FrameLayer
 from deltafin.client.generic.refusals import NeedsConversionError, UnsupportedError
-from deltafin.client.generic.sanitizing import Sanitized, Shape, follow, take, whole_matrices
+from deltafin.client.generic.sanitizing import (
+    RowRun,
+    Sanitized,
+    Shape,
+    follow,
+    take,
+    whole_matrices,
+)
 from deltafin.client.generic.tensors import check_parameters, float_shapes
 from deltafin.tiers.catalog.layouts.surveyed import VERSION, ExpertRows, Survey
 from deltafin.tiers.catalog.units import Tensor
@@ -73,14 +80,14 @@ def _experts(
     layer: FrameLayer, found: Sanitized, shapes: Mapping[str, Shape], layer_prefix: str
 ) -> dict[str, Any]:
     """The fields of a `Survey` that tell of experts."""
-    start, parameters = f"{layer_prefix}{layer.number}.", dict[str, list[Any]]()
+    start, parameters = f"{layer_prefix}{layer.number}.", dict[str, list[RowRun]]()
     for path, module in layer.projections():
         count, rows, _ = module.weight.shape
         ranges = [(number * rows, rows) for number in range(count)]
-        runs = take(each, ranges) if (each := found.rows[f"{path}.weight"]) else [[]]
-        if any(len(own) != 1 or not own[0].tensor.startswith(start) for own in runs):
+        parts = take(each, ranges) if (each := found.rows[f"{path}.weight"]) else [[]]
+        if any(len(own) != 1 or not own[0].tensor.startswith(start) for own in parts):
             raise NeedsConversionError(_ROWS.format("its experts"))
-        parameters[path] = [own[0] for own in runs]
+        parameters[path] = [own[0] for own in parts]
     is_stacked = all(len(shapes[runs[0].tensor]) == 3 for runs in parameters.values())
     names = [run.tensor for runs in parameters.values() for run in runs]
     head = max(set(_starts(min(names))) & set(_starts(max(names))), key=len)
