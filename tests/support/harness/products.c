@@ -51,12 +51,15 @@ static float e4m3(int code) {
 static Matrix make_fp8_matrix(ptrdiff_t m, ptrdiff_t k) {
     static int calls;
     const int type = calls % 4, down = calls % 3 * 2, across = (int[]){0, 2, 1, 5, 9}[calls % 5];
-    const ptrdiff_t stride = ((k - 1) / GROUP >> across) + 1, count = ((m - 1 >> down) + 1) * stride;
+    const ptrdiff_t stride = ((k - 1) / GROUP >> across) + 1;
+    const ptrdiff_t count = (((m - 1) >> down) + 1) * stride;
     calls++;
-    uint8_t *data = allocate(m * k), *scales = allocate(count * (type == 3 ? 1 : type == F32 ? 4 : 2));
+    uint8_t *data = allocate(m * k);
+    uint8_t *scales = allocate(count * (type == 3 ? 1 : type == F32 ? 4 : 2));
     float *levels = floats(count), *values = floats(m * k);
     EACH(i, count) {
-        int exponent = -10 - (int)(random_bits() % 4), fraction = type == 3 ? 0 : random_bits() % 128;
+        int exponent = -10 - (int)(random_bits() % 4);
+        int fraction = type == 3 ? 0 : random_bits() % 128;
         levels[i] = ldexpf(1 + fraction / 128.0f, exponent);
         if (type == BF16) ((uint16_t *)scales)[i] = (exponent + 127) << 7 | fraction;
         if (type == F16) ((uint16_t *)scales)[i] = (exponent + 15) << 10 | fraction << 3;

@@ -93,6 +93,20 @@ def test_a_wrong_dtype_shape_or_stride_in_any_array_is_refused(name):
         (("mxfp4", uint8(4, 16), uint8(4, 2)[:, :1]), ValueError),
         (("mxfp4", uint8(4, 17), uint8(4, 1)), ValueError),
         (("mxfp4", uint8(4, 32), uint8(4, 2)), ValueError),
+        (("nvfp4", uint8(4, 16), uint8(4, 1)), ValueError),
+        (("fp8", uint8(4, 32)), TypeError),
+        (("fp8", uint8(4, 32), zeros(1, 1, dtype=np.int32)), TypeError),
+        (("fp8", uint8(4, 31), zeros(1, 1)), ValueError),
+        *(
+            (("fp8", uint8(4, 32), zeros(*shape)), ValueError)
+            for shape in ((4,), (0, 1), (3, 1), (5, 1), (4, 0), (4, 2))
+        ),
+        (("int4", zeros(4, 4, dtype=np.int32), uint8(4, 1)), TypeError),
+        (("int4", zeros(4, 3, dtype=np.int32), zeros(4, 1)), ValueError),
+        *(
+            (("int4", zeros(4, 4, dtype=np.int32), zeros(*shape)), ValueError)
+            for shape in ((3, 1), (4, 0), (4, 2))
+        ),
         (int8(None), TypeError),
         (int8(zeros(4)), TypeError),
         (int8(zeros(3, dtype=np.float16)), ValueError),
