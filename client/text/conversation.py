@@ -7,6 +7,7 @@ from pydantic import Field
 
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ChatRequest, JsonFormat, ToolChoice, check_effort
+from deltafin.client.text.image_parts import ShownImage
 from deltafin.client.text.json_objects import BodyObject, ParameterError
 from deltafin.client.text.mending import (
     THOUGHTS,
@@ -16,7 +17,7 @@ from deltafin.client.text.mending import (
     mended_copy,
     mended_name,
 )
-from deltafin.client.text.messages import ChatMessage, MessageCall, first_fault, texts_of
+from deltafin.client.text.messages import ChatMessage, MessageCall, content_of, first_fault
 from deltafin.tiers.errors import InputError
 
 
@@ -32,6 +33,8 @@ class PastCall:
     id: str | int | None
     name: str
     arguments: dict[str, Any] | str
+    sent: Any
+    """The arguments before they were mended."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class ChatTurn:
     """One turn. `fields` is all that was sent, since a template may read any of it."""
 
     role: str
-    parts: list[str]
+    content: list[str | ShownImage]
     name: str | None
     reasoning: str
     calls: list[PastCall]
@@ -47,6 +50,15 @@ class ChatTurn:
     tool_call_id: str | int | None
     tools: list[dict[str, Any]]
     fields: dict[str, Any]
+
+    @property
+    def parts(self) -> list[str]:
+        """Its texts. Only an `ImageChat` is ever given more."""
+        return [part for part in self.content if isinstance(part, str)]
+
+    @property
+    def images(self) -> list[ShownImage]:
+        return [part for part in self.content if isinstance(part, ShownImage)]
 
 
 @dataclass(frozen=True)
@@ -105,7 +117,7 @@ def _turn(message: ChatMessage, sent: dict[str, Any], place: str, note: Note) ->
     reasonings += [part.get(part["type"]) or part.get("text") for part in thoughts]
     return ChatTurn(
         role=role,
-        parts=texts_of(message.content, note),
+        content=content_of(message.content, note),
         name=message.name or None,
         reasoning=next((text for text in reasonings if text and isinstance(text, str)), ""),
         calls=[_past_call(call, note) for call in message.tool_calls],
@@ -118,7 +130,7 @@ def _turn(message: ChatMessage, sent: dict[str, Any], place: str, note: Note) ->
 
 def _past_call(call: MessageCall, note: Note) -> PastCall:
     name, arguments = call.function.name, call.function.arguments
-    return PastCall(call.id, mended_name(name, note), mended_arguments(arguments, note))
+    return PastCall(call.id, mended_name(name, note), mended_arguments(arguments, note), arguments)
 
 
 def _note_strays(turns: list[ChatTurn], note: Note) -> None:
