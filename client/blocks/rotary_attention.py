@@ -1,6 +1,7 @@
 """Keeps a pre-norm layer of rotary attention in NumPy where it can, which saves every MLX sync."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -16,9 +17,17 @@ from deltafin.client.kernels.kv_cache import KVCache
 
 
 def stays_on_host(layer: Any, backend: Backend) -> bool:
-    rope = layer.self_attn.rope
-    is_known = type(rope).__name__ in ("RoPE", "Llama3RoPE", "YarnRoPE") and not rope.traditional
-    return is_known and backend.host is not None
+    return is_known_rope(layer.self_attn.rope) and backend.host is not None
+
+
+def is_known_rope(rope: Any) -> bool:
+    return type(rope).__name__ in ("RoPE", "Llama3RoPE", "YarnRoPE") and not rope.traditional
+
+
+def rotation(rope: Any, kernels: HostKernels) -> Callable[[Array, int], None]:
+    """Turns heads [rows, heads, width] in place, from a position on."""
+    described = _describe(rope)
+    return lambda x, first: kernels.rotate(x, *_turns(((first, len(x)),), described))
 
 
 def attention_for(layer: Any, backend: Backend, width: int, window: int = 0) -> Any:

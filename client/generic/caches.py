@@ -18,10 +18,33 @@ from deltafin.client.kernels.kv_cache import PLAIN, Cache, KVCache, KVSteps, Rec
 _KEYED = (stock.KVCache, stock.RotatingKVCache, stock.ChunkedKVCache)
 
 
+class _History(stock.KVCache):  # type: ignore[misc]
+    """Keys and values that every cut of a state shares, so that only one may go on."""
+
+    keys: Any
+    values: Any
+
+    def __init__(self, steps: KVSteps) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def extend(self, offset: int, keys: mx.array, values: mx.array, room: int = 0) -> Any:
+        self.offset, end = offset, offset + keys.shape[2]
+        if self.keys is None or end > self.keys.shape[2]:
+            self._steps.on_growth()
+            # Only a measure starts without the earlier positions, and gets zeros for them.
+            if self.keys is None:
+                shapes = ((*each.shape[:2], offset, each.shape[3]) for each in (keys, values))
+                self.keys, self.values = map(mx.zeros, shapes)
+            self.keys, self.values = self.keys[:, :, :offset], self.values[:, :, :offset]
+            self.step = max(room, end) - offset + max(self._steps.growth, end // 8)
+        return self.update_and_fetch(keys, values)
+
+
 class Histories(KVCache):
     """A layer's KV caches, which the engine cuts, saves and restores as one."""
 
-    def __init__(self, parts: list[KVCache], offset: int = 0) -> None:
+    def __init__(self, parts: list[_History], offset: int = 0) -> None:
         super().__init__()
         self.parts, self.offset = parts, offset
 
@@ -29,29 +52,33 @@ class Histories(KVCache):
         return type(self)(self.parts, positions)
 
     def export(self, start: int, end: int) -> list[Array]:
-        return [array for part in self.parts for array in part.export(start, end)]
+        buffers = (each for part in self.parts for each in (part.keys, part.values))
+        return [np.array(buffer[0, :, start:end], order="C") for buffer in buffers]
 
     def restore(self, arrays: Sequence[Array], room: int) -> None:
         for part, keys, values in zip(self.parts, arrays[::2], arrays[1::2], strict=True):
-            part.cut(self.offset).restore([keys, values], room)
+            part.extend(self.offset, mx.array(keys[None]), mx.array(values[None]), room)
+            mx.eval(part.keys, part.values)  # Or all the pieces would wait beside the buffers.
         self.offset += arrays[0].shape[1]
 
 
 class _Keyed(stock.KVCache):  # type: ignore[misc]
+    """What a layer sees of a history."""
+
     start_position = 0
 
-    def __init__(self, history: KVCache, offset: int, window: int) -> None:
+    def __init__(self, history: _History, offset: int, window: int) -> None:
         super().__init__()
         self.offset, self.window, self._history = offset, window, history
 
     def update_and_fetch(self, keys: Any, values: Any) -> tuple[Any, Any]:
-        first = max(0, self.offset - self.window + 1) if self.window else 0
-        new = (each[0].swapaxes(0, 1) for each in (keys, values))
-        whole = self._history.cut(self.offset).extend(*new)
+        fetched = self._history.extend(self.offset, keys, values)
+        if self.window and (first := self.offset - self.window + 1) > 0:
+            fetched = [each[:, :, first:] for each in fetched]
         self.offset += keys.shape[2]
-        fetched: Any = [each[None, :, first:] for each in whole]
-        self.keys, self.values = self.written = fetched
-        return fetched[0], fetched[1]
+        # New handles, since the history's own change with its next rows.
+        self.keys, self.values = self.written = [mx.array(each) for each in fetched]
+        return self.keys, self.values
 
     def make_mask(
         self, rows: int, window_size: int | None = None, return_array: bool = False
@@ -83,7 +110,7 @@ class CacheKind:
             raise UnsupportedError(f"its {type(made).__name__} cannot be saved or rolled back")
 
     def empty(self, steps: KVSteps = PLAIN) -> Cache:
-        parts = [KVCache(mx.zeros, steps) for _ in self.windows]
+        parts = [_History(steps) for _ in self.windows]
         return Histories(parts) if parts else RecurrentState()
 
     def opened(self, state: Any, offset: int) -> Any:

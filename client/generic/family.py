@@ -13,6 +13,7 @@ from deltafin.client.families.configs import UNSTATED_CONTEXT
 from deltafin.client.families.family import Family, Network, RoutedLayer
 from deltafin.client.generic.fitting import activation_of, fit, split_for
 from deltafin.client.generic.frame import Frame
+from deltafin.client.generic.host_kernels import use_host_kernels
 from deltafin.client.generic.layers import GenericLayer, gain_of
 from deltafin.client.generic.measuring import footprint
 from deltafin.client.generic.refusals import refusing
@@ -70,6 +71,8 @@ def _build(
     gains = {signature: gain_of(frame, layer) for signature, layer in mixtures.items()}
     for layer, own in zip(layers, frame.layers, strict=True):
         layer.gain = gains.get(own.signature, 0.0)
+    if runtime.backend.host:
+        use_host_kernels(frame, runtime.backend.host)
     goes_whole = all(gains.values())
     steps = runtime.backend.kv_steps
     return Network(

@@ -16,7 +16,7 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from deltafin.client.generic.caches import CacheKind, written
 from deltafin.client.generic.graphs import blank, graph_of
-from deltafin.client.generic.refusals import UnsupportedError
+from deltafin.client.generic.refusals import FAULTS, UnsupportedError
 from deltafin.client.generic.routing import probe, stand_in
 from deltafin.client.generic.runs import OWN, Call, Port, Role, Run, intercept
 from deltafin.client.generic.stock import stock_model
@@ -188,12 +188,16 @@ class Frame:
     def _inspect_layer(self, layer: FrameLayer, call: Call) -> mx.array:
         normed: list[tuple[Port, mx.array]] = []
         inputs: list[mx.array] = []
+        last: list[Call] = []
 
         def answer(call: Call) -> Any:
             port = call.port
             if port.rank < 0:
                 port.rank = next(self._ranks)
                 layer.linears += [port] * (port.role is Role.LINEAR)
+                if last and last[0].port.role is port.role and last[0].args[0] is call.args[0]:
+                    port.shares_input = last[0].port
+            last[:] = [call]
             if port.role is Role.EMBEDDING or (port.role is Role.EXPERTS and layer.experts):
                 raise UnsupportedError("a layer has an embedding, or several sets of experts")
             if port.role is Role.NORM:
@@ -209,6 +213,8 @@ class Frame:
         result = Run(layer.port.own, *call.args, **call.kwargs).finish(answer)
         layer.extras = len(result) - 1 if isinstance(result, tuple) else None
         routers = _routers(layer, inputs) if layer.experts else set()
+        if layer.block and layer.experts:
+            _try_summing(layer.block, layer.experts, inputs)
         layer.linears = [p for p in layer.linears if not p.is_read and p not in routers]
         x: mx.array = result if layer.extras is None else result[0]
         return x
@@ -216,6 +222,14 @@ class Frame:
 
 def _given(layer: FrameLayer, x: mx.array, extra: object) -> Any:
     return x if layer.extras is None else (x, *[extra] * layer.extras)
+
+
+def _try_summing(block: Port, experts: Port, inputs: list[mx.array]) -> None:
+    experts.sums = True
+    try:
+        Run(block.own, *inputs).finish(stand_in)
+    except (*FAULTS, RuntimeError):
+        experts.sums = False
 
 
 def _routers(layer: FrameLayer, inputs: list[mx.array]) -> set[Port]:

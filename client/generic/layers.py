@@ -1,6 +1,7 @@
 """Runs one of mlx-lm's layers for the rows of several sequences, on the store's weights."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -8,14 +9,15 @@ import mlx.core as mx
 import numpy as np
 
 from deltafin.client.blocks.layer import RoutedRows, Stream
+from deltafin.client.blocks.linear import side_by_side
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.blocks.sequence_rows import SequenceRows, joined, own
 from deltafin.client.generic.caches import closed, position_of, written
 from deltafin.client.generic.frame import FEW_ROWS, Frame, FrameLayer
 from deltafin.client.generic.graphs import blank
 from deltafin.client.generic.routing import as_one, best_first, probe, stand_in
-from deltafin.client.generic.runs import OWN, Call, Role
-from deltafin.client.kernels.conversions import concatenated
+from deltafin.client.generic.runs import OWN, Call, Port, Role
+from deltafin.client.kernels.conversions import concatenated, on_host
 from deltafin.client.kernels.kv_cache import RecurrentState
 from deltafin.client.profile import Phase
 
@@ -50,6 +52,18 @@ class GenericLayer:
     def __init__(self, frame: Frame, layer: FrameLayer, runtime: Runtime) -> None:
         self._frame, self._layer, self._runtime = frame, layer, runtime
         self._switch = runtime.weights.meter.switch
+        self._is_on_host = runtime.backend.host is not None
+        # On the host the next layer would wait for it at once.
+        self._evaluate: Any = mx.eval if self._is_on_host else mx.async_eval
+        stacks: list[list[Port]] = []
+        for port in layer.linears:
+            if stacks and port.shares_input is stacks[-1][-1]:
+                stacks[-1].append(port)
+            else:
+                stacks.append([port])
+        self._stacks = {
+            ports[0]: (ports, side_by_side(*(port.stored for port in ports))) for ports in stacks
+        }
         self._choice: tuple[mx.array, mx.array] | None = None
         """While it is routing: the block's input, and what was chosen for it."""
         self.gain = 0.0
@@ -60,23 +74,18 @@ class GenericLayer:
             self._route = runtime.routing.add(layer.number, self._choose, best_first, norm)
 
     def __call__(self, stream: Stream, spans: list[SequenceRows]) -> Stream:
-        return self._run(stream, spans, self._outputs)
+        return self._run(stream, spans, None)
 
     def begin(self, stream: Stream, spans: list[SequenceRows]) -> tuple[Stream, RoutedRows | None]:
         """The whole layer, as if its experts gave zeros."""
-        routed: list[RoutedRows] = []
-
-        def withheld(rows: RoutedRows, ids: Any) -> mx.array:
-            routed.append(rows)
-            return blank((ids.size, rows.x.shape[-1]))
-
-        return self._run(stream, spans, withheld), next(iter(routed), None)
+        withheld: list[RoutedRows] = []
+        return self._run(stream, spans, withheld), next(iter(withheld), None)
 
     def end(self, x: Any, y: Any, shared: None) -> Any:
         return x + y * self.gain
 
     def _run(
-        self, stream: Stream, spans: list[SequenceRows], experts: Callable[[RoutedRows, Any], Any]
+        self, stream: Stream, spans: list[SequenceRows], withheld: list[RoutedRows] | None
     ) -> Stream:
         self._switch(Phase.ATTENTION)
         by_span = [self._parts(own(stream[0], span), span) for span in spans]
@@ -91,20 +100,30 @@ class GenericLayer:
                     part.block = call.args
                 answers: list[Any] = [OWN] * len(group)
             elif port.role is Role.EXPERTS:
-                answers = self._mix(group, stream, experts)
-            elif len(group) == 1:
-                answers = [port.stored(*group[0][1].args)]
+                answers = self._mix(group, stream, withheld)
             else:
-                inputs = [call.args[0] for _, call in group]
-                answers = _apart(port.stored(_rows(inputs)), [x.shape[:-1] for x in inputs])
+                self._multiply(port, group)
+                continue
             for (part, _), answer in zip(group, answers, strict=True):
                 part.answer(answer)
         x = joined([part.run.result for part in parts])
         pairs = zip(spans, by_span, strict=True)
         kept = [array for span, each in pairs for array in self._close(stream[0], span, each[-1])]
         # Or a cache that nothing reads yet would keep the graph of every pass.
-        mx.async_eval(x, kept)  # type: ignore[no-untyped-call]
+        self._evaluate(x, kept)
         return [x]
+
+    def _multiply(self, first: Port, group: list[tuple[_Part, Call]]) -> None:
+        """Also answers the calls that follow with the same input, from the one product."""
+        ports, product = self._stacks.get(first) or ([first], lambda x: [first.stored(x)])
+        inputs = [call.args[0] for _, call in group]
+        x: Any = inputs[0] if len(inputs) == 1 else _rows(inputs)
+        outputs = map(mx.array, product(on_host(x))) if self._is_on_host else product(x)
+        for port, y in zip(ports, outputs, strict=True):
+            answers = [y] if len(inputs) == 1 else _apart(y, [each.shape[:-1] for each in inputs])
+            for (part, _), own_x, answer in zip(group, inputs, answers, strict=True):
+                if (call := part.run.call) and call.port is port and call.args[0] is own_x:
+                    part.answer(answer)
 
     def _parts(self, x: mx.array, span: SequenceRows) -> list[_Part]:
         frame, layer, rows, at = self._frame, self._layer, x.shape[1], position_of(span.before)
@@ -120,12 +139,13 @@ class GenericLayer:
         self,
         group: list[tuple[_Part, Call]],
         stream: Stream,
-        experts: Callable[[RoutedRows, Any], Any],
+        withheld: list[RoutedRows] | None,
     ) -> list[Any]:
-        block, top_k = self._layer.block, self._layer.top_k
-        assert block
+        layer, calls = self._layer, [call for _, call in group]
+        assert layer.block and layer.experts
+        sums = layer.experts.sums
         choices = [
-            as_one(call.args[1].reshape(-1, top_k), probe(block, part.block)[1])
+            as_one(call.args[1], call.args[2] if sums else probe(layer.block, part.block)[1])
             for part, call in group
         ]
         normed, choice = _rows([part.block[0] for part, _ in group]), concatenated(choices, 0)
@@ -134,17 +154,17 @@ class GenericLayer:
             ids, weights = self._route(normed, stream)
         finally:
             self._choice = None
-        routed = RoutedRows(_rows([call.args[0] for _, call in group]), ids, weights)
-        y = experts(routed, np.asarray(choice)[:, :top_k].astype(np.int64))
-        return _apart(y, [call.args[1].shape for _, call in group])
-
-    def _outputs(self, routed: RoutedRows, ids: Any) -> mx.array:
-        """Each expert's by itself, in the router's order, for mlx-lm's code to sum."""
-        top_k, is_on_host = ids.shape[1], bool(self._runtime.backend.host)
-        x = np.asarray(routed.x).repeat(top_k, 1) if is_on_host else mx.repeat(routed.x, top_k, 1)
-        ones = np.ones((ids.size, 1), np.float32)
-        y = self._runtime.products.experts(self._layer.number, x, ids.reshape(-1, 1), ones)
-        return y if isinstance(y, mx.array) else mx.array(y)
+        x, experts = _rows([call.args[0] for call in calls]), self._runtime.products.experts
+        if withheld is not None:
+            withheld.append(RoutedRows(x, ids, weights))
+            return list(map(stand_in, calls))
+        if sums:
+            y = experts(layer.number, x, ids, weights)
+            return _apart(y, [call.args[0].shape[:-1] for call in calls])
+        # Each expert's output by itself, in the router's order, for mlx-lm's code to sum.
+        ids = np.asarray(choice)[:, : layer.top_k].astype(np.int64).reshape(-1, 1)
+        y = experts(layer.number, mx.repeat(x, layer.top_k, 1), ids, np.ones(ids.shape, np.float32))
+        return _apart(y, [call.args[1].shape for call in calls])
 
     def _choose(self, x: mx.array) -> mx.array:
         layer = self._layer
@@ -201,7 +221,8 @@ def gain_of(frame: Frame, layer: FrameLayer) -> float:
             if call.port.role is Role.BLOCK:
                 seen[:] = probe(call.port, call.args)
             elif call.port.role is Role.EXPERTS:
-                return outputs.reshape(*call.args[1].shape, -1)
+                apart = outputs.reshape(*call.args[1].shape, -1)
+                return (apart * call.args[2]).sum(axis=-2) if call.port.sums else apart
             elif call.port.role is Role.LINEAR:
                 # Not zeros, or a stored layer that scales the sum would pass for a constant.
                 noise = np.random.default_rng(call.port.rank).standard_normal(stand_in(call).shape)
@@ -215,7 +236,7 @@ def gain_of(frame: Frame, layer: FrameLayer) -> float:
         return 0.0
     outputs = random.standard_normal((2, layer.top_k, frame.width), np.float32) * [[[64]], [[1024]]]
     change = result(mx.array(outputs, mx.float32)) - result(blank(outputs.shape))
-    summed = (outputs * np.array(seen[1])[..., None]).sum(axis=1)
+    summed = (outputs * np.array(seen[1]).reshape(2, -1, 1)).sum(axis=1)
     if not (size := (summed * summed).sum()) > 0:
         return 0.0
     # A config's factor has few digits, and the measure's last ones are rounding.
@@ -233,7 +254,7 @@ def _rows(arrays: list[mx.array]) -> mx.array:
 
 def _apart(y: mx.array, shapes: list[tuple[int, ...]]) -> list[mx.array]:
     """Each shape lacks the last axis."""
-    ends = list(accumulate(int(np.prod(shape)) for shape in shapes[:-1]))
+    ends = list(accumulate(math.prod(shape) for shape in shapes[:-1]))
     parts = mx.split(y, ends, axis=-2) if ends else [y]
     return [part.reshape(*shape, -1) for part, shape in zip(parts, shapes, strict=True)]
 

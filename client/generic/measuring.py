@@ -65,7 +65,7 @@ def _kept(frame: Frame, layer: FrameLayer) -> tuple[int, int]:
 
     frame.start(layer, blank((1, 1, frame.width)), cache, 0).finish(answer)
     if layer.experts:
-        sizes += [4 * layer.top_k * each.weight.shape[1] for _, each in layer.projections()]
+        sizes += [8 * layer.top_k * each.weight.shape[1] for _, each in layer.projections()]
     return sum(array.nbytes for array in written(cache)), sum(sizes)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import mlx.core as mx
 from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 
 OWN = object()
@@ -39,6 +40,13 @@ class Port:
     shape: tuple[int, ...] = ()
     """Of a linear layer's matrix, or an embedding's."""
     stored: Any = None
+    shares_input: "Port | None" = None
+    """The linear layer that is called just before this one, if that takes the same array."""
+    sums: bool = False
+    """Whether all that is done with these experts' outputs is their weighted sum.
+
+    The call then comes at that sum, with the weights as a third argument, and asks for it.
+    """
 
     def own(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).__mro__[1].__call__(self.module, *args, **kwargs)
@@ -90,9 +98,31 @@ def _halt(call: Call) -> Any:
     return parent.switch(call)
 
 
+class _Outputs:
+    """Stands for experts' outputs until they are summed. Any other use of it raises."""
+
+    dtype = mx.float32
+
+    def __init__(self, port: Port, *args: mx.array) -> None:
+        self._port, self._args = port, args
+
+    def __mul__(self, weights: mx.array) -> "_Outputs":
+        x, ids = self._args
+        if weights.shape != (*ids.shape, 1):
+            raise ValueError("These are no router's weights.")
+        return _Outputs(self._port, x, ids, weights)
+
+    def sum(self, axis: int) -> Any:
+        if axis != -2 or len(self._args) != 3:
+            raise ValueError("This is no weighted sum of experts.")
+        return _halt(Call(self._port, self._args, {}))
+
+
 @functools.cache
 def _halting(base: Any) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._port.sums:
+            return _Outputs(self._port, *args)
         answer = _halt(Call(self._port, args, kwargs))
         return base.__call__(self, *args, **kwargs) if answer is OWN else answer
 

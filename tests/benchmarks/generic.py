@@ -60,14 +60,15 @@ def _loaded(folder, family):
 
 
 def _rates(model, prompt):
-    """Tokens a second, of the prompt and of decoding."""
+    """Tokens a second of the prompt, of decoding, and of decoding by the client's CPU time."""
     engine = engine_of(model)
     cache = engine.network.make_cache()
     prompt_s, logits = timed(lambda: forward(engine, prompt, cache))
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     for _ in range(TOKENS):
         logits = forward(engine, [int(logits.argmax())], cache)
-    return len(prompt) / prompt_s, TOKENS / (time.perf_counter() - started)
+    seconds, cpu_s = time.perf_counter() - started, time.process_time() - used
+    return len(prompt) / prompt_s, TOKENS / seconds, TOKENS / cpu_s
 
 
 def granite():
@@ -78,11 +79,12 @@ def granite():
             if reply.output_ids != case["output_ids"]:
                 raise SystemExit(f"The generic family gave other ids for {case['name']}.")
         print(f"The generic family gives the reference ids of all {len(cases)} cases")
-        prompt, models = cases[0]["prompt_ids"], {"tuned": tuned, "generic": generic}
+        prompt = max((case["prompt_ids"] for case in cases), key=len)[:64]
+        models = {"tuned": tuned, "generic": generic}
         _rates(tuned, prompt)
         for name in alternating(models, ROUNDS):
             rates[name].append(_rates(models[name], prompt))
-    for column, what in enumerate((f"A prompt of {len(prompt)}", "Decoding")):
+    for column, what in enumerate((f"A prompt of {len(prompt)}", "Decoding", "By CPU time")):
         own = {name: [each[column] for each in rates[name]] for name in rates}
         ratio = statistics.median(np.divide(own["generic"], own["tuned"]))
         told = ", ".join(f"{name} {spread(values, 1)}" for name, values in own.items())
