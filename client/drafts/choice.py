@@ -112,9 +112,9 @@ def _dspark_loader(found: DraftFiles, engine: Engine) -> Loader:
     with _understanding(found):
         config = msgspec.convert(found.config, dspark.Config)
     network = engine.network
-    args = getattr(network.stock.args, "text_config", network.stock.args)
+    width = engine.memory_plan.footprint.residual // 4  # A row of float32.
     wanted = config.target_num_hidden_layers, config.hidden_size, config.vocab_size
-    if wanted != (actual := (network.layers, args.hidden_size, network.vocabulary)):
+    if wanted != (actual := (network.layers, width, network.vocabulary)):
         shape = "{} layers, a width of {} and {:,} tokens".format
         raise ModelError(
             f"{found.name} drafts for a model of {shape(*wanted)}, and this one has "

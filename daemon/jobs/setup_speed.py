@@ -13,6 +13,7 @@ from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.payload import Mask
+from deltafin.tiers.catalog.quantized import resident_bytes
 from deltafin.tiers.catalog.units import Catalog, Indices, Kind
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.drive_set import measured
@@ -92,7 +93,7 @@ def _local_part(source: RepoSource, work: SetupWork) -> float:
 
 def _cache_size(catalog: Catalog, setting: int | None) -> int:
     memory = read_memory()
-    budget, client = Budget(setting, memory), catalog.bytes_of(Kind.RESIDENT) + GIB // 2
+    budget, client = Budget(setting, memory), resident_bytes(catalog) + GIB // 2
     budget.plan(memory, used=0, growth=client, limit=None)
     return budget.size
 

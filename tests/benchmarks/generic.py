@@ -163,8 +163,8 @@ def deepseek():
         seconds, plan = timed(lambda: run("deltafin", "setup", folder, "--dry-run", timeout=900))
         print(f"{format_size(size)} of sparse files. In {seconds:.0f} s, the dry run says:")
         print(plan.stdout + plan.stderr, flush=True)
-        flags = "--model", folder, "--raw", "--max-new", 1, "--memory", "500MB"
-        seconds, found = timed(lambda: run_deltafin(home, "a", *flags))
+        flags = "--model", folder, "--max-new", 1, "--memory", "500MB"
+        seconds, found = timed(lambda: run_deltafin(home, "complete", "a", *flags))
     print(found["said"])
     print(f"{len(found['output_ids'])} token in {seconds:.0f} s with the start, and client and")
     print(f"daemon together held at most {format_size(found['peak'])}")

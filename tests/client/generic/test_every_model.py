@@ -31,7 +31,7 @@ DOCS = Path(__file__).resolve().parents[3] / "docs/families.md"
 
 def _documented():
     """By file, its status in the manual's table, and the words of its refusal."""
-    section = DOCS.read_text().partition("## The generic family")[2].partition("\n### ")[0]
+    section = DOCS.read_text().partition("| In the generic family |")[2].partition("\n\n")[0]
     rows = (line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| "))
     found = {}
     for status, names, why in rows:
