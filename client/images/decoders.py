@@ -23,7 +23,7 @@ LONGEST_SIDE = 100_000
 """Pillow keeps tables for each row and column, which for a mere line would outweigh its pixels."""
 
 
-class Decoder(NamedTuple):
+class ImageDecoder(NamedTuple):
     """`Image.open` is not used: its limit on pixels is a global, and below a phone's photo."""
 
     name: str
@@ -35,12 +35,12 @@ class Decoder(NamedTuple):
 
 DECODERS = {
     # A progressive file in CMYK holds 8 bytes of coefficients beside each pixel's 4.
-    "image/jpeg": Decoder("JPEG", JpegImageFile, 250_000_000, 12),
+    "image/jpeg": ImageDecoder("JPEG", JpegImageFile, 250_000_000, 12),
     # With alpha: the pixels, a premultiplied copy, and the two passes of the resize.
-    "image/png": Decoder("PNG", PngImageFile, 80_000_000, 16),
+    "image/png": ImageDecoder("PNG", PngImageFile, 80_000_000, 16),
     # libwebp's two canvases, its own pixels if they are lossless, and Pillow's two copies.
-    "image/webp": Decoder("WebP", WebPImageFile, 80_000_000, 20),
-    "image/gif": Decoder("GIF", GifImageFile, 80_000_000, 4),
+    "image/webp": ImageDecoder("WebP", WebPImageFile, 80_000_000, 20),
+    "image/gif": ImageDecoder("GIF", GifImageFile, 80_000_000, 4),
 }
 
 _TURNS = {
@@ -98,7 +98,7 @@ def upright(data: bytes, media_type: str) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, decoder: Decoder) -> Iterator[ImageFile]:
+def _opened(data: bytes, decoder: ImageDecoder) -> Iterator[ImageFile]:
     with _one_at_a_time, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Of metadata that is of no use here.
         file = io.BytesIO(_bare_png(data) if decoder.open is PngImageFile else data)
@@ -143,7 +143,7 @@ def _in_eight_bits(picture: Image.Image) -> Image.Image:
     return grey
 
 
-def _too_large(fact: str, decoder: Decoder) -> InputError:
+def _too_large(fact: str, decoder: ImageDecoder) -> InputError:
     return InputError(
         f"{fact}, and a {decoder.name} may have {decoder.most_pixels // 10**6} megapixels, "
         f"with {LONGEST_SIDE:,} on a side: scale it down or crop it."
