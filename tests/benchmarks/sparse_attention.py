@@ -25,7 +25,7 @@ from support import k3_plan
 from support.internals import attention_of, engine_of
 from support.k31 import make_k31, selections
 from support.prompts import random_ids
-from support.running import Notes, trace
+from support.running import Notes, run, trace
 
 # All but the MLA layer is small. The experts keep their size, since it is that of every unit.
 AROUND = {
@@ -38,10 +38,12 @@ AROUND = {
     "num_shared_experts": 0,
 }
 MODELS = {"K3": {}, "K3.1": {"dsa_config": k3_plan.REAL_INDEXER}}
+SPINES = {"packed": ["--pack"], "plain": [], "int8": ["--spine", "int8"]}
+"""What `setup` is given. An install from the hub is packed."""
 TARGET = 1 / 3
 
 
-class Decoder:
+class AttentionSteps:
     """Steps of one layer's attention, each from the same context."""
 
     def __init__(self, model, context: int):
@@ -77,7 +79,7 @@ def measure(root: Path, backend: str, context: int, rounds: int) -> dict:
     """Prints the times, and gives what must be equal on every back end."""
     with contextlib.ExitStack() as stack:
         decoders = {
-            name: Decoder(stack.enter_context(opened(root / name, backend)), context)
+            name: AttentionSteps(stack.enter_context(opened(root / name, backend)), context)
             for name in MODELS
         }
         engine = decoders["K3"].engine
@@ -102,7 +104,7 @@ def measure(root: Path, backend: str, context: int, rounds: int) -> dict:
 
 def opened(folder: Path, backend: str):
     model = load(folder, backend=backend, observer=Notes())
-    if model.observer.warned:  # A back end that was dropped would be compared with itself.
+    if "as asked" not in model.observer.said("Back end"):  # It might be compared with itself.
         model.close()
         sys.exit("\n".join(model.observer.warned))
     return model
@@ -113,11 +115,13 @@ def main() -> None:
     parser.add_argument("backends", nargs="*", default=["native", "mlx"])
     parser.add_argument("--context", type=int, default=32_000)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--spine", choices=SPINES, default="packed")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="sparse-attention-") as folder, fresh_home():
         root = Path(folder)
         for name, more in MODELS.items():
             write_filled(root / name, k3_plan.plan_config(k3_plan.REAL, **AROUND, **more))
+            run("deltafin", "setup", root / name, *SPINES[arguments.spine], timeout=900, check=True)
         make_k31(root / "tiny")
         first, *others = (
             measure(root, backend, arguments.context, arguments.rounds)

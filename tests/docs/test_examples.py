@@ -17,6 +17,7 @@ from support import manual
 from support.checkpoints import make_family, make_granite, make_k3
 from support.draft_models import make_dense, make_dspark
 from support.hub import LocalHub
+from support.k31 import make_k31
 from support.manual import PAGES, ROOT, Step, nodes
 from support.reader import Reader
 
@@ -79,6 +80,7 @@ def stocked_hub(tmp_path_factory, k3):
     repos = {
         ALIASES["granite"]: terse(make_granite(new("granite"), num_hidden_layers=4)),
         ALIASES["kimi-k3"]: k3,
+        ALIASES["kimi-k3.1"]: make_k31(new("k31")),
         download.DSPARK: make_dspark(new("dspark"), k3),
         "openai/gpt-oss-20b": terse(make_family(new("gpt-oss"), "gpt_oss")),
         "owner/name": make_granite(new("wordy")),  # A benchmark needs long answers.

@@ -82,7 +82,7 @@ def test_cases_that_share_their_passes_keep_their_ids(plain, cases, backend):
 def test_saved_state_has_the_keys_from_before_and_after_the_limit(
     home, reference_k31, cases, backend
 ):
-    some = [cases["crossing"], cases["medium"]]
+    some = cases.values() if backend == "native" else [cases["crossing"], cases["medium"]]
     with load(reference_k31, backend=backend, draft="off") as model:
         for case in some:
             answer(model, case, 3)

@@ -9,12 +9,15 @@ import pytest
 
 from deltafin.client import footprint
 from deltafin.client.footprint import Footprint, SparseRow
+from deltafin.client.kernels import native_cores
 from deltafin.client.kernels.backend import Index, MlaWeights, row_slices
+from deltafin.client.kernels.choice import choose_backend
 from deltafin.client.kernels.kv_cache import KVSteps
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.native_backend import NativeBackend
 from support.k31 import selections
 from support.k31_reference import attended, best_positions
+from support.running import Notes
 
 HEADS, KEY, SHARED, RANK, VALUE, INDEX_HEADS, INDEX_WIDTH, TOP_K = 3, 5, 3, 9, 7, 3, 6, 13
 BACKENDS = {
@@ -91,6 +94,18 @@ def test_a_long_prompt_stays_within_its_footprint_far_below_a_square(backend, mo
     peak = tracemalloc.get_traced_memory()[1] + mx.get_peak_memory() - before
     tracemalloc.stop()
     assert peak < planned < 4 * rows * rows / 5
+
+
+def test_a_back_end_that_gives_ties_to_later_positions_is_not_used(monkeypatch):
+    def pick(index, part, keys, past, real=native_cores.pick_positions):
+        seen = keys[: past + part.stop]
+        if part.stop - part.start > 1:
+            return real(index, part, keys, past)
+        return len(seen) - 1 - real(index, part, seen[::-1].copy(), past)
+
+    monkeypatch.setattr(native_cores, "pick_positions", pick)
+    assert choose_backend("native", notes := Notes(), []).backend.name == "mlx"
+    assert "its sparse attention" in notes.warned[0]
 
 
 def test_keys_that_are_not_needed_yet_keep_no_rows_alive():
