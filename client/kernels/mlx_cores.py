@@ -118,8 +118,9 @@ class MlxAttention:
     ) -> mx.array:
         heads, width, key_width = self._latent.embed.shape
         rows, past = queries.shape[1], cache.offset
-        new = mx.split(latent.reshape(rows, 1, -1), [width], axis=-1)
-        new += [index.keys.reshape(rows, 1, -1)] if index else []
+        new = list(mx.split(latent.reshape(rows, 1, -1), [width], axis=-1))
+        if index:
+            new.append(index.keys.reshape(rows, 1, -1))
         latents, shared, *index_keys = (array[0] for array in cache.extend(*new, is_padded=True))
         by_head = queries.reshape(rows, heads, -1).swapaxes(0, 1) * self._latent.scale
         step, outputs = SCORES_PER_STEP // (heads * max(past + rows, width)), []
