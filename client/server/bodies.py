@@ -142,7 +142,7 @@ def _parsed(data: bytes | bytearray) -> tuple[object, bool]:
         return json_text.parse(data), False
     # A tool's output that a client cut in mid-character stays in its history for good, and the
     # parser refuses it. In blocks, since one emoji makes a string four bytes a character.
-    blocks = (data[start : start + MIB] for start in range(0, len(data), MIB))
+    blocks = (bytes(data[start : start + MIB]) for start in range(0, len(data), MIB))
     whole = b"".join(text.encode() for text in codecs.iterdecode(blocks, "utf-8-sig", "replace"))
     whole = _SURROGATE.sub(lambda found: _REPLACEMENT if found[1] else found[0], whole)
     return json_text.parse(whole), whole.count(_REPLACEMENT) > data.count(_REPLACEMENT)
