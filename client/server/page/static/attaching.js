@@ -76,8 +76,7 @@ export class AttachedFiles {
 
   #remove(file) {
     changeDraft(this.#id, { files: draftOf(this.#id).files.filter((each) => each !== file) });
-    this.owner.showProblem();
-    this.#counted = null;
+    this.#clearProblem();
     this.#show();
     byId("attach").focus();
   }
@@ -85,7 +84,7 @@ export class AttachedFiles {
   #attach(list) {
     const [id, files] = [this.#id, [...list]];
     this.settled = this.settled.then(async () => {
-      this.owner.showProblem();
+      this.#clearProblem();
       for (const file of files) await this.#take(id, file);
     });
   }
@@ -103,8 +102,15 @@ export class AttachedFiles {
       this.owner.showProblem(error.message);
     }
     this.#chips.delete(file); // The check has told what it is.
-    this.#counted = null;
     this.#show();
+    byId("attached").scrollTop = byId("attached").scrollHeight;
+  }
+
+  /** A model's refusal comes back if it still holds. */
+  #clearProblem() {
+    if (this.#isRefused) this.#counted = null;
+    this.#isRefused = false;
+    this.owner.showProblem();
   }
 
   /** Asks again only when the images or the model have changed. */

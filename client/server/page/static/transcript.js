@@ -14,11 +14,18 @@ export class Transcript {
   constructor(actions) {
     this.actions = actions;
     this.scroller = byId("scroller");
-    this.scroller.addEventListener("scroll", () => this.#notePlace());
-    // The question's box grows, or a phone's keyboard opens.
-    new ResizeObserver(() => (this.#wasAtEnd ? this.toEnd() : this.#notePlace())).observe(
-      this.scroller,
+    // A scroll that is told between a change of height and its observer is not the reader's.
+    let height;
+    this.scroller.addEventListener(
+      "scroll",
+      () => this.scroller.clientHeight === height && this.#notePlace(),
     );
+    // The question's box grows, or a phone's keyboard opens.
+    new ResizeObserver(() => {
+      height = this.scroller.clientHeight;
+      if (this.#wasAtEnd) this.toEnd();
+      else this.#notePlace();
+    }).observe(this.scroller);
     byId("to-end").addEventListener("click", () => {
       this.toEnd();
       this.scroller.focus();

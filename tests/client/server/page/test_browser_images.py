@@ -11,6 +11,7 @@ from deltafin.client.conversations.attachments import attached
 from deltafin.client.conversations.history import History
 from deltafin.client.conversations.records import Turn
 from support.browser import PHONE, store
+from support.serving import serving
 from support.vision import HEIC, image_file, make_seeing_k3, picture, saved
 
 pytestmark = pytest.mark.slow
@@ -157,7 +158,24 @@ def test_only_images_near_the_screen_are_fetched_and_a_damaged_one_says_so(enter
     site_home.conversations.write_bytes(data.replace(files[23][0].data[50:70], bytes(20)))
     tab = enter(chat)
     expect_shown(tab, "24.png")
+    files_picked = [{"name": f"{n}", "mimeType": "", "buffer": ONE} for n in "abcdef"]
+    tab.page.locator("#image-picker").set_input_files(files_picked)
+    expect(tab.page.locator("#attached .muted")).to_contain_text(["6 rows"] * 6)
+    expect(tab.button("Scroll to the end")).to_be_hidden()
     expect(tab.turns.nth(23)).to_contain_text("This image was damaged")
     assert tab.button("View 0.png").locator("img").get_attribute("src") is None
     tab.turns.first.scroll_into_view_if_needed()
     expect_shown(tab, "0.png")
+
+
+def test_with_saved_state_off_an_image_reaches_no_disk(visit, home, tiny_k3):
+    with serving(tiny_k3, home, saved_state="off") as running:
+        tab = visit(f"{running.url}/#token={running.server.token}")
+        pick(tab, "one.png", ONE)
+        expect_shown(tab, "one.png")
+        assert tab.page.evaluate(STORED_FILES) == 0
+        assert tab.page.evaluate("Object.keys(localStorage)") == ["deltafin.token"]
+        tab.set_options({"Max tokens": 1})
+        tab.send("Why?")
+        expect_shown(tab, "one.png", within=tab.turns)
+    assert not list(home.states.glob("*"))
