@@ -377,7 +377,7 @@ def test_the_keyboard_is_enough(enter, reply, site, site_home):
     keys.press("Escape")
     expect(tab.button("Edit the question")).to_be_focused()
     keys.press("Shift+Escape")
-    for key in "Tab", "Tab", "Enter":
+    for key in "Tab", "Tab", "Tab", "Enter":
         keys.press(key)
     expect(tab.page.get_by_label("System prompt")).to_be_focused()
     keys.press("Escape")
