@@ -74,7 +74,7 @@ def make_app(models: ServedModels, key: str | None, intake: Intake) -> FastAPI:
             async with intake.taking(request) as data, contextlib.AsyncExitStack() as use:
                 body = await intake.run(partial(read_body, data, kind))
                 loaded = await use.enter_async_context(models.using(await plain(body.model)))
-                response = await intake.run(partial(prepare, body, loaded))
+                response = await intake.run(partial(prepare, body, loaded), body.has_images)
                 return _Holding(response, use.pop_all())
 
         kinds.append((kind, "validation"))

@@ -14,6 +14,7 @@ from deltafin.client.requests.spec import Options, RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.limits import LONGEST_STOP, MOST_BESIDE_IMAGES, MOST_DEPTH, MOST_VALUES
 from deltafin.client.text import json_text
+from deltafin.client.text.image_parts import IMAGES
 from deltafin.client.text.json_objects import BodyObject, ParameterError, unsupported
 from deltafin.client.text.mending import DAMAGED_TEXT
 from deltafin.tiers.sizes import MIB, format_size
@@ -28,6 +29,7 @@ _SURROGATE = re.compile(
 _REPLACEMENT = "\ufffd".encode()
 # With the backslashes of writers that escape slashes and plus signs, or break lines.
 _BASE64 = re.compile(rb'(?:;base64,|"data": ?")[\w+/=%\\-]{1000,}+')
+_IMAGE_PART = re.compile(rf'"type"\s*:\s*"(?:{"|".join(IMAGES)})"'.encode())
 
 
 class Query(BodyObject):
@@ -41,11 +43,17 @@ class Query(BodyObject):
     """Fields that may hold any number of values, since their own checks end at the first fault."""
 
     _notes: list[str] = PrivateAttr([])
+    _has_images: bool = PrivateAttr(False)
 
     @property
     def notes(self) -> list[str]:
         """What was mended in it, for the log."""
         return self._notes
+
+    @property
+    def has_images(self) -> bool:
+        """Whether anything in it has the type of an image's part."""
+        return self._has_images
 
 
 class Body(Query):
@@ -117,6 +125,7 @@ def read_body(data: bytes | bytearray, kind: type[Kind]) -> Kind:
         if field and name in kind.refused:
             raise unsupported(name, kind.refused[name])
     body = kind.read(value)
+    body._has_images = bool(_IMAGE_PART.search(data))
     if is_damaged:
         body.notes.append(DAMAGED_TEXT)
     return body

@@ -22,10 +22,13 @@ class Intake:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(2, "deltafin-intake")
+        self._image_thread = ThreadPoolExecutor(1, "deltafin-images")
         self._unread = 0
 
-    async def run(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self._threads.submit(work))
+    async def run(self, work: Callable[[], Result], has_images: bool = False) -> Result:
+        """Images are decoded one at a time, and the first asks the hub. Text waits for neither."""
+        threads = self._image_thread if has_images else self._threads
+        return await asyncio.wrap_future(threads.submit(work))
 
     @contextlib.asynccontextmanager
     async def taking(self, request: Request) -> AsyncIterator[bytearray]:

@@ -2,13 +2,17 @@
 
 import base64
 import json
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from deltafin.client.engine.vision import Vision
 from deltafin.client.server import bodies
 from deltafin.client.server.errors import ApiError
+from deltafin.client.server.intake import Intake
 from deltafin.client.server.openai.chat_input import ChatBody
 from support.running import wait_until
 from support.serving import CHAT, MESSAGES, RESPONSES, asking, serving, user
@@ -113,6 +117,31 @@ def test_a_repeated_or_parked_request_is_known_by_its_pixels(seeing):
     with seeing.held():
         assert [seeing.ask(CHAT, **fields(url))["choices"] for url in (ONE, TWO)] == [first, other]
     assert "Prompt: the image, of 61 by 45 pixels, takes 6 rows." in seeing.notes.informed
+
+
+def test_text_is_answered_while_images_wait_for_the_hub(seeing, monkeypatch):
+    is_back, asked = threading.Event(), []
+
+    def rows(vision, image, real=Vision.rows):
+        assert is_back.wait(60)
+        return real(vision, image)
+
+    def run(intake, work, *more, real=Intake.run):
+        asked.append(work)
+        return real(intake, work, *more)
+
+    monkeypatch.setattr(Vision, "rows", rows)
+    monkeypatch.setattr(Intake, "run", run)
+    with ThreadPoolExecutor(len(DIALECTS)) as threads:
+        sent = {path: body(path, user([image(path, ONE)]), 1) for path in DIALECTS}
+        waiting = [threads.submit(seeing.post, path, **each) for path, each in sent.items()]
+        try:
+            wait_until(lambda: len(asked) == 2 * len(DIALECTS))  # Each is parsed, then prepared.
+            assert seeing.ask(CHAT, **body(CHAT, user('What is {"type": "image"}?'), 1))
+            assert not any(each.done() for each in waiting)
+        finally:
+            is_back.set()
+    assert [each.result().status_code for each in waiting] == [200] * len(DIALECTS)
 
 
 def test_images_beyond_what_the_queue_may_hold_must_wait_and_text_need_not(seeing, monkeypatch):
