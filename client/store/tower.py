@@ -14,7 +14,7 @@ from deltafin.client.observer import Observer
 from deltafin.client.store.client import StoreClient
 from deltafin.daemon.protocol.jobs import FetchTower
 from deltafin.tiers.catalog.units import Catalog, Tensor
-from deltafin.tiers.errors import ModelError
+from deltafin.tiers.errors import ModelError, StoreError
 from deltafin.tiers.installed.registry import parse_config
 from deltafin.tiers.installed.tower import PREPROCESSOR, check_has_tower
 from deltafin.tiers.names.addresses import is_hosted
@@ -96,9 +96,14 @@ class Tower:
         settings = dataclasses.replace(
             model.settings, spine="original", prefetch=False, trace="off", warnings=()
         )
-        with contextlib.closing(
-            StoreClient(settings, model.origin, self._observer, is_tower=True)
-        ) as store:
+        try:
+            opened = StoreClient(settings, model.origin, self._observer, is_tower=True)
+        except ModelError as error:
+            if not is_hosted(model.origin.name):
+                raise
+            # It passes once that host has the tower, so no image is left out for it.
+            raise StoreError(str(error)) from error
+        with contextlib.closing(opened) as store:
             if not store.model.id.startswith(model.folder.name):
                 raise self._changed()
             for note in store.model.notes:

@@ -137,7 +137,7 @@ def test_another_host_lends_its_tower_once_it_has_it(home, hub, seeing, tmp_path
         ok("setup", REPO, "--full", env=there)
         hub.requests.clear()
         with tower_of(f"{host.address}/{REPO}") as tower:
-            with pytest.raises(ModelError, match=r"`deltafin setup --images` for this model there"):
+            with pytest.raises(StoreError, match=r"`deltafin setup --images` for this model there"):
                 tower.preprocessor_config()
             assert hub.requests == []
             ok("setup", REPO, "--images", env=there)
