@@ -141,6 +141,7 @@ class Engine:
 
     def close(self) -> None:
         try:
+            self.vision.release()
             self._buffers.close()
             self.store.close()
         finally:

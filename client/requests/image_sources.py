@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deltafin.client.images.files import MOST_BYTES, Image, check_bytes, image_in_url, read_image
+from deltafin.client.text.image_parts import JSON_TYPES
 from deltafin.tiers.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ def image_from(source: object, name: str) -> Image:
     # Whoever has one of Pillow's images has imported it.
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
         return read_image(_as_png(source, name), name)
+    if not isinstance(source, JSON_TYPES):
+        kind = type(source).__name__
+        raise InputError(f"{name} is of the type {kind}: pass bytes, a Path or a Pillow image.")
     raise InputError(
         f"{name} is not in the part, and no file is stored here: "
         "send the file itself, as data:image/png;base64,..."

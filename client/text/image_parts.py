@@ -8,7 +8,7 @@ from deltafin.client.images.files import Image
 
 IMAGES = "image_url", "image", "input_image"
 """The types of the parts that hold one."""
-_JSON = type(None), int, float, list, dict
+JSON_TYPES = type(None), int, float, list, dict
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ def holds_image(content: object) -> bool:
     """Whether a file comes with it. A tool's own data may well have entries of the type `image`."""
     parts: Any = content if isinstance(content, list | tuple) else [content]
     return any(
-        source.startswith("data:") if isinstance(source, str) else not isinstance(source, _JSON)
+        source.startswith("data:")
+        if isinstance(source, str)
+        else not isinstance(source, JSON_TYPES)
         for source in map(source_of, filter(is_image_part, parts))
     )
 

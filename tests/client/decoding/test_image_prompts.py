@@ -197,6 +197,12 @@ def test_a_drafted_or_spelled_or_raw_pad_is_a_plain_token(model, encoded):
     assert result(ask(model, user(text, ONE))) == result(expected)
 
 
+def test_an_open_file_or_an_array_is_refused_with_what_to_pass(model):
+    for source in (io.BytesIO(ONE), np.zeros((9, 9, 3), np.uint8)):
+        with pytest.raises(InputError, match=f"type {type(source).__name__}: pass bytes, a Path"):
+            ask(model, user({"type": "image", "image": source}))
+
+
 def test_a_program_may_pass_bytes_a_path_or_one_of_pillows_images(model, tmp_path):
     exif = PIL.Image.Exif()
     exif[0x0112] = 6  # As from a phone that was held upright.
@@ -335,6 +341,7 @@ def test_the_towers_download_holds_up_nobody_and_is_tried_again(seeing, home, mo
         plan, vision = engine_of(model).memory_plan, engine_of(model).vision
         before = plan._resident
         assert ask(model, user(ONE)).output_ids and plan._resident == before + vision.size
+    assert not vision.is_loaded  # A program may keep a closed model.
 
 
 @pytest.mark.slow
