@@ -26,7 +26,6 @@ RoutedLayer = tuple[int, Any, Split]
 class Network:
     """An mlx-lm model on store-backed modules, taken apart so that a pass can halt at any layer."""
 
-    stock: Any
     embed: Callable[[mx.array], mx.array]
     """The embedding's rows as they are stored."""
     enter: Callable[[mx.array], Stream]

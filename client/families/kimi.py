@@ -197,7 +197,6 @@ def build(
     mix = _residual_mix(body, "output_attn_res", backend) if body.use_attn_res else None
     place: Any = np.array if backend.host else mx.array
     return Network(
-        stock=model,
         embed=body.embed_tokens,
         enter=lambda ids: [place(body.embed_tokens(ids))],
         layer=lambda number, stream, spans: layers[number](stream, spans),

@@ -157,7 +157,6 @@ def build(model: Any, resident: dict[str, mx.array], runtime: Runtime) -> Networ
     head = getattr(model, "lm_head", None) or body.embed_tokens.as_linear
     place: Any = np.array if on_host else mx.array
     return Network(
-        stock=model,
         embed=body.embed_tokens,
         enter=lambda ids: [place(body.embed_tokens(ids)) * traits.embedding_gain],
         layer=lambda number, stream, spans: layers[number](stream, spans),

@@ -76,7 +76,6 @@ def _build(
     goes_whole = all(gains.values())
     steps = runtime.backend.kv_steps
     return Network(
-        stock=frame.model,
         embed=frame.embedding.stored,
         enter=lambda ids: [frame.enter(ids)],
         layer=lambda number, stream, spans: layers[number](stream, spans),

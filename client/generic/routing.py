@@ -25,17 +25,21 @@ def probe(
     block: Port, args: Sequence[Any], answer: Callable[[Call], Any] = stand_in
 ) -> tuple[mx.array, mx.array]:
     """The experts [..., top_k] in the router's order, and their weights. Both are lazy."""
-    run = Run(block.own, *args)
-    while run.call and run.call.port.role is not Role.EXPERTS:
-        run.answer(answer(run.call))
-    assert run.call
-    if run.call.port.sums:
-        return run.call.args[1], run.call.args[2]
-    x, ids = run.call.args
-    # With unit vectors for the experts' outputs, the block's result shows their weights.
-    vectors = mx.eye(ids.shape[-1], x.shape[-1])
-    run.answer(mx.broadcast_to(vectors, (*ids.shape, x.shape[-1])))
-    return ids, run.finish(answer)[..., : ids.shape[-1]]
+
+    def until_experts() -> tuple[Run, Call]:
+        run = Run(block.own, *args)
+        while run.call and run.call.port.role is not Role.EXPERTS:
+            run.answer(answer(run.call))
+        assert run.call
+        return run, run.call
+
+    run, call = until_experts()
+    if call.port.sums:
+        return call.args[1], call.args[2]
+    # What unit vectors for the experts' outputs add to the block's result is their weights.
+    (x, ids), (without, _) = call.args, until_experts()
+    run.answer(mx.broadcast_to(mx.eye(ids.shape[-1], x.shape[-1]), (*ids.shape, x.shape[-1])))
+    return ids, (run.finish(answer) - without.finish(stand_in))[..., : ids.shape[-1]]
 
 
 def as_one(ids: mx.array, weights: mx.array) -> mx.array:

@@ -59,6 +59,7 @@ def test_block_fp8_runs_with_rows_and_columns_that_end_inside_a_block(home, ragg
 
 
 CASES = {
+    "stacked, one for each": (Fp8((None, None), compressed=True), "granite", {}),
     "scales in BF16": (Fp8((16, 32), "BF16"), "qwen3_moe", RAGGED),
     "exponents": (Fp8((32, 32), "F8_E8M0"), "qwen3_moe", RAGGED),
     "exponents for each row": (Fp8((1, 32), "U8"), "mixtral", {}),

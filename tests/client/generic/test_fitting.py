@@ -13,8 +13,8 @@ from deltafin.client.generic.caches import written
 from deltafin.client.generic.frame import Frame
 from deltafin.client.generic.measuring import footprint
 from deltafin.client.generic.refusals import refusing
-from deltafin.client.generic.routing import stand_in
-from deltafin.client.generic.runs import OWN
+from deltafin.client.generic.routing import probe, stand_in
+from deltafin.client.generic.runs import OWN, Run
 from deltafin.client.generic.sanitizing import RowRun, follow
 from deltafin.client.generic.survey import survey
 from deltafin.tiers.catalog.layouts.surveyed import ExpertRows, parse_survey
@@ -60,6 +60,30 @@ def test_fused_experts_are_split_as_sanitize_splits_them_and_a_vision_tower_is_s
 def test_a_language_model_that_transformers_saved_alone_has_the_layout_of_the_whole():
     config, tensors = _headers("qwen3_5_moe")
     assert _surveyed(config["text_config"], tensors) == _surveyed(config, tensors)
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "gemma4_text", "longcat_flash"])
+def test_a_probe_gives_the_weights_by_which_the_block_sums_its_experts(name):
+    frame, random = Frame(config_of(name)), np.random.default_rng(0)
+    layer = frame.layers[-1]
+    layer.block.module.update(
+        tree_map(
+            lambda a: mx.array(random.normal(0, 0.2, a.shape)), layer.block.module.parameters()
+        )
+    )
+    args = [mx.array(random.normal(0, 1, (1, 5, 64)))]
+    args += [mx.array([[[0, 1, 2]] * 5]), mx.array(random.random((1, 5, 3)))] * bool(layer.router)
+    outputs = mx.array(random.normal(0, 1, (1, 5, 3, 64)))
+    with uncompiled():
+        weights = probe(layer.block, args)[1].reshape(1, 5, 3, 1)
+        layer.experts.sums = False
+        given, without = (
+            Run(layer.block.own, *args).finish(
+                lambda call, y=y: y if call.port is layer.experts else stand_in(call)
+            )
+            for y in (outputs, 0 * outputs)
+        )
+        np.testing.assert_allclose(given - without, (outputs * weights).sum(-2), atol=1e-5)
 
 
 def test_rows_are_followed_through_any_moves_as_their_values_go():
