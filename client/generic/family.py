@@ -21,7 +21,7 @@ from deltafin.client.generic.stock import module_name
 from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.formats.generic import GenericChat
 from deltafin.client.text.tokenizers.base import Tokenizer
-from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, Survey, parse_survey
+from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, SurveyedLayout, parse_survey
 from deltafin.tiers.installed.architecture import context_of
 from deltafin.tiers.system.records import contents_of
 
@@ -50,7 +50,7 @@ def _frame(config: dict[str, Any]) -> Frame:
 
 
 def _fit(
-    survey: Survey | None,
+    survey: SurveyedLayout | None,
     frame: Frame,
     resident: dict[str, mx.array],
     runtime: Runtime,
@@ -62,7 +62,7 @@ def _fit(
 
 
 def _build(
-    survey: Survey | None, frame: Frame, resident: dict[str, mx.array], runtime: Runtime
+    survey: SurveyedLayout | None, frame: Frame, resident: dict[str, mx.array], runtime: Runtime
 ) -> Network:
     for number, experts, split in _fit(survey, frame, resident, runtime, reads=True):
         add_experts(runtime, number, experts, split, activation_of(frame.layers[number]))

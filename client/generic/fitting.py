@@ -19,14 +19,14 @@ from deltafin.client.families.splitting import matrix_in, named
 from deltafin.client.generic.frame import Frame, FrameLayer
 from deltafin.client.generic.graphs import blank
 from deltafin.client.generic.refusals import MismatchError
-from deltafin.client.generic.runs import Role
+from deltafin.client.generic.runs import PortKind
 from deltafin.client.generic.sanitizing import Shape, follow, sanitize
 from deltafin.client.generic.survey import stored_sources
 from deltafin.client.generic.tensors import check_parameters, float_shapes
 from deltafin.client.kernels.backend import Activation, Expert
 from deltafin.client.kernels.formats import fits, rows_of
 from deltafin.client.weights.places import Split
-from deltafin.tiers.catalog.layouts.surveyed import ExpertRows, Survey
+from deltafin.tiers.catalog.layouts.surveyed import ExpertRows, SurveyedLayout
 from deltafin.tiers.catalog.quantized import FP8_CODES, INT4_CODES, MLX_CODES
 from deltafin.tiers.catalog.units import Tensor
 
@@ -37,7 +37,7 @@ _CODES = {mx.uint32: MLX_CODES, mx.uint8: FP8_CODES, mx.int32: INT4_CODES}
 
 def fit(
     frame: Frame,
-    survey: Survey | None,
+    survey: SurveyedLayout | None,
     resident: dict[str, mx.array],
     runtime: Runtime,
     reads: bool,
@@ -83,7 +83,7 @@ def fit(
     frame.model.load_weights(list(weights.items()), strict=False)
     for port in frame.linears:
         own = [matrices[name] for name in sources[port.path]]
-        if port.role is Role.EMBEDDING:
+        if port.kind is PortKind.EMBEDDING:
             port.stored = StoredEmbedding(runtime, own[0], port.shape[1])
         else:
             port.stored = StoredLinear(runtime, own, port.module.get("bias"))
@@ -100,7 +100,7 @@ def _as_floats(resident: dict[str, mx.array], name: str, shape: Shape) -> mx.arr
     return array.astype(mx.float32) if is_small and is_float else array
 
 
-def _expert_shapes(survey: Survey) -> dict[str, Shape]:
+def _expert_shapes(survey: SurveyedLayout) -> dict[str, Shape]:
     """By the checkpoint's own names, which the catalog does not keep."""
     numbers = [""] if survey.is_stacked else [f"{number}." for number in range(survey.experts)]
     stack = (survey.experts,) * survey.is_stacked
@@ -112,7 +112,7 @@ def _expert_shapes(survey: Survey) -> dict[str, Shape]:
     }
 
 
-def split_for(survey: Survey | None) -> Split:
+def split_for(survey: SurveyedLayout | None) -> Split:
     return functools.partial(_split, survey.expert_matrices) if survey else named
 
 

@@ -18,7 +18,7 @@ from deltafin.client.generic.caches import CacheKind, written
 from deltafin.client.generic.graphs import blank, graph_of
 from deltafin.client.generic.refusals import FAULTS, UnsupportedError
 from deltafin.client.generic.routing import probe, stand_in
-from deltafin.client.generic.runs import OWN, Call, Port, Role, Run, intercept
+from deltafin.client.generic.runs import OWN, Call, Port, PortKind, Run, intercept
 from deltafin.client.generic.stock import stock_model
 
 FAR = 1 << 17
@@ -89,7 +89,10 @@ class Frame:
         self.width, self.vocabulary = self.embedding.shape[1], self.head.shape[0]
         kept = {self.embedding, self.head, *(p for each in self.layers for p in each.linears)}
         for port in self._ports:
-            if port.role in (Role.LINEAR, Role.EMBEDDING, Role.NORM) and port not in kept:
+            if (
+                port.kind in (PortKind.LINEAR, PortKind.EMBEDDING, PortKind.NORM)
+                and port not in kept
+            ):
                 port.release()
 
     @property
@@ -118,7 +121,7 @@ class Frame:
 
     def enter(self, ids: mx.array) -> mx.array:
         run = Run(self.model, ids, cache=self._caches(0))
-        while (call := run.call) and call.port.role is not Role.LAYER:
+        while (call := run.call) and call.port.kind is not PortKind.LAYER:
             run.answer(call.port.stored(*call.args))
         assert call
         x: mx.array = call.args[0]
@@ -128,11 +131,15 @@ class Frame:
         """From the last layer's output."""
 
         def answer(call: Call) -> Any:
-            if call.port.role is Role.LAYER:
+            if call.port.kind is PortKind.LAYER:
                 return _given(self._by_port[call.port], x, None)
             if call.is_linear:
                 return call.port.stored.as_linear(*call.args)
-            return call.port.stored(*call.args) if call.port.role is Role.LINEAR else stand_in(call)
+            return (
+                call.port.stored(*call.args)
+                if call.port.kind is PortKind.LINEAR
+                else stand_in(call)
+            )
 
         run = Run(self.model, mx.zeros(x.shape[:2], mx.int32), cache=self._caches(0))
         logits: mx.array = run.finish(answer)
@@ -148,7 +155,7 @@ class Frame:
         run = Run(self.model, mx.zeros((1, rows), mx.int32), cache=caches)
         while (call := run.call) and len(calls) < len(self.layers):
             port, args, kwargs, _ = call
-            if port.role is not Role.LAYER:
+            if port.kind is not PortKind.LAYER:
                 run.answer(stand_in(call))
                 continue
             args = tuple(_CACHE if id(each) in known else each for each in args)
@@ -162,11 +169,11 @@ class Frame:
         kinds = dict(zip(map(id, caches), self._kinds, strict=True))
         run, x = Run(self.model, mx.zeros((1, 1), mx.int32), cache=caches), None
         while call := run.call:
-            if call.port.role is not Role.LAYER:
+            if call.port.kind is not PortKind.LAYER:
                 outside.append(call)
                 run.answer(stand_in(call))
                 continue
-            if len(outside) != 1 or outside[0].port.role is not Role.EMBEDDING:
+            if len(outside) != 1 or outside[0].port.kind is not PortKind.EMBEDDING:
                 raise UnsupportedError("its layers' input is not one plain embedding of the tokens")
             layer, (first, *others) = self._by_port[call.port], (*call.args, *call.kwargs.values())
             own = [each for each in others if id(each) in kinds]
@@ -194,19 +201,19 @@ class Frame:
             port = call.port
             if port.rank < 0:
                 port.rank = next(self._ranks)
-                layer.linears += [port] * (port.role is Role.LINEAR)
-                if last and last[0].port.role is port.role and last[0].args[0] is call.args[0]:
+                layer.linears += [port] * (port.kind is PortKind.LINEAR)
+                if last and last[0].port.kind is port.kind and last[0].args[0] is call.args[0]:
                     port.shares_input = last[0].port
             last[:] = [call]
-            if port.role is Role.EMBEDDING or (port.role is Role.EXPERTS and layer.experts):
+            if port.kind is PortKind.EMBEDDING or (port.kind is PortKind.EXPERTS and layer.experts):
                 raise UnsupportedError("a layer has an embedding, or several sets of experts")
-            if port.role is Role.NORM:
+            if port.kind is PortKind.NORM:
                 normed.append((port, Run(port.own, *call.args, **call.kwargs).finish(stand_in)))
                 return normed[-1][1]
-            if port.role is Role.BLOCK:
+            if port.kind is PortKind.BLOCK:
                 layer.block, inputs[:] = port, call.args
                 layer.norm = next((p.module for p, y in normed if y is inputs[0]), None)
-            elif port.role is Role.EXPERTS:
+            elif port.kind is PortKind.EXPERTS:
                 layer.experts, layer.top_k = port, call.args[1].shape[-1]
             return stand_in(call)
 
@@ -259,25 +266,28 @@ def _routers(layer: FrameLayer, inputs: list[mx.array]) -> set[Port]:
 def _intercepted(model: Any) -> list[Port]:
     modules = dict(model.named_modules())
     layers = {id(layer) for layer in model.layers}
-    ports = [intercept(role, path, modules[path]) for path, role in _roles(modules, layers)]
+    ports = [intercept(kind, path, modules[path]) for path, kind in _port_kinds(modules, layers)]
     for port in ports:
-        if port.role in (Role.LINEAR, Role.EMBEDDING):
+        if port.kind in (PortKind.LINEAR, PortKind.EMBEDDING):
             port.shape = port.module["weight"].shape
     return ports
 
 
-def _roles(modules: dict[str, Any], layers: set[int]) -> Iterator[tuple[str, Role]]:
-    kinds: dict[Callable[..., Any], Role] = {Linear: Role.LINEAR, Embedding: Role.EMBEDDING}
+def _port_kinds(modules: dict[str, Any], layers: set[int]) -> Iterator[tuple[str, PortKind]]:
+    kinds: dict[Callable[..., Any], PortKind] = {
+        Linear: PortKind.LINEAR,
+        Embedding: PortKind.EMBEDDING,
+    }
     for path, module in modules.items():
         parent = path.rpartition(".")[0]
         if id(module) in layers:
-            yield path, Role.LAYER
+            yield path, PortKind.LAYER
         elif type(module) in kinds:
             yield path, kinds[type(module)]
         elif isinstance(module, SwitchGLU | SwitchMLP):
             if id(modules[parent]) in layers:
                 raise UnsupportedError("its experts have no block of their own")
-            yield path, Role.EXPERTS
-            yield parent, Role.BLOCK
+            yield path, PortKind.EXPERTS
+            yield parent, PortKind.BLOCK
         elif id(modules.get(parent)) in layers and "Norm" in type(module).__name__:
-            yield path, Role.NORM
+            yield path, PortKind.NORM

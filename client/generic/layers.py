@@ -16,7 +16,7 @@ from deltafin.client.generic.caches import closed, position_of, written
 from deltafin.client.generic.frame import FEW_ROWS, Frame, FrameLayer
 from deltafin.client.generic.graphs import blank
 from deltafin.client.generic.routing import as_one, best_first, probe, stand_in
-from deltafin.client.generic.runs import OWN, Call, Port, Role
+from deltafin.client.generic.runs import OWN, Call, Port, PortKind
 from deltafin.client.kernels.conversions import concatenated, on_host
 from deltafin.client.kernels.kv_cache import RecurrentState
 from deltafin.client.profile import Phase
@@ -94,12 +94,12 @@ class GenericLayer:
             # Sequences of different lengths may call different modules.
             port = min((call.port for _, call in waiting), key=lambda port: port.rank)
             group = [(part, call) for part, call in waiting if call.port is port]
-            if port.role is Role.BLOCK:
+            if port.kind is PortKind.BLOCK:
                 self._switch(Phase.EXPERTS)
                 for part, call in group:
                     part.block = call.args
                 answers: list[Any] = [OWN] * len(group)
-            elif port.role is Role.EXPERTS:
+            elif port.kind is PortKind.EXPERTS:
                 answers = self._mix(group, stream, withheld)
             else:
                 self._multiply(port, group)
@@ -218,12 +218,12 @@ def gain_of(frame: Frame, layer: FrameLayer) -> float:
 
     def result(outputs: mx.array) -> Any:
         def answer(call: Call) -> Any:
-            if call.port.role is Role.BLOCK:
+            if call.port.kind is PortKind.BLOCK:
                 seen[:] = probe(call.port, call.args)
-            elif call.port.role is Role.EXPERTS:
+            elif call.port.kind is PortKind.EXPERTS:
                 apart = outputs.reshape(*call.args[1].shape, -1)
                 return (apart * call.args[2]).sum(axis=-2) if call.port.sums else apart
-            elif call.port.role is Role.LINEAR:
+            elif call.port.kind is PortKind.LINEAR:
                 # Not zeros, or a stored layer that scales the sum would pass for a constant.
                 noise = np.random.default_rng(call.port.rank).standard_normal(stand_in(call).shape)
                 return mx.array(noise, mx.float32) + mx.tanh(call.args[0][..., :1])

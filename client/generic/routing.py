@@ -8,17 +8,17 @@ import numpy as np
 
 from deltafin.client.arrays import Array
 from deltafin.client.generic.graphs import blank
-from deltafin.client.generic.runs import OWN, Call, Port, Role, Run
+from deltafin.client.generic.runs import OWN, Call, Port, PortKind, Run
 
 
 def stand_in(call: Call) -> Any:
     """Zeros in the shape of a stored module's answer."""
     port, x = call.port, call.args[0]
-    if port.role is Role.EXPERTS:
+    if port.kind is PortKind.EXPERTS:
         return blank(x.shape if port.sums else (*call.args[1].shape, x.shape[-1]))
-    if call.is_linear or port.role is Role.LINEAR:
+    if call.is_linear or port.kind is PortKind.LINEAR:
         return blank((*x.shape[:-1], port.shape[0]))
-    return blank((*x.shape, port.shape[1])) if port.role is Role.EMBEDDING else OWN
+    return blank((*x.shape, port.shape[1])) if port.kind is PortKind.EMBEDDING else OWN
 
 
 def probe(
@@ -28,7 +28,7 @@ def probe(
 
     def until_experts() -> tuple[Run, Call]:
         run = Run(block.own, *args)
-        while run.call and run.call.port.role is not Role.EXPERTS:
+        while run.call and run.call.port.kind is not PortKind.EXPERTS:
             run.answer(answer(run.call))
         assert run.call
         return run, run.call

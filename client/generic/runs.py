@@ -16,7 +16,7 @@ OWN = object()
 """The answer that lets the module's own code run."""
 
 
-class Role(enum.Enum):
+class PortKind(enum.Enum):
     LAYER = enum.auto()
     LINEAR = enum.auto()
     EMBEDDING = enum.auto()
@@ -30,7 +30,7 @@ class Role(enum.Enum):
 class Port:
     """A module whose calls halt the run."""
 
-    role: Role
+    kind: PortKind
     path: str
     module: Any
     rank: int = -1
@@ -85,9 +85,9 @@ class Run:
         self.call, self.result = (None, value) if self._greenlet.dead else (value, None)
 
 
-def intercept(role: Role, path: str, module: Any) -> Port:
+def intercept(kind: PortKind, path: str, module: Any) -> Port:
     """Only the module's class changes, to a subclass, so other code finds it as it was."""
-    port = Port(role, path, module)
+    port = Port(kind, path, module)
     object.__setattr__(module, "__class__", _halting(type(module)))  # type: ignore[arg-type]
     object.__setattr__(module, "_port", port)
     return port

@@ -16,14 +16,14 @@ from deltafin.client.generic.sanitizing import (
     whole_matrices,
 )
 from deltafin.client.generic.tensors import check_parameters, float_shapes
-from deltafin.tiers.catalog.layouts.surveyed import VERSION, ExpertRows, Survey
+from deltafin.tiers.catalog.layouts.surveyed import VERSION, ExpertRows, SurveyedLayout
 from deltafin.tiers.catalog.units import Tensor
 
 _NUMBERED = re.compile(r"(.*?\.)(\d+)\.(.+)")
 _ROWS = "mlx-lm transposes or changes {} as it loads them"
 
 
-def survey(config: dict[str, Any], tensors: Iterable[Tensor]) -> Survey:
+def survey(config: dict[str, Any], tensors: Iterable[Tensor]) -> SurveyedLayout:
     frame = Frame(config)
     layers, every = len(frame.layers), float_shapes(tensors, config, frame.shapes)
     first = next(layer for layer in frame.layers if layer.experts)
@@ -46,7 +46,7 @@ def survey(config: dict[str, Any], tensors: Iterable[Tensor]) -> Survey:
     described = [_experts(layer, found, shapes, layer_prefix) for layer in mixtures]
     if any(each != described[0] for each in described):
         raise UnsupportedError("its layers differ in the number, size or names of their experts")
-    return Survey(
+    return SurveyedLayout(
         version=VERSION,
         layers=layers,
         expert_layers=tuple(layer.number for layer in mixtures),
@@ -79,7 +79,7 @@ def stored_sources(
 def _experts(
     layer: FrameLayer, found: Sanitized, shapes: Mapping[str, Shape], layer_prefix: str
 ) -> dict[str, Any]:
-    """The fields of a `Survey` that tell of experts."""
+    """The fields of a `SurveyedLayout` that tell of experts."""
     start, parameters = f"{layer_prefix}{layer.number}.", dict[str, list[RowRun]]()
     for path, module in layer.projections():
         count, rows, _ = module.weight.shape

@@ -1,4 +1,4 @@
-"""The program that a daemon asks for a layout: a `Question` comes in, and a `Survey` goes out."""
+"""The program that a daemon asks for a layout: a `Question` comes in, and a `SurveyedLayout` goes out."""
 
 import contextlib
 import sys

@@ -23,9 +23,9 @@ def check_has_tower(folder: Path, name: str) -> None:
     """By the config in the model's folder, so that it costs no request."""
     config = parse_config((folder / CONFIG).read_bytes(), CONFIG)
     if not ((is_seeing := "vision_config" in config) and is_tuned(config)):
-        lack = "a vision tower that Deltafin does not run" if is_seeing else "no vision tower"
+        lack = " has a vision tower that is not supported" if is_seeing else " has no vision tower"
         raise ModelError(
-            f"{short_name(name)} has {lack}: send it only text, or use a model that can see, "
+            f"{short_name(name)}{lack}: send it only text, or use a model that can see, "
             "such as kimi-k3."
         )
 

@@ -27,7 +27,7 @@ class ExpertRows(msgspec.Struct, frozen=True):
     rows: int
 
 
-class Survey(msgspec.Struct, frozen=True):
+class SurveyedLayout(msgspec.Struct, frozen=True):
     """The first fields are those of a `Layout`."""
 
     version: int
@@ -76,12 +76,12 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def parse_survey(data: bytes | None, name: str) -> Survey:
+def parse_survey(data: bytes | None, name: str) -> SurveyedLayout:
     data = data or b""
     try:
         if msgspec.json.decode(data, type=_Versioned).version > VERSION:
             raise NewerFormatError(f"A newer Deltafin wrote {LAYOUT} of {name}: upgrade this one.")
-        return msgspec.json.decode(data, type=Survey)
+        return msgspec.json.decode(data, type=SurveyedLayout)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ModelError(
             f"{LAYOUT} of {name} is missing or damaged: run `deltafin verify`."
