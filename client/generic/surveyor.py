@@ -1,4 +1,4 @@
-"""The program that a daemon asks for a layout: a `Question` comes in, and a `SurveyedLayout` goes out."""
+"""The program that a daemon asks for a layout. It reads a `Question`, and writes JSON."""
 
 import contextlib
 import sys
