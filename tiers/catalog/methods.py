@@ -41,7 +41,7 @@ def check_method(config: Table, name: str, published: str | None = None) -> None
 
 
 def _fp8_fault(table: Table) -> str | None:
-    if table.get("fmt") not in (None, "e4m3"):
+    if table.get("fmt") not in (None, "e4m3", "float8_e4m3fn"):  # MiniMax writes the last.
         return f"codes in {table['fmt']}"
     return _block_fault(table.get("weight_block_size"))
 

@@ -26,6 +26,7 @@ def floats(**weights):
 
 ACCEPTED = [
     fp8(fmt="e4m3", weight_block_size=[128, 128], scale_fmt="ue8m0"),
+    fp8(fmt="float8_e4m3fn", weight_block_size=[128, 128]),
     fp8(weight_block_size=None, activation_scheme="static"),
     fp8(quant_method="mxfp8", weight_block_size=[1, 32]),
     floats(strategy="channel", group_size=None),
