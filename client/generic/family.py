@@ -18,9 +18,7 @@ from deltafin.client.generic.layers import GenericLayer, gain_of
 from deltafin.client.generic.measuring import footprint
 from deltafin.client.generic.refusals import refusing
 from deltafin.client.generic.stock import module_name
-from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.formats.generic import GenericChat
-from deltafin.client.text.tokenizers.base import Tokenizer
 from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, SurveyedLayout, parse_survey
 from deltafin.tiers.installed.architecture import context_of
 from deltafin.tiers.system.records import contents_of
@@ -35,13 +33,9 @@ def generic_family(folder: Path, config: dict[str, Any]) -> Family:
         footprint,
         functools.partial(_fit, survey),
         functools.partial(_build, survey),
-        tuned.chat if tuned else _chat,
+        tuned.chat if tuned else GenericChat,
         f"generic, on mlx-lm's model {module_name(config)}",
     )
-
-
-def _chat(folder: Path, tokenizer: Tokenizer) -> ChatFormat:
-    return GenericChat(folder, tokenizer)
 
 
 def _frame(config: dict[str, Any]) -> Frame:

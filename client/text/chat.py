@@ -92,10 +92,13 @@ class ReplyParser(Protocol):
 class ChatFormat(Protocol):
     """How one family writes conversations."""
 
-    keeps_reasoning: bool
-    """Whether a prompt has the reasoning of past turns."""
-    has_one_system: bool
-    """Whether a later system message is moved to the front, which changes a prompt's beginning."""
+    @property
+    def keeps_reasoning(self) -> bool:
+        """Whether a prompt has the reasoning of past turns."""
+
+    @property
+    def has_one_system(self) -> bool:
+        """Whether a later system message is moved to the front, which changes a prompt's beginning."""
 
     @property
     def thinks(self) -> bool: ...
