@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -48,6 +49,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             "--full nor --layers."
         )
     settings, plans = announced_settings(), []
+    families: list[str | None] = []
     origin = find_model(settings.home, model)
     spine = load_settings(spine=options.spine).spine
     request = Setup(
@@ -76,7 +78,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
     ):
         plans = _fetch_tower(settings, tower, is_output=dry_run and not as_json)
         if as_json:
-            _print_plan(plans)
+            _print_plan(plans, None)
         return
     beside = []
     if options.images:  # First, so that a model without a tower costs no download.
@@ -90,7 +92,12 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             for line in _describe(plan, short_name(origin.name), request):
                 print(line) if dry_run and not as_json else terminal.inform(line)
 
-        done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check_runs)
+        def check(name: str, folder: Path) -> None:
+            families.append(family := check_runs(name, folder, settings))
+            if family and dry_run and not as_json:
+                print(f"{short_name(origin.name)} will run. Family: {family}.")
+
+        done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check)
     for line in done.lines:
         print(line) if dry_run and options.pack and not as_json else say(line)
     share = plans[0].host_share
@@ -100,10 +107,10 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
         say_ready(settings, origin.name, ready)
     if as_json:
-        _print_plan([plans[0], *beside])
+        _print_plan([plans[0], *beside], next(iter(families), None))
 
 
-def _print_plan(plans: list[SetupPlan]) -> None:
+def _print_plan(plans: list[SetupPlan], family: str | None) -> None:
     """The first, with the downloads of all."""
     sums = "bytes_to_fetch", "bytes_to_store"
     keys = (
@@ -119,7 +126,8 @@ def _print_plan(plans: list[SetupPlan]) -> None:
     told = {key: getattr(plans[0], key) for key in keys}
     told |= {key: sum(getattr(plan, key) for plan in plans) for key in sums}
     share = plans[0].host_share
-    print_json(told | {"share": None if share.is_whole else str(share)})
+    path = family and family.partition(",")[0]
+    print_json(told | {"share": None if share.is_whole else str(share), "path": path})
 
 
 def _fetch_tower(settings: Settings, request: FetchTower, is_output: bool) -> list[SetupPlan]:

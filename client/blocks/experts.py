@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deltafin.client.arrays import Array
-from deltafin.client.blocks.products import ExpertLayer
+from deltafin.client.blocks.products import ExpertLayer, OwnActivation
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.kernels.backend import Activation, Expert
 from deltafin.client.kernels.formats import fits
@@ -15,12 +15,12 @@ from deltafin.tiers.errors import ModelError
 
 
 def add_experts(
-    runtime: Runtime, layer: int, stock: Any, split: Split, activation: Activation
+    runtime: Runtime, layer: int, stock: Any, split: Split, activation: Activation | OwnActivation
 ) -> None:
-    """`stock` is the `SwitchGLU` that they replace."""
+    """`stock` is the `SwitchGLU` or `SwitchMLP` that they replace."""
     catalog = runtime.weights.store.catalog
     check_experts(catalog, layer, stock, split)
-    units, (_, inner, outer) = catalog.expert_ranges[layer], stock.gate_proj.weight.shape
+    units, (_, inner, outer) = catalog.expert_ranges[layer], _first(stock).weight.shape
     experts = runtime.weights.places.experts(units, split, outer, inner)
     runtime.local.expert_layers[layer] = ExpertLayer(units.start, experts, activation)
 
@@ -29,7 +29,7 @@ def check_experts(catalog: Catalog, layer: int, stock: Any, split: Split) -> Non
     # The catalog has seen to it that all of a layer's experts are like the first.
     tensors = stand_ins(catalog, catalog.expert_ranges[layer][0])
     try:
-        is_usable = _is_usable(split(tensors), stock, tensors)
+        is_usable = _is_usable(split(tensors), stock) and _uses_all(split, tensors)
     except (KeyError, ValueError, TypeError):
         is_usable = False
     if not is_usable:
@@ -40,14 +40,27 @@ def check_experts(catalog: Catalog, layer: int, stock: Any, split: Split) -> Non
         )
 
 
-def _is_usable(expert: Expert, stock: Any, tensors: Mapping[str, Array]) -> bool:
-    _, inner, outer = stock.gate_proj.weight.shape
-    expected = [(expert.down, outer, inner), (expert.gate, inner * (1 if expert.up else 2), outer)]
+def _first(stock: Any) -> Any:
+    return stock.gate_proj if "gate_proj" in stock else stock.fc1
+
+
+def _is_usable(expert: Expert, stock: Any) -> bool:
+    _, inner, outer = _first(stock).weight.shape
+    is_interleaved = "gate_proj" in stock and not expert.up
+    expected = [(expert.down, outer, inner), (expert.gate, inner * (1 + is_interleaved), outer)]
     expected += [(expert.up, inner, outer)] if expert.up else []
-    weights = [weight for weight, _, _ in expected]
-    return (
-        all(fits(*each) for each in expected)
-        and all((weight.bias is not None) == ("bias" in stock.down_proj) for weight in weights)
-        # A tensor that is left over would be ignored in silence.
-        and sum(weight.nbytes for weight in weights) == sum(a.nbytes for a in tensors.values())
-    )
+    has_bias = "bias" in _first(stock)
+    return all(fits(*each) and (each[0].bias is not None) == has_bias for each in expected)
+
+
+def _uses_all(split: Split, tensors: Mapping[str, Array]) -> bool:
+    """A tensor that makes no difference would be ignored in silence."""
+
+    def size_without(absent: str | None) -> int:
+        try:
+            expert = split({name: array for name, array in tensors.items() if name != absent})
+        except (KeyError, ValueError, TypeError):
+            return 0
+        return sum(weight.nbytes for weight in expert if weight)
+
+    return size_without(None) not in map(size_without, tensors)
