@@ -13,6 +13,7 @@ from deltafin.client.families.configs import UNSTATED_CONTEXT
 from deltafin.client.families.family import Family, Network, RoutedLayer
 from deltafin.client.generic.fitting import activation_of, fit, split_for
 from deltafin.client.generic.frame import Frame
+from deltafin.client.generic.host_kernels import use_host_kernels
 from deltafin.client.generic.layers import GenericLayer, gain_of
 from deltafin.client.generic.measuring import footprint
 from deltafin.client.generic.refusals import refusing
@@ -20,7 +21,7 @@ from deltafin.client.generic.stock import module_name
 from deltafin.client.text.chat import ChatFormat
 from deltafin.client.text.formats.generic import GenericChat
 from deltafin.client.text.tokenizers.base import Tokenizer
-from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, Survey, parse_survey
+from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, SurveyedLayout, parse_survey
 from deltafin.tiers.installed.architecture import context_of
 from deltafin.tiers.system.records import contents_of
 
@@ -49,7 +50,7 @@ def _frame(config: dict[str, Any]) -> Frame:
 
 
 def _fit(
-    survey: Survey | None,
+    survey: SurveyedLayout | None,
     frame: Frame,
     resident: dict[str, mx.array],
     runtime: Runtime,
@@ -61,7 +62,7 @@ def _fit(
 
 
 def _build(
-    survey: Survey | None, frame: Frame, resident: dict[str, mx.array], runtime: Runtime
+    survey: SurveyedLayout | None, frame: Frame, resident: dict[str, mx.array], runtime: Runtime
 ) -> Network:
     for number, experts, split in _fit(survey, frame, resident, runtime, reads=True):
         add_experts(runtime, number, experts, split, activation_of(frame.layers[number]))
@@ -70,10 +71,11 @@ def _build(
     gains = {signature: gain_of(frame, layer) for signature, layer in mixtures.items()}
     for layer, own in zip(layers, frame.layers, strict=True):
         layer.gain = gains.get(own.signature, 0.0)
+    if runtime.backend.host:
+        use_host_kernels(frame, runtime.backend.host)
     goes_whole = all(gains.values())
     steps = runtime.backend.kv_steps
     return Network(
-        stock=frame.model,
         embed=frame.embedding.stored,
         enter=lambda ids: [frame.enter(ids)],
         layer=lambda number, stream, spans: layers[number](stream, spans),
