@@ -8,6 +8,8 @@ ROUTE = 24
 
 SPARSE_BLOCK = 96 << 20
 """What a block of sparse attention's rows may take, unless a single row needs more."""
+LIVE_BLOCKS = 2
+"""A GPU frees a block's arrays only while it works on the next."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,9 @@ class SparseRow:
         return max(1, SPARSE_BLOCK // self.size(positions))
 
     def block(self, positions: int, rows: int) -> int:
-        """The most that any block takes, up to that many positions."""
+        """The most that blocks take at once, up to that many positions."""
         size = self.size(positions)
-        return min(rows * size, max(size, SPARSE_BLOCK))
+        return min(rows * size, LIVE_BLOCKS * max(size, SPARSE_BLOCK))
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ class Footprint:
     def rows_within(self, room: int, positions: int) -> int:
         room -= self.working(positions, 0)
         row, sparse = self.per_row + positions * self.per_score, self.sparse.size(positions)
-        # The rows fit either as one block, or beside a full one.
-        return max(room // (row + sparse), (room - max(sparse, SPARSE_BLOCK)) // row)
+        # The rows fit either all at once, or beside full blocks.
+        return max(room // (row + sparse), (room - LIVE_BLOCKS * max(sparse, SPARSE_BLOCK)) // row)
 
 
 @dataclass(frozen=True)

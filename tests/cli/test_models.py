@@ -106,7 +106,8 @@ def test_every_place_for_a_model_is_completed(home, two):
     for words in "use", "show", "remove", "verify":
         assert offered(f"deltafin {words} ") == ["big", "small-one"]
     for words in "setup", "chat --model", "warm --model", "bench replay x --model":
-        assert offered(f"deltafin {words} ") == ["big", "granite", "kimi-k3", "small-one"]
+        names = ["big", "granite", "kimi-k3", "kimi-k3.1", "small-one"]
+        assert offered(f"deltafin {words} ") == names
     assert offered("deltafin serve --draft s") == ["small-one"]
     assert offered("deltafin import --model ") == sorted(ALIASES)
     assert offered("deltafin chat --effort m") == ["medium", "max"]

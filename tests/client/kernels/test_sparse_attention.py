@@ -81,7 +81,7 @@ def test_positions_that_were_not_chosen_are_not_visited(backend):
 
 @pytest.mark.parametrize("backend", ["native", pytest.param("mlx", marks=pytest.mark.slow)])
 def test_a_long_prompt_stays_within_its_footprint_far_below_a_square(backend, monkeypatch):
-    monkeypatch.setattr(footprint, "SPARSE_BLOCK", 2 << 20)
+    monkeypatch.setattr(footprint, "SPARSE_BLOCK", 1 << 20)
     rows, latent = 2500, RANK + SHARED
     sequence, sparse = Sequence(backend, rows), SparseRow.of(INDEX_HEADS, TOP_K, HEADS, latent)
     # A row's inputs and its output, each twice.
