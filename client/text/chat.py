@@ -98,7 +98,7 @@ class ChatFormat(Protocol):
 
     @property
     def has_one_system(self) -> bool:
-        """Whether a later system message is moved to the front, which changes a prompt's beginning."""
+        """Whether a later system message moves to the front, which changes a prompt's start."""
 
     @property
     def thinks(self) -> bool: ...
