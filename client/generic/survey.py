@@ -1,5 +1,6 @@
 """Works out a checkpoint's layout from mlx-lm's model and the headers."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -29,8 +30,7 @@ def survey(config: dict[str, Any], tensors: Iterable[Tensor]) -> SurveyedLayout:
     first = next(layer for layer in frame.layers if layer.experts)
     # Layers beyond the config's predict further tokens, and not every `sanitize` drops them.
     places = {name: _NUMBERED.fullmatch(name) for name in every}
-    prefix = Counter(place[1] for place in places.values() if place).most_common(1)
-    layer_prefix = prefix[0][0] if prefix else ""
+    layer_prefix = _layer_prefix(every)
     shapes = {
         name: every[name]
         for name, place in places.items()
@@ -58,6 +58,15 @@ def survey(config: dict[str, Any], tensors: Iterable[Tensor]) -> SurveyedLayout:
         layer_prefix=layer_prefix,
         **described[0],
     )
+
+
+def _layer_prefix(shapes: Mapping[str, Shape]) -> str:
+    """That of the most parameters. A tower or a predicting layer may have more tensors."""
+    sizes = Counter[str]()
+    for name, shape in shapes.items():
+        if place := _NUMBERED.fullmatch(name):
+            sizes[place[1]] += math.prod(shape)
+    return max(sizes, key=sizes.__getitem__, default="")
 
 
 def stored_sources(

@@ -3,8 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 # Before MLX is imported: otherwise some GPUs multiply float32 at reduced precision.
@@ -15,6 +14,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model, save_config, save_model
+
+from deltafin.client.generic.graphs import uncompiled
 
 
 def load_stock(folder: Path | str) -> nn.Module:
@@ -61,29 +62,3 @@ def _stop_ids(folder: Path) -> list[int]:
         if stop is not None:
             return stop if isinstance(stop, list) else [stop]
     return []
-
-
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """On the CPU, MLX runs a C++ compiler for each fused graph, which takes seconds."""
-    was_compiling = _is_compiling()
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        if was_compiling:
-            mx.enable_compile()
-
-
-def _is_compiling() -> bool:
-    """MLX has no getter for this, but the body of a compiled function runs only once."""
-    runs = []
-
-    @mx.compile
-    def probe(value: mx.array) -> mx.array:
-        runs.append(None)
-        return value
-
-    probe(mx.array(0))
-    probe(mx.array(0))
-    return len(runs) == 1

@@ -1,6 +1,7 @@
 """What the generic family makes of a config and headers, with no daemon."""
 
 import inspect
+import threading
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from deltafin.client.generic.caches import written
 from deltafin.client.generic.frame import Frame
+from deltafin.client.generic.graphs import graph_of, is_compiling, uncompiled
 from deltafin.client.generic.measuring import footprint
 from deltafin.client.generic.refusals import refusing
 from deltafin.client.generic.routing import probe, stand_in
@@ -23,7 +25,6 @@ from deltafin.tiers.errors import ModelError
 from deltafin.tiers.system.files import NewerFormatError
 from support.generic_models import CHANGES, config_of, stock_of
 from support.publishers import published
-from support.stock import uncompiled
 
 
 def _headers(name, **changes):
@@ -55,6 +56,14 @@ def test_fused_experts_are_split_as_sanitize_splits_them_and_a_vision_tower_is_s
     assert found.expert_matrices == (*halves, ExpertRows("down_proj", 0, 64))
     assert found.skipped == ("model.visual.",)
     assert found == _surveyed(config, dict(reversed(tensors.items())))
+
+
+def test_a_predicting_layer_with_more_tensors_than_the_model_has_is_skipped():
+    """Qwen3.5 fuses the experts of its own layers, and not those of that one."""
+    config, tensors = _headers("qwen3_5_moe")
+    names = [f"mtp.layers.0.mlp.experts.{n}.up_proj.weight" for n in range(len(tensors))]
+    found = _surveyed(config, tensors | {name: Tensor(name, "BF16", (8, 64)) for name in names})
+    assert found == msgspec.structs.replace(_surveyed(config, tensors), skipped=("mtp.",))
 
 
 def test_a_language_model_that_transformers_saved_alone_has_the_layout_of_the_whole():
@@ -146,6 +155,43 @@ def test_no_model_that_runs_compiles_a_module_which_would_capture_its_weights():
     }
     pattern = r"mx.compile(self"
     assert not [name for name, file in files.items() if pattern in inspect.getsource(file)]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_next"])
+def test_a_model_is_measured_while_mlx_compiles_as_it_does_on_a_gpu(name):
+    backend = SimpleNamespace(device=mx.gpu)
+    with uncompiled():
+        expected = footprint(Frame(config_of(name)), backend)
+        assert not is_compiling()
+        mx.enable_compile()
+        try:
+            assert footprint(Frame(config_of(name)), backend) == expected
+            assert is_compiling()
+        finally:
+            mx.disable_compile()
+
+
+def test_two_threads_that_list_operations_leave_mlx_as_it_was():
+    before, has_begun, may_end = mx.contiguous, threading.Event(), threading.Event()
+
+    def second(x):
+        has_begun.set()
+        may_end.wait()
+        return [x + 1]
+
+    def first(x):
+        thread.start()
+        has_begun.wait(0.1)  # In vain, if they take turns.
+        return [x + 1]
+
+    thread = threading.Thread(target=lambda: graph_of(second, [mx.array(0.0)]))
+    try:
+        graph_of(first, [mx.array(0.0)])
+    finally:
+        may_end.set()
+        thread.join()
+    after, mx.contiguous = mx.contiguous, before
+    assert after is before
 
 
 @pytest.mark.slow
