@@ -94,10 +94,10 @@ def fit(
 def _as_floats(resident: dict[str, mx.array], name: str, shape: Shape) -> mx.array:
     unpack(resident, name, shape[-1] if shape else 1)
     array = resident.pop(name)
-    # Before `sanitize`, which would round a norm's 1 + weight to BF16.
-    is_small = array.ndim < 2 or math.prod(shape) <= SMALL
+    # Or a norm's 1 + weight in `sanitize`, and Mamba's exp(A_log), would be rounded to BF16.
+    is_factor = name.endswith(".weight") and array.ndim > 1 and math.prod(shape) > SMALL
     is_float = mx.issubdtype(array.dtype, mx.floating)
-    return array.astype(mx.float32) if is_small and is_float else array
+    return array.astype(mx.float32) if is_float and not is_factor else array
 
 
 def _expert_shapes(survey: SurveyedLayout) -> dict[str, Shape]:

@@ -8,6 +8,7 @@ import pytest
 
 from deltafin.client import load
 from deltafin.client.engine.sweep import SequenceStep
+from deltafin.client.generic import fitting
 from deltafin.client.kernels import choice
 from deltafin.client.profile import Profile
 from support.converting import LINEAR, Fp8, Int4, convert
@@ -109,6 +110,14 @@ def test_what_mlx_lm_quantized_runs(opened, tmp_path, name, mode, bits, group):
     source = make_published(tmp_path / "source", name, is_converted=True)
     folder = quantize(source, tmp_path / "quantized", bits, group, mode)
     _both_back_ends_give(opened, folder, stock_greedy(folder, PROMPT, 2)[1])
+
+
+@pytest.mark.parametrize("name", ["jamba", "deepseek_v3"])
+def test_resident_tensors_as_large_as_real_ones_round_nothing(opened, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(fitting, "SMALL", 0)
+    folder = make_published(tmp_path / name, name)
+    with opened(folder) as model:
+        close_to(trace(model, PROMPT, 2).logits, stock_greedy(twin_of(folder), PROMPT, 2)[1])
 
 
 AS_TRANSFORMERS_SAVES = {
