@@ -14,12 +14,13 @@ from deltafin.client.drafts import download
 from deltafin.daemon.settings import load_settings
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support import manual
-from support.checkpoints import make_family, make_granite, make_k3
+from support.checkpoints import make_family, make_granite
 from support.draft_models import make_dense, make_dspark
 from support.hub import LocalHub
 from support.k31 import make_k31
 from support.manual import PAGES, ROOT, Step, nodes
 from support.reader import Reader
+from support.vision import make_seeing_k3
 
 # Their flags are still parsed, by test_reference.py, and make's targets below.
 CANNOT_RUN = {
@@ -71,7 +72,7 @@ def terse(folder):
 
 @pytest.fixture(scope="module")
 def k3(tmp_path_factory):
-    return terse(make_k3(tmp_path_factory.mktemp("k3")))
+    return terse(make_seeing_k3(tmp_path_factory.mktemp("k3")))
 
 
 @pytest.fixture(scope="module")
