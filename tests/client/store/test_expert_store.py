@@ -140,9 +140,13 @@ def test_a_lease_in_use_survives_a_daemon_that_only_seems_gone(home, tiny_k3, te
     store = ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, 2))
     with store, store.experts(1, [0]) as held:
         address = home.address.read_bytes()
-        home.address.unlink()
+
+        def is_given_up():
+            home.address.unlink(missing_ok=True)  # The daemon may put it back before it is missed.
+            return store._store._link is None
+
         try:
-            wait_until(lambda: store._store._link is None)
+            wait_until(is_given_up)
         finally:
             home.address.write_bytes(address)
         with ExpertStore.connect(tiny_k3) as other:
