@@ -4,6 +4,8 @@ import ast
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = "cli", "client", "daemon", "tiers", "warmer"
 MOST_MODULES = 20
@@ -27,6 +29,7 @@ def test_no_class_name_is_defined_twice():
     assert [name for name, count in counts.items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_nothing_reaches_past_a_models_serving_interface():
     reaching = {
         str(path)

@@ -117,6 +117,7 @@ def _is_clean(home):
     return (report.clients, report.leases) == (0, 0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_was_printed_and_leaves_the_daemon_clean(home, tiny_k3):
     arguments = command("deltafin", "complete", "Hi", "--model", tiny_k3, "--max-new", 10**5)
     with started(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as client:
@@ -129,6 +130,7 @@ def test_ctrl_c_keeps_what_was_printed_and_leaves_the_daemon_clean(home, tiny_k3
     assert _is_clean(home)
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_download(home, hub, tiny_granite):
     hub.publish("test/slow", tiny_granite)
     hub.delay = 600

@@ -30,6 +30,7 @@ def test_help_imports_nothing_that_does_the_work(home, name):
     assert not imported(name, "--help") & {*HEAVY, "numpy", "zmq", "msgspec", "psutil"}
 
 
+@pytest.mark.slow
 def test_status_imports_neither_a_model_s_libraries_nor_the_parser(home, tiny_granite):
     assert not imported("deltafin", "status") & {*HEAVY, *PARSER, "zmq"}
     with ExpertStore.connect(tiny_granite):

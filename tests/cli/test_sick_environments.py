@@ -176,6 +176,7 @@ def test_the_server_answers_when_its_logs_reader_has_stopped_reading(home, tiny_
         assert is_answered(http, "one") and is_answered(http, "two")
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_a_command_works_when_its_logs_disk_is_full(home, tiny_granite):
     line = "complete", "Hi", "--max-new", 2, "--model", tiny_granite, "--json"

@@ -37,6 +37,7 @@ def deltafin(*arguments, code=0):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passes", [0, 3], ids=["in the prompt", "in the answer"])
 def test_continue_finishes_an_interrupted_sample(home, tiny_granite, monkeypatch, passes):
     left = [None] * passes
@@ -57,6 +58,7 @@ def test_continue_finishes_an_interrupted_sample(home, tiny_granite, monkeypatch
     assert (whole["output_ids"], whole["text"]) == (unbroken["output_ids"], unbroken["text"])
 
 
+@pytest.mark.slow
 def test_continue_adds_a_turn_until_all_is_forgotten(home, tiny_granite, monkeypatch):
     arguments = "--system", SYSTEM["content"], "--model", tiny_granite, "--max-new", 2
     deltafin("chat", "One", *arguments)
@@ -76,6 +78,7 @@ def test_continue_adds_a_turn_until_all_is_forgotten(home, tiny_granite, monkeyp
     assert not any(home.states.iterdir())
 
 
+@pytest.mark.slow
 def test_continue_keeps_its_options_but_no_token_of_a_replaced_model(home, tiny_granite, tmp_path):
     folder = shutil.copytree(tiny_granite, tmp_path / "model")
     options = "--temperature", 2, "--seed", 5, "--max-new", 4
@@ -90,6 +93,7 @@ def test_continue_keeps_its_options_but_no_token_of_a_replaced_model(home, tiny_
     assert new["output_ids"] == deltafin("chat", "One", "--model", folder, *options)["output_ids"]
 
 
+@pytest.mark.slow
 def test_remove_deletes_only_that_models_states(home, tiny_granite, tiny_k3):
     deltafin("complete", "One", "--model", tiny_k3, "--max-new", 1)
     kept = set(home.states.iterdir())

@@ -128,6 +128,7 @@ def test_an_absent_and_a_hanging_drive_are_named_by_status_and_doctor(home, tmp_
     ]
 
 
+@pytest.mark.slow
 def test_what_an_absent_drive_may_hold_is_not_called_missing(home, hub, tiny_granite, tmp_path):
     hub.publish("test/tiny", tiny_granite)
     (drive := tmp_path / "drive").mkdir()

@@ -100,6 +100,7 @@ def test_a_slow_model_is_timed_for_two_tokens(home, tiny_k3, monkeypatch):
     assert "of the limit" in text and "ms of a token" in text
 
 
+@pytest.mark.slow
 def test_a_mostly_remote_model_is_decoded_only_on_request(home, hub, tiny_k3, monkeypatch):
     hub.publish("some/k3", tiny_k3)
     set_up("some/k3", "--stream")

@@ -58,6 +58,7 @@ def test_every_family_gives_the_ids_of_its_chunks(home, tmp_path, family):
         assert "layer by layer" in model.observer.said("Prompt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", ["tiny_k3", "tiny_granite"])
 def test_mlx_gives_the_same_ids_from_a_file(request, plain, home, monkeypatch, fixture):
     prompt = PROMPT[: 2 * CHUNK + 3]
@@ -68,6 +69,7 @@ def test_mlx_gives_the_same_ids_from_a_file(request, plain, home, monkeypatch, f
         assert "a file" in model.observer.said("Prompt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 8, 60, 150])
 def test_each_unit_is_read_once_whatever_the_cache(home, tmp_path, count):
     folder = make_k3(tmp_path / "k3", num_experts=48, num_experts_per_token=6)
@@ -108,6 +110,7 @@ def test_a_model_that_fits_the_cache_needs_no_room_for_waiting_rows(home, tiny_k
     assert not [text for text in model.observer.informed if text.startswith("Prompt")]
 
 
+@pytest.mark.slow
 def test_a_drafter_sees_the_residuals_of_every_chunk(home, tiny_k3, monkeypatch):
     monkeypatch.setenv("DELTAFIN_PROMPT_MEMORY", "200KB")
     seen = []
@@ -139,6 +142,7 @@ def test_a_parked_prompt_keeps_its_layers_and_holds_up_nobody(home, tiny_k3, mon
     assert (layers, generation.answer.output_ids) == ([1, 2, 3, 4, 5], expected)
 
 
+@pytest.mark.slow
 def test_a_cancelled_prompt_ends_within_a_chunk_and_gives_its_memory_back(
     home, tiny_k3, monkeypatch
 ):
@@ -162,6 +166,7 @@ def test_a_cancelled_prompt_ends_within_a_chunk_and_gives_its_memory_back(
         assert answer(model, [5, 6]) == short
 
 
+@pytest.mark.slow
 def test_the_rows_go_in_parts_where_neither_memory_nor_the_disk_holds_them(
     plain, home, tiny_k3, monkeypatch
 ):

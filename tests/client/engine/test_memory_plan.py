@@ -70,6 +70,7 @@ def test_an_idle_daemon_gives_memory_back_and_takes_it_again(home, machine, tiny
         assert second.stats.bytes["drive"] > 0 < second.stats.bytes["memory"]
 
 
+@pytest.mark.slow
 def test_a_prompt_that_cannot_fit_is_refused_before_any_read(home, machine, tmp_path):
     machine(0)
     folder = make_granite(tmp_path / "long", max_position_embeddings=10**7)
@@ -126,6 +127,7 @@ def test_memory_that_is_promised_to_one_client_is_not_promised_again(home, machi
             second._store.reserve(1, growth=3 * 10**9)
 
 
+@pytest.mark.slow
 def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypatch):
     monkeypatch.setattr(memory_plan, "FIRST_POSITIONS", 4)
     monkeypatch.setattr(memory_plan, "FIRST_ROWS", 1)

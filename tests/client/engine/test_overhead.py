@@ -60,6 +60,7 @@ def a_layer(home, folder, **options):
     return {name: count / LAYERS for name, count in counts.items()}
 
 
+@pytest.mark.slow
 def test_in_memory_a_layer_costs_few_calls_and_no_message(home, thin):
     assert len(catalog_of(thin).of_kind(Kind.MATRIX)) > 70 * LAYERS
     counts = a_layer(home, thin)
@@ -67,6 +68,7 @@ def test_in_memory_a_layer_costs_few_calls_and_no_message(home, thin):
     assert counts["messages"] * LAYERS <= 2  # For the embedding's row.
 
 
+@pytest.mark.slow
 def test_streamed_units_are_asked_for_and_released_in_batches(home, thin):
     counts = a_layer(home, thin, memory=slots(thin, 240), prefetch=False)
     assert counts["reads"] > 45
@@ -74,6 +76,7 @@ def test_streamed_units_are_asked_for_and_released_in_batches(home, thin):
     assert counts["messages"] < counts["reads"] / 2
 
 
+@pytest.mark.slow
 def test_a_layer_on_metal_is_a_hundred_nodes_at_most_and_one_wait(home, thin):
     counts = count_nodes(thin, tokens=1)
     assert 30 * LAYERS < counts["nodes"] < 10_000 / 93 * LAYERS

@@ -155,6 +155,7 @@ def test_the_plan_stays_within_metals_working_set(metal, tiny_k3):
         load(tiny_k3)
 
 
+@pytest.mark.slow
 def test_two_models_share_metals_working_set(metal, tiny_k3):
     metal()
     with load(tiny_k3) as model:

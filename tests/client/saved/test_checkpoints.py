@@ -121,6 +121,7 @@ def test_rows_in_memory_are_kept_only_after_a_minute_of_work(
     assert prompt_folders(home.states) == []
 
 
+@pytest.mark.slow
 def test_it_goes_on_though_its_own_files_have_taken_the_disks_room(plain, opened, monkeypatch):
     with opened() as model:
         run_until(model, 3)
@@ -129,6 +130,7 @@ def test_it_goes_on_though_its_own_files_have_taken_the_disks_room(plain, opened
     assert has_resumed(model, 3)
 
 
+@pytest.mark.slow
 def test_only_the_newest_few_are_kept(opened, home, monkeypatch):
     monkeypatch.setattr("deltafin.client.saved.prompt_folders.MOST_KEPT", 2)
     with opened() as model:
@@ -140,6 +142,7 @@ def test_only_the_newest_few_are_kept(opened, home, monkeypatch):
     assert has_resumed(model, 1)
 
 
+@pytest.mark.slow
 def test_a_drafters_residuals_come_through_a_checkpoint(opened):
     seen = []
     for stop in (None, 3):
@@ -153,6 +156,7 @@ def test_a_drafters_residuals_come_through_a_checkpoint(opened):
     assert seen[0] == seen[1]
 
 
+@pytest.mark.slow
 def test_a_beginning_that_another_request_saved_meanwhile_does_not_cost_the_checkpoint(
     plain, opened
 ):
@@ -182,6 +186,7 @@ def test_damage_to_any_of_its_files_is_noticed_and_the_prompt_starts_again(plain
         assert not has_resumed(model, 3)
 
 
+@pytest.mark.slow
 def test_a_file_that_goes_bad_under_a_running_prompt_costs_only_time(plain, opened, home):
     def harm(_):
         for path in prompt_folders(home.states)[0].glob("*.rows"):
@@ -204,6 +209,7 @@ def test_a_later_releases_checkpoint_is_left_alone(plain, opened, home):
     assert record.read_text() == '{"version": 2}'
 
 
+@pytest.mark.slow
 def test_the_same_prompt_twice_at_once_gives_two_right_answers(plain, opened, home):
     with opened() as model, opened() as other:
         generation, _ = run_until(model, 2, lambda each: each.park())
@@ -214,6 +220,7 @@ def test_the_same_prompt_twice_at_once_gives_two_right_answers(plain, opened, ho
     assert prompt_folders(home.states) == []
 
 
+@pytest.mark.slow
 def test_forget_deletes_it_even_while_its_prompt_runs(plain, opened, home):
     with opened() as model:
         generation, _ = run_until(model, 2, lambda each: each.park())
@@ -228,6 +235,7 @@ def test_forget_deletes_it_even_while_its_prompt_runs(plain, opened, home):
     assert not model.observer.warned
 
 
+@pytest.mark.slow
 def test_remove_deletes_it(opened, home, tiny_k3):
     with opened() as model:
         run_until(model, 2)
@@ -236,6 +244,7 @@ def test_remove_deletes_it(opened, home, tiny_k3):
     assert prompt_folders(home.states) == []
 
 
+@pytest.mark.slow
 def test_it_is_deleted_after_a_day_unless_its_prompt_still_runs(opened, home):
     def age(seconds):
         for folder in prompt_folders(home.states):
@@ -249,6 +258,7 @@ def test_it_is_deleted_after_a_day_unless_its_prompt_still_runs(opened, home):
     assert (age(LIFE_S - 60), age(LIFE_S + 60)) == (1, 0)
 
 
+@pytest.mark.slow
 def test_without_saved_state_its_files_never_have_a_name(opened, home):
     def look(_):
         found.extend(path for path in home.root.rglob("*") if path not in before)

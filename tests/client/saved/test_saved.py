@@ -229,6 +229,7 @@ def test_the_least_recently_used_conversation_goes_first(tmp_path):
     assert [restored(states, ids) for ids in talks] == [20, 0, 20]
 
 
+@pytest.mark.slow
 def test_clients_that_share_a_small_folder_get_right_states_or_none(tmp_path, monkeypatch):
     monkeypatch.setattr("deltafin.client.saved.states.PIECE_POSITIONS", 4)
 

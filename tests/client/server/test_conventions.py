@@ -194,6 +194,7 @@ def test_replies_have_timings_and_a_stream_the_prompts_progress(granite):
     assert granite.ask(RESPONSES, input="Hi", max_output_tokens=2)["timings"]["predicted_n"] == 2
 
 
+@pytest.mark.slow
 def test_each_request_has_a_line_in_the_log_and_counts_once_in_the_metrics(
     tiny_granite, server_home
 ):

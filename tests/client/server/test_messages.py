@@ -141,6 +141,7 @@ def test_an_agents_later_turn_reuses_all_of_the_turn_before(k3, script):
     assert re.search(r"(?s)Monday.*Found\..*'?image'? was left out", k3.last_prompt())
 
 
+@pytest.mark.slow
 def test_a_late_system_message_leaves_the_beginning_alone_where_a_template_has_only_one(
     tmp_path, server_home
 ):
@@ -214,6 +215,7 @@ def test_an_image_beside_a_result_costs_no_branch_of_the_saved_state(granite):
     assert branches(RESULT, IMAGE) == branches(RESULT, text("Go on.")) != []
 
 
+@pytest.mark.slow
 def test_the_key_comes_in_either_header_also_for_the_list_of_models(tiny_granite, server_home):
     with serving(tiny_granite, server_home, api_key="secret") as server:
         with pytest.raises(anthropic.AuthenticationError, match="x-api-key"):

@@ -136,6 +136,7 @@ def test_the_model_is_listed_under_a_name_that_is_no_path(k3, tiny_k3):
     assert k3.sdk.models.retrieve("deltafin-kimi-k3").id == tiny_k3.name
 
 
+@pytest.mark.slow
 def test_upstreams_ceiling_holds_whatever_is_asked(tiny_granite, server_home, monkeypatch):
     monkeypatch.setenv("K3_SERVER_MAX_TOKENS", "3")
     with serving(tiny_granite, server_home) as server:

@@ -61,6 +61,7 @@ def both(tiny_granite, tiny_k3, server_home):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.linux  # On a GPU, sharing a pass changes the last bits.
 def test_a_named_model_is_loaded_once_and_answers_as_it_does_alone(both, tiny_k3, library):
     name, prompts = tiny_k3.name, [f"Prompt {n} " * 9 for n in range(3)]
@@ -86,6 +87,7 @@ def test_a_named_model_is_loaded_once_and_answers_as_it_does_alone(both, tiny_k3
     assert "deltafin_generated_tokens_total 300.0" in both.http.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_counting_and_tokenizing_use_the_named_model(both, tiny_k3, k3):
     name, chat = tiny_k3.name.upper(), {"messages": user("Hi")}
     for path in ("/tokenize", f"{MESSAGES}/count_tokens"):
@@ -98,6 +100,7 @@ def test_counting_and_tokenizing_use_the_named_model(both, tiny_k3, k3):
     assert asyncio.run(both.models.find(str(tiny_k3))).thinks
 
 
+@pytest.mark.slow
 def test_a_load_outlasts_its_client_and_holds_up_no_other_model(both, tiny_k3, monkeypatch):
     may_load, load_with = threading.Event(), models.load_with
 
@@ -184,6 +187,7 @@ def test_a_server_stops_without_waiting_for_a_load(tiny_granite, tiny_k3, server
         assert reply.result().json()["error"]["code"] == "server_stopping"
 
 
+@pytest.mark.slow
 def test_a_prompt_that_needs_the_memory_unloads_an_idle_model(both, tiny_k3, monkeypatch):
     admit = Generation.admit
 

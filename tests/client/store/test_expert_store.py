@@ -154,6 +154,7 @@ def test_a_lease_in_use_survives_a_daemon_that_only_seems_gone(home, tiny_k3, te
         assert as_bytes(held[0]) == k3_expert(tensors, 1, 0)
 
 
+@pytest.mark.slow
 def test_a_dead_daemons_memory_is_unmapped_before_the_next_one_plans(home, tiny_k3, monkeypatch):
     with ExpertStore.connect(tiny_k3) as store:
         list(store.stream(1, range(8)))

@@ -40,6 +40,7 @@ def tower_units(home):
     return {key: p for top in home.drive.glob("*-tower") for key, p in unit_files(top).items()}
 
 
+@pytest.mark.slow
 def test_a_repos_tower_is_fetched_once_when_it_is_first_needed(home, hub, seeing):
     hub.publish(REPO, seeing)
     names, notes = (PREPROCESSOR, *(shard.name for shard in tower_shards(seeing))), Notes()

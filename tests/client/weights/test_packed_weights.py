@@ -60,6 +60,7 @@ def logits(home, monkeypatch):
     return logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "mlx"])
 @pytest.mark.parametrize("fixture", ["tiny_granite", "tiny_k3"])
 def test_the_logits_have_the_same_bits(request, hub, logits, fixture, backend):
@@ -89,6 +90,7 @@ def test_units_that_do_not_pack_are_found_out_in_a_cache_of_any_size(hub, logits
         assert packed.isdisjoint(PLAIN) and ("L1-E4" in packed) == (model == REPO)
 
 
+@pytest.mark.slow
 def test_the_same_memory_holds_a_model_packed_that_it_cannot_hold_plain(home, hub, mixed):
     hub.publish(REPO, mixed)
     run_json("deltafin", "setup", REPO)

@@ -3,6 +3,8 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[3]
 PACKAGES = ("cli", "client", "daemon", "tiers", "warmer")
 
@@ -17,6 +19,7 @@ def names_in(node):
     return {getattr(part, "id", None) or getattr(part, "attr", None) for part in ast.walk(node)}
 
 
+@pytest.mark.slow
 def test_no_module_asks_which_class_a_source_is():
     every = list(nodes(PACKAGES))
     classes = [node for _, node in every if isinstance(node, ast.ClassDef)]

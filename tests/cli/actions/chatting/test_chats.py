@@ -36,6 +36,7 @@ def names():
     ]
 
 
+@pytest.mark.slow
 def test_a_side_question_strands_no_conversation_and_forget_spares_the_named(ask, home):
     first = ask("One", "--name", "work", "--system", "Be brief.")
     ask("Aside")
@@ -56,6 +57,7 @@ def test_a_side_question_strands_no_conversation_and_forget_spares_the_named(ask
     assert names() == [] and list(home.states.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_delete_takes_all_that_it_names_or_none_and_remove_spares_the_named(ask, tiny_granite):
     ask("One", "--name", "a"), ask("Two"), ask("Three")
     deltafin("chats", "rename", as_json("chats")["chats"][0]["name"], "b")
@@ -98,6 +100,7 @@ def test_bytes_that_are_not_text_in_an_argument_are_mended_and_kept(ask):
     assert said[:2] == ["b\ufffd", "a\ufffd"]
 
 
+@pytest.mark.slow
 def test_settings_give_a_new_conversation_its_terms_and_leave_an_old_ones(ask, monkeypatch):
     ask("One", "--name", "old")
     monkeypatch.setenv("DELTAFIN_SYSTEM", "Be brief.")
@@ -179,6 +182,7 @@ def test_a_terminal_joins_the_conversation_that_took_its_name_meanwhile(ask):
     assert as_json("chats", "show", "work")["turns"] == 2
 
 
+@pytest.mark.slow
 def test_clearing_needs_no_disk_and_no_other_chat_disturbs_it(ask, home, capsys):
     ask("One", "--name", "work")
     first, second = (Chat("work", False, None, {}, {}) for _ in range(2))

@@ -42,6 +42,7 @@ def through_the_api(running, messages):
     return reply["choices"][0]["message"]["content"]
 
 
+@pytest.mark.slow
 def test_turns_are_added_edited_and_retried_with_the_apis_tokens(home, tiny_granite):
     with serving(tiny_granite, home) as running:
         page = Page(running)
@@ -100,6 +101,7 @@ def test_an_image_is_served_as_what_it_is_and_costs_rows_before_its_model_loads(
         page.call("GET", path, 404)
 
 
+@pytest.mark.slow
 def test_polling_reads_no_models_files(home, tiny_granite, monkeypatch):
     with serving(tiny_granite, home) as running:
         page = Page(running)
@@ -158,6 +160,7 @@ def test_with_saved_state_off_conversations_never_reach_the_disk(home, tiny_gran
     assert not list(home.states.glob("*")) and not home.answers.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, "secret"])
 def test_only_the_token_or_the_key_from_the_pages_own_origin_opens_a_route(home, tiny_granite, key):
     with serving(tiny_granite, home, api_key=key) as running:
@@ -186,6 +189,7 @@ def test_only_the_token_or_the_key_from_the_pages_own_origin_opens_a_route(home,
         assert http.get("/v1/models", headers=own).status_code == (401 if key else 200)
 
 
+@pytest.mark.slow
 def test_a_models_markdown_gives_only_harmless_tags_and_links():
     text = (
         "<script>a</script> <img src=x onerror=a> ![b](http://a.test/b) [c](javascript:a)\n"
