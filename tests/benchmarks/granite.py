@@ -9,7 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.llama import Llama, Setting
-from benchmarks.measuring import GOLDEN, Sampler, fresh_home, in_process, install
+from benchmarks.measuring import GOLDEN, fresh_home, in_process, install, sample_both
 from benchmarks.results import Row
 from benchmarks.turns import Run, Work, disagreements, require_ids, run_model, take_turns
 from benchmarks.wide_granite import leaving_free, make_wide, uncache
@@ -210,7 +210,7 @@ def _row(name, title, target, runs, expected, source) -> Row:
 
 def _second_answer(folder, memory, work) -> tuple[Run, int]:
     """The second, so that the cache is as warm as its size allows. With the peak of memory."""
-    with fresh_home() as home, Sampler(home, os.getpid()) as sampler:
+    with fresh_home() as home, sample_both(home, os.getpid()) as sampler:
         with load(folder, memory=memory) as model:
             runs = [run_model(model, work) for _ in range(2)]
         return runs[-1], max(sampler.samples)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import k3_shaped
-from benchmarks.measuring import Sampler, alternating, fresh_home, spread
+from benchmarks.measuring import alternating, fresh_home, sample_both, spread
 from deltafin.client import load
 from deltafin.client.control.launch import stop_daemon
 from deltafin.client.engine.engine import checked_logits
@@ -36,7 +36,7 @@ ANSWER_TOKENS = 128
 def _build(home, folder):
     started = time.perf_counter()
     line = command("deltafin", "setup", folder, "--spine", "int8")
-    with subprocess.Popen(line) as child, Sampler(home, child.pid) as sampler:
+    with subprocess.Popen(line) as child, sample_both(home, child.pid) as sampler:
         if child.wait():
             raise SystemExit("The build failed.")
     peak = format_size(max(sampler.samples))

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks import k3_shaped, overhead
 from benchmarks.k3_targets import PROMPT, floor, print_targets, random_ids
-from benchmarks.measuring import Sampler, fresh_home, run_deltafin, spread, timed
+from benchmarks.measuring import fresh_home, run_deltafin, sample_both, spread, timed
 from deltafin.client import ExpertStore, load
 from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
@@ -145,7 +145,7 @@ def pressure(folder):
     size = psutil.virtual_memory().available - 6_000_000_000
     taken, done = spawn.Value("q", 0), spawn.Event()
     hog = spawn.Process(target=_hog, args=(size, taken, done), daemon=True)
-    with fresh_home() as home, Sampler(home, os.getpid()) as sampler:
+    with fresh_home() as home, sample_both(home, os.getpid()) as sampler:
         with load(folder, observer=notes) as model:
             memory_plan = engine_of(model).memory_plan
             reply = model.complete(PROMPT, max_new=200)

@@ -88,12 +88,12 @@ def memory_of(pid: int) -> int:
 
 
 class Sampler(threading.Thread):
-    """The memory of a client and its daemon together, twice a second."""
+    """Measures some memory again and again, for as long as its block lasts."""
 
-    def __init__(self, home: Home, pid: int):
+    def __init__(self, measure: Callable[[], int], every_s: float):
         super().__init__(daemon=True)
         self.samples = [0]
-        self._home, self._pid, self._done = home, pid, threading.Event()
+        self._measure, self._every_s, self._done = measure, every_s, threading.Event()
 
     def __enter__(self):
         self.start()
@@ -104,16 +104,28 @@ class Sampler(threading.Thread):
         self.join()
 
     def run(self):
-        while not self._done.wait(SAMPLE_S):
-            daemon = find_daemon(self._home)
-            self.samples.append(memory_of(self._pid) + (memory_of(daemon.pid) if daemon else 0))
+        while not self._done.wait(self._every_s):
+            self.samples.append(self._measure())
+
+
+def sample_both(home: Home, pid: int) -> Sampler:
+    """The memory of a client and its daemon together, twice a second."""
+
+    def together():
+        daemon = find_daemon(home)
+        return memory_of(pid) + (memory_of(daemon.pid) if daemon else 0)
+
+    return Sampler(together, SAMPLE_S)
 
 
 def run_deltafin(home: Home, *arguments) -> dict:
     """The command's JSON, with `peak`, the most memory that it and the daemon held together."""
     line = command("deltafin", *arguments, "--json", "--profile")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(line, text=True, **pipes) as child, Sampler(home, child.pid) as sampler:
+    with (
+        subprocess.Popen(line, text=True, **pipes) as child,
+        sample_both(home, child.pid) as sampler,
+    ):
         output, errors = child.communicate()
     if child.returncode:
         raise SystemExit(errors)

@@ -8,14 +8,13 @@ embeddings with the CPU's. It fails if they differ, or if the memory is exceeded
 import argparse
 import json
 import tempfile
-import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from benchmarks.measuring import fresh_home, in_process, seconds_of
+from benchmarks.measuring import Sampler, fresh_home, in_process, seconds_of
 from deltafin.client import load
 from deltafin.client.images.files import read_image
 from deltafin.daemon.settings import require_true_float32
@@ -30,29 +29,16 @@ TOLERANCE = 1e-4
 """Of the largest value. TF32 would be off by ten times that."""
 
 
-class PeakMemory(threading.Thread):
-    """By how much the process's own memory grows at most. The daemon's cache is left out."""
+def sample_growth():
+    """By how much the process's own memory has grown. The daemon's cache is left out."""
+    process = psutil.Process()
 
-    def __init__(self):
-        super().__init__(daemon=True)
-        self._process, self._done = psutil.Process(), threading.Event()
-        self._before, self.peak = self._now(), 0
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        self._done.set()
-        self.join()
-
-    def run(self):
-        while not self._done.wait(SAMPLE_S):
-            self.peak = max(self.peak, self._now() - self._before)
-
-    def _now(self):
-        info = self._process.memory_info()
+    def own():
+        info = process.memory_info()
         return info.rss - getattr(info, "shared", 0)
+
+    before = own()
+    return Sampler(lambda: own() - before, SAMPLE_S)
 
 
 def flops(patches):
@@ -110,7 +96,7 @@ def measure(folder, size, asked, is_one_thread):
             rates = [probe()]
         steps, in_kernels, device_before = [], 0.0, mx.get_active_memory()
         mx.reset_peak_memory()
-        with PeakMemory() as host:
+        with sample_growth() as sampler:
             loading = seconds_of(vision.load)
             if engine.is_on_gpu:  # Its kernels are compiled at their first use.
                 finished(vision.encode(small))
@@ -127,16 +113,17 @@ def measure(folder, size, asked, is_one_thread):
                 began, busy = clock(), backend.busy_s()
 
             embeddings = finished(vision.encode(image), on_step)
+        host = max(sampler.samples)
         device = mx.get_peak_memory() - device_before if engine.is_on_gpu else 0
         with engine.on_device():
             rates += [probe() for _ in range(3)]
 
         work, seconds = flops(4 * rows), sum(steps)
-        limit, peak = work / max(rates), max(host.peak, device)
+        limit, peak = work / max(rates), max(host, device)
         print(f"{backend.name}, {how}: {size[0]} by {size[1]} pixels, {rows} rows")
         print(f"memory    {format_size(peak)} at most, of {format_size(announced)} announced")
         if device:
-            print(f"          the GPU's {format_size(device)}, the host's {format_size(host.peak)}")
+            print(f"          the GPU's {format_size(device)}, the host's {format_size(host)}")
         print(f"loading   {loading:.2f} s for {format_size(vision.size)}")
         print(f"encoding  {seconds:.2f} s in {len(steps)} steps, the longest {max(steps):.3f} s")
         if backend.host and not is_one_thread:
