@@ -129,7 +129,7 @@ def run_deltafin(home: Home, *arguments) -> dict:
         output, errors = child.communicate()
     if child.returncode:
         raise SystemExit(errors)
-    return json.loads(output) | {"peak": max(both.samples), "said": errors}
+    return json.loads(output) | {"peak": max(sampler.samples), "said": errors}
 
 
 def fio(files: list[Path], seconds: int = 15, huge_pages: bool = False, jobs: int = 4) -> float:
