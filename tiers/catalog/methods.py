@@ -1,10 +1,10 @@
-"""Which values of `quantization_config`, as tools other than MLX write it, are supported.
+"""Which quantization methods of tools other than MLX are supported, by `quantization_config`.
 
 It is checked before any download, and since tensors that are not supported would otherwise look
 like those of a damaged checkpoint. The tensors themselves then say which format a matrix has.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from deltafin.tiers.catalog.quantized import GROUP_SIZES, LEAST_BLOCK_COLUMNS
@@ -13,6 +13,8 @@ from deltafin.tiers.errors import ModelError
 _COMPRESSED = "compressed-tensors"
 _FP8_FORMATS = "float-quantized", "naive-quantized", "mxfp8-quantized"
 _INT4_FORMAT = "pack-quantized"
+_NVFP4_SCALES = "weight_scale_2", "weight_global_scale"
+"""How the name of a matrix's second scale ends, in ModelOpt and in compressed-tensors."""
 
 Table = Mapping[str, Any]
 
@@ -33,11 +35,20 @@ def check_method(config: Table, name: str, published: str | None = None) -> None
     else:
         fault = ""
     if fault is not None:
-        how = f"{named!s:.60}" + (fault and f" with {fault:.80}")
-        raise ModelError(
-            f"{name} is quantized with {how}, which is not supported: use the original "
-            "checkpoint, or one that `mlx_lm.convert -q` wrote."
-        )
+        raise _unsupported(name, f"{named!s:.60}" + (fault and f" with {fault:.80}"))
+
+
+def check_tensor_names(tensors: Iterable[str], name: str) -> None:
+    """For a method that config.json need not state: NVIDIA's tool writes a file of its own."""
+    if any(tensor.endswith(_NVFP4_SCALES) for tensor in tensors):
+        raise _unsupported(name, "NVIDIA's NVFP4")
+
+
+def _unsupported(name: str, how: str) -> ModelError:
+    return ModelError(
+        f"{name} is quantized with {how}, which is not supported: use the original "
+        "checkpoint, or one that `mlx_lm.convert -q` wrote."
+    )
 
 
 def _fp8_fault(table: Table) -> str | None:
