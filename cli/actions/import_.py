@@ -1,6 +1,6 @@
 """`deltafin import`."""
 
-from functools import partial
+from pathlib import Path
 
 from deltafin.cli.actions.drives import absolute
 from deltafin.cli.actions.new_model import check_runs, say_ready
@@ -29,8 +29,12 @@ def import_folder(path: str | None, model: str | None, convert: bool, forget: bo
     folder = str(found.folder)
     target = open_request(settings, Origin(found.repo or folder))
     request = Import(target, folder, found.kind, found.revision, found.is_guess, convert, True)
+
+    def check(name: str, described: Path) -> None:
+        check_runs(name, described, settings)
+
     with Terminal() as terminal:
-        done = run_job(settings, request, terminal, check=partial(check_runs, settings=settings))
+        done = run_job(settings, request, terminal, check=check)
     for line in done.lines:
         say(line)
     say_ready(settings, done.model or folder)

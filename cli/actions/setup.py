@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deltafin.cli.actions.drives import absolute
-from deltafin.cli.actions.new_model import check_runs, say_ready
+from deltafin.cli.actions.new_model import RunCheck, check_runs, say_ready
 from deltafin.cli.shell.arguments import announced_settings, confirm
 from deltafin.cli.shell.output import print_json, say
 from deltafin.cli.shell.progress import Terminal
@@ -49,7 +49,7 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             "--full nor --layers."
         )
     settings, plans = announced_settings(), []
-    families: list[str | None] = []
+    checks: list[RunCheck] = []
     origin = find_model(settings.home, model)
     spine = load_settings(spine=options.spine).spine
     request = Setup(
@@ -92,10 +92,14 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
             for line in _describe(plan, short_name(origin.name), request):
                 print(line) if dry_run and not as_json else terminal.inform(line)
 
-        def check(name: str, folder: Path) -> None:
-            families.append(family := check_runs(name, folder, settings))
-            if family and dry_run and not as_json:
-                print(f"{short_name(origin.name)} will run. Family: {family}.")
+        def check(name: str, folder: Path) -> int | None:
+            if not (found := check_runs(name, folder, settings, measures=dry_run)):
+                return None
+            checks.append(found)
+            if dry_run and not as_json:
+                print(f"{short_name(origin.name)} will run. Family: {found.family}.")
+                print(f"Beside the cache, it takes up to {format_size(found.size)} of memory.")
+            return found.growth or None
 
         done = run_job(settings, replace(request, asks_first=True), terminal, on_plan, check)
     for line in done.lines:
@@ -107,10 +111,10 @@ def set_up(model: str, options: SetupOptions, as_json: bool) -> None:
         ready = "ready" if share.is_whole else f"ready for host {share.host} of {share.hosts}"
         say_ready(settings, origin.name, ready)
     if as_json:
-        _print_plan([plans[0], *beside], next(iter(families), None))
+        _print_plan([plans[0], *beside], checks[0].path if checks else None)
 
 
-def _print_plan(plans: list[SetupPlan], family: str | None) -> None:
+def _print_plan(plans: list[SetupPlan], path: str | None) -> None:
     """The first, with the downloads of all."""
     sums = "bytes_to_fetch", "bytes_to_store"
     keys = (
@@ -126,7 +130,6 @@ def _print_plan(plans: list[SetupPlan], family: str | None) -> None:
     told = {key: getattr(plans[0], key) for key in keys}
     told |= {key: sum(getattr(plan, key) for plan in plans) for key in sums}
     share = plans[0].host_share
-    path = family and family.partition(",")[0]
     print_json(told | {"share": None if share.is_whole else str(share), "path": path})
 
 

@@ -41,11 +41,12 @@ def run_job(
     request: JobRequest,
     observer: Observer,
     on_plan: Callable[[SetupPlan], None] = lambda plan: None,
-    check: Callable[[str, Path], object] = lambda name, folder: None,
+    check: Callable[[str, Path], int | None] = lambda name, folder: None,
 ) -> Done:
     """The job ends with this call, however that ends. Asking again resumes it.
 
-    If the request `asks_first`, `check` is given the model's description, and may raise.
+    If the request `asks_first`, `check` is given the model's description, and may raise. It may
+    return the memory that the model's client would need.
     """
     address, _ = start_daemon(settings.home, settings.memory, on_demand=True, warn=observer.warn)
     with (
@@ -66,8 +67,7 @@ def run_job(
             elif isinstance(reply, SetupPlan):
                 on_plan(reply)
             elif isinstance(reply, Described):
-                check(reply.name, Path(reply.folder))
-                link.send(Proceed())
+                link.send(Proceed(check(reply.name, Path(reply.folder))))
             reply = link.receive()
         for sentence in reply.mended:
             observer.warn(sentence)

@@ -72,6 +72,7 @@ class Prompt:
             engine.backend.most_rows,
             beside,
             taps=len(self._taps),
+            has_halves=bool(engine.network.halves),
             has_files=self._has_files,
             is_begun=bool(self.found),
         )

@@ -1,7 +1,8 @@
 """What a client makes of a model's config, tokenizer and headers, before it reads any weight."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -10,13 +11,17 @@ import mlx.core as mx
 
 from deltafin.client.blocks.experts import check_experts
 from deltafin.client.blocks.runtime import Runtime
+from deltafin.client.engine.memory_needs import MemoryNeeds, resident_bytes
 from deltafin.client.families import FAMILIES
 from deltafin.client.families.family import Family
+from deltafin.client.kernels.backend import Backend
+from deltafin.client.kernels.choice import expected_backend
 from deltafin.client.kernels.conversions import to_mlx
 from deltafin.client.kernels.formats import stand_in
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from deltafin.client.text.tokenizers.files import special_tokens
-from deltafin.client.weights.matrices import matrices_of
+from deltafin.client.weights.matrices import formats_of, matrices_of
+from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.units import Catalog, Kind, Tensor
 from deltafin.tiers.errors import ModelError, remedy_for
 from deltafin.tiers.installed.registry import CONFIG, parse_config
@@ -28,6 +33,7 @@ class ModelFiles:
         self.config = config = _read_config(folder / CONFIG)
         tuned = None if is_generic else FAMILIES.get(config["model_type"])
         self.family = tuned or _generic(folder, config)
+        self.path = "tuned" if tuned else "generic"
         stop_ids = _stop_ids(folder, config)
         self.tokenizer = load_tokenizer(folder)
         self.chat = self.family.chat(folder, self.tokenizer)
@@ -35,6 +41,30 @@ class ModelFiles:
         end = _end_token(folder)
         own = self.tokenizer.id_of(end) if end else None
         self.stop_ids = stop_ids | self.chat.stop_ids | frozenset([] if own is None else [own])
+
+    def stock(self) -> Any:
+        """A new one of the family's `stock`."""
+        with _refusing_config():
+            return self.family.stock(self.config)
+
+    def needs(
+        self, stock: Any, catalog: Catalog, formats: Collection[str], backend: Backend
+    ) -> MemoryNeeds:
+        """`stock` has no tensors yet, and `formats` are those of the catalog's units."""
+        with _refusing_config():
+            footprint = self.family.footprint(stock, backend)
+        return MemoryNeeds(
+            replace(footprint, spare=backend.kv_steps.spare),
+            resident_bytes(catalog, self.config),
+            backend.temporaries(formats, int(catalog.sizes.max())),
+        )
+
+    def expected_needs(self, catalog: Catalog, asked: str, packs: bool) -> MemoryNeeds:
+        """For a dry run, on the back end that the setting `asked` would give."""
+        matrices = matrices_of(catalog, catalog.is_of(*Kind))
+        formats = formats_of(catalog, matrices, packs and bool(Packing(catalog).sizes.any()))
+        with mx.stream(mx.cpu):
+            return self.needs(self.stock(), catalog, formats, expected_backend(asked))
 
     def check(self, catalog: Catalog) -> None:
         """Raises what loading would, if the config is unsupported or does not fit the tensors."""
@@ -44,15 +74,14 @@ class ModelFiles:
         runtime = cast(Runtime, SimpleNamespace(weights=weights))
         pieces = (p for unit in catalog.of_kind(Kind.RESIDENT) for p in catalog.pieces_of(unit))
         with mx.stream(mx.cpu):
-            with refusing_config():
-                stock = self.family.stock(self.config)
+            stock = self.stock()
             resident = {piece.tensor.name: _zeros(piece.tensor) for piece in pieces}
             for layer, experts, split in self.family.fit(stock, resident, runtime):
                 check_experts(catalog, layer, experts, split)
 
 
 @contextlib.contextmanager
-def refusing_config() -> Iterator[None]:
+def _refusing_config() -> Iterator[None]:
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 
 import mlx.core as mx
@@ -12,7 +11,7 @@ import mlx.core as mx
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.routers import Routers
 from deltafin.client.blocks.runtime import Runtime
-from deltafin.client.engine.description import ModelFiles, refusing_config
+from deltafin.client.engine.description import ModelFiles
 from deltafin.client.engine.head import checked
 from deltafin.client.engine.long_step import LongStep, StepCancelled, sweep_long
 from deltafin.client.engine.memory_plan import MemoryPlan
@@ -20,7 +19,7 @@ from deltafin.client.engine.sweep import Pace, SequenceStep, sweep
 from deltafin.client.engine.vision import Vision
 from deltafin.client.kernels.choice import Buffers, choose_backend
 from deltafin.client.kernels.conversions import to_mlx
-from deltafin.client.kernels.formats import PACKED, varieties
+from deltafin.client.kernels.formats import varieties
 from deltafin.client.observer import Observer
 from deltafin.client.profile import Phase, Profile
 from deltafin.client.store.client import StoreClient
@@ -47,9 +46,7 @@ class Engine:
         self.tokenizer, self.chat, self.stop_ids = files.tokenizer, files.chat, files.stop_ids
 
         matrices = matrices_of(store.catalog, store.owned)
-        formats = formats_of(store.catalog, matrices)
-        if store.packs and store.packing.sizes.any():
-            formats.add(PACKED)
+        formats = formats_of(store.catalog, matrices, store.packs and store.packing.sizes.any())
         choice = choose_backend(store.settings.backend, observer, varieties(formats, config))
         self.backend = backend = choice.backend
         self.is_on_gpu = backend.device == mx.gpu
@@ -60,13 +57,12 @@ class Engine:
         store.meter.busy_s = backend.busy_s
         self.runtime = Runtime(self.weights, backend)
         with mx.stream(backend.device):
-            with refusing_config():
-                stock = family.stock(config)
-                footprint = replace(family.footprint(stock, backend), spare=backend.kv_steps.spare)
+            stock = files.stock()
+            needs = files.needs(stock, store.catalog, formats, backend)
             if store.model.absent_spine:
                 files.check(store.catalog)  # Building the model would tell, after the download.
             self.memory_plan = MemoryPlan(
-                store, footprint, choice.working_set, observer, self.weights.keep
+                store, needs, choice.working_set, observer, self.weights.keep
             )
             observer.inform(f"Memory: {self.memory_plan.describe()}.")
             self._buffers = Buffers(choice, store.settings, observer)
@@ -74,8 +70,6 @@ class Engine:
             self.network = family.build(stock, self._resident(), self.runtime)
         for limit in self.network.limits:
             observer.inform(limit)
-        if not self.network.halves:
-            self.memory_plan.footprint = replace(footprint, routed=0)
         self.vision = Vision(store, backend, config, observer)
         mx.clear_cache()
         self.memory_plan.settle()

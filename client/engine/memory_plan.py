@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Iterator
 
 import numpy as np
-import psutil
 
+from deltafin.client.engine import memory_needs
 from deltafin.client.engine.prompt_plan import PromptPlan, PromptRoom, chunk_within, whole_within
 from deltafin.client.footprint import ALONE, Claim, Footprint
 from deltafin.client.observer import Observer
@@ -14,19 +14,11 @@ from deltafin.client.store.client import StoreClient
 from deltafin.client.weights.device_cache import DeviceCache
 from deltafin.client.weights.weights import SLOTS_PER_STEP
 from deltafin.daemon.protocol import Plan
-from deltafin.tiers.catalog.quantized import resident_bytes
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
-from deltafin.tiers.sizes import GIB, MIB, format_size
+from deltafin.tiers.sizes import GIB, format_size
 
-DAEMON = 128 * MIB
-"""Its own Python and catalog, which are told as part of the client's memory."""
-SCRATCH = 192 * MIB
-"""MLX's buffer cache, and the temporaries of one step."""
-FIRST_POSITIONS = 1024
-FIRST_ROWS = 128
 QUIET_CHANGE = 0.02  # Free memory flickers, and the cache with it.
-LEAST_WORKING = 64 * MIB  # So that a small model's plan is not announced anew for every prompt.
 DISK_SHARE = 2
 """A prompt's files may take this part of the free disk."""
 TRANSFERS = 32
@@ -50,7 +42,7 @@ class MemoryPlan:
     def __init__(
         self,
         store: StoreClient,
-        footprint: Footprint,
+        needs: memory_needs.MemoryNeeds,
         device: int | None,
         observer: Observer,
         keep: DeviceCache | None = None,
@@ -60,25 +52,23 @@ class MemoryPlan:
             observer.warn("The gpu_memory setting has no effect, since CUDA is not in use.")
         self._keep = keep
         self._store = store
-        self.footprint = footprint
+        self.footprint = needs.footprint
+        self._resident, self._scratch = needs.resident, needs.scratch
         self._device = device
         self._observer = observer
         catalog = store.catalog
-        self._resident = resident_bytes(catalog)
         kinds = Kind.MATRIX, Kind.EXPERT
         self._wholes = [int(catalog.sizes @ (store.owned & catalog.is_of(k))) for k in kinds]
-        # Measured, since a GPU's libraries take a gigabyte more than the CPU's.
-        self._runtime = psutil.Process().memory_info().rss + DAEMON
+        self._programs = memory_needs.programs_size()
         self._growth = self._most_announced = self._window = 0
-        first = footprint.working(FIRST_POSITIONS, FIRST_ROWS)
-        self._least = self._working = max(LEAST_WORKING, first)
+        self._least = self._working = needs.working
         self.plan = self._declare(self._working, self._resident + self._working)
         self._announced = self.plan.cache
 
     @property
     def size(self) -> int:
         """Everything but the cache."""
-        return self._runtime + self._state(self._working)
+        return self._programs + self._state(self._working)
 
     def describe(self) -> str:
         plan, free = self.plan, format_size(self.plan.available)
@@ -118,8 +108,8 @@ class MemoryPlan:
     def settle(self, positions: int = 0, beside: Claim = ALONE) -> None:
         """After loading or a prompt: what is allocated now shows in the machine's free memory,
         and a chunk's room goes back to the cache."""
-        footprint = self.footprint
-        working = max(self._least, footprint.working(positions + FIRST_POSITIONS, 1) + beside.size)
+        footprint, later = self.footprint, positions + memory_needs.FIRST_POSITIONS
+        working = max(self._least, footprint.working(later, 1) + beside.size)
         working = min(working, self._working)
         window, self._window = self._window, self._window * beside.is_long
         if not positions or working < self._working or window != self._window:
@@ -132,7 +122,7 @@ class MemoryPlan:
     def shed(self) -> None:
         """For a pool's worker, which keeps neither resident tensors nor any sequence's state."""
         self.footprint, self._resident = Footprint(state=0, per_position=0, per_row=1), 0
-        self._least = self._working = LEAST_WORKING
+        self._least = self._working = memory_needs.LEAST_WORKING
         self.settle()
 
     def chunk_rows(self, prompt: int, positions: int, most_rows: int, beside: Claim = ALONE) -> int:
@@ -149,17 +139,20 @@ class MemoryPlan:
         beside: Claim,
         *,
         taps: int,
+        has_halves: bool,
         has_files: bool,
         is_begun: bool,
     ) -> PromptPlan:
         """As `chunk_rows`, for its last `rows`, which go whole where chunks would repeat reads.
 
-        Rows that have `is_begun` together must go on so.
+        Only a network that `has_halves` can take them whole. Rows that have `is_begun` together
+        must go on so.
         """
         plan = PromptPlan(self._chunk(min(rows, most_rows), positions, beside))
         is_cached = self.plan.pinned + self.plan.experts >= sum(self._wholes)
         # Prompts that go whole each read the model, while their chunks share their reads.
-        if is_begun or (rows > plan.chunk * (1 + beside.chunked) and not is_cached):
+        would_repeat = rows > plan.chunk * (1 + beside.chunked) and not is_cached
+        if has_halves and (is_begun or would_repeat):
             space = self._space(beside, has_files)
             whole = whole_within(self.footprint, rows, plan.chunk, positions, taps, space, is_begun)
             plan = whole if whole.rows > plan.chunk or whole.rows == rows else plan
@@ -169,7 +162,7 @@ class MemoryPlan:
         """Makes room for an answer that goes on."""
         footprint = self.footprint
         if footprint.working(positions, 1) + beside.size > self._working:
-            later = positions + max(FIRST_POSITIONS, positions // 4)
+            later = positions + max(memory_needs.FIRST_POSITIONS, positions // 4)
             in_use = footprint.working(positions, 0) + beside.in_use
             working = footprint.working(later, 1) + beside.size
             self._grow(working, f"{later:,} tokens of context", in_use)
@@ -243,7 +236,7 @@ class MemoryPlan:
             )
 
     def _state(self, working: int) -> int:
-        return SCRATCH + self._resident + working
+        return self._scratch + self._resident + working
 
     def _declare(self, working: int, growth: int) -> Plan:
         store, keep, state = self._store, self._keep, self._state(working)
@@ -253,7 +246,7 @@ class MemoryPlan:
                 "close what else uses it, or use --backend native."
             )
         plan = store.reserve(
-            SLOTS_PER_STEP, state, SCRATCH + growth, self._device, window=self._window
+            SLOTS_PER_STEP, state, self._scratch + growth, self._device, window=self._window
         )
         if keep:
             room = gpu_room(keep.memory, state, store.model.slot_size)

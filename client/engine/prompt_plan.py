@@ -65,8 +65,6 @@ def whole_within(
 
     If their work `is_begun`, they may take more than their share to stay together.
     """
-    if not footprint.routed:  # Its layers have no halves.
-        return PromptPlan(chunk)
     caches = footprint.working(positions, 0)
     room = min(space.memory - caches, space.memory // WHOLE_SHARE)
     holds = space.spine is not None and space.spine <= room // 4

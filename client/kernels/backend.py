@@ -1,6 +1,6 @@
 """What a back end does, and the plain values that it takes. Activations are float32."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -148,6 +148,9 @@ class Backend(Protocol):
 
     def busy_s(self) -> float:
         """For how long its kernels have kept the caller, in all."""
+
+    def temporaries(self, formats: Collection[str], unit_size: int) -> int:
+        """The most bytes that it holds of copies and conversions of units in those formats."""
 
     def prepare(self, weight: PlacedWeight) -> Any: ...
 

@@ -12,7 +12,7 @@ from deltafin.client.kernels.check import disagreement, results
 from deltafin.client.kernels.formats import FORMATS, Variety, varieties
 from deltafin.client.kernels.gpu_product import GpuProduct
 from deltafin.client.kernels.gpu_queue import GpuQueue
-from deltafin.client.kernels.kv_cache import KVSteps
+from deltafin.client.kernels.kv_cache import PLAIN, KVSteps
 from deltafin.client.kernels.metal_probe import Adoption, probe_adoption
 from deltafin.client.kernels.mlx_backend import MlxBackend
 from deltafin.client.kernels.upload import Upload
@@ -26,7 +26,7 @@ MLX_CACHE = 128 * MIB
 CUDA_CACHE = 512 * MIB
 """Of the device's memory. Every transfer takes a buffer, and a fresh one is slow to get."""
 TEMPORARIES = 32 * MIB
-"""Of a group of pending work. Two groups, each overshooting by a unit, fit the plan's scratch."""
+"""Of a group of pending work. The plan's scratch has room for two, beside MLX's cache."""
 USABLE = 0.95
 """Of Metal's working set. Beyond, MLX frees its cached buffers at every allocation."""
 KV_GROWTH, KV_PADDING = 1024, 256
@@ -91,13 +91,11 @@ def choose_backend(
     """A fault in the product for a format that the model lacks does not cost it its back end."""
     # By default MLX keeps freed buffers until memory is full, outside any plan.
     mx.set_cache_limit(MLX_CACHE)
-    has_gpu = mx.metal.is_available() or mx.cuda.is_available()
-    reference = MlxBackend(mx.Device(mx.cpu), "on the CPU, which is slow")
+    reference = _reference()
     # On the CPU, compiling runs a C++ compiler for seconds, and gains nothing here.
     mx.disable_compile()
     expected = results(reference, formats)
-    order = {"auto": (_gpu, _native), "mlx": (_gpu,), "native": (_native, _gpu)}[asked]
-    candidates = [candidate for candidate in order if has_gpu or candidate is not _gpu]
+    candidates = _candidates(asked)
     for failures, candidate in enumerate(candidates):
         if choice := candidate(observer):
             if candidate is _gpu:
@@ -114,12 +112,41 @@ def choose_backend(
     return Choice(reference, "as a fallback" if candidates else "as asked")
 
 
+def expected_backend(asked: str) -> Backend:
+    """Like the one that will be chosen, for its sizes alone: a GPU's checks can take minutes."""
+    for candidate in _candidates(asked):
+        if candidate is _gpu:
+            is_metal, product = mx.metal.is_available(), GpuProduct(lambda _: None)
+            adopt, steps = (WIRING.adopt, _metal_steps()) if is_metal else (None, PLAIN)
+            return MlxBackend(GPU, "", adopt, product, GpuQueue(TEMPORARIES), steps)
+        if choice := candidate(Observer()):
+            return choice.backend
+    return _reference()
+
+
 def gpu_kernel_faults() -> dict[str, str | None]:
     """For every variant of our kernel, why it is wrong, if it is. Without a GPU there are none."""
-    if not (mx.metal.is_available() or mx.cuda.is_available()):
+    if not _has_gpu():
         return {}
     with mx.stream(GPU):
         return GpuProduct.faults()
+
+
+def _metal_steps() -> KVSteps:
+    return KVSteps(KV_GROWTH, KV_PADDING, WIRING.renew)
+
+
+def _has_gpu() -> bool:
+    return mx.metal.is_available() or mx.cuda.is_available()
+
+
+def _candidates(asked: str) -> list[Callable[[Observer], Choice | None]]:
+    order = {"auto": (_gpu, _native), "mlx": (_gpu,), "native": (_native, _gpu)}[asked]
+    return [candidate for candidate in order if _has_gpu() or candidate is not _gpu]
+
+
+def _reference() -> Backend:
+    return MlxBackend(mx.Device(mx.cpu), "on the CPU, which is slow")
 
 
 def _native(observer: Observer) -> Choice | None:
@@ -155,11 +182,10 @@ def _gpu(observer: Observer) -> Choice | None:
     adoption = probe_adoption()
     if adoption is Adoption.NONE:
         observer.warn("Metal cannot use the daemon's memory in place, so weights are copied.")
-    steps = KVSteps(KV_GROWTH, KV_PADDING, WIRING.renew)
     limit = device.get("max_recommended_working_set_size")
     wrap, pending = None if adoption is Adoption.NONE else WIRING.adopt, GpuQueue(TEMPORARIES)
     return Choice(
-        MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending, steps),
+        MlxBackend(GPU, f"on {name} with Metal", wrap, product, pending, _metal_steps()),
         "since there is a GPU",
         maps_writable=adoption is Adoption.WRITABLE,
         working_set=int(USABLE * int(limit)) if limit else None,

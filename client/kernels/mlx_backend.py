@@ -3,7 +3,7 @@
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import itemgetter
 
 import mlx.core as mx
@@ -51,6 +51,11 @@ class MlxBackend:
 
     def busy_s(self) -> float:
         return self._pending.waited_s if self._pending else self._busy_s
+
+    def temporaries(self, formats: Collection[str], unit_size: int) -> int:
+        # A queue has two groups under way, and each ends with the unit that fills it.
+        units = 2 if self._pending else 1
+        return units * int(unit_size * max(map(self._products.growth, formats)))
 
     def prepare(self, weight: PlacedWeight) -> Prepared:
         return prepare(weight)

@@ -14,6 +14,7 @@ from deltafin.client.kernels.backend import ExpertWork, Piece, PlacedWeight
 from deltafin.client.kernels.formats import FLOAT_FORMATS, INT4_OFFSET, PACKED, Weight
 from deltafin.client.kernels.gpu_product import (
     MOST_ROWS,
+    WIDENED,
     GpuProduct,
     Launch,
     Task,
@@ -31,6 +32,8 @@ DEVICE_ALIGNMENT = 128
 METAL_ALIGNMENT = 16
 """Its kernels for 6 to 16 rows load this much at once. A shard's tensors may start at any 8."""
 _READ_AS_STORED = ("f32", "affine", "mxfp4", "nvfp4", "fp8", "int4")
+_GROWTH = {"bf16": 2, "f16": 2, PACKED: 2, "fp8": 4, "int4": 1.5, "int8": 1.5}
+"""A product's temporaries, for each byte of a plain unit. Others are at most copied to align."""
 _IN_WORDS = ("mxfp4", "nvfp4", "int4")
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
@@ -99,6 +102,11 @@ class MlxProducts:
         self.temporaries = 0
         """Bytes of the copies and conversions in the graph that is being built."""
         self._adopt, self._own = adopt, own
+
+    def growth(self, format: str) -> float:
+        """The most `temporaries` that a product makes, for each byte of its unit."""
+        steps = 2 if format in WIDENED and not self._own else 1
+        return steps * _GROWTH.get(format, 1) + (self._adopt is None)
 
     def table(self, pieces: list[Piece]) -> Table:
         is_in_place = all(self._wrapped(slot) is not None for _, _, slot, _ in pieces)

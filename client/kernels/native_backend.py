@@ -1,6 +1,6 @@
 """The native back end: threaded SIMD on the CPU, which reads slots where they lie."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import mlx.core as mx
@@ -29,6 +29,9 @@ class NativeBackend:
 
     def busy_s(self) -> float:
         return _native.busy_s()
+
+    def temporaries(self, formats: Collection[str], unit_size: int) -> int:
+        return 0
 
     def prepare(self, weight: PlacedWeight) -> _native.Stored:
         return _native.Stored(*weight)

@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 
 from deltafin.client.arrays import Array
-from deltafin.client.kernels.formats import COMPANIONS, Weight, formats_among, stand_in, weight_in
+from deltafin.client.kernels.formats import (
+    COMPANIONS,
+    PACKED,
+    Weight,
+    formats_among,
+    stand_in,
+    weight_in,
+)
 from deltafin.tiers.catalog.payload import Mask
 from deltafin.tiers.catalog.units import Catalog, Kind, Tensor
 
@@ -45,9 +52,9 @@ def stand_ins(catalog: Catalog, unit: int) -> dict[str, Array]:
     return {piece.tensor.name: stand_in(piece.tensor) for piece in catalog.pieces_of(unit)}
 
 
-def formats_of(catalog: Catalog, matrices: dict[str, Matrix]) -> set[str]:
-    """Those of the large matrices and the experts."""
+def formats_of(catalog: Catalog, matrices: dict[str, Matrix], is_packed: bool) -> set[str]:
+    """Those of the large matrices and the experts, some of which may be packed in the cache."""
     found = {matrix.form.format for matrix in matrices.values()}
     for units in catalog.expert_ranges.values():
         found |= formats_among(stand_ins(catalog, units[0]))
-    return found
+    return found | {PACKED} if is_packed else found

@@ -13,7 +13,7 @@ from typing import TypeVar
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.protocol import Opening, Progress, Reply
-from deltafin.daemon.protocol.jobs import Described
+from deltafin.daemon.protocol.jobs import Described, Proceed
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.origin import Hub
@@ -55,6 +55,8 @@ class JobContext:
     void: Callable[[str, str], None] = lambda name, why: None
     """Stops a model's clients, which have computed with something that was wrong."""
     may_proceed: threading.Event = field(default_factory=threading.Event)
+    client_growth: int | None = None
+    """As the client gave it with `Proceed`."""
     is_yielding: bool = False
     _buffers: threading.local = field(default_factory=threading.local)
 
@@ -76,6 +78,11 @@ class JobContext:
             self.tell(Described(model.manifest.name, str(folder)))
             while not self.may_proceed.wait(YIELD_S):
                 self.check()
+
+    def proceed(self, answer: Proceed) -> None:
+        """Ends `ask_first`, from the daemon's loop."""
+        self.client_growth = answer.growth
+        self.may_proceed.set()
 
     def pause(self, seconds: float) -> None:
         self.cancelled.wait(seconds)

@@ -11,7 +11,7 @@ from deltafin.daemon.jobs import forms, hashes, packing
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.setup_plan import SetupWork, plan_setup, wanted_layers
-from deltafin.daemon.jobs.setup_speed import project
+from deltafin.daemon.jobs.setup_speed import project, project_folder
 from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
@@ -154,7 +154,8 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
     sizes = forms.sizes_to_store(derived)
     lacking, free = forms.lacking(drives.all, sizes), drives.own.space.free
     lacking = lacking and max(0, lacking - SpareRoom(job.opener, job.check).size)
-    job.tell(SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum())))
+    plan = SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum()))
+    job.tell(project_folder(job, model, plan, request) if request.dry_run else plan)
     lines = ["The folder is read in place, so there is nothing to fetch."]
     if request.dry_run:
         return Done(lines)

@@ -1,6 +1,7 @@
 """Measures what a dry run does not know yet, and says what speed to expect."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,10 +14,10 @@ from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Setup, SetupPlan
 from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.payload import Mask
-from deltafin.tiers.catalog.quantized import resident_bytes
 from deltafin.tiers.catalog.units import Catalog, Indices, Kind
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.drive_set import measured
+from deltafin.tiers.drives.speed import read_speed, sample_of
 from deltafin.tiers.sizes import GIB, MIB
 from deltafin.tiers.sources.forms import choose_form
 from deltafin.tiers.sources.repo import RepoSource
@@ -24,6 +25,7 @@ from deltafin.tiers.system.machine import read_memory
 
 LINK_SAMPLE = 2 * MIB
 LINK_SAMPLE_S = 1.0
+FOLDER_SAMPLE_S = 0.5
 LAYER_S, READ_S = 3e-3, 2e-4
 """The engine's own overhead, as docs/performance.md has measured it: a K3 layer's on a GPU,
 which is more than on the CPU, and that of each unit that is read."""
@@ -33,8 +35,7 @@ def project(
     job: JobContext, model: OpenModel, source: RepoSource, work: SetupWork, request: Setup
 ) -> SetupPlan:
     """The plan, with the seconds that a token's reads and the engine itself would take."""
-    plan, catalog, drives = work.plan, model.catalog, job.opener.drives
-    own = drives.own.entry.speed or measured(drives.own) or drives.own.speed
+    plan, catalog, own = work.plan, model.catalog, _own_speed(job)
     spine_speed, expert_speed = (
         _speed_of(kind, catalog, work.placement.targets, own) for kind in (Kind.MATRIX, Kind.EXPERT)
     )
@@ -45,19 +46,50 @@ def project(
     form = choose_form(request.spine or "auto", model.folder)
     used = form.derive(catalog) if form else catalog
     sizes = Packing(used).sizes_if(source.replicas.packs) if form else source.replicas.sizes
-    common = used, job.opener.top_k(model), _cache_size(catalog, request.memory)
+    slowest = min(filter(None, (rate, request.rate_limit)), default=None)
+    speeds = spine_speed, expert_speed, rate or 1.0
+    return _timed(job, model, request, replace(plan, rate=slowest), used, sizes, speeds, local)
+
+
+def project_folder(job: JobContext, model: OpenModel, plan: SetupPlan, request: Setup) -> SetupPlan:
+    """As `project`. A folder is read where it lies, but for a spine that is built on the drives."""
+    source, name = model.source, model.manifest.name
+    sample = sample_of(name, [Path(name)])
+    in_place = read_speed([sample], FOLDER_SAMPLE_S) if sample.blocks else _own_speed(job)
+    if form := choose_form(request.spine or "auto", model.folder):
+        used, is_built = form.derive(model.catalog), True
+        sizes = Packing(used).sizes_if(bool(source.replicas and source.replicas.packs))
+    else:
+        used, packed = model.catalog, source.packed() | (model.to_pack()[1] & request.pack)
+        sizes, is_built = source.packing.sizes_if(packed), bool(packed.any())
+    speeds = _own_speed(job) if is_built else in_place, in_place, 1.0
+    return _timed(job, model, request, plan, used, sizes, speeds, local=1.0)
+
+
+def _timed(
+    job: JobContext,
+    model: OpenModel,
+    request: Setup,
+    plan: SetupPlan,
+    used: Catalog,
+    sizes: Indices,
+    speeds: tuple[float, float, float],
+    local: float,
+) -> SetupPlan:
+    """`used` is the catalog of the form that would run. `seconds_per_token` explains the rest."""
+    common = used, job.opener.top_k(model), _cache_size(job, used, request.memory)
     hosts = plan.host_share.hosts
-    reading_s = seconds_per_token(
-        *common, (spine_speed, expert_speed, rate or 1.0), local, hosts, sizes
-    )
+    reading_s = seconds_per_token(*common, speeds, local, hosts, sizes)
     # At one unit a second, the seconds are a count of reads.
     spine, expert = (float(sizes[used.is_of(kind)].mean()) for kind in (Kind.MATRIX, Kind.EXPERT))
     reads = seconds_per_token(*common, (spine, expert, used.expert_size), local, hosts, sizes)
     overhead_s = LAYER_S * (max(used.layers) + 1) + READ_S * reads
-    slowest = min(filter(None, (rate, request.rate_limit)), default=None)
-    return replace(
-        plan, rate=slowest, seconds_per_token=reading_s + overhead_s, overhead_s=overhead_s
-    )
+    return replace(plan, seconds_per_token=reading_s + overhead_s, overhead_s=overhead_s)
+
+
+def _own_speed(job: JobContext) -> float:
+    own = job.opener.drives.own
+    return own.entry.speed or measured(own) or own.speed
 
 
 def _speed_of(kind: Kind, catalog: Catalog, targets: dict[Drive, Mask], unmeasured: float) -> float:
@@ -91,10 +123,11 @@ def _local_part(source: RepoSource, work: SetupWork) -> float:
     return count / int(experts.sum()) if experts.any() else 1.0
 
 
-def _cache_size(catalog: Catalog, setting: int | None) -> int:
-    memory = read_memory()
-    budget, client = Budget(setting, memory), resident_bytes(catalog) + GIB // 2
-    budget.plan(memory, used=0, growth=client, limit=None)
+def _cache_size(job: JobContext, catalog: Catalog, setting: int | None) -> int:
+    # A client without MLX cannot measure what it would need.
+    growth = job.client_growth or catalog.bytes_of(Kind.RESIDENT) + GIB // 2
+    budget = Budget(setting, memory := read_memory())
+    budget.plan(memory, used=0, growth=growth, limit=None)
     return budget.size
 
 

@@ -103,7 +103,8 @@ class Described(Message, frozen=True):
 
 
 class Proceed(Message, frozen=True):
-    pass
+    growth: Count | None = None
+    """For a dry run: the bytes that the client would allocate to run the model."""
 
 
 class SetupPlan(Message, frozen=True):

@@ -4,11 +4,9 @@
 row or each block of rows. As in mlx-lm, bits and sizes follow from these shapes and the model's.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError
 
 MLX_CODES, FP8_CODES, INT4_CODES = "U32", "F8_E4M3", "I32"
@@ -102,20 +100,6 @@ def _grouping(table: Mapping[str, Any]) -> tuple[str, Any, Any]:
     mode = str(table.get("mode", "affine"))
     sizes, bits = _MODES.get(mode, _MODES["affine"])
     return mode, table.get("group_size") or sizes[0], table.get("bits") or bits[0]
-
-
-def resident_bytes(catalog: Catalog) -> int:
-    """A bound on the client's copy of the resident tensors, which has quantized ones as float32."""
-    units = catalog.of_kind(Kind.RESIDENT).tolist()
-    tensors = {piece.tensor.name: piece.tensor for u in units for piece in catalog.pieces_of(u)}
-    size = catalog.bytes_of(Kind.RESIDENT)
-    for name, dtype, shape in tensors.values():
-        if dtype in (FP8_CODES, INT4_CODES):
-            size += 4 * math.prod(shape) * (8 if dtype == INT4_CODES else 1)
-        elif dtype == MLX_CODES and (scales := tensors.get(companions_of(name)[0])):
-            by_words = math.prod(shape) * 32 // min(BITS)
-            size += 4 * min(by_words, math.prod(scales.shape) * max(GROUP_SIZES))
-    return size
 
 
 def _unsupported(name: str, how: str) -> ModelError:

@@ -9,7 +9,7 @@ import pytest
 
 from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control.launch import ask_daemon
-from deltafin.client.engine import memory_plan
+from deltafin.client.engine import memory_needs, memory_plan
 from deltafin.daemon.cache.budget import headroom
 from deltafin.daemon.protocol import find_daemon
 from support.checkpoints import make_granite
@@ -86,8 +86,8 @@ def test_a_prompt_that_cannot_fit_is_refused_before_any_read(home, machine, tmp_
 def test_chunks_are_as_long_as_memory_allows_and_give_the_same_ids(
     home, machine, tiny_k3, monkeypatch
 ):
-    monkeypatch.setattr(memory_plan, "FIRST_ROWS", 16)
-    monkeypatch.setattr(memory_plan, "LEAST_WORKING", 0)
+    monkeypatch.setattr(memory_needs, "FIRST_ROWS", 16)
+    monkeypatch.setattr(memory_needs, "LEAST_WORKING", 0)
     prompt, results = [place % 250 for place in range(150)], []
     for free in (0, 4 * 10**9):
         machine(free)
@@ -129,9 +129,9 @@ def test_memory_that_is_promised_to_one_client_is_not_promised_again(home, machi
 
 @pytest.mark.slow
 def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypatch):
-    monkeypatch.setattr(memory_plan, "FIRST_POSITIONS", 4)
-    monkeypatch.setattr(memory_plan, "FIRST_ROWS", 1)
-    monkeypatch.setattr(memory_plan, "LEAST_WORKING", 0)
+    monkeypatch.setattr(memory_needs, "FIRST_POSITIONS", 4)
+    monkeypatch.setattr(memory_needs, "FIRST_ROWS", 1)
+    monkeypatch.setattr(memory_needs, "LEAST_WORKING", 0)
     notes = Notes()
     with load(tiny_granite, backend="native", observer=notes) as model:
         before = engine_of(model).memory_plan.size

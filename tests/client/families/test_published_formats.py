@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
+from deltafin.client.engine.memory_needs import resident_bytes
 from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.parameters import expert_parameters, spine_parameters
-from deltafin.tiers.catalog.quantized import resident_bytes
 from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_family, make_granite
 from support.converting import Fp8, Int4, convert
@@ -109,7 +109,7 @@ def test_a_matrix_is_cut_only_between_blocks_and_each_part_has_its_own_scales(ra
             starts.add(codes.row)
     assert len(starts) > 1
     routers = 2 * RAGGED["num_experts"] * RAGGED["hidden_size"]
-    assert resident_bytes(catalog) == catalog.bytes_of(Kind.RESIDENT) + 4 * routers
+    assert resident_bytes(catalog, {}) == catalog.bytes_of(Kind.RESIDENT) + (4 - 1) * routers
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, load
+from deltafin.client.engine.memory_needs import resident_bytes
 from deltafin.tiers.catalog.quantized import (
     BITS,
     GROUP_SIZES,
     affine_groupings,
     companions_of,
-    resident_bytes,
 )
 from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_family, make_granite, make_k3
@@ -120,7 +120,8 @@ def test_a_unit_holds_the_scales_and_offsets_of_just_its_rows(tied):
     assert catalog.sizes[units].max() <= catalog.sizes[catalog.of_kind(Kind.EXPERT)].max()
     assert any(piece.row for unit in units for piece in catalog.pieces_of(unit))
     routers = 3 * WIDE["num_local_experts"] * WIDE["hidden_size"]
-    assert resident_bytes(catalog) >= catalog.bytes_of(Kind.RESIDENT) + 4 * routers
+    size = resident_bytes(catalog, json.loads((tied / "config.json").read_text()))
+    assert size == catalog.bytes_of(Kind.RESIDENT) + (4 - 1) * routers  # They have 8 bits.
 
 
 @pytest.mark.slow

@@ -106,6 +106,5 @@ def test_a_model_names_the_formats_of_its_spine_and_its_experts(home, tiny_k3):
     for spine, expected in (("original", set()), ("int8", {"int8"})):
         with load(tiny_k3, spine=spine) as model:
             weights = engine_of(model).weights
-            assert (
-                formats_of(weights.store.catalog, weights.matrices) == {"bf16", "mxfp4"} | expected
-            )
+            found = formats_of(weights.store.catalog, weights.matrices, is_packed=False)
+            assert found == {"bf16", "mxfp4"} | expected

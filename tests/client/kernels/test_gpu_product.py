@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.kernels import gpu_text, mlx_products
+from deltafin.client.kernels import gpu_queue, gpu_text, mlx_products
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
@@ -130,6 +130,32 @@ def test_every_fp8_code_decodes_exactly_for_any_number_of_rows(launches, rows, c
     for found in np.array(linear(gpu(), mx.array(x), Weight("fp8", codes, np.float32([[3]])))):
         np.testing.assert_array_equal(found, 3 * E4M3)
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize("kind", [*FORMATS, "fp8/128/128/f32", "4/64/bf16"])
+def test_a_prompts_experts_take_no_more_memory_than_the_back_end_declares(
+    monkeypatch, kind, has_kernel
+):
+    """On a GPU they have DeepSeek-V3's size. Elsewhere, work runs as late as it may."""
+    random, is_real, rows = np.random.default_rng(0), mx.default_device() == mx.gpu, MOST_ROWS + 1
+    inner, width = (2048, 7168) if is_real else (256, 512)
+    if not is_real:
+        monkeypatch.setattr(gpu_queue, "start_work", lambda *arrays: None)
+    up, down = (make_weight(random, kind, *shape)[0] for shape in ((inner, width), (width, inner)))
+    *stored, slot, starts = in_slot([up, up, down], [width, width, inner])
+    works = [(*map(prepare, stored), [*range(n, 6 * rows, 6)], slot, starts) for n in range(6)]
+    pending, own = gpu_queue.GpuQueue(1), GpuProduct(pytest.fail) if has_kernel else None
+    backend = MlxBackend(mx.default_device(), "", mx.array, own, pending)
+    x, shares = mx.array(normal(random, rows, width)), normal(random, rows, 6)
+    for _ in range(2):  # The first wraps the slot, and checks the kernels.
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        pending.settle(backend.experts(x, [works], shares, Activation()))
+    unit = 6 * inner * width if kind == "packed" else len(slot.bytes)
+    taken, declared = mx.get_peak_memory() - before, backend.temporaries([up.format], unit)
+    assert taken <= declared + 4 * 6 * x.nbytes
 
 
 def test_a_faulty_packed_kernel_is_announced_and_the_host_unpacks(monkeypatch):
