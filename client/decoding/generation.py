@@ -3,7 +3,7 @@
 import enum
 import itertools
 import time
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,27 +13,21 @@ from deltafin.client.arrays import shared_length
 from deltafin.client.decoding.images import ImageEncoding, PromptImages
 from deltafin.client.decoding.prompt import Prompt
 from deltafin.client.decoding.scoring import ScoredPrompts, scorer_for
+from deltafin.client.decoding.speculation import Speculation
 from deltafin.client.decoding.timing import RequestTiming
 from deltafin.client.decoding.token_picker import TokenPicker
-from deltafin.client.drafts.drafter import Drafter, Drafting
-from deltafin.client.drafts.length import (
-    MOST_DRAFTS,
-    SHORT_DRAFTS,
-    Draft,
-    DraftLength,
-    PassEstimate,
-)
+from deltafin.client.drafts.drafter import Drafter
+from deltafin.client.drafts.length import DraftLength, PassEstimate
 from deltafin.client.engine.engine import Engine, checked_logits
 from deltafin.client.engine.long_step import LongStep
 from deltafin.client.engine.rows import RowFileError
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.footprint import Claim
-from deltafin.client.kernels.kv_cache import Cache, KVCache
+from deltafin.client.kernels.kv_cache import Cache
 from deltafin.client.profile import Profile
 from deltafin.client.requests.builder import LEAST_BRANCH, Request
 from deltafin.client.saved.states import SavedStates
 from deltafin.daemon.protocol.activity import Activity
-from deltafin.tiers.errors import BudgetError
 
 PLANNED_ANSWER = 256
 WAITED_PART = 4
@@ -100,9 +94,7 @@ class Generation:
         self._number = next(_numbers)
         self.timing = RequestTiming(request, self._number, self._picker, shared.engine.network)
         self._state = _State(0, [])
-        self._drafting: Drafting | None = None
-        self._histories: Sequence[KVCache] = ()
-        self._draft, self._most_drafts = Draft(), SHORT_DRAFTS
+        self._drafts = Speculation(shared.engine, shared.drafter)
         # The last token is left out, since a request sent again needs its logits.
         marks = [*request.branches, len(request.prompt) - 1]
         marks = list(request.branches[:1]) if request.is_one_off else marks
@@ -194,17 +186,16 @@ class Generation:
             if not self._state.caches:
                 self._start(others)
             length, caches = self._state
-            taps = shared.drafter.taps if shared.drafter and self._drafting else ()
+            taps = self._drafts.taps
             if self.is_reading:
                 with shared.engine.on_device():
                     self.step = self._prompt.step(length, caches, taps)
                 self.step.reader = self._scorer.reader(length)
                 self.images.plan(self.step, length)
             else:
-                shared.engine.memory_plan.extend(len(ids), others + self._extra)
-                most = min(self._most_drafts, self._picker.room - 1)
-                self._draft = self._next_draft(most, estimate)
-                drafted = self._draft.ids
+                self._extend(others)
+                room = self._picker.room - 1
+                drafted = self._drafts.propose(ids, room, shared.lengths, estimate, self._profile)
                 self.step = SequenceStep(ids[length:] + drafted, caches, 1 + len(drafted), (), taps)
 
     def encode_some(self) -> None:
@@ -243,18 +234,18 @@ class Generation:
             if step.scored:
                 self.answer.prompt_logprobs = self._scorer.finish()
         with self._timed():
-            rows = len(step.ids) - len(self._draft.ids) + self._accept(step)
+            rows = len(step.ids) - len(self._drafts.draft.ids) + self._accept(step)
             self._profile.tokens += rows
             with engine.on_device():
                 self._state, self.step = _State(start + rows, step.state_after(rows)), None
-                self._observe(step, rows)
+                self._drafts.observe(step, rows)
                 for mark in step.marks:
                     self._save(start + mark, step.state_after(mark))
                 if self.is_reading:
                     self._end_prompt_step(step, others)
             self._report(step, start, rows)
-            if rows > self._most_drafts and not self.is_reading:
-                self._widen_drafts(others)
+            if not self.is_reading:
+                self._drafts.widen_after(rows, lambda: self._extend(others))
         if self.is_reading and step.scored:
             self.is_reading = False
             engine.memory_plan.settle(self._state.length, others + self._extra)
@@ -275,7 +266,7 @@ class Generation:
             self._state, self.step = _State(0, []), None
             self._prompt.close()
             self.images.close()
-            self._drafting, self._histories = None, ()
+            self._drafts.close()
             if not answer.finish_reason:
                 answer.error, answer.finish_reason = error, None if error else "interrupt"
             self.is_over = True
@@ -303,12 +294,9 @@ class Generation:
     @property
     def _extra(self) -> Claim:
         """What it needs beyond a plain sequence: its states at the marks, and its drafts."""
-        footprint, drafter = self._shared.engine.memory_plan.footprint, self._shared.drafter
-        size = (len(self._marks) * footprint.state + self._scorer.size) * self.is_reading
-        if drafter:
-            size += drafter.footprint.working(self._positions, self.chunk * self.is_reading)
-            row = footprint.per_row + footprint.per_draft + self._positions * footprint.per_score
-            size += self._most_drafts * row * (not self.is_reading)
+        state = self._shared.engine.memory_plan.footprint.state
+        size = (len(self._marks) * state + self._scorer.size) * self.is_reading
+        size += self._drafts.size(self._positions, self.chunk, self.is_reading)
         return Claim(size) + self.images.claim
 
     def _saved_to_read(self) -> SavedStates | None:
@@ -319,14 +307,16 @@ class Generation:
         self.images.go_on_from(cached)
         self._prompt.make_room(cached, self._positions, others + self._extra)
 
+    def _extend(self, others: Claim) -> None:
+        self._shared.engine.memory_plan.extend(len(self._picker.ids), others + self._extra)
+
     def _start(self, others: Claim) -> None:
         shared, saved, length = self._shared, self._saved_to_read(), 0
         with shared.engine.on_device():
             caches = shared.engine.network.make_cache()
-            self._drafting = shared.drafter.start() if shared.drafter else None
-            self._histories = self._drafting.histories if self._drafting else ()
+            self._drafts.start()
             self._scorer.recall()
-            ids, both = self._scorer.reusable(self._keys), [*caches, *self._histories]
+            ids, both = self._scorer.reusable(self._keys), [*caches, *self._drafts.histories]
             most = self._prompt.look_for_checkpoint(
                 self._keys, lambda: saved.known(ids, both) if saved else 0
             )
@@ -358,31 +348,14 @@ class Generation:
             self._saved_length = length
 
     def _save(self, length: int, caches: list[Cache]) -> None:
-        histories = self._histories
+        histories = self._drafts.histories
         is_whole = all(history.offset >= length for history in histories)
         if self._shared.saved and is_whole and self._request.may_be_saved():
             self._shared.saved.save(self._keys[:length], [*caches, *histories])
 
-    def _next_draft(self, most: int, estimate: PassEstimate) -> Draft:
-        engine, draft = self._shared.engine, Draft()
-        if self._drafting:
-            with self._tolerating(), engine.reading(self._profile):
-                proposed = self._drafting.draft_tokens(self._picker.ids)
-                known = range(engine.network.vocabulary)
-                proposed = itertools.takewhile(lambda each: each.token in known, proposed)
-                draft = self._shared.lengths.draft(proposed, most, estimate)
-        return draft
-
-    def _widen_drafts(self, others: Claim) -> None:
-        before, self._most_drafts = self._most_drafts, min(MOST_DRAFTS, 2 * self._most_drafts + 1)
-        try:
-            self._shared.engine.memory_plan.extend(len(self._picker.ids), others + self._extra)
-        except BudgetError:
-            self._most_drafts = before
-
     def _accept(self, step: SequenceStep) -> int:
         """Adds the tokens that the step gives, and counts the drafts that were right."""
-        stats, output, draft = self.answer.stats, self.answer.output_ids, self._draft
+        stats, output, draft = self.answer.stats, self.answer.output_ids, self._drafts.draft
         before, accepted = len(output), 0
         for logits in checked_logits(step):
             is_right = self._picker.choose(logits) == draft.ids[accepted : accepted + 1]
@@ -395,12 +368,6 @@ class Generation:
         stats.accepted += accepted
         return accepted
 
-    def _observe(self, step: SequenceStep, rows: int) -> None:
-        if self._drafting and step.taps:
-            with self._tolerating():
-                for residuals in step.tapped(rows):
-                    self._drafting.observe(residuals)
-
     def _report(self, step: SequenceStep, start: int, rows: int) -> None:
         routes, count = step.routes(), len(step.ids)
         kept = None if rows == count else [row < rows for row in range(count)]
@@ -408,14 +375,6 @@ class Generation:
         self._shared.engine.store.report(routes, [self._number] * count, positions, kept)
         if self._request.options.routes:
             self.answer.routes.append(routes[:rows])
-
-    @contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._drafting = None
-            self._shared.engine.observer.warn(f"The drafter failed ({error}), so there are none.")
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -1,26 +1,23 @@
 """Turns a request's spec into ids for one model. Any thread may, since nothing here computes."""
 
 import contextlib
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from deltafin.client.arrays import shared_length
 from deltafin.client.engine.engine import Engine
+from deltafin.client.requests.fitting import (
+    TEXT_BLOCK,
+    checked_ids,
+    fitted_options,
+    refuse_if_far_too_long,
+    texts_in,
+)
 from deltafin.client.requests.guides import Guide, PenaltyGuide, Vocabulary
 from deltafin.client.requests.images import keys_of, with_images_read
-from deltafin.client.requests.spec import (
-    Calls,
-    ContextError,
-    Options,
-    Penalties,
-    RequestSpec,
-    Tool,
-    least,
-)
-from deltafin.client.text import json_text
+from deltafin.client.requests.spec import Calls, Options, Penalties, RequestSpec, Tool, least
 from deltafin.client.text.chat import ChatFormat, ChatRequest, ImageChat, ReplyParser
 from deltafin.client.text.conversation import CheckedChat, read_conversation
 from deltafin.client.text.image_parts import PlacedImage
@@ -29,7 +26,6 @@ from deltafin.client.text.template_chat import TextParser
 from deltafin.client.text.turns import without_system
 from deltafin.tiers.errors import InputError
 
-TEXT_BLOCK = 100_000
 LEAST_BRANCH = 64
 """The fewest shared tokens that are worth saving a state for, or waiting for one."""
 
@@ -125,7 +121,7 @@ class RequestBuilder:
         return Request(
             ids,
             lambda: TextParser(tokenizer.stream(has_begun)),
-            self._fitted(ids, spec.options),
+            fitted_options(self._engine, ids, spec.options),
             # The context's last row gives the first logprob, so each text computes it.
             [len(context) - 1] * (len(context) > 1),
             scored_from=len(context) if is_scored else None,
@@ -139,15 +135,15 @@ class RequestBuilder:
 
     def _encoded(self, given: Any, encode: Callable[[str], list[int]]) -> list[int]:
         if isinstance(given, str):
-            self._refuse_if_far_too_long([given])
+            refuse_if_far_too_long(self._engine, [given])
             given = encode(given)
-        return _ids(given, "The prompt must be text or a list of token ids.")
+        return checked_ids(given, "The prompt must be text or a list of token ids.")
 
     def _chat(self, spec: RequestSpec, warn: Warn) -> Request:
         form, notes = self._engine.chat, dict[str, None]()
         chat, calls, thinks, rows = self._checked(spec, notes.setdefault)
         prompt, guides = form.encode(chat), []
-        options = self._fitted(prompt, spec.options, rows)
+        options = fitted_options(self._engine, prompt, spec.options, rows)
         if thinks:
             options = replace(options, think_budget=least(options.think_budget, spec.most_thinking))
         elif options.think_budget is not None:
@@ -194,8 +190,8 @@ class RequestBuilder:
             # The conversation's are a copy, which the caller cannot change under a reply.
             chat = replace(chat, tools=conversation.tools, tool_choice=choice)
         rows = sum(image.rows for message in conversation.messages for image in message.images)
-        texts = _texts(conversation, thinks and form.keeps_reasoning)
-        self._refuse_if_far_too_long(texts, longest, rows)
+        texts = texts_in(conversation, thinks and form.keeps_reasoning)
+        refuse_if_far_too_long(self._engine, texts, longest, rows)
         return _CheckedChat(chat, calls, thinks, rows)
 
     def _effort(self, spec: RequestSpec, warn: Warn) -> str | None:
@@ -208,40 +204,6 @@ class RequestBuilder:
             warn(f"This model has no effort {effort}, so it thinks at {level or 'its only level'}.")
         return level
 
-    def _fitted(self, prompt: list[int], options: Options, image_rows: int = 0) -> Options:
-        network, resume = self._engine.network, _ids(options.resume, "resume must list token ids.")
-        if not prompt:
-            raise InputError("The prompt is empty: give some text.")
-        for name, ids in (("The prompt", prompt), ("The answer to resume", resume)):
-            if ids and not 0 <= min(ids) <= max(ids) < network.vocabulary:
-                raise InputError(f"{name} has an id outside the model's {network.vocabulary:,}.")
-        room = network.context - len(prompt)
-        if room < (options.max_new != 0):
-            raise ContextError(len(prompt), network.context, rows=image_rows)
-        max_new = room if options.max_new is None else min(options.max_new, room)
-        return replace(options, max_new=max_new, resume=resume)
-
-    def _refuse_if_far_too_long(
-        self, texts: Iterable[str], longest: int = TEXT_BLOCK, rows: int = 0
-    ) -> None:
-        """Tokenizing takes 100 times a text's size in memory, so a huge one goes in blocks.
-
-        `rows` are those of the images beside the texts.
-        """
-        texts, context, tokens = list(texts), self._engine.network.context, rows
-        if rows + sum(map(len, texts)) <= max(context, longest):
-            return
-        if rows > context:
-            raise ContextError(rows, context, is_counted=False, rows=rows)
-        for text in texts:
-            for start in range(0, len(text), TEXT_BLOCK):
-                tokens += len(self._engine.tokenizer.encode(text[start : start + TEXT_BLOCK]))
-                # The margin is for the tokens that the cuts add.
-                if tokens > context + context // 100:
-                    raise ContextError(
-                        tokens - context // 100, context, is_counted=False, rows=rows
-                    )
-
 
 def _later_tools(conversation: CheckedChat) -> Iterator[Tool]:
     """Those that system messages declare, as K3's may. A grammar must allow them too."""
@@ -252,18 +214,6 @@ def _later_tools(conversation: CheckedChat) -> Iterator[Tool]:
 
 def _is_empty_text(given: object) -> bool:
     return isinstance(given, str) and not given
-
-
-def _texts(conversation: CheckedChat, has_reasoning: bool) -> Iterator[str]:
-    """What its prompt is sure to hold, each at its shortest."""
-    form = conversation.json_format
-    values: list[object] = [*conversation.tools, (form and form.schema) or ""]
-    for message in conversation.messages:
-        values += ["".join(message.parts), message.reasoning * has_reasoning, *message.tools]
-        for call in message.calls:
-            given = call.arguments
-            values += given.values() if isinstance(given, dict) else [given]
-    return (each if isinstance(each, str) else json_text.canonical(each) for each in values)
 
 
 def _branches(form: ChatFormat, chat: ChatRequest, prompt: list[int]) -> list[int]:
@@ -286,12 +236,3 @@ def _branches(form: ChatFormat, chat: ChatRequest, prompt: list[int]) -> list[in
         with contextlib.suppress(InputError):
             found.add(shared_length(prompt, form.encode(replace(chat, messages=messages))))
     return sorted(length for length in found if 0 < length < len(prompt))
-
-
-def _ids(given: Iterable[int], complaint: str) -> list[int]:
-    try:
-        if isinstance(given, bytes | bytearray | Mapping):
-            raise TypeError
-        return [operator.index(token) for token in given]
-    except TypeError as error:
-        raise InputError(complaint) from error
