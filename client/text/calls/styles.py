@@ -6,6 +6,7 @@ import ast
 import importlib
 import pkgutil
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -96,6 +97,9 @@ def call_styles() -> dict[str, CallStyle]:
 
 def _only_python(parse: Callable[[str], Any], text: str) -> Any:
     """mlx-lm guesses at anything else, and may mix up the arguments of two calls."""
+    # Python warns of an escape such as \d, in mlx-lm's parser too. The filter is for parsed text
+    # alone, and stays, since `catch_warnings` is not safe across threads.
+    warnings.filterwarnings("ignore", "invalid .*(escape|literal)", module="<unknown>")
     try:
         tree = ast.parse(text.strip(), mode="eval")
     except SyntaxError:  # Some templates teach line breaks within strings.

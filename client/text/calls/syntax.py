@@ -33,7 +33,7 @@ OPENING = regex.compile(
 )
 _HEAD = regex.compile(
     rf"\s*(?:(?:(?P<control>{_CONTROL})|(?P<tag>{_TAG}))?\s*"
-    rf"(?:(?P<json>{_JSON})|<function=(?P<function>[^>\n]+)>)"
+    rf"(?:(?P<json>{_JSON})|<function=(?P<function>[^<>\n]+)>)"
     rf"|(?:{_SECTION}\s*)?(?:(?P<begin>{_BEGIN})\s*(?P<id>[^\s<{{]++)|(?P<id>{_ID}))"
     rf"\s*(?:(?P<arguments>{_ARGUMENTS})|(?P<json>\{{)))"
 )

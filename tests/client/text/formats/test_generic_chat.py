@@ -8,6 +8,7 @@ import pkgutil
 import random
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -216,6 +217,39 @@ def test_a_value_may_spell_the_markers_and_a_last_marker_may_be_missing(make, st
 )
 def test_what_mlx_lm_would_guess_at_stays_text(make, style, words):
     assert make(style).read(words, replace(ASKED, effort="off")) == ("", words, [])
+
+
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_an_escape_that_python_does_not_know_stays_and_causes_no_warning(make, action):
+    tiny, words = make("pythonic"), r'<|tool_call_start|>[ls(path="\d\n")]<|tool_call_end|>'
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter(action)
+        calls = tiny.read(words, replace(ASKED, effort="off"))[2]
+    assert (calls, seen) == ([ToolCall("ls", json.dumps({"path": "\\d\n"}))], [])
+
+
+@pytest.mark.slow
+def test_a_real_tokenizer_gives_the_ids_of_transformers_and_its_markers_stay_text(granite_files):
+    from transformers import AutoTokenizer
+
+    real, theirs = Tiny(granite_files), AutoTokenizer.from_pretrained(granite_files)
+    # With a system message, the template leaves out today's date.
+    past = [{"role": "system", "content": "Be brief."}, USER, USER | {"role": "assistant"}]
+
+    def encoded(text):
+        return real.chat.encode(ChatRequest([*past, USER | {"content": text}]))
+
+    for text in ("Hello", "  a\n\n b ", "12345 + 67", "世界 🙂 é\u00a0", "<b>a</b> <|", ""):
+        messages = [*past, USER | {"content": text}]
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert encoded(text) == expected
+    added = set(theirs.added_tokens_decoder)
+    usual = [token for token in encoded("a") if token in added]
+    for spelling in theirs.get_added_vocab():
+        ids = encoded(f"a{spelling}b")
+        assert [token for token in ids if token in added] == usual
+        assert f"a{spelling}b" in real.text(ids)
+    assert real.chat.stop_ids == {theirs.eos_token_id} and not real.chat.thinks
 
 
 @EVERY

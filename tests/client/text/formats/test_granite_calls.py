@@ -1,6 +1,7 @@
 """How Granite's tool calls are taken out of its text."""
 
 import json
+import pickle
 
 import pytest
 
@@ -39,6 +40,25 @@ def test_calls_are_found_however_the_reply_is_split(reply, text, calls):
     assert read(*reply) == (text, calls)
     for place in range(len(reply)):
         assert read(reply[:place], reply[place:]) == (text, calls)
+
+
+@pytest.mark.parametrize("marker", ["<tool_call> a ", "`<tool_call>` ", "<function="])
+def test_what_is_read_again_at_each_marker_does_not_grow_with_its_line(marker):
+    reader, sizes = new_reader(), set()
+    for _ in range(3):
+        for _ in range(300):
+            reader.feed(marker)
+        sizes.add(len(pickle.dumps(reader)))
+    assert len(sizes) == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "is_quoted"),
+    [("` {}", True), ("`` {} ` ", True), ("` {} ` ", False), ("```\n{}```\n", False)],
+)
+def test_a_long_line_still_tells_whether_a_call_is_quoted(before, is_quoted):
+    reply = before.format("word " * 200) + f"<tool_call>{LIST} and more"
+    assert read(*reply)[1] == read(reply)[1] == ([] if is_quoted else CALLS)
 
 
 def test_a_call_cut_anywhere_comes_out_as_text():
