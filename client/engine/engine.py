@@ -28,6 +28,7 @@ from deltafin.client.weights.weights import Weights
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.installed.install import Install, InstallRecord
+from deltafin.tiers.installed.tower import has_tower
 from deltafin.tiers.sizes import format_size
 
 
@@ -38,7 +39,7 @@ class Engine:
         self._passing = threading.Lock()
         files = ModelFiles(store.folder, store.settings.family == "generic")
         family, config = files.family, files.config
-        self.has_tower = "vision_config" in config
+        self.has_tower = has_tower(config)
         # The generic family keeps its state in another form than a tuned one.
         self._config_text = repr(config) + family.note
         if family.note:

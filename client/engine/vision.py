@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from deltafin.client.arrays import DTYPES, Array
+from deltafin.client.blocks.parameters import first_misfit
 from deltafin.client.blocks.vision import VisionTower, tensor_shapes, working_memory
 from deltafin.client.images.files import Image
 from deltafin.client.images.patches import Processor
@@ -112,21 +113,12 @@ class Vision:
 
 def check_tensors(listed: Sequence[Tensor], settings: TowerSettings) -> None:
     """They must be exactly those that the settings describe."""
-    shapes = tensor_shapes(settings)
     if any(tensor.dtype not in _FLOATS for tensor in listed):
         raise ModelError(
             f"This model's vision tower is quantized, which Deltafin does not compute: {REMEDY}"
         )
     found = {tensor.name: tuple(tensor.shape) for tensor in listed}
-    for name in shapes | found:
-        if name not in found:
-            fault = f"it lacks {name}"
-        elif name not in shapes:
-            fault = f"{name} would go unused"
-        elif found[name] != shapes[name]:
-            fault = f"{name} is {list(found[name])}, not {list(shapes[name])}"
-        else:
-            continue
+    if fault := first_misfit(found, tensor_shapes(settings)):
         raise ModelError(
             f"This model's vision tower does not match its config.json ({fault}): {REMEDY}"
         )

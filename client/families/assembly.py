@@ -10,15 +10,16 @@ from mlx.nn.layers.linear import Linear
 from mlx.utils import tree_flatten
 
 from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
+from deltafin.client.blocks.parameters import check_parameters, mismatch
 from deltafin.client.blocks.runtime import Runtime
 from deltafin.client.kernels.conversions import on_host
 from deltafin.client.kernels.formats import fits, floats_of, weight_in
 from deltafin.tiers.catalog.quantized import FP8_CODES, INT4_CODES, MLX_CODES, companions_of
-from deltafin.tiers.errors import ModelError
 
 Sources = Callable[[str], list[str]]
 """The checkpoint's matrices that make up the module at a path, one below the other."""
-_CODES = {mx.uint32: MLX_CODES, mx.uint8: FP8_CODES, mx.int32: INT4_CODES}
+CODES = {mx.uint32: MLX_CODES, mx.uint8: FP8_CODES, mx.int32: INT4_CODES}
+"""The checkpoint's names for the types that hold quantized codes."""
 _PER_ITEM = {mx.uint8: 1, mx.int32: 8}
 """The weights in an item of FP8's codes, and of INT4's."""
 
@@ -32,7 +33,7 @@ def assemble(model: Any, resident: dict[str, mx.array], runtime: Runtime, source
     try:
         weights = model.sanitize(dict(resident))
     except (KeyError, ValueError) as error:
-        raise _mismatch(str(error)) from error
+        raise mismatch(str(error)) from error
     resident.clear()
     unused = dict(runtime.weights.matrices)
     modules = dict(model.named_modules())
@@ -48,46 +49,48 @@ def assemble(model: Any, resident: dict[str, mx.array], runtime: Runtime, source
         if sum(len(each.form.data) for each in matrices) != rows or not all(
             fits(each.form, len(each.form.data), columns) for each in matrices
         ):
-            raise _mismatch(f"{names[0]} has the wrong shape")
+            raise mismatch(f"{names[0]} has the wrong shape")
         stored: object
         if isinstance(module, Embedding):
             stored = StoredEmbedding(runtime, matrices[0], columns)
         else:
-            bias = _pop(weights, f"{path}.bias", module.bias) if "bias" in module else None
-            stored = StoredLinear(runtime, matrices, bias)
+            bias = _take(weights, {f"{path}.bias": module.bias} if "bias" in module else {})
+            stored = StoredLinear(runtime, matrices, bias.get(f"{path}.bias"))
         parent, _, name = path.rpartition(".")
         setattr(modules[parent], name, stored)
-    # Whatever is missed here would keep mlx-lm's random initial values.
     initial: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
     names = [name for name in initial if ".switch_mlp." not in name and ".experts." not in name]
-    loaded = [(name, _pop(weights, name, initial[name])) for name in names]
+    loaded = _take(weights, {name: initial[name] for name in names})
     if left := [name for name in (*unused, *weights) if not name.endswith("inv_freq")]:
-        raise _mismatch(f"it has no use for {left[0]}")
-    model.load_weights(loaded, strict=False)
+        raise mismatch(f"it has no use for {left[0]}")
+    model.load_weights(list(loaded.items()), strict=False)
     model.eval()
 
 
-def _pop(weights: dict[str, mx.array], name: str, initial: mx.array) -> mx.array:
-    if name not in weights:
-        raise _mismatch(f"it lacks {name}")
-    unpack(weights, name, initial.shape[-1])
-    array = weights.pop(name)
-    if array.shape != initial.shape or not mx.issubdtype(array.dtype, mx.floating):
-        raise _mismatch(f"{name} has the wrong shape or type")
-    # A vector would be converted at every use, and is small.
-    array = array.astype(mx.float32) if array.ndim == 1 else array
-    mx.eval(array)
-    return array
+def _take(weights: dict[str, mx.array], initial: dict[str, mx.array]) -> dict[str, mx.array]:
+    """Moves out the tensors that replace those parameters, and evaluates them."""
+    taken = {}
+    for name in [name for name in initial if name in weights]:
+        unpack(weights, name, initial[name].shape[-1])
+        taken[name] = weights.pop(name)
+    check_parameters(*({name: a.shape for name, a in each.items()} for each in (taken, initial)))
+    for name, array in taken.items():
+        if not mx.issubdtype(array.dtype, mx.floating):
+            raise mismatch(f"{name} has the wrong type")
+        # A vector would be converted at every use, and is small.
+        taken[name] = array.astype(mx.float32) if array.ndim == 1 else array
+        mx.eval(taken[name])
+    return taken
 
 
 def unpack(weights: dict[str, mx.array], name: str, columns: int) -> None:
     """Makes a small quantized matrix, or a stack of them, float32. Any other tensor stays."""
-    if (codes := weights[name]).dtype not in _CODES or codes.ndim < 2:
+    if (codes := weights[name]).dtype not in CODES or codes.ndim < 2:
         return
-    names = [each for each in companions_of(name, _CODES[codes.dtype]) if each in weights]
+    names = [each for each in companions_of(name, CODES[codes.dtype]) if each in weights]
     arrays = {each: on_host(weights.pop(each)) for each in (name, *names)}
     stack, floats = codes.shape[:-2], np.empty((*codes.shape[:-1], columns), np.float32)
-    misshapen = _mismatch(f"{name} or its scales have the wrong shape")
+    misshapen = mismatch(f"{name} or its scales have the wrong shape")
     if not names or any(array.shape[: len(stack)] != stack for array in arrays.values()):
         raise misshapen
     for index in np.ndindex(stack):  # One at a time, since a block of rows ends with its matrix.
@@ -97,10 +100,3 @@ def unpack(weights: dict[str, mx.array], name: str, columns: int) -> None:
             raise misshapen
         floats[index] = floats_of(weight, columns)
     weights[name] = mx.array(floats)
-
-
-def _mismatch(why: str) -> ModelError:
-    return ModelError(
-        f"The checkpoint does not match its config.json ({why}): use the publisher's own, or one "
-        "that `mlx_lm.convert` wrote."
-    )

@@ -12,27 +12,25 @@ from mlx_lm.models.activations import swiglu
 
 from deltafin.client.arrays import Array
 from deltafin.client.blocks.linear import StoredEmbedding, StoredLinear
+from deltafin.client.blocks.parameters import Shape, check_parameters, mismatch
 from deltafin.client.blocks.products import OwnActivation
 from deltafin.client.blocks.runtime import Runtime
-from deltafin.client.families.assembly import unpack
+from deltafin.client.families.assembly import CODES, unpack
 from deltafin.client.families.splitting import matrix_in, named
 from deltafin.client.generic.frame import Frame, FrameLayer
 from deltafin.client.generic.graphs import blank
-from deltafin.client.generic.refusals import MismatchError
 from deltafin.client.generic.runs import PortKind
-from deltafin.client.generic.sanitizing import Shape, follow, sanitize
+from deltafin.client.generic.sanitizing import follow, sanitize
 from deltafin.client.generic.survey import stored_sources
-from deltafin.client.generic.tensors import check_parameters, float_shapes
+from deltafin.client.generic.tensors import float_shapes
 from deltafin.client.kernels.backend import Activation, Expert
 from deltafin.client.kernels.formats import fits, rows_of
 from deltafin.client.weights.places import Split
 from deltafin.tiers.catalog.layouts.surveyed import ExpertRows, SurveyedLayout
-from deltafin.tiers.catalog.quantized import FP8_CODES, INT4_CODES, MLX_CODES
 from deltafin.tiers.catalog.units import Tensor
 
 SMALL = 1 << 16
 """A resident matrix of more numbers keeps its type. MLX widens it at each use, as is exact."""
-_CODES = {mx.uint32: MLX_CODES, mx.uint8: FP8_CODES, mx.int32: INT4_CODES}
 
 
 def fit(
@@ -48,7 +46,7 @@ def fit(
     """
     matrices = runtime.weights.matrices
     floats = functools.partial(float_shapes, config=frame.config, parameters=frame.shapes)
-    small = floats(Tensor(name, _CODES.get(a.dtype, ""), a.shape) for name, a in resident.items())
+    small = floats(Tensor(name, CODES.get(a.dtype, ""), a.shape) for name, a in resident.items())
     large = floats(matrix.tensor for matrix in matrices.values())
     shapes = small | large | (_expert_shapes(survey) if survey else {})
     # Some models' `sanitize` tells by the experts' names whether the norms have been shifted.
@@ -61,12 +59,12 @@ def fit(
     sources = stored_sources(frame, found, shapes)
     sources = {path: names for path, names in sources.items() if large.keys() >= set(names)}
     if unused := large.keys() - {name for names in sources.values() for name in names}:
-        raise MismatchError(f"{min(unused)} is not a linear layer's whole matrix")
+        raise mismatch(f"{min(unused)} is not a linear layer's whole matrix")
     for port in frame.linears:
         if port.path not in sources:
             frame.keep_resident(port)
         elif not all(fits(matrices[name].form, *large[name]) for name in sources[port.path]):
-            raise MismatchError(f"{sources[port.path][0]} or its scales have the wrong shape")
+            raise mismatch(f"{sources[port.path][0]} or its scales have the wrong shape")
     if not reads:
         return
     blanks = {shape: blank(shape) for shape in set(shapes.values())}

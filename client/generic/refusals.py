@@ -19,10 +19,6 @@ class NeedsConversionError(UnsupportedError):
     """The same model would run under mlx-lm's own tensor names."""
 
 
-class MismatchError(Exception):
-    """The tensors are not those of the config's model."""
-
-
 @contextlib.contextmanager
 def refusing(config: dict[str, Any]) -> Iterator[None]:
     kind = f"{config.get('model_type')!s:.60}"
@@ -33,11 +29,6 @@ def refusing(config: dict[str, Any]) -> Iterator[None]:
         remedy = f"use one that {CONVERT} wrote" if is_near else "choose another model"
         raise ModelError(
             f"This {kind} checkpoint is unsupported, since {error}: {remedy}."
-        ) from error
-    except MismatchError as error:
-        raise ModelError(
-            f"The checkpoint does not match its config.json ({error}): use the publisher's own, "
-            f"or one that {CONVERT} wrote."
         ) from error
     except (*FAULTS, RuntimeError) as error:
         raise ModelError(

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from deltafin.client.blocks.parameters import Shape, mismatch
 from deltafin.client.generic.graphs import Operation, blank, graph_of
-from deltafin.client.generic.refusals import FAULTS, MismatchError
+from deltafin.client.generic.refusals import FAULTS
 
-Shape = tuple[int, ...]
 _RESHAPES = {"AsType", "Copy", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"}
 
 
@@ -37,9 +37,9 @@ def sanitize(model: Any, weights: dict[str, mx.array]) -> dict[str, mx.array]:
     try:
         found = model.sanitize(weights) if hasattr(model, "sanitize") else weights
     except KeyError as error:
-        raise MismatchError(f"it lacks {error.args[0]}") from error
+        raise mismatch(f"it lacks {error.args[0]}") from error
     except FAULTS as error:
-        raise MismatchError(f"{error!s:.200}") from error
+        raise mismatch(f"{error!s:.200}") from error
     found = {name: array for name, array in found.items() if not name.endswith("inv_freq")}
     for path, module in model.named_modules():
         if isinstance(module, SwitchLinear) and f"{path}.weight" not in found:

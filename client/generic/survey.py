@@ -6,17 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from deltafin.client.blocks.parameters import Shape, check_parameters
 from deltafin.client.generic.frame import Frame, FrameLayer
 from deltafin.client.generic.refusals import NeedsConversionError, UnsupportedError
-from deltafin.client.generic.sanitizing import (
-    RowRun,
-    Sanitized,
-    Shape,
-    follow,
-    take,
-    whole_matrices,
-)
-from deltafin.client.generic.tensors import check_parameters, float_shapes
+from deltafin.client.generic.sanitizing import RowRun, Sanitized, follow, take, whole_matrices
+from deltafin.client.generic.tensors import float_shapes
 from deltafin.tiers.catalog.layouts.surveyed import VERSION, ExpertRows, SurveyedLayout
 from deltafin.tiers.catalog.units import Tensor
 

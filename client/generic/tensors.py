@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from deltafin.client.generic.refusals import MismatchError
-from deltafin.client.generic.sanitizing import Shape
+from deltafin.client.blocks.parameters import Shape
 from deltafin.tiers.catalog.quantized import (
     CODE_DTYPES,
     INT4_CODES,
@@ -35,14 +34,3 @@ def float_shapes(
             bits = grouping_of(config, name.removesuffix(".weight"))[2]
             shapes[name] = *shape[:-1], parameters.get(name, [32 * shape[-1] // bits])[-1]
     return shapes
-
-
-def check_parameters(given: Mapping[str, Shape], parameters: Mapping[str, Shape]) -> None:
-    """A parameter that is missed would keep mlx-lm's random initial values."""
-    for name, shape in parameters.items():
-        if name not in given:
-            raise MismatchError(f"it lacks {name}")
-        if given[name] != shape:
-            raise MismatchError(f"{name} is {list(given[name])}, and not {list(shape)}")
-    if unused := sorted(given.keys() - parameters.keys()):
-        raise MismatchError(f"it has no use for {unused[0]}")

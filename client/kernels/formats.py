@@ -1,6 +1,6 @@
 """The table of weight formats, and all that follows from it but the products.
 
-A new format is a row of `FORMATS`, its product in mlx_products.py, and its decoding in csrc.
+A new format is a row of `FORMATS`, its product in mlx_formats.py, and its decoding in csrc.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence

@@ -4,14 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
 from deltafin.client.arrays import Array, MappedSlot
 from deltafin.client.kernels.backend import ExpertWork, Piece, PlacedWeight
-from deltafin.client.kernels.formats import FLOAT_FORMATS, INT4_OFFSET, PACKED, Weight
+from deltafin.client.kernels.formats import PACKED, Weight
 from deltafin.client.kernels.gpu_product import (
     MOST_ROWS,
     WIDENED,
@@ -22,7 +21,7 @@ from deltafin.client.kernels.gpu_product import (
     tiles,
 )
 from deltafin.client.kernels.gpu_text import BUFFERS
-from deltafin.tiers.catalog.packed_rows import PackedRows, unpack_rows
+from deltafin.client.kernels.mlx_formats import GROWTH, PRODUCTS, is_mxfp8, times_floats
 
 Adopt = Callable[[Array], mx.array | None]
 Step = Callable[[mx.array], mx.array]
@@ -32,8 +31,6 @@ DEVICE_ALIGNMENT = 128
 METAL_ALIGNMENT = 16
 """Its kernels for 6 to 16 rows load this much at once. A shard's tensors may start at any 8."""
 _READ_AS_STORED = ("f32", "affine", "mxfp4", "nvfp4", "fp8", "int4")
-_GROWTH = {"bf16": 2, "f16": 2, PACKED: 2, "fp8": 4, "int4": 1.5, "int8": 1.5}
-"""A product's temporaries, for each byte of a plain unit. Others are at most copied to align."""
 _IN_WORDS = ("mxfp4", "nvfp4", "int4")
 _DTYPES = {"uint16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _DTYPES |= {"uint8": mx.uint8, "uint32": mx.uint32, "int8": mx.int8}
@@ -106,7 +103,7 @@ class MlxProducts:
     def growth(self, format: str) -> float:
         """The most `temporaries` that a product makes, for each byte of its unit."""
         steps = 2 if format in WIDENED and not self._own else 1
-        return steps * _GROWTH.get(format, 1) + (self._adopt is None)
+        return steps * GROWTH.get(format, 1) + (self._adopt is None)
 
     def table(self, pieces: list[Piece]) -> Table:
         is_in_place = all(self._wrapped(slot) is not None for _, _, slot, _ in pieces)
@@ -157,19 +154,20 @@ class MlxProducts:
 
     def product(self, weight: Prepared, slot: MappedSlot, starts: list[int]) -> Step:
         """By MLX's own kernels, on views that the step keeps."""
-        form = weight.form
-        if self._own and not _is_mxfp8(weight) and self._own.widens(form.format, weight.columns):
+        form, columns = weight.form, weight.columns
+        if self._own and not is_mxfp8(form, columns) and self._own.widens(form.format, columns):
             return self._widened(weight, slot, starts)
         views = [
             None if like is None else self._view(weight, index, slot, starts)
             for index, like in enumerate(form[1:])
         ]
         odd = [self._starts_oddly(weight, index, slot, starts) for index in range(len(views))]
-        times = self._PRODUCTS[form.format]
+        times = PRODUCTS[form.format]
 
         def step(x: mx.array) -> mx.array:
             data, scales, offsets, bias = map(self._aligned, views, odd)
-            y = times(self, x, weight, data, scales, offsets)
+            y, size = times(x, form, data, scales, offsets)
+            self.temporaries += size
             return y if bias is None else y + bias
 
         return step
@@ -182,7 +180,9 @@ class MlxProducts:
         def step(x: mx.array) -> mx.array:
             rows = x.shape[-2]
             if not (self._own and self._own.takes(format, columns, rows)):
-                return self._times_floats(x, None, w)
+                y, size = times_floats(x, None, w)
+                self.temporaries += size
+                return y
             if rows not in launches:
                 size, tasks = outs * columns * w.itemsize, []
                 for n in range(w.nbytes // size):
@@ -295,90 +295,6 @@ class MlxProducts:
         self.temporaries += view.nbytes
         return (view.view(mx.uint8) ^ mx.array(0, mx.uint8)).view(view.dtype)
 
-    def _times_floats(self, x: mx.array, _: object, w: mx.array, *unused: None) -> mx.array:
-        self.temporaries += 4 * w.size * (w.dtype != mx.float32)
-        return x @ w.astype(mx.float32).swapaxes(-1, -2)
-
-    def _times_packed(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
-        """Without our kernel, the host unpacks."""
-        bits = unpack_rows(PackedRows(*map(np.asarray, arrays)), weight.columns)
-        self.temporaries += bits.nbytes
-        return self._times_floats(x, None, mx.array(bits).view(mx.bfloat16))
-
-    def _times_affine(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
-        codes, scales, offsets = arrays
-        return _affine(x, codes, scales, offsets, *weight.form.grouping(weight.columns))
-
-    def _times_fp4(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
-        return mx.quantized_matmul(x, arrays[0], arrays[1], mode=weight.form.format)
-
-    def _times_fp8(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
-        codes, scales = arrays[:2]
-        if _is_mxfp8(weight):
-            return mx.quantized_matmul(x, codes.view(mx.uint32), scales, mode="mxfp8")
-        # MLX has no product for other blocks, so the unit is converted, as one of floats is.
-        if scales.dtype == mx.uint8:
-            scales = mx.maximum(scales.astype(mx.uint32) << 23, 0x400000).view(mx.float32)
-        (rows, columns), (down, across) = codes.shape, weight.form.block_shifts(weight.columns)
-        by_row = mx.repeat(scales.astype(mx.float32), 1 << down, 0)[:rows]
-        if by_row.shape[1] > 1 and columns % (1 << across):
-            by_row = mx.repeat(by_row, 1 << across, 1)[:, :columns]
-        self.temporaries += 4 * (codes.size + by_row.size)
-        values = mx.from_fp8(codes, mx.float32).reshape(*by_row.shape, -1) * by_row[..., None]
-        return x @ values.reshape(rows, columns).T
-
-    def _times_int4(self, x: mx.array, weight: Prepared, *arrays: mx.array) -> mx.array:
-        codes, scales = arrays[0], arrays[1].astype(mx.float32)
-        self.temporaries += 2 * scales.nbytes
-        return _affine(
-            x, codes, scales, INT4_OFFSET * scales, *weight.form.grouping(weight.columns)
-        )
-
-    def _times_int8(self, x: mx.array, _: Prepared, *arrays: mx.array) -> mx.array:
-        codes, scale = arrays[0], arrays[1].astype(mx.float32)
-        rows, columns = codes.shape
-        group = next((size for size in (128, 64, 32) if columns % size == 0), None)
-        if group is None:
-            # MLX has no kernel for such a width, so the unit is converted, as one of floats is.
-            return self._times_floats(x, None, codes) * scale
-        # MLX's 8-bit codes are unsigned. Flipping a sign bit adds 128, which the bias takes back.
-        unsigned = codes.view(mx.uint32) ^ mx.array(0x80808080, mx.uint32)
-        self.temporaries += codes.nbytes
-        scale = mx.contiguous(mx.broadcast_to(scale[:, None], (rows, columns // group)))
-        return _affine(x, unsigned, scale, -128 * scale, group, 8)
-
-    _PRODUCTS: ClassVar[dict[str, Callable[..., mx.array]]] = {
-        **dict.fromkeys(FLOAT_FORMATS, _times_floats),
-        PACKED: _times_packed,
-        "affine": _times_affine,
-        "mxfp4": _times_fp4,
-        "nvfp4": _times_fp4,
-        "fp8": _times_fp8,
-        "int4": _times_int4,
-        "int8": _times_int8,
-    }
-
-
-def _is_mxfp8(weight: Prepared) -> bool:
-    """Whether it is the one kind of FP8 that MLX multiplies."""
-    format, _, scales, _, _ = weight.form
-    if format != "fp8" or scales is None or scales.dtype != np.uint8:
-        return False
-    return scales.shape == (weight.rows, weight.columns / 32)
-
 
 def _buffer_count(slot: MappedSlot) -> int:
     return len(slot.wrapped) if isinstance(slot.wrapped, list) else 1
-
-
-def _affine(
-    x: mx.array, codes: mx.array, scales: mx.array, offsets: mx.array, group: int, bits: int
-) -> mx.array:
-    # For rows of one group, an H100 gets a tensor-core kernel, which the check at load does not
-    # reach, and which needs a header that MLX's wheels lack. And with groups of 128, CUDA's tiles
-    # of float32 need more than the 48 KiB of shared memory that MLX asks for.
-    while group == x.shape[-1] > 32 or (group > 64 and mx.cuda.is_available()):
-        group //= 2
-        # Repeating one column gives a broadcast view, which no CUDA kernel takes.
-        scales, offsets = (mx.contiguous(mx.repeat(each, 2, 1)) for each in (scales, offsets))
-    return mx.quantized_matmul(x, codes, scales, offsets, group_size=group, bits=bits)

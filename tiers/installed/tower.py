@@ -6,6 +6,7 @@ from pathlib import Path
 from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Tables, fill_units
 from deltafin.tiers.catalog.layouts import is_tuned
+from deltafin.tiers.catalog.layouts.layout import Config
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.installed.registry import CONFIG, Description, OnHeader, parse_config
@@ -19,10 +20,16 @@ LARGEST_UNIT = 16 * MIB
 """A client reads the tower through one slot of the cache, beside its model's reserve."""
 
 
+def has_tower(config: Config) -> bool:
+    """Whether it has one that is supported."""
+    return "vision_config" in config and is_tuned(config)
+
+
 def check_has_tower(folder: Path, name: str) -> None:
     """By the config in the model's folder, so that it costs no request."""
     config = parse_config((folder / CONFIG).read_bytes(), CONFIG)
-    if not ((is_seeing := "vision_config" in config) and is_tuned(config)):
+    if not has_tower(config):
+        is_seeing = "vision_config" in config
         lack = " has a vision tower that is not supported" if is_seeing else " has no vision tower"
         raise ModelError(
             f"{short_name(name)}{lack}: send it only text, or use a model that can see, "

@@ -196,8 +196,8 @@ WO = "vision_tower.encoder.blocks.26.wo"
     ("changes", "said"),
     [
         ({f"{WO}.weight": None}, f"it lacks {WO}.weight"),
-        ({f"{WO}.weight": ("BF16", (1536, 1024))}, r"is \[1536, 1024\], not \[1024, 1536\]"),
-        ({f"{WO}.bias": ("BF16", (1024,))}, f"{WO}.bias would go unused"),
+        ({f"{WO}.weight": ("BF16", (1536, 1024))}, r"\[1536, 1024\] and not \[1024, 1536\]"),
+        ({f"{WO}.bias": ("BF16", (1024,))}, f"no use for {WO}.bias"),
         ({f"{WO}.weight": ("U32", (1024, 192)), f"{WO}.scales": ("BF16", (1024, 24))}, "quantized"),
     ],
 )

@@ -115,7 +115,7 @@ FAULTS = {
     "a parameter would stay random": ({}, {NORM: None}, f"it lacks {NORM}"),
     "an expert is missing": ({}, {EXPERT: None}, f"it lacks {EXPERT}"),
     "a tensor would go unused": ({}, {"model.more.weight": (4,)}, "no use for model.more.weight"),
-    "a tensor is misshapen": ({}, {NORM: (63,)}, r"is \[63\], and not \[64\]"),
+    "a tensor is misshapen": ({}, {NORM: (63,)}, r"wrong shape, \[63\] and not \[64\]"),
     "it has code": ({"model_file": "model.py"}, {}, "needs code of its own"),
     "its type is a path": ({"model_type": "../utils"}, {}, "mlx-lm does not have that type"),
     "its type is no model": ({"model_type": "cache"}, {}, "mlx-lm does not have that type"),

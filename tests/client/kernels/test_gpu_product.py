@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from deltafin.client.kernels import gpu_queue, gpu_text, mlx_products
+from deltafin.client.kernels import gpu_queue, gpu_text, mlx_formats
 from deltafin.client.kernels.backend import Activation
 from deltafin.client.kernels.formats import Weight
 from deltafin.client.kernels.gpu_product import MOST_ROWS, GpuProduct
@@ -111,7 +111,7 @@ def test_a_launch_takes_as_many_slots_as_metal_binds_and_grouping_changes_no_bit
 
 @pytest.mark.parametrize("columns", [36, 45, 1056])
 def test_packed_weights_give_the_bits_of_bf16_for_any_number_of_rows(monkeypatch, columns):
-    monkeypatch.setattr(mlx_products, "unpack_rows", None)  # The host must not be needed.
+    monkeypatch.setattr(mlx_formats, "unpack_rows", None)  # The host must not be needed.
     backend, random = gpu(), np.random.default_rng(0)
     bits, _ = wide_bf16(random, 19, columns)
     for rows in (1, 3, MOST_ROWS, MOST_ROWS + 1):
