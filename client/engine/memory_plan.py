@@ -167,6 +167,13 @@ class MemoryPlan:
             working = footprint.working(later, 1) + beside.size
             self._grow(working, f"{later:,} tokens of context", in_use)
 
+    def could_hold(self, positions: int, freed: int) -> bool:
+        """By the latest reading, if others gave up `freed` bytes. In doubt it says yes."""
+        need = self.footprint.working(positions, 1)
+        gpus = self._device, self._keep.memory if self._keep else None
+        fits_gpu = all(size is None or self._state(need) <= size for size in gpus)
+        return fits_gpu and need <= self.plan.available + freed
+
     def _chunk(self, rows: int, positions: int, beside: Claim) -> int:
         granted = self._working - beside.size
         if self.footprint.working(positions, rows) <= granted:
