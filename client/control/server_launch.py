@@ -13,9 +13,11 @@ from deltafin.client.control.service import Service, installed_service
 from deltafin.client.control.service_files import SERVER
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.home import Home
+from deltafin.tiers.system.locks import is_locked
 
 ERROR = "error: "
 LOOK_EVERY_S = 0.05
+RECORD_WAIT_S = 10.0
 
 Relay = Callable[[str], None]
 
@@ -61,7 +63,7 @@ def stop_server(home: Home) -> int | None:
         # First, or the manager would restart one that is killed, or that crashed just now.
         with contextlib.suppress(DaemonError):  # A manager that is not there restarts nothing.
             service.halt()
-    if record is None:
+    if not (record := record or _unlisted_server(home)):
         return None
 
     def is_listed() -> bool:
@@ -71,6 +73,19 @@ def stop_server(home: Home) -> int | None:
         if ends("server", record.pid, is_listed, SERVER.stop_s, *signals):
             return record.pid
     raise DaemonError(f"The server (pid {record.pid}) does not stop: a drive may be hanging.")
+
+
+def _unlisted_server(home: Home) -> ServerRecord | None:
+    """One that holds the lock has no record as it starts, or until it has mended a damaged one."""
+    deadline = time.monotonic() + RECORD_WAIT_S
+    while not (record := background_server(home)) and is_locked(home.server_lock):
+        if time.monotonic() > deadline:
+            raise DaemonError(
+                f"A server holds {home.server_lock} and has no record: end its process, "
+                "or free some space and try again."
+            )
+        time.sleep(LOOK_EVERY_S)
+    return record
 
 
 class _LogTail:

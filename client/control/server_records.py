@@ -3,10 +3,11 @@
 import contextlib
 import os
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 
@@ -15,9 +16,10 @@ from deltafin.tiers.errors import StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.system.files import private_folder, sweep
 from deltafin.tiers.system.locks import is_locked, try_lock
-from deltafin.tiers.system.records import checked_fields, write_record
+from deltafin.tiers.system.records import checked_fields, encode_record, keep_file
 
 VERSION = 1
+KEEP_EVERY_S = 1.0
 
 Mode = Literal["foreground", "detached", "service"]
 
@@ -70,27 +72,67 @@ def background_server(home: Home) -> ServerRecord | None:
 @contextlib.contextmanager
 def registered(home: Home, mode: Mode) -> Iterator[Callable[[Serving | None], None]]:
     """Lists this process as starting. Gives the function by which it says where it answers."""
-    # A name of its own, so that a killed server's record never looks alive again.
-    path = home.servers / f"{time.time_ns()}-{secrets.token_hex(4)}.json"
+    entry = _Registration(home, mode)
     # One in a terminal answers on a full disk too. Any other could be neither found nor stopped.
     tolerated = (OSError, StoreError) if mode == "foreground" else ()
 
     def publish(serving: Serving | None) -> None:
+        entry.record = msgspec.structs.replace(entry.record, serving=serving)
         with contextlib.suppress(*tolerated):
-            write_record(path, ServerRecord(VERSION, os.getpid(), mode, serving), is_durable=False)
+            entry.keep()
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(_remove, path)
+    with contextlib.closing(entry):
         with contextlib.suppress(*tolerated):
             home.prepare()
-            sweep(private_folder(home.servers))
-            for other in home.servers.glob("*.json"):
-                if not is_locked(_lock_of(other)):
-                    _remove(other)
-            if lock := try_lock(_lock_of(path)):
-                stack.enter_context(lock)
+            _clear_dead(private_folder(home.servers))
         publish(None)
+        threading.Thread(target=entry.watch, name="deltafin-record", daemon=True).start()
         yield publish
+
+
+class _Registration:
+    """This process's lock and record. They are made again if lost, or nothing could stop it."""
+
+    def __init__(self, home: Home, mode: Mode) -> None:
+        self.record = ServerRecord(VERSION, os.getpid(), mode)
+        # A name of its own, so that a killed server's record never looks alive again.
+        self._path = home.servers / f"{time.time_ns()}-{secrets.token_hex(4)}.json"
+        self._held: BinaryIO | None = None
+        self._is_closed, self._writing = threading.Event(), threading.Lock()
+
+    def keep(self) -> None:
+        with self._writing:
+            if self._is_closed.is_set():
+                return
+            private_folder(self._path.parent)
+            if not (self._held and _lock_of(self._path).exists()):
+                self._release()
+                self._held = try_lock(_lock_of(self._path))
+            keep_file(self._path, encode_record(self.record), is_durable=False)
+
+    def watch(self) -> None:
+        while not self._is_closed.wait(KEEP_EVERY_S):
+            with contextlib.suppress(OSError, StoreError):
+                self.keep()
+
+    def close(self) -> None:
+        self._is_closed.set()
+        with self._writing:
+            self._release()
+            _remove(self._path)
+
+    def _release(self) -> None:
+        if self._held:
+            self._held.close()
+        self._held = None
+
+
+def _clear_dead(folder: Path) -> None:
+    """A killed server may have left either of its two files alone."""
+    sweep(folder)
+    for path in (*folder.glob("*.json"), *folder.glob("*.lock")):
+        if not is_locked(_lock_of(path)):
+            _remove(path.with_suffix(".json"))
 
 
 def _lock_of(record: Path) -> Path:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from deltafin.client import status
-from deltafin.client.control import background
+from deltafin.client.control import background, server_launch, server_records
 from deltafin.client.control.server_records import (
     Serving,
     background_server,
@@ -13,8 +13,9 @@ from deltafin.client.control.server_records import (
     registered,
 )
 from deltafin.daemon.settings import load_settings
-from deltafin.tiers.errors import StoreError
-from support.running import flip_bit
+from deltafin.tiers.errors import DaemonError, StoreError
+from deltafin.tiers.system.locks import try_lock
+from support.running import flip_bit, wait_until
 
 SERVING = Serving("granite", "::1", 8000, False, "the-token")
 
@@ -33,7 +34,8 @@ def test_status_names_the_background_server_before_others_and_never_its_token(ho
     assert list(home.servers.iterdir()) == []
 
 
-def test_a_record_counts_only_while_it_is_locked_and_sound(home, tmp_path):
+def test_a_record_counts_only_while_it_is_locked_and_sound(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(server_records, "KEEP_EVERY_S", 3600)
     with registered(home, "detached"):
         shutil.copytree(home.servers, tmp_path / "killed")
         (record,) = home.servers.glob("*.json")
@@ -43,6 +45,26 @@ def test_a_record_counts_only_while_it_is_locked_and_sound(home, tmp_path):
     assert background_server(home) is None
     with registered(home, "foreground"):
         assert not record.exists()
+
+
+def test_a_server_makes_its_lost_files_again_but_not_a_removed_home(home, monkeypatch):
+    monkeypatch.setattr(server_records, "KEEP_EVERY_S", 0.01)
+    with registered(home, "detached") as publish:
+        publish(SERVING)
+        home.servers.rename(home.run / "lost")
+        assert wait_until(lambda: background_server(home)).serving == SERVING
+    with registered(home, "foreground") as publish:
+        home.root.rename(home.root.with_name(f"{home.root.name}-removed"))
+        publish(SERVING)
+        assert not home.root.exists()
+
+
+def test_a_stop_does_not_deny_a_server_that_has_no_record(home, monkeypatch):
+    monkeypatch.setattr(server_launch, "RECORD_WAIT_S", 0)
+    home.prepare()
+    with try_lock(home.server_lock), pytest.raises(DaemonError, match="has no record"):
+        server_launch.stop_server(home)
+    assert server_launch.stop_server(home) is None
 
 
 def test_only_a_foreground_server_runs_without_a_record(home):
