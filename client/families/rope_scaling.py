@@ -7,6 +7,8 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.rope_utils import initialize_rope
 
+from deltafin.tiers.installed.architecture import scaled_context
+
 # Not `longrope`, for which mlx-lm takes the long factors at every length.
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
@@ -26,8 +28,7 @@ def scaled_rope(args: Any, width: int) -> tuple[Any, int]:
     rope.mscale = scaling.get("attention_factor", rope.mscale)
     if not scaling.get("truncate", True):
         rope._freqs = _unrounded_yarn(width, args.rope_theta, scaling)
-    # Qwen3's instructions add the scaling, and leave `max_position_embeddings` as it is.
-    return rope, max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
+    return rope, scaled_context(context, scaling)
 
 
 def _unrounded_yarn(width: int, theta: float, scaling: dict[str, Any]) -> mx.array:

@@ -18,7 +18,7 @@ from deltafin.tiers.drives.drive import COPIES, FOLDER, LIST, MARKER, Drive
 from deltafin.tiers.drives.volumes import glance
 from deltafin.tiers.errors import InputError, SlotHeld, StoreError
 from deltafin.tiers.installed import default_model
-from deltafin.tiers.installed.manifest import ID, tower_id
+from deltafin.tiers.installed.manifest import ID, model_id, tower_id
 from deltafin.tiers.recovery.inspection import unit_folders
 from deltafin.tiers.recovery.strays import first_unit
 from deltafin.tiers.sizes import format_need, format_size
@@ -129,7 +129,7 @@ def _refuse_strays(job: JobContext, drive: Drive, moved: set[str]) -> None:
                 (each for each in job.opener.keeper.strays() if folder in each.folders), None
             )
             why = stray.problem if stray else f"No model has a use for {folder}: move it away."
-            if folder.name == tower_id(folder.name[:16]) and not stray:
+            if folder.name == tower_id(model_id(folder.name)) and not stray:
                 why = f"The record of {folder} is lost: `deltafin verify` makes it again."
             forget = f"`deltafin drives remove --forget {shlex.quote(drive.name)}`"
             leave = "" if drive.is_home else f" {forget} leaves them there."

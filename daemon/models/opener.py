@@ -29,16 +29,16 @@ from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.peers.source import Borrowed, HostedSource
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
-from deltafin.tiers.catalog.layouts import layout_in
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
-from deltafin.tiers.installed import packing_mark, registry
+from deltafin.tiers.installed import packing_mark
 from deltafin.tiers.installed.install import INSTALL, REMEDY, Install
-from deltafin.tiers.installed.manifest import Manifest, read_manifests, tower_id
-from deltafin.tiers.installed.registry import CONFIG, Description, OnHeader, find_in
+from deltafin.tiers.installed.manifest import Manifest, model_id, read_manifests, tower_id
+from deltafin.tiers.installed.registry import Description, OnHeader, find_in
+from deltafin.tiers.installed.stored_layout import read_layout
 from deltafin.tiers.installed.tower import check_has_tower
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.names.host_share import HostShare
@@ -196,16 +196,15 @@ class Opener:
         return [*derived, *repos]
 
     def top_k(self, model: OpenModel) -> int:
-        with self.described(model) as folder:
-            config = registry.parse_config((folder / CONFIG).read_bytes(), CONFIG)
-            return layout_in(folder, config, model.manifest.name).top_k
+        name, unstored = model.manifest.name, self._unstored.get(model)
+        return (unstored[1].layout(name) if unstored else read_layout(model.folder, name)).top_k
 
     def remove(self, name: str) -> list[OpenModel]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
         with self._lock(name):
             self.drives.look()
             ids = self.keeper.remove_named(name)
-            models = [model for model in list(self._in_use.values()) if model.id[:16] in ids]
+            models = [model for model in list(self._in_use.values()) if model_id(model.id) in ids]
             sources = {model.source for model in models}
             # A build has a source and no model, and a failed one may not be collected yet.
             sources |= {each for each in list(self._derived.values()) if each.original in sources}

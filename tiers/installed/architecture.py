@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deltafin.tiers.catalog.layouts import layout_in
 from deltafin.tiers.catalog.layouts.layout import Config
 from deltafin.tiers.catalog.parameters import expert_parameters, spine_parameters
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
-from deltafin.tiers.errors import attempt
 from deltafin.tiers.installed.registry import CONFIG, parse_config
+from deltafin.tiers.installed.stored_layout import read_checked, read_layout
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,8 @@ class Architecture:
 
 def read_architecture(model_folder: Path) -> Architecture:
     path = model_folder / CONFIG
-    with attempt(f"read {path}", "run `deltafin verify`."):
-        config = parse_config(path.read_bytes(), str(path))
-    layout = layout_in(model_folder, config, str(path))
+    config = parse_config(read_checked(model_folder, CONFIG), str(path))
+    layout = read_layout(model_folder, str(path))
     catalog = Catalog.load(model_folder / CATALOG)
     spine, expert = spine_parameters(catalog, config), expert_parameters(catalog, config)
     return Architecture(
@@ -56,13 +54,17 @@ def _formats(parameters: Counter[str]) -> list[str]:
 
 
 def context_of(config: Config) -> int | None:
-    """As the families have it, which need MLX. YaRN may reach beyond the stated length."""
+    """As the families have it, which need MLX."""
     text = _table(config, "text_config") or config
     is_linear = config.get("model_type") == "kimi_linear"
     stated = text.get("model_max_length" if is_linear else "max_position_embeddings")
     if not isinstance(stated, int):
         return None
-    rope = _table(text, "rope_scaling") or _table(text, "rope_parameters")
+    return scaled_context(stated, _table(text, "rope_scaling") or _table(text, "rope_parameters"))
+
+
+def scaled_context(stated: int, rope: dict[str, Any]) -> int:
+    """YaRN may reach further: Qwen3's instructions add it, and leave the stated length as it is."""
     factor, original = rope.get("factor"), rope.get("original_max_position_embeddings") or stated
     is_yarn = (rope.get("type") or rope.get("rope_type")) == "yarn"
     if is_yarn and isinstance(factor, int | float) and isinstance(original, int | float):

@@ -12,7 +12,8 @@ from deltafin.tiers.system.records import read_record
 
 VERSION = 1
 MANIFEST = "model.json"
-ID = "[0-9a-f]" * 16
+ID_LENGTH = 16
+ID = "[0-9a-f]" * ID_LENGTH
 """Matches a model's id in a glob."""
 
 
@@ -52,6 +53,11 @@ class Manifest(msgspec.Struct, frozen=True):
 def tower_id(model: str) -> str:
     """Of a repo's tower. Any other tower's id begins with it."""
     return f"{model}-tower"
+
+
+def model_id(id: str) -> str:
+    """Of the model itself, from that of its tower, one of its forms or a host's share."""
+    return id[:ID_LENGTH]
 
 
 def read_manifests(root: Path, ids: str = ID) -> list[Manifest]:

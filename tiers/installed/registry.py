@@ -17,6 +17,7 @@ import xxhash
 from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.catalog.cutting import cut
 from deltafin.tiers.catalog.layouts import check_config, is_tuned, layout_for
+from deltafin.tiers.catalog.layouts.layout import Layout
 from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, ask_surveyor
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, attempt
@@ -59,6 +60,9 @@ class Description:
     family: str
     files: dict[str, bytes]
     catalog: Catalog
+
+    def layout(self, name: str) -> Layout:
+        return layout_for(parse_config(self.files[CONFIG], CONFIG), name, self.files.get(LAYOUT))
 
     def write(self, folder: Path) -> dict[str, str]:
         """Gives the files' checksums. Raises OSError."""

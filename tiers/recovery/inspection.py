@@ -17,7 +17,7 @@ from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import SlotHeld, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import install, packing_mark, registry
-from deltafin.tiers.installed.manifest import ID, MANIFEST, VERSION, Manifest
+from deltafin.tiers.installed.manifest import ID, MANIFEST, VERSION, Manifest, model_id
 from deltafin.tiers.installed.registry import CONFIG, Registry, checksum_of
 from deltafin.tiers.sources import forms
 from deltafin.tiers.system.files import NewerFormatError, twice
@@ -71,7 +71,7 @@ def inspect(home: Home, drives: DriveSet, id: str) -> Inspection | None:
         return None
     found = Inspection(best[0])
     if best[1] != own:
-        others = (each for each in Registry(home.models).manifests() if each.id != id[:16])
+        others = (each for each in Registry(home.models).manifests() if each.id != model_id(id))
         if found.manifest.revision and any(each.name == found.manifest.name for each in others):
             return None
         found.copied[MANIFEST] = best[1]
@@ -114,7 +114,7 @@ def model_ids(home: Home, drives: DriveSet) -> list[str]:
     names = {path.name for path in _listed(home.models) if fnmatch(path.name, ID)}
     for drive in (drive for drive in drives.all if drive.is_ours):
         with contextlib.suppress(OSError, SlotHeld):  # The next look at it says so.
-            names |= {path.name[:16] for path in unit_folders(drive)}
+            names |= {model_id(path.name) for path in unit_folders(drive)}
     return sorted(names)
 
 

@@ -6,10 +6,9 @@ from typing import Self
 
 import xxhash
 
-from deltafin.tiers.catalog.layouts import layout_in
-from deltafin.tiers.errors import attempt
-from deltafin.tiers.installed.registry import parse_config
-from deltafin.tiers.names.origin import ALIASES, is_repo, short_name
+from deltafin.tiers.installed.registry import CONFIG
+from deltafin.tiers.installed.stored_layout import read_checked, read_layout
+from deltafin.tiers.names.origin import ALIASES, is_repo
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,8 @@ class RouterShape:
 
     @classmethod
     def of(cls, name: str, model_folder: Path) -> Self:
-        path = model_folder / "config.json"
-        with attempt(f"read {path}", f"run `deltafin setup {short_name(name)}`."):
-            data = path.read_bytes()
-        layout = layout_in(model_folder, parse_config(data, str(path)), name)
-        digest = xxhash.xxh32_hexdigest(data)
+        digest = xxhash.xxh32_hexdigest(read_checked(model_folder, CONFIG))
+        layout = read_layout(model_folder, name)
         return cls(name, digest, layout.expert_layers, layout.experts, layout.top_k)
 
     def answers_to(self, name: str, config: str | None) -> bool:

@@ -11,6 +11,7 @@ from deltafin.tiers.catalog.layouts.layout import Layout
 from deltafin.tiers.catalog.safetensors import Stored
 from deltafin.tiers.errors import ModelError
 from deltafin.tiers.system.files import NewerFormatError
+from deltafin.tiers.system.records import Versioned
 
 VERSION = 1
 LAYOUT = "layout.json"
@@ -72,14 +73,10 @@ class Question(msgspec.Struct):
     tensors: list[tuple[str, str, tuple[int, ...]]]
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 def parse_survey(data: bytes | None, name: str) -> SurveyedLayout:
     data = data or b""
     try:
-        if msgspec.json.decode(data, type=_Versioned).version > VERSION:
+        if msgspec.json.decode(data, type=Versioned).version > VERSION:
             raise NewerFormatError(f"A newer Deltafin wrote {LAYOUT} of {name}: upgrade this one.")
         return msgspec.json.decode(data, type=SurveyedLayout)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
