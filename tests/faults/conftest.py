@@ -2,11 +2,13 @@
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 from faults.world import World
 
+from support.generic_models import make_published
 from support.hub import LocalHub
 from support.vision import make_seeing_k3
 
@@ -19,6 +21,11 @@ def world():
 @pytest.fixture(scope="session")
 def seeing_world():
     yield from _world(make_seeing_k3)
+
+
+@pytest.fixture(scope="session")
+def generic_world():
+    yield from _world(partial(make_published, name="glm4_moe", num_hidden_layers=2))
 
 
 def _world(*checkpoint):

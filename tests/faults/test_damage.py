@@ -65,11 +65,14 @@ def damages(world, rng):
     found = []
     for paths in kinds.values():
         file = str(rng.choice(paths).relative_to(world.root))
-        found.append(Damage(file, "delete"))
-        if (world.root / file).stat().st_size:
-            found += [Damage(file, "empty"), Damage(file, "cut", rng.random())]
-            found += [Damage(file, "flip", rng.random()) for _ in range(FLIPS)]
+        is_empty = not (world.root / file).stat().st_size
+        found += [Damage(file, "delete")] if is_empty else damages_of(file, rng)
     return found
+
+
+def damages_of(file, rng):
+    found = [Damage(file, "delete"), Damage(file, "empty"), Damage(file, "cut", rng.random())]
+    return found + [Damage(file, "flip", rng.random()) for _ in range(FLIPS)]
 
 
 def harm(path, damage):

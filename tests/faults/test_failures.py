@@ -10,7 +10,19 @@ from functools import partial
 from typing import NamedTuple
 
 import pytest
-from faults.world import ASK, BROKEN, FULL, KILL, LIST, OFF, REPO, campaign, kind_of, tokens_of
+from faults.world import (
+    ASK,
+    BROKEN,
+    FULL,
+    KILL,
+    LIST,
+    OFF,
+    REPO,
+    campaign,
+    kind_of,
+    samples,
+    tokens_of,
+)
 
 from support.store import unit_files
 
@@ -21,6 +33,7 @@ CHANGING = ("create", "write", "rename", "mkdir", "unlink", "rmdir", "truncate")
 # These come again for each unit, or are polled.
 REPEATING = ("*.unit", "L[0-9]*", "/ends", "checksums", "drive.json", ".safetensors", ".log")
 REPEATING += ("run/daemon", "run/clients", "*.state", "*.rows", "/layers", "/#*")
+POLLED = re.compile(r"(open|read|list) home/run/servers")
 CHAT = f"deltafin chat {ASK} --system Hi"
 LONG = f"deltafin complete {'x7' * 70} --max-new 1 --logprobs 3 --json --backend mlx"
 SAMPLES = 2
@@ -185,6 +198,8 @@ class Case(NamedTuple):
     """Whether one runs already. If not, its start meets the faults too."""
     only: str = ""
     """The files that meet faults, where another case has the rest."""
+    before: str = ""
+    """A command that leaves a process running, which no saved start can hold."""
 
 
 REMOVE = f"deltafin remove {REPO} --yes"
@@ -222,6 +237,8 @@ def begin(world, case):
     world.reset(case.start)
     if case.with_daemon:
         world.ok("deltafind start --detach")
+    if case.before:
+        world.ok(case.before)
 
 
 def faults_of(world, case, rng):
@@ -235,7 +252,8 @@ def faults_of(world, case, rng):
         operation, numbers = pattern.split()[0], range(1, count + 1)
         if not re.search(case.only, pattern):
             continue
-        most = SAMPLES if any(part in pattern for part in REPEATING) else count
+        is_repeating = any(part in pattern for part in REPEATING) or POLLED.match(pattern)
+        most = SAMPLES if is_repeating else count
         most = PAGE_SAMPLES if PAGES.match(pattern) else most
         if count > most:
             numbers = [1, *rng.sample(numbers[1:], most - 1)]
@@ -280,10 +298,7 @@ def inflict(world, case, right, sound, fault):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(
-    "most",
-    [pytest.param(QUICK, marks=pytest.mark.slow), pytest.param(None, marks=pytest.mark.stress)],
-)
+@samples(QUICK)
 def test_a_command_heals_or_its_remedy_does_whichever_file_operation_fails(
     world, name, most, record_property
 ):

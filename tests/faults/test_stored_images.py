@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 from faults.test_failures import CONVERSATIONS, Case, begin, faults_of
-from faults.world import OFF, REPO, campaign
+from faults.world import OFF, REPO, campaign, samples
 
 from deltafin.client.conversations.history import History
 from support.vision import image_file
@@ -55,9 +55,7 @@ def fail(world, case, fault):
     [(with_text, SHOW), (with_images, "deltafin forget")],
     ids=["add", "forget"],
 )
-@pytest.mark.parametrize(
-    "most", [pytest.param(2, marks=pytest.mark.slow), pytest.param(None, marks=pytest.mark.stress)]
-)
+@samples(2)
 def test_images_are_stored_and_forgotten_whole_whichever_file_operation_fails(
     seeing_world, start, command, most, record_property
 ):

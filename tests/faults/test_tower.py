@@ -4,9 +4,9 @@ import random
 from functools import partial
 
 import pytest
-from faults.test_damage import FLIPS, Damage, harm, summary
+from faults.test_damage import damages_of, harm, summary
 from faults.test_failures import Case, begin, faults_of
-from faults.world import OFF, REPO, campaign, kind_of
+from faults.world import OFF, REPO, campaign, kind_of, samples
 
 from deltafin.tiers.errors import DeltafinError
 from support.store import unit_files
@@ -15,9 +15,6 @@ from support.towers import loaded, published, tower_of
 pytestmark = [pytest.mark.linux, pytest.mark.timeout(3600)]
 
 FETCH = f"deltafin setup {REPO} --images"
-samples = pytest.mark.parametrize(
-    "most", [pytest.param(3, marks=pytest.mark.slow), pytest.param(None, marks=pytest.mark.stress)]
-)
 
 
 @pytest.fixture
@@ -69,14 +66,13 @@ def damage(world, fault):
     return True
 
 
-@samples
+@samples(3)
 def test_any_damage_to_a_towers_files_heals(world, most, record_property):
     world.reset(with_towers)
     rng, faults = random.Random(0), []
     paths = (p.relative_to(world.root) for p in sorted(world.root.rglob("*")) if p.is_file())
     for file in {kind_of(str(p)): str(p) for p in paths if "-tower" in str(p)}.values():
-        faults += [Damage(file, "delete"), Damage(file, "empty"), Damage(file, "cut", rng.random())]
-        faults += [Damage(file, "flip", rng.random()) for _ in range(FLIPS)]
+        faults += damages_of(file, rng)
     assert len(faults) > 100
     chosen = rng.sample(faults, most or len(faults))
     record_property("faults", campaign(world, chosen, partial(damage, world)))
@@ -99,7 +95,7 @@ def fail(world, case, fault):
     return True
 
 
-@samples
+@samples(3)
 def test_its_download_heals_whichever_file_operation_fails(world, most, record_property):
     case, rng = Case(installed, FETCH, is_right, only="-tower"), random.Random(0)
     faults = faults_of(world, case, rng)

@@ -15,10 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 from faults.zygote import Forked
 from msgspec.structs import replace
 
 from deltafin.client.control.launch import stop_daemon
+from deltafin.client.control.server_launch import stop_server
 from deltafin.client.conversations.history import History
 from deltafin.daemon.jobs.spot_check import SAMPLE
 from deltafin.tiers.catalog.units import Kind
@@ -50,6 +52,7 @@ _VARYING = (
     (r"/[0-9a-f]{16}\.rows", "/*.rows"),
     (r"/#\d+", "/#*"),
     (r"/(clients|answers)/.+", r"/\1/*"),
+    (r"/servers/\d+-[0-9a-f]{8}", "/servers/*"),
     (r"/L\d+\b(?!-)", "/L[0-9]*"),
     (r"/[^/]+\.(unit|bad|state)\b", r"/*.\1"),
 )
@@ -116,6 +119,7 @@ class World:
 
     def stop(self):
         self.control.mode = OFF
+        stop_server(self.home)
         stop_daemon(self.home)
 
     def reset(self, make):
@@ -257,6 +261,12 @@ def tokens_of(result: Result) -> dict:
     """With their log-probabilities, which show any change of a weight or a setting."""
     reply = json.loads(result.output)
     return {key: reply[key] for key in ("prompt_ids", "output_ids", "logprobs")}
+
+
+def samples(count: int):
+    """Gives a test `most`: that many faults in `make test-slow`, and None in `make stress`."""
+    marks = {count: pytest.mark.slow, None: pytest.mark.stress}
+    return pytest.mark.parametrize("most", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 
 def campaign(world: World, faults, inflict) -> int:

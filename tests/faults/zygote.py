@@ -27,6 +27,9 @@ class Forked:
     def wait(self, timeout):
         return self._end.result(timeout)
 
+    def poll(self):
+        return self.returncode
+
     def kill(self):
         if self.returncode is None:
             os.kill(self.pid, signal.SIGKILL)
@@ -76,7 +79,7 @@ def _main(address: str) -> None:
 
     import_only_its_models()
     from deltafin.cli import actions, deltafin, deltafind
-    from deltafin.client.control import launch
+    from deltafin.client.control import launch, server_launch
     from deltafin.tiers.drives import speed
 
     names = [each.name for each in pkgutil.iter_modules(actions.__path__, "deltafin.cli.actions.")]
@@ -94,6 +97,12 @@ def _main(address: str) -> None:
         child.stderr = os.fdopen(reader, "rb")
         return child
 
+    def start_server(arguments, environment, log):
+        """Its settings must be in config.toml, since flags would travel in `environment`."""
+        with log.open("ab") as output:
+            return Forked(address, ["deltafin", *arguments], output.fileno(), output.fileno())
+
+    server_launch.start_in_background = start_server
     # Its operations all take place, on a smaller sample. Equal speeds make runs repeatable.
     speed.SCRATCH_BLOCK, speed.SCRATCH_BLOCKS, speed.SCRATCH_S = 65536, 1, 0
     measure = speed.measure
