@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import re
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from deltafin.daemon import protocol
 from deltafin.daemon.cache.cache import Cache
 from deltafin.daemon.cache.model_cache import ModelCache
 from deltafin.daemon.clients.connection import ClientConnection
+from deltafin.daemon.clients.opening_queue import OpeningQueue
 from deltafin.daemon.clients.recent import RecentWork
 from deltafin.daemon.clients.route_recorder import Recorder
 from deltafin.daemon.clients.routes import TRACE, Tracing, checked
@@ -23,14 +23,13 @@ from deltafin.daemon.jobs.idle import IdleJobs
 from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
-from deltafin.daemon.models.usability import unverified
-from deltafin.daemon.protocol import Ask, JobRequest, Open, Opened, Refused, Reply, Reserve
+from deltafin.daemon.protocol import Ask, JobRequest, Open, Reply, Reserve
 from deltafin.daemon.protocol.activity import Running
 from deltafin.daemon.protocol.client_locks import clear_strays
 from deltafin.daemon.protocol.routes import Flushed, Record
 from deltafin.daemon.settings import MOST_READERS
 from deltafin.tiers.drives.volumes import READERS
-from deltafin.tiers.errors import DaemonError, DeltafinError, InputError, StoreError, explained
+from deltafin.tiers.errors import DaemonError, InputError, StoreError, explained
 from deltafin.tiers.home import Home
 from deltafin.tiers.names.addresses import is_hosted
 from deltafin.tiers.system.locks import is_held
@@ -74,7 +73,7 @@ class Handlers:
         self.jobs = JobRunner()
         post = cache.resources.post
         self.idle = IdleJobs(home, self.opener, self.jobs, post, self.unasked_s, void=self._void)
-        self._opening: dict[str, list[tuple[ClientConnection, Open]]] = {}
+        self._openings = OpeningQueue(home, self.opener, cache, self.all)
         # Else the daemon that a too small --memory started would refuse the corrected one too.
         self._takes_a_setting = is_on_demand
 
@@ -82,10 +81,7 @@ class Handlers:
         client = self._join(identity, request.model)
         client.holder.hub = request.hub
         self.idle.note_use(request)
-        waiting = self._opening.setdefault(request.model, [])
-        waiting.append((client, request))
-        if len(waiting) == 1:
-            self._start_opening(request)
+        self._openings.add(client, request)
 
     def note_use(self) -> None:
         self._wake()
@@ -281,53 +277,6 @@ class Handlers:
         client = self.all[identity] = ClientConnection(identity, lock, name)
         client.tell(protocol.Opening(0, 0))
         return client
-
-    def _start_opening(self, request: Open) -> None:
-        threading.Thread(target=self._open, args=(request,), daemon=True).start()
-
-    def _open(self, request: Open) -> None:
-        """On a thread of its own, since a folder can hang as a network can."""
-        post = self._cache.resources.post
-
-        def on_header(done: int, total: int) -> None:
-            post(partial(self._tell_opening, request.model, protocol.Opening(done, total)))
-
-        result: tuple[OpenModel, Opened] | Refused
-        try:
-            model = self.opener.open(request, on_header, "use")
-            notes = [*self.opener.keeper.take_news(), unverified(model)]
-            result = model, model.opened(list(filter(None, notes)))
-        except DeltafinError as error:
-            log.warning("%s", error)
-            result = Refused.of(error)
-        except OSError as error:
-            log.warning("Opening %s failed: %s", request.model, error)
-            result = Refused.of(StoreError(explained(error)))
-        except Exception as error:
-            log.exception("Opening %s failed", request.model)
-            why = f"Cannot open {request.model} ({error!r}): see {self._home.log}."
-            result = Refused.of(StoreError(why))
-        post(partial(self._opened, request, result))
-
-    def _tell_opening(self, name: str, progress: protocol.Opening) -> None:
-        for client, _ in self._opening.get(name, ()):
-            client.tell(progress)
-
-    def _opened(self, request: Open, result: tuple[OpenModel, Opened] | Refused) -> None:
-        waiting = [w for w in self._opening.pop(request.model) if w[0].identity in self.all]
-        # Those who came with another mirror or token get a try of their own.
-        if others := [(client, own) for client, own in waiting if own != request]:
-            self._opening[request.model] = others
-        for client in (client for client, own in waiting if own == request):
-            if isinstance(result, Refused):
-                client.tell(result)
-                continue
-            log.info("Client %s opened %s", client.identity.decode(), request.model)
-            client.model_cache = self._cache.for_model(result[0], bool(request.pack))
-            client.model_cache.table.holders.append(client.holder)
-            client.tell(result[1])
-        if others:
-            self._start_opening(others[0][1])
 
 
 def _cache_of(client: ClientConnection) -> ModelCache:

@@ -1,22 +1,18 @@
-"""Turns a model's name into its catalog and its source, describing it on first use."""
+"""Opens a model by its name: describes it on first use, and mends its description later."""
 
 import contextlib
-import functools
 import logging
 import secrets
 import shlex
 import tempfile
-import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 from deltafin.daemon.models import usability
 from deltafin.daemon.models.describing import (
     Local,
-    connect,
     describe_again,
     describe_new,
     imported_tower,
@@ -24,34 +20,28 @@ from deltafin.daemon.models.describing import (
     replace_files,
     tower_absent,
 )
+from deltafin.daemon.models.model_table import ModelTable
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
-from deltafin.daemon.peers.source import Borrowed, HostedSource
+from deltafin.daemon.peers.source import Borrowed
 from deltafin.daemon.protocol import Open
-from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
-from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.drive_set import DriveSet
-from deltafin.tiers.drives.replicas import Replicas
 from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
 from deltafin.tiers.home import Home
 from deltafin.tiers.installed import packing_mark
-from deltafin.tiers.installed.install import INSTALL, REMEDY, Install
-from deltafin.tiers.installed.manifest import Manifest, model_id, read_manifests, tower_id
+from deltafin.tiers.installed.install import INSTALL, REMEDY
+from deltafin.tiers.installed.manifest import Manifest, read_manifests, tower_id
 from deltafin.tiers.installed.registry import Description, OnHeader, find_in
 from deltafin.tiers.installed.stored_layout import read_layout
 from deltafin.tiers.installed.tower import check_has_tower
 from deltafin.tiers.names.addresses import is_hosted
-from deltafin.tiers.names.host_share import HostShare
 from deltafin.tiers.names.origin import REVISIONS, Hub, Origin, is_repo, short_name
 from deltafin.tiers.recovery.inspection import Inspection, unit_folders
 from deltafin.tiers.recovery.keeper import Keeper
 from deltafin.tiers.remote.retries import Unreachable
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.derived import DerivedSource
-from deltafin.tiers.sources.forms import Form, begun_forms, choose_form, form_named
-from deltafin.tiers.sources.repo import RepoSource
-from deltafin.tiers.sources.source import FolderSource, Source
-from deltafin.warmer.heat import Heat
+from deltafin.tiers.sources.forms import Form, begun_forms, choose_form
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +51,7 @@ Purpose = Literal["use", "look", "known"]
 
 
 class Opener:
-    """Runs on worker threads. All who use a model at one time get the same `OpenModel`."""
+    """Runs on worker threads."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -69,10 +59,7 @@ class Opener:
         self.keeper = Keeper(home, self.drives)
         self._registry = self.keeper.registry
         self.drives.watch()
-        self._locks: dict[str, threading.RLock] = {}
-        self._in_use: WeakValueDictionary[str, OpenModel] = WeakValueDictionary()
-        self._derived = WeakValueDictionary[tuple[Source, Form], DerivedSource]()
-        self._borrowed = WeakValueDictionary[tuple[str, str], HostedSource]()
+        self._table = ModelTable(self.keeper, self.drives)
         self._unstored = WeakKeyDictionary[OpenModel, tuple[Manifest, Description]]()
 
     def open(
@@ -86,11 +73,12 @@ class Opener:
         """An import gives the `revision` that it has, and a `local` stand-in for the hub."""
         name = request.model
         if is_hosted(name) and purpose == "use":
-            return self._hosted(request)
+            keys = Keys(self._home)
+            return self._table.hosted(Borrowed.ask_for(name, request.spine, keys, request.is_tower))
         if not Origin(name).is_folder and not is_repo(name):
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
         self.drives.look()
-        with self._lock(name):
+        with self._table.lock(name):
             if request.is_tower:
                 return self._tower(request, on_header, purpose)
             known = self._find(name, may_reclaim=purpose != "known")
@@ -106,8 +94,8 @@ class Opener:
                 # The latest client's setting decides how downloads are stored.
                 model.source.replicas.packs = request.pack
             if known and purpose == "use":
-                usability.check_usable(self._for_host(model, request.host_share))
-            return self._for_host(self._with_spine(model, request.spine), request.host_share)
+                usability.check_usable(self._table.for_host(model, request.host_share))
+            return self._table.for_host(self._with_spine(model, request.spine), request.host_share)
 
     def known(self, name: str) -> OpenModel:
         return self.open(Open(name, Hub.endpoint), lambda *_: None, "known")
@@ -119,17 +107,11 @@ class Opener:
         return bool(self._registry.towers(model.id)) or any(folders)
 
     def derived(self, model: OpenModel, form: Form) -> DerivedSource:
-        """The source of the model's units in that form, built or not."""
-        with self._lock(model.manifest.name):
-            if not (source := self._derived.get((model.source, form))):
-                install = model.repo.install if model.repo else Install(model.folder)
-                source = DerivedSource(form, model.source, self.drives, model.id, install)
-                self._derived[model.source, form] = source
-            return source
+        return self._table.derived(model, form)
 
     def install(self, model: OpenModel) -> None:
         """Stores the description of a model that was only looked at."""
-        with self._lock(model.manifest.name):
+        with self._table.lock(model.manifest.name):
             if not (unstored := self._unstored.get(model)):
                 return
             if model.manifest.revision:
@@ -165,7 +147,7 @@ class Opener:
             return []
         # Not under the lock: the hub may be slow, and an idle job holds still during any chat.
         described = describe_again(found.manifest, request, on_header)
-        with self._lock(model.manifest.name):
+        with self._table.lock(model.manifest.name):
             found = self.keeper.check(model.manifest.id)
             return self._replace_files(found, *described) if found else []
 
@@ -185,14 +167,14 @@ class Opener:
                 self.keeper.check(manifest.id)
                 folder = self._registry.folder(manifest)
                 if not manifest.revision and packing_mark.is_begun(folder):
-                    derived.append(self._model(manifest, self._registry.catalog(manifest)))
+                    derived.append(self._table.model(manifest, self._registry.catalog(manifest)))
                 for form in begun_forms(folder):
-                    model = self._model(manifest, self._registry.catalog(manifest))
-                    derived.append(self._in_form(model, form, self.derived(model, form)))
+                    model = self._table.model(manifest, self._registry.catalog(manifest))
+                    derived.append(self._table.in_form(model, form))
                 found = self.keeper.check(tower_id(manifest.id))
                 if found and not found.lost:
                     catalog = self._registry.catalog(found.manifest)
-                    derived.append(self._model(found.manifest, catalog))
+                    derived.append(self._table.model(found.manifest, catalog))
         return [*derived, *repos]
 
     def top_k(self, model: OpenModel) -> int:
@@ -201,16 +183,9 @@ class Opener:
 
     def remove(self, name: str) -> list[OpenModel]:
         """Deletes what was downloaded, and the description. Returns what memory may still hold."""
-        with self._lock(name):
+        with self._table.lock(name):
             self.drives.look()
-            ids = self.keeper.remove_named(name)
-            models = [model for model in list(self._in_use.values()) if model_id(model.id) in ids]
-            sources = {model.source for model in models}
-            # A build has a source and no model, and a failed one may not be collected yet.
-            sources |= {each for each in list(self._derived.values()) if each.original in sources}
-            for source in sources:
-                source.forget()
-            return models
+            return self._table.forget(self.keeper.remove_named(name))
 
     def _find(self, name: str, may_reclaim: bool) -> Manifest | None:
         known = find_in(self.keeper.manifests(), name)
@@ -229,10 +204,11 @@ class Opener:
         name, strays = request.model, {stray.id: stray for stray in self.keeper.strays()}
         revision = REVISIONS.get(name) or revision
         manifest, description = describe_new(request, revision, strays, on_header, local)
-        model, size = self._model(manifest, description.catalog), description.catalog.total_bytes
+        model = self._table.model(manifest, description.catalog)
         self._unstored[model] = manifest, description
         if manifest.revision and manifest.id not in strays:
             mind_strays(self.keeper, strays.values(), manifest, description, request.hub)
+        size = description.catalog.total_bytes
         is_large = manifest.revision and size > usability.LARGEST_UNASKED_DOWNLOAD
         if purpose == "use" and is_large and manifest.id not in strays:
             share = "" if request.host_share.is_whole else f" --share {request.host_share}"
@@ -260,7 +236,7 @@ class Opener:
             manifest, description = describe_new(plain, revision, (), on_header, local, model.id)
         except Unreachable as error:
             raise tower_absent(name, error) from error
-        tower = self._model(manifest, description.catalog)
+        tower = self._table.model(manifest, description.catalog)
         self._unstored[tower] = manifest, description
         if not is_look:
             self.install(tower)
@@ -287,33 +263,14 @@ class Opener:
                 self.keeper.tell(f"{file} of {name} was missing or damaged, and is made again.")
         if manifest.revision:
             self.drives.prepare()
-        return self._model(manifest, self._registry.catalog(manifest))
+        return self._table.model(manifest, self._registry.catalog(manifest))
 
     def _replace_files(
         self, found: Inspection, manifest: Manifest, description: Description
     ) -> list[str]:
-        model = self._in_use.get(manifest.id)
+        model = self._table.get(manifest.id)
         install = model.repo.install if model and model.repo else None
         return replace_files(self.keeper, found, manifest, description, install)
-
-    def _hosted(self, request: Open) -> OpenModel:
-        borrowed = Borrowed.ask_for(
-            request.model, request.spine, Keys(self._home), request.is_tower
-        )
-        with self._lock(borrowed.address):
-            manifest, folder, catalog = borrowed.describe(self._home.models)
-
-            def source(borrowed: Borrowed, catalog: Catalog) -> HostedSource:
-                key = manifest.id, borrowed.offer.spine
-                return self._borrowed.setdefault(key, HostedSource(borrowed, catalog))
-
-            if not (model := self._in_use.get(manifest.id)):
-                original, heat = source(borrowed.original(), catalog), Heat(catalog, folder)
-                model = self._shared(OpenModel(manifest, folder, original, heat))
-            if form := form_named(borrowed.offer.spine):
-                model = self._in_form(model, form, source(borrowed, form.derive(catalog)))
-            source(borrowed, model.catalog).borrowed = borrowed  # What the host lacks may differ.
-            return model
 
     def _with_spine(self, model: OpenModel, spine: str) -> OpenModel:
         if not (form := choose_form(spine, model.folder)):
@@ -325,34 +282,4 @@ class Opener:
                 f"{name} has no {spine} spine yet: run `deltafin setup {shlex.quote(name)} "
                 f"--spine {spine}`, or use --spine original."
             )
-        return self._in_form(model, form, self.derived(model, form))
-
-    def _in_form(self, model: OpenModel, form: Form, source: Source) -> OpenModel:
-        return self._shared(replace(model, source=source, repo=None, form=form, original=model))
-
-    def _for_host(self, model: OpenModel, share: HostShare) -> OpenModel:
-        if share.is_whole:
-            return model
-        return self._shared(replace(model, host_share=share, whole=model))
-
-    def _shared(self, model: OpenModel) -> OpenModel:
-        return self._in_use.setdefault(model.id, model)
-
-    def _lock(self, name: str) -> "threading.RLock":
-        return self._locks.setdefault(name, threading.RLock())
-
-    def _model(self, manifest: Manifest, catalog: Catalog) -> OpenModel:
-        if model := self._in_use.get(manifest.id):
-            if model.repo and model.repo.problems:
-                model.repo.scan_imports()
-            return model
-        folder, repo = self._registry.folder(manifest), None
-        heat = Heat(catalog, folder)
-        if revision := manifest.revision:
-            replicas = Replicas(self.drives, manifest.id, catalog, Checksums(folder / CHECKSUMS))
-            install = Install(folder, functools.partial(self.keeper.check, manifest.id, True))
-            remote = functools.partial(connect, manifest.name, revision)
-            repo = RepoSource(replicas, install, heat.values.ravel(), remote)
-            repo.doubt_unrecorded()
-        source = repo or FolderSource(manifest, catalog, folder, self.drives)
-        return self._shared(OpenModel(manifest, folder, source, heat, repo))
+        return self._table.in_form(model, form)
