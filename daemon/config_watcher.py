@@ -27,16 +27,16 @@ OnSettings = Callable[[Settings, Settings], None]
 """Told what config.toml said before, and what it says now."""
 
 
-class _Bell(FileSystemEventHandler):
-    def __init__(self, bell: threading.Event) -> None:
-        self._bell = bell
+class _ChangeHandler(FileSystemEventHandler):
+    def __init__(self, is_due: threading.Event) -> None:
+        self._is_due = is_due
 
     def on_any_event(self, event: FileSystemEvent) -> None:
         if event.event_type in ("created", "modified", "moved", "deleted"):
-            self._bell.set()
+            self._is_due.set()
 
 
-class Watcher:
+class ConfigWatcher:
     """The callbacks run on its own thread."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Watcher:
         for folder in () if is_polled else (*self._folders, self._home.root):
             try:
                 if folder.is_dir():
-                    observer.schedule(_Bell(self._is_due), str(folder))
+                    observer.schedule(_ChangeHandler(self._is_due), str(folder))
             except OSError as error:
                 log.info("%s cannot be watched (%s), so it is polled.", folder, error)
         while not self._is_stopped.wait(SETTLE_S):

@@ -23,7 +23,7 @@ from deltafin.daemon.clients.reports import (
     report_model,
     report_requests,
 )
-from deltafin.daemon.config_watcher import Watcher
+from deltafin.daemon.config_watcher import ConfigWatcher
 from deltafin.daemon.hosting.hosting import Hosting
 from deltafin.daemon.hosting.offers import make_offer
 from deltafin.daemon.hosting.server import PeerServer
@@ -73,12 +73,12 @@ class Daemon:
         self._started = time.monotonic()
         self._is_stopping = False
         self._posted: deque[Callable[[], None]] = deque()
-        self._bell, self._clapper = os.pipe()
-        os.set_blocking(self._clapper, False)
+        self._wakeup_reader, self._wakeup_writer = os.pipe()
+        os.set_blocking(self._wakeup_writer, False)
         self._resources = CacheResources(
             Segments(home.run / "segments", address.epoch),
             self._post,
-            self._clapper,
+            self._wakeup_writer,
             lambda model_cache, note: self._handlers.warn(model_cache, note),
         )
         self._cache = Cache(self._resources, options.memory, options.read_memory)
@@ -117,9 +117,9 @@ class Daemon:
     def run(self, owns_home: Callable[[], bool]) -> None:
         poller, hosting = self._poller, self.hosting
         poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._bell, zmq.POLLIN)
+        poller.register(self._wakeup_reader, zmq.POLLIN)
         next_tick = 0.0
-        watcher = Watcher(
+        watcher = ConfigWatcher(
             self._home,
             lambda before, now: self._post(partial(self._follow_settings, before, now)),
             self._handlers.opener.drives.look_soon,
@@ -143,8 +143,8 @@ class Daemon:
                 if any(each.reads.direct_count for each in self._cache.models.values()):
                     wait_s = READING_S
                 ready = dict(poller.poll(max(1, round(wait_s * 1000))))
-                if self._bell in ready:
-                    os.read(self._bell, 4096)
+                if self._wakeup_reader in ready:
+                    os.read(self._wakeup_reader, 4096)
                 for model_cache in list(self._cache.models.values()):
                     model_cache.finish_reads()
                 while self._posted:
@@ -184,7 +184,7 @@ class Daemon:
     def _post(self, action: Callable[[], None]) -> None:
         self._posted.append(action)
         with contextlib.suppress(BlockingIOError):
-            os.write(self._clapper, b"!")
+            os.write(self._wakeup_writer, b"!")
 
     def _tick(self, now: float, owns_home: Callable[[], bool]) -> None:
         clients, cache, options = self._handlers, self._cache, self._options
@@ -192,7 +192,7 @@ class Daemon:
             log.warning("The home folder was removed")
             self.stop()
             return
-        clients.bury_dead()
+        clients.close_dead()
         self._count(now)
         if any(model_cache.reads.all for model_cache in cache.models.values()):
             clients.last_active = now
@@ -284,7 +284,7 @@ class Daemon:
         return True
 
     def _report(self) -> protocol.Report:
-        self._handlers.bury_dead()
+        self._handlers.close_dead()
         clients, recent, now = self._handlers.all.values(), self._handlers.recent, time.monotonic()
         return protocol.Report(
             pid=self._address.pid,

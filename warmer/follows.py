@@ -15,7 +15,7 @@ _DOUBT = 4.0
 Scores = npt.NDArray[np.float32]
 
 
-class Follows:
+class FollowCounts:
     """A count is one byte. A row that would overflow is halved, so that old uses fade."""
 
     def __init__(self, layers: int, experts: int) -> None:

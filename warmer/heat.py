@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from deltafin.tiers.catalog.units import Catalog, read_array
 from deltafin.tiers.system.files import atomic_file, check_version
-from deltafin.warmer.follows import Follows, Scores
+from deltafin.warmer.follows import FollowCounts, Scores
 from deltafin.warmer.traces.bookmarks import Bookmarks, Trail
 from deltafin.warmer.traces.lines import Stream
 from deltafin.warmer.traces.records import Ids, TraceRows
@@ -52,7 +52,7 @@ class Heat:
         self.origin = secrets.token_hex(4)
         """Marks the trace records that were counted as they were written."""
         self._bookmarks = Bookmarks([])
-        self._follows = Follows(*self.values.shape)
+        self._follows = FollowCounts(*self.values.shape)
         self._unsaved: set[str] = set()
         self._follows_saved_at = time.monotonic()
         self._lock = threading.Lock()

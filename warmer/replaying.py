@@ -28,7 +28,7 @@ MakePolicy = Callable[[int, Workload], Policy]
 """Given the cache's slots, and the trace."""
 
 
-class Daemons:
+class DaemonPolicy:
     def __init__(self, slots: int, trace: Workload) -> None:
         self._trace, self._slots = trace, slots
         self._firsts = {layer: place * trace.experts for place, layer in enumerate(trace.layers)}
@@ -91,7 +91,7 @@ class Belady:
             self._heap = sorted((-when, key) for key, when in self._cached.items())
 
 
-POLICIES: dict[str, MakePolicy] = {"deltafin": Daemons, "lru": LayerLru, "belady": Belady}
+POLICIES: dict[str, MakePolicy] = {"deltafin": DaemonPolicy, "lru": LayerLru, "belady": Belady}
 
 
 def replay(

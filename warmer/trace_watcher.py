@@ -37,7 +37,7 @@ SWEEP_S = 30.0
 """For what no event tells of: a new model, a linked file, a folder on the network."""
 
 
-class Installed(Protocol):
+class HasHeat(Protocol):
     @property
     def heat(self) -> Heat: ...
 
@@ -53,7 +53,7 @@ class _Reader:
 
     manifest: Manifest
     seen: set[TraceFile] = field(default_factory=set)
-    model: Installed | None = None
+    model: HasHeat | None = None
     """Held until it is saved, so that a growing file does not have it loaded at every look."""
     has_counted: bool = False
     saved_at: float = -math.inf
@@ -68,7 +68,7 @@ class _Reader:
 
 
 class TraceWatcher(FileSystemEventHandler):
-    def __init__(self, home: Home, open_model: Callable[[str], Installed]) -> None:
+    def __init__(self, home: Home, open_model: Callable[[str], HasHeat]) -> None:
         """`open_model` gives the one object that all users of an installed model share."""
         self._folder = home.traces
         self._models = Registry(home.models)

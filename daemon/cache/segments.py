@@ -16,7 +16,7 @@ MOST_LEFT = 200_000
 
 
 @dataclass(eq=False)
-class Shared:
+class SharedSegment:
     mapping: Mapping
     segment: shared_memory.Segment | None
     """None once it is closed, while clients still map it."""
@@ -28,7 +28,7 @@ class Segments:
         self._epoch = epoch
         self._made = 0
         self._record = open_private(str(record), os.O_RDWR | os.O_CREAT)
-        self._all: dict[int, Shared] = {}
+        self._all: dict[int, SharedSegment] = {}
         self.used = 0
         """Bytes, which a closed segment keeps until its last client has unmapped it."""
         # Segments outlive a crash, and macOS cannot list them.
@@ -42,7 +42,7 @@ class Segments:
         with contextlib.suppress(OSError):
             os.pwrite(self._record, f"1 {self._epoch} {self._made:09}\n".encode(), 0)
         segment = shared_memory.Segment(name, size)
-        self._all[number] = Shared(Mapping(number, segment.address, name, size), segment)
+        self._all[number] = SharedSegment(Mapping(number, segment.address, name, size), segment)
         self.used += size
         return number
 

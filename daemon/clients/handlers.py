@@ -16,7 +16,7 @@ from deltafin.daemon.cache.model_cache import ModelCache
 from deltafin.daemon.clients.connection import ClientConnection
 from deltafin.daemon.clients.opening_queue import OpeningQueue
 from deltafin.daemon.clients.recent import RecentWork
-from deltafin.daemon.clients.route_recorder import Recorder
+from deltafin.daemon.clients.route_recorder import RouteRecorder
 from deltafin.daemon.clients.routes import TRACE, Tracing, checked
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.idle import IdleJobs
@@ -64,7 +64,7 @@ class Handlers:
         self.last_asked = -math.inf
         """When a client last wanted or used a unit. Any thread may read it."""
         self.recent = RecentWork()
-        self._recorder = Recorder()
+        self._recorder = RouteRecorder()
         self._home = home
         self._defaults = defaults
         self._cache = cache
@@ -94,7 +94,7 @@ class Handlers:
         name, post = request.open.model, self._cache.resources.post
         if is_hosted(name):
             raise InputError(f"{name} is on another host: run this there, or set `store` to local.")
-        self.bury_dead()  # A command that has just failed is no rival of its second run.
+        self.close_dead()  # A command that has just failed is no rival of its second run.
         users = [client for client in self.all.values() if client.name == name]
         prunes = isinstance(request, protocol.Setup) and request.prune and not request.dry_run
         # The dry run that comes before a pruning may not have left yet.
@@ -215,7 +215,7 @@ class Handlers:
         self._cache.forget(client.identity)
         self._cache.rebalance()
 
-    def bury_dead(self) -> None:
+    def close_dead(self) -> None:
         """Never on a timer: a stopped client would wake and compute on other weights."""
         for client in list(self.all.values()):
             if not is_held(client.lock):

@@ -22,7 +22,7 @@ MOST_WAITING = 256
 """Messages. Beyond them a drive hangs, and routes are dropped rather than piled up."""
 
 
-class Recorder:
+class RouteRecorder:
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._unsaved: dict[OpenModel, float] = {}

@@ -69,8 +69,7 @@ class IdleJobs:
 
     def note_use(self, request: Open) -> None:
         if is_repo(request.model):
-            plain = Open(request.model, request.endpoint, request.token, request.path)
-            self._used[request.model] = plain, time.monotonic() + VERIFY_AFTER_S
+            self._used[request.model] = request.bare(), time.monotonic() + VERIFY_AFTER_S
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="idle jobs", daemon=True).start()

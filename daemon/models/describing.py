@@ -140,7 +140,7 @@ def replace_files(
     return changed
 
 
-def mind_strays(
+def check_strays(
     keeper: Keeper, strays: Iterable[Stray], manifest: Manifest, description: Description, hub: Hub
 ) -> None:
     """Before a download: they may be this very repo, at a commit that could not be found."""

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from deltafin.daemon.models.describing import connect
 from deltafin.daemon.models.open_model import OpenModel
-from deltafin.daemon.peers.source import Borrowed, HostedSource
+from deltafin.daemon.peers.source import BorrowedModel, HostedSource
 from deltafin.tiers.catalog.checksums import CHECKSUMS, Checksums
 from deltafin.tiers.catalog.units import Catalog
 from deltafin.tiers.drives.drive_set import DriveSet
@@ -57,11 +57,11 @@ class ModelTable:
         source = repo or FolderSource(manifest, catalog, folder, self._drives)
         return self._shared(OpenModel(manifest, folder, source, heat, repo))
 
-    def hosted(self, borrowed: Borrowed) -> OpenModel:
+    def hosted(self, borrowed: BorrowedModel) -> OpenModel:
         with self.lock(borrowed.address):
             manifest, folder, catalog = borrowed.describe(self._keeper.registry.root)
 
-            def source(borrowed: Borrowed, catalog: Catalog) -> HostedSource:
+            def source(borrowed: BorrowedModel, catalog: Catalog) -> HostedSource:
                 key = manifest.id, borrowed.offer.spine
                 return self._borrowed.setdefault(key, HostedSource(borrowed, catalog))
 

@@ -13,17 +13,17 @@ from weakref import WeakKeyDictionary
 from deltafin.daemon.models import usability
 from deltafin.daemon.models.describing import (
     Local,
+    check_strays,
     describe_again,
     describe_new,
     imported_tower,
-    mind_strays,
     replace_files,
     tower_absent,
 )
 from deltafin.daemon.models.model_table import ModelTable
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.peers.keys import Keys
-from deltafin.daemon.peers.source import Borrowed
+from deltafin.daemon.peers.source import BorrowedModel
 from deltafin.daemon.protocol import Open
 from deltafin.tiers.drives.drive_set import DriveSet
 from deltafin.tiers.errors import DeltafinError, ModelError, StoreError
@@ -74,7 +74,9 @@ class Opener:
         name = request.model
         if is_hosted(name) and purpose == "use":
             keys = Keys(self._home)
-            return self._table.hosted(Borrowed.ask_for(name, request.spine, keys, request.is_tower))
+            return self._table.hosted(
+                BorrowedModel.ask_for(name, request.spine, keys, request.is_tower)
+            )
         if not Origin(name).is_folder and not is_repo(name):
             raise ModelError(f"{name!r} is neither a repo nor a folder's absolute path.")
         self.drives.look()
@@ -207,7 +209,7 @@ class Opener:
         model = self._table.model(manifest, description.catalog)
         self._unstored[model] = manifest, description
         if manifest.revision and manifest.id not in strays:
-            mind_strays(self.keeper, strays.values(), manifest, description, request.hub)
+            check_strays(self.keeper, strays.values(), manifest, description, request.hub)
         size = description.catalog.total_bytes
         is_large = manifest.revision and size > usability.LARGEST_UNASKED_DOWNLOAD
         if purpose == "use" and is_large and manifest.id not in strays:
@@ -224,16 +226,16 @@ class Opener:
     def _tower(self, request: Open, on_header: OnHeader, purpose: Purpose) -> OpenModel:
         """It is installed as a model is, with a record, a catalog and units of its own."""
         name, is_look = request.model, purpose == "look"
-        plain = Open(name, request.endpoint, request.token, request.path)
-        model = self.open(plain, on_header, "look" if is_look else "known")
+        bare = request.bare()
+        model = self.open(bare, on_header, "look" if is_look else "known")
         with self.described(model) as folder:
             check_has_tower(folder, name)
         revision, local = model.manifest.revision, imported_tower(model.folder)
         known = find_in(read_manifests(self._registry.root, f"{tower_id(model.id)}-*"), name)
         if found := self.keeper.check(known.id if known else tower_id(model.id)):
-            return self._reopened(found, plain, on_header, local)
+            return self._reopened(found, bare, on_header, local)
         try:
-            manifest, description = describe_new(plain, revision, (), on_header, local, model.id)
+            manifest, description = describe_new(bare, revision, (), on_header, local, model.id)
         except Unreachable as error:
             raise tower_absent(name, error) from error
         tower = self._table.model(manifest, description.catalog)

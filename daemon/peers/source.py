@@ -43,7 +43,7 @@ LOOK_S = 30.0
 FIRST_PATIENCE_S = 1.0
 
 
-class Borrowed:
+class BorrowedModel:
     """One edition of a model, which it asks for again whenever the other daemon has forgotten."""
 
     def __init__(self, connections: PeerConnections, offer: Offer) -> None:
@@ -60,9 +60,11 @@ class Borrowed:
         look = msgspec.convert({"model": model, "spine": spine, "is_tower": is_tower}, Look)
         return cls(connections, connections.use(partial(_look, look), FIRST_PATIENCE_S)[0])
 
-    def original(self) -> "Borrowed":
+    def original(self) -> "BorrowedModel":
         """The same edition with its original spine."""
-        return Borrowed(self.connections, msgspec.structs.replace(self.offer, spine="original"))
+        return BorrowedModel(
+            self.connections, msgspec.structs.replace(self.offer, spine="original")
+        )
 
     def describe(self, models: Path) -> tuple[Manifest, Path, Catalog]:
         """Brings the copy of the model's files up to date. They are kept for the next time."""
@@ -121,7 +123,7 @@ class Borrowed:
 class HostedSource(Source):
     """It stores nothing: only this daemon's cache keeps a unit."""
 
-    def __init__(self, borrowed: Borrowed, catalog: Catalog) -> None:
+    def __init__(self, borrowed: BorrowedModel, catalog: Catalog) -> None:
         self.borrowed = borrowed
         self.catalog = catalog
 

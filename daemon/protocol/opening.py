@@ -25,6 +25,10 @@ class Open(Message, frozen=True):
     def hub(self) -> Hub:
         return Hub(self.endpoint, self.token, self.path)
 
+    def bare(self) -> "Open":
+        """For the same model from the same hub, with no other option."""
+        return Open(self.model, self.endpoint, self.token, self.path)
+
 
 class Opening(Message, frozen=True):
     """How many of the shards' headers are read."""

@@ -8,7 +8,7 @@ import pytest
 from deltafin.client import ExpertStore
 from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon import config_watcher
-from deltafin.daemon.config_watcher import Watcher
+from deltafin.daemon.config_watcher import ConfigWatcher
 from deltafin.warmer.heat import Heat
 from support.running import slots, wait_until
 
@@ -48,7 +48,7 @@ def test_a_new_volume_is_noticed(home, tmp_path):
     home.prepare()
     (volumes := tmp_path / "Volumes").mkdir()
     noticed, names = threading.Event(), iter(range(10**6))
-    watcher = Watcher(home, print, noticed.set, [volumes, tmp_path / "absent"])
+    watcher = ConfigWatcher(home, print, noticed.set, [volumes, tmp_path / "absent"])
     wait_until(lambda: (volumes / f"T{next(names)}").mkdir() or noticed.is_set())
     watcher.stop()
 
@@ -59,7 +59,7 @@ def test_on_macos_nothing_is_watched_and_a_volume_is_still_noticed(home, tmp_pat
     monkeypatch.setattr(config_watcher, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(config_watcher.Observer, "schedule", lambda *given: watched.append(given))
     (tmp_path / "Volumes/Old").mkdir(parents=True)
-    watcher = Watcher(home, print, noticed.set, [tmp_path / "Volumes"])
+    watcher = ConfigWatcher(home, print, noticed.set, [tmp_path / "Volumes"])
     (tmp_path / "Volumes/New").mkdir()
     assert noticed.wait(30) and not watched
     watcher.stop()

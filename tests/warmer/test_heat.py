@@ -5,7 +5,7 @@ import pytest
 
 from deltafin.tiers.system.files import NewerFormatError
 from deltafin.warmer import follows
-from deltafin.warmer.follows import Follows
+from deltafin.warmer.follows import FollowCounts
 from deltafin.warmer.heat import FOLLOWS, HALF_LIFE, HEAT, Heat
 from support.running import catalog_of, flip_bit
 
@@ -48,7 +48,7 @@ def test_old_uses_fade(load):
 
 
 def test_counts_keep_their_proportions_beyond_a_byte():
-    table = Follows(2, 4)
+    table = FollowCounts(2, 4)
     for _ in range(50):
         table.add(0, np.zeros((40, 1), np.uint16), np.repeat([[1], [2]], [30, 10], axis=0))
     assert table.counts[0, 0, 1] > 127
@@ -57,7 +57,7 @@ def test_counts_keep_their_proportions_beyond_a_byte():
 
 @pytest.mark.parametrize("shape", [(92, 896), (200, 4096), (1, 8)])
 def test_the_counts_are_bounded(shape):
-    assert Follows(*shape).counts.nbytes <= follows.MOST_BYTES
+    assert FollowCounts(*shape).counts.nbytes <= follows.MOST_BYTES
 
 
 @pytest.mark.parametrize("name", [HEAT, FOLLOWS])

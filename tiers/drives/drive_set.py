@@ -42,7 +42,7 @@ LOOK_EVERY_S = 2.0
 MEASURE_S = 30.0
 
 
-class Tenant(Protocol):
+class DriveScanner(Protocol):
     def scan(self, drive: Drive) -> None:
         """Learns what a drive holds, before it is used."""
 
@@ -51,11 +51,11 @@ class DriveSet:
     def __init__(self, home: Home, is_writer: bool = True) -> None:
         """Only the daemon is the writer. Others just glance, and wait little for a hung drive."""
         self.is_writer = is_writer
-        self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self.scanners: weakref.WeakSet[DriveScanner] = weakref.WeakSet()
         self.lock = threading.RLock()
-        """Held while the list changes, or a drive or a tenant is being taken in."""
+        """Held while the list changes, or a drive or a scanner is being taken in."""
         self._home = home
-        self._bell = threading.Event()
+        self._is_due = threading.Event()
         self.news: list[str] = []
         """What was mended, as sentences that the user has yet to be told."""
         stored = drive_list.read_list(home)
@@ -68,11 +68,11 @@ class DriveSet:
         self.all = [self.own, *(Drive(entry, Path(entry.path), patience) for entry in record.added)]
 
     def watch(self) -> None:
-        arguments = weakref.ref(self), self._bell
+        arguments = weakref.ref(self), self._is_due
         threading.Thread(target=_watch, args=arguments, name="drives", daemon=True).start()
 
     def look_soon(self) -> None:
-        self._bell.set()
+        self._is_due.set()
 
     def look(self, avoid: Collection[str] = ()) -> None:
         with self.lock:
@@ -256,9 +256,9 @@ class DriveSet:
             fault = drive.look()
         if is_back := bool(drive.fault and not fault):
             try:
-                drive.is_of_other_home = drive.run(partial(self._greet, drive))
-                for tenant in list(self.tenants):
-                    tenant.scan(drive)
+                drive.is_of_other_home = drive.run(partial(self._on_arrival, drive))
+                for scanner in list(self.scanners):
+                    scanner.scan(drive)
             except (OSError, StoreError) as error:
                 fault = "denied" if isinstance(error, PermissionError) else "failing"
         was, drive.fault = drive.fault, fault
@@ -267,7 +267,7 @@ class DriveSet:
         if is_back:
             self.keep_list()
 
-    def _greet(self, drive: Drive) -> bool:
+    def _on_arrival(self, drive: Drive) -> bool:
         """Tidies a drive that has come, and says whether it is another home's too."""
         if self.is_writer:
             sweep(drive.root)
@@ -315,12 +315,12 @@ def _writing(path: Path) -> contextlib.AbstractContextManager[None]:
     return attempt(f"write to {path}", remedy)
 
 
-def _watch(reference: "weakref.ref[DriveSet]", bell: threading.Event) -> None:
+def _watch(reference: "weakref.ref[DriveSet]", is_due: threading.Event) -> None:
     while drives := reference():
         try:
             drives.look()
         except Exception:
             log.exception("Looking at the drives failed")
         del drives  # Or this thread would keep it alive.
-        bell.wait(LOOK_EVERY_S)
-        bell.clear()
+        is_due.wait(LOOK_EVERY_S)
+        is_due.clear()

@@ -52,7 +52,7 @@ class Replicas:
         self._planned: dict[int, Drive] = {}
         self._dropping = [threading.Lock() for _ in range(4 * READERS)]
         with drives.lock:
-            drives.tenants.add(self)
+            drives.scanners.add(self)
             for drive in [drive for drive in drives.all if drive.is_up]:
                 try:
                     self.scan(drive)

@@ -18,7 +18,7 @@ MOST_FILES = 1024
 _WINDOW = 1024
 
 
-class Mark(NamedTuple):
+class Bookmark(NamedTuple):
     """Where a counted line ends, its length, and a hash of its last bytes."""
 
     end: int
@@ -26,7 +26,7 @@ class Mark(NamedTuple):
     digest: int
 
 
-Trail = list[Mark]
+Trail = list[Bookmark]
 """One file's marks in order: one for each line of a short file, and spread evenly in a long one."""
 
 
@@ -59,9 +59,9 @@ class Bookmarks:
         if new:
             self.trails = [*(t for t in self.trails if t not in (old, new)), new][-MOST_FILES:]
 
-    def _holding(self, stream: Stream) -> tuple[set[Mark], int | None]:
+    def _holding(self, stream: Stream) -> tuple[set[Bookmark], int | None]:
         """The marks that the file bears out, and its size if it ends before some other."""
-        holding: set[Mark] = set()
+        holding: set[Bookmark] = set()
         # Only forwards, since a compressed file goes back by starting over.
         waiting = [(trail[0], 0, trail) for trail in self.trails]
         heapq.heapify(waiting)
@@ -90,7 +90,9 @@ def extended(trail: Trail, block: Block) -> Trail:
         # The first line always has a mark, which tells other files apart at once.
         end = data.find(b"\n", end + (gap - 1 if marks else 0)) + 1 or len(data)
         line = data[data.rfind(b"\n", 0, end - 1) + 1 : end]
-        marks.append(Mark(block.start + end, len(line), xxhash.xxh3_64_intdigest(line[-_WINDOW:])))
+        marks.append(
+            Bookmark(block.start + end, len(line), xxhash.xxh3_64_intdigest(line[-_WINDOW:]))
+        )
     if len(marks) <= MOST_MARKS:
         return marks
     spread = {mark.end // gap: mark for mark in marks[1:]}

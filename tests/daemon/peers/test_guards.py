@@ -19,7 +19,7 @@ from deltafin.daemon.hosting import server
 from deltafin.daemon.peers import source
 from deltafin.daemon.peers.connection import Lost, PeerConnection
 from deltafin.daemon.peers.keys import Keys
-from deltafin.daemon.peers.source import Borrowed
+from deltafin.daemon.peers.source import BorrowedModel
 from deltafin.daemon.protocol.address import RELEASE
 from deltafin.daemon.protocol.jobs import ChangeDrives, ForgetImport, Import, Warm
 from deltafin.daemon.protocol.remote import FetchFile, FetchUnit, Look, Parcel
@@ -38,7 +38,7 @@ def test_an_unknown_key_and_a_wrong_one_are_refused_with_the_remedy(home, host, 
 
     def refusal():
         with pytest.raises(DeltafinError) as raised:
-            Borrowed.ask_for(f"{host.address}/", "auto", keys)
+            BorrowedModel.ask_for(f"{host.address}/", "auto", keys)
         return str(raised.value)
 
     assert f"is not known: run `deltafind trust {host.address} KEY`" in refusal()
@@ -136,7 +136,7 @@ def test_neither_an_absent_unit_nor_a_damaged_one_is_downloaded(home, hub, tiny_
         flip_bit(unit_files(host.home.drive)[catalog.key(damaged)], 0)
         host.start()
         keys, asked = host.admit(home), len(hub.requests)
-        borrowed = Borrowed.ask_for(f"{host.address}/test/k3", "auto", keys)
+        borrowed = BorrowedModel.ask_for(f"{host.address}/test/k3", "auto", keys)
         (note,) = opened(home, f"{host.address}/test/k3").opened().notes
         assert "an answer fails when it needs one" in note
         connection, loan = PeerConnection(host.address, keys), borrowed.offer.loan
@@ -151,7 +151,7 @@ def test_neither_an_absent_unit_nor_a_damaged_one_is_downloaded(home, hub, tiny_
 def test_a_removed_folder_can_no_longer_be_read(home, host, tiny_granite, tmp_path):
     folder = shutil.copytree(tiny_granite, tmp_path / "removed")
     name, keys = host.install(folder), host.admit(home)
-    borrowed = Borrowed.ask_for(f"{host.address}/{name}", "auto", keys)
+    borrowed = BorrowedModel.ask_for(f"{host.address}/{name}", "auto", keys)
     fetch = partial(borrowed.parcel, request=FetchUnit(borrowed.offer.loan, 0))
     assert fetch(PeerConnection(host.address, keys)).lengths
     wait_until(lambda: not ask_daemon(host.home).clients)
