@@ -1,6 +1,7 @@
 """Starts and stops a home's server in the background: detached, or as a service."""
 
 import contextlib
+import shutil
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from deltafin.tiers.system.locks import is_locked
 ERROR = "error: "
 LOOK_EVERY_S = 0.05
 RECORD_WAIT_S = 10.0
+FULL_BELOW = 65536
 
 Relay = Callable[[str], None]
 
@@ -119,6 +121,14 @@ def _await_server(home: Home, notes: _LogTail, may_come: Callable[[], bool]) -> 
         if record and record.serving:
             return record
         if not (record or is_coming):
-            why = notes.error or f"see {notes.path}, or run `deltafin serve` in a terminal."
+            why = notes.error or _unlogged_cause(notes.path)
             raise DaemonError(f"The server could not start: {why}")
         time.sleep(LOOK_EVERY_S)
+
+
+def _unlogged_cause(log: Path) -> str:
+    """On a full disk, a server cannot log its error."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(log.parent).free < FULL_BELOW:
+            return f"the disk of {log} is full: free some space, and try again."
+    return f"see {log}, or run `deltafin serve` in a terminal."

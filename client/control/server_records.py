@@ -72,54 +72,55 @@ def background_server(home: Home) -> ServerRecord | None:
 @contextlib.contextmanager
 def registered(home: Home, mode: Mode) -> Iterator[Callable[[Serving | None], None]]:
     """Lists this process as starting. Gives the function by which it says where it answers."""
-    entry = _Registration(home, mode)
-    # One in a terminal answers on a full disk too. Any other could be neither found nor stopped.
-    tolerated = (OSError, StoreError) if mode == "foreground" else ()
-
-    def publish(serving: Serving | None) -> None:
-        entry.record = msgspec.structs.replace(entry.record, serving=serving)
-        with contextlib.suppress(*tolerated):
-            entry.keep()
-
-    with contextlib.closing(entry):
-        with contextlib.suppress(*tolerated):
-            home.prepare()
-            _clear_dead(private_folder(home.servers))
-        publish(None)
-        threading.Thread(target=entry.watch, name="deltafin-record", daemon=True).start()
-        yield publish
+    with contextlib.closing(_Registration(home, mode)) as registration:
+        registration.begin()
+        yield registration.publish
 
 
 class _Registration:
     """This process's lock and record. They are made again if lost, or nothing could stop it."""
 
     def __init__(self, home: Home, mode: Mode) -> None:
-        self.record = ServerRecord(VERSION, os.getpid(), mode)
+        self._home, self._record = home, ServerRecord(VERSION, os.getpid(), mode)
         # A name of its own, so that a killed server's record never looks alive again.
         self._path = home.servers / f"{time.time_ns()}-{secrets.token_hex(4)}.json"
+        # One in a terminal answers on a full disk too. Others could be neither found nor stopped.
+        self._tolerated = (OSError, StoreError) if mode == "foreground" else ()
         self._held: BinaryIO | None = None
         self._is_closed, self._writing = threading.Event(), threading.Lock()
 
-    def keep(self) -> None:
-        with self._writing:
-            if self._is_closed.is_set():
-                return
-            private_folder(self._path.parent)
-            if not (self._held and _lock_of(self._path).exists()):
-                self._release()
-                self._held = try_lock(_lock_of(self._path))
-            keep_file(self._path, encode_record(self.record), is_durable=False)
+    def begin(self) -> None:
+        with contextlib.suppress(*self._tolerated):
+            self._home.prepare()
+            _clear_dead(private_folder(self._home.servers))
+        self.publish(None)
+        threading.Thread(target=self._watch, name="deltafin-record", daemon=True).start()
 
-    def watch(self) -> None:
-        while not self._is_closed.wait(KEEP_EVERY_S):
-            with contextlib.suppress(OSError, StoreError):
-                self.keep()
+    def publish(self, serving: Serving | None) -> None:
+        record = msgspec.structs.replace(self._record, serving=serving)
+        with self._writing:
+            with contextlib.suppress(*self._tolerated):
+                self._keep(record)
+            self._record = record  # Only now, or a server that gives up would be said to answer.
 
     def close(self) -> None:
         self._is_closed.set()
         with self._writing:
             self._release()
             _remove(self._path)
+
+    def _watch(self) -> None:
+        while not self._is_closed.wait(KEEP_EVERY_S):
+            with self._writing, contextlib.suppress(OSError, StoreError):
+                if not self._is_closed.is_set():
+                    self._keep(self._record)
+
+    def _keep(self, record: ServerRecord) -> None:
+        private_folder(self._path.parent)
+        if not (self._held and _lock_of(self._path).exists()):
+            self._release()
+            self._held = try_lock(_lock_of(self._path))
+        keep_file(self._path, encode_record(record), is_durable=False)
 
     def _release(self) -> None:
         if self._held:
