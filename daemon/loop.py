@@ -258,7 +258,7 @@ class Daemon:
             clients.ask(client, request)
         elif isinstance(request, Proceed):
             if client.job:
-                client.job.may_proceed.set()
+                client.job.proceed(request)
         elif isinstance(request, Record):
             clients.record(client, request)
         elif isinstance(request, Flush):

@@ -19,6 +19,7 @@ from deltafin.tiers.catalog.cutting import cut
 from deltafin.tiers.catalog.layouts import check_config, is_tuned, layout_for
 from deltafin.tiers.catalog.layouts.layout import Layout
 from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, ask_surveyor
+from deltafin.tiers.catalog.methods import check_tensor_names
 from deltafin.tiers.catalog.units import CATALOG, Catalog
 from deltafin.tiers.errors import ModelError, attempt
 from deltafin.tiers.folders.folder import Folder
@@ -91,6 +92,7 @@ def describe(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> Descrip
 
     def read(number: int) -> list[safetensors.Stored]:
         tensors = safetensors.read_header(checkpoint, shards[number], number)
+        check_tensor_names((each.name for each in tensors), checkpoint.name)
         on_header(number + 1, len(shards))
         return tensors
 
