@@ -6,6 +6,7 @@ from pathlib import Path
 from deltafin.tiers.catalog import safetensors
 from deltafin.tiers.catalog.cutting import SMALLEST_UNIT, Tables, fill_units
 from deltafin.tiers.catalog.layouts import is_tuned
+from deltafin.tiers.catalog.layouts.kimi_k3 import TOWER_PARTS
 from deltafin.tiers.catalog.layouts.layout import Config
 from deltafin.tiers.catalog.units import Catalog, Kind
 from deltafin.tiers.errors import ModelError
@@ -14,7 +15,6 @@ from deltafin.tiers.names.origin import short_name
 from deltafin.tiers.sizes import MIB
 
 PREPROCESSOR = "preprocessor_config.json"
-PARTS = ("vision_tower.", "mm_projector.")
 UNITS = 64
 LARGEST_UNIT = 16 * MIB
 """A client reads the tower through one slot of the cache, beside its model's reserve."""
@@ -48,16 +48,16 @@ def describe_tower(checkpoint: safetensors.Checkpoint, on_header: OnHeader) -> D
             raise _lacks(checkpoint, name)
         parse_config(data, f"{name} in {checkpoint.name}")
         files[name] = data
-    shards = safetensors.list_shards(checkpoint, lambda name: name.startswith(PARTS))
+    shards = safetensors.list_shards(checkpoint, lambda name: name.startswith(TOWER_PARTS))
     used: list[str] = []
     tensors: dict[str, safetensors.Stored] = {}
     for done, shard in enumerate(shards, start=1):
         header = safetensors.read_header(checkpoint, shard, len(used))
         on_header(done, len(shards))
-        if own := [each for each in header if each.name.startswith(PARTS) and each.length]:
+        if own := [each for each in header if each.name.startswith(TOWER_PARTS) and each.length]:
             used.append(shard)
             tensors |= {each.name: each for each in own}
-    for part in PARTS:
+    for part in TOWER_PARTS:
         if not any(name.startswith(part) for name in tensors):
             raise _lacks(checkpoint, f"the weights {part}*")
     if odd := next((t for t in tensors.values() if t.dtype not in safetensors.ITEM_SIZES), None):

@@ -1,7 +1,6 @@
 """Each tuned family's tensor names, found by the `model_type` in config.json."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from deltafin.tiers.catalog.layouts import (
     gpt_oss,
@@ -13,11 +12,10 @@ from deltafin.tiers.catalog.layouts import (
     qwen3,
 )
 from deltafin.tiers.catalog.layouts.layout import Config, Layout
-from deltafin.tiers.catalog.layouts.surveyed import LAYOUT, parse_survey
+from deltafin.tiers.catalog.layouts.surveyed import parse_survey
 from deltafin.tiers.catalog.methods import check_method
 from deltafin.tiers.catalog.quantized import check_quantization
 from deltafin.tiers.errors import ModelError
-from deltafin.tiers.system.records import contents_of
 
 _LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     "gpt_oss": gpt_oss.layout,
@@ -56,7 +54,3 @@ def layout_for(config: Config, name: str, surveyed: bytes | None = None) -> Layo
     if is_tuned(config):
         return _LAYOUTS[config["model_type"]](config)
     return parse_survey(surveyed, name).layout()
-
-
-def layout_in(model_folder: Path, config: Config, name: str) -> Layout:
-    return layout_for(config, name, contents_of(model_folder / LAYOUT))
