@@ -47,7 +47,8 @@ class Engine:
         self.tokenizer, self.chat, self.stop_ids = files.tokenizer, files.chat, files.stop_ids
 
         matrices = matrices_of(store.catalog, store.owned)
-        formats = formats_of(store.catalog, matrices, store.packs and store.packing.sizes.any())
+        is_packed = store.packs and bool(store.packing.sizes.any())
+        formats = formats_of(store.catalog, matrices, is_packed)
         choice = choose_backend(store.settings.backend, observer, varieties(formats, config))
         self.backend = backend = choice.backend
         self.is_on_gpu = backend.device == mx.gpu
