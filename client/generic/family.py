@@ -13,8 +13,9 @@ from deltafin.client.families.configs import UNSTATED_CONTEXT
 from deltafin.client.families.family import Family, Network, RoutedLayer
 from deltafin.client.generic.fitting import activation_of, fit, split_for
 from deltafin.client.generic.frame import Frame
+from deltafin.client.generic.gain import gain_of
 from deltafin.client.generic.host_kernels import use_host_kernels
-from deltafin.client.generic.layers import GenericLayer, gain_of
+from deltafin.client.generic.layers import GenericLayer
 from deltafin.client.generic.measuring import footprint
 from deltafin.client.generic.refusals import refusing
 from deltafin.client.generic.stock import module_name
