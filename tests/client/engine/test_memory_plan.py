@@ -7,14 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from deltafin.cli.actions.setup import SetupOptions, set_up
 from deltafin.client import DeltafinError, ExpertStore, load
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.engine import memory_needs, memory_plan
+from deltafin.client.engine.description import ModelFiles
 from deltafin.daemon.cache.budget import headroom
 from deltafin.daemon.protocol import find_daemon
 from support.checkpoints import make_granite
+from support.converting import Fp8, convert
 from support.internals import engine_of
-from support.running import Notes, slots, started, wait_until
+from support.running import Notes, catalog_of, slots, started, wait_until
 from support.starved_daemon import TOTAL
 from support.stock import stock_greedy
 
@@ -138,3 +141,35 @@ def test_the_plan_grows_with_an_answer_that_goes_on(home, tiny_granite, monkeypa
         model.complete([7] * 3, max_new=300).finish()
         assert engine_of(model).memory_plan.size > before
     assert "tokens of context" in notes.informed[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["tuned", "generic"])
+def test_a_dry_run_expects_the_memory_that_a_load_then_plans_with_its_temporaries(
+    home, tiny_granite, tmp_path, monkeypatch, family
+):
+    monkeypatch.setenv("DELTAFIN_FAMILY", family.replace("tuned", "auto"))
+    monkeypatch.setattr(memory_needs, "LEAST_WORKING", 0)
+    monkeypatch.setattr(memory_needs, "programs_size", lambda: 0)
+    folder, temporaries = convert(tiny_granite, tmp_path / "fp8", Fp8((32, 32))), {}
+    files, catalog = ModelFiles(folder, family == "generic"), catalog_of(folder)
+    assert files.path == family
+    for backend in ("native", "mlx"):
+        needs = files.expected_needs(catalog, backend, packs=True)
+        with load(folder, backend=backend) as model:
+            assert engine_of(model).memory_plan.size == needs.size
+        temporaries[backend] = needs.temporaries
+    assert temporaries["mlx"] >= 4 * catalog.expert_size and not temporaries["native"]
+
+
+@pytest.mark.slow
+def test_a_folders_dry_run_gives_the_cache_only_what_the_client_would_leave(
+    home, tiny_granite, monkeypatch, capsys
+):
+    options = SetupOptions(False, False, [], None, None, None, dry_run=True)
+    set_up(str(tiny_granite), options, as_json=False)
+    assert "It fits in memory" in capsys.readouterr().out
+    monkeypatch.setattr(memory_needs, "SCRATCH", 500 * 10**12)
+    set_up(str(tiny_granite), options, as_json=False)
+    said = capsys.readouterr().out
+    assert "it takes up to 500 TB of memory" in said and "a token takes" in said

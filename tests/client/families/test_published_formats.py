@@ -15,7 +15,7 @@ from support.checkpoints import make_family, make_granite
 from support.converting import Fp8, Int4, convert
 from support.running import Notes, catalog_of, run, slots, trace
 from support.stock import stock_greedy
-from support.tensors import edit_header, without_tensor
+from support.tensors import edit_header, edit_json, without_tensor
 
 PROMPT = [(37 * place) % 251 + 1 for place in range(19)]
 EVERY = ".*"
@@ -169,6 +169,20 @@ def test_a_missing_or_misshapen_scale_gets_a_sentence(home, ragged, tmp_path):
         spoil(folder := shutil.copytree(ragged, tmp_path / str(number)))
         with pytest.raises(DeltafinError, match=sentence):
             load(folder)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "glm4_moe"])
+@pytest.mark.parametrize("scale", ["_scale_2", "_global_scale"])
+def test_nvidias_nvfp4_is_refused_by_name_though_the_config_is_silent(tmp_path, model_type, scale):
+    folder = make_family(tmp_path, "qwen3_moe")
+    tensors = mx.load(str(shard := folder / "model.safetensors"))
+    mx.eval(tensors)
+    rows, columns = tensors[Q].shape
+    tensors |= {Q: mx.zeros((rows, columns // 2), mx.uint8), Q + scale: mx.array(1.0)}
+    mx.save_safetensors(str(shard), tensors)
+    edit_json(folder / "config.json", model_type=model_type)
+    with pytest.raises(DeltafinError, match="quantized with NVIDIA's NVFP4, which is not"):
+        catalog_of(folder)
 
 
 @slow
