@@ -5,6 +5,8 @@ import importlib
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 
@@ -17,16 +19,36 @@ def deltafind() -> None:
 
 
 def _start(module: str, with_models: bool) -> None:
-    arguments = sys.argv[1:]
-    if arguments in (["status"], ["status", "--json"]):
-        _show_status("--json" in arguments, with_models)
-    else:
-        _imported(module).main()
+    gc.disable()  # What is imported stays, so a collection meanwhile would be in vain.
+    match sys.argv[1:]:
+        case ["status"] | ["status", "--json"] as arguments:
+            _show_status("--json" in arguments, with_models)
+        case ["start", "--quiet", "--memory", memory] if not with_models:
+            _run_daemon(memory, None)
+        case ["start", "--quiet", "--memory", memory, "--exit-after", seconds] if (
+            not with_models and seconds.isdecimal()
+        ):
+            _run_daemon(memory, float(seconds))
+        case _:
+            _run(_imported(module).main)
+
+
+def _run(program: Callable[[], object]) -> None:
+    gc.freeze()
+    gc.enable()
+    program()
+
+
+def _run_daemon(memory: str, exit_after: float | None) -> None:
+    """As a client starts it. That client waits, so typer's parser is not loaded."""
+    _imported("deltafin.daemon.process")
+    start = _imported("deltafin.cli.actions.start").run_start
+    work = partial(start, memory, listen=None, detach=False, quiet=True, exit_after=exit_after)
+    _run(partial(_imported("deltafin.cli.shell.output").explaining, work))
 
 
 def _show_status(as_json: bool, with_models: bool) -> None:
     """Scripts poll this, and typer's parser takes longer to load than the whole look."""
-    gc.disable()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or importing NumPy starts a thread for each core.
     show = _imported("deltafin.cli.actions.status").show_status
     _imported("deltafin.cli.shell.output").explaining(lambda: show(as_json, with_models))

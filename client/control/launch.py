@@ -20,6 +20,8 @@ from deltafin.tiers.system.locks import is_locked
 
 # -P keeps the working folder out of the import path.
 DELTAFIND = (sys.executable, "-P", "-m", "deltafin.cli.deltafind")
+# The same program as it is installed, which starts sooner.
+_INSTALLED = (sys.executable, "-P", "-c", "from deltafin.cli.entry import deltafind; deltafind()")
 START_S = 60.0
 SERVICE_START_S = 30.0
 STOP_S = 10.0
@@ -82,7 +84,7 @@ def _stale_address(home: Home) -> Address | None:
 def _start_directly(
     home: Home, memory: int | None, on_demand: bool, flags: Sequence[str]
 ) -> tuple[Address, bool]:
-    command = [*DELTAFIND, "start", "--quiet", "--memory", str(memory or "auto"), *flags]
+    command = [*_INSTALLED, "start", "--quiet", "--memory", str(memory or "auto"), *flags]
     command += ["--exit-after", str(IDLE_EXIT_S)] if on_demand else []
     for _ in range(2):  # Once more, since it may have lost to a daemon that was stopping.
         stale = _stale_address(home)

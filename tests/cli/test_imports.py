@@ -1,4 +1,4 @@
-"""What `status` and `--help` may import, which is what keeps them quick."""
+"""What `status`, `--help` and a client's daemon may import, which is what keeps them quick."""
 
 import os
 import re
@@ -11,6 +11,7 @@ import typer
 from deltafin.cli import entry
 from deltafin.cli.deltafin import app
 from deltafin.client import ExpertStore
+from deltafin.client.control.launch import ask_daemon, start_daemon, stop_daemon
 from support.running import run
 
 HEAVY = {"mlx", "mlx_lm", "rich", "huggingface_hub", "urllib3", "fastapi", "tokenizers"}
@@ -56,6 +57,33 @@ def test_status_does_the_same_with_and_without_the_parser(home, name):
     os.close(reader)
     with os.fdopen(writer, "w") as unread:
         assert both(stdout=unread) == (1, "", "")
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_a_clients_daemon_starts_without_the_parser_and_collects_its_garbage(
+    home, tmp_path, monkeypatch, on_demand
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import gc, os, sys\n"
+        "def leave(status, real=os._exit):\n"
+        f"    with open({str(tmp_path / 'told')!r}, 'w') as file:\n"
+        "        print(gc.isenabled(), *sys.modules, file=file)\n"
+        "    real(status)\n"
+        "os._exit = leave\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    start_daemon(home, 50_000_000, on_demand)
+    assert ask_daemon(home).memory_setting == 50_000_000
+    stop_daemon(home)
+    collects, *modules = (tmp_path / "told").read_text().split()
+    assert collects == "True" and "zmq" in modules and not PARSER & set(modules)
+
+
+def test_a_daemon_that_starts_without_the_parser_leaves_when_idle_and_explains_a_bad_size(home):
+    start = "deltafind", "start", "--quiet", "--memory"
+    assert run(*start, "auto", "--exit-after", 0).returncode == 0
+    quick, parsed = (run(*start, "much", *end) for end in ([], ["--"]))
+    assert (quick.returncode, quick.stderr) == (1, parsed.stderr) and "much" in quick.stderr
 
 
 @pytest.mark.parametrize(
