@@ -1,5 +1,6 @@
 """Fixtures for all tests: a clean environment, homes, tiny checkpoints and the reference data."""
 
+import gc
 import os
 import signal
 import sys
@@ -20,14 +21,23 @@ settings.load_profile("seeded")
 os.environ["MLX_ENABLE_TF32"] = "0"
 # Or each of the hundreds of daemons and commands that the tests start compiles the source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # A shell ignores Ctrl-C for a job in the background, and the commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """No earlier, or xdist's workers would start without DELTAFIN_TEST_REQUIRE."""
+    # No earlier, or xdist's workers would start without DELTAFIN_TEST_REQUIRE.
     for name in [name for name in os.environ if name.startswith(("DELTAFIN_", "K3_"))]:
         del os.environ[name]
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        # Or each unloading of a model walks all that the tests import, for half a second.
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

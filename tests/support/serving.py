@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import ssl
 import threading
 
 import anthropic
@@ -17,22 +18,21 @@ from support.running import Notes, wait_until
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 MESSAGES = "/v1/messages"
+# One context with no roots, since each client would load them all, and none speaks TLS.
+_DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 class Running:
     def __init__(self, server, notes):
         self.server, self.notes, self.url = server, notes, server.url
         self.name, self.models = server.default_name, server.models
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, **_DIRECT)
+        sdk = {"api_key": "none", "max_retries": 0}
         self.sdk = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=direct
+            base_url=f"{self.url}/v1", http_client=openai.DefaultHttpxClient(**_DIRECT), **sdk
         )
         self.anthropic = anthropic.Anthropic(
-            base_url=self.url,
-            api_key="none",
-            max_retries=0,
-            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            base_url=self.url, http_client=anthropic.DefaultHttpxClient(**_DIRECT), **sdk
         )
 
     def loaded(self, name=None):
