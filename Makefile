@@ -48,8 +48,9 @@ bench-store: dev-environment
 lint: dev-environment $(PACKAGES:%=build/typing/deltafin/%)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy --platform linux
-	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform linux & \
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin; \
+	darwin=$$?; wait $$! && exit $$darwin
 	$(BIN)/lint-imports --no-logo
 
 # mypy cannot follow pyproject.toml's package-dir, so it reads the packages through links.

@@ -1,9 +1,25 @@
 """Declares the modules in C; all else about the package is in pyproject.toml."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class ParallelBuild(build_ext):
+    """Compiles a module's sources side by side. setuptools does so only for whole modules."""
+
+    def build_extensions(self) -> None:
+        serially = self.compiler.compile
+
+        def in_parallel(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as compilers:
+                return list(compilers.map(lambda each: serially([each], **options)[0], sources))
+
+        self.compiler.compile = in_parallel
+        super().build_extensions()
 
 
 def extension(folder: str, name: str, *flags: str) -> Extension:
@@ -43,5 +59,6 @@ setup(
         extension("tiers/catalog", "_packing", "-O3"),
         extension("tiers/system", "_readers", "-O2"),
     ],
+    cmdclass={"build_ext": ParallelBuild},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
