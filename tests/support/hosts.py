@@ -60,6 +60,10 @@ class Host:
         """From now on it soon cuts a connection that has stalled."""
         self.process.send_signal(signal.SIGUSR1)
 
+    def end_idle_loans(self):
+        """From now on, a model that no other host is reading is closed at once."""
+        self.process.send_signal(signal.SIGUSR2)
+
     def report(self):
         return ask_daemon(self.home, 30).listener
 
@@ -160,4 +164,5 @@ if __name__ == "__main__":
 
     server.STALL_S = math.inf
     signal.signal(signal.SIGUSR1, lambda *_: setattr(server, "STALL_S", 0.2))
+    signal.signal(signal.SIGUSR2, lambda *_: setattr(server, "LOAN_S", 0))
     main()
