@@ -6,12 +6,19 @@ from deltafin.client import Model, load
 from support.homes import shared_home
 from support.internals import engine_of, scheduler_of
 from support.running import Notes
+from support.vision import make_seeing_k3
 
 
 @pytest.fixture(scope="package")
 def common_home(tmp_path_factory):
     with shared_home(tmp_path_factory) as home:
         yield home
+
+
+@pytest.fixture(scope="package")
+def seeing(tmp_path_factory):
+    """A tiny K3 with a vision tower."""
+    return make_seeing_k3(tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture(scope="package")

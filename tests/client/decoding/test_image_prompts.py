@@ -11,9 +11,6 @@ import PIL.Image
 import pytest
 
 from deltafin.client import load
-from deltafin.client.batch.input import read_lines
-from deltafin.client.batch.results import Results
-from deltafin.client.batch.run import Batch
 from deltafin.client.decoding.token_picker import TokenPicker
 from deltafin.client.engine.vision import Vision
 from deltafin.client.images.files import MOST_IMAGES
@@ -25,11 +22,11 @@ from deltafin.client.text.image_parts import PlacedImage, ShownImage
 from deltafin.tiers.errors import BudgetError, InputError, StoreError
 from support.draft_models import make_dspark
 from support.drafting import Eager, Scripted, knowing
+from support.image_chats import LARGE, ONE, TWO, ask, user
 from support.internals import engine_of, shared_of
 from support.k31 import make_k31
-from support.pools import Hosts
 from support.prompts import after_layers, drain, in_short_chunks, submit
-from support.running import Notes, catalog_of, command, slots
+from support.running import Notes, catalog_of, slots
 from support.vision import (
     HEIC,
     add_tower,
@@ -37,22 +34,11 @@ from support.vision import (
     golden_checkpoint,
     image_file,
     image_part,
-    make_seeing_k3,
     picture,
     saved,
 )
 
-ONE, TWO, LARGE = image_file(seed=1), image_file(seed=2), image_file((200, 150), 3)
 OFF = {"draft": "off", "saved_state": "off"}
-
-
-def user(*parts):
-    parts = [image_part(part) if isinstance(part, bytes) else part for part in parts]
-    return {"role": "user", "content": parts}
-
-
-def ask(model, *messages, **options):
-    return model.chat(messages, **{"max_new": 3, "effort": "off", "logprobs": 3} | options).finish()
 
 
 def result(reply):
@@ -66,11 +52,6 @@ def prepared(model, *messages):
 
 def opened(folder, **options):
     return load(folder, observer=Notes(), **OFF | options)
-
-
-@pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    return make_seeing_k3(tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture
@@ -442,55 +423,3 @@ def test_keys_differ_from_an_images_first_marker_on_and_are_the_ids_of_text():
     assert keys(None) == list(range(12))
     for other in (keys(b"b"), keys(None)):
         assert [n for n in range(12) if keys(b"a")[n] != other[n]] == list(range(2, 9))
-
-
-def line(*parts):
-    return json.dumps({"messages": [user(*parts)], "effort": "off", "max_new": 3, "logprobs": 3})
-
-
-def run_batch(model, out, *lines):
-    with Results(out, "model") as results:
-        read, _ = read_lines("\n".join(lines).encode(), "in.jsonl")
-        Batch(model, results, {}).run([it for it in read if it.key not in results.errors], 8)
-    return [json.loads(each) for each in out.read_text().splitlines()]
-
-
-def first_logprobs(results):
-    return [each["logprobs"][0]["logprob"] for each in results]
-
-
-def test_a_batch_knows_a_line_by_its_pixels_and_its_answers_by_their_tower(model, tmp_path):
-    out, named = tmp_path / "out.jsonl", line({"type": "image", "image": __file__})
-    run_batch(model, out, named, line(ONE))
-    refused, *results = run_batch(model, out, line(TWO), line(ONE), named)
-    assert "not a data URL" in refused["error"] and len(results[0]["key"]) > 64
-    assert first_logprobs(results) == [
-        ask(model, user(it)).logprobs[0].logprob for it in (ONE, TWO)
-    ]
-    out.write_text(out.read_text().replace(model.tower_edition, "earlier"))
-    assert "tower" not in run_batch(model, out, line("Text goes on."))[-1]
-    with pytest.raises(InputError, match="another vision tower"):
-        run_batch(model, out, line(LARGE))
-
-
-def test_a_batch_leaves_an_image_for_its_next_run_while_the_store_fails(
-    model, tmp_path, monkeypatch
-):
-    def rows(vision, image):
-        raise StoreError("The hub is away.")
-
-    out, lines = tmp_path / "out.jsonl", (line(ONE), line("Text"))
-    with monkeypatch.context() as patch:
-        patch.setattr(Vision, "rows", rows)
-        assert [each["line"] for each in run_batch(model, out, *lines)] == [2]
-    assert [each["line"] for each in run_batch(model, out, *lines)] == [2, 1]
-
-
-@pytest.mark.slow
-def test_a_pool_sees_an_image_as_one_host_does(model, seeing, home, tmp_path):
-    given, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    given.write_text(line(LARGE))
-    with Hosts(tmp_path / "pool", 2) as pool:
-        pool.run(*command("deltafin", "batch", given, out, "--model", seeing))
-    found = first_logprobs([json.loads(out.read_text())])
-    assert found == [ask(model, user(LARGE)).logprobs[0].logprob]

@@ -1,6 +1,5 @@
 """Mixtral, OLMoE, Qwen3-MoE, gpt-oss and Kimi Linear, against stock mlx-lm."""
 
-import dataclasses
 import json
 import shutil
 
@@ -14,17 +13,16 @@ from deltafin.client import DeltafinError, load
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.families import FAMILIES
 from deltafin.client.profile import Profile
-from deltafin.client.saved.states import open_saved
 from deltafin.tiers.catalog.layouts import layout_for
 from deltafin.tiers.catalog.layouts.layout import GLU
 from deltafin.tiers.catalog.units import Kind
-from deltafin.tiers.home import Home
 from support.checkpoints import make_family
 from support.drafting import Eager, knowing
 from support.family_plans import CONFIGS
 from support.homes import shared_home
 from support.internals import engine_of, forward, shared_of
 from support.running import Notes, catalog_of, trace
+from support.saved_state import assert_goes_on_from_disk
 from support.stock import load_stock, resave, stock_greedy, uncompiled
 from support.tensors import edit_json
 
@@ -88,15 +86,7 @@ def test_sequences_at_different_positions_share_a_pass(model, expected):
 
 
 def test_state_from_the_disk_continues_a_sequence(model, expected, tmp_path, monkeypatch):
-    shared, store, ids = shared_of(model), engine_of(model).store, expected[0]
-    settings = dataclasses.replace(store.settings, home=Home(tmp_path), saved_state=None)
-    monkeypatch.setattr(store, "settings", settings)
-    for done in (0, 4):
-        monkeypatch.setattr(shared, "saved", open_saved(engine_of(model), None))
-        reply = model.complete(PROMPT + ids[:done], max_new=3).finish()
-        shared.saved.close()
-        assert reply.output_ids == ids[done : done + 3]
-    assert reply.stats.cached_tokens >= len(PROMPT)
+    assert_goes_on_from_disk(model, PROMPT, expected[0], tmp_path, monkeypatch)
 
 
 def test_a_chat_is_answered(model):

@@ -1,6 +1,5 @@
 """Walks every mixture of experts in the installed mlx-lm, against stock mlx-lm in float32."""
 
-import dataclasses
 import re
 from pathlib import Path
 
@@ -13,14 +12,13 @@ from deltafin.client.engine.prompt_plan import PromptPlan
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.families import FAMILIES
 from deltafin.client.profile import Profile
-from deltafin.client.saved.states import open_saved
 from deltafin.tiers.catalog.units import Kind
-from deltafin.tiers.home import Home
 from support.checkpoints import make_k3
 from support.generic_models import CHANGES, PROMPT, close_to, make_published, moe_files, twin_of
 from support.homes import shared_home
-from support.internals import engine_of, forward, shared_of
+from support.internals import engine_of, forward
 from support.running import Notes, trace
+from support.saved_state import assert_goes_on_from_disk
 from support.stock import stock_greedy
 
 QUICK = ("qwen3_next",)
@@ -84,7 +82,7 @@ def test_a_model_gives_stock_logits_or_is_refused_as_the_manual_says(
         assert is_off == ("chunks" in status)
         if not is_off:
             _takes_a_prompt_whole(engine, ids, logits)
-        _goes_on_from_saved_state(model, ids, tmp_path, monkeypatch)
+        assert_goes_on_from_disk(model, PROMPT, ids, tmp_path, monkeypatch)
 
 
 def _gives_logits_from_the_store(model, logits, monkeypatch):
@@ -125,15 +123,3 @@ def _takes_a_prompt_whole(engine, ids, logits):
     engine.run([step], Profile())
     close_to(step.logits, logits[:1])
     close_to(forward(engine, ids[:1], step.state_after(len(PROMPT))), logits[1])
-
-
-def _goes_on_from_saved_state(model, ids, tmp_path, monkeypatch):
-    shared, store = shared_of(model), engine_of(model).store
-    settings = dataclasses.replace(store.settings, home=Home(tmp_path), saved_state=None)
-    monkeypatch.setattr(store, "settings", settings)
-    for done in (0, 3):
-        monkeypatch.setattr(shared, "saved", open_saved(engine_of(model), None))
-        reply = model.complete(PROMPT + ids[:done], max_new=2).finish()
-        shared.saved.close()
-        assert reply.output_ids == ids[done : done + 2]
-    assert reply.stats.cached_tokens >= len(PROMPT)

@@ -29,6 +29,16 @@ def granite(tiny_granite, server_home):
         yield running
 
 
+@pytest.fixture(params=["k3", "granite"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def server(family, request):
+    return request.getfixturevalue(family)
+
+
 @pytest.fixture(scope="session")
 def library(tiny_k3, server_home):
     """The same K3 without a server, for the right answers."""

@@ -7,16 +7,9 @@ import pytest
 from deltafin.client.decoding import token_picker
 from support.checkpoints import make_family
 from support.serving import CHAT, serving, user
+from support.tool_schemas import FORMAT, SCHEMA, VALID, tool
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Köln"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-VALID = [{"city": "Oslo"}, {"city": "Köln"}]
-FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}]
+TOOLS = [tool(parameters=SCHEMA, strict=True)]
 
 # The reasoning, and then a call.
 SCRIPTS = {

@@ -9,32 +9,9 @@ from deltafin.client.batch.input import read_lines
 from deltafin.client.batch.results import Results
 from deltafin.client.batch.run import Batch
 from support.serving import CHAT, RESPONSES, TEXT, user
-
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Köln"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-VALID = [{"city": "Oslo"}, {"city": "Köln"}]
-FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
-
-
-def tool(name, **fields):
-    return {"type": "function", "function": {"name": name, **fields}}
-
+from support.tool_schemas import FORMAT, SCHEMA, VALID, tool
 
 TOOLS = [tool("other"), tool("go", parameters=SCHEMA, strict=True)]
-
-
-@pytest.fixture(params=["k3", "granite"])
-def family(request):
-    return request.param
-
-
-@pytest.fixture
-def server(family, request):
-    return request.getfixturevalue(family)
 
 
 @pytest.fixture

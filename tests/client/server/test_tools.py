@@ -21,6 +21,7 @@ from deltafin.client.text.chat import ChatRequest
 from deltafin.client.text.formats.k3 import K3Chat
 from deltafin.client.text.tokenizers.base import load_tokenizer
 from support.serving import CHAT, events_of, joined, user
+from support.tool_schemas import tool
 
 SCHEMA = {
     "type": "object",
@@ -36,20 +37,6 @@ TWO_CALLS = {
     "granite": "So.§" + json.dumps([{"name": "f", "arguments": {"k": "v"}}] * 2),
 }
 UNTHINKING = {"reasoning_effort": "none", "max_tokens": 200}
-
-
-def tool(name="f", **fields):
-    return {"type": "function", "function": {"name": name, **fields}}
-
-
-@pytest.fixture(params=["k3", "granite"])
-def family(request):
-    return request.param
-
-
-@pytest.fixture
-def server(family, request):
-    return request.getfixturevalue(family)
 
 
 def test_calls_come_streamed_or_not_and_their_results_go_back(server, family, script):
