@@ -71,9 +71,11 @@ def run_tuning(
 
 
 def _is_in_use(home: Home) -> bool:
-    report = ask_daemon(home)
-    peers = report and report.listener and report.listener.clients
-    return bool(report and (report.connected or report.jobs or peers))
+    if not (report := ask_daemon(home)):
+        return False
+    peers = report.listener.clients if report.listener else []
+    is_read = any(peer.models or peer.under_way for peer in peers)
+    return bool(report.connected or report.jobs or is_read)
 
 
 def _require_unused(home: Home) -> None:

@@ -14,13 +14,14 @@ from deltafin.cli.actions import bench_tune
 from deltafin.client import ExpertStore, load
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.diagnostics.trial import Trial
-from deltafin.client.diagnostics.trials import run_tuning
+from deltafin.client.diagnostics.trials import _is_in_use, run_tuning
 from deltafin.client.diagnostics.tuning import OutOfTime, tune
 from deltafin.client.observer import Observer
 from deltafin.daemon.settings import load_settings, save_settings
 from deltafin.tiers.errors import DeltafinError, InputError
 from deltafin.tiers.sizes import GIB
-from support.running import run
+from support.hosts import Host, bytes_of, opened
+from support.running import run, wait_until
 from support.store import REPO
 
 MAC = Trial(3, 1.0, [1, 2], 9, 40 * GIB, 900 * GIB, True, True, True, True, None, {"a": "b"}, [])
@@ -138,6 +139,16 @@ def test_it_refuses_a_daemon_in_use_a_model_that_is_not_local_and_stray_flags(ho
             result = run("deltafin", "bench", *arguments)
             assert result.returncode == 1 and words in result.stderr
         assert ask_daemon(home).pid == pid
+
+
+def test_another_host_holds_it_up_only_while_that_host_reads(home, tiny_granite, tmp_path):
+    with Host(tmp_path / "host") as host:
+        host.admit(home)
+        bytes_of(opened(home, f"{host.address}/{host.install(tiny_granite)}"), 0)
+        assert _is_in_use(host.home)
+        host.end_idle_loans()
+        wait_until(lambda: not _is_in_use(host.home))
+        assert host.report().clients[0].units_sent
 
 
 def test_a_chat_that_begins_meanwhile_ends_it_and_keeps_its_daemon(home, tiny_granite, monkeypatch):
