@@ -219,6 +219,15 @@ class Model(AbstractContextManager["Model"]):
         """As `ModelInfo.weights`, for the vision tower and its settings. Only images need it."""
         return self._engine.vision.edition
 
+    @property
+    def size(self) -> int:
+        """The most memory that closing it frees, beside the daemon's cache."""
+        return self._engine.memory_plan.size
+
+    def could_hold(self, positions: int, freed: int) -> bool:
+        """Whether a context so long may fit, if others gave up `freed` bytes."""
+        return self._engine.memory_plan.could_hold(positions, freed)
+
     def prepare(self, spec: RequestSpec, warn: "Warn | None" = None) -> "Request":
         return self._builder.build(spec, warn or self.observer.warn)
 

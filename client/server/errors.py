@@ -29,6 +29,11 @@ def stopping_error() -> ApiError:
     return ApiError(message, code="server_stopping", status=503)
 
 
+def full_queue_error(count: int) -> ApiError:
+    message = f"The queue is full, with {count} answers under way: try again later."
+    return ApiError(message, code="rate_limit_exceeded", status=429)
+
+
 def api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error

@@ -49,3 +49,8 @@ class Limits:
     """
     think_budget: int | None = None
     """The most for any answer."""
+
+    @property
+    def most_answers(self) -> int:
+        """Of one model, running or waiting for their turn or for its load."""
+        return self.parallel + self.queue

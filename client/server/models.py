@@ -18,7 +18,7 @@ from deltafin.client.model import load_with
 from deltafin.client.observer import Observer
 from deltafin.client.pooling.joining import joined
 from deltafin.client.server import listing
-from deltafin.client.server.errors import ApiError, stopping_error
+from deltafin.client.server.errors import ApiError, full_queue_error, stopping_error
 from deltafin.client.server.health import WAIT_S, daemon_problem
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.listing import ListedModel
@@ -98,6 +98,8 @@ class ServedModels:
         entry = self._entries.setdefault(found.source, _Entry(found))
         if await self._has_changed(entry) and entry.is_idle:
             self._unload(entry, "its folder has changed")
+        if not entry.loaded and entry.users >= self.limits.most_answers:
+            raise full_queue_error(entry.users)
         entry.users += 1
         try:
             if not entry.loaded:
@@ -248,6 +250,7 @@ class ServedModels:
         tracker, info = RequestTracker(thread, self.limits), thread.model.info
         tracker.on_done = lambda answers: self.on_done(answers)
         tracker.make_room = partial(self._unload_for, entry)
+        tracker.freeable = partial(self._freeable_for, entry)
         entry.listed = replace(entry.listed, thinks=info.thinks, context=info.context)
         entry.loaded, entry.used_at = LoadedModel(served, tracker), time.monotonic()
 
@@ -266,11 +269,18 @@ class ServedModels:
         """The model that has been idle longest, and the default last. None if there is none."""
         if self._unloading:
             return next(iter(self._unloading))
-        idle = [entry for entry in self._entries.values() if entry.is_idle and entry is not needy]
-        if not idle or self._is_closed:
+        if not (idle := self._idle_beside(needy)) or self._is_closed:
             return None
         entry = min(idle, key=lambda entry: (entry is self._default, entry.used_at))
         return self._unload(entry, f"{needy.listed.name} needs its memory")
+
+    def _freeable_for(self, needy: _Entry) -> int | None:
+        if self._unloading:
+            return None
+        return sum(it.loaded.served.model.size for it in self._idle_beside(needy) if it.loaded)
+
+    def _idle_beside(self, needy: _Entry) -> list[_Entry]:
+        return [entry for entry in self._entries.values() if entry.is_idle and entry is not needy]
 
     def _unload(self, entry: _Entry, why: str) -> "asyncio.Task[None]":
         assert entry.loaded and entry.thread

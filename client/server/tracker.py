@@ -14,7 +14,7 @@ from functools import partial
 from deltafin.client.decoding.answer import Answer
 from deltafin.client.decoding.generation import Command, Generation
 from deltafin.client.requests.builder import Request
-from deltafin.client.server.errors import ApiError, stopping_error
+from deltafin.client.server.errors import ApiError, full_queue_error, stopping_error
 from deltafin.client.server.health import HealthProbe
 from deltafin.client.server.limits import Limits
 from deltafin.client.server.model_thread import ModelThread
@@ -114,6 +114,8 @@ class RequestTracker:
         """Once for each request, however many waited for it."""
         self.make_room: Callable[[], asyncio.Future[None] | None] = lambda: None
         """Unloads another model, if one is idle."""
+        self.freeable: Callable[[], int | None] = lambda: 0
+        """The most bytes that `make_room` could ever free. None while a model is unloading."""
         self.health = HealthProbe(self._model)
         self._model.limit_parallel(limits.parallel)
         thread.on_end = self._tell_all
@@ -169,6 +171,8 @@ class RequestTracker:
     def failure(self, tracked: TrackedRequest, prepared: PreparedRequest) -> Exception | None:
         """What keeps the request from ever being done."""
         error = next((answer.error for answer in tracked.answers if answer.error), None)
+        if isinstance(error, BudgetError) and not tracked.room and self._cannot_fit(tracked):
+            return self.problem or error
         if isinstance(error, BudgetError) and not self.problem:
             if tracked.room and tracked.room.done():
                 tracked.room = None
@@ -219,13 +223,24 @@ class RequestTracker:
 
     def _check_room(self, wanted: Sequence[Request]) -> None:
         active = sum(len(tracked.live) for tracked in self._attended)
-        if active and active + len(wanted) > self.limits.parallel + self.limits.queue:
-            message = f"The queue is full, with {active} answers under way: try again later."
-            raise ApiError(message, code="rate_limit_exceeded", status=429)
+        if active and active + len(wanted) > self.limits.most_answers:
+            raise full_queue_error(active)
         held = sum(tracked.image_bytes for tracked in self._attended)
         if held and (new := wanted[0].image_bytes) and held + new > self.limits.image_bytes:
             message = f"Requests with {format_size(held)} of images are under way: try again later."
             raise ApiError(message, code="rate_limit_exceeded", status=429)
+
+    def _cannot_fit(self, tracked: TrackedRequest) -> bool:
+        """Whether a prompt was refused that has no room even without idle models and parked work.
+
+        One that was begun is not judged, since the reading of free memory lacks what it took.
+        """
+        answers = tracked.answers
+        if any(each.read_tokens for each in answers) or (freed := self.freeable()) is None:
+            return False
+        freed += sum(each.claim for each in self._kept)
+        longest = max(len(each.prompt_ids) for each in answers)
+        return not self._model.could_hold(longest, freed)
 
     def _run(self, tracked: TrackedRequest, prepared: PreparedRequest) -> None:
         live = tracked.live

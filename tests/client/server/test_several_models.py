@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import httpx
+import psutil
 import pytest
 
 from deltafin.client import ExpertStore, Model, load
@@ -100,16 +101,36 @@ def test_counting_and_tokenizing_use_the_named_model(both, tiny_k3, k3):
     assert asyncio.run(both.models.find(str(tiny_k3))).thinks
 
 
-@pytest.mark.slow
-def test_a_load_outlasts_its_client_and_holds_up_no_other_model(both, tiny_k3, monkeypatch):
-    may_load, load_with = threading.Event(), models.load_with
+@pytest.fixture
+def may_load(both, monkeypatch):
+    """No further model loads until it is set."""
+    event, load_with = threading.Event(), models.load_with
 
     def slow(*args, **options):
         with waiting():
-            assert may_load.wait(60)
+            assert event.wait(60)
         return load_with(*args, **options)
 
     monkeypatch.setattr(models, "load_with", slow)
+    yield event
+    event.set()
+
+
+@pytest.mark.slow
+def test_requests_that_wait_for_a_load_are_held_to_the_queue(both, tiny_k3, may_load):
+    both.models.limits = replace(both.models.limits, parallel=1, queue=1)
+    with ThreadPoolExecutor(2) as pool:
+        answers = [pool.submit(text, both, tiny_k3.name, prompt=each) for each in "AB"]
+        wait_until(lambda: both.health()["queued"] == 2)
+        refused = both.http.post(TEXT, json={"model": tiny_k3.name, "prompt": "C"}, timeout=20)
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "30")
+        assert both.health()["queued"] == 2 and text(both)
+        may_load.set()
+        assert all(each.result() for each in answers)
+
+
+@pytest.mark.slow
+def test_a_load_outlasts_its_client_and_holds_up_no_other_model(both, tiny_k3, may_load):
     with pytest.raises(httpx.ReadTimeout):
         both.http.post(TEXT, json={"model": tiny_k3.name, "prompt": "Hi"}, timeout=0.1)
     wait_until(lambda: both.health()["queued"] == 1)
@@ -199,6 +220,33 @@ def test_a_prompt_that_needs_the_memory_unloads_an_idle_model(both, tiny_k3, mon
     assert text(both, tiny_k3.name)
     monkeypatch.setattr(Generation, "admit", only_alone)
     assert text(both) and said(both, f"Unloading {tiny_k3.name}, since {both.name} needs") == 1
+
+
+@pytest.mark.slow
+def test_a_prompt_that_can_never_fit_unloads_no_model_and_ends_no_parked_work(
+    both, tiny_k3, monkeypatch
+):
+    assert text(both, tiny_k3.name)
+    with both.held():
+        with asking(both, stream=True, prompt="Parked", max_tokens=5):
+            pass
+        wait_until(lambda: both.health()["parked"] == 1)
+    plan = both.engine.memory_plan
+    huge = replace(plan.footprint, per_position=psutil.virtual_memory().total)
+    monkeypatch.setattr(plan, "footprint", huge)
+    (failed,) = both.events(TEXT, prompt="Too long")
+    assert failed["error"]["code"] == "out_of_memory"
+    assert both.loaded(tiny_k3.name) and both.health()["parked"] == 1
+
+
+@pytest.mark.slow
+def test_an_idle_models_memory_counts_as_room_for_a_prompt(both, tiny_k3, monkeypatch):
+    assert text(both, tiny_k3.name)
+    plan, total = both.engine.memory_plan, psutil.virtual_memory().total
+    monkeypatch.setattr(Model, "size", 10_000 * total)
+    monkeypatch.setattr(plan, "footprint", replace(plan.footprint, per_position=total))
+    both.events(TEXT, prompt="Too long")
+    assert said(both, f"Unloading {tiny_k3.name}, since {both.name} needs") == 1
 
 
 @pytest.mark.slow
