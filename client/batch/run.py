@@ -2,9 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
@@ -32,6 +32,13 @@ class Totals:
     tokens: int = 0
 
 
+class _RunningLine(NamedTuple):
+    line: BatchLine
+    name: str
+    """In the journal."""
+    notes: Sequence[str]
+
+
 def refuse(line: BatchLine, results: Results, problem: str) -> str:
     """Records a bad line, and gives the warning."""
     results.add(line.key, _naming(line) | {"error": problem})
@@ -47,7 +54,7 @@ class Batch:
         self._model = model
         self._results = results
         self._defaults = defaults
-        self._running: dict[Generation, tuple[BatchLine, str]] = {}
+        self._running: dict[Generation, _RunningLine] = {}
 
     def run(
         self, lines: list[BatchLine], parallel: int, on_pass: Callable[[], None] = lambda: None
@@ -77,8 +84,11 @@ class Batch:
             self._write_journal()
 
     def _start(self, line: BatchLine) -> None:
+        def warn(text: str) -> None:
+            self._model.observer.warn(f"Line {line.number}: {text}")
+
         try:
-            request = self._model.prepare(line.spec(self._defaults))
+            request = self._model.prepare(line.spec(self._defaults), warn)
         except InputError as error:
             self._model.observer.warn(refuse(line, self._results, str(error)))
             return
@@ -91,12 +101,13 @@ class Batch:
         if (begun := self._results.begun.get(name)) and request.options.logprobs is None:
             options = replace(request.options, resume=begun.output_ids, seed=begun.seed)
             request = replace(request, options=options)
-        self._running[self._model.submit(replace(request, is_one_off=True))] = line, name
+        generation = self._model.submit(replace(request, is_one_off=True))
+        self._running[generation] = _RunningLine(line, name, request.notes)
 
     def _collect(self) -> None:
         ended = [generation for generation in self._running if generation.is_over]
         for generation in ended:
-            (line, name), answer = self._running[generation], generation.answer
+            (line, name, notes), answer = self._running[generation], generation.answer
             if isinstance(error := answer.error, InputError):  # Its grammar met a dead end.
                 self._model.observer.warn(refuse(line, self._results, str(error)))
                 self._results.begun.pop(name, None)
@@ -108,7 +119,8 @@ class Batch:
                 self._leave(line, error)
             else:
                 tower = {"tower": self._model.tower_edition} if generation.image_bytes else {}
-                self._results.add(line.key, tower | _naming(line) | result_of(answer))
+                warnings = {"warnings": notes} if notes else {}
+                self._results.add(line.key, tower | _naming(line) | result_of(answer) | warnings)
                 self._results.begun.pop(name, None)
                 self.totals.answered += 1
                 self.totals.tokens += len(answer.output_ids)
@@ -121,7 +133,7 @@ class Batch:
         self._model.observer.warn(f"Line {line.number} is not done: {error}")
 
     def _write_journal(self) -> None:
-        for generation, (_, name) in self._running.items():
+        for generation, (_, name, _) in self._running.items():
             if ids := list(generation.answer.output_ids):
                 self._results.begun[name] = Begun(ids, generation.answer.seed)
         self._results.write_journal()

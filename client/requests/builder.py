@@ -53,6 +53,8 @@ class Request:
     label: str = ""
     """What `status` calls it. It has nothing of the prompt."""
     images: Sequence[PlacedImage] = ()
+    notes: Sequence[str] = ()
+    """What was mended or left out, for whoever reads the answer and not the log."""
     may_be_saved: Callable[[], bool] = lambda: True
     """Asked before its state or a checkpoint is saved, since it may have been forgotten."""
 
@@ -161,7 +163,9 @@ class RequestBuilder:
         chat = replace(chat, unlisted=unlisted, is_guided=is_guided)
         images = form.images_in(chat, prompt) if rows and isinstance(form, ImageChat) else ()
         parser = form.parser_maker(chat)
-        return Request(prompt, parser, options, branches, guides, most_calls, images=images)
+        return Request(
+            prompt, parser, options, branches, guides, most_calls, images=images, notes=list(notes)
+        )
 
     def _checked(self, spec: RequestSpec, note: Warn, longest: int = TEXT_BLOCK) -> _CheckedChat:
         form, calls, effort = self._engine.chat, spec.calls, self._effort(spec, note)

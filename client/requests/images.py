@@ -13,6 +13,7 @@ from deltafin.client.engine.vision import Vision
 from deltafin.client.images.files import check_count
 from deltafin.client.requests.image_sources import image_from
 from deltafin.client.requests.spec import RequestSpec
+from deltafin.client.text.conversation import new_message_index
 from deltafin.client.text.image_parts import (
     PlacedImage,
     SentImage,
@@ -48,9 +49,10 @@ def with_images_read(spec: RequestSpec, vision: Vision | None, note: Note) -> Re
     if vision:
         check_count(count)
     reader, read = _ImageReader(vision, note, spec.joins_texts), list(messages)
+    last = new_message_index(len(messages), spec.continues)
     for n, message in enumerate(messages):
         if count_in_messages([message]):
-            read[n] = reader.message(message, f"messages[{n}].content", n == len(messages) - 1)
+            read[n] = reader.message(message, f"messages[{n}].content", n == last)
     return replace(spec, messages=read, last_fault=spec.last_fault or reader.last_fault)
 
 

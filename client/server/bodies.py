@@ -47,7 +47,7 @@ class Query(BodyObject):
 
     @property
     def notes(self) -> list[str]:
-        """What was mended in it, for the log."""
+        """What was mended in it, for the log and the reply."""
         return self._notes
 
     @property

@@ -100,6 +100,11 @@ def named_event(kind: str, /, **fields: Any) -> str:
     return f"event: {kind}\ndata: {to_json({'type': kind} | fields)}\n\n"
 
 
+def warnings_of(notes: Sequence[str]) -> Json:
+    """A history is never refused, and its sender may not see the server's log."""
+    return {"warnings": list(dict.fromkeys(notes))} if notes else {}
+
+
 def timings_of(answers: Sequence[Answer]) -> Json:
     """As llama.cpp's server gives them. Choices share their passes, so the longest time counts."""
     stats = [answer.stats for answer in answers]

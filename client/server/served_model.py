@@ -44,6 +44,7 @@ class ServedModel:
         choices = body.choices
         with _refusing(body):
             firsts = [self.model.prepare(self.fitted(spec), self.warn) for spec in specs]
+        body.notes.extend(note for first in firsts for note in first.notes)
         spec, terms = specs[0], [(first.keys, first.options) for first in firsts]
         rest: tuple[object, ...]
         rest = spec.messages is None, choices, spec.penalties, spec.calls, spec.json_format

@@ -94,9 +94,15 @@ def read_conversation(request: ChatRequest) -> CheckedChat:
     return CheckedChat(turns, checked.tools, request.effort, *rest)
 
 
+def new_message_index(count: int, continues: bool) -> int:
+    """Of the message that the reply answers: the last, or the one before a prefill."""
+    return max(0, count - 1 - continues)
+
+
 def _check_new_message(messages: list[ChatMessage], request: ChatRequest) -> None:
     """Only the user's new message is refused for a fault, since it can still be sent otherwise."""
-    roles, last = [message.role for message in messages[-2:]], len(messages) - 1
+    last = new_message_index(len(messages), request.continues)
+    roles = [message.role for message in messages[: last + 1][-2:]]
     # Agents put a tool's image in a message of the user after its result.
     if roles[-1] != "user" or roles[0] == "tool":
         return

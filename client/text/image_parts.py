@@ -19,7 +19,7 @@ class SentImage:
     place: str
     """In the request, for an error."""
     is_last: bool
-    """Whether it came in the request's last message."""
+    """Whether it came in the request's last message, not counting a prefill."""
 
 
 @dataclass(frozen=True)

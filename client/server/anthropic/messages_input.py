@@ -15,12 +15,7 @@ from deltafin.client.server import limits
 from deltafin.client.server.bodies import Body, Effort, Stop
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import JsonFormat
-from deltafin.client.text.image_parts import (
-    holds_image,
-    is_image_part,
-    sent_part,
-    source_of,
-)
+from deltafin.client.text.image_parts import holds_image, is_image_part, sent_part, source_of
 from deltafin.client.text.json_objects import BodyObject, Name, ParameterError, unsupported
 from deltafin.client.text.mending import as_parts, left_out
 from deltafin.client.text.messages import not_text
@@ -63,7 +58,7 @@ class _PlacedBlock(NamedTuple):
     block: ContentBlock
     place: str
     is_last: bool
-    """Whether it is in the last message."""
+    """Whether it is in the last message, not counting a prefill."""
 
 
 class MessagesTool(BodyObject):
@@ -164,19 +159,25 @@ class MessagesBody(Body):
             raise ParameterError("tool_choice.name", "it is missing; name the tool.")
         return Calls(tools, "required", [choice.name], is_parallel=False)
 
+    def _last_index(self) -> int:
+        """Before a prefill, which may be empty or come as several messages."""
+        told = (n for n, message in enumerate(self.messages) if message.role != "assistant")
+        return max(told, default=0)
+
     def _last_fault(self) -> ParameterError | None:
-        last = self.messages[-1]
-        for index, block in enumerate(last.content):
+        last = self._last_index()
+        for index, block in enumerate(self.messages[last].content):
             if block.type == "document" and _document(block) is None:
-                return not_text(f"messages[{len(self.messages) - 1}].content[{index}]", block.type)
+                return not_text(f"messages[{last}].content[{index}]", block.type)
         return None
 
     def _chat(self) -> list[dict[str, Any]]:
         system = joined([_BILLING.sub("", self._text(block)) for block in self.system])
         messages: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system)
+        last_index = self._last_index()
         for role, run in itertools.groupby(enumerate(self.messages), lambda pair: pair[1].role):
             blocks = [
-                _PlacedBlock(block, f"messages[{n}].content[{index}]", n == len(self.messages) - 1)
+                _PlacedBlock(block, f"messages[{n}].content[{index}]", n == last_index)
                 for n, message in run
                 for index, block in enumerate(message.content)
             ]

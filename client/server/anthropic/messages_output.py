@@ -8,7 +8,15 @@ from deltafin.client.decoding.answer import Answer
 from deltafin.client.requests.spec import ContextError, RequestSpec
 from deltafin.client.server.anthropic.messages_input import MessagesBody
 from deltafin.client.server.errors import ApiError
-from deltafin.client.server.output import Cursor, Json, TokenUsage, named_event, new_id, timings_of
+from deltafin.client.server.output import (
+    Cursor,
+    Json,
+    TokenUsage,
+    named_event,
+    new_id,
+    timings_of,
+    warnings_of,
+)
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ToolCall
@@ -49,6 +57,7 @@ class MessagesOutput:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
+            **warnings_of(body.notes),
         }
 
     def begin(self) -> Iterator[str]:

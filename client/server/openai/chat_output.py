@@ -19,6 +19,7 @@ from deltafin.client.server.output import (
     new_id,
     timings_of,
     to_json,
+    warnings_of,
 )
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.server.tracker import is_whole
@@ -39,6 +40,7 @@ class _Completion(ABC):
         prefix = "chatcmpl-" if is_chat else "cmpl-"
         self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time())}
         self._head["model"] = served.name
+        self._warnings = warnings_of(body.notes)
 
     def grow(self, answers: Sequence[Answer]) -> Iterator[str]:
         for index, answer in enumerate(answers):
@@ -51,7 +53,7 @@ class _Completion(ABC):
                 self._ended.add(index)
                 *calls, last = self._last(answer)
                 yield from (self._chunk(index, choice) for choice in calls)
-                yield self._chunk(index, last, answers)
+                yield self._chunk(index, last, answers, **self._warnings)
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
@@ -69,7 +71,7 @@ class _Completion(ABC):
             {"index": index} | self._choice(index, self._cursors[index].read(answer.pieces), answer)
             for index, answer in enumerate(answers)
         ]
-        return self._head | {"choices": choices} | _figures(answers, usage)
+        return self._head | {"choices": choices} | _figures(answers, usage) | self._warnings
 
     def _tell_progress(self, index: int, answer: Answer) -> Iterator[str]:
         total, cached = len(answer.prompt_ids), answer.stats.cached_tokens

@@ -11,7 +11,15 @@ from deltafin.client.requests.spec import RequestSpec
 from deltafin.client.server.errors import ApiError
 from deltafin.client.server.openai.json_parts import logprobs_json
 from deltafin.client.server.openai.responses_input import Declared, ResponsesBody
-from deltafin.client.server.output import Cursor, Json, TokenUsage, named_event, new_id, timings_of
+from deltafin.client.server.output import (
+    Cursor,
+    Json,
+    TokenUsage,
+    named_event,
+    new_id,
+    timings_of,
+    warnings_of,
+)
 from deltafin.client.server.served_model import ServedModel
 from deltafin.client.text import json_text
 from deltafin.client.text.chat import ToolCall
@@ -53,6 +61,7 @@ class ResponsesOutput:
             "tool_choice": choice if isinstance(choice, str) else choice.given(),
             "store": False,
             "truncation": "disabled",
+            **warnings_of(body.notes),
         }
 
     def begin(self) -> Iterator[str]:

@@ -197,6 +197,31 @@ def test_a_bad_image_is_refused_by_its_place_and_later_left_out(seeing, path, tm
     assert "a.png" not in said and ONE[30:60] not in said
 
 
+@pytest.mark.parametrize(
+    ("path", "prefill"),
+    [(CHAT, ["It is"]), (MESSAGES, ["It is"]), (MESSAGES, ["It", " is"]), (MESSAGES, [""])],
+)
+@pytest.mark.parametrize("kind", ["image", "document"])
+def test_a_prefill_does_not_hide_a_fault_of_the_new_message(seeing, path, prefill, kind):
+    part = image(path, url_of(HEIC)) if kind == "image" else {"type": "document"}
+    begun = [{"role": "assistant", "content": each} for each in prefill]
+    fields = {"continue_final_message": True} if path == CHAT else {}
+    reply = seeing.post(path, **body(path, user([part]) + begun), **fields)
+    assert reply.status_code == 400 and "messages[0].content[0]" in reply.text
+    assert seeing.ask(path, **body(path, user([part]) + user("Go on.") + begun), **fields)
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_every_reply_tells_of_an_image_that_was_left_out(seeing, path):
+    fields = body(path, user([image(path, url_of(HEIC))]) + user("What is it?"))
+    (warning,) = seeing.ask(path, **fields)["warnings"]
+    assert "left out" in warning and "HEIC" in warning
+    events = seeing.events(path, **fields)
+    told = [event.get("message") or event.get("response") or event for event in events]
+    assert [warning] in [each.get("warnings") for each in told]
+    assert "warnings" not in seeing.ask(path, **body(path, user([image(path, ONE)])))
+
+
 @pytest.mark.parametrize("path", DIALECTS)
 def test_a_model_without_a_tower_names_one_that_sees(granite, path):
     reply = granite.post(path, **body(path, user([image(path, ONE)])))
