@@ -22,7 +22,7 @@ from deltafin.client.drafts.moe import MixtureModel
 from deltafin.client.drafts.ngram import NgramDrafter, RepeatsFirst
 from deltafin.client.drafts.small_model import ModelDrafter, SmallModel
 from deltafin.client.engine.engine import Engine
-from deltafin.client.families import FAMILIES
+from deltafin.tiers.catalog.layouts import check_config
 from deltafin.tiers.errors import InputError, ModelError
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.names import find_model
@@ -77,9 +77,10 @@ def _named(draft: str, engine: Engine) -> Loader:
         if (alias := short_name(origin.name)) in ("kimi-k3", "kimi-k3.1"):
             raise ModelError(f"{alias} is far too large to draft: name a small model.")
         # One that the store has needs no network.
-        if origin.name in ALIASES.values() or (
-            not origin.is_folder and Registry(settings.home.models).find(origin.name)
-        ):
+        registry = Registry(settings.home.models)
+        if manifest := not origin.is_folder and registry.find(origin.name):
+            _check_size(origin.name, registry.catalog(manifest).total_bytes)
+        if manifest or origin.name in ALIASES.values():
             return functools.partial(_load_mixture, origin, engine)
         return _loader(download.find(origin, settings), engine)
     except ModelError as error:
@@ -89,23 +90,36 @@ def _named(draft: str, engine: Engine) -> Loader:
 def _loader(found: DraftFiles, engine: Engine) -> Loader:
     """Checks everything that can be checked before a download."""
     kind = str(found.config.get("model_type"))
-    if kind not in (*MODULES, *FAMILIES, dspark.MODEL_TYPE):
-        raise ModelError(
-            f"{found.name} is of the type {kind}, which cannot draft: name DSpark, or a model of "
-            f"one of the types {', '.join(sorted([*MODULES, *FAMILIES]))}."
-        )
-    if (size := sum(found.shards().values())) > LARGEST:
-        raise ModelError(
-            f"{found.name} has {format_size(size)} of weights, which would crowd out the main "
-            f"model's: name one of at most {format_size(LARGEST)}."
-        )
+    is_mixture = kind not in (*MODULES, dspark.MODEL_TYPE)
+    if is_mixture:
+        _check_mixture(found, kind)
+    _check_size(found.name, size := sum(found.shards().values()))
     if kind == dspark.MODEL_TYPE:
         return _dspark_loader(found, engine)
-    if kind in FAMILIES:
+    if is_mixture:
         return functools.partial(_load_mixture, Origin(found.name), engine)
     with _understanding(found):
         frame = dense_frame(found.config)
     return functools.partial(_load_dense, found, frame, size, engine)
+
+
+def _check_mixture(found: DraftFiles, kind: str) -> None:
+    try:
+        check_config(found.config, found.name)
+    except ModelError as error:
+        raise ModelError(
+            f"{found.name} of the type {kind} cannot draft: name DSpark, a mixture of experts that "
+            "`deltafin setup --dry-run` accepts, or a dense model of one of the types "
+            f"{', '.join(sorted(MODULES))}."
+        ) from error
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > LARGEST:
+        raise ModelError(
+            f"{name} has {format_size(size)} of weights, which would crowd out the main model's: "
+            f"name one of at most {format_size(LARGEST)}."
+        )
 
 
 def _dspark_loader(found: DraftFiles, engine: Engine) -> Loader:

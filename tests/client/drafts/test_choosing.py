@@ -11,6 +11,7 @@ from deltafin.client.engine.memory_plan import MemoryPlan
 from deltafin.client.saved import states
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.draft_models import eager, make_dense, make_dspark
+from support.generic_models import make_published
 from support.internals import engine_of, shared_of
 from support.running import Notes, flip_bit, run
 from support.tensors import edit_header, edit_json
@@ -100,6 +101,26 @@ def test_a_mixture_on_the_hub_goes_through_the_store(hub, home, tiny_granite, pl
     hub.stop()
     reply, notes = answer(tiny_granite, draft=REPO)
     assert (reply.stats.passes, notes.warned) == (2, [])
+
+
+@pytest.mark.slow
+def test_an_installed_repo_that_is_too_large_is_refused_too(hub, home, tiny_granite, monkeypatch):
+    hub.publish(REPO, tiny_granite)
+    load(REPO).close()
+    hub.stop()
+    monkeypatch.setattr(choice, "LARGEST", 1000)
+    with pytest.raises(DeltafinError, match=f"^--draft: {REPO} has .* at most 1"):
+        load(tiny_granite, draft=REPO)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_next"])
+def test_a_folder_of_the_generic_family_drafts(home, tmp_path, kind):
+    folder = make_published(tmp_path / kind, kind)
+    main = shutil.copytree(folder, tmp_path / "main")
+    reply, notes = answer(main, draft=folder)
+    assert (reply.output_ids, notes.warned) == (answer(main, draft="off")[0].output_ids, [])
+    assert notes.said("Drafts").startswith(str(folder)) and reply.stats.accepted > 0
 
 
 @pytest.mark.slow
