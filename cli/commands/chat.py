@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deltafin.cli.shell.arguments import Json, has_unread_input, option, switch
-from deltafin.cli.shell.flags import OPTIONS, SETTINGS, given, with_flags
+from deltafin.cli.shell.flags import CHAT_OPTIONS, NO_BUDGET, OPTIONS, SETTINGS, given, with_flags
 from deltafin.cli.shell.output import say, warn
 from deltafin.cli.shell.pooling import is_pooled, pooled
 from deltafin.tiers.errors import InputError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Prompt = Annotated[str | None, typer.Argument(help="Read from standard input if that is piped.")]
 
 
-@with_flags(SETTINGS | OPTIONS)
+@with_flags(SETTINGS | CHAT_OPTIONS)
 @pooled
 def chat(
     prompt: Prompt = None,
@@ -111,7 +111,8 @@ def checked_options(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
     from deltafin.client.requests.openai_fields import text_spec
 
     options = given(flags, OPTIONS)
-    text_spec((), **options)  # Refused now, and not after the model has loaded.
+    unlimited = {"think_budget": None} if options.get("think_budget") == NO_BUDGET else {}
+    text_spec((), **options | unlimited)  # Refused now, and not after the model has loaded.
     if "logprobs" in options and not as_json:
         raise InputError("Only the JSON shows log-probabilities: add --json.")
     return options

@@ -45,6 +45,12 @@ OPTIONS: dict[str, Any] = {
 }
 """Named as the keywords of `Model.chat`."""
 
+NO_BUDGET = -1
+CHAT_OPTIONS = OPTIONS | {
+    "think_budget": _value(int, "N", "End the thinking after N tokens; -1 never.", min=NO_BUDGET)
+}
+"""A conversation keeps its budget, so there it can also be removed."""
+
 _SWITCHES = "trace", "profile"
 
 

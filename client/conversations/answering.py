@@ -125,8 +125,16 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         self._begin(terms, Turn(question, files, time.time(), max_new=max_new, seed=seed))
         return self
 
-    def resume(self, terms: Terms | None = None, max_new: int | None = None) -> Self:
-        """The unfinished last answer. `max_new` counts the further tokens."""
+    def resume(
+        self,
+        terms: Terms | None = None,
+        max_new: int | None = None,
+        think_budget: int | None = None,
+    ) -> Self:
+        """The unfinished last answer. `max_new` counts the further tokens.
+
+        Neither limit holds for later turns.
+        """
         if not self._past or self._past[-1].state == "done":
             raise ConflictError("The last answer is complete: give a prompt to go on from it.")
         turn, old = self._past.pop(), self.conversation.terms
@@ -140,6 +148,8 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
             turn = replace(turn, seed=terms.options.get("seed"))
         if max_new is not None:
             turn = replace(turn, max_new=len(turn.output_ids) + max_new)
+        if think_budget is not None:
+            turn = replace(turn, think_budget=think_budget)
         self._further = max_new
         self._begin(terms, replace(turn, state="running", error=None))
         return self
@@ -171,6 +181,7 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         if damaged := sum(each.is_damaged for each in self._past):
             self._warn(f"{damaged} of the turns were damaged on the disk, and are left out.")
         own = {"seed": turn.seed, "max_new": turn.max_new, "resume": list(turn.output_ids)}
+        own |= {} if turn.think_budget is None else {"think_budget": turn.think_budget}
         options: dict[str, Any] = terms.options | own | {"logprobs": logprobs}
         messages = messages_of(terms.system, self._past_for(info), _as_it_is)
         messages.append(question_of(turn, _as_it_is))

@@ -71,6 +71,8 @@ class Turn(msgspec.Struct, frozen=True):
     notes: tuple[str, ...] = ()
     """What its process would have said on a terminal, if it had none."""
     is_damaged: bool = False
+    think_budget: int | None = None
+    """For this answer alone, in place of the conversation's."""
 
 
 class Conversation(msgspec.Struct, frozen=True):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from deltafin.cli.actions.answers import Answers
+from deltafin.cli.shell.flags import NO_BUDGET
 from deltafin.cli.shell.hangup import HangUp
 from deltafin.cli.shell.output import say, warn
 from deltafin.cli.shell.pooling import is_pooled
@@ -38,6 +39,8 @@ class Chat:
         self.conversation = self._chosen(name, go_on)
         self.max_new: int | None = options.pop("max_new", None)
         self.logprobs: int | None = options.pop("logprobs", None)
+        # Whose it is, the conversation's or one answer's, shows when the first answer begins.
+        self._think_budget: int | None = options.pop("think_budget", None)
         options |= {"stop": list(map(mended_text, options["stop"]))} if "stop" in options else {}
         past = self.conversation.terms
         if not self.conversation.revision:
@@ -77,17 +80,26 @@ class Chat:
         self, question: str, files: tuple[Attachment, ...], is_watched: bool = True
     ) -> Answering:
         text = mended_text(question)
+        self._keep_think_budget()
         return self._begin(lambda it: it.ask(self.terms, text, files, self.max_new), is_watched)
 
     def retry(self) -> Answering:
         last = self.conversation.turns - 1
+        self._keep_think_budget()
         return self._begin(lambda it: it.ask(self.terms, None, None, self.max_new, last))
 
     def resume(self, is_watched: bool = True) -> Answering:
-        return self._begin(lambda it: it.resume(self.terms, self.max_new), is_watched)
+        """A thinking budget that is given to resume an answer holds for that one alone."""
+        if self._think_budget == NO_BUDGET:
+            self._keep_think_budget()
+        budget = self._think_budget
+        answering = self._begin(lambda it: it.resume(self.terms, self.max_new, budget), is_watched)
+        self._think_budget = None
+        return answering
 
     def clear(self) -> None:
         """It goes on in a new one, which is stored so that `--continue` finds no history."""
+        self._keep_think_budget()
         try:
             self.conversation = self.history.add_empty(self.terms)
         except StoreError as error:
@@ -116,6 +128,14 @@ class Chat:
                 self.history = answering.history
                 if answering.lock.is_stop_asked:
                     answers.terminal.inform("Another command, or the page, stopped or deleted it.")
+
+    def _keep_think_budget(self) -> None:
+        budget, self._think_budget = self._think_budget, None
+        if budget is not None:
+            options = self.terms.options | {"think_budget": budget}
+            if budget == NO_BUDGET:
+                del options["think_budget"]
+            self.terms = replace(self.terms, options=options)
 
     def _begin(self, begin: Callable[[Answering], object], is_watched: bool = True) -> Answering:
         return Answering(self.history, self.conversation, warn, is_watched).begun(begin)

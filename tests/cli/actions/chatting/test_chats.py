@@ -165,6 +165,19 @@ def test_an_answer_that_is_forgotten_while_it_runs_saves_no_state(ask, home, tin
     assert left == ({".sqlite", ".state"} if name else set())
 
 
+@pytest.mark.slow
+def test_a_budget_that_resumes_an_answer_spares_later_turns(ask, tiny_k3):
+    def stored():
+        return as_json("chats", "show")["options"].get("think_budget")
+
+    begun = ask("One", "--model", tiny_k3, "--effort", "low")
+    cut = as_json("chat", "--continue", "--think-budget", 0, "--max-new", 30)
+    assert cut["reasoning"] == begun["reasoning"] != "" and cut["text"]
+    assert stored() is None and ask("Two", "--continue")["reasoning"]
+    assert not ask("Three", "--continue", "--think-budget", 0)["reasoning"] and stored() == 0
+    assert ask("Four", "--continue", "--think-budget", -1)["reasoning"] and stored() is None
+
+
 def test_a_last_chat_that_cannot_be_read_fails_continue_with_one_sentence(ask, home, capsys):
     ask("One")
     (home.states / "last-chat.json").write_text("{")
