@@ -89,6 +89,8 @@ def read_files(paths: list[str]) -> "tuple[Attachment, ...]":
     for path in paths:
         if path != "-":
             files = attached_path(files, path)
+            if not (files[-1].text or files[-1].image):
+                warn(f"{path} is empty, and is attached as it is.")
             continue
         files = attached_stream(files, "Standard input", sys.stdin.buffer)
         if not (files[-1].text or files[-1].image):

@@ -52,6 +52,7 @@ def read_lines(data: bytes, name: str) -> tuple[list[BatchLine], list[str]]:
     """The requests, and a warning for each field that has no effect."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = decode_text(data, name).encode()
+    _refuse_plain_json(data, name)
     lines, strays, seen = [], dict[str, int](), Counter[str]()
     for number, raw in enumerate(data.splitlines(), start=1):
         line, identity = BatchLine(number, ""), raw
@@ -71,6 +72,20 @@ def read_lines(data: bytes, name: str) -> tuple[list[BatchLine], list[str]]:
         lines.append(line)
         strays = {stray: number for stray in line.fields if stray not in _KNOWN} | strays
     return lines, [_stray(stray, number) for stray, number in strays.items()]
+
+
+def _refuse_plain_json(data: bytes, name: str) -> None:
+    """Each of its lines would get an error of its own, and an inner object might be answered."""
+    first, newline, rest = data.removeprefix(codecs.BOM_UTF8).strip().partition(b"\n")
+    is_array = first.startswith(b"[")
+    if not (is_array or (rest and not first.rstrip().endswith(b"}"))):
+        return
+    try:
+        json_text.parse(first + newline + rest)
+    except (ValueError, InputError):
+        return
+    what, query = ("array", "'.[]'") if is_array else ("value on several lines", ".")
+    raise InputError(f"{name} is one JSON {what}: write an object a line, as `jq -c {query}` does.")
 
 
 def _digest(line: BatchLine, identity: bytes) -> str:

@@ -45,6 +45,20 @@ def test_openais_batch_lines_are_read_and_idle_fields_named():
     assert "Did you mean temperature?" in warnings[1]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"prompt": "a"}, {"prompt": "b"}]\n',
+        '\ufeff[\r\n{"prompt": "a"},\r\n{"prompt": "b"}\r\n]',
+        '{\n  "prompt": "a"\n}\n',
+    ],
+    ids=["array", "array on lines", "indented object"],
+)
+def test_a_file_of_plain_json_is_refused_as_a_whole(text):
+    with pytest.raises(DeltafinError, match=r"^in is one JSON .*jq -c"):
+        read_lines(text.encode(), "in")
+
+
 def test_a_bad_line_spoils_no_other():
     bad = [b"{", b"[]", b"\xff", b"{}", b'{"prompt": "a", "tools": []}', b"[" * 10**5]
     bad.append(b'{"prompt": "a", "max_new": 1, "max_tokens": 2}')

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from deltafin.cli.actions.chatting import chats
 from deltafin.cli.actions.chatting.chat import Chat
+from deltafin.cli.commands.chat import read_files
 from deltafin.cli.deltafin import app
 from deltafin.cli.shell.progress import Terminal
 from deltafin.client import DeltafinError, load
@@ -176,6 +177,13 @@ def test_a_budget_that_resumes_an_answer_spares_later_turns(ask, tiny_k3):
     assert stored() is None and ask("Two", "--continue")["reasoning"]
     assert not ask("Three", "--continue", "--think-budget", 0)["reasoning"] and stored() == 0
     assert ask("Four", "--continue", "--think-budget", -1)["reasoning"] and stored() is None
+
+
+def test_only_an_empty_file_is_attached_with_a_warning(tmp_path, capsys):
+    (empty := tmp_path / "empty.txt").touch()
+    (full := tmp_path / "full.txt").write_text("Words")
+    assert [file.text for file in read_files([str(empty), str(full)])] == ["", "Words"]
+    assert capsys.readouterr().err == f"warning: {empty} is empty, and is attached as it is.\n"
 
 
 def test_a_last_chat_that_cannot_be_read_fails_continue_with_one_sentence(ask, home, capsys):
