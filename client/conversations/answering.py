@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import threading
 import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace as with_fields
@@ -15,6 +14,7 @@ from deltafin.client.conversations.history import ConflictError, History
 from deltafin.client.conversations.image_costs import rows_before_loading
 from deltafin.client.conversations.locks import AnswerLock
 from deltafin.client.conversations.progress import label_of
+from deltafin.client.conversations.recorder import TurnRecorder
 from deltafin.client.conversations.records import (
     Attachment,
     Conversation,
@@ -34,11 +34,6 @@ if TYPE_CHECKING:
     from deltafin.client.model import Model, ModelInfo
     from deltafin.client.requests.builder import Request
     from deltafin.client.requests.spec import RequestSpec
-
-LOOK_EVERY_S = 0.1
-WRITE_EVERY_S = 1.0
-WRITE_RATE = 200_000
-"""Characters a second. A turn is written whole, so a very long one is written less often."""
 
 _STATES: dict[str | None, State] = {"stop": "done", "length": "length", "interrupt": "stopped"}
 
@@ -62,10 +57,9 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         self.notes: list[str] = []
         self._further: int | None = None
         self._answer: Callable[[], Answer | Reply] | None = None
-        self._recorder: threading.Thread | None = None
-        self._is_over = threading.Event()
-        self._is_kept = self._has_warned = False
+        self._is_kept = False
         self.lock = lock or self._take_lock()
+        self._recorder = TurnRecorder(self.lock, lambda: self.turn, self._update, warn)
         if conversation.revision:
             with self._releasing_on_failure():
                 self.conversation, self._past = history.read(conversation.id)
@@ -74,7 +68,7 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
             warn("The conversation's model, system message and options were damaged, and are lost.")
 
     def __exit__(self, *_: object) -> None:
-        self._stop_recording()
+        self._recorder.close()
         self.lock.release()
         self._past = []  # A server may hold its request for long, and this with it.
 
@@ -205,12 +199,9 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         self._is_kept, self._is_new = True, False
 
     def record(self, answer: Callable[[], "Answer | Reply"], stop: Callable[[], object]) -> None:
-        """On a thread, since a prompt may take an hour. It calls `stop` if another asks."""
+        """Stores it as it grows, and calls `stop` if another process asks for that."""
         self._answer = answer
-        self._recorder = threading.Thread(
-            target=self._record, args=(stop,), name="deltafin-recorder", daemon=True
-        )
-        self._recorder.start()
+        self._recorder.start(self._begun.tokens, stop)
 
     def start(self, model: "Model", logprobs: int | None = None) -> "Reply":
         """`request`, `keep` and `record`, for a process that reads the reply itself."""
@@ -235,7 +226,7 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         """An answer that is whole ends so, whatever `state` says."""
         from deltafin.client.decoding.reply import result_of
 
-        self._stop_recording()
+        self._recorder.close()
         if not self._is_kept:
             return
         answer, turn = self._answer and self._answer(), self.turn
@@ -308,32 +299,9 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
             state="running",
         )
 
-    def _record(self, stop: Callable[[], object]) -> None:
-        written, due = self._begun, 0.0
-        while not self._is_over.wait(LOOK_EVERY_S):
-            if self.lock.is_stop_asked:
-                stop()
-            if time.monotonic() < due or (turn := self.turn).tokens == written.tokens:
-                continue
-            size = len(turn.question) + len(turn.text) + len(turn.reasoning)
-            due = time.monotonic() + max(WRITE_EVERY_S, size / WRITE_RATE)
-            try:
-                if not self._update(turn):
-                    stop()
-                written = turn
-            except StoreError as error:
-                if not self._has_warned:
-                    self._warn(f"The answer so far is not stored, but goes on. {error}")
-                self._has_warned = True
-
     def _update(self, turn: Turn, result: dict[str, Any] | None = None, **marks: bool) -> bool:
         conversation = self.conversation
         return self.history.update(conversation.id, turn, result, terms=conversation.terms, **marks)
-
-    def _stop_recording(self) -> None:
-        self._is_over.set()
-        if self._recorder:
-            self._recorder.join()
 
     def _do_without_disk(self, error: StoreError, turn: Turn) -> None:
         if not self._may_go_unkept:

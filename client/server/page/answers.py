@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from deltafin.client.conversations.answering import LOOK_EVERY_S, Answering
+from deltafin.client.conversations.answering import Answering
 from deltafin.client.conversations.history import History
+from deltafin.client.conversations.recorder import LOOK_EVERY_S
 from deltafin.client.conversations.records import Conversation, State
 from deltafin.client.requests.spec import RequestSpec, least
 from deltafin.client.server.errors import ApiError, api_error, stopping_error
