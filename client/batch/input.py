@@ -82,7 +82,7 @@ def _refuse_plain_json(data: bytes, name: str) -> None:
         return
     try:
         json_text.parse(first + newline + rest)
-    except (ValueError, InputError):
+    except ValueError:
         return
     what, query = ("array", "'.[]'") if is_array else ("value on several lines", ".")
     raise InputError(f"{name} is one JSON {what}: write an object a line, as `jq -c {query}` does.")

@@ -10,7 +10,7 @@ from support.running import Notes
 from support.vision import HEIC, image_file, image_part, make_seeing_k3
 
 
-def test_an_image_that_is_left_out_is_told_by_its_line_and_in_its_result(tmp_path):
+def test_an_image_that_is_left_out_is_told_by_its_line_and_in_its_result(home, tmp_path):
     def line(image, role, **fields):
         messages = [
             {"role": "user", "content": [image_part(image)]},
