@@ -65,6 +65,13 @@ class Hosts:
         assert "[WARN]" not in err, err
         return out, err
 
+    def run_directly(self, *command, timeout=240) -> tuple[str, str]:
+        """As `run`, but without `mlx.launch`, whose threads spin for as long as the hosts work."""
+        children = self.start_each(*[command] * self.count)
+        outs, errs = zip(*(child.communicate(timeout=timeout) for child in children), strict=True)
+        assert not any(child.returncode for child in children), errs
+        return "".join(outs), "".join(errs)
+
     def start_each(self, *commands) -> list[subprocess.Popen]:
         """As `mlx.launch` would, but with nobody to end the others when one host fails."""
         first, hostfile = free_ports(self.count), self.root / "hosts.json"

@@ -21,7 +21,7 @@ def test_fp8_and_int4_have_one_hosts_logits(hosts, tmp_path):
     folders = [convert(original, tmp_path / name, each, ".*") for name, each in formats.items()]
     runs = [{"load": {"model": str(each)}, "prompts": [(PROMPT, 3)]} for each in folders]
     (pool.root / "runs.json").write_text(json.dumps(runs))
-    out, err = pool.run(*TRACER, pool.root)
+    out, err = pool.run_directly(*TRACER, pool.root)
     assert not err and all(all(result["bytes"]) for result in json.loads(out))
     for folder, logits in zip(folders, np.load(pool.root / "logits.npz").values(), strict=True):
         with load(folder) as model:
