@@ -1,7 +1,6 @@
 """Hosts on loopback: a home with a listening daemon, and a relay that stands for the network."""
 
 import contextlib
-import math
 import os
 import signal
 import socket
@@ -12,7 +11,6 @@ from pathlib import Path
 
 from deltafin.client import ExpertStore
 from deltafin.client.control.launch import ask_daemon
-from deltafin.daemon.hosting import server
 from deltafin.daemon.models.opener import Opener
 from deltafin.daemon.peers.keys import Keys
 from deltafin.daemon.protocol import Open, find_daemon
@@ -20,7 +18,7 @@ from deltafin.tiers.home import Home
 from deltafin.tiers.names.origin import Hub
 from support.running import wait_until
 
-PROGRAM = (sys.executable, "-m", __name__)
+PROGRAM = (sys.executable, "-m", "support.host_daemon")
 
 
 class Host:
@@ -157,12 +155,3 @@ def bytes_of(model, unit):
 def _shut(end):
     with contextlib.suppress(OSError):
         end.shutdown(socket.SHUT_RDWR)
-
-
-if __name__ == "__main__":
-    from deltafin.cli.deltafind import main
-
-    server.STALL_S = math.inf
-    signal.signal(signal.SIGUSR1, lambda *_: setattr(server, "STALL_S", 0.2))
-    signal.signal(signal.SIGUSR2, lambda *_: setattr(server, "LOAN_S", 0))
-    main()

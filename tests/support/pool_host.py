@@ -9,6 +9,11 @@ import sys
 import time
 from pathlib import Path
 
+from deltafin.client.mlx_lm_import import import_only_its_models
+
+import_only_its_models()  # As the command does, before anything imports mlx-lm.
+
+# ruff: noqa: E402
 from deltafin.cli import deltafin
 from deltafin.client import awake, load
 from deltafin.client.pooling import handshake, pool, watchdog

@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from deltafin.client.decoding import token_picker
+from deltafin.client.mlx_lm_import import import_only_its_models
 
 PAUSE_S = 0.5
 QUICK_TOKENS = 20
@@ -20,7 +20,9 @@ def slowed(sample, brake):
 
 
 if __name__ == "__main__":
+    import_only_its_models()  # As the command does, before anything imports mlx-lm.
     from deltafin.cli.entry import deltafin
+    from deltafin.client.decoding import token_picker
 
     token_picker.sample = slowed(token_picker.sample, Path(sys.argv.pop(1)))
     deltafin()
