@@ -267,10 +267,7 @@ def inflict(world, case, right, sound, fault):
     """`sound` has the digests of the outcomes that have passed, which most faults share."""
     begin(world, case)
     before = world.units()
-    world.arm(*fault)
-    result = world.run(case.command)
-    world.control.mode = OFF
-    if not world.control.has_struck:
+    if (result := world.run_with(fault, case.command)) is None:
         return False
     # A unit whose read fails is not known to be intact.
     is_in_doubt = fault[0] == BROKEN and "*.unit" in fault[1]

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 from faults.test_damage import Damage, copies_are_whole, damages_of, harm, summary
 from faults.test_failures import Case, begin, faults_of
-from faults.world import ASK, OFF, REPO, campaign, samples, tokens_of
+from faults.world import ASK, REPO, campaign, samples, tokens_of
 
 from deltafin.tiers.catalog.layouts.surveyed import LAYOUT
 
@@ -117,10 +117,7 @@ def has_its_layouts(world):
 
 def fail(world, case, right, fault):
     begin(world, case)
-    world.arm(*fault)
-    result = world.run(case.command)
-    world.control.mode = OFF
-    if not world.control.has_struck:
+    if (result := world.run_with(fault, case.command)) is None:
         return False
     before = world.units()
     world.hub.requests.clear()

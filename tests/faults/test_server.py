@@ -11,7 +11,7 @@ import psutil
 import pytest
 from faults.test_damage import Damage, damages_of, harm
 from faults.test_failures import Case, begin, faults_of
-from faults.world import KILL, OFF, REPO, campaign, samples
+from faults.world import KILL, REPO, campaign, samples
 
 from deltafin.client.control.server_records import find_servers
 from deltafin.client.server.page.token import owner_token
@@ -106,10 +106,7 @@ def test_a_server_is_found_and_stopped_whichever_of_its_files_is_damaged(
 def fail(world, case, fault):
     begin(world, case)
     before = [record.pid for record in find_servers(world.home)]
-    world.arm(*fault)
-    result = world.run(case.command)
-    world.control.mode = OFF
-    if not world.control.has_struck:
+    if (result := world.run_with(fault, case.command)) is None:
         return False
     # A server that is killed as it starts leaves no word of why.
     result = world.insist(case.command, result=None if fault[0] == KILL else result)

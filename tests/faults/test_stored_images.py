@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 from faults.test_failures import CONVERSATIONS, Case, begin, faults_of
-from faults.world import OFF, REPO, campaign, samples
+from faults.world import REPO, campaign, samples
 
 from deltafin.client.conversations.history import History
 from support.vision import image_file
@@ -40,10 +40,7 @@ def is_sound(world):
 
 def fail(world, case, fault):
     begin(world, case)
-    world.arm(*fault)
-    result = world.run(case.command)
-    world.control.mode = OFF
-    if not world.control.has_struck:
+    if (result := world.run_with(fault, case.command)) is None:
         return False
     world.insist(case.command, result=result)
     assert is_sound(world) or "is not kept" in result.errors

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from faults.test_damage import damages_of, harm, summary
 from faults.test_failures import Case, begin, faults_of
-from faults.world import OFF, REPO, campaign, kind_of, samples
+from faults.world import REPO, campaign, kind_of, samples
 
 from deltafin.tiers.errors import DeltafinError
 from support.store import unit_files
@@ -80,10 +80,7 @@ def test_any_damage_to_a_towers_files_heals(world, most, record_property):
 
 def fail(world, case, fault):
     begin(world, case)
-    world.arm(*fault)
-    result = world.run(case.command)
-    world.control.mode = OFF
-    if not world.control.has_struck:
+    if (result := world.run_with(fault, case.command)) is None:
         return False
     before = units(world)
     world.insist(case.command, result=result)

@@ -31,7 +31,7 @@ from support.running import catalog_of, started
 from support.store import unit_files
 
 REPO, OTHER = "test/tiny", "test/other"
-MODES = OFF, LIST, FULL, BROKEN, KILL = range(5)
+OFF, LIST, FULL, BROKEN, KILL = range(5)
 HANG_S = 90
 TINY = partial(make_granite, shards=2, num_hidden_layers=2)
 ASK = "Once --max-new 4 --logprobs 3 --json"
@@ -147,6 +147,13 @@ class World:
         control = self.control
         control.pattern, control.nth, control.seen, control.has_struck = pattern.encode(), nth, 0, 0
         control.mode = mode
+
+    def run_with(self, fault, line: str) -> Result | None:
+        """None if the command never came to the operation that was to fail."""
+        self.arm(*fault)
+        result = self.run(line)
+        self.control.mode = OFF
+        return result if self.control.has_struck else None
 
     def run(self, line: str) -> Result:
         """No command may hang, or show a traceback."""

@@ -92,7 +92,7 @@ def _main(address: str) -> None:
     def spawn(command, home):
         reader, writer = os.pipe()
         with open(os.devnull, "wb") as nothing, open(writer, "wb"):  # noqa: PTH123
-            arguments = ["deltafind", *command[len(launch.DELTAFIND) :]]
+            arguments = ["deltafind", *command[command.index("start") :]]
             child = Forked(address, arguments, nothing.fileno(), writer)
         child.stderr = os.fdopen(reader, "rb")
         return child

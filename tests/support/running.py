@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deltafin.client import Observer
+from deltafin.client import Observer, load
 from deltafin.tiers.catalog.packing import Packing
 from deltafin.tiers.catalog.payload import slot_size
 from deltafin.tiers.folders.folder import Folder
@@ -65,6 +65,17 @@ class Notes(Observer):
 
     def progress(self, label, done, total):
         self.steps.append((label, done, total))
+
+
+def assert_back_ends_give(folder, prompt, ids, logits, **tolerance):
+    for backend in ("native", "mlx"):
+        notes = Notes()
+        with load(folder, backend=backend, observer=notes) as model:
+            got = trace(model, prompt, len(ids))
+        assert got.ids == ids
+        np.testing.assert_allclose(got.logits, logits, **tolerance)
+        assert notes.said("Back end").startswith(backend)
+        assert notes.warned == []
 
 
 def catalog_of(folder):

@@ -13,7 +13,7 @@ from deltafin.tiers.catalog.parameters import expert_parameters, spine_parameter
 from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_family, make_granite
 from support.converting import Fp8, Int4, convert
-from support.running import Notes, catalog_of, run, slots, trace
+from support.running import assert_back_ends_give, catalog_of, run, slots, trace
 from support.stock import stock_greedy
 from support.tensors import edit_header, edit_json, without_tensor
 
@@ -37,14 +37,7 @@ def converted(root, format, family="qwen3_moe", only=EVERY, **config):
 def agrees_with_stock(folder):
     ids, logits = stock_greedy(folder.with_name("expanded"), PROMPT, 4)
     assert len(set(ids)) > 1
-    for backend in ("native", "mlx"):
-        notes = Notes()
-        with load(folder, backend=backend, observer=notes) as model:
-            got = trace(model, PROMPT, 4)
-        assert got.ids == ids
-        np.testing.assert_allclose(got.logits, logits, rtol=0, atol=1e-5 * np.ptp(logits))
-        assert notes.said("Back end").startswith(backend)
-        assert notes.warned == []
+    assert_back_ends_give(folder, PROMPT, ids, logits, rtol=0, atol=1e-5 * np.ptp(logits))
 
 
 @pytest.fixture(scope="module")

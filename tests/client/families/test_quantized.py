@@ -20,7 +20,7 @@ from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_family, make_granite, make_k3
 from support.family_plans import CONFIGS
 from support.quantizing import quantize
-from support.running import Notes, catalog_of, run, slots, trace
+from support.running import assert_back_ends_give, catalog_of, run, slots, trace
 from support.stock import stock_greedy
 from support.tensors import edit_json, with_config, without_tensor
 
@@ -38,14 +38,7 @@ def in_turn():
 def agrees_with_stock(folder, reference=None):
     ids, logits = stock_greedy(reference or folder, PROMPT, 5)
     assert len(set(ids)) > 2
-    for backend in ("native", "mlx"):
-        notes = Notes()
-        with load(folder, backend=backend, observer=notes) as model:
-            got = trace(model, PROMPT, 5)
-        assert got.ids == ids
-        np.testing.assert_allclose(got.logits, logits, atol=1e-3)
-        assert notes.said("Back end").startswith(backend)
-        assert notes.warned == []
+    assert_back_ends_give(folder, PROMPT, ids, logits, atol=1e-3)
 
 
 @pytest.fixture(scope="module")

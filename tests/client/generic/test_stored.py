@@ -134,7 +134,7 @@ def test_a_pool_has_the_bits_of_one_hosts_logits(home, tmp_path):
     runs = [{"load": {"model": str(each)}, "prompts": [(PROMPT, 3)]} for each in folders]
     with Hosts(tmp_path / "pool", 2) as pool:
         (pool.root / "runs.json").write_text(json.dumps(runs))
-        out, _ = pool.run(*TRACER, pool.root)
+        out, _ = pool.run_directly(*TRACER, pool.root)
     assert all(all(result["bytes"]) for result in json.loads(out))
     for each, pooled in zip(folders, np.load(pool.root / "logits.npz").values(), strict=True):
         with load(each) as model:
