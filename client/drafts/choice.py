@@ -23,7 +23,7 @@ from deltafin.client.drafts.ngram import NgramDrafter, RepeatsFirst
 from deltafin.client.drafts.small_model import ModelDrafter, SmallModel
 from deltafin.client.engine.engine import Engine
 from deltafin.tiers.catalog.layouts import check_config
-from deltafin.tiers.errors import InputError, ModelError
+from deltafin.tiers.errors import InputError, ModelError, StoreError
 from deltafin.tiers.installed.install import Install
 from deltafin.tiers.installed.names import find_model
 from deltafin.tiers.installed.registry import Registry
@@ -79,7 +79,8 @@ def _named(draft: str, engine: Engine) -> Loader:
         # One that the store has needs no network.
         registry = Registry(settings.home.models)
         if manifest := not origin.is_folder and registry.find(origin.name):
-            _check_size(origin.name, registry.catalog(manifest).total_bytes)
+            with contextlib.suppress(StoreError):  # Opening the model mends its catalog.
+                _check_size(origin.name, registry.catalog(manifest).total_bytes)
         if manifest or origin.name in ALIASES.values():
             return functools.partial(_load_mixture, origin, engine)
         return _loader(download.find(origin, settings), engine)

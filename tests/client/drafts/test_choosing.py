@@ -9,6 +9,7 @@ from deltafin.client.drafts.ngram import NgramDrafter
 from deltafin.client.engine.engine import Engine
 from deltafin.client.engine.memory_plan import MemoryPlan
 from deltafin.client.saved import states
+from deltafin.tiers.catalog.units import CATALOG
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from support.draft_models import eager, make_dense, make_dspark
 from support.generic_models import make_published
@@ -101,6 +102,16 @@ def test_a_mixture_on_the_hub_goes_through_the_store(hub, home, tiny_granite, pl
     hub.stop()
     reply, notes = answer(tiny_granite, draft=REPO)
     assert (reply.stats.passes, notes.warned) == (2, [])
+
+
+@pytest.mark.slow
+def test_an_installed_repo_whose_catalog_is_lost_is_mended_and_drafts(hub, home, tiny_granite):
+    hub.publish(REPO, tiny_granite)
+    load(REPO).close()
+    (catalog,) = home.models.rglob(CATALOG)
+    catalog.unlink()
+    reply, _ = answer(tiny_granite, draft=REPO)
+    assert catalog.exists() and reply.stats.passes == 2
 
 
 @pytest.mark.slow
