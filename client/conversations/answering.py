@@ -127,7 +127,7 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
     ) -> Self:
         """The unfinished last answer. `max_new` counts the further tokens.
 
-        Neither limit holds for later turns.
+        Neither limit holds for later turns. A negative `think_budget` removes the answer's own.
         """
         if not self._past or self._past[-1].state == "done":
             raise ConflictError("The last answer is complete: give a prompt to go on from it.")
@@ -143,7 +143,7 @@ class Answering(contextlib.AbstractContextManager["Answering"]):
         if max_new is not None:
             turn = replace(turn, max_new=len(turn.output_ids) + max_new)
         if think_budget is not None:
-            turn = replace(turn, think_budget=think_budget)
+            turn = replace(turn, think_budget=think_budget if think_budget >= 0 else None)
         self._further = max_new
         self._begin(terms, replace(turn, state="running", error=None))
         return self

@@ -90,9 +90,8 @@ class Chat:
 
     def resume(self, is_watched: bool = True) -> Answering:
         """A thinking budget that is given to resume an answer holds for that one alone."""
-        if self._think_budget == NO_BUDGET:
+        if (budget := self._think_budget) == NO_BUDGET:
             self._keep_think_budget()
-        budget = self._think_budget
         answering = self._begin(lambda it: it.resume(self.terms, self.max_new, budget), is_watched)
         self._think_budget = None
         return answering

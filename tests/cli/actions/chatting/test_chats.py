@@ -179,6 +179,15 @@ def test_a_budget_that_resumes_an_answer_spares_later_turns(ask, tiny_k3):
     assert ask("Four", "--continue", "--think-budget", -1)["reasoning"] and stored() is None
 
 
+@pytest.mark.slow
+def test_a_resumed_answers_own_budget_can_be_removed(ask, tiny_k3):
+    ask("One", "--model", tiny_k3, "--effort", "low")
+    ask("--continue", "--think-budget", 5)
+    resumed = as_json("chat", "--continue", "--think-budget", -1, "--max-new", 30)
+    unlimited = as_json("chat", "One", "--model", tiny_k3, "--effort", "low", "--max-new", 34)
+    assert resumed["output_ids"] == unlimited["output_ids"]
+
+
 def test_only_an_empty_file_is_attached_with_a_warning(tmp_path, capsys):
     (empty := tmp_path / "empty.txt").touch()
     (full := tmp_path / "full.txt").write_text("Words")
