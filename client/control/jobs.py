@@ -10,8 +10,9 @@ from deltafin.client.awake import awake
 from deltafin.client.control.launch import start_daemon
 from deltafin.client.control.link import PATIENCE_S, DaemonLink, DaemonLost
 from deltafin.client.observer import Observer
-from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, SetupPlan
+from deltafin.daemon.protocol import Done, JobRequest, Open, Opening, Progress, Reply, SetupPlan
 from deltafin.daemon.protocol.jobs import Described, Proceed
+from deltafin.daemon.protocol.wire import MALFORMED
 from deltafin.daemon.settings import Settings, hub_token
 from deltafin.tiers.errors import DaemonError
 from deltafin.tiers.names.addresses import is_hosted
@@ -54,7 +55,7 @@ def run_job(
         contextlib.suppress(DaemonLost),
     ):
         link.send(request)
-        reply, is_opening, rate = link.receive(PATIENCE_S), True, _Rate()
+        reply, is_opening, rate = _first_reply(link), True, _Rate()
         while not isinstance(reply, Done):
             if isinstance(reply, Opening):
                 show_opening(observer, reply)
@@ -72,6 +73,23 @@ def run_job(
             observer.warn(sentence)
         return reply
     raise DaemonError("The daemon stopped: run the command again, and it goes on where it was.")
+
+
+def _first_reply(link: DaemonLink) -> Reply:
+    try:
+        return link.receive(PATIENCE_S)
+    except DaemonError as error:
+        if str(error).startswith(MALFORMED) and "$.type" in str(error):
+            raise older_daemon("this command") from error
+        raise
+
+
+def older_daemon(unknown: str) -> DaemonError:
+    """Between two releases, a checkout and the daemon of an earlier one have the same version."""
+    return DaemonError(
+        f"The running daemon is older than this program, and does not know {unknown}: run "
+        "`deltafind stop`, and try again."
+    )
 
 
 class _Rate:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from deltafin.client.control.jobs import open_request, show_opening
+from deltafin.client.control.jobs import older_daemon, open_request, show_opening
 from deltafin.client.control.launch import other_setting, start_daemon
 from deltafin.client.control.link import PATIENCE_S, DaemonLink, DaemonLost
 from deltafin.client.observer import Observer
@@ -205,11 +205,7 @@ class DaemonConnection:
         show_opening(self._observer, None)
         assert isinstance(reply, Opened)
         if self._request.is_tower and not reply.tower_edition:
-            # Between two releases, the daemon of an earlier checkout has the same version.
-            raise DaemonError(
-                "The running daemon is older than this program, and does not know images: run "
-                "`deltafind stop`, and try again."
-            )
+            raise older_daemon("images")
         return reply
 
     def _reconnect(self) -> None:
