@@ -185,7 +185,7 @@ def test_a_tower_that_its_config_does_not_describe_is_refused_before_it_is_loade
 ):
     folder = make_seeing_k3(tmp_path)
     edit_json(folder / "config.json", vision_config=TINY_TOWER | {"vt_num_hidden_layers": 1})
-    with opened(folder, common_home) as vision_on, pytest.raises(ModelError, match="unused"):
+    with opened(folder, common_home) as vision_on, pytest.raises(ModelError, match="no use"):
         vision_on().rows(read_image(image_file(), "It"))
 
 
