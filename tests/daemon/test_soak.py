@@ -13,6 +13,7 @@ from deltafin.client.control.launch import ask_daemon, start_daemon
 from deltafin.daemon import protocol
 from deltafin.daemon.protocol.leases import Step
 from deltafin.daemon.protocol.routes import Flush, Record, Routed
+from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_k3
 from support.running import slots, wait_until
 from support.walker import Walker
@@ -60,6 +61,21 @@ def _send_nonsense(folder, rng):
             answer = link._socket.recv()
 
 
+def _pin_the_spine(folder):
+    """Packing it starts a second, fixed set of readers, as a damaged message may at any time."""
+    with ExpertStore.connect(folder) as store:
+        client = store._store
+        client.reserve(1)
+        for leases in client.arrivals(client.catalog.of_kind(Kind.MATRIX).tolist()):
+            assert leases
+
+
+def _sample(daemon):
+    """The least of several looks, since a read that is under way has a file open."""
+    looks = [(daemon.memory_info().rss, daemon.num_fds(), daemon.num_threads()) for _ in range(50)]
+    return np.min(looks, axis=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("turns", [8, pytest.param(400, marks=pytest.mark.stress)])
 @pytest.mark.timeout(1200)
@@ -71,6 +87,7 @@ def test_there_is_no_hang_no_wrong_byte_and_no_growth(home, tmp_path, turns):
     daemon, walkers, samples = psutil.Process(address.pid), [], []
     try:
         walkers += [Walker(tiny_k3, home, seed) for seed in range(CLIENTS)]
+        _pin_the_spine(tiny_k3)
         for turn in range(turns):
             place = rng.randrange(CLIENTS)
             time.sleep(rng.uniform(0, 0.01))
@@ -86,7 +103,7 @@ def test_there_is_no_hang_no_wrong_byte_and_no_growth(home, tmp_path, turns):
             report = ask_daemon(home)
             assert report.memory_used <= budget
             assert report.leases <= CLIENTS * SLOTS
-            samples.append((daemon.memory_info().rss, daemon.num_fds(), daemon.num_threads()))
+            samples.append(_sample(daemon))
         # In a few turns with all of them at work, no slot may be free for a guess.
         while walkers:
             walkers.pop().kill()
