@@ -13,6 +13,7 @@ from mlx_lm.models.base import create_causal_mask
 
 from deltafin.client.arrays import Array
 from deltafin.client.generic.refusals import UnsupportedError
+from deltafin.client.kernels.backend import HostKernels
 from deltafin.client.kernels.kv_cache import PLAIN, Cache, KVCache, KVSteps, RecurrentState
 
 _KEYED = (stock.KVCache, stock.RotatingKVCache, stock.ChunkedKVCache)
@@ -67,9 +68,12 @@ class _Keyed(stock.KVCache):  # type: ignore[misc]
 
     start_position = 0
 
-    def __init__(self, history: _History, offset: int, window: int) -> None:
+    def __init__(
+        self, history: _History, offset: int, window: int, host: HostKernels | None
+    ) -> None:
         super().__init__()
         self.offset, self.window, self._history = offset, window, history
+        self.host_kernels = host
 
     def update_and_fetch(self, keys: Any, values: Any) -> tuple[Any, Any]:
         fetched = self._history.extend(self.offset, keys, values)
@@ -102,6 +106,8 @@ class CacheKind:
         leaves = made.caches if self._is_list else [made]
         self.size = len(made.cache) if type(made) is stock.ArraysCache else 0
         """How many arrays its recurrent state has."""
+        self.host_kernels: HostKernels | None = None
+        """If they are to attend to its keys and values."""
         self.windows: tuple[int, ...] = ()
         """For each of its KV caches, the positions that it gives out. 0 is all."""
         if all(type(leaf) in _KEYED and not getattr(leaf, "keep", 0) for leaf in leaves):
@@ -124,7 +130,7 @@ class CacheKind:
         if not self.windows:
             return None
         pairs = zip(state.parts, self.windows, strict=True)
-        leaves = [_Keyed(part, offset, window) for part, window in pairs]
+        leaves = [_Keyed(part, offset, window, self.host_kernels) for part, window in pairs]
         return stock.CacheList(*leaves) if self._is_list else leaves[0]
 
 

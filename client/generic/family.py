@@ -66,8 +66,7 @@ def _build(
     gains = {signature: gain_of(frame, layer) for signature, layer in mixtures.items()}
     for layer, own in zip(layers, frame.layers, strict=True):
         layer.gain = gains.get(own.signature, 0.0)
-    if runtime.backend.host:
-        use_host_kernels(frame, runtime.backend.host)
+    use_host_kernels(frame, runtime.backend)
     goes_whole = all(gains.values())
     steps = runtime.backend.kv_steps
     return Network(

@@ -11,6 +11,7 @@ from deltafin.client.engine.long_step import LongStep
 from deltafin.client.engine.prompt_plan import PromptPlan
 from deltafin.client.engine.sweep import SequenceStep
 from deltafin.client.families import FAMILIES
+from deltafin.client.kernels import _native
 from deltafin.client.profile import Profile
 from deltafin.tiers.catalog.units import Kind
 from support.checkpoints import make_k3
@@ -83,6 +84,21 @@ def test_a_model_gives_stock_logits_or_is_refused_as_the_manual_says(
         if not is_off:
             _takes_a_prompt_whole(engine, ids, logits)
         assert_goes_on_from_disk(model, PROMPT, ids, tmp_path, monkeypatch)
+
+
+def test_native_kernels_attend_for_our_caches_and_never_for_mlx_lms_own(
+    opened, tmp_path, monkeypatch
+):
+    rows, attend = [], _native.attend
+    monkeypatch.setattr(_native, "attend", lambda q, *rest: rows.append(len(q)) or attend(q, *rest))
+    folder = make_published(tmp_path / "next", "qwen3_next")
+    with opened(folder) as model:
+        rows.clear()
+        got = trace(model, PROMPT, 2, chunk=len(PROMPT))
+        assert set(rows) == {len(PROMPT), 1}
+        rows.clear()
+        close_to(got.logits, stock_greedy(twin_of(folder), PROMPT, 2)[1])
+        assert not rows
 
 
 def _gives_logits_from_the_store(model, logits, monkeypatch):
