@@ -1,8 +1,9 @@
 """The routes."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -73,7 +74,8 @@ def make_app(models: ServedModels, key: str | None, intake: Intake) -> FastAPI:
         async def answer(request: Request) -> Response:
             async with intake.taking(request) as data, contextlib.AsyncExitStack() as use:
                 body = await intake.run(partial(read_body, data, kind))
-                loaded = await use.enter_async_context(models.using(await plain(body.model)))
+                loading = use.enter_async_context(models.using(await plain(body.model)))
+                loaded = await _while_connected(request, loading)
                 response = await intake.run(partial(prepare, body, loaded), body.has_images)
                 return _Holding(response, use.pop_all())
 
@@ -127,6 +129,20 @@ def make_app(models: ServedModels, key: str | None, intake: Intake) -> FastAPI:
     described = app.openapi()
     described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
+
+
+async def _while_connected(request: Request, loading: Awaitable[LoadedModel]) -> LoadedModel:
+    """Or a client that gives up on a long load, and tries again, would fill the queue."""
+    # The body has been read, so the next message is that the client has gone.
+    leaving, waiting = asyncio.ensure_future(request.receive()), asyncio.ensure_future(loading)
+    try:
+        await asyncio.wait((leaving, waiting), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        is_given_up = waiting.cancel()
+    if is_given_up:
+        raise ApiError("The client left before its model was ready.")
+    return waiting.result()
 
 
 def _with_defaults(body: Body, settings: Settings) -> Body:

@@ -132,8 +132,9 @@ def test_requests_that_wait_for_a_load_are_held_to_the_queue(both, tiny_k3, may_
 @pytest.mark.slow
 def test_a_load_outlasts_its_client_and_holds_up_no_other_model(both, tiny_k3, may_load):
     with pytest.raises(httpx.ReadTimeout):
-        both.http.post(TEXT, json={"model": tiny_k3.name, "prompt": "Hi"}, timeout=0.1)
-    wait_until(lambda: both.health()["queued"] == 1)
+        both.http.post(TEXT, json={"model": tiny_k3.name, "prompt": "Hi"}, timeout=2)
+    wait_until(lambda: said(both, f"Loading {tiny_k3.name}"))
+    wait_until(lambda: both.health()["queued"] == 0)  # Or its retries would fill the queue.
     assert text(both)
     may_load.set()
     wait_until(lambda: both.loaded(tiny_k3.name))
