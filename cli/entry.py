@@ -11,22 +11,22 @@ from types import ModuleType
 
 
 def deltafin() -> None:
-    _start("deltafin.cli.deltafin", with_models=True)
+    _start("deltafin.cli.deltafin", is_daemon=False)
 
 
 def deltafind() -> None:
-    _start("deltafin.cli.deltafind", with_models=False)
+    _start("deltafin.cli.deltafind", is_daemon=True)
 
 
-def _start(module: str, with_models: bool) -> None:
+def _start(module: str, is_daemon: bool) -> None:
     gc.disable()  # What is imported stays, so a collection meanwhile would be in vain.
     match sys.argv[1:]:
         case ["status"] | ["status", "--json"] as arguments:
-            _show_status("--json" in arguments, with_models)
-        case ["start", "--quiet", "--memory", memory] if not with_models:
+            _show_status("--json" in arguments, with_models=not is_daemon)
+        case ["start", "--quiet", "--memory", memory] if is_daemon:
             _run_daemon(memory, None)
         case ["start", "--quiet", "--memory", memory, "--exit-after", seconds] if (
-            not with_models and seconds.isdecimal()
+            is_daemon and seconds.isdecimal()
         ):
             _run_daemon(memory, float(seconds))
         case _:
