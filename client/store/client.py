@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -88,11 +89,16 @@ class StoreClient(DaemonConnection, Access):
         with self._lock:
             self._leases.drop(units)
 
-    def take(self, units: Collection[int], waits: bool = True, most: int = 0) -> list[Lease]:
-        """Unless it `waits`, it may give none. `most` limits the kept leases too."""
+    def take(
+        self, units: Collection[int], waits: bool = True, most: int = 0, urgent: int | None = None
+    ) -> list[Lease]:
+        """Unless it `waits`, it may give none. `most` limits the kept leases too.
+
+        Only the first `urgent` units may come out of the reserve, but any arrival ends the wait.
+        """
         with self._lock:
             if not self._leases.holds_all(units):
-                self._surviving(lambda: self._ask(units, waits))
+                self._surviving(lambda: self._ask(units, waits, urgent))
             leases = self._leases.take(units, most, self._batch)
             if self._leases.is_due(self._batch):
                 self._flush()
@@ -149,14 +155,14 @@ class StoreClient(DaemonConnection, Access):
     def _waiting_for(self, unit: int) -> Phase:
         return Phase.EXPERT_WAIT if self.catalog.kinds[unit] is Kind.EXPERT else Phase.SPINE_WAIT
 
-    def _ask(self, units: Collection[int], waits: bool) -> None:
+    def _ask(self, units: Collection[int], waits: bool, urgent: int | None) -> None:
         link, leases = self._link, self._leases
         assert link
         self._drain(link)
         if self._has_answer(units):
             leases.want(units, Urgency.SOON)
             return
-        leases.want(units, Urgency.NOW)
+        leases.want(islice(units, urgent), Urgency.NOW)
         self._flush()
         if waits:
             working = self.meter.switch(self._waiting_for(next(iter(units))))

@@ -94,10 +94,8 @@ class ExpertStore(contextlib.AbstractContextManager["ExpertStore"]):
         with self._room_for(1):
             try:
                 while numbers:
-                    # Only the one that is waited for can come out of the reserve.
                     store.announce(numbers, Urgency.SOON)
-                    ready = (unit for unit in numbers if store.holds_all([unit]))
-                    (lease,) = store.take([next(ready, next(iter(numbers)))])
+                    (lease,) = store.take(numbers, most=1, urgent=1)
                     joins = store.joins
                     try:
                         yield numbers.pop(lease.unit), store.tensors(lease)

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import weakref
 
 import pytest
@@ -53,6 +54,28 @@ def test_a_request_larger_than_the_cache_streams_through_it(home, tiny_k3, tenso
             assert as_bytes(outer[0]) == k3_expert(tensors, 1, 0)
         assert streamed == {number: k3_expert(tensors, 2, number) for number in everyone}
         assert ask_daemon(home).memory_used <= slots(tiny_k3, 3)
+
+
+def test_a_stream_gives_what_has_arrived_while_its_first_expert_is_late(
+    home, hub, tiny_k3, monkeypatch
+):
+    monkeypatch.setenv("DELTAFIN_PREFETCH", "off")
+    hub.publish("maker/k3", tiny_k3)
+    has_come, serve = threading.Event(), hub._serve
+    with ExpertStore.connect("maker/k3") as store:
+        late = store._store.catalog.extents_of(store._units[2][0])[0].offset
+
+        def slowly(request, file):
+            first, _, last = request.range.removeprefix("bytes=").partition("-")
+            if int(first) <= late <= int(last):
+                has_come.wait(8)
+            return serve(request, file)
+
+        monkeypatch.setattr(hub, "_serve", slowly)
+        stream = store.stream(2, [0, 5])
+        assert next(stream)[0] == 5
+        has_come.set()
+        assert [number for number, _ in stream] == [0]
 
 
 def test_an_inner_failure_or_an_abandoned_stream_spares_the_outer_lease(home, tiny_k3, tensors):
