@@ -348,7 +348,7 @@ class LeaseTable:
             if self._effects.cancel(entry):
                 self._want_again(entry)
                 self.slots.vacate(entry)
-        elif self.entries.get(entry.unit) is not entry:
+        elif not self.slots.is_attached(entry):
             self.slots.vacate(entry)
         elif not entry.slot.is_fitted:
             self._eviction.rest(entry.unit)

@@ -26,6 +26,7 @@ MOST_WORKERS = 4
 REPORT_EVERY_S = 0.2
 YIELD_S = 0.1
 CHAT_LINGERS_S = 2.0
+OUTAGE = "Waiting for the network"
 OUTAGE_PAUSE_S = 15.0
 OUTAGE_TRIES = 1500  # More than six hours.
 
@@ -96,7 +97,7 @@ class JobContext:
             except Unreachable:
                 if not (self.has_downloaded and self.is_patient) or self.is_background:
                     raise
-                self.tell(Progress("Waiting for the network", *self.progress[1:]))
+                self.tell(Progress(OUTAGE, *self.progress[1:]))
                 self.pause(OUTAGE_PAUSE_S)
         return fetch()
 

@@ -2,21 +2,18 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 
 import numpy as np
 
 from deltafin.daemon.jobs.context import MOST_NAMED, MOST_WORKERS, JobContext
-from deltafin.daemon.jobs.surplus import SpareRoom
+from deltafin.daemon.jobs.surplus import make_room
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done
 from deltafin.tiers.catalog import payload
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.catalog.units import Indices
-from deltafin.tiers.drives.drive import Drive
-from deltafin.tiers.drives.volumes import Space
 from deltafin.tiers.errors import StoreError, attempt
 from deltafin.tiers.sizes import format_need, format_size
 from deltafin.tiers.sources.derived import DerivedSource
@@ -37,32 +34,6 @@ def sizes_to_store(source: DerivedSource | None) -> Indices:
     if source is None:
         return np.zeros(0, np.int64)
     return source.catalog.sizes[[u for u in source.converted if not source.is_offered(u)]]
-
-
-def lacking(drives: Sequence[Drive], sizes: Indices) -> int:
-    """The bytes to free for units of these sizes."""
-    # Drives may be folders of one volume.
-    spaces = {drive.space.device: drive.space for drive in drives if drive.takes(0, True)}
-    roomiest = max(spaces.values(), key=lambda space: space.room, default=Space())
-    room = sum(max(0, space.room) for space in spaces.values()) or roomiest.room
-    return max(0, int(roomiest.taken(sizes).sum()) - room) if len(sizes) else 0
-
-
-def make_room(job: JobContext, sizes: Indices) -> int:
-    """Has replicas give way to units of these sizes, and gives the bytes that are still lacking."""
-    spare, missing = (
-        SpareRoom(job.opener, job.check),
-        partial(lacking, job.opener.drives.all, sizes),
-    )
-    # In vain, it would only cost them.
-    return missing() and (max(0, missing() - spare.size) or spare.free_until(missing))
-
-
-def no_room(spine: str | None, size: int) -> StoreError:
-    return StoreError(
-        f"There is no room for the {spine} spine: free {format_need(size)}, or run "
-        "`deltafin drives add`."
-    )
 
 
 def delete(job: JobContext, model: OpenModel) -> list[str]:

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from deltafin.daemon.jobs import forms
+from deltafin.daemon.jobs import surplus
 from deltafin.daemon.jobs.context import MOST_WORKERS, JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.tiers.catalog.packed_rows import can_pack
@@ -44,8 +44,8 @@ def pack(job: JobContext, model: OpenModel, dry_run: bool) -> list[str]:
     if dry_run or not (stored.any() or in_place.any()):
         return describe(model, stored, in_place)
     drives.prepare()
-    if lacking := forms.make_room(job, packed[in_place]):
-        raise forms.no_room("packed", lacking)
+    if lacking := surplus.make_room(job, packed[in_place]):
+        raise surplus.no_room("packed", lacking)
     if model.repo and in_place.any():
         model.repo.install.change(has_imported_spine=True)
     remedy = "mend that, and run the command again. Nothing is lost."

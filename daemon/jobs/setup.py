@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from deltafin.daemon.jobs import drives as drive_jobs
-from deltafin.daemon.jobs import forms, hashes, packing
+from deltafin.daemon.jobs import forms, hashes, packing, surplus
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.setup_plan import SetupWork, plan_setup, wanted_layers
@@ -89,7 +89,7 @@ def _install(job: JobContext, model: OpenModel, request: Setup) -> Done:
     if request.dry_run:
         return Done()
     if plan.lacking and plan.bytes_to_build and not plan.bytes_to_fetch:
-        raise forms.no_room(request.spine, plan.lacking)
+        raise surplus.no_room(request.spine, plan.lacking)
     if plan.lacking:
         what = "the whole model" if plan.mode == "full" else "even the spine"
         if plan.mode == "full" and not plan.host_share.is_whole:
@@ -152,7 +152,7 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
         drives.require_all()
         derived = forms.source_of(job, model, form)
     sizes = forms.sizes_to_store(derived)
-    lacking, free = forms.lacking(drives.all, sizes), drives.own.space.free
+    lacking, free = surplus.lacking(drives.all, sizes), drives.own.space.free
     lacking = lacking and max(0, lacking - SpareRoom(job.opener, job.check).size)
     plan = SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum()))
     job.tell(project_folder(job, model, plan, request) if request.dry_run else plan)
@@ -160,7 +160,7 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
     if request.dry_run:
         return Done(lines)
     if lacking:
-        raise forms.no_room(request.spine, lacking)
+        raise surplus.no_room(request.spine, lacking)
     job.opener.install(model)
     set_default(job.home, model.manifest.name)
     if request.spine:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deltafin.daemon.jobs import forms
+from deltafin.daemon.jobs import surplus
 from deltafin.daemon.jobs.balance import Placement, in_experts, spare_experts
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.surplus import SpareRoom
@@ -23,7 +23,6 @@ from deltafin.tiers.sources.repo import RepoSource
 
 CAP_SHARE = 0.75
 """Of the room for experts, by default: a cache must not quietly fill a disk."""
-NOTHING: Indices = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def plan_setup(
     source: RepoSource,
     drives: list[Drive],
     request: Setup,
-    to_build: Indices = NOTHING,
+    to_build: Indices,
 ) -> SetupWork:
     """`to_build` has the sizes of the converted units that need room too."""
     catalog, replicas = model.catalog, source.replicas
@@ -73,7 +72,7 @@ def plan_setup(
         return Placement(model, replicas, drives, others, units, spare)
 
     def lacking() -> int:
-        both = forms.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
+        both = surplus.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
         both = both and both - SpareRoom(job.opener, job.check).size
         return max(0, max(both, placement.lacking if units.any() else 0) - pruned)
 

@@ -6,18 +6,20 @@ import itertools
 import logging
 import mmap
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.models.opener import Opener
 from deltafin.tiers.catalog.spread import spread
 from deltafin.tiers.catalog.units import Indices
 from deltafin.tiers.drives.drive import Drive
 from deltafin.tiers.drives.replicas import Replicas
+from deltafin.tiers.drives.volumes import Space
 from deltafin.tiers.errors import StoreError
-from deltafin.tiers.sizes import format_size
+from deltafin.tiers.sizes import format_need, format_size
 
 log = logging.getLogger(__name__)
 
@@ -155,3 +157,29 @@ def _delete(replicas: Replicas, drive: Drive, unit: int) -> None:
             raise
         # A drive that turned read-only, as failing ones do, can still be left behind.
         replicas.held(drive)[unit] = False
+
+
+def lacking(drives: Sequence[Drive], sizes: Indices) -> int:
+    """The bytes to free for units of these sizes."""
+    # Drives may be folders of one volume.
+    spaces = {drive.space.device: drive.space for drive in drives if drive.takes(0, True)}
+    roomiest = max(spaces.values(), key=lambda space: space.room, default=Space())
+    room = sum(max(0, space.room) for space in spaces.values()) or roomiest.room
+    return max(0, int(roomiest.taken(sizes).sum()) - room) if len(sizes) else 0
+
+
+def make_room(job: JobContext, sizes: Indices) -> int:
+    """Has replicas give way to units of these sizes, and gives the bytes that are still lacking."""
+    spare, missing = (
+        SpareRoom(job.opener, job.check),
+        functools.partial(lacking, job.opener.drives.all, sizes),
+    )
+    # In vain, it would only cost them.
+    return missing() and (max(0, missing() - spare.size) or spare.free_until(missing))
+
+
+def no_room(spine: str | None, size: int) -> StoreError:
+    return StoreError(
+        f"There is no room for the {spine} spine: free {format_need(size)}, or run "
+        "`deltafin drives add`."
+    )

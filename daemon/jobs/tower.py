@@ -1,6 +1,5 @@
 """Fetches a model's vision tower, or finds it in an import, and compares it with the hub."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +42,11 @@ def fetch_tower(job: JobContext, request: FetchTower) -> Done:
         return Done([f"To fetch for the vision tower: {format_size(size)}."])
     if request.is_setup:
         set_default(job.home, tower.manifest.name)
-    job.is_patient = request.is_setup
+    job.is_patient, void = request.is_setup, job.void
     if len(source.replicas.checksums.unrecorded(range(len(absent)))) == len(absent):
         # No unit was ever read, so no client can have computed with a wrong one.
-        checker = hashes.ShardChecker(dataclasses.replace(job, void=lambda *_: None), tower, source)
-    else:
-        checker = hashes.ShardChecker(job, tower, source)
+        job.void = lambda *_: None
+    checker = hashes.ShardChecker(job, tower, source)
     lines = []
     if absent.any():
         _make_room(job, source, absent)
@@ -65,7 +63,8 @@ def fetch_tower(job: JobContext, request: FetchTower) -> Done:
             raise StoreError(differs_from_hub(wrong[0], name)) from error
         remedy = f"`deltafin verify {name}` compares it with the hub, which cannot be reached now."
         return Done(lines, [f"The vision tower of {name} is unverified: {remedy}"])
-    return Done(lines + hashes.ShardChecker(job, tower, source).compare_files(may_wait=True))
+    job.void = void  # A client may have read the small files.
+    return Done(lines + checker.compare_files(may_wait=True))
 
 
 def follow_imports(job: JobContext, tower: OpenModel, source: RepoSource) -> None:

@@ -21,7 +21,8 @@ from deltafin.tiers.sources.repo import RepoSource
 def verify(job: JobContext, request: Verify) -> Done:
     model = job.opener.open(request.open, job.on_header, "known")
     if request.is_unasked:
-        return _verify_unverified(job.yielding(), model)
+        job.is_yielding = True
+        return _verify_unverified(job, model)
     done = _verify_original(job, model, request)
     # Another form could only be compared with damaged weights.
     derived = Done() if done.problems else forms.verify(job, model, request.repair)
@@ -146,14 +147,14 @@ def _heal(checker: hashes.ShardChecker, units: list[int]) -> str:
 def _compare(checker: hashes.ShardChecker, request: Verify, lines: list[str]) -> Done:
     """A unit's own checksum proves only that it is as it was fetched, or first read."""
     job, source = checker.job, checker.source
-    catalog, unproven = source.catalog, source.local()
-    shards, wrong, agreeing = hashes.whole_shards(catalog, unproven), [], 0
+    catalog, local, judged = source.catalog, source.local(), set[str]()
+    shards, wrong, agreeing = hashes.whole_shards(catalog, local), [], 0
     count = job.counter(hashes.LABEL, sum(shard.stored for shard in shards))
     lines += checker.compare_files(may_wait=True)
     try:
         for shard in shards:
-            agrees = checker.compare(shard, count)
-            unproven[shard.units] = agrees is None
+            if (agrees := checker.compare(shard, count)) is not None:
+                judged.add(shard.name)
             agreeing += bool(agrees)
             wrong += [shard] * (agrees is False)
     except DeltafinError as error:
@@ -169,6 +170,8 @@ def _compare(checker: hashes.ShardChecker, request: Verify, lines: list[str]) ->
         lines += checker.repair_rest()
         agreeing += len(wrong)
     lines.append(f"{agreeing} of {len(catalog.files)} shards are whole with the hub's SHA-256.")
+    # A unit may lie in several shards, and one's hash says nothing of the rest.
+    unproven = local & catalog.in_files([file not in judged for file in catalog.files])
     if request.refetch:
         units = np.flatnonzero(unproven).tolist()
         replaced = checker.refetch(units, "Comparing with the hub")

@@ -6,14 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from deltafin.daemon.jobs import forms
-from deltafin.daemon.jobs.context import JobContext
+from deltafin.daemon.jobs.context import OUTAGE, JobContext
 from deltafin.daemon.jobs.convert import convert_legacy
 from deltafin.daemon.jobs.download import WORKERS, download
 from deltafin.daemon.jobs.range_requests import BATCH_BYTES
-from deltafin.daemon.jobs.surplus import SpareRoom
+from deltafin.daemon.jobs.surplus import SpareRoom, lacking
 from deltafin.daemon.models.open_model import OpenModel
-from deltafin.daemon.protocol import Done
+from deltafin.daemon.protocol import Done, Progress, Reply
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.errors import DaemonError, StoreError
@@ -50,7 +49,13 @@ def _fetch(
     units, size = [unit for unit in units if not source.is_local(unit)], model.catalog.expert_size
     count = job.counter("Warming", len(units) * size)
     quiet = job.yielding()  # A download checks between chunks, so that frees the link at once.
-    quiet.tell = lambda reply: None  # One report for all chunks.
+
+    def tell_outage(reply: Reply) -> None:
+        """Otherwise there is one report for all chunks."""
+        if isinstance(reply, Progress) and reply.label == OUTAGE:
+            job.tell(Progress(OUTAGE, *job.progress[1:]))
+
+    quiet.tell = tell_outage
 
     def store(unit: int, data: memoryview, starts: Starts) -> bool:
         is_stored = source.admit(unit, data, starts)
@@ -63,7 +68,7 @@ def _fetch(
         if source.problems:
             raise StoreError(f"{source.problems[0]} What was fetched is kept.")
         sizes = source.replicas.sizes[[unit for unit in chunk if not source.is_local(unit)]]
-        spare.free_until(partial(forms.lacking, job.opener.drives.all, sizes))
+        spare.free_until(partial(lacking, job.opener.drives.all, sizes))
         # A chat may have fetched some meanwhile.
         wanted = [unit for unit in chunk if not source.is_local(unit) and source.would_keep(unit)]
         fetched += len(download(quiet, source, wanted, "", rate_limit, store))

@@ -7,8 +7,10 @@ from functools import partial
 
 import pytest
 
-from deltafin.daemon.jobs import idle
+from deltafin.daemon.jobs import hashes, idle
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.runner import JobRunner
+from deltafin.daemon.jobs.verify import verify
 from deltafin.daemon.models.usability import unverified
 from deltafin.daemon.protocol import Open, Remove, Setup, Verify
 from deltafin.daemon.protocol.jobs import ForgetImport
@@ -332,6 +334,29 @@ def test_a_spine_packed_from_an_import_stays_unverified_without_it(store, hub, t
     store.run(Setup, pack=True)
     store.do(ForgetImport(str(tiny_granite)))
     assert "--refetch" in unverified(store.open())
+
+
+def test_a_whole_shards_hash_proves_no_unit_that_also_lies_in_another(store, hub, tmp_path):
+    whole = make_granite(tmp_path / "whole", shards=5)
+    store = Store(store.home, hub, whole, "test/granite")
+    hub.publish("test/granite", whole)
+    folder = shutil.copytree(whole, tmp_path / "part")
+    sorted(folder.glob("*.safetensors"))[0].unlink()
+    store.import_(folder, "test/granite")
+    model = store.open()
+    catalog, local = model.catalog, model.source.local()
+    is_whole = ~catalog.files_of(~local)
+    doubted = local & catalog.in_files(~is_whole)
+    assert (doubted & catalog.in_files(is_whole)).any()
+    lines = store.run(Verify, refetch=True).lines
+    assert f"{doubted.sum()} other units were compared byte for byte: none differed." in lines
+
+
+def test_the_idle_hashing_shows_its_progress(store, imported):
+    job = JobContext(store.home, store.opener, store.request.hub, lambda _: None, lambda _: None)
+    verify(job, Verify(store.request, is_unasked=True))
+    size = store.open().catalog.total_bytes
+    assert job.progress == (hashes.LABEL, size, size)
 
 
 def test_a_partial_import_is_verified_by_fetching_it_again(store, hub, tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore
+from deltafin.daemon.jobs import context
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.idle import IdleJobs
 from deltafin.daemon.jobs.runner import JobRunner
@@ -20,6 +21,8 @@ from deltafin.daemon.protocol import Open, Setup, find_daemon
 from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.census import census
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
+from deltafin.tiers.remote import retries
+from deltafin.tiers.sources.repo import RepoSource
 from deltafin.warmer import idleness
 from deltafin.warmer.idleness import MachineActivity, Sensors, parse_untouched
 from deltafin.warmer.ranking import rank
@@ -150,6 +153,26 @@ def test_a_warming_holds_still_for_a_chat_and_resumes_after_an_interruption(plac
     thread.join()
     left = len(request.units) - place.local()
     assert warm(place.job(), request).fetched == left > 0
+
+
+def test_a_warming_says_that_it_waits_for_the_network(place, hub, monkeypatch):
+    monkeypatch.setattr(context, "OUTAGE_PAUSE_S", 0.01)
+    monkeypatch.setattr(retries, "PAUSES", (0.0,))
+    request, job, told, real = place.request(), place.job(), [], RepoSource.admit
+
+    def then_fail(*arguments):
+        monkeypatch.setattr(RepoSource, "admit", real)
+        hub.fail_next("500", 60)
+        return real(*arguments)
+
+    monkeypatch.setattr(RepoSource, "admit", then_fail)
+    job.tell = told.append
+    assert warm(job, request).fetched == len(request.units)
+    total = len(request.units) * place.each
+    assert {(each.label, each.total) for each in told} == {
+        ("Warming", total),
+        ("Waiting for the network", total),
+    }
 
 
 def test_at_its_cap_an_install_trades_cold_experts_for_hot_ones(place, home):
