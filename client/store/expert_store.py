@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -95,7 +95,7 @@ class ExpertStore(contextlib.AbstractContextManager["ExpertStore"]):
             try:
                 while numbers:
                     store.announce(numbers, Urgency.SOON)
-                    (lease,) = store.take(numbers, most=1, urgent=1)
+                    (lease,) = store.take(self._awaited(numbers), most=1, urgent=1)
                     joins = store.joins
                     try:
                         yield numbers.pop(lease.unit), store.tensors(lease)
@@ -108,6 +108,13 @@ class ExpertStore(contextlib.AbstractContextManager["ExpertStore"]):
                 raise
             finally:
                 store.flush()
+
+    def _awaited(self, units: Collection[int]) -> Collection[int]:
+        """Any, or only one beside other users: a unit that is passed over holds a reserved slot."""
+        if self._in_use == 1:
+            return units
+        ready = (unit for unit in units if self._store.holds_all([unit]))
+        return [next(ready, next(iter(units)))]
 
     def _asked(self, layer: int, ids: Iterable[int]) -> dict[int, int]:
         """Each expert's id, by its unit. Asking for an expert adds to its heat."""

@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -76,6 +77,21 @@ def test_a_stream_gives_what_has_arrived_while_its_first_expert_is_late(
         assert next(stream)[0] == 5
         has_come.set()
         assert [number for number, _ in stream] == [0]
+
+
+@pytest.mark.parametrize("count", [3, 8])
+def test_streams_that_share_experts_can_take_turns(home, tiny_k3, tensors, count):
+    rng = random.Random(count)
+    with ExpertStore.connect(tiny_k3, memory=slots(tiny_k3, count)) as store:
+        for layer in store.layers * 4:
+            asked = [rng.sample(range(store.experts_per_layer), 5) for _ in range(2)]
+            streams = [(store.stream(layer, ids), set(ids)) for ids in asked]
+            while waiting := [each for each in streams if each[1]]:
+                stream, left = rng.choice(waiting)
+                number, views = next(stream)
+                left.remove(number)
+                assert as_bytes(views) == k3_expert(tensors, layer, number)
+            assert not [extra for stream, _ in streams for extra in stream]
 
 
 def test_an_inner_failure_or_an_abandoned_stream_spares_the_outer_lease(home, tiny_k3, tensors):
