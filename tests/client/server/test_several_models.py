@@ -1,6 +1,8 @@
 """One server for every installed model: names, loading, memory and unloading."""
 
 import asyncio
+import contextlib
+import json
 import os
 import shutil
 import threading
@@ -8,8 +10,8 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from http.client import HTTPConnection
 
-import httpx
 import psutil
 import pytest
 
@@ -131,9 +133,9 @@ def test_requests_that_wait_for_a_load_are_held_to_the_queue(both, tiny_k3, may_
 
 @pytest.mark.slow
 def test_a_load_outlasts_its_client_and_holds_up_no_other_model(both, tiny_k3, may_load):
-    with pytest.raises(httpx.ReadTimeout):
-        both.http.post(TEXT, json={"model": tiny_k3.name, "prompt": "Hi"}, timeout=2)
-    wait_until(lambda: said(both, f"Loading {tiny_k3.name}"))
+    with contextlib.closing(HTTPConnection(both.url.removeprefix("http://"))) as connection:
+        connection.request("POST", TEXT, json.dumps({"model": tiny_k3.name, "prompt": "Hi"}))
+        wait_until(lambda: both.health()["queued"] == 1)
     wait_until(lambda: both.health()["queued"] == 0)  # Or its retries would fill the queue.
     assert text(both)
     may_load.set()
