@@ -129,7 +129,12 @@ def test_a_kept_unit_is_not_asked_for_again(card, tiny_k3, monkeypatch):
     with card(tiny_k3, memory=slots(tiny_k3, 12), observer=notes) as model:
         first, store, asked = trace(model, PROMPT, 3), engine_of(model).store, set()
         want = store._leases.want
-        monkeypatch.setattr(store._leases, "want", lambda u, how: (asked.update(u), want(u, how)))
+
+        def noting(units, urgency):
+            asked.update(units := list(units))
+            return want(units, urgency)
+
+        monkeypatch.setattr(store._leases, "want", noting)
         np.testing.assert_array_equal(trace(model, PROMPT, 3).logits, first.logits)
         assert {store.catalog.kinds[unit] for unit in asked} == {Kind.LOOKUP}
     assert notes.said("Memory").endswith("free) holds all of the spine and all of the experts.")
