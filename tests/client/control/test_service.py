@@ -272,12 +272,17 @@ def test_a_lan_service_needs_its_key_in_the_file(home, monkeypatch):
 
 def test_a_daemon_of_another_release_is_refused_with_the_remedy(home, tiny_k3):
     address, _ = start_daemon(home, None, on_demand=False)
-    for changes, sentence in (
-        ({"release": "0.0.9"}, "is release 0.0.9, and this is .*: run `deltafind stop`"),
-        ({"release": "9.0", "is_service": True}, "run `deltafind install`"),
-        ({"version": 99}, "with protocol 99"),
-    ):
-        write_record(home.address, msgspec.structs.replace(address, **changes))
-        with pytest.raises(DeltafinError, match=sentence):
-            ExpertStore.connect(tiny_k3)
+    os.kill(address.pid, signal.SIGSTOP)  # Or it may mend its address first.
+    try:
+        wait_until(lambda: psutil.Process(address.pid).status() == psutil.STATUS_STOPPED)
+        for changes, sentence in (
+            ({"release": "0.0.9"}, "is release 0.0.9, and this is .*: run `deltafind stop`"),
+            ({"release": "9.0", "is_service": True}, "run `deltafind install`"),
+            ({"version": 99}, "with protocol 99"),
+        ):
+            write_record(home.address, msgspec.structs.replace(address, **changes))
+            with pytest.raises(DeltafinError, match=sentence):
+                ExpertStore.connect(tiny_k3)
+    finally:
+        os.kill(address.pid, signal.SIGCONT)
     assert stop_daemon(home) == address.pid
