@@ -1,9 +1,8 @@
 """The routes."""
 
-import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -28,7 +27,7 @@ from deltafin.client.server.models import LoadedModel, ServedModels
 from deltafin.client.server.openai.dialect import OPENAI
 from deltafin.client.server.output import Json, to_json
 from deltafin.client.server.reports import OUTCOME, Metrics, RequestLog
-from deltafin.client.server.streaming import ReplyResponse
+from deltafin.client.server.streaming import ReplyResponse, while_connected
 from deltafin.daemon.settings import Settings
 from deltafin.tiers.errors import InputError
 
@@ -75,7 +74,9 @@ def make_app(models: ServedModels, key: str | None, intake: Intake) -> FastAPI:
             async with intake.taking(request) as data, contextlib.AsyncExitStack() as use:
                 body = await intake.run(partial(read_body, data, kind))
                 loading = use.enter_async_context(models.using(await plain(body.model)))
-                loaded = await _while_connected(request, loading)
+                # Or a client that gives up on a long load, and tries again, would fill the queue.
+                if not (loaded := await while_connected(request.receive, loading)):
+                    raise ApiError("The client left before its model was ready.")
                 response = await intake.run(partial(prepare, body, loaded), body.has_images)
                 return _Holding(response, use.pop_all())
 
@@ -129,20 +130,6 @@ def make_app(models: ServedModels, key: str | None, intake: Intake) -> FastAPI:
     described = app.openapi()
     described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
-
-
-async def _while_connected(request: Request, loading: Awaitable[LoadedModel]) -> LoadedModel:
-    """Or a client that gives up on a long load, and tries again, would fill the queue."""
-    # The body has been read, so the next message is that the client has gone.
-    leaving, waiting = asyncio.ensure_future(request.receive()), asyncio.ensure_future(loading)
-    try:
-        await asyncio.wait((leaving, waiting), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        leaving.cancel()
-        is_given_up = waiting.cancel()
-    if is_given_up:
-        raise ApiError("The client left before its model was ready.")
-    return waiting.result()
 
 
 def _with_defaults(body: Body, settings: Settings) -> Body:

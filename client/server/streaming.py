@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import time
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -21,6 +22,21 @@ GRACE_S = 0.1
 """How long a reply that is not streamed keeps its status open for an early failure."""
 GATHER_S = 0.1
 """Tokens that come faster than this go out together: each write takes a core from the model."""
+
+Result = TypeVar("Result")
+
+
+async def while_connected(receive: Receive, work: Awaitable[Result]) -> Result | None:
+    """None if the client leaves first. The work has then been cancelled, and has cleaned up."""
+    # The body has been read, so the next message is that the client has gone.
+    leaving, working = asyncio.ensure_future(receive()), asyncio.ensure_future(work)
+    try:
+        await asyncio.wait((leaving, working), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        working.cancel()
+    await asyncio.wait([working])
+    return None if working.cancelled() else working.result()
 
 
 @dataclass(eq=False)
@@ -40,17 +56,8 @@ class ReplyResponse(Response):
         self._outcome = "the client left."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the next message is that the client has gone.
-        leaving = asyncio.ensure_future(receive())
-        sending = asyncio.ensure_future(self._send(send))
-        try:
-            await asyncio.wait((leaving, sending), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            sending.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            if error := await sending:
-                await self.dialect.error_response(error)(scope, receive, send)
+        if error := await while_connected(receive, self._send(send)):
+            await self.dialect.error_response(error)(scope, receive, send)
         scope[OUTCOME] = self._outcome
 
     async def _send(self, send: Send) -> ApiError | None:
