@@ -38,7 +38,7 @@ class WarmPlan:
 
     @property
     def units(self) -> list[int]:
-        return list((self.ranking.experts + len(self.catalog) - len(self.scores)).tolist())
+        return list((self.ranking.experts + self.catalog.first_expert).tolist())
 
     @property
     def bytes(self) -> int:

@@ -19,7 +19,6 @@ from deltafin.daemon.cache.segments import Segments
 from deltafin.daemon.cache.slot_layout import SlotLayout
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol import Urgency, Want
-from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.errors import BudgetError
 from deltafin.tiers.sizes import format_size
 from deltafin.tiers.sources.source import Loaded, Tier
@@ -72,7 +71,7 @@ class ModelCache:
             stats = resources.stats.setdefault(model.id, stats)
         self._usage = stats.usage
         self._sizes: list[int] = model.catalog.sizes.tolist()
-        self._first_expert = len(model.catalog) - len(model.catalog.of_kind(Kind.EXPERT))
+        self._first_expert = model.catalog.first_expert
         readers = self.reads.readers
         self.prefetch = Prefetch(model, self.table, stats.precision, self._timings, readers)
         self._divided: tuple[int, int, int] | None = None

@@ -1,6 +1,5 @@
 """What a job sees of the daemon, from its own thread."""
 
-import dataclasses
 import itertools
 import math
 import mmap
@@ -26,7 +25,6 @@ MOST_WORKERS = 4
 REPORT_EVERY_S = 0.2
 YIELD_S = 0.1
 CHAT_LINGERS_S = 2.0
-OUTAGE = "Waiting for the network"
 OUTAGE_PAUSE_S = 15.0
 OUTAGE_TRIES = 1500  # More than six hours.
 
@@ -59,6 +57,7 @@ class JobContext:
     client_growth: int | None = None
     """As the client gave it with `Proceed`."""
     is_yielding: bool = False
+    """It holds still at each check while anyone uses a model."""
     _buffers: threading.local = field(default_factory=threading.local)
 
     def check(self) -> None:
@@ -67,10 +66,6 @@ class JobContext:
                 break
         if self.cancelled.is_set():
             raise Cancelled("The job was cancelled.")
-
-    def yielding(self) -> "JobContext":
-        """The same job, holding still at each check while anyone uses a model."""
-        return dataclasses.replace(self, is_yielding=True)
 
     def ask_first(self, model: OpenModel) -> None:
         """Returns once the client has found that it can run the model. Else it hangs up."""
@@ -97,7 +92,7 @@ class JobContext:
             except Unreachable:
                 if not (self.has_downloaded and self.is_patient) or self.is_background:
                     raise
-                self.tell(Progress(OUTAGE, *self.progress[1:]))
+                self.tell(Progress("Waiting for the network", *self.progress[1:]))
                 self.pause(OUTAGE_PAUSE_S)
         return fetch()
 

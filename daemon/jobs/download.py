@@ -28,8 +28,20 @@ def download(
     store: Store | None = None,
 ) -> list[int]:
     """Returns the units that were stored. Each is kept as it arrives, whatever fails later."""
+    count = job.counter(label, int(source.catalog.sizes[list(units)].sum()))
+    return download_part(job, source, units, count, rate_limit, store or source.keep)
+
+
+def download_part(
+    job: JobContext,
+    source: RepoSource,
+    units: Collection[int],
+    count: Callable[[int], None],
+    rate_limit: int | None,
+    store: Store,
+) -> list[int]:
+    """As `download`, within a progress report that the caller has begun."""
     catalog, stored = source.catalog, []
-    count = job.counter(label, int(catalog.sizes[list(units)].sum()))
     throttle = _throttle(job, source, rate_limit)
     # Under a low limit, a full batch would take minutes to give a chat its turn.
     limit = min(BATCH_BYTES, rate_limit or BATCH_BYTES)
@@ -49,7 +61,7 @@ def download(
         remedy = "mend that or add a drive, and run the command again. What was fetched is kept."
         for unit, starts in batch.starts.items():
             with attempt("write to", remedy, "any drive"):
-                if (store or source.keep)(unit, buffer, starts):
+                if store(unit, buffer, starts):
                     stored.append(unit)
         count(batch.size)
 

@@ -65,6 +65,8 @@ class ShardChecker:
     job: JobContext
     model: OpenModel
     source: RepoSource
+    was_read: bool = True
+    """If no unit ever was, no client can have computed with a wrong one."""
 
     def compare(
         self,
@@ -98,7 +100,7 @@ class ShardChecker:
         if size > end:
             digest.update(job.patiently(partial(repo.read, name, end, size - end)))
         agrees = digest.hexdigest() == expected
-        if not agrees:
+        if not agrees and self.was_read:
             self._void(differs_from_hub(name, short_name(self.model.manifest.name)))
         source.install.note_hash(name, agrees)
         return agrees
@@ -129,7 +131,7 @@ class ShardChecker:
         def store(unit: int, data: memoryview, starts: Starts) -> bool:
             checksum = payload.checksum(data, starts, model.catalog.extents_of(unit))
             differs = checksum != (recorded := source.replicas.checksums.recorded(unit))
-            if differs and recorded is not None:
+            if differs and recorded is not None and self.was_read:
                 self._void(f"Unit {model.catalog.key(unit)} differed from the hub's.")
             # First, so that no crash leaves converted units that were made from the wrong bytes.
             for each in derived if differs else ():

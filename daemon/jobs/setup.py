@@ -12,7 +12,6 @@ from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.download import download, onto
 from deltafin.daemon.jobs.setup_plan import SetupWork, plan_setup, wanted_layers
 from deltafin.daemon.jobs.setup_speed import project, project_folder
-from deltafin.daemon.jobs.surplus import SpareRoom
 from deltafin.daemon.models.open_model import OpenModel
 from deltafin.daemon.protocol.jobs import Done, Setup, SetupPlan
 from deltafin.tiers.catalog.owners import owned_by
@@ -117,7 +116,7 @@ def _install(job: JobContext, model: OpenModel, request: Setup) -> Done:
     lines += work.placement.apply(job)
     if derived:
         # Before the experts, which take days and would fill the fastest drive.
-        spine = np.flatnonzero(work.units[: -model.heat.values.size]).tolist()
+        spine = np.flatnonzero(work.units[: model.catalog.first_expert]).tolist()
         store = onto(source, work.placement.takers_of)
         download(job, source, spine, "Downloading the spine", request.rate_limit, store)
         lines += forms.build(job, model, derived)
@@ -152,8 +151,7 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
         drives.require_all()
         derived = forms.source_of(job, model, form)
     sizes = forms.sizes_to_store(derived)
-    lacking, free = surplus.lacking(drives.all, sizes), drives.own.space.free
-    lacking = lacking and max(0, lacking - SpareRoom(job.opener, job.check).size)
+    lacking, free = surplus.lacking_at_best(job, drives.all, sizes), drives.own.space.free
     plan = SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum()))
     job.tell(project_folder(job, model, plan, request) if request.dry_run else plan)
     lines = ["The folder is read in place, so there is nothing to fetch."]

@@ -133,7 +133,7 @@ def _coldest(model: OpenModel, drive: Drive, is_spine: bool) -> list[int]:
     """Of the drive's units that another has too."""
     replicas, heat = model.source.replicas, model.heat.values.ravel()
     assert replicas
-    first = len(replicas.catalog) - len(heat)
+    first = replicas.catalog.first_expert
     order = spread(first) if is_spine else first + spread(len(heat))
     if not is_spine:
         order = order[np.argsort(heat[order - first], kind="stable")]
@@ -168,14 +168,18 @@ def lacking(drives: Sequence[Drive], sizes: Indices) -> int:
     return max(0, int(roomiest.taken(sizes).sum()) - room) if len(sizes) else 0
 
 
+def lacking_at_best(job: JobContext, drives: Sequence[Drive], sizes: Indices) -> int:
+    """The bytes still to free if every replica gave way."""
+    size = lacking(drives, sizes)
+    return size and max(0, size - SpareRoom(job.opener, job.check).size)
+
+
 def make_room(job: JobContext, sizes: Indices) -> int:
     """Has replicas give way to units of these sizes, and gives the bytes that are still lacking."""
-    spare, missing = (
-        SpareRoom(job.opener, job.check),
-        functools.partial(lacking, job.opener.drives.all, sizes),
-    )
-    # In vain, it would only cost them.
-    return missing() and (max(0, missing() - spare.size) or spare.free_until(missing))
+    drives = job.opener.drives.all
+    if size := lacking_at_best(job, drives, sizes):
+        return size  # In vain, it would only cost them.
+    return SpareRoom(job.opener, job.check).free_until(functools.partial(lacking, drives, sizes))
 
 
 def no_room(spine: str | None, size: int) -> StoreError:

@@ -42,11 +42,9 @@ def fetch_tower(job: JobContext, request: FetchTower) -> Done:
         return Done([f"To fetch for the vision tower: {format_size(size)}."])
     if request.is_setup:
         set_default(job.home, tower.manifest.name)
-    job.is_patient, void = request.is_setup, job.void
-    if len(source.replicas.checksums.unrecorded(range(len(absent)))) == len(absent):
-        # No unit was ever read, so no client can have computed with a wrong one.
-        job.void = lambda *_: None
-    checker = hashes.ShardChecker(job, tower, source)
+    job.is_patient = request.is_setup
+    unread = source.replicas.checksums.unrecorded(range(len(absent)))
+    checker = hashes.ShardChecker(job, tower, source, was_read=len(unread) < len(absent))
     lines = []
     if absent.any():
         _make_room(job, source, absent)
@@ -63,7 +61,6 @@ def fetch_tower(job: JobContext, request: FetchTower) -> Done:
             raise StoreError(differs_from_hub(wrong[0], name)) from error
         remedy = f"`deltafin verify {name}` compares it with the hub, which cannot be reached now."
         return Done(lines, [f"The vision tower of {name} is unverified: {remedy}"])
-    job.void = void  # A client may have read the small files.
     return Done(lines + checker.compare_files(may_wait=True))
 
 

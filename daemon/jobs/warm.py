@@ -6,15 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from deltafin.daemon.jobs.context import OUTAGE, JobContext
+from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.convert import convert_legacy
-from deltafin.daemon.jobs.download import WORKERS, download
+from deltafin.daemon.jobs.download import WORKERS, download_part
 from deltafin.daemon.jobs.range_requests import BATCH_BYTES
 from deltafin.daemon.jobs.surplus import SpareRoom, lacking
 from deltafin.daemon.models.open_model import OpenModel
-from deltafin.daemon.protocol import Done, Progress, Reply
+from deltafin.daemon.protocol import Done
 from deltafin.daemon.protocol.jobs import Warm
-from deltafin.tiers.catalog.payload import Starts
 from deltafin.tiers.errors import DaemonError, StoreError
 from deltafin.tiers.sources.repo import RepoSource
 
@@ -24,7 +23,7 @@ def warm(job: JobContext, request: Warm) -> Done:
     source, experts = model.repo, model.heat.values.size
     if not source:
         return Done()
-    valid = range(len(model.catalog) - experts, len(model.catalog))
+    valid = range(model.catalog.first_expert, len(model.catalog))
     if len(request.uses) not in (0, experts) or not all(unit in valid for unit in request.units):
         raise DaemonError("The plan does not fit the model: run the command again.")
     if source.problems:
@@ -46,33 +45,20 @@ def warm(job: JobContext, request: Warm) -> Done:
 def _fetch(
     job: JobContext, model: OpenModel, source: RepoSource, units: list[int], rate_limit: int | None
 ) -> int:
-    units, size = [unit for unit in units if not source.is_local(unit)], model.catalog.expert_size
-    count = job.counter("Warming", len(units) * size)
-    quiet = job.yielding()  # A download checks between chunks, so that frees the link at once.
-
-    def tell_outage(reply: Reply) -> None:
-        """Otherwise there is one report for all chunks."""
-        if isinstance(reply, Progress) and reply.label == OUTAGE:
-            job.tell(Progress(OUTAGE, *job.progress[1:]))
-
-    quiet.tell = tell_outage
-
-    def store(unit: int, data: memoryview, starts: Starts) -> bool:
-        is_stored = source.admit(unit, data, starts)
-        count(size)
-        return is_stored
-
+    units, catalog = [unit for unit in units if not source.is_local(unit)], model.catalog
+    count = job.counter("Warming", int(catalog.sizes[units].sum()))
+    job.is_yielding = True  # A download checks between chunks, so that frees the link at once.
     fetched, spare = 0, SpareRoom(job.opener, job.check)
-    for chunk in _chunks(units, max(WORKERS, 4 * WORKERS * BATCH_BYTES // size)):
-        quiet.check()
+    for chunk in _chunks(units, max(WORKERS, 4 * WORKERS * BATCH_BYTES // catalog.expert_size)):
+        job.check()
         if source.problems:
             raise StoreError(f"{source.problems[0]} What was fetched is kept.")
         sizes = source.replicas.sizes[[unit for unit in chunk if not source.is_local(unit)]]
         spare.free_until(partial(lacking, job.opener.drives.all, sizes))
         # A chat may have fetched some meanwhile.
         wanted = [unit for unit in chunk if not source.is_local(unit) and source.would_keep(unit)]
-        fetched += len(download(quiet, source, wanted, "", rate_limit, store))
-        count((len(chunk) - len(wanted)) * size)
+        fetched += len(download_part(job, source, wanted, count, rate_limit, source.admit))
+        count(int(catalog.sizes[list(chunk)].sum() - catalog.sizes[wanted].sum()))
     return fetched
 
 

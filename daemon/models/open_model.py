@@ -89,7 +89,7 @@ class OpenModel:
 
     def opened(self, notes: Sequence[str] = ()) -> Opened:
         absent = self.owned & self.source.to_download()
-        first_expert = len(self.catalog) - self.heat.values.size
+        first_expert = self.catalog.first_expert
         repo, name = (self.original or self).repo, self.manifest.name
         return Opened(
             (self.whole or self).id,

@@ -105,6 +105,11 @@ class Catalog:
         return int(self.sizes.sum())
 
     @cached_property
+    def first_expert(self) -> int:
+        """The experts are the last units, so this is also how many the spine has."""
+        return len(self) - len(self.of_kind(Kind.EXPERT))
+
+    @cached_property
     def expert_size(self) -> int:
         """The mean, since layers may be quantized differently."""
         return self.mean_size(Kind.EXPERT, self.sizes)

@@ -54,7 +54,6 @@ class RepoSource(Source):
         self.link = Throughput(install.record.rate or 0.0)
         self.imports: list[ImportedFolder] = []
         self._heat = heat
-        self._first_expert = len(self.catalog) - len(heat)
         self._fetching: set[object] = set()
         self._admitted: set[int] = set()
         self._admitting = threading.Lock()
@@ -265,7 +264,7 @@ class RepoSource(Source):
 
     def _victim(self, unit: int) -> int | None:
         """The coldest stored expert, if this one is clearly hotter."""
-        first, drives = self._first_expert, self.replicas.drives
+        first, drives = self.catalog.first_expert, self.replicas.drives
         # With a drive away, the others fill up with what it holds: that is no reason to evict.
         if self.install.record.mode != "stream" or unit < first or drives.away:
             return None
