@@ -19,6 +19,7 @@ FAULTS = ("ignore-range", "short", "wrong-range", "429", "500", "stall")
 _RESOLVE = re.compile(r"/(?P<repo>[^/]+(?:/[^/]+)?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 _INFO = re.compile(r"/api/models/(?P<repo>[^/]+(?:/[^/]+)?)(?:/revision/(?P<revision>[^/]+))?")
 _COMMITS = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/commits/(?P<revision>[^/]+)")
+WITHHOLD_S = 8  # At most, so that a test which waits for the answer fails and does not hang.
 _RANGE = re.compile(r"bytes=(\d+)-(\d*)|bytes=-(\d+)")
 
 
@@ -40,6 +41,7 @@ class LocalHub:
         self._main: dict[str, str] = {}
         self._signed: dict[str, PublishedFile] = {}
         self._faults: deque[str] = deque()
+        self._withheld: dict[int, threading.Event] = {}
         self._stopped = threading.Event()
         self._servers = LoopbackServer(self._answer_hub), LoopbackServer(self._answer_signed)
         self.url, self.signed_url = (server.url for server in self._servers)
@@ -78,6 +80,15 @@ class LocalHub:
         finally:
             for file in files:
                 file.flip(offset)
+
+    @contextlib.contextmanager
+    def withholding(self, offset: int) -> Iterator[None]:
+        """Range answers with that byte of any file wait for the end of the block."""
+        self._withheld[offset] = released = threading.Event()
+        try:
+            yield
+        finally:
+            released.set()
 
     def stop(self) -> None:
         """Refuses new connections and cuts the open ones, as a lost network does."""
@@ -138,6 +149,9 @@ class LocalHub:
             return whole
         self._stopped.wait(self.delay)
         start, stop = span
+        for offset, released in list(self._withheld.items()):
+            if start <= offset < stop:
+                released.wait(WITHHOLD_S)
         if start >= stop:
             return Answer(416, {"Content-Range": f"bytes */{file.size}"})
         fault = self._next_fault()

@@ -5,6 +5,7 @@ import queue
 from collections import Counter
 from pathlib import Path
 
+from deltafin.daemon.jobs import context
 from deltafin.daemon.jobs.context import JobContext
 from deltafin.daemon.jobs.runner import JobRunner
 from deltafin.daemon.models.opener import Opener
@@ -12,6 +13,7 @@ from deltafin.daemon.protocol import Done, Open, Refused, SetupPlan
 from deltafin.daemon.protocol.jobs import ChangeDrives, Import
 from deltafin.tiers.installed.recognition import recognise
 from deltafin.tiers.names.origin import Origin
+from deltafin.tiers.sources.repo import RepoSource
 
 REPO = "test/k3"
 
@@ -75,3 +77,16 @@ def unit_files(folder: Path) -> dict[str, Path]:
 
 def contents(folder: Path) -> dict[Path, bytes]:
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def fail_after(monkeypatch, method, hub, count):
+    """An outage of `count` answers begins when `RepoSource` stores its first unit by `method`."""
+    real = getattr(RepoSource, method)
+
+    def then_fail(*arguments):
+        monkeypatch.setattr(RepoSource, method, real)
+        hub.fail_next("500", count)
+        return real(*arguments)
+
+    monkeypatch.setattr(RepoSource, method, then_fail)
+    monkeypatch.setattr(context, "OUTAGE_PAUSE_S", 0.01)

@@ -3,8 +3,8 @@ import random
 import shutil
 import subprocess
 import sys
-import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -62,21 +62,25 @@ def test_a_stream_gives_what_has_arrived_while_its_first_expert_is_late(
 ):
     monkeypatch.setenv("DELTAFIN_PREFETCH", "off")
     hub.publish("maker/k3", tiny_k3)
-    has_come, serve = threading.Event(), hub._serve
     with ExpertStore.connect("maker/k3") as store:
-        late = store._store.catalog.extents_of(store._units[2][0])[0].offset
-
-        def slowly(request, file):
-            first, _, last = request.range.removeprefix("bytes=").partition("-")
-            if int(first) <= late <= int(last):
-                has_come.wait(8)
-            return serve(request, file)
-
-        monkeypatch.setattr(hub, "_serve", slowly)
         stream = store.stream(2, [0, 5])
-        assert next(stream)[0] == 5
-        has_come.set()
+        with hub.withholding(store._store.catalog.extents_of(store._units[2][0])[0].offset):
+            assert next(stream)[0] == 5
         assert [number for number, _ in stream] == [0]
+
+
+def test_beside_another_user_a_stream_passes_over_no_late_expert(home, hub, tiny_k3, monkeypatch):
+    """It would hold a slot of the reserve, which the other user counts on."""
+    monkeypatch.setenv("DELTAFIN_PREFETCH", "off")
+    hub.publish("maker/k3", tiny_k3)
+    with ExpertStore.connect("maker/k3") as store, store.experts(1, [0]):
+        stream, (late, *_, other) = store.stream(2, [0, 7]), store._units[2]
+        with ThreadPoolExecutor(1) as pool:
+            with hub.withholding(store._store.catalog.extents_of(late)[0].offset):
+                first = pool.submit(next, stream)
+                wait_until(lambda: store._store.holds_all([other]))
+            assert first.result()[0] == 0
+        assert [number for number, _ in stream] == [7]
 
 
 @pytest.mark.parametrize("count", [3, 8])

@@ -336,13 +336,18 @@ def test_a_spine_packed_from_an_import_stays_unverified_without_it(store, hub, t
     assert "--refetch" in unverified(store.open())
 
 
-def test_a_whole_shards_hash_proves_no_unit_that_also_lies_in_another(store, hub, tmp_path):
-    whole = make_granite(tmp_path / "whole", shards=5)
-    store = Store(store.home, hub, whole, "test/granite")
+def partly_imported(home, hub, tmp_path, shards, without):
+    whole = make_granite(tmp_path / "whole", shards=shards)
+    store = Store(home, hub, whole, "test/granite")
     hub.publish("test/granite", whole)
     folder = shutil.copytree(whole, tmp_path / "part")
-    sorted(folder.glob("*.safetensors"))[0].unlink()
+    sorted(folder.glob("*.safetensors"))[without].unlink()
     store.import_(folder, "test/granite")
+    return store
+
+
+def test_a_whole_shards_hash_proves_no_unit_that_also_lies_in_another(store, hub, tmp_path):
+    store = partly_imported(store.home, hub, tmp_path, shards=5, without=0)
     model = store.open()
     catalog, local = model.catalog, model.source.local()
     is_whole = ~catalog.files_of(~local)
@@ -360,12 +365,7 @@ def test_the_idle_hashing_shows_its_progress(store, imported):
 
 
 def test_a_partial_import_is_verified_by_fetching_it_again(store, hub, tmp_path):
-    whole = make_granite(tmp_path / "whole", shards=3)
-    store = Store(store.home, hub, whole, "test/granite")
-    hub.publish("test/granite", whole)
-    folder = shutil.copytree(whole, tmp_path / "part")
-    sorted(folder.glob("*.safetensors"))[1].unlink()
-    store.import_(folder, "test/granite")
+    store = partly_imported(store.home, hub, tmp_path, shards=3, without=1)
     store.run(Verify)
     assert "--refetch" in unverified(store.open())
     store.run(Verify, refetch=True)

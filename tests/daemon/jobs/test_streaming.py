@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError
-from deltafin.daemon.jobs import context
 from deltafin.daemon.jobs.setup_speed import LAYER_S, READ_S, seconds_per_token
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
 from deltafin.tiers.sizes import format_download
-from deltafin.tiers.sources.repo import RepoSource
 from support.running import catalog_of, stored_sizes
-from support.store import unit_files
+from support.store import fail_after, unit_files
 
 
 def experts(store):
@@ -75,15 +73,7 @@ def test_choosing_a_spine_does_not_turn_a_streaming_install_into_a_full_one(stor
 
 
 def test_a_download_outlasts_an_outage(store, hub, monkeypatch):
-    monkeypatch.setattr(context, "OUTAGE_PAUSE_S", 0.01)
-    real = RepoSource.keep
-
-    def then_fail(*arguments):
-        monkeypatch.setattr(RepoSource, "keep", real)
-        hub.fail_next("500", 40)
-        return real(*arguments)
-
-    monkeypatch.setattr(RepoSource, "keep", then_fail)
+    fail_after(monkeypatch, "keep", hub, 40)
     store.run(Setup)
     assert sum(request.status == 500 for request in hub.requests) == 40
     assert set(store.read()) == {"drive"}

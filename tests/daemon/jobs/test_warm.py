@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from deltafin.client import DeltafinError, ExpertStore
-from deltafin.daemon.jobs import context
 from deltafin.daemon.jobs.context import Cancelled, JobContext
 from deltafin.daemon.jobs.idle import IdleJobs
 from deltafin.daemon.jobs.runner import JobRunner
@@ -22,13 +21,13 @@ from deltafin.daemon.protocol.jobs import Warm
 from deltafin.tiers.census import census
 from deltafin.tiers.names.origin import ALIASES, REVISIONS
 from deltafin.tiers.remote import retries
-from deltafin.tiers.sources.repo import RepoSource
 from deltafin.warmer import idleness
 from deltafin.warmer.idleness import MachineActivity, Sensors, parse_untouched
 from deltafin.warmer.ranking import rank
 from deltafin.warmer.traces.router_shape import RouterShape
 from deltafin.warmer.warm_plan import make_plan
 from support.running import catalog_of, run, run_json, stored_sizes, wait_until
+from support.store import fail_after
 from support.traces import draw_routes, lines_of, uses_of
 from support.upstream import write_upstream
 
@@ -156,16 +155,9 @@ def test_a_warming_holds_still_for_a_chat_and_resumes_after_an_interruption(plac
 
 
 def test_a_warming_says_that_it_waits_for_the_network(place, hub, monkeypatch):
-    monkeypatch.setattr(context, "OUTAGE_PAUSE_S", 0.01)
     monkeypatch.setattr(retries, "PAUSES", (0.0,))
-    request, job, told, real = place.request(), place.job(), [], RepoSource.admit
-
-    def then_fail(*arguments):
-        monkeypatch.setattr(RepoSource, "admit", real)
-        hub.fail_next("500", 60)
-        return real(*arguments)
-
-    monkeypatch.setattr(RepoSource, "admit", then_fail)
+    request, job, told = place.request(), place.job(), []
+    fail_after(monkeypatch, "admit", hub, 60)
     job.tell = told.append
     assert warm(job, request).fetched == len(request.units)
     total = len(request.units) * place.each
