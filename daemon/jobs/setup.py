@@ -151,7 +151,8 @@ def _set_up_folder(job: JobContext, model: OpenModel, request: Setup) -> Done:
         drives.require_all()
         derived = forms.source_of(job, model, form)
     sizes = forms.sizes_to_store(derived)
-    lacking, free = surplus.lacking_at_best(job, drives.all, sizes), drives.own.space.free
+    lacking = surplus.SpareRoom(job.opener, job.check).left_of(surplus.lacking(drives.all, sizes))
+    free = drives.own.space.free
     plan = SetupPlan("full", 0, lacking, 0, lacking, free, bytes_to_build=int(sizes.sum()))
     job.tell(project_folder(job, model, plan, request) if request.dry_run else plan)
     lines = ["The folder is read in place, so there is nothing to fetch."]

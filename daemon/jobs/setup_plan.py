@@ -72,8 +72,8 @@ def plan_setup(
         return Placement(model, replicas, drives, others, units, spare)
 
     def lacking() -> int:
-        to_store = np.append(sizes[units], to_build)
-        both = surplus.lacking_at_best(job, drives, to_store) if len(to_build) else 0
+        both = surplus.lacking(drives, np.append(sizes[units], to_build)) if len(to_build) else 0
+        both = SpareRoom(job.opener, job.check).left_of(both)
         return max(0, max(both, placement.lacking if units.any() else 0) - pruned)
 
     placement = place(None)

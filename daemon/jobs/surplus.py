@@ -67,6 +67,10 @@ class SpareRoom:
     def size(self) -> int:
         return sum(map(self.size_on, self._opener.drives.all))
 
+    def left_of(self, lacking: int) -> int:
+        """The bytes that would still be lacking if every replica gave way."""
+        return lacking and max(0, lacking - self.size)
+
     def size_on(self, drive: Drive) -> int:
         """A unit's last copy must stay, so each of its drives is credited with a part."""
         size = 0.0
@@ -168,18 +172,12 @@ def lacking(drives: Sequence[Drive], sizes: Indices) -> int:
     return max(0, int(roomiest.taken(sizes).sum()) - room) if len(sizes) else 0
 
 
-def lacking_at_best(job: JobContext, drives: Sequence[Drive], sizes: Indices) -> int:
-    """The bytes still to free if every replica gave way."""
-    size = lacking(drives, sizes)
-    return size and max(0, size - SpareRoom(job.opener, job.check).size)
-
-
 def make_room(job: JobContext, sizes: Indices) -> int:
     """Has replicas give way to units of these sizes, and gives the bytes that are still lacking."""
-    drives = job.opener.drives.all
-    if size := lacking_at_best(job, drives, sizes):
-        return size  # In vain, it would only cost them.
-    return SpareRoom(job.opener, job.check).free_until(functools.partial(lacking, drives, sizes))
+    missing = functools.partial(lacking, job.opener.drives.all, sizes)
+    spare, size = SpareRoom(job.opener, job.check), missing()
+    # In vain, it would only cost them.
+    return size and (spare.left_of(size) or spare.free_until(missing))
 
 
 def no_room(spine: str | None, size: int) -> StoreError:
