@@ -126,10 +126,8 @@ def main() -> None:
             print(f"Granite with --memory {arguments.memory}, the drive otherwise {drive}:")
             rival, tokens = contextlib.nullcontext, arguments.tokens
             if drive == "saturated":  # A token then takes about ten times as long.
-                rival, tokens = (
-                    partial(saturated, folder / "model.safetensors"),
-                    max(2, tokens // 4),
-                )
+                rival = partial(saturated, folder / "model.safetensors")
+                tokens = max(2, tokens // 4)
             compare(sides, home, arguments.rounds, tokens, rival)
 
 

@@ -33,6 +33,13 @@ def result(number=0, content="Done."):
     return {"role": "tool", "tool_call_id": f"c{number}", "content": content}
 
 
+def parse_reply(parser, ids, has_stopped=True):
+    """Pushes ids through a parser to the end, and gives the reasoning, the text and the calls."""
+    deltas = [*map(parser.push, ids), parser.finish(has_stopped)]
+    reasoning, text = "".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)
+    return reasoning, text, parser.tool_calls
+
+
 class Tiny:
     def __init__(self, folder):
         self.folder, self.tokenizer = folder, load_tokenizer(folder)
@@ -52,10 +59,7 @@ class Tiny:
 
     def read(self, reply, request=ASKED, has_stopped=True):
         ids = self.tokenizer.encode_markup(reply) if isinstance(reply, str) else reply
-        parser = self.chat.parser_maker(request)()
-        deltas = [*map(parser.push, ids), parser.finish(has_stopped)]
-        reasoning, text = "".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)
-        return reasoning, text, parser.tool_calls
+        return parse_reply(self.chat.parser_maker(request)(), ids, has_stopped)
 
     def bytewise(self, text):
         """Only the added tokens stay whole."""

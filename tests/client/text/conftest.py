@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from deltafin.client.text.formats.k3 import K3Chat
 from deltafin.client.text.tokenizers.base import load_tokenizer
+from support.tiny_chat import parse_reply
 
 K3_MERGES = [b"th", b"in", b"ink", b"re", b"se", b"on", b"aa", b"  ", b'="', b"\xe4\xb8"]
 K3_CONTROLS = ["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"]
@@ -112,11 +113,4 @@ def write_tokenizer(tmp_path):
 
 @pytest.fixture
 def read_reply():
-    """Pushes ids through a parser to the end, and gives the reasoning, the text and the calls."""
-
-    def read(parser, ids):
-        deltas = [parser.push(token) for token in ids] + [parser.finish()]
-        reasoning = "".join(delta.reasoning for delta in deltas)
-        return reasoning, "".join(delta.text for delta in deltas), parser.tool_calls
-
-    return read
+    return parse_reply

@@ -3,9 +3,7 @@ import functools
 import pytest
 
 from support.generic_chats import SHAPES, write_generic_chat
-from support.tiny_chat import (
-    Tiny,
-)
+from support.tiny_chat import Tiny
 
 
 @pytest.fixture(scope="session")
