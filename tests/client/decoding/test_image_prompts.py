@@ -99,17 +99,12 @@ def golden(shared, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.shared
-def test_the_reference_cases_give_their_ids_and_logits_on_mlx(golden, home):
+@pytest.mark.parametrize("backend", ["native", "mlx"])
+def test_the_reference_cases_give_their_ids_and_logits_also_from_saved_state(
+    golden, home, encoded, backend
+):
     folder, check = golden
-    with opened(folder, backend="mlx", saved_state="1GB") as model:
-        check(model)
-
-
-@pytest.mark.slow
-@pytest.mark.shared
-def test_the_reference_cases_give_their_ids_and_logits_also_from_saved_state(golden, home, encoded):
-    folder, check = golden
-    options = {"backend": "native", "saved_state": "1GB"}
+    options = {"backend": backend, "saved_state": "1GB"}
 
     def check_saved(model):
         encoded.clear()
@@ -126,8 +121,9 @@ def test_the_reference_cases_give_their_ids_and_logits_also_from_saved_state(gol
 
 @pytest.mark.slow
 @pytest.mark.shared
+@pytest.mark.parametrize("backend", ["native", "mlx"])
 def test_the_reference_cases_hold_in_a_whole_prompt_pass_with_wrong_drafts(
-    golden, home, monkeypatch
+    golden, home, monkeypatch, backend
 ):
     folder, check = golden
     monkeypatch.setenv("DELTAFIN_PROMPT_MEMORY", "0")
@@ -136,7 +132,9 @@ def test_the_reference_cases_hold_in_a_whole_prompt_pass_with_wrong_drafts(
         sequence = case["prompt_ids"] + case["greedy_ids"]
         shared_of(model).drafter = knowing(sequence, lambda place: True, taps=(1,))
 
-    with opened(folder, memory=slots(folder, len(catalog_of(folder)) // 2)) as model:
+    with opened(
+        folder, backend=backend, memory=slots(folder, len(catalog_of(folder)) // 2)
+    ) as model:
         shared_of(model).lengths = Eager()
         replies = check(in_short_chunks(model, 31), draft_wrongly)
         assert any("layer by layer" in text for text in model.observer.informed)

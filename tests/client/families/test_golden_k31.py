@@ -58,7 +58,7 @@ def test_every_case_gives_the_reference_ids_selections_and_logits(plain, cases, 
 @BOTH
 def test_a_drafter_that_is_always_wrong_leaves_no_key_behind(plain, cases, backend):
     model = plain("reference_k31", backend)
-    for case in cases.values() if backend == "native" else [cases["crossing"]]:
+    for case in cases.values():
         wrong = knowing(case["prompt_ids"] + case["greedy_ids"], lambda _: True)
         shared_of(model).drafter, shared_of(model).lengths = wrong, Eager()
         reply = answer(model, case)
@@ -82,12 +82,11 @@ def test_cases_that_share_their_passes_keep_their_ids(plain, cases, backend):
 def test_saved_state_has_the_keys_from_before_and_after_the_limit(
     home, reference_k31, cases, backend
 ):
-    some = cases.values() if backend == "native" else [cases["crossing"], cases["medium"]]
     with load(reference_k31, backend=backend, draft="off") as model:
-        for case in some:
+        for case in cases.values():
             answer(model, case, 3)
     with load(reference_k31, backend=backend, draft="off") as model:
-        for case in some:
+        for case in cases.values():
             ids = case["prompt_ids"] + case["greedy_ids"][:4]
             reply = model.complete(ids, max_new=20).finish()
             assert reply.stats.cached_tokens > len(case["prompt_ids"])
@@ -114,14 +113,15 @@ def test_a_whole_prompt_pass_selects_alike_and_goes_on_from_its_checkpoint(
 
 
 @pytest.mark.slow
+@BOTH
 def test_the_alias_installs_its_pinned_revision_and_the_server_gives_every_case(
-    home, hub, shared, reference_k31, cases
+    home, hub, shared, reference_k31, cases, backend
 ):
     repo = ALIASES["kimi-k3.1"]
     hub.publish(repo, reference_k31, REVISIONS[repo])
     hub.publish(repo, shared / "k3/tiny")
     assert "kimi-k3.1 is ready" in run("deltafin", "setup", "kimi-k3.1", "--full").stderr
-    with serving("kimi-k3.1", home) as server:
+    with serving("kimi-k3.1", home, backend=backend) as server:
         for case in cases.values():
             options = {"model": "kimi-k3.1", "max_tokens": 24, "temperature": 0}
             if "request" in case:

@@ -71,7 +71,10 @@ def seeing(tmp_path_factory, server_home):
 
 @pytest.mark.slow
 @pytest.mark.shared
-def test_the_reference_cases_give_their_ids_in_every_dialect(shared, tmp_path, server_home):
+@pytest.mark.parametrize("backend", ["native", "mlx"])
+def test_the_reference_cases_give_their_ids_in_every_dialect(
+    shared, tmp_path, server_home, backend
+):
     def through(path, messages):
         """The reply's reasoning, and the prompt's length by its usage."""
         if path == CHAT:
@@ -91,7 +94,7 @@ def test_the_reference_cases_give_their_ids_in_every_dialect(shared, tmp_path, s
         assert counted == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
         return reply.content[0].thinking, counted
 
-    with serving(golden_checkpoint(shared, tmp_path), server_home) as server:
+    with serving(golden_checkpoint(shared, tmp_path), server_home, backend=backend) as server:
         for case in golden_cases(shared):
             assert server.ask("/tokenize", **case["request"])["tokens"] == case["prompt_ids"]
             for path in DIALECTS:
