@@ -21,6 +21,7 @@ from deltafin.client.drafts.drafter import Drafter
 from deltafin.client.drafts.moe import MixtureModel
 from deltafin.client.drafts.ngram import NgramDrafter, RepeatsFirst
 from deltafin.client.drafts.small_model import ModelDrafter, SmallModel
+from deltafin.client.engine.description import refusing_config
 from deltafin.client.engine.engine import Engine
 from deltafin.tiers.catalog.layouts import check_config
 from deltafin.tiers.errors import InputError, ModelError, StoreError
@@ -99,7 +100,7 @@ def _loader(found: DraftFiles, engine: Engine) -> Loader:
         return _dspark_loader(found, engine)
     if is_mixture:
         return functools.partial(_load_mixture, Origin(found.name), engine)
-    with _understanding(found):
+    with refusing_config(f"The config.json of {found.name}"):
         frame = dense_frame(found.config)
     return functools.partial(_load_dense, found, frame, size, engine)
 
@@ -124,7 +125,7 @@ def _check_size(name: str, size: int) -> None:
 
 
 def _dspark_loader(found: DraftFiles, engine: Engine) -> Loader:
-    with _understanding(found):
+    with refusing_config(f"The config.json of {found.name}"):
         config = msgspec.convert(found.config, dspark.Config)
     network = engine.network
     width = engine.memory_plan.footprint.residual // 4  # A row of float32.
@@ -179,14 +180,3 @@ def _holding(found: DraftFiles, size: int, engine: Engine) -> Iterator[Path]:
     """Memory comes first, so that what cannot fit is not downloaded."""
     with engine.memory_plan.holding(size):
         yield download.fetch(found, engine.store.settings, engine.observer)
-
-
-@contextlib.contextmanager
-def _understanding(found: DraftFiles) -> Iterator[None]:
-    try:
-        yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(
-            f"The config.json of {found.name} is incomplete or unsupported ({error}): "
-            "use the original checkpoint."
-        ) from error

@@ -44,14 +44,14 @@ class ModelFiles:
 
     def stock(self) -> Any:
         """A new one of the family's `stock`."""
-        with _refusing_config():
+        with refusing_config():
             return self.family.stock(self.config)
 
     def needs(
         self, stock: Any, catalog: Catalog, formats: Collection[str], backend: Backend
     ) -> MemoryNeeds:
         """`stock` has no tensors yet, and `formats` are those of the catalog's units."""
-        with _refusing_config():
+        with refusing_config():
             footprint = self.family.footprint(stock, backend)
         return MemoryNeeds(
             replace(footprint, spare=backend.kv_steps.spare),
@@ -81,13 +81,12 @@ class ModelFiles:
 
 
 @contextlib.contextmanager
-def _refusing_config() -> Iterator[None]:
+def refusing_config(subject: str = "The model's config.json") -> Iterator[None]:
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(
-            f"The model's config.json is incomplete or unsupported ({error}): "
-            "use the original checkpoint."
+            f"{subject} is incomplete or unsupported ({error}): use the original checkpoint."
         ) from error
 
 

@@ -156,7 +156,7 @@ def test_what_can_never_draft_is_refused_before_any_download(
         (pickled, "safetensors weights"),
         (published("custom", model_type="own", auto_map={"AutoModel": "own.Own"}), "type own"),
         (published("packed", quantization={"bits": 4}), "quantized"),
-        (published("headless", num_attention_heads=0), "incomplete or unsupported"),
+        (published("headless", num_attention_heads=0), "headless is incomplete or unsupported"),
     ]:
         with pytest.raises(DeltafinError, match=f"^--draft: .*{sentence}"):
             load(tiny_granite, draft=draft)
