@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks import k3_shaped, overhead
 from benchmarks.k3_targets import PROMPT, floor, print_targets, random_ids
-from benchmarks.measuring import fresh_home, run_deltafin, sample_both, spread, timed
+from benchmarks.measuring import fresh_home, require_fio, run_deltafin, sample_both, spread, timed
 from deltafin.client import ExpertStore, load
 from deltafin.client.control.launch import ask_daemon, stop_daemon
 from deltafin.tiers.catalog.units import CATALOG, Catalog, Kind
@@ -189,6 +189,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
+    require_fio(options.cases or CASES, "targets")
     folders = {"sparse": options.sparse, "filled": options.filled}
     with contextlib.ExitStack() as stack:
         for name in options.cases or CASES:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -130,6 +131,13 @@ def run_deltafin(home: Home, *arguments) -> dict:
     if child.returncode:
         raise SystemExit(errors)
     return json.loads(output) | {"peak": max(sampler.samples), "said": errors}
+
+
+def require_fio(cases: Iterable[str], *needing: str) -> None:
+    """Call it first, since a case's inputs take minutes to make."""
+    for case in cases:
+        if case in needing and not shutil.which("fio"):
+            raise SystemExit(f"The case {case} needs fio: install it, or name the other cases.")
 
 
 def fio(files: list[Path], seconds: int = 15, huge_pages: bool = False, jobs: int = 4) -> float:

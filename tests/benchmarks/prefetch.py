@@ -13,7 +13,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import FIO_READS, fresh_home, spread
+from benchmarks.measuring import FIO_READS, fresh_home, require_fio, spread
 from deltafin.client import load
 from deltafin.client.control.launch import ask_daemon
 from deltafin.client.profile import Phase
@@ -114,6 +114,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--drive", choices=["idle", "saturated"], action="append")
     arguments = parser.parse_args()
+    drives = arguments.drive or ["idle", "saturated"]
+    require_fio(drives, "saturated")
     folder = arguments.model or find_granite(download=True)
     with contextlib.ExitStack() as stack:
         sides = {}
@@ -122,7 +124,7 @@ def main() -> None:
             model = load(folder, memory=arguments.memory, prefetch=side == "on", **PLAIN)
             sides[side] = stack.enter_context(model)
             model.complete("Once upon a time", max_new=4).finish()
-        for drive in arguments.drive or ["idle", "saturated"]:
+        for drive in drives:
             print(f"Granite with --memory {arguments.memory}, the drive otherwise {drive}:")
             rival, tokens = contextlib.nullcontext, arguments.tokens
             if drive == "saturated":  # A token then takes about ten times as long.

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.k3_shaped import KINDS
-from benchmarks.measuring import fresh_home, seconds_of, spread
+from benchmarks.measuring import fresh_home, require_fio, seconds_of, spread
 from deltafin.client.control.launch import start_daemon
 from deltafin.daemon.protocol import Setup
 from deltafin.tiers.catalog.units import Kind
@@ -166,6 +166,7 @@ def main() -> None:
     parser.add_argument("--case", choices=CASES, action="append", help="by default, all")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    require_fio(arguments.case or CASES, "setup", "gigabit")
     granite = find_granite(download=True)
     with LocalHub() as hub:
         hub.publish(REPO, granite)

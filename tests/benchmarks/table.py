@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import importlib.util
 import itertools
-import shutil
 import signal
 import statistics
 import sys
@@ -24,6 +23,7 @@ from platformdirs import user_cache_path
 
 from benchmarks import k3_shaped, k3_targets, overhead
 from benchmarks.granite import Granite
+from benchmarks.measuring import require_fio
 from benchmarks.results import Results, Row, load_results, markdown
 from benchmarks.start_up import start_up
 from deltafin.client.machine import describe_machine
@@ -97,8 +97,8 @@ def _options() -> argparse.Namespace:
         parser.error(f"there is no case {unknown.pop()}: choose from {', '.join(ROWS)}")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    if "k3" in options.cases and not options.prepare and not shutil.which("fio"):
-        parser.error("the case k3 needs fio: install it, or name the other cases")
+    if not options.prepare:
+        require_fio(options.cases, "k3")
     return options
 
 

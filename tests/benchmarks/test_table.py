@@ -1,7 +1,9 @@
 """The parts of `make bench` that decide a figure: its clock, its checks, and its widened model."""
 
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,6 +44,23 @@ def test_other_ids_end_a_case_but_a_peer_may_differ_near_a_tie():
     ):
         with pytest.raises(SystemExit):
             check("peer", runs, ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["table", "k3", "store", "prefetch"])
+def test_a_benchmark_that_lacks_fio_says_so_before_it_makes_anything(home, tmp_path, program):
+    empty = tmp_path / "empty"
+    empty.mkdir()
+    done = subprocess.run(
+        [sys.executable, "-m", f"benchmarks.{program}"],
+        env=os.environ | {"PATH": str(empty), "PYTHONPATH": str(Path(__file__).parents[1])},
+        cwd=empty,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (done.returncode, done.stdout, list(empty.iterdir())) == (1, "", [])
+    assert done.stderr.endswith("needs fio: install it, or name the other cases.\n")
 
 
 def test_a_row_is_judged_against_the_hardest_peer(tmp_path):
